@@ -15,8 +15,6 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-SAMPLES = Path(__file__).parents[2] / "shared" / "samples"
-
 # No test may find a real account, a metadata service or a usage report's collector.
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
@@ -61,9 +59,12 @@ def hub():
 
 @pytest.fixture(scope="session")
 def sample():
+    """Other projects' files, which are not kept here. TOKENMILL_SAMPLES names their folder."""
+
     def find(name):
-        if not (SAMPLES / name).exists():
-            pytest.skip(f"{name} is another project's file and is not kept in this repository")
-        return SAMPLES / name
+        folder = os.environ.get("TOKENMILL_SAMPLES")
+        if not folder or not Path(folder, name).exists():
+            pytest.skip(f"{name} is another project's file, and is not in TOKENMILL_SAMPLES")
+        return Path(folder, name)
 
     return find

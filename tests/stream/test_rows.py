@@ -1,7 +1,6 @@
 """What a stream's batches hold, against caches built from the same source."""
 
 import gzip
-import hashlib
 import json
 import warnings
 from collections import Counter
@@ -177,27 +176,6 @@ def test_steps_cycle_the_data_in_a_new_order_and_say_so(data, texts):
 def test_a_ramp_leaves_the_order_of_rows_alone(data, texts):
     ramped = rows_of(loader_of(stream_of(data), global_batch_size={0: 2, 5: 100}))
     assert ramped == rows_of(loader_of(stream_of(data), global_batch_size=1))[: len(ramped)]
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, "b6043c9de0475e6a"),
-        ({"packing": "best_fit", "seed": 7}, "f5e56f74dee8b828"),
-        ({"packing": "truncate", "objective": tokenmill.MaskedLM()}, "886f03b03da54a39"),
-        ({"shard": True, "rank": 1, "world_size": 2}, "5def35ed15cba882"),
-        ({"shard": True, "rank": 4, "world_size": 6}, "652feb5fdb21be9b"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:steps=")
-def test_golden_batches(data, options, expected):
-    """If this fails, runs that were saved by a release would resume on other batches."""
-    for name, count in {"a": 700, "b": 30, "c": 90}.items():
-        write_jsonl(data / f"{name}.jsonl", [f"{name}{i} " * (1 + i % 17) for i in range(count)])
-    options = dict(options)
-    stream = stream_of(data, shard=options.pop("shard", False))
-    batches = json.dumps(plain(loader_of(stream, steps=150, **options)), sort_keys=True)
-    assert hashlib.sha256(batches.encode()).hexdigest()[:16] == expected
 
 
 def test_formats_side_by_side(data, tmp_path):

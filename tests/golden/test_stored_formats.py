@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.caches import snapshot, texts_of
 from support.commands import run
-from support.rows import listed
+from support.golden import listed
 
 import tokenmill
 
@@ -29,7 +29,9 @@ LOADERS = {
 
 @pytest.fixture(params=["v1"])
 def folder(request, tmp_path):
-    return shutil.copytree(Path(__file__).parent / "fixtures" / request.param, tmp_path / "copy")
+    return shutil.copytree(
+        Path(__file__).parents[1] / "fixtures" / request.param, tmp_path / "copy"
+    )
 
 
 def test_the_cache_holds_its_sources(folder):
