@@ -77,7 +77,7 @@ def plan(histogram, documents, length, index_dir):
     import numpy as np
 
     import tokenmill
-    from tokenmill.packing.packer import Corpus
+    from tokenmill.load.packing.packer import Corpus
     from tokenmill.tokenization.vocabulary import Vocabulary
 
     histogram = np.loadtxt(histogram, np.int64)

@@ -11,10 +11,10 @@ from support.caches import sentences, snapshot, texts_of, write_jsonl
 from support.commands import run
 
 import tokenmill
-from tokenmill.cleaning.function import CleaningFunction
-from tokenmill.cleaning.pipeline import Cleaning
-from tokenmill.cleaning.step import dropped_from
-from tokenmill.sources.records import Bad, Block, ReadOptions, Records
+from tokenmill.prepare.cleaning.function import CleaningFunction
+from tokenmill.prepare.cleaning.pipeline import Cleaning
+from tokenmill.prepare.cleaning.step import dropped_from
+from tokenmill.prepare.sources.records import Bad, Block, ReadOptions, Records
 
 
 def slow_join(numbered, size):

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.ordering import permutation
-from tokenmill.ordering.orders import ExactShuffle
-from tokenmill.ordering.permutation import permute, unpermute
+from tokenmill.load.ordering import permutation
+from tokenmill.load.ordering.orders import ExactShuffle
+from tokenmill.load.ordering.permutation import permute, unpermute
 from tokenmill.randomness import hashes, key_for
 
 

@@ -9,10 +9,10 @@ from support.rows import numbered, stored, traced, varied, whole_run
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.cache.reader import contents
+from tokenmill.cache.reader import reader_of
 from tokenmill.cache.store import TokenStore
-from tokenmill.packing import best_fit, index
-from tokenmill.packing.packer import Corpus
+from tokenmill.load.packing import best_fit, index
+from tokenmill.load.packing.packer import Corpus
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def load(cache, folder, **options):
 
 
 def test_an_index_is_built_once_and_found_by_a_moved_cache(cache, tmp_path, planned):
-    location = contents(cache).folder.location
+    location = reader_of(cache).folder.location
     before, rows = snapshot(location), traced(load(cache, tmp_path / "index"))
     assert snapshot(location) == before
     moved = shutil.move(location, tmp_path / "moved")
@@ -98,7 +98,7 @@ def test_many_ranks_ask_for_a_large_index_to_be_planned(cache, tmp_path, monkeyp
 
 
 def test_documents_in_memory_are_packed_alike(cache, tmp_path):
-    inside = contents(cache)
+    inside = reader_of(cache)
     store = TokenStore.of(inside.store.documents(0, len(cache), line_ends=False))
     packer = tokenmill.BestFit()._pack(Corpus(store=store, vocabulary=inside.vocabulary), 12)
     loader = load(cache, tmp_path / "index")

@@ -12,7 +12,7 @@ from support.seeing import recipe, text_cache
 
 import tokenmill
 from tokenmill import Loader, Mixture, TokenmillError, load_recipe
-from tokenmill.loading.recipe import KINDS
+from tokenmill.load.recipe import KINDS
 
 BASE = {"seq_len": 32, "global_batch_size": 4}
 LONE = 'data = "web"\nseq_len = 32\nglobal_batch_size = 4\n'

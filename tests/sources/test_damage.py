@@ -25,10 +25,10 @@ from support.source_files import (
 )
 
 from tokenmill import TokenmillError
-from tokenmill.sources.content import zstd
-from tokenmill.sources.listing import list_sources
-from tokenmill.sources.records import Bad, ReadOptions
-from tokenmill.sources.units import cut_into_units
+from tokenmill.prepare.sources.content import zstd
+from tokenmill.prepare.sources.listing import list_sources
+from tokenmill.prepare.sources.records import Bad, ReadOptions
+from tokenmill.prepare.sources.units import cut_into_units
 
 pytestmark = pytest.mark.filterwarnings("ignore:Bad records left out", "ignore:Data files with")
 

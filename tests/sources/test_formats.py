@@ -24,9 +24,9 @@ from support.source_files import (
 )
 
 import tokenmill
-from tokenmill.sources.listing import list_sources
-from tokenmill.sources.records import ReadOptions
-from tokenmill.sources.units import cut_into_units
+from tokenmill.prepare.sources.listing import list_sources
+from tokenmill.prepare.sources.records import ReadOptions
+from tokenmill.prepare.sources.units import cut_into_units
 
 pytestmark = pytest.mark.filterwarnings("ignore:Bad records left out")
 
@@ -228,7 +228,7 @@ def test_real_c4_files(build, sample, name, count, reference):
 def test_json_lines_need_none_of_the_heavy_libraries(tmp_path):
     script = """if True:
         import sys
-        from tokenmill.sources import listing, records, units
+        from tokenmill.prepare.sources import listing, records, units
         options = records.ReadOptions()
         [unit] = units.cut_into_units(listing.list_sources(sys.argv[1], options).files, 99, options)
         print([block.records().values for block in unit.blocks(options)])

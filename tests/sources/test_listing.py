@@ -13,8 +13,8 @@ from support.source_files import encoded, save
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.sources.listing import list_sources
-from tokenmill.sources.records import ReadOptions
+from tokenmill.prepare.sources.listing import list_sources
+from tokenmill.prepare.sources.records import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passed over")
 

@@ -13,9 +13,9 @@ from support.source_files import EVERY_FORMAT, encoded, parquet, save
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.sources.listing import list_sources
-from tokenmill.sources.records import ReadOptions
-from tokenmill.sources.units import cut_into_units
+from tokenmill.prepare.sources.listing import list_sources
+from tokenmill.prepare.sources.records import ReadOptions
+from tokenmill.prepare.sources.units import cut_into_units
 from tokenmill.storage import remote, retries
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passed over")

@@ -11,9 +11,9 @@ from support.caches import sentences, texts_of
 from support.source_files import COMPRESSORS, encoded, parquet, read_values, save, tar, zipped
 
 from tokenmill import TokenmillWarning
-from tokenmill.sources import lines
-from tokenmill.sources.formats import csv, json_outline
-from tokenmill.sources.records import Bad
+from tokenmill.prepare.sources import lines
+from tokenmill.prepare.sources.formats import csv, json_outline
+from tokenmill.prepare.sources.records import Bad
 
 pytestmark = pytest.mark.filterwarnings("ignore:Bad records left out", "ignore:Data files with")
 

@@ -13,8 +13,8 @@ from support.streams import loader_of, one_pass, plain, stream_of, texts_in
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.loading.stream import identity
 from tokenmill.storage import retries
+from tokenmill.stream import identity
 
 C4 = "hf://datasets/allenai/c4"
 SHARDS = {"train": (5, 1024), "validation": (2, 8)}

@@ -19,7 +19,7 @@ from support.streams import loader_of, one_pass, plain, producers, stream_of, wr
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.loading.stream import ahead, notices
+from tokenmill.stream import ahead, notices
 from tokenmill.tokenization.encoder import Encoder, EngineMismatch
 
 

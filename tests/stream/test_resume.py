@@ -15,7 +15,7 @@ from support.streams import joined, loader_of, plain, rows_of, stream_of, texts_
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.loading.stream import identity
+from tokenmill.stream import identity
 from tokenmill.tokenization.encoder import Encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:steps=", "ignore:Data files with no bytes")
@@ -124,7 +124,7 @@ def test_a_peek_and_a_seek(data, texts):
 def test_forgotten_places_cost_only_time(data, texts, monkeypatch):
     stream = stream_of(data, window_tokens=1000)
     straight = plain(loader_of(stream))
-    monkeypatch.setattr("tokenmill.loading.stream.supply._KEPT_PLACES", 4)
+    monkeypatch.setattr("tokenmill.stream.supply._KEPT_PLACES", 4)
     loader = loader_of(stream)
     assert plain(loader) == straight
     loader.seek(15)

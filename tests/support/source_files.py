@@ -18,9 +18,9 @@ import pyarrow.parquet as pq
 
 import tokenmill
 from support.caches import texts_of
-from tokenmill.sources.listing import list_sources
-from tokenmill.sources.records import ReadOptions
-from tokenmill.sources.units import cut_into_units
+from tokenmill.prepare.sources.listing import list_sources
+from tokenmill.prepare.sources.records import ReadOptions
+from tokenmill.prepare.sources.units import cut_into_units
 
 COMPRESSORS = {
     "gz": lambda data: gzip.compress(data, 1),

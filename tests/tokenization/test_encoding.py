@@ -11,8 +11,8 @@ from support.tokenizers import added, awkward_texts, encode, library, save, spli
 
 from tokenmill import TokenmillError
 from tokenmill.tokenization import encoder as encoder_module
+from tokenmill.tokenization.backends.huggingface import HuggingFace
 from tokenmill.tokenization.encoder import Encoder, EngineMismatch
-from tokenmill.tokenization.kinds.huggingface import HuggingFace
 from tokenmill.tokenization.loading import load_tokenizer
 
 GPT2, BERT, T5 = "openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"

@@ -9,8 +9,8 @@ from support.caches import sentences
 from support.tokenizers import AWKWARD, awkward_texts, encode, split
 
 from tokenmill import TokenmillError
+from tokenmill.tokenization.backends import byte_alphabet, gigatoken_engine, tiktoken_encoding
 from tokenmill.tokenization.encoder import Encoder
-from tokenmill.tokenization.kinds import byte_alphabet, gigatoken_engine, tiktoken_encoding
 from tokenmill.tokenization.loading import load_tokenizer
 
 sentencepiece = pytest.importorskip("sentencepiece")

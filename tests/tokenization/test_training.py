@@ -9,11 +9,11 @@ from support.tokenizers import AWKWARD, encode, library, split
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
+from tokenmill.prepare.tokenizer_training.sampling import sample_texts
+from tokenmill.prepare.tokenizer_training.trainers import NORMALIZERS
+from tokenmill.prepare.tokenizer_training.training import train_tokenizer
 from tokenmill.tokenization.encoder import Encoder
 from tokenmill.tokenization.loading import load_tokenizer
-from tokenmill.tokenization.sampling import sample_texts
-from tokenmill.tokenization.trainers import NORMALIZERS
-from tokenmill.tokenization.training import train_tokenizer
 
 HAS_TRAINERS = hasattr(tokenizers, "trainers")
 needs_trainers = pytest.mark.skipif(not HAS_TRAINERS, reason="tokenizers 1.x has no trainers")

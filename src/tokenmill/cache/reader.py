@@ -63,8 +63,8 @@ class Cache:
 
     def __getitem__(self, index: int) -> Tokens:
         """One document's ids, special tokens included."""
-        starts, ends = contents(self).store.spans(self._checked(index))
-        return contents(self).store.read(int(starts[0]), int(ends[0]))
+        starts, ends = self._reader.store.spans(self._checked(index))
+        return self._reader.store.read(int(starts[0]), int(ends[0]))
 
     def __iter__(self) -> Iterator[Tokens]:
         return (self[index] for index in range(len(self)))
@@ -80,8 +80,8 @@ class Cache:
 
     def origin(self, index: int) -> Origin:
         """The source file of a document, and its line or row there, from 1."""
-        number = contents(self).store.origins(self._checked(index))[0]
-        return contents(self).sources.origin(int(number))
+        number = self._reader.store.origins(self._checked(index))[0]
+        return self._reader.sources.origin(int(number))
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of some ids, with special tokens spelled out."""
@@ -93,11 +93,11 @@ class Cache:
                 f"Only whole numbers from 0 to {self.vocab_size - 1:,} can be decoded. "
                 "From labels, take out the ignored positions first: labels[labels >= 0]."
             )
-        return contents(self).tokenizer.decode(array.astype(np.int64))
+        return self._reader.tokenizer.decode(array.astype(np.int64))
 
     @cached_property
-    def _contents(self) -> "Contents":
-        return Contents(self._folder, self._manifest, self.split)
+    def _reader(self) -> "CacheReader":
+        return CacheReader(self._folder, self._manifest, self.split)
 
     def _checked(self, index: int) -> Any:
         if not -len(self) <= operator.index(index) < len(self):
@@ -105,14 +105,23 @@ class Cache:
         return np.array([operator.index(index) % len(self)])
 
 
-class Contents:
-    """What the rest of tokenmill, but no user, reads from a cache. Each part loads on first use."""
+class CacheReader:
+    """One split as the rest of tokenmill reads it. `Cache` is its face for users.
+
+    Each part loads on first use.
+    """
 
     def __init__(self, folder: Folder, manifest: Manifest, split: str) -> None:
         self.folder = folder
         self.manifest = manifest
         self.split = split
         self.vocabulary = manifest.vocabulary
+        self.num_documents = manifest.splits[split].documents
+        self.num_tokens = manifest.splits[split].tokens
+        self.fingerprint = manifest.splits[split].fingerprint
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CacheReader, (self.folder, self.manifest, self.split)
 
     @cached_property
     def store(self) -> TokenStore:
@@ -150,8 +159,8 @@ class _NoSuchDocument(TokenmillError, IndexError):
     pass
 
 
-def contents(cache: Cache) -> Contents:
-    return cache._contents
+def reader_of(cache: Cache) -> CacheReader:
+    return cache._reader
 
 
 def open_cache(

@@ -72,7 +72,7 @@ def command(
     """
     arguments: dict[str, Any] = locals() | {"source": tuple(source)}
     from tokenmill.cli.output import print_summary
-    from tokenmill.ingest.build import build
+    from tokenmill.prepare.build.build import build
 
     if (cache := build(**arguments)) is None:
         print(f"Share {share} is done. The last of the {shares} shares finishes the cache.")

@@ -39,6 +39,6 @@ def command(
     """
     arguments: dict[str, Any] = dict(locals())
     from tokenmill.cli.output import print_summary
-    from tokenmill.rewrite.dedup import dedup
+    from tokenmill.prepare.rewrite.dedup import dedup
 
     print_summary(dedup(**arguments))

@@ -1,8 +1,8 @@
 """What the commands that make a cache print when they end."""
 
-from tokenmill.cache.reader import Cache, contents
+from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.cache.summary import summarize
 
 
 def print_summary(cache: Cache) -> None:
-    print(summarize(contents(cache).folder.location, contents(cache).manifest))
+    print(summarize(reader_of(cache).folder.location, reader_of(cache).manifest))

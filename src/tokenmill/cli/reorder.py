@@ -40,6 +40,6 @@ def command(
     """
     arguments: dict[str, Any] = dict(locals())
     from tokenmill.cli.output import print_summary
-    from tokenmill.rewrite.reorder import reorder
+    from tokenmill.prepare.rewrite.reorder import reorder
 
     print_summary(reorder(**arguments))

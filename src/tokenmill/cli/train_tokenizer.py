@@ -67,7 +67,7 @@ def command(
     """
     arguments: dict[str, Any] = locals() | {"source": tuple(source)}
     from tokenmill.errors import printable
-    from tokenmill.tokenization.training import train_tokenizer
+    from tokenmill.prepare.tokenizer_training.training import train_tokenizer
 
     report = train_tokenizer(**arguments)
     print(printable(f"{report.folder}: {model}, {report.vocab_size:,} ids"))

@@ -11,15 +11,15 @@ import numpy as np
 from tokenmill.arrays import Tokens
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.manifest import TOKENIZER, checksum
-from tokenmill.cache.reader import Cache, contents
+from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
 from tokenmill.convert.inputs import BLOCK_RECORDS
 from tokenmill.convert.outputs import Output, Target
 from tokenmill.convert.place import Place
 from tokenmill.convert.staging import Staging
 from tokenmill.errors import TokenmillError, one_of, warn, whole_number
-from tokenmill.ingest.progress import Advance, Progress
-from tokenmill.rewrite.inputs import open_input, other_splits, refuse_damaged
+from tokenmill.prepare.jobs.progress import Advance, Progress
+from tokenmill.prepare.rewrite.inputs import open_input, other_splits, refuse_damaged
 from tokenmill.storage.folder import Location, StorageOptions
 
 _TARGETS = {
@@ -75,7 +75,7 @@ def export_tokens(
     target = _TARGETS[one_of("format", format, _TARGETS)]
     place = Place.of(out, target, prefix=format == "megatron")
     splits = _splits(cache, split, storage_options, only_one=place.stem is not None)
-    ids = contents(splits[0]).vocabulary
+    ids = reader_of(splits[0]).vocabulary
     if eos_id is not None and whole_number("eos_id", eos_id, least=0) >= 2**31:
         raise TokenmillError(f"--eos-id must be below {2**31:,}.")
     if eos_id is not None and ids.eos_id not in (None, eos_id):
@@ -83,7 +83,7 @@ def export_tokens(
     eos_id = ids.eos_id if eos_id is None else int(eos_id)
     if add_eos and eos_id is None:
         raise TokenmillError("The cache names no end token, so --add-eos needs --eos-id.")
-    if line_ends and not (format == "megatron" and contents(splits[0]).manifest.line_ends):
+    if line_ends and not (format == "megatron" and reader_of(splits[0]).manifest.line_ends):
         raise TokenmillError(
             "--line-ends is only for --format megatron, and a cache made with --line-ends."
         )
@@ -104,7 +104,7 @@ def export_tokens(
     elif place.stem is None:
         file_tokens = target.file_tokens
     token_type = _token_type(target, dtype, max(ids.size - 1, eos_id or 0))
-    tokenizer = contents(splits[0]).tokenizer_files if place.stem is None else {}
+    tokenizer = reader_of(splits[0]).tokenizer_files if place.stem is None else {}
     ends = [eos_id if target.indexed else _delimiter(s, eos_id, add_eos) for s in splits]
 
     def in_the_way() -> list[Path]:
@@ -201,7 +201,7 @@ def _token_type(target: Target, dtype: str | None, largest: int) -> np.dtype[Any
 
 def _delimiter(cache: Cache, eos_id: int | None, add_eos: bool | None) -> int | None:
     """The token that will divide documents. If the cache names none, one that ends them all."""
-    if add_eos or (eos_id is not None and contents(cache).vocabulary.after[-1:] == (eos_id,)):
+    if add_eos or (eos_id is not None and reader_of(cache).vocabulary.after[-1:] == (eos_id,)):
         return eos_id
     end = int(cache[-1][-1]) if eos_id is None else eos_id
     lacking = sum(int(np.count_nonzero(last != end)) for last in _last_tokens(cache))
@@ -217,7 +217,7 @@ def _delimiter(cache: Cache, eos_id: int | None, add_eos: bool | None) -> int | 
 
 def _last_tokens(cache: Cache) -> Iterator[Tokens]:
     """Of every document but the last, which the end of the file ends."""
-    store = contents(cache).store
+    store = reader_of(cache).store
     for start in range(0, len(cache) - 1, BLOCK_RECORDS):
         ends = store.bounds(start, min(start + BLOCK_RECORDS, len(cache) - 1))[1:]
         last = np.empty(len(ends), store.dtype)

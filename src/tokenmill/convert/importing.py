@@ -15,8 +15,8 @@ from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.survey import Part, Survey
 from tokenmill.convert.transfer import Transfer
 from tokenmill.errors import TokenmillError, one_of, whole_number
-from tokenmill.ingest.progress import Advance, Progress
-from tokenmill.sources.listing import Listing, report_passed_over
+from tokenmill.prepare.jobs.progress import Advance, Progress
+from tokenmill.prepare.sources.listing import Listing, report_passed_over
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
@@ -191,7 +191,7 @@ def _load_tokenizer(spec: Any, eos_id: int | None) -> "Tokenizer":
     bare = load_tokenizer(spec, add_eos=False)  # unlike a build, an import can do without one
     if eos_id in (None, bare.vocabulary.eos_id):
         return bare if bare.vocabulary.eos_id is None else load_tokenizer(bare, add_eos=True)
-    tokens = bare.kind.describe().tokens
+    tokens = bare.backend.describe().tokens
     if eos_id not in tokens:
         raise TokenmillError(f"The tokenizer has no id {eos_id}. Check --eos-id and --tokenizer.")
     return load_tokenizer(bare, eos=tokens[eos_id])

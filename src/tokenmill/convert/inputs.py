@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.errors import TokenmillError
-from tokenmill.sources.content import signature_of
-from tokenmill.sources.files import SourceFile
+from tokenmill.prepare.sources.content import signature_of
+from tokenmill.prepare.sources.files import SourceFile
 
 BLOCK_TOKENS = 2**21
 BLOCK_RECORDS = 2**18

@@ -9,9 +9,9 @@ from typing import Any
 
 from tokenmill.convert.inputs import refusal
 from tokenmill.errors import TokenmillError
-from tokenmill.sources import local, urls
-from tokenmill.sources.files import SourceFile
-from tokenmill.sources.splits import EVERYTHING, choose_split, label_splits
+from tokenmill.prepare.sources import local, urls
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.splits import EVERYTHING, choose_split, label_splits
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.remote import display, is_url
 

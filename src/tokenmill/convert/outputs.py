@@ -9,7 +9,7 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from tokenmill.cache.documents import Documents
-from tokenmill.cache.reader import Cache, contents
+from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.convert.end_tokens import with_end_token
 from tokenmill.convert.inputs import BLOCK_RECORDS, BLOCK_TOKENS
 
@@ -34,12 +34,12 @@ class Output:
     def cuts(self) -> list[range]:
         """The documents of each file. Even sizes, since llm.c fails on a file under one batch."""
         marks = [self.cache.num_tokens * file // self.files for file in range(self.files)]
-        firsts = np.unique(contents(self.cache).store.documents_at(np.array(marks))).tolist()
+        firsts = np.unique(reader_of(self.cache).store.documents_at(np.array(marks))).tolist()
         return [range(*each) for each in pairwise([*firsts, len(self.cache)])]
 
     def runs(self, documents: range) -> Iterator[Documents]:
         """Documents a block at a time, with tokens of the type to write."""
-        store, start = contents(self.cache).store, documents.start
+        store, start = reader_of(self.cache).store, documents.start
         while start < documents.stop:
             bounds = store.bounds(start, min(start + BLOCK_RECORDS, documents.stop))
             count = min(int(bounds.searchsorted(bounds[0] + BLOCK_TOKENS)), len(bounds) - 1)

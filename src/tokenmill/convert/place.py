@@ -10,7 +10,7 @@ from typing import IO
 from tokenmill.convert.outputs import Create, Target
 from tokenmill.convert.staging import Staging
 from tokenmill.errors import TokenmillError
-from tokenmill.sources.names import is_cache
+from tokenmill.prepare.sources.names import is_cache
 from tokenmill.storage.folder import Location
 from tokenmill.storage.remote import is_url
 

@@ -16,7 +16,7 @@ from tokenmill.convert.end_tokens import with_end_token
 from tokenmill.convert.inputs import Input, Run
 from tokenmill.convert.survey import Part, Survey
 from tokenmill.errors import TokenmillError
-from tokenmill.ingest.progress import Advance, Progress
+from tokenmill.prepare.jobs.progress import Advance, Progress
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loading.loader import Loader
+from tokenmill.load.loader import Loader
 
 
 class Adapter(ABC):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenmill.batching.objective import IGNORED, Batch
+from tokenmill.load.batching.objective import IGNORED, Batch
 
 
 def as_tensors(batch: Batch) -> Batch:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tokenmill.errors import TokenmillError, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
-from tokenmill.loading.loader import Loader
-from tokenmill.loading.run import Run
+from tokenmill.load.loader import Loader
+from tokenmill.load.run import Run
 
 require("jax", extra="jax", purpose="Training with JAX")
 

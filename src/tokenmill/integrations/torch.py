@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from typing import Any, NoReturn
 
-from tokenmill.batching.causal import CausalLM
-from tokenmill.batching.objective import Batch
 from tokenmill.errors import TokenmillError, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
-from tokenmill.loading.loader import Loader
-from tokenmill.loading.ranks import Ranks
-from tokenmill.loading.run import Run
+from tokenmill.load.batching.causal import CausalLM
+from tokenmill.load.batching.objective import Batch
+from tokenmill.load.loader import Loader
+from tokenmill.load.ranks import Ranks
+from tokenmill.load.run import Run
 
 require("torch", extra="torch", purpose="Training with PyTorch")
 

@@ -12,10 +12,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from tokenmill.batching.objective import Batch
 from tokenmill.errors import TokenmillError, require, warn
 from tokenmill.integrations._adapter import bind, checked
-from tokenmill.loading.loader import Loader
+from tokenmill.load.batching.objective import Batch
+from tokenmill.load.loader import Loader
 
 for _package in ("torch", "accelerate", "transformers"):
     require(_package, extra="transformers", purpose="Training with the Hugging Face Trainer")

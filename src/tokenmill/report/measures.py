@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import Cache, contents
-from tokenmill.loading.run import Run
-from tokenmill.packing.packer import Packer
+from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.load.packing.packer import Packer
+from tokenmill.load.run import Run
 from tokenmill.report.subject import Subject
 from tokenmill.report.tally import rows_at
 
@@ -60,10 +60,10 @@ class Drop(NamedTuple):
 
 def drops(cache: Cache) -> list[Drop]:
     """The largest share first. Most reasons count records, but those of `dedup` also tokens."""
-    manifest = contents(cache).manifest
+    manifest = reader_of(cache).manifest
     of_tokens = {why: n for why, n in manifest.dropped.items() if why.startswith("tokens ")}
     tokens = sum(split.tokens for split in manifest.splits.values()) + sum(of_tokens.values())
-    records = sum(contents(cache).sources.records.values())
+    records = sum(reader_of(cache).sources.records.values())
     found = [
         Drop(why, n, tokens, "tokens") if why in of_tokens else Drop(why, n, records, "records")
         for why, n in manifest.dropped.items()
@@ -76,7 +76,7 @@ def lengths(cache: Cache) -> Lengths:
     longest = 0
     for start in range(0, len(cache), _BLOCK_DOCUMENTS):
         stop = min(start + _BLOCK_DOCUMENTS, len(cache))
-        block = np.diff(contents(cache).store.bounds(start, stop))
+        block = np.diff(reader_of(cache).store.bounds(start, stop))
         bins = _EDGES.searchsorted(block, side="right") - 1
         documents += np.bincount(bins, minlength=len(documents))
         tokens += np.bincount(bins, block, len(tokens)).astype(np.int64)

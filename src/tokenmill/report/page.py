@@ -5,9 +5,9 @@ from typing import Any
 
 import jinja2
 
-from tokenmill.cache.reader import contents
+from tokenmill.cache.reader import reader_of
 from tokenmill.errors import counted
-from tokenmill.packing.packer import Packer, spelled
+from tokenmill.load.packing.packer import Packer, spelled
 from tokenmill.report import figures, measures, tables
 from tokenmill.report.plan import Plan, make_plan, name_of, rival_packers
 from tokenmill.report.spelling import Speller
@@ -66,7 +66,7 @@ def _facts(subject: Subject) -> dict[str, Any]:
         "drops": drops,
         "most_dropped": max((d.number / d.whole for ds in drops.values() for d in ds), default=0),
         "skipped": [
-            bad for c in subject.caches.values() for bad in contents(c).manifest.skipped[:3]
+            bad for c in subject.caches.values() for bad in reader_of(c).manifest.skipped[:3]
         ],
         "batches": _samples(subject),
     }

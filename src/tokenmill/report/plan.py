@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
 
-from tokenmill.cache.reader import contents
+from tokenmill.cache.reader import reader_of
 from tokenmill.errors import TokenmillError
-from tokenmill.loading.loader import Loader
-from tokenmill.loading.recipe import KINDS
-from tokenmill.packing.names import PACKINGS
-from tokenmill.packing.packer import Counts, Packer, Packing, spelled
+from tokenmill.load.loader import Loader
+from tokenmill.load.packing.names import PACKINGS
+from tokenmill.load.packing.packer import Counts, Packer, Packing, spelled
+from tokenmill.load.recipe import KINDS
 from tokenmill.report.subject import Subject
 from tokenmill.report.tally import Tally, tally
 
@@ -114,7 +114,7 @@ def _plan_source(subject: Subject, source: str | None) -> SourcePlan:
     epoch, epochs, totals = loader.counts(source), None, None
     if loader._run.steps is not None:
         rows, epochs = loader.usage()[source]
-        counted = tally(loader._run, source, contents(cache).vocabulary, rows)
+        counted = tally(loader._run, source, reader_of(cache).vocabulary, rows)
         totals = _totals(rows, counted, loader)
     return SourcePlan(
         documents=len(cache), stored_tokens=cache.num_tokens, epoch=epoch, epochs=epochs, run=totals

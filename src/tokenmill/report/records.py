@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from tokenmill.cache.origins import Origin
-from tokenmill.cache.reader import Cache, contents
+from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.errors import TokenmillError
-from tokenmill.loading.recipe import suggestion
+from tokenmill.load.recipe import suggestion
 
 _BLOCK_DOCUMENTS = 2**20
 
@@ -16,12 +16,12 @@ def documents_from(
     caches: Mapping[str | None, Cache], file: str, record: int
 ) -> list[tuple[str | None, int]]:
     """Each source and document that comes from a record. A rewrite can make several of one."""
-    names = {name for cache in caches.values() for name in contents(cache).sources.records}
+    names = {name for cache in caches.values() for name in reader_of(cache).sources.records}
     origin = Origin(_known_file(file, names), record)
     sizes = {
         source: records[origin.file]
         for source, cache in caches.items()
-        if origin.file in (records := contents(cache).sources.records)
+        if origin.file in (records := reader_of(cache).sources.records)
     }
     if not 1 <= record <= max(sizes.values()):
         raise TokenmillError(
@@ -60,7 +60,7 @@ def _known_file(file: str, names: set[str]) -> str:
 
 def _documents(cache: Cache, origin: Origin) -> list[int]:
     """A reordered cache keeps its origins in no order, so all of them are read."""
-    store, number = contents(cache).store, contents(cache).sources.number(origin)
+    store, number = reader_of(cache).store, reader_of(cache).sources.number(origin)
     found: list[int] = []
     for start in range(0, len(cache), _BLOCK_DOCUMENTS):
         documents = np.arange(start, min(start + _BLOCK_DOCUMENTS, len(cache)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tokenmill.errors import TokenmillError, counted
-from tokenmill.loading.recipe import suggestion
+from tokenmill.load.recipe import suggestion
 from tokenmill.report.records import documents_from
 from tokenmill.report.spelling import Mark, Speller
 from tokenmill.report.subject import Subject

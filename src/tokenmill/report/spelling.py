@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import Cache, contents
+from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.errors import printable
 
 
@@ -32,10 +32,10 @@ class Speller:
     """Works from each id's bytes. A tokenizer's own decoder would change spaces at every cut."""
 
     def __init__(self, caches: Collection[Cache], *, as_ids: bool = False) -> None:
-        insides = [contents(source) for source in caches]
+        insides = [reader_of(source) for source in caches]
         known = [inside for inside in insides if inside.vocabulary.kind and not as_ids]
         self._tokenizer = known[0].tokenizer if known else None
-        self._pieces = self._tokenizer.kind.pieces() if self._tokenizer else {}
+        self._pieces = self._tokenizer.backend.pieces() if self._tokenizer else {}
         self._spell = cache(self._bytes_of)
         self._special = np.zeros(max(inside.vocabulary.size for inside in insides), bool)
         for ids in (inside.vocabulary for inside in insides):

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenmill.cache.reader import Cache, contents
+from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.errors import TokenmillError
-from tokenmill.loading.loader import Loader
-from tokenmill.loading.recipe import KINDS, caches_of, keywords_of, loader_of, read_recipe
-from tokenmill.loading.state import State
-from tokenmill.loading.timeline import Timeline
+from tokenmill.load.loader import Loader
+from tokenmill.load.recipe import KINDS, caches_of, keywords_of, loader_of, read_recipe
+from tokenmill.load.state import State
+from tokenmill.load.timeline import Timeline
 
 _LARGEST_STATE = 2**24
 _AFTER_EVERY_CHANGE = 2**36
@@ -38,7 +38,7 @@ class Subject:
         self.state = None if state is None else _read_state(state)
         self.caches: dict[str | None, Cache] = dict(sorted(caches_of(self.keywords).items()))
         # Only the last part of a path or URL, since a report is made to be passed on.
-        place = target if is_recipe else contents(self.caches[None]).folder.location
+        place = target if is_recipe else reader_of(self.caches[None]).folder.location
         self.name = os.path.basename(place.rstrip("/"))
 
     @property

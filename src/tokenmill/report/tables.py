@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tokenmill.errors import counted
-from tokenmill.packing.packer import Counts
+from tokenmill.load.packing.packer import Counts
 from tokenmill.report.plan import Plan, Totals
 from tokenmill.report.terminal import Terminal
 from tokenmill.report.views import one_line

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.loading.run import Run
-from tokenmill.ordering.orders import order_key
-from tokenmill.packing.concat import Concat
-from tokenmill.packing.sentence_pairs import SentencePairs
-from tokenmill.packing.truncate import Truncate
-from tokenmill.packing.windows import Windows
+from tokenmill.load.ordering.orders import order_key
+from tokenmill.load.packing.concat import Concat
+from tokenmill.load.packing.sentence_pairs import SentencePairs
+from tokenmill.load.packing.truncate import Truncate
+from tokenmill.load.packing.windows import Windows
+from tokenmill.load.run import Run
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 _PIECES_AT_ONCE = 2**19

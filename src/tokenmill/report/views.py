@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.batching.masked import MaskedLM
-from tokenmill.batching.objective import IGNORED, Batch
-from tokenmill.batching.rows import Selection
-from tokenmill.cache.reader import Cache, contents
+from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.errors import TokenmillError, counted, printable
-from tokenmill.loading.run import Run
+from tokenmill.load.batching.masked import MaskedLM
+from tokenmill.load.batching.objective import IGNORED, Batch
+from tokenmill.load.batching.rows import Selection
+from tokenmill.load.run import Run
 from tokenmill.report.spelling import Mark, Span, Speller
 from tokenmill.report.subject import Subject
 
@@ -147,7 +147,7 @@ def _places(selection: Selection, cache: Cache) -> list[tuple[int, dict[str, Any
     packer = selection.packer
     pieces = packer.pieces(selection.rows)
     begins, ends = packer.store.spans(pieces.document)
-    origins = map(contents(cache).sources.origin, packer.store.origins(pieces.document).tolist())
+    origins = map(reader_of(cache).sources.origin, packer.store.origins(pieces.document).tolist())
     columns = {
         "document": pieces.document,
         "start": pieces.start,

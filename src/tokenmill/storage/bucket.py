@@ -9,7 +9,7 @@ from typing import IO, Any, TypeVar
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder, StorageOptions
 from tokenmill.storage.remote import attempt, display, filesystem, is_web, options_for
-from tokenmill.storage.retries import ShortBody, http_status, is_passing
+from tokenmill.storage.retries import ShortBody, http_status, is_transient
 
 T = TypeVar("T")
 
@@ -127,6 +127,6 @@ def _unless_missing(action: Callable[..., T], path: str, **options: Any) -> T | 
     try:
         return action(path, **options)
     except FileNotFoundError as error:
-        if is_passing(error) or http_status(error) not in (None, 404):
+        if is_transient(error) or http_status(error) not in (None, 404):
             raise
         return None

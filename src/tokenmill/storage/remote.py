@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from tokenmill.errors import TokenmillError, require
 from tokenmill.storage.folder import StorageOptions
-from tokenmill.storage.retries import ShortBody, http_status, is_passing, retrying
+from tokenmill.storage.retries import ShortBody, http_status, is_transient, retrying
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ def _explain(error: Exception, url: str, storage_options: StorageOptions) -> str
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     detail = f"{type(cause).__name__}: {scrub(str(cause), url, storage_options)[:300].strip()}"
     detail = f"HTTP {status}" if status else detail
-    if is_passing(error):
+    if is_transient(error):
         return f"it still failed after several attempts ({detail}). Run again when it is reachable"
     if status in (401, 403) or isinstance(error, PermissionError) or "Credentials" in detail:
         return f"access was refused ({detail}). Check your credentials or storage_options"

@@ -43,14 +43,14 @@ def retrying(action: Callable[[], T]) -> T:
         try:
             return action()
         except Exception as error:
-            if not is_passing(error):
+            if not is_transient(error):
                 raise
             asked = min(_retry_after(error), _LONGEST_PAUSE)
         time.sleep(max(pause * _jitter.uniform(0.5, 1), asked))
     return action()
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether it is a time-out, a 5xx, a 429, a dropped connection or a short body."""
     if status := http_status(error):
         return status >= 500 or status in (408, 429)

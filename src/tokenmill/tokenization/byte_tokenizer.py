@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenmill.tokenization.kinds import byte_alphabet, huggingface
+from tokenmill.tokenization.backends import byte_alphabet, huggingface
 from tokenmill.tokenization.special_tokens import CONFIG_FILE
 
 _SPECIALS = ("<eos>", "<bos>", "<pad>", "<mask>")  # ids 256 to 259

@@ -7,8 +7,8 @@ import numpy as np
 
 from tokenmill.arrays import Ints, Tokens, starts_of
 from tokenmill.errors import TokenmillError
+from tokenmill.tokenization.backends.backend import Ids
 from tokenmill.tokenization.fast_path import EngineMismatch, FastPath
-from tokenmill.tokenization.kinds.kind import Ids
 from tokenmill.tokenization.lines import encode_by_line
 from tokenmill.tokenization.tokenizer import Tokenizer
 
@@ -44,7 +44,7 @@ class Encoder:
         reference: bool = False,
         parallel: bool = False,
     ) -> None:
-        vocabulary, kind = tokenizer.vocabulary, tokenizer.kind
+        vocabulary, kind = tokenizer.vocabulary, tokenizer.backend
         hidden = frozenset(() if allow_special else vocabulary.special_ids)
         self._vocabulary = vocabulary
         self._cuts_before_spaces = kind.cuts_before_spaces()

@@ -7,7 +7,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.kinds.kind import Engine, Ids
+from tokenmill.tokenization.backends.backend import Engine, Ids
 
 # The reference can be a hundred times slower, so a sample is this short.
 _SAMPLE_CHARACTERS = 192

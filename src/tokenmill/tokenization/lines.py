@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.tokenization.kinds.kind import Engine, Ids
+from tokenmill.tokenization.backends.backend import Engine, Ids
 
 # From a line's first visible character to its last.
 _LINE = re.compile(r"\S(?:[^\n\r]*\S)?")

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import msgspec
 
 from tokenmill.errors import TokenmillError
+from tokenmill.tokenization.backends import huggingface, sentencepiece_model, tiktoken_encoding
+from tokenmill.tokenization.backends.backend import Backend
 from tokenmill.tokenization.byte_tokenizer import byte_tokenizer_files
 from tokenmill.tokenization.hub import hub_folder
-from tokenmill.tokenization.kinds import huggingface, sentencepiece_model, tiktoken_encoding
-from tokenmill.tokenization.kinds.kind import Kind
 from tokenmill.tokenization.special_tokens import (
     CONFIG_FILE,
     ROLE_FILES,
@@ -23,7 +23,7 @@ from tokenmill.tokenization.tokenizer import Tokenizer
 
 Files: TypeAlias = dict[str, bytes]
 
-_KINDS: dict[str, type[Kind]] = {
+_KINDS: dict[str, type[Backend]] = {
     huggingface.FILE: huggingface.HuggingFace,
     sentencepiece_model.FILE: sentencepiece_model.SentencePiece,
     tiktoken_encoding.FILE: tiktoken_encoding.Tiktoken,

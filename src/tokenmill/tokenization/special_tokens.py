@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.kinds.kind import Description
+from tokenmill.tokenization.backends.backend import Description
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 ROLES = ("bos", "eos", "pad", "cls", "sep", "mask", "unk")

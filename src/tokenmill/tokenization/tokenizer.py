@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.kinds.huggingface import HuggingFace
-from tokenmill.tokenization.kinds.kind import Kind
-from tokenmill.tokenization.kinds.sentencepiece_model import SentencePiece
-from tokenmill.tokenization.kinds.tiktoken_encoding import Tiktoken
+from tokenmill.tokenization.backends.backend import Backend
+from tokenmill.tokenization.backends.huggingface import HuggingFace
+from tokenmill.tokenization.backends.sentencepiece_model import SentencePiece
+from tokenmill.tokenization.backends.tiktoken_encoding import Tiktoken
 from tokenmill.tokenization.vocabulary import Vocabulary
 
-_KINDS: dict[str | None, type[Kind]] = {
+_BACKENDS: dict[str | None, type[Backend]] = {
     HuggingFace.name: HuggingFace,
     SentencePiece.name: SentencePiece,
     Tiktoken.name: Tiktoken,
@@ -32,12 +32,12 @@ class Tokenizer:
         return Tokenizer, (self.files, self.vocabulary)
 
     @cached_property
-    def kind(self) -> Kind:
-        if self.vocabulary.kind not in _KINDS:
+    def backend(self) -> Backend:
+        if self.vocabulary.kind not in _BACKENDS:
             raise TokenmillError(
                 f"Tokenizers of the kind {self.vocabulary.kind!r} need a newer tokenmill."
             )
-        return _KINDS[self.vocabulary.kind](self.files)
+        return _BACKENDS[self.vocabulary.kind](self.files)
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of a row of ids, with special tokens spelled out."""
@@ -52,7 +52,7 @@ class Tokenizer:
                 f"Cannot decode the id {outside[0]}: ids run from 0 to {self.vocabulary.size - 1}. "
                 "If these are labels, leave out the ignored ones first."
             )
-        return self.kind.decode(row.ravel().tolist())
+        return self.backend.decode(row.ravel().tolist())
 
     def word_starts(self) -> NDArray[np.bool_]:
         """For each id, whether it starts a word. Punctuation and special tokens count as words."""
@@ -73,7 +73,7 @@ class Tokenizer:
 
     def _first_bytes(self) -> NDArray[np.uint8]:
         """The first byte of each id's text; 0 for special and unused ids."""
-        pieces = self.kind.pieces()
+        pieces = self.backend.pieces()
         first = np.zeros(self.vocabulary.size, np.uint8)
         first[list(pieces)] = [piece[0] if piece else 0 for piece in pieces.values()]
         first[list(self.vocabulary.special_ids)] = 0

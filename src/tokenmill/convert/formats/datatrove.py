@@ -27,7 +27,7 @@ from tokenmill.convert.inputs import (
 from tokenmill.convert.listing import TokenFiles, base_name
 from tokenmill.convert.outputs import Output, Target
 from tokenmill.errors import warn
-from tokenmill.sources.files import SourceFile
+from tokenmill.prepare.sources.files import SourceFile
 
 _METADATA = re.compile(rb"[^\n]*\|([24])\s+[0-9]")
 

@@ -16,7 +16,7 @@ from tokenmill.convert.inputs import (
     Run,
     check_length,
 )
-from tokenmill.sources.files import SourceFile
+from tokenmill.prepare.sources.files import SourceFile
 
 
 class _Span(NamedTuple):

@@ -15,7 +15,7 @@ from tokenmill.convert.inputs import Array, ImportOptions, Input, damaged, head,
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.outputs import Output, Target
 from tokenmill.errors import TokenmillError
-from tokenmill.sources.files import SourceFile
+from tokenmill.prepare.sources.files import SourceFile
 
 _HEADER = struct.Struct("<8si1012x")
 _MARKS = {"<u2": struct.pack("<2i", 20240520, 1), "<u4": struct.pack("<2i", 20240801, 7)}

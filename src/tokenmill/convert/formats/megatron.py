@@ -35,7 +35,7 @@ from tokenmill.convert.inputs import (
 from tokenmill.convert.listing import TokenFiles, base_name
 from tokenmill.convert.outputs import Output, Target
 from tokenmill.errors import TokenmillError
-from tokenmill.sources.files import SourceFile
+from tokenmill.prepare.sources.files import SourceFile
 
 MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, S, D

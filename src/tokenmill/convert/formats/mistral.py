@@ -24,7 +24,7 @@ from tokenmill.convert.inputs import (
     refusal,
 )
 from tokenmill.convert.listing import TokenFiles
-from tokenmill.sources.files import SourceFile
+from tokenmill.prepare.sources.files import SourceFile
 
 _LEDGER_BYTES = 2**26
 

@@ -25,7 +25,7 @@ from tokenmill.convert.inputs import (
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.outputs import Output, Target
 from tokenmill.errors import warn
-from tokenmill.sources.files import SourceFile
+from tokenmill.prepare.sources.files import SourceFile
 
 _ROW_COLUMNS = ("input_ids", "labels", "position_ids")
 
@@ -141,7 +141,7 @@ def _documents(output: Output) -> list[Iterator[Any]]:
 
 def _rows(output: Output, settings: dict[str, Any]) -> list[Iterator[Any]]:
     """One epoch of a loader's rows, with the number of tokens before each one's padding."""
-    from tokenmill.loading.loader import Loader
+    from tokenmill.load.loader import Loader
 
     make = partial(Loader, output.cache, **settings, drop_last=False, rank=0, world_size=1)
     probe = make(global_batch_size=1)

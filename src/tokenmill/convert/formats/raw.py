@@ -11,8 +11,8 @@ from tokenmill.convert.formats import delimited, llmc, megatron
 from tokenmill.convert.inputs import Array, ImportOptions, Input, damaged, head, refusal
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.outputs import Output, Target
-from tokenmill.sources.files import SourceFile
-from tokenmill.sources.names import kind_of
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.names import kind_of
 
 TYPES = ("uint16", "uint32", "int32", "int64")
 

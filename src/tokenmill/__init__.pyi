@@ -1,0 +1,24 @@
+# The public names. `__init__.py` reads this file.
+from . import integrations as integrations
+from .cache.reader import Cache as Cache
+from .cache.reader import open_cache as open_cache
+from .convert.exporting import export_tokens as export_tokens
+from .convert.importing import import_tokens as import_tokens
+from .errors import TokenmillError as TokenmillError
+from .errors import TokenmillWarning as TokenmillWarning
+from .load.batching.causal import CausalLM as CausalLM
+from .load.batching.masked import MaskedLM as MaskedLM
+from .load.loader import Loader as Loader
+from .load.mixture import Mixture as Mixture
+from .load.ordering.block_shuffle import BlockShuffle as BlockShuffle
+from .load.packing.best_fit import BestFit as BestFit
+from .load.packing.concat import Concat as Concat
+from .load.packing.sentence_pairs import SentencePairs as SentencePairs
+from .load.packing.windows import Windows as Windows
+from .load.recipe import load_recipe as load_recipe
+from .prepare.build.build import build as build
+from .prepare.cleaning.function import CleaningFunction as CleaningFunction
+from .prepare.rewrite.dedup import dedup as dedup
+from .prepare.rewrite.reorder import reorder as reorder
+from .prepare.tokenizer_training.training import train_tokenizer as train_tokenizer
+from .stream.stream import Stream as Stream

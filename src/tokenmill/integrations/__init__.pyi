@@ -1,0 +1,3 @@
+from . import jax as jax
+from . import torch as torch
+from . import transformers as transformers

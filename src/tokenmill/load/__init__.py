@@ -1,0 +1,1 @@
+"""Making batches from caches. It never imports `prepare`."""

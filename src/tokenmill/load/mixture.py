@@ -1,0 +1,114 @@
+"""Several caches in one run, mixed by weight."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from numbers import Real
+from typing import Any
+
+from tokenmill.cache.reader import Cache, open_cache
+from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.load.mixture_supply import MixtureSupply, Shares
+from tokenmill.load.supply import Data, Demand, Resumption, Supply
+from tokenmill.storage.folder import Location
+
+
+class Mixture(Data):
+    """Named caches that take turns by weight. Each is shuffled on its own, anew as it repeats.
+
+    A loader of a mixture needs `steps=`, or `epochs=None`.
+
+    Args:
+        sources: Caches, or their paths or URLs, by name. They must share a vocabulary.
+        weights: Each source's share of the tokens, not counting padding. Only the ratios matter.
+            By default they follow the sources' sizes.
+        schedule: Later weights, by the step from which they hold. A source that is left out of
+            an entry rests.
+        max_epochs: Refuse a run that would pass over a source more often than this: one number
+            for all, or a dict.
+        allow_changes: Let a state load although sources or weights differ from the saved ones.
+            Each source then goes on from where it was.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Cache | Location],
+        weights: Mapping[str, float] | None = None,
+        *,
+        schedule: Mapping[int, Mapping[str, float]] | None = None,
+        max_epochs: float | Mapping[str, float] | None = None,
+        allow_changes: bool = False,
+    ) -> None:
+        if not (isinstance(sources, Mapping) and sources and all(map(_is_name, sources))):
+            raise TokenmillError(
+                'A mixture takes caches by name, as in Mixture({"web": web, "code": code}).'
+            )
+        self.sources = {name: _opened(name, sources[name]) for name in sorted(sources)}
+        self._shares = {0: None if weights is None else self._checked_shares("weights", weights)}
+        if weights is not None and (missing := sorted(set(sources) - set(weights))):
+            raise TokenmillError(
+                f"weights has no entry for {', '.join(missing)}. Give every source a weight: "
+                "0 for one that is not used at first."
+            )
+        if not isinstance(schedule, Mapping | None):
+            raise TokenmillError('schedule takes weights by step, as in {9000: {"web": 1}}.')
+        later = {
+            whole_number("A step of schedule", step, least=0): entry
+            for step, entry in (schedule or {}).items()
+        }
+        if 0 in later and weights is not None:
+            raise TokenmillError("weights and schedule both say how the run begins. Drop one.")
+        for step in sorted(later):
+            self._shares[step] = self._checked_shares(f"schedule[{step}]", later[step])
+        if not isinstance(max_epochs, Mapping):
+            max_epochs = {} if max_epochs is None else dict.fromkeys(sources, max_epochs)
+        self._max_epochs = self._by_source("max_epochs", max_epochs)
+        self._allow_changes = allow_changes
+
+    def __repr__(self) -> str:
+        return f"<Mixture of {', '.join(self.sources)}>"
+
+    def _supply(self, demand: Demand, resumption: Resumption | None) -> Supply:
+        if demand.epochs is not None:
+            raise TokenmillError(
+                "A mixture has no epochs, since each source repeats at its own pace. "
+                "Pass steps=N to the loader, or epochs=None for an endless run."
+            )
+        supply = MixtureSupply(self.sources, self._shares, demand, resumption, self._allow_changes)
+        supply.check_repeats(self._max_epochs)
+        return supply
+
+    def _checked_shares(self, what: str, weights: Any) -> Shares:
+        numbers = self._by_source(what, weights)
+        if not (total := sum(numbers.values())):
+            raise TokenmillError(f"{what} must give some source a weight above 0.")
+        return {name: number / total for name, number in numbers.items() if number}
+
+    def _by_source(self, what: str, numbers: Any) -> dict[str, Fraction]:
+        if not isinstance(numbers, Mapping):
+            raise TokenmillError(f"{what} must be a dict from source name to number.")
+        for name, number in numbers.items():
+            if name not in self.sources:
+                raise TokenmillError(
+                    f"{what} names {name!r}, which is not a source. "
+                    f"The sources are: {', '.join(self.sources)}."
+                )
+            if not (isinstance(number, Real) and 0 <= float(number) < math.inf):
+                raise TokenmillError(f"{what} needs a number of 0 or more, not {number!r}.")
+        # Read as decimals, so that 0.7 and 0.3 are the same weights as 7 and 3.
+        return {name: Fraction(repr(float(numbers[name]))) for name in sorted(numbers)}
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str)
+
+
+def _opened(name: str, source: Any) -> Cache:
+    if isinstance(source, str) or hasattr(source, "__fspath__"):
+        return open_cache(source)
+    if not isinstance(source, Cache):
+        raise TokenmillError(
+            f"The source {name!r} must be a cache, or a cache's path or URL, "
+            f"not a {type(source).__name__}. Make one with tokenmill.build."
+        )
+    return source

@@ -1,0 +1,133 @@
+"""Rows of whole documents. Only a document longer than a row is cut.
+
+Such a document fills whole rows from its start. What is left of it, or a whole shorter document, is
+its tail. Tails share rows, and the document with a row's longest tail leads that row. Rows are
+numbered by document: its whole rows, then the row that it leads. The index has:
+
+    first_rows     for each document, the number of its first row
+    members        the documents of each shared row, counted from the start of their block
+    member_ends    for each document, where the row that it leads ends in `members`
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.arrays import Ints, ranges, starts_of
+from tokenmill.errors import whole_number
+from tokenmill.load.packing.bins import best_fit_decreasing
+from tokenmill.load.packing.index import BLOCK_DOCUMENTS, Index, load_index
+from tokenmill.load.packing.packer import Corpus, Packer, Packing, Pieces
+
+
+@dataclass(frozen=True, kw_only=True)
+class BestFit(Packing):
+    """Fit whole documents into rows, longest first, and cut only those longer than a row.
+
+    Args:
+        max_pieces: The most documents that a row may hold.
+    """
+
+    max_pieces: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_pieces is not None:
+            whole_number("max_pieces", self.max_pieces, least=1)
+
+    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+        return _BestFitPacker(corpus, seq_len, self.max_pieces or seq_len)
+
+
+class _BestFitPacker(Packer):
+    def __init__(self, corpus: Corpus, seq_len: int, max_pieces: int) -> None:
+        super().__init__(corpus, seq_len)
+        self._max_pieces = max_pieces
+        self._block = BLOCK_DOCUMENTS
+
+    @cached_property
+    def _index(self) -> Index:
+        name = f"best-fit-{self.seq_len}-{self._max_pieces}"
+        return load_index(self._corpus, name, self._plan, self._block)
+
+    @property
+    def num_rows(self) -> int:
+        return self._index.totals["rows"]
+
+    @property
+    def num_tokens(self) -> int:
+        return self.store.num_tokens
+
+    @property
+    def cut_documents(self) -> int:
+        return self._index.totals["cut"]
+
+    def pieces(self, rows: Ints) -> Pieces:
+        first_rows = self._index.columns["first_rows"]
+        leader = first_rows.searchsorted(rows, side="right") - 1
+        low, high = self._member_start(leader), self._index.columns["member_ends"][leader]
+        last_row = np.where(
+            leader + 1 < len(first_rows), first_rows.take(leader + 1, mode="clip"), self.num_rows
+        )
+        shared = (high > low) & (rows + 1 == last_row)
+        count = np.where(shared, high - low, 1)
+        row = np.repeat(np.arange(len(rows)), count)
+        document, is_tail = leader[row], shared[row]
+        members = self._index.columns["members"][ranges(low[shared], count[shared])]
+        document[is_tail] = document[is_tail] // self._block * self._block + members
+        begin, end = self.store.spans(document)
+        part = np.where(is_tail, (end - begin) // self.seq_len, (rows - first_rows[leader])[row])
+        offset = begin + part * self.seq_len
+        return Pieces(
+            row=row,
+            document=document,
+            start=offset - begin,
+            length=np.minimum(end - offset, self.seq_len),
+            offset=offset,
+            continues=offset + self.seq_len < end,
+        )
+
+    def rows_of(self, document: int) -> Ints:
+        begin, end = self._span(document)
+        whole, tail = divmod(end - begin, self.seq_len)
+        first_rows, member_ends = (
+            self._index.columns["first_rows"],
+            self._index.columns["member_ends"],
+        )
+        rows = first_rows[document] + np.arange(whole)
+        if not tail:
+            return np.asarray(rows)
+        within = document % self._block
+        low = int(self._member_start(np.array([document - within]))[0])
+        seat = low + np.argmax(self._index.columns["members"][low : low + self._block] == within)
+        leader = int(member_ends.searchsorted(seat, side="right"))
+        begin, end = self._span(leader)
+        return np.sort(np.append(rows, first_rows[leader] + (end - begin) // self.seq_len))
+
+    def _member_start(self, documents: Ints) -> Ints:
+        return np.where(documents > 0, self._index.columns["member_ends"][documents - 1], 0)
+
+    def _plan(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
+        lengths = np.diff(self.store.bounds(start, stop))
+        whole = lengths // self.seq_len
+        tails = lengths - whole * self.seq_len
+        tailed = np.flatnonzero(tails)
+        items, bins, seats = best_fit_decreasing(tails[tailed], self.seq_len, self._max_pieces)
+        documents = tailed[items]
+        leaders = documents[seats == 0]
+        led = np.zeros_like(lengths)
+        led[leaders] = np.bincount(bins)
+        members = np.empty(len(documents), np.int32)
+        member_starts = starts_of(led)
+        members[member_starts[leaders][bins] + seats] = documents
+        rows = whole + (led > 0)
+        columns: dict[str, NDArray[Any]] = {
+            "first_rows": totals["rows"] + starts_of(rows),
+            "members": members,
+            "member_ends": totals["members"] + member_starts + led,
+        }
+        cut = int(np.count_nonzero(lengths > self.seq_len))
+        return Index(columns, {"rows": int(rows.sum()), "members": len(members), "cut": cut})

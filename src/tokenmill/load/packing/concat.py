@@ -1,0 +1,135 @@
+"""The stream of tokens, cut every `seq_len`. It needs no index."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tokenmill.arrays import Ints, ranges, starts_of
+from tokenmill.load.packing.index import Index, load_index
+from tokenmill.load.packing.packer import Corpus, Packer, Packing, Pieces, Stretches
+
+
+@dataclass(frozen=True, kw_only=True)
+class Concat(Packing):
+    """Join the documents and cut a row every `seq_len` tokens. Only the last row is padded.
+
+    Args:
+        drop_cls: Leave out the CLS (or BOS) at the start of each document, so that a lone SEP
+            divides documents, as in Cramming.
+    """
+
+    drop_cls: bool = False
+
+    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+        skip = len(corpus.vocabulary.before) if self.drop_cls else 0
+        return ConcatPacker(corpus, seq_len, stride=seq_len, skip=skip)
+
+
+class ConcatPacker(Packer):
+    """Rows every `stride` tokens of a stream that lacks the first `skip` of each document.
+
+    A "place" counts tokens of that stream, and an offset counts those of the store.
+    """
+
+    def __init__(self, corpus: Corpus, seq_len: int, *, stride: int, skip: int) -> None:
+        super().__init__(corpus, seq_len)
+        self._stride = stride
+        self._skip = skip
+        self._places = self.store.num_tokens - self.discarded_tokens
+
+    @cached_property
+    def _index(self) -> Index:
+        name = f"concat-{self.seq_len}-{self._stride}-{self._skip}"
+        return load_index(self._corpus, name, self._count_cuts)
+
+    @property
+    def num_rows(self) -> int:
+        return 1 + -(-max(self._places - self.seq_len, 0) // self._stride) if self._places else 0
+
+    @property
+    def num_tokens(self) -> int:
+        return self._places + max(self.num_rows - 1, 0) * (self.seq_len - self._stride)
+
+    @property
+    def cut_documents(self) -> int:
+        return self._index.totals["cut"]
+
+    @property
+    def discarded_tokens(self) -> int:
+        return self._skip * self.store.num_documents
+
+    def pieces(self, rows: Ints) -> Pieces:
+        left, right = self._edges(rows)
+        first, count = self._documents_between(left, right)
+        row = np.arange(len(rows)).repeat(count)
+        document = (first - starts_of(count))[row] + np.arange(len(row))
+        begin, end = self.store.spans(document)
+        skipped = self._skip * (document + 1)
+        offset = np.maximum(begin + self._skip, left[row] + skipped)
+        stop = np.minimum(end, right[row] + skipped)
+        return Pieces(
+            row=row,
+            document=document,
+            start=offset - begin,
+            length=stop - offset,
+            offset=offset,
+            continues=stop < end,
+        )
+
+    def stretches(self, rows: Ints, *, isolated: bool) -> Stretches:
+        """One for each row, so that short documents cost little."""
+        if self._skip:
+            return self.pieces(rows)
+        left, right = self._edges(rows)
+        continues, parts = right < self._places, None
+        if isolated:
+            first, count = self._documents_between(left, right)
+            ends, firsts = self.store.ends(ranges(first, count)), starts_of(count)
+            offsets = np.empty_like(ends)
+            offsets[1:], offsets[firsts] = ends[:-1], left
+            continues, parts = right < ends[firsts + count - 1], (count, offsets)
+        row = np.arange(len(rows))
+        return Stretches(
+            row=row, offset=left, length=right - left, continues=continues, parts=parts
+        )
+
+    def rows_of(self, document: int) -> Ints:
+        begin, end = self._span(document)
+        begin, end = begin - self._skip * document, end - self._skip * (document + 1)
+        first = max((begin - self.seq_len) // self._stride + 1, 0)
+        return np.arange(first, min((end - 1) // self._stride + 1, self.num_rows))
+
+    def following(self, stretches: Stretches, *, isolated: bool) -> Ints:
+        if isolated:
+            return super().following(stretches, isolated=isolated)
+        offsets = stretches.offset + stretches.length + self._skip * ~stretches.continues
+        return np.where(offsets < self.store.num_tokens, offsets, -1)
+
+    def _edges(self, rows: Ints) -> tuple[Ints, Ints]:
+        left = rows * self._stride
+        return left, np.minimum(left + self.seq_len, self._places)
+
+    def _documents_between(self, left: Ints, right: Ints) -> tuple[Ints, Ints]:
+        """The first document of each range of places, and how many the range touches."""
+        edges = left.repeat(2)
+        edges[1::2] = right - 1
+        edges = self._documents_at(edges)
+        return edges[::2], edges[1::2] - edges[::2] + 1
+
+    def _documents_at(self, places: Ints) -> Ints:
+        documents = self.store.documents_at(places + self._skip)
+        # A guess that is too early skips too few tokens, and so leads to a better guess. The error
+        # shrinks by about the documents' mean length each time.
+        unsure = np.arange(len(places) if self._skip else 0)
+        while len(unsure):
+            guess = documents[unsure]
+            documents[unsure] = self.store.documents_at(places[unsure] + self._skip * (guess + 1))
+            unsure = unsure[documents[unsure] != guess]
+        return documents
+
+    def _count_cuts(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
+        bounds = self.store.bounds(start, stop) - self._skip * np.arange(start, stop + 1)
+        reach = bounds[:-1] // self._stride * self._stride + self.seq_len
+        return Index({}, {"cut": int(np.count_nonzero(bounds[1:] > reach))})

@@ -1,0 +1,143 @@
+"""ELECTRA's rows: `CLS A SEP B SEP`, where A and B are neighbouring runs of a document's lines.
+
+The index has, for each row, the offset of A and the lengths of A and B.
+"""
+
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tokenmill.arrays import Ints
+from tokenmill.errors import TokenmillError, share, whole_number
+from tokenmill.load.packing.index import Index, load_index
+from tokenmill.load.packing.packer import Corpus, Packer, Packing, Pieces
+from tokenmill.randomness import below, hashes, key_for, threshold
+
+_SHORTEST = 5
+_BLOCK_DOCUMENTS = 2**15  # bounds the line ends in memory; no row depends on it
+
+
+@dataclass(frozen=True, kw_only=True)
+class SentencePairs(Packing):
+    """Gather a document's lines into two segments a row, as ELECTRA does.
+
+    A line that overflows a row goes on in the next. The cache must hold line ends.
+
+    Args:
+        short_probability: How often a row aims at a random length from 5 to `seq_len`.
+        single_probability: How often all of a row's lines go to the first segment.
+        seed: Decides the cuts, which are the same in every epoch.
+    """
+
+    short_probability: float = 0.05
+    single_probability: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        share("short_probability", self.short_probability)
+        share("single_probability", self.single_probability)
+        whole_number("seed", self.seed, least=0)
+
+    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+        return _PairPacker(corpus, seq_len, self)
+
+
+class _PairPacker(Packer):
+    def __init__(self, corpus: Corpus, seq_len: int, options: SentencePairs) -> None:
+        super().__init__(corpus, seq_len)
+        vocabulary = corpus.vocabulary
+        if not corpus.has_line_ends:
+            raise TokenmillError(
+                "SentencePairs cuts rows at line ends, and this cache holds none. "
+                "Build it again with --line-ends."
+            )
+        if vocabulary.cls_id is None or vocabulary.sep_id is None:
+            raise TokenmillError(
+                "SentencePairs needs CLS and SEP tokens, and this cache's tokenizer lacks them. "
+                "Build it with an encoder's tokenizer, such as BERT's."
+            )
+        whole_number("With SentencePairs, seq_len", seq_len, least=_SHORTEST)
+        self.before, self.after = (vocabulary.cls_id,), (vocabulary.sep_id,)
+        self._stored_ids = len(vocabulary.before), len(vocabulary.after)
+        self._options = options
+
+    @cached_property
+    def _index(self) -> Index:
+        name = "-".join(map(str, ["pairs", self.seq_len, *astuple(self._options)]))
+        return load_index(self._corpus, name, self._plan, _BLOCK_DOCUMENTS)
+
+    @property
+    def num_rows(self) -> int:
+        return self._index.totals["rows"]
+
+    @property
+    def num_tokens(self) -> int:
+        return self._index.totals["tokens"]
+
+    @property
+    def cut_documents(self) -> int:
+        return self._index.totals["cut"]
+
+    def pieces(self, rows: Ints) -> Pieces:
+        first = self._index.columns["offsets"][rows]
+        lengths = np.stack(
+            [self._index.columns["a"][rows], self._index.columns["b"][rows]], 1
+        ).astype(np.int64)
+        row, is_b = np.nonzero(lengths)
+        documents = self.store.documents_at(first)
+        begin, end = self.store.spans(documents)
+        offset, length = first[row] + is_b * lengths[row, 0], lengths[row, is_b]
+        return Pieces(
+            row=row,
+            document=documents[row],
+            start=offset - begin[row],
+            length=length,
+            offset=offset,
+            continues=offset + length < end[row],
+            opens=is_b == 0,
+            closes=np.ones(len(row), bool),
+        )
+
+    def rows_of(self, document: int) -> Ints:
+        first, stop = self._index.columns["offsets"].searchsorted(self._span(document))
+        return np.arange(int(first), int(stop))
+
+    def _plan(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
+        bounds = self.store.bounds(start, stop)
+        lines = np.append(self.store.line_ends(int(bounds[0]), int(bounds[-1])), bounds[-1])
+        cursor, end = bounds[:-1] + self._stored_ids[0], bounds[1:] - self._stored_ids[1]
+        found = [np.empty((3, 0), np.int64)]
+        # Each turn cuts one row from every document that has text left.
+        while (going := cursor < end).any():
+            cursor, end = cursor[going], end[going]
+            a_end, b_end = self._cut(cursor, end, lines)
+            found.append(np.stack([cursor, a_end - cursor, b_end - a_end]))
+            cursor = b_end
+        cut = found[2].shape[1] if len(found) > 2 else 0
+        rows = np.concatenate(found, axis=1)
+        offsets, a, b = rows[:, np.argsort(rows[0])]
+        tokens = int(a.sum() + b.sum() + 2 * len(a) + np.count_nonzero(b))
+        return Index(
+            {"offsets": offsets, "a": a.astype(np.int32), "b": b.astype(np.int32)},
+            {"rows": len(offsets), "tokens": tokens, "cut": cut},
+        )
+
+    def _cut(self, start: Ints, end: Ints, lines: Ints) -> tuple[Ints, Ints]:
+        """Where A and B end in the rows that begin at `start`."""
+        options = self._options
+        keys = hashes(key_for(options.seed, "sentence pairs"), start)
+        short, length, single, coin = hashes(keys, np.arange(4)[:, None])
+        length = _SHORTEST + below(length, self.seq_len - _SHORTEST + 1).astype(np.int64)
+        target = np.where(short < threshold(options.short_probability), length, self.seq_len)
+        gathered = np.minimum(lines[lines.searchsorted(np.minimum(start + target, end))], end)
+
+        aim = start + (target - 3) // 2
+        crossing = lines.searchsorted(np.minimum(aim, end))
+        first_line = lines.searchsorted(start, side="right")
+        last_line = np.maximum(crossing - (coin < threshold(0.5)), first_line)
+        only_a = (single < threshold(options.single_probability)) | (aim > end)
+        a_end = np.where(only_a, gathered, lines[last_line])
+        a_end = np.minimum(np.minimum(a_end, gathered), start + self.seq_len - 2)
+        return a_end, np.maximum(np.minimum(gathered, start + self.seq_len - 3), a_end)

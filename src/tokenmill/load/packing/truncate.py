@@ -1,0 +1,64 @@
+"""One document a row. What does not fit is discarded, and counted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tokenmill.arrays import Ints
+from tokenmill.load.packing.index import Index, load_index
+from tokenmill.load.packing.packer import Corpus, Packer, Packing, Pieces
+
+
+@dataclass(frozen=True)
+class Truncate(Packing):
+    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+        return _TruncatePacker(corpus, seq_len)
+
+
+class _TruncatePacker(Packer):
+    def __init__(self, corpus: Corpus, seq_len: int) -> None:
+        super().__init__(corpus, seq_len)
+        self.before, self.after = corpus.encoder_template()
+        self._kept = len(self.before) + self._room()
+
+    @cached_property
+    def _index(self) -> Index:
+        return load_index(self._corpus, f"truncate-{self.seq_len}", self._count)
+
+    @property
+    def num_rows(self) -> int:
+        return self.store.num_documents
+
+    @property
+    def num_tokens(self) -> int:
+        return self.store.num_tokens - self.discarded_tokens
+
+    @property
+    def cut_documents(self) -> int:
+        return self._index.totals["cut"]
+
+    @property
+    def discarded_tokens(self) -> int:
+        return self._index.totals["discarded"]
+
+    def pieces(self, rows: Ints) -> Pieces:
+        begin, end = self.store.spans(rows)
+        cut = end - begin > self.seq_len
+        return Pieces(
+            row=np.arange(len(rows)),
+            document=rows,
+            start=np.zeros_like(rows),
+            length=np.where(cut, self._kept, end - begin),
+            offset=begin,
+            continues=cut,
+            closes=cut if self.after else None,
+        )
+
+    def rows_of(self, document: int) -> Ints:
+        return np.array([document])
+
+    def _count(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
+        excess = np.maximum(np.diff(self.store.bounds(start, stop)) - self.seq_len, 0)
+        return Index({}, {"cut": int(np.count_nonzero(excess)), "discarded": int(excess.sum())})

@@ -1,0 +1,39 @@
+"""Overlapping rows, for perplexity with a long context at every token."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.arrays import Ints
+from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.load.packing.concat import ConcatPacker
+from tokenmill.load.packing.packer import Corpus, Packer, Packing, Stretches
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windows(Packing):
+    """Join the documents and start a row every `stride` tokens.
+
+    Each token is scored once: where a row overlaps the one before, it is only context.
+    """
+
+    stride: int
+
+    def __post_init__(self) -> None:
+        whole_number("stride", self.stride, least=1)
+
+    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+        if self.stride >= seq_len:
+            raise TokenmillError(
+                f"Windows must overlap to score every token, so stride={self.stride} must be less "
+                f'than seq_len={seq_len}. For rows that do not overlap, use packing="concat".'
+            )
+        return _WindowPacker(corpus, seq_len, stride=self.stride, skip=0)
+
+
+class _WindowPacker(ConcatPacker):
+    def context(self, rows: Ints) -> Ints:
+        return np.where(rows > 0, self.seq_len - self._stride, 0)
+
+    def following(self, stretches: Stretches, *, isolated: bool) -> Ints:
+        return np.full_like(stretches.offset, -1)  # the next window scores it

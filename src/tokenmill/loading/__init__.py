@@ -1,1 +1,0 @@
-"""Runs: their steps, ranks, sources and saved state."""

@@ -1,0 +1,1 @@
+"""Making caches: from text, and from other caches. It never imports `load`."""

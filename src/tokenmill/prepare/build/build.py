@@ -1,0 +1,229 @@
+"""`build`: from sources to a finished cache."""
+
+from typing import Any, Literal
+
+from tokenmill.cache.draft import Draft
+from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.plan import Plan
+from tokenmill.cache.reader import Cache
+from tokenmill.errors import TokenmillError, one_of, warn, whole_number
+from tokenmill.prepare.build.chunks import Task, spread
+from tokenmill.prepare.build.converter import BAD
+from tokenmill.prepare.build.job import Job
+from tokenmill.prepare.build.options import ConversionOptions
+from tokenmill.prepare.build.schedule import Schedule
+from tokenmill.prepare.build.workload import Workload
+from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
+from tokenmill.prepare.jobs.executors.base import Executor, usable_cores, worker_count
+from tokenmill.prepare.jobs.executors.choice import start_executor
+from tokenmill.prepare.sources.listing import list_sources
+from tokenmill.prepare.sources.records import ReadOptions
+from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.storage.locations import open_folder
+
+_WORKER_MODULES = ("tokenmill.prepare.build.job",)
+
+
+def build(
+    source: Any,
+    out: Location,
+    *,
+    tokenizer: Any = None,
+    text_field: str = "text",
+    ids_field: str | None = None,
+    vocab_size: int | None = None,
+    format: str | None = None,
+    encoding: str = "utf-8",
+    documents: Literal["file", "line", "paragraph"] = "file",
+    config: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    source_id: str | None = None,
+    clean: Clean = None,
+    eos: str | None = None,
+    add_bos: bool | None = None,
+    add_eos: bool | None = None,
+    allow_special: bool = False,
+    reference_engine: bool = False,
+    line_ends: bool = False,
+    validation_fraction: float = 0.0,
+    max_documents: int | None = None,
+    max_tokens: int | None = None,
+    on_error: Literal["stop", "skip"] = "stop",
+    max_document_bytes: int = ReadOptions.max_document_bytes,
+    max_depth: int = ReadOptions.max_depth,
+    overwrite: bool = False,
+    shard_bytes: int | None = None,
+    workers: int | None = None,
+    executor: Literal["local", "ray"] = "local",
+    ray_address: str | None = None,
+    share: int | None = None,
+    shares: int | None = None,
+    storage_options: StorageOptions = None,
+    progress: bool = True,
+) -> Cache | Any:  # `Any` stands for None, which only a caller that passes `share` can get
+    """Tokenize a source into a cache, and return its `train` split, or else its first.
+
+    A finished cache of the same input and settings is reused, and an unfinished one is continued.
+
+    Args:
+        source: A file, folder, glob or URL, or a list of them. Or an iterable of strings or
+            dicts, or a `datasets` dataset.
+        out: The cache's folder or URL.
+        tokenizer: A Hub name, a folder, a tokenizer's file, a tokenizer object, or `"bytes"`.
+        text_field: The field or column that holds the text. Dots reach into nested ones.
+        ids_field: The field that holds ready-made ids, to be stored in place of text.
+        vocab_size: For ready-made ids with no tokenizer. By default, the largest id plus one.
+        format: The files' format, when their names don't tell.
+        encoding: The files' text encoding.
+        documents: What one document of a plain text file is.
+        config: The config of a Hub dataset.
+        split: The one split to read from a dataset. By default each becomes a split of the cache.
+        revision: The branch, tag or commit of a Hub dataset.
+        source_id: Your name for the content of an iterable. While it stays the same, a finished
+            cache is reused without reading the iterable.
+        clean: Transforms and filters, run in this order: strings such as `"lowercase"`,
+            `"min-length:200"` and `"keep:lang=en"`, or a `CleaningFunction` of your own.
+        eos: The end token, if the tokenizer's files don't name one.
+        add_bos: Whether each document starts with BOS. By default, as the tokenizer does it.
+        add_eos: Whether each document ends with the end token. Text does; ready-made ids don't.
+        allow_special: Let text that spells a special token become that token.
+        reference_engine: Tokenize with the tokenizer's own library, never a faster engine.
+        line_ends: Also store where lines end, which `SentencePairs` needs.
+        validation_fraction: The share of documents to hold out, chosen by a hash of their text.
+        max_documents: Keep only this many documents from the start of each source split.
+        max_tokens: The same, for as many whole documents as fit in this many tokens.
+        on_error: Stop at a record that cannot be read, or skip and count it.
+        max_document_bytes: A larger record is a bad one.
+        max_depth: A more deeply nested record is a bad one.
+        overwrite: Replace a cache that differs or is damaged, keeping the shards that still hold.
+        shard_bytes: Input for each shard. It changes no batch. By default it follows the corpus.
+        workers: How many processes tokenize. By default, one for each usable core.
+        executor: Run on this machine, or on Ray.
+        ray_address: The Ray cluster. By default `RAY_ADDRESS`, or else a new local one.
+        share: In a job array, this task's number, from 0. Only a task that finds the cache
+            complete returns it; the others return None.
+        shares: The number of tasks in the job array.
+        storage_options: fsspec's options for the sources and the cache.
+        progress: Show progress on standard error.
+    """
+    ids = ids_field is not None
+    skip = one_of("on_error", on_error, ("stop", "skip")) == "skip"
+    share, shares = _checked_share(share, shares)
+    cleaning = Cleaning.of(clean)
+    options = ReadOptions(
+        field=text_field if ids_field is None else ids_field,
+        ids=ids,
+        whole_records=cleaning.reads_fields,
+        format=format,
+        encoding=encoding,
+        documents=documents,
+        max_document_bytes=max_document_bytes,
+        max_depth=max_depth,
+    )
+    converting = ConversionOptions(
+        reading=options,
+        cleaning=cleaning,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        eos=eos,
+        add_bos=add_bos,
+        add_eos=add_eos,
+        allow_special=allow_special,
+        validation_fraction=validation_fraction,
+        line_ends=line_ends,
+    )
+    folder = open_folder(out, storage_options)
+    listing = list_sources(
+        source,
+        options,
+        config=config,
+        split=split,
+        revision=revision,
+        source_id=source_id,
+        storage_options=storage_options,
+    )
+    sizes = {"shard_bytes": shard_bytes, "max_documents": max_documents, "max_tokens": max_tokens}
+    workload = Workload.of(listing, options, **sizes, whole_files=cleaning.needs_whole_files)
+    settings = {
+        "ids_field" if ids else "text_field": options.field,
+        "format": options.format,
+        "encoding": options.encoding,
+        "documents": options.documents,
+        "config": config,
+        "split": split,
+        "revision": listing.revision,
+        "clean": cleaning.identity or None,
+        "allow_special": bool(allow_special) or None,
+        "reference_engine": bool(reference_engine) or None,
+        "validation_fraction": float(validation_fraction) or None,
+        **{name: value and int(value) for name, value in sizes.items()},
+    }
+    # Workers start first, so that they are ready by the time the tokenizer is.
+    with _start_workers(workload, executor, ray_address, workers, shares) as runner:
+        conversion = converting.load(workload.units, runner)
+        files = conversion.tokenizer.files if conversion.tokenizer else {}
+        plan = Plan.of(settings, conversion.vocabulary, files, line_ends=line_ends)
+        job = Job(
+            draft=Draft(folder, plan, checksum(to_json([file.name for file in listing.files]))),
+            options=options,
+            cleaning=cleaning,
+            conversion=conversion,
+            shard_bytes=workload.shard_bytes,
+            skip=skip,
+            reference=reference_engine,
+            held_out_from=workload.split_to_hold_out_from() if validation_fraction else None,
+            parallel=type(runner) is Executor and worker_count(workers) >= usable_cores() > 1,
+        )
+        manifest = Schedule(
+            job=job,
+            workload=workload,
+            executor=runner,
+            share=share,
+            shares=shares,
+            overwrite=overwrite,
+            show=progress,
+        ).run()
+    if manifest is None:
+        return None
+    if skipped := manifest.dropped.get(BAD):
+        first = manifest.skipped[0]
+        warn(
+            f"Bad records left out: {skipped:,}. The first is record {first.record} of "
+            f"{first.file}: {first.problem}. `tokenmill info` lists more."
+        )
+    return Cache(
+        folder, manifest, "train" if "train" in manifest.splits else workload.units[0].split
+    )
+
+
+def _checked_share(share: int | None, shares: int | None) -> tuple[int, int]:
+    if share is None and shares is None:
+        return 0, 1
+    if share is None or shares is None:
+        raise TokenmillError("A task of a job array needs both --share and --shares.")
+    share, shares = whole_number("share", share, least=0), whole_number("shares", shares, least=1)
+    if share >= shares:
+        raise TokenmillError(
+            f"Shares count from 0, so --share must be below {shares}, not {share}."
+        )
+    return share, shares
+
+
+def _start_workers(
+    workload: Workload, executor: str, ray_address: str | None, workers: int | None, shares: int
+) -> Executor:
+    if workload.in_order and (shares > 1 or executor == "ray"):
+        raise TokenmillError(
+            "One process has to read this build's input in order, because of --max-documents or "
+            "--max-tokens, or a source with no size and date. Leave out --executor and --share."
+        )
+    tasks = [Task(index, unit) for index, unit in enumerate(workload.units)]
+    count = len(spread(tasks, worker_count(workers), workload.shard_bytes))
+    return start_executor(
+        executor,
+        workers=workers,
+        tasks=1 if workload.in_order else count,
+        ray_address=ray_address,
+        preload=_WORKER_MODULES,
+    )

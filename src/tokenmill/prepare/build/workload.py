@@ -1,0 +1,90 @@
+"""A build's input, cut into units."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.listing import Listing, report_passed_over
+from tokenmill.prepare.sources.records import ReadOptions
+from tokenmill.prepare.sources.units import Part, Unit, cut_into_units
+
+VALIDATION = "validation"
+
+
+class Room(NamedTuple):
+    """What a cap on a split's size still allows."""
+
+    documents: float = math.inf
+    tokens: float = math.inf
+
+    def less(self, documents: int, tokens: int) -> "Room":
+        return Room(self.documents - documents, self.tokens - tokens)
+
+
+@dataclass(frozen=True)
+class Workload:
+    files: list[SourceFile]
+    units: list[Unit]
+    shard_bytes: int
+    room: Room
+
+    @classmethod
+    def of(
+        cls,
+        listing: Listing,
+        options: ReadOptions,
+        *,
+        shard_bytes: int | None,
+        max_documents: int | None,
+        max_tokens: int | None,
+        whole_files: bool = False,
+    ) -> "Workload":
+        caps = {"max_documents": max_documents, "max_tokens": max_tokens}
+        room = Room(
+            *(math.inf if v is None else whole_number(k, v, least=1) for k, v in caps.items())
+        )
+        if shard_bytes is None:
+            shard_bytes = _default_shard_bytes(listing.files)
+        shard_bytes = whole_number("shard_bytes", shard_bytes, least=1)
+        report_passed_over(listing)
+        units = cut_into_units(listing.files, shard_bytes, options)
+        return cls(listing.files, _uncut(units) if whole_files else units, shard_bytes, room)
+
+    @property
+    def in_memory(self) -> bool:
+        return any(file.in_memory for file in self.files)
+
+    @property
+    def in_order(self) -> bool:
+        """Whether one process has to read the units one after another."""
+        unknown = any(file.stamp is None for file in self.files)
+        return self.in_memory or unknown or self.room != Room()
+
+    def split_to_hold_out_from(self) -> str:
+        splits = {unit.split for unit in self.units}
+        if VALIDATION in splits:
+            raise TokenmillError(
+                "The source already has a validation split, which held-out documents would mix "
+                "with. Leave out --validation-fraction, or read only --split train."
+            )
+        return "train" if "train" in splits else self.units[0].split
+
+
+def _uncut(units: list[Unit]) -> list[Unit]:
+    """The units, with all the ranges of a file made into one, to be read like a compressed file."""
+    ranges = Counter(unit.parts[0].file.name for unit in units)
+    whole = []
+    for unit in units:
+        file = unit.parts[0].file
+        if count := ranges.pop(file.name, 0):
+            whole.append(unit if count == 1 else Unit((Part(file, 0, None, file.size),), False))
+    return whole
+
+
+def _default_shard_bytes(files: list[SourceFile]) -> int:
+    """Input for a shard: 4 MiB in small corpora, 16 MiB at 1 GiB, and 256 MiB from 256 GiB on."""
+    total = sum(file.size for file in files) or 2**30
+    return 1 << min(max((total.bit_length() - 1) // 2 + 9, 22), 28)

@@ -1,0 +1,127 @@
+"""The user's own cleaning step."""
+
+import importlib
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.cleaning.step import Dropped, RecordStep
+from tokenmill.prepare.sources.records import Bad, Fields, ReadOptions
+
+_REFERENCE = re.compile(r"(.+):(\w+)@(.+)")
+
+
+class CleaningFunction:
+    """Your own step for `clean=`: a function from a record to its new text, or None to drop it.
+
+    The record is a dict whose text field holds the text as earlier steps left it. The function must
+    always give the same result for the same record. A cache knows it only by `name` and `version`,
+    so change the version whenever its results change.
+    """
+
+    def __init__(
+        self, function: Callable[[dict[str, Any]], str | None], *, name: str, version: str | int
+    ) -> None:
+        if not callable(function):
+            raise TokenmillError(f"A CleaningFunction needs a function, not {function!r}.")
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+            raise TokenmillError(f"A function's name must be one word, not {name!r}.")
+        if not isinstance(version, str | int) or not str(version).strip():
+            raise TokenmillError(f"A function's version must be text or a number, not {version!r}.")
+        self._function = function
+        self._identity = f"function:{name}@{version}"
+
+    def __repr__(self) -> str:
+        return f"<CleaningFunction {self._identity.removeprefix('function:')}>"
+
+
+class FunctionStep(RecordStep):
+    reads_fields = True
+
+    def __init__(self, given: CleaningFunction) -> None:
+        self._function, self.identity = given._function, given._identity
+
+    def apply(self, text: str, fields: Fields, options: ReadOptions) -> str | Dropped | Bad:
+        try:
+            result = self._function(_with_text(fields or {}, options.field, text))
+        except (MemoryError, TokenmillError):
+            raise
+        except (OSError, ImportError) as error:  # not this record's fault, so never skipped
+            raise TokenmillError(f"{self._failure(error)}. Finished work is kept.") from error
+        except Exception as error:
+            return Bad(self._failure(error))
+        if result is None:
+            return Dropped(self.identity)
+        if not isinstance(result, str):
+            return Bad(f"{self.identity} returned a {type(result).__name__}, not a string or None")
+        try:
+            result.encode()
+        except UnicodeEncodeError:
+            return Bad(f"{self.identity} returned text with a lone surrogate")
+        return result
+
+    def _failure(self, error: Exception) -> str:
+        # A bad record's message is stored in the cache, which holds no path.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return (
+            f"{self.identity} raised {error!r:.300} at {Path(frame.filename).name}:{frame.lineno}"
+        )
+
+
+def named_function(reference: str) -> CleaningFunction:
+    """The function that `FILE.py:NAME@VERSION` or `MODULE:NAME@VERSION` names."""
+    if not (match := _REFERENCE.fullmatch(reference)):
+        raise TokenmillError("Write function:FILE.py:NAME@VERSION or function:MODULE:NAME@VERSION.")
+    place, name, version = match.groups()
+    try:
+        source = Path(place).read_bytes() if place.endswith(".py") else None
+    except OSError as error:
+        raise TokenmillError(f"Cannot read {place}: {error.strerror}.") from None
+    function = _Named(place, source, name)
+    function.load()
+    return CleaningFunction(function, name=name, version=version)
+
+
+@dataclass(frozen=True)
+class _Named:
+    """Carries a file's source to the workers, which may be on other machines."""
+
+    place: str
+    source: bytes | None
+    name: str
+
+    def __call__(self, record: dict[str, Any]) -> Any:
+        return self.load()(record)
+
+    def load(self) -> Any:
+        function = getattr(_module(self.place, self.source), self.name, None)
+        if not callable(function):
+            raise TokenmillError(f"{self.place} has no function {self.name}.")
+        return function
+
+
+@cache
+def _module(place: str, source: bytes | None) -> ModuleType:
+    try:
+        if source is None:
+            return importlib.import_module(place)
+        module = ModuleType(f"_tokenmill_cleaning_{Path(place).stem}")
+        module.__file__, sys.modules[module.__name__] = place, module
+        exec(compile(source, place, "exec"), vars(module))
+        return module
+    except Exception as error:
+        raise TokenmillError(f"Importing {place} raised {error!r}.") from error
+
+
+def _with_text(record: Mapping[str, Any], field: str, text: str) -> dict[str, Any]:
+    head, dot, rest = field.partition(".")
+    if dot and isinstance(record.get(head), Mapping):
+        return {**record, head: _with_text(record[head], rest, text)}
+    return {**record, field: text}

@@ -1,0 +1,121 @@
+"""The `clean` setting: steps, written as `NAME` or `NAME:ARGUMENT`, that run in the order given."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.arrays import Ints
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.cleaning.filters import Keep, Length
+from tokenmill.prepare.cleaning.function import CleaningFunction, FunctionStep, named_function
+from tokenmill.prepare.cleaning.join import Join
+from tokenmill.prepare.cleaning.step import Step, Transform
+from tokenmill.prepare.cleaning.transforms import TRANSFORMS, electra_lines
+from tokenmill.prepare.sources.records import Block, ReadOptions
+
+Clean: TypeAlias = str | CleaningFunction | Sequence[str | CleaningFunction] | None
+
+_CUTOFF = "tokens-per-character"
+_WITH_ARGUMENTS = (
+    "electra-lines:N, join:N, min-length:N, max-length:N, keep:FIELD=VALUE, "
+    f"function:FILE.py:NAME@VERSION and {_CUTOFF}:X"
+)
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """Drops a document unless it has fewer tokens than `ratio` times its characters."""
+
+    ratio: float
+
+    @property
+    def identity(self) -> str:
+        return f"{_CUTOFF}:{self.ratio}"
+
+    def keeps(self, texts: list[str], tokens: Ints) -> NDArray[np.bool_]:
+        # Dividing is exact where the two sides are equal; multiplying by the ratio is not.
+        return tokens / np.fromiter(map(len, texts), np.int64, len(texts)) < self.ratio
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    steps: tuple[Step, ...] = ()
+    cutoff: Cutoff | None = None  # it needs the tokens, so whoever makes them applies it
+
+    @classmethod
+    def of(cls, clean: Clean) -> "Cleaning":
+        given = clean if isinstance(clean, list | tuple) else [] if clean is None else [clean]
+        parsed = [_parse(item) for item in given]
+        cutoff = parsed[-1] if parsed and isinstance(parsed[-1], Cutoff) else None
+        steps = tuple(step for step in parsed if isinstance(step, Step))
+        if len(steps) + bool(cutoff) < len(parsed):
+            raise TokenmillError(f"{_CUTOFF} judges the finished text: give it once, and last.")
+        return cls(steps, cutoff)
+
+    @property
+    def identity(self) -> list[str]:
+        cutoff = [self.cutoff.identity] if self.cutoff else []
+        return [step.identity for step in self.steps] + cutoff
+
+    @property
+    def reads_fields(self) -> bool:
+        return any(step.reads_fields for step in self.steps)
+
+    @property
+    def needs_whole_files(self) -> bool:
+        return any(isinstance(step, Join) for step in self.steps)
+
+    def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
+        for step in self.steps:
+            blocks = step.blocks(blocks, options)
+        return iter(blocks)
+
+
+def _parse(item: object) -> Step | Cutoff:
+    if isinstance(item, CleaningFunction):
+        return FunctionStep(item)
+    if not isinstance(item, str):
+        raise TokenmillError(
+            f"clean takes a list of steps, each a string or a CleaningFunction, not {item!r}. Wrap "
+            "a function as tokenmill.CleaningFunction(function, name=..., version=...)."
+        )
+    name, _, argument = item.partition(":")
+    try:
+        return _step(name.strip().lower().replace("_", "-"), argument.strip())
+    except TokenmillError as error:
+        raise TokenmillError(f"--clean {item!r}: {error}") from error.__cause__
+
+
+def _step(name: str, argument: str) -> Step | Cutoff:
+    if name in TRANSFORMS and not argument:
+        return Transform(name, TRANSFORMS[name])
+    if name == "keep":
+        return Keep(argument)
+    if name == "function":
+        return FunctionStep(named_function(argument))
+    if name == _CUTOFF:
+        return Cutoff(_ratio(argument))
+    if name not in ("electra-lines", "join", "min-length", "max-length"):
+        raise TokenmillError(f"The steps are {', '.join(TRANSFORMS)}, {_WITH_ARGUMENTS}.")
+    if not argument.isdecimal() or not (number := int(argument)):
+        raise TokenmillError(f"{name} takes a whole number above 0, as in {name}:80.")
+    identity = f"{name}:{number}"
+    if name == "electra-lines":
+        return Transform(identity, partial(electra_lines, shortest=number))
+    if name == "join":
+        return Join(identity, number)
+    return Length(identity, least=number) if name == "min-length" else Length(identity, most=number)
+
+
+def _ratio(argument: str) -> float:
+    try:
+        if 0 < float(argument) < math.inf:
+            return float(argument)
+    except ValueError:
+        pass
+    raise TokenmillError(f"{_CUTOFF} takes a number above 0, as in {_CUTOFF}:0.3.")

@@ -1,0 +1,97 @@
+"""Taking marked tokens out of documents, and keeping their structure whole."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.arrays import Ints, bounds_of
+from tokenmill.cache.documents import Documents
+from tokenmill.prepare.rewrite.intervals import Mask, intervals_of
+from tokenmill.prepare.rewrite.reading import text_in
+from tokenmill.tokenization.vocabulary import Vocabulary
+
+REPEATED_TOKENS = "tokens in repeated spans"
+HELD_OUT_TOKENS = "tokens in held-out spans"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cutter:
+    vocabulary: Vocabulary
+    character_starts: Mask | None  # by id; None if the ids have no tokenizer
+    join: bool  # whether the text on both sides of a cut stays one document
+
+    def cut(
+        self, documents: Documents, repeated: Mask, held_out: Mask, dropped: Counter[str]
+    ) -> Documents:
+        removed = repeated | held_out
+        if not removed.any():
+            return documents
+        bounds = bounds_of(documents.lengths)
+        text = text_in(documents.tokens, bounds, self.vocabulary)
+        self._spare_split_characters(removed, documents, bounds)
+        dropped[REPEATED_TOKENS] += int(np.count_nonzero(removed & repeated))
+        dropped[HELD_OUT_TOKENS] += int(np.count_nonzero(removed & ~repeated))
+
+        starts, ends = intervals_of(removed)
+        gone, last_ends = bounds_of(ends - starts), np.append(0, ends)
+
+        def moved(offsets: Ints) -> Ints:
+            cuts = starts.searchsorted(offsets)
+            moved: Ints = np.maximum(offsets, last_ends[cuts]) - gone[cuts]
+            return moved
+
+        lengths, lines = np.diff(moved(bounds)), documents.line_ends
+        if lines is not None:
+            text_starts = bounds[bounds.searchsorted(lines) - 1] + len(self.vocabulary.before)
+            lines = np.unique(moved(lines)[moved(lines) > moved(text_starts)])
+        result = Documents(
+            tokens=documents.tokens[~removed],
+            lengths=lengths,
+            origins=documents.origins,
+            line_ends=lines,
+        )
+        has_text = np.logical_or.reduceat(text & ~removed, bounds[:-1])
+        emptied = (lengths < documents.lengths) & ~has_text
+        dropped["emptied documents"] += int(emptied.sum())
+        dropped["tokens around emptied documents"] += int(lengths[emptied].sum())
+        if not self.join:
+            inner = bounds.searchsorted(starts) == bounds.searchsorted(ends, side="right")
+            between_text = text[starts[inner] - 1] & text[ends[inner]]
+            places = moved(starts[inner][between_text])
+            dropped["joins that would repeat"] += len(places)
+            result, sources = self._divide(result, places)
+            emptied = emptied[sources]
+        return result.where(~emptied)
+
+    def _spare_split_characters(self, removed: Mask, documents: Documents, bounds: Ints) -> None:
+        """A character goes only if all its tokens do."""
+        if self.character_starts is None:
+            return
+        continues = ~self.character_starts.take(documents.tokens)
+        continues[bounds[:-1]] = False
+        members = np.flatnonzero(continues | np.append(continues[1:], False))
+        firsts = np.flatnonzero(~continues[members])
+        whole = np.logical_and.reduceat(removed[members], firsts)
+        removed[members] = np.repeat(whole, np.diff(firsts, append=len(members)))
+
+    def _divide(self, documents: Documents, places: Ints) -> tuple[Documents, Ints]:
+        """Start a new document at each place. Also say which old document each one is from."""
+        after, before = self.vocabulary.after, self.vocabulary.before
+        seam = np.array(after + before, documents.tokens.dtype)
+
+        def moved(offsets: Ints) -> Ints:
+            return offsets + len(seam) * places.searchsorted(offsets)
+
+        ends, lines = np.cumsum(documents.lengths), documents.line_ends
+        sources = np.sort(np.append(np.arange(len(ends)), ends.searchsorted(places)))
+        ends = np.sort(np.append(moved(ends), moved(places) + len(after)))
+        divided = Documents(
+            tokens=np.insert(
+                documents.tokens, places.repeat(len(seam)), np.tile(seam, len(places))
+            ),
+            lengths=np.diff(ends, prepend=0),
+            origins=documents.origins[sources],
+            line_ends=None if lines is None else moved(np.union1d(lines, places)),
+        )
+        return divided, sources

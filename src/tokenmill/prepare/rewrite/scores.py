@@ -1,0 +1,112 @@
+"""The keys that documents are sorted by. Sums are of integers, so every machine gets the same."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.arrays import Ints, bounds_of
+from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.prepare.jobs.progress import Advance
+from tokenmill.prepare.rewrite.reading import BATCH_TOKENS, Batch, Reader
+from tokenmill.prepare.rewrite.workshop import Workshop
+from tokenmill.randomness import hashes, key_for
+
+KEYS = ("random", "length", "characters", "unigram", "count")
+
+Scores: TypeAlias = NDArray[np.float64]
+
+_UNITS_IN_A_NAT = 2**28
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
+    by: str
+    seed: int | None
+    weights: Ints | None  # what each id adds to its document's score
+
+    def __call__(self, batch: Batch) -> Scores:
+        lengths = batch.documents.lengths
+        if self.seed is not None:
+            numbers = np.arange(batch.first, batch.first + len(lengths))
+            return hashes(key_for(self.seed, "reorder"), numbers).astype(np.float64)
+        if self.weights is None:
+            return lengths.astype(np.float64)
+        bounds, sums = bounds_of(lengths), np.empty(len(lengths))
+        firsts = np.flatnonzero(np.diff(bounds[:-1] // BATCH_TOKENS, prepend=-1))
+        for low, high in pairwise([*firsts, len(lengths)]):
+            values = self.weights.take(batch.documents.tokens[bounds[low] : bounds[high]])
+            sums[low:high] = np.add.reduceat(values, bounds[low:high] - bounds[low])
+        return sums / lengths if self.by == "unigram" else sums
+
+
+def make_scorer(
+    shop: Workshop, cache: Cache, by: str, seed: int | None, token_id: int | None
+) -> Scorer:
+    weights = None
+    if by == "unigram":
+        weights = _log_probabilities(shop, cache)
+    elif by == "characters":
+        weights = _character_counts(cache)
+    elif by == "count":
+        weights = (np.arange(cache.vocab_size) == token_id).astype(np.int64)
+    return Scorer(by=by, seed=seed, weights=weights)
+
+
+def counted_id(cache: Cache, token: str | None, token_id: int | None) -> int:
+    """The id that `--by count` counts."""
+    if (token is None) == (token_id is None):
+        raise TokenmillError("--by count needs either --token TEXT or --token-id N.")
+    if token is None:
+        if (token_id := whole_number("token_id", token_id, least=0)) >= cache.vocab_size:
+            raise TokenmillError(f"There is no id {token_id}: ids end at {cache.vocab_size - 1}.")
+        return token_id
+    if not isinstance(token, str) or not reader_of(cache).tokenizer_files:
+        raise TokenmillError(
+            "--token takes text, and needs a cache that has a tokenizer. Pass --token-id N."
+        )
+    from tokenmill.tokenization.encoder import Encoder
+
+    tokenizer, around = reader_of(cache).tokenizer, reader_of(cache).vocabulary
+    encoded = Encoder(tokenizer, allow_special=True, reference=True).encode([token]).tokens
+    ids: list[int] = encoded[len(around.before) : len(encoded) - len(around.after)].tolist()
+    # The encoder keeps a document to one end token, so a special token's spelling is looked up.
+    ids = [i for i in around.special_ids if tokenizer.decode([i]) == token][:1] or ids
+    if len(ids) != 1 or (ids[0] == around.unk_id and tokenizer.decode(ids) != token):
+        parts = ", ".join(f"{i} ({tokenizer.decode([i])!r})" for i in ids[:8]) or "no ids"
+        raise TokenmillError(
+            f"{token!r} is not one token of the cache's tokenizer: it gives {parts}. "
+            "Name one with --token-id."
+        )
+    return ids[0]
+
+
+def _log_probabilities(shop: Workshop, cache: Cache) -> Ints:
+    counts, width = np.zeros(cache.vocab_size, np.int64), reader_of(cache).vocabulary.dtype.itemsize
+    with shop.progress("Counting tokens", cache.num_tokens * width) as progress:
+        for found in shop.map(partial(_count_tokens, cache), shop.stretches(cache)):
+            counts += found
+            progress.update(Advance("count", int(counts.sum()) * width))
+    logs: Scores = np.log(np.maximum(counts, 1) / cache.num_tokens)
+    return np.rint(logs * _UNITS_IN_A_NAT).astype(np.int64)
+
+
+def _count_tokens(cache: Cache, stretch: tuple[int, int]) -> Ints:
+    store, counts = Reader(cache).store, np.zeros(cache.vocab_size, np.int64)
+    for start in range(*stretch, BATCH_TOKENS):
+        tokens = store.read(start, min(start + BATCH_TOKENS, stretch[1]))
+        counts += np.bincount(tokens, minlength=len(counts))
+    return counts
+
+
+def _character_counts(cache: Cache) -> Ints:
+    """How many characters begin in each id's text. Special tokens have none."""
+    counts = np.zeros(cache.vocab_size, np.int64)
+    pieces = reader_of(cache).tokenizer.backend.pieces()
+    counts[list(pieces)] = [sum(byte >> 6 != 0b10 for byte in piece) for piece in pieces.values()]
+    counts[list(reader_of(cache).vocabulary.special_ids)] = 0
+    return counts

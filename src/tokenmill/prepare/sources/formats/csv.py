@@ -1,0 +1,181 @@
+"""CSV and TSV. The header is the first row that names the field, and shows the separator."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.prepare.sources.content import Stream
+from tokenmill.prepare.sources.records import (
+    BLOCK_BYTES,
+    Bad,
+    Block,
+    Damage,
+    Place,
+    ReadOptions,
+    too_large,
+)
+from tokenmill.prepare.sources.values import gather, matching, missing, undecodable
+
+_HEADER_LINES = 20  # a title and empty rows may come first
+_LONGEST_HEADER = 2**20
+_MOST_COLUMNS = 2**16
+_LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
+_REST_OF_CELL = re.compile(rb'(?:[^"]++|"")*+"' + _LINE.pattern)
+_IDS = re.compile(r"\[?\s*-?\d{1,18}(?:[,\s]+-?\d{1,18})*+\s*\]?", re.ASCII)
+
+# The limit is the whole process's, and far too low. Ours is checked as lines are fed in.
+csv.field_size_limit(2**31 - 1)
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Lines:
+    """Feeds the parser within the size limit, and can take back most of a row that failed."""
+
+    def __init__(self, stream: Stream, limit: int) -> None:
+        self._stream, self._limit = stream, limit
+        self._data = bytearray()
+        self._row = self._end = 0  # in `_data`: where the row starts, and how far it has been fed
+        self._pieces = 0
+        self._retried = 0
+        self.number = 1  # of the line that the row starts on
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        # The parser asks twice for one row only in a quoted cell, which it then gets whole.
+        pattern = _REST_OF_CELL if self._pieces else _LINE
+        self._pieces += 1
+        while (end := self._match(pattern, self._end)) == len(self._data):
+            held = len(self._data) - self._row
+            if held > self._limit + 2:
+                raise _TooLarge
+            if not self._read(max(min(held, self._limit - held), BLOCK_BYTES)):
+                end = len(self._data)
+                break
+        if self._pieces > _MOST_COLUMNS:
+            raise _TooLarge
+        if end == self._end:
+            raise StopIteration
+        start, self._end = self._end, end
+        return self._data[start:end].decode(errors="surrogateescape")
+
+    def _match(self, pattern: re.Pattern[bytes], start: int) -> int:
+        found = pattern.match(self._data, start)
+        return found.end() if found else len(self._data)
+
+    def _read(self, size: int) -> bool:
+        del self._data[: self._row]
+        self._row, self._end = 0, self._end - self._row
+        self._data += (more := self._stream.read(size))
+        return bool(more)
+
+    def _lines(self) -> int:
+        count = self._data.count
+        return count(b"\n", self._row, self._end) or count(b"\r", self._row, self._end)
+
+    def start_row(self) -> None:
+        self.number += self._lines()
+        self._row, self._pieces = self._end, 0
+
+    def take_back(self) -> None:
+        """An open quote has swallowed the next rows: read them again, but no line thrice."""
+        if self.number >= self._retried:
+            self._retried = self.number + self._lines() - 1
+            self._end = self._match(_LINE, self._row)
+
+
+def read(stream: Stream, place: Place, options: ReadOptions) -> Iterator[Block]:
+    lines = _Lines(stream, options.max_document_bytes)
+    return gather(_rows(lines, place, options), options, "row")
+
+
+def _header(lines: _Lines, place: Place, options: ReadOptions) -> tuple[list[str], dict[str, Any]]:
+    quoting = csv.QUOTE_NONE if place.format == "tsv-unquoted" else csv.QUOTE_MINIMAL
+    separators = ",;\t|" if place.format == "csv" else "\t,;|"
+    above: dict[str, list[list[str]]] = {separator: [] for separator in separators}
+    for line in itertools.islice(lines, _HEADER_LINES):
+        lines.start_row()
+        for separator, earlier in above.items():
+            dialect: dict[str, Any] = {"delimiter": separator, "quoting": quoting}
+            dialect["skipinitialspace"] = 0 < line.count(separator) == line.count(separator + " ")
+            cells = [cell.strip() for cell in next(csv.reader([line[:_LONGEST_HEADER]], **dialect))]
+            filled = [cell for cell in cells if cell]
+            name = matching(options.field, dict.fromkeys(cells))
+            # A title is narrower than the header. Under a row as wide, this one is data.
+            if name and all(len(row) < len(filled) for row in earlier):
+                if cells.count(name) > 1:
+                    raise Damage(f"it has more than one column {name!r}. Rename one")
+                return cells, dialect
+            if filled and not line.startswith("sep="):
+                earlier.append(filled)
+    first_rows = [rows[0] for rows in above.values() if rows]
+    if not first_rows:
+        return [], {}
+    first = max(first_rows, key=len)
+    if "\0" in "".join(first):
+        raise Damage(f"in record 1, {undecodable(options).problem}")
+    raise Damage(f"{missing(first, options).problem}. A table needs its header as the first row")
+
+
+def _rows(lines: _Lines, place: Place, options: ReadOptions) -> Iterator[dict[str, Any] | Bad]:
+    try:
+        header, dialect = _header(lines, place, options)
+    except _TooLarge:
+        raise Damage(f"in its header, {too_large(options).problem}") from None
+    name = matching(options.field, header)
+    if name is None:
+        return
+    column = header.index(name)
+    width = max(index for index, cell in enumerate(header) if cell) + 1
+    reader = csv.reader(lines, strict=True, **dialect)
+    while True:
+        lines.start_row()
+        try:
+            row = next(reader)
+        except StopIteration:
+            return
+        except _TooLarge:
+            yield too_large(options)
+            raise Damage(
+                f"there is no telling where the oversized row on line {lines.number} ends. "
+                "Raise --max-document-bytes"
+            ) from None
+        except csv.Error:
+            lines.take_back()
+            advice = "; if quotes are ordinary text here, pass --format tsv-unquoted"
+            yield Bad(
+                f"a quote in the row on line {lines.number} is not closed, or not doubled"
+                + (advice if dialect["delimiter"] == "\t" else "")
+            )
+            continue
+        if not row or (row == header and width > 1):  # joined files repeat the header
+            continue
+        if not any(cell.strip() for cell in row):
+            yield {options.field: None}
+        elif len(row) < width or any(row[len(header) :]):
+            yield Bad(
+                f"the row on line {lines.number} has {len(row)} cells, but the header has "
+                f"{len(header)}; a cell with {dialect['delimiter']!r} or a line break needs quotes"
+            )
+        else:
+            record: dict[str, Any] = dict(zip(header, row, strict=False))
+            record[name] = value = _cell(row[column], options)
+            yield value if isinstance(value, Bad) else record
+
+
+def _cell(text: str, options: ReadOptions) -> str | list[int] | Bad | None:
+    if options.ids:
+        if _IDS.fullmatch(text := text.strip()):
+            return [int(number) for number in re.findall(r"-?\d+", text)]
+        return text if text.strip("[ ]") else None
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return undecodable(options)
+    return text

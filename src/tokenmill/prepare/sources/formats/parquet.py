@@ -1,0 +1,79 @@
+"""Parquet, by row group, reading only the field's column."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from tokenmill.prepare.sources.content import Stream
+from tokenmill.prepare.sources.formats.columns import MOST_ROWS, column_path, records_of
+from tokenmill.prepare.sources.records import (
+    BLOCK_BYTES,
+    Block,
+    Damage,
+    Place,
+    ReadOptions,
+    Span,
+    too_large,
+)
+from tokenmill.prepare.sources.values import gather
+
+
+class _File:
+    def __init__(self, stream: Stream, options: ReadOptions) -> None:
+        # With a buffer, a row group is read page by page and not whole.
+        self.reader = pq.ParquetFile(
+            stream, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        self.metadata = self.reader.metadata
+        self.column = ".".join(column_path(self.reader.schema_arrow, options))
+        paths = [self.metadata.schema.column(n).path for n in range(self.metadata.num_columns)]
+        self._leaves = [
+            n for n, path in enumerate(paths) if f"{path}.".startswith(f"{self.column}.")
+        ]
+
+    def expanded(self, group: int) -> int:
+        """The field's bytes in a row group. A dictionary stores an id in less than its 4 bytes."""
+        chunks = map(self.metadata.row_group(group).column, self._leaves)
+        return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+
+
+def cut(stream: Stream, size: int, unit_bytes: int, options: ReadOptions) -> list[Span]:
+    file = _File(stream, options)
+    groups = file.metadata.num_row_groups
+    weights = [file.expanded(group) for group in range(groups)]
+    total = max(sum(weights), 1)
+    spans = []
+    start = weight = given = 0
+    for group in range(groups):
+        weight += weights[group]
+        last = group + 1 == groups
+        if last or weight + weights[group + 1] > unit_bytes:
+            share = size - given if last else size * weight // total
+            spans.append(Span(start, group + 1, share, weight))
+            start, weight, given = group + 1, 0, given + share
+    return spans
+
+
+def read(stream: Stream, place: Place, options: ReadOptions) -> Iterator[Block]:
+    return gather(_records(_File(stream, options), place, options), options, "row")
+
+
+def _records(file: _File, place: Place, options: ReadOptions) -> Iterator[Any]:
+    for group in range(file.metadata.num_row_groups)[place.start : place.stop]:
+        rows = file.metadata.row_group(group).num_rows
+        average = file.expanded(group) // max(rows, 1)
+        # Refused before any page is expanded. Page headers hold samples of up to a few kilobytes.
+        if average > 2 * options.max_document_bytes + 2**14:
+            raise Damage(f"of a document in row group {group}, {too_large(options).problem}")
+        batches = file.reader.iter_batches(
+            max(1, min(MOST_ROWS, BLOCK_BYTES // max(average, 1))),
+            row_groups=[group],
+            columns=None if options.whole_records else [file.column],
+            use_threads=False,
+        )
+        for record in records_of(batches, options):
+            rows -= 1
+            yield record
+        if rows:
+            raise Damage(f"row group {group} does not hold the rows it lists. Fetch it again")

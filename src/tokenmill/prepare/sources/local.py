@@ -1,0 +1,151 @@
+"""The files that a path, a folder or a glob on this machine stands for."""
+
+import fnmatch
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.sources.files import local_stamp
+from tokenmill.prepare.sources.names import is_cache, kind_of, why_not_data
+
+WILDCARD = re.compile(r"[*?\[]")
+
+Judge: TypeAlias = Callable[[str], str | None]  # as `why_not_data`
+
+
+class NoMatch(TokenmillError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    path: str  # absolute, as the user reached it
+    identity: str  # the same for every path to one file
+    size: int = 0
+    stamp: str | None = None
+    url: str | None = None
+
+
+@dataclass
+class Found:
+    """What one source stands for, before it is decided which of it is data."""
+
+    root: str  # the folder that the source names, or that holds it
+    named: bool  # one file, by its own name
+    entries: list[Entry] = field(default_factory=list)
+    passed_over: dict[str, str] = field(default_factory=dict)
+    store: str = ""  # a URL's protocol and host
+
+
+def find(source: str, *, judge: Judge = why_not_data) -> Found:
+    path = os.path.join(os.getcwd(), os.path.expanduser(source))
+    # After a link, ".." leads to the parent of its target.
+    before, dots, after = path.rpartition("/../")
+    path = os.path.normpath(os.path.join(os.path.realpath(before + dots), after) if dots else path)
+    try:
+        if source and os.path.isfile(path):
+            return Found(os.path.dirname(path), True, [_entry(path, os.path.realpath(path))])
+        if source and os.path.isdir(path):
+            return _Search(path, judge).run([])
+        if source and os.path.exists(path):
+            raise TokenmillError(
+                f"{source} is a pipe or a device, which cannot be read again on resume. "
+                "Save it to a file, or pass an iterable to tokenmill.build."
+            )
+        root, pattern = path, list[str]()
+        while not os.path.isdir(root):  # brackets in a folder that exists are no wildcards
+            root, name = os.path.split(root)
+            pattern.insert(0, name)
+        found = _Search(root, judge).run(pattern) if WILDCARD.search("/".join(pattern)) else None
+    except OSError as error:
+        raise TokenmillError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    if not found or not (found.entries or found.passed_over):
+        raise NoMatch(f"No file or folder matches {source[:300]!r}. Check the path.")
+    return found
+
+
+def _entry(path: str, real: str) -> Entry:
+    status = os.stat(path)
+    return Entry(path, real, status.st_size, local_stamp(status))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may be a loop
+
+
+class _Search:
+    """Follows a pattern down from a folder, and takes all that lies under each match."""
+
+    def __init__(self, root: str, judge: Judge) -> None:
+        self._judge = judge
+        self._found = Found(root, named=False)
+        self._walked: set[str] = set()
+        self._searched: set[tuple[str, int]] = set()
+
+    def run(self, pattern: list[str]) -> Found:
+        root = self._found.root
+        for path in self._matches(root, pattern):
+            self._take(path, os.path.realpath(path))
+        return self._found
+
+    def _matches(self, path: str, pattern: list[str]) -> Iterator[str]:
+        if not pattern:
+            yield path
+            return
+        if not os.path.isdir(path):
+            return
+        visit = (os.path.realpath(path), len(pattern))
+        if visit in self._searched or is_cache(names := os.listdir(path)):
+            return
+        self._searched.add(visit)
+        step, rest = pattern[0], pattern[1:]
+        if step == "**":
+            yield from self._matches(path, rest)
+            step, rest = "*", pattern
+            if len(pattern) == 1:
+                return
+        for name in sorted(names):
+            visible = step.startswith(".") or not name.startswith(".")
+            child = os.path.join(path, name)
+            if name == step:
+                yield from self._matches(child, rest)
+            elif visible and fnmatch.fnmatchcase(name, step):
+                # Such as Spark's `_temporary`, which holds second copies of the data.
+                if name[0] != "." and os.path.isdir(child) and (reason := self._judge(f"{name}/")):
+                    self._found.passed_over[child] = reason
+                else:
+                    yield from self._matches(child, rest)
+
+    def _take(self, path: str, real: str) -> None:
+        found = self._found
+        try:
+            status = os.stat(path)
+        except OSError:
+            kind = kind_of(path)
+            if kind.format and not kind.code:  # data that should be there
+                raise
+            found.passed_over[path] = "a broken link"
+            return
+        if stat.S_ISREG(status.st_mode):
+            found.entries.append(Entry(path, real, status.st_size, local_stamp(status)))
+        elif not stat.S_ISDIR(status.st_mode):
+            found.passed_over[path] = "not a regular file"
+        elif real in self._walked:
+            found.passed_over[path] = "a second way to a folder that is read"
+        else:
+            self._walked.add(real)
+            with os.scandir(path) as listing:
+                children = sorted(listing, key=lambda child: (child.is_symlink(), child.name))
+            if is_cache([child.name for child in children]):
+                return
+            for child in children:
+                if reason := self._judge(child.name + "/" * _is_folder(child)):
+                    found.passed_over[child.path] = reason
+                elif child.is_symlink():
+                    self._take(child.path, os.path.realpath(child.path))
+                else:
+                    self._take(child.path, f"{real}/{child.name}")

@@ -1,0 +1,125 @@
+"""What every reader gives: blocks of records, each a text, a list of ids, a null or a problem."""
+
+import codecs
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.prepare.sources.names import parse_format
+
+BLOCK_BYTES = 2**20
+# The JSON parsers recurse, and must stay clear of Python's own limit.
+_DEEPEST = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How to get documents out of a source."""
+
+    field: str = "text"  # may be dotted
+    ids: bool = False  # the field holds token ids
+    whole_records: bool = False  # also give each record as a dict
+    format: str | None = None
+    encoding: str = "utf-8"
+    documents: str = "file"
+    max_document_bytes: int = 128 * 2**20
+    max_depth: int = 128
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.field, str) or not self.field:
+            raise TokenmillError(f"{self.field_flag} must name a field, not {self.field!r}.")
+        if self.format is not None:
+            parse_format(self.format)
+        one_of("documents", self.documents, ("file", "line", "paragraph"))
+        whole_number("max_document_bytes", self.max_document_bytes, least=1)
+        if whole_number("max_depth", self.max_depth, least=1) > _DEEPEST:
+            raise TokenmillError(f"max_depth can be at most {_DEEPEST}, not {self.max_depth}.")
+        try:
+            "".encode(self.encoding)
+        except (LookupError, TypeError, ValueError):
+            raise TokenmillError(
+                f"--encoding {self.encoding!r} is not a text encoding that Python knows. "
+                "Common ones are utf-8, utf-16, cp1252 and latin-1."
+            ) from None
+        # One spelling for each encoding. A byte order mark is always dropped.
+        name = codecs.lookup(self.encoding).name.removesuffix("-sig")
+        object.__setattr__(self, "encoding", name)
+
+    @property
+    def field_flag(self) -> str:
+        return "--ids-field" if self.ids else "--text-field"
+
+
+@dataclass(frozen=True)
+class Bad:
+    """A record that cannot be read: what is wrong with it, and any flag that would help."""
+
+    problem: str
+
+
+class Damage(Exception):
+    """A fault of a whole file, which cannot be skipped. Whoever opened the file adds its name."""
+
+
+Value: TypeAlias = str | list[int] | NDArray[np.integer[Any]] | Bad | None
+Fields: TypeAlias = dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Records:
+    values: list[Value]  # empty and blank texts are passed on
+    numbers: Sequence[int]  # of each value within the block; a blank line has no value
+    fields: list[Fields] | None = None  # only with `whole_records`
+    passed_over: int = 0  # members of an archive that are not data, such as images
+
+
+@dataclass
+class Block:
+    """About 1 MB of one file, in whole records. The input alone decides where it ends."""
+
+    count: int  # record numbers that it takes up
+    size: int  # decompressed bytes
+    checksum: bytes
+    content: Records | Callable[[], Records]  # a function, where parsing can wait
+    noun: str = "record"  # what its numbers count: "line", "row" or "record"
+    file: str = ""
+    consumed: int = 0  # stored bytes read for it, for progress
+
+    def digest(self) -> bytes:
+        """A hash of everything in the input that `records` depends on."""
+        return self.checksum
+
+    def records(self) -> Records:
+        return self.content if isinstance(self.content, Records) else self.content()
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a reader is to read: a format, and a range in that format's own measure."""
+
+    format: str
+    start: int = 0
+    stop: int | None = None
+    depth: int = 0  # archives around it
+    any_split: bool = False  # an archive's members may be named as different splits
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range of a file that can be read alone."""
+
+    start: int
+    stop: int | None
+    size: int  # stored bytes
+    expanded: int | None  # decompressed bytes, if known
+
+
+def too_large(options: ReadOptions) -> Bad:
+    return Bad(
+        f"it is larger than the limit of {options.max_document_bytes:,} bytes; "
+        "raise that with --max-document-bytes"
+    )

@@ -1,0 +1,95 @@
+"""Which split each file belongs to, by the conventions of the Hub and of TFDS."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from tokenmill.errors import TokenmillError, printable, warn
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.names import Kind, kind_of
+
+EVERYTHING = "all"  # as `--split`: every file is training data, whatever its name
+
+_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_LETTERS = re.compile(r"[^\W\d_]+")
+_PUSHED = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")  # as `push_to_hub` names files
+
+
+def split_word(text: str) -> str | None:
+    """The split that the last whole word of that kind names."""
+    words = reversed(_LETTERS.findall(text.lower()))
+    return next((_WORDS[word] for word in words if word in _WORDS), None)
+
+
+def text_splits(names: Sequence[str], kinds: Sequence[Kind]) -> list[int]:
+    """Which files are splits in plain text, such as `train.txt` and `val.txt` beside a script."""
+    plain = (n for n, kind in enumerate(kinds) if kind.format == "text" and not kind.code)
+    words = {n: word for n in plain if (word := split_word(names[n]))}
+    return list(words) if {"train"} < set(words.values()) else []
+
+
+def label_splits(
+    files: Sequence[SourceFile], passed_over: Collection[str], format: str | None
+) -> list[SourceFile]:
+    """Give each file the split that its folder or its name says."""
+    names = [file.name for file in files]
+    labels = _labels(names, passed_over)
+    kinds = [kind_of(name, format) for name in names]
+    held_out = [n for n, label in zip(names, labels, strict=True) if label not in (None, "train")]
+    unlabelled = [name for name, label in zip(names, labels, strict=True) if label is None]
+    if held_out and all(kind.format == "text" for kind in kinds):
+        # Source trees have tests, and books have all kinds of titles.
+        source_tree = any(kind.code for kind in kinds) and not text_splits(names, kinds)
+        if source_tree and (unlabelled or "train" not in labels):
+            return list(files)
+        if len(unlabelled) > len(names) / 2:
+            warn(
+                f"{printable(held_out[0])} is named like a held-out split, but most files name no "
+                f"split, so all are read as training data. Pass --split {EVERYTHING} to confirm."
+            )
+            return list(files)
+    if held_out and unlabelled:
+        warn(
+            f"{printable(held_out[0])} is read as a split of its own, and files that name no "
+            f"split, such as {printable(unlabelled[0])}, as train. "
+            f"Pass --split {EVERYTHING} to train on every file."
+        )
+    return [
+        replace(file, split=label) if label else file
+        for file, label in zip(files, labels, strict=True)
+    ]
+
+
+def _labels(names: list[str], passed_over: Collection[str]) -> Sequence[str | None]:
+    if "dataset_dict.json" in passed_over and all("/" in name for name in names):
+        return [name.partition("/")[0] for name in names]
+    pushed = [match[1] for name in names if (match := _PUSHED.fullmatch(name))]
+    if len(pushed) == len(names) and any(map(split_word, pushed)):
+        return pushed
+    parts = [name.rpartition("/") for name in names]
+    pairs = [(split_word(folder), split_word(name)) for folder, _, name in parts]
+    if len({by_folder for by_folder, _ in pairs} - {None}) > 1:
+        return [by_folder or by_name for by_folder, by_name in pairs]
+    return [by_name or by_folder for by_folder, by_name in pairs]
+
+
+def choose_split(files: Sequence[SourceFile], split: str | None) -> list[SourceFile]:
+    """The files of the split that was asked for. Unasked, a lone split is called train."""
+    splits = sorted({file.split for file in files})
+    if split is None and len(splits) > 1:
+        return list(files)
+    if split == EVERYTHING and split not in splits:
+        return [replace(file, split="train", any_split=True) for file in files]
+    if split is None:
+        return [file if file.split == "train" else replace(file, split="train") for file in files]
+    name = split if split in splits else _WORDS.get(str(split).lower())
+    if name not in splits:
+        raise TokenmillError(
+            f"The source has no split {split!r}. Its splits are: {', '.join(splits)}. "
+            "Pass one of those as --split, or leave it out to read each."
+        )
+    return [file for file in files if file.split == name]

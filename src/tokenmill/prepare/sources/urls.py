@@ -1,0 +1,105 @@
+"""The files that an fsspec URL stands for: an object, a prefix or a glob."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from tokenmill.errors import TokenmillError, warn
+from tokenmill.prepare.sources.local import WILDCARD, Entry, Found, Judge
+from tokenmill.prepare.sources.names import is_cache, why_not_data
+from tokenmill.storage import remote
+
+
+def find(
+    url: str, storage_options: Mapping[str, Any] | None, *, judge: Judge = why_not_data
+) -> Found:
+    if remote.is_web(url):
+        return _find_on_web(url, storage_options)
+    fs, path = remote.filesystem(url, storage_options)
+    path = path.rstrip("/")
+    # The listing gives bare paths. This puts back the protocol, and any host and user.
+    prefix = url.rstrip("/").removesuffix(path) if url.rstrip("/").endswith(path) else None
+    prefix = prefix or url.partition("://")[0] + "://"
+
+    def look() -> tuple[str, bool, dict[str, Any]]:
+        fs.invalidate_cache()
+        steps = path.split("/")
+        # The longest start that exists is taken as it is, even if it has brackets.
+        for known in range(len(steps), 0, -1):
+            root = "/".join(steps[:known])
+            try:
+                info = fs.info(root)
+            except FileNotFoundError:
+                if not WILDCARD.search(root):
+                    raise
+                continue
+            if root == path and info["type"] != "directory":
+                return posixpath.dirname(path), True, {path: info}
+            if root == path:
+                return root, False, _files_under(fs, root)
+            return root, False, _glob(fs, root, steps[known:])
+        raise FileNotFoundError
+
+    root, named, listed = remote.attempt(look, "list", url, storage_options)
+    found = Found(_rooted(root), named, store=remote.display(prefix))
+    for name, info in listed.items():
+        if info["type"] == "directory" or name.endswith("/"):
+            continue
+        if not named and (reason := judge(name[len(root) + 1 :])):
+            found.passed_over[_rooted(name)] = reason
+        else:
+            stamp = remote.stamp_of(info)
+            found.entries.append(
+                Entry(_rooted(name), prefix + name, info["size"], stamp, prefix + name)
+            )
+    if not found.entries and not found.passed_over:
+        raise TokenmillError(f"No file matches {remote.display(url)}. Check the URL.")
+    return found
+
+
+def _rooted(path: str) -> str:
+    return "/" + path.lstrip("/")
+
+
+def _files_under(fs: Any, root: str) -> dict[str, Any]:
+    listed: dict[str, Any] = fs.find(root, detail=True)
+    folders: dict[str, set[str]] = {}
+    for name in listed:
+        steps = name.split("/")
+        for depth in range(1, len(steps)):
+            folders.setdefault("/".join(steps[:depth]) + "/", set()).add(steps[depth])
+    caches = tuple(folder for folder, names in folders.items() if is_cache(names))
+    return {name: info for name, info in listed.items() if not name.startswith(caches)}
+
+
+def _glob(fs: Any, root: str, pattern: list[str]) -> dict[str, Any]:
+    """Every file that the pattern matches, or that lies in a folder that it matches."""
+    from fsspec.utils import glob_translate
+
+    match = re.compile(glob_translate("/".join(pattern))).match
+
+    def wanted(name: str) -> bool:
+        steps = name[len(root) + 1 :].split("/")
+        return any(match("/".join(steps[: n + 1])) for n in range(len(steps)))
+
+    return {name: info for name, info in _files_under(fs, root).items() if wanted(name)}
+
+
+def _find_on_web(url: str, storage_options: Mapping[str, Any] | None) -> Found:
+    path = _rooted(unquote(urlsplit(url).path))
+    if "*" in path or path.endswith("/"):
+        raise TokenmillError(
+            f"A web server cannot list {remote.display(url)}. Give the URL of each file."
+        )
+    info = remote.describe(url, storage_options)
+    if info.get("size") is None:
+        raise TokenmillError(
+            f"The server does not say how large {remote.display(url)} is, so a short download "
+            "would go unnoticed. Download it first."
+        )
+    if info.get("mimetype") == "text/html" and ".htm" not in path.lower():
+        warn(f"The server calls {remote.display(url)} a web page. Check that it is the raw file.")
+    entry = Entry(path, url, info["size"], remote.stamp_of(info), url)
+    return Found(posixpath.dirname(path), True, [entry], store=urlsplit(remote.display(url)).netloc)

@@ -1,0 +1,185 @@
+"""From a parsed record to its text or ids, by the same rules in every format."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from tokenmill.prepare.sources.records import (
+    BLOCK_BYTES,
+    Bad,
+    Block,
+    Fields,
+    ReadOptions,
+    Records,
+    Value,
+    too_large,
+)
+
+_RECORD_BYTES = 16  # added to each record's size, so that empty ones fill a block too
+
+
+def matching(wanted: str, names: Iterable[Any]) -> str | None:
+    """The name itself, or else the only one that differs in letter case or outer spaces."""
+    close = [
+        name
+        for name in names
+        if isinstance(name, str) and name.strip().casefold() == wanted.strip().casefold()
+    ]
+    if wanted in close:
+        return wanted
+    return close[0] if len(close) == 1 else None
+
+
+def _listed(names: Iterable[Any]) -> str:
+    shown = [repr(name)[:60] for name in names]
+    listed = ", ".join(shown[:30]) + (", ..." if len(shown) > 30 else "")
+    return f" (its fields are {listed})" if shown else ""
+
+
+def missing(names: Iterable[Any], options: ReadOptions) -> Bad:
+    return Bad(
+        f"it has no field {options.field!r}{_listed(names)}; choose one with {options.field_flag}"
+    )
+
+
+def wrong_type(kind: str, names: Iterable[Any], options: ReadOptions, *, holds_ids: bool) -> Bad:
+    wanted = "a list of whole numbers" if options.ids else "a string"
+    return Bad(
+        f"its {options.field!r} is of type {kind}, not {wanted}{_listed(names)}; "
+        f"choose another field with {options.field_flag}"
+        + (", or read token ids with --ids-field" if holds_ids and not options.ids else "")
+    )
+
+
+def field_of(record: Mapping[Any, Any], options: ReadOptions) -> Any:
+    """What the record holds under the field. A dot goes one level down, or is part of a name."""
+    found: Any = record
+    steps = options.field.split(".")
+    for depth, step in enumerate(steps):
+        if found is None:
+            return None
+        names = found if isinstance(found, Mapping) else {}
+        name = step if step in names else matching(step, names)
+        if name is None:
+            if whole := matching(options.field, record):
+                return record[whole]
+            prefix = "".join(f"{parent}." for parent in steps[:depth])
+            return missing([f"{prefix}{name}" for name in names] or record, options)
+        found = found[name]
+    return found
+
+
+def value_of(record: Any, options: ReadOptions) -> Value:
+    """The text or ids of a record, which is a mapping or the bare value."""
+    value = field_of(record, options) if isinstance(record, Mapping) else record
+    if value is None or isinstance(value, Bad):
+        return value
+    if options.ids:
+        ids = _ids(value)
+        if ids is not None:
+            return too_large(options) if 4 * len(ids) > options.max_document_bytes else ids
+    elif isinstance(value, str):
+        return _text(str(value), options)
+    elif isinstance(value, bytes):
+        if len(value) > options.max_document_bytes:
+            return too_large(options)
+        text = decoded(value, options, options.encoding)
+        return text if isinstance(text, Bad) else _text(text, options)
+    names = record if isinstance(record, Mapping) else ()
+    return wrong_type(type(value).__name__, names, options, holds_ids=_ids(value) is not None)
+
+
+def decoded(data: bytes | bytearray, options: ReadOptions, encoding: str = "utf-8") -> str | Bad:
+    try:
+        return data.decode(encoding)
+    except UnicodeError:
+        return undecodable(options)
+
+
+def undecodable(options: ReadOptions) -> Bad:
+    return Bad(
+        f"it is not valid {options.encoding.upper()}; name the file's encoding with --encoding, "
+        "such as cp1252 or utf-16"
+    )
+
+
+def _text(text: str, options: ReadOptions) -> str | Bad:
+    size = len(text)
+    if size <= options.max_document_bytes and not text.isascii():
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError:  # a lone surrogate
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            size = len(text.encode())
+    return too_large(options) if size > options.max_document_bytes else text
+
+
+def _ids(value: Any) -> "np.ndarray[Any, np.dtype[np.int64]] | None":
+    if isinstance(value, list | tuple):
+        if not all(
+            issubclass(k, int | np.integer) and k is not bool for k in set(map(type, value))
+        ):
+            return None
+        try:
+            return np.array(value, np.int64)
+        except OverflowError:
+            return None
+    if not hasattr(value, "__array__"):
+        return None
+    ids = np.asarray(value)
+    return ids.astype(np.int64) if ids.ndim == 1 and ids.dtype.kind in "iu" else None
+
+
+def fields_of(record: Any, value: Value, options: ReadOptions) -> Fields:
+    if isinstance(value, Bad):
+        return None
+    return dict(record) if isinstance(record, Mapping) else {options.field: value}
+
+
+def gather(records: Iterable[Any], options: ReadOptions, noun: str = "record") -> Iterator[Block]:
+    """Blocks of records that are numbered one by one."""
+    return gather_numbered(enumerate(records), options, noun)
+
+
+def gather_numbered(
+    records: Iterable[tuple[int, Any]], options: ReadOptions, noun: str
+) -> Iterator[Block]:
+    """Blocks of (number in the file, record). A block's numbers start where the last one's end."""
+    values: list[Value] = []
+    numbers: list[int] = []
+    fields: list[Fields] = []
+    first = size = 0
+    oversized = too_large(options)
+    for number, record in records:
+        value = value_of(record, options)
+        values.append(value)
+        numbers.append(number - first)
+        if options.whole_records:
+            fields.append(fields_of(record, value, options))
+        size += _RECORD_BYTES
+        refused = isinstance(value, Bad) and value == oversized
+        if refused:
+            size += options.max_document_bytes
+        elif value is not None and not isinstance(value, Bad):
+            size += len(value) * (4 if options.ids else 1)
+        if size >= BLOCK_BYTES or refused:
+            yield _block_of(Records(values, numbers, fields or None), size, noun)
+            values, numbers, fields, first, size = [], [], [], number + 1, 0
+    if values:
+        yield _block_of(Records(values, numbers, fields or None), size, noun)
+
+
+def _block_of(records: Records, size: int, noun: str = "record") -> Block:
+    """A block of records that are parsed already."""
+    numbers = list(records.numbers)
+    plain = [records.values, numbers, ascii(records.fields), records.passed_over]
+    packed = msgspec.msgpack.encode(plain, enc_hook=lambda ids: ids.astype("<i8").tobytes())
+    count = numbers[-1] + 1 if numbers else 0
+    return Block(count, size, xxhash.xxh3_128_digest(packed), records, noun)
+
+
+def empty_block(options: ReadOptions, *, passed_over: int = 0) -> Block:
+    return _block_of(Records([], [], [] if options.whole_records else None, passed_over), 0)

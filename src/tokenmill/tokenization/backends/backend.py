@@ -1,0 +1,95 @@
+"""What the rest of tokenmill needs from a tokenizer's library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids: TypeAlias = NDArray[np.integer[Any]]
+# Each text's own ids, with no template around them.
+Engine: TypeAlias = Callable[[list[str]], list[Ids]]
+
+SPACE_MARK = "\u2581"  # how SentencePiece vocabularies spell a space
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What a tokenizer's main file says about its ids."""
+
+    tokens: dict[int, str]
+    special_ids: frozenset[int]
+    roles: dict[str, int]  # "eos", "unk" and so on
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+
+
+class Backend(ABC):
+    """A tokenizer's files, read by the library that defines their ids.
+
+    An engine's `hidden` ids are the special tokens that text must not be able to spell.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def __init__(self, files: Mapping[str, bytes]) -> None: ...
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """What a cache stores, and this class reads back."""
+
+    @abstractmethod
+    def describe(self) -> Description: ...
+
+    @abstractmethod
+    def pieces(self) -> Mapping[int, bytes]:
+        """The text that each id stands for, with a leading space if it marks a word's start."""
+
+    @abstractmethod
+    def matched_tokens(self) -> list[str]:
+        """The special and added tokens, which an engine may look for before it splits a text."""
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def reference_engine(self, hidden: Collection[int], *, parallel: bool) -> Engine: ...
+
+    @abstractmethod
+    def fast_engine(self, hidden: Collection[int]) -> Engine | None:
+        """gigatoken, if it takes this tokenizer."""
+
+    def cuts_before_spaces(self) -> bool:
+        """Whether ids are sure to stay the same if text is cut where a run of whitespace starts."""
+        return False
+
+
+def on_threads(encode: Callable[[str], Ids], *, parallel: bool) -> Engine:
+    """Make an engine of a function that releases the GIL.
+
+    The threads last for one call. The libraries' own pools outlive it, and hang after a fork.
+    """
+
+    def serial(texts: list[str]) -> list[Ids]:
+        return [encode(text) for text in texts]
+
+    def threaded(texts: list[str]) -> list[Ids]:
+        if len(texts) < 2:
+            return serial(texts)
+        step = len(texts) // 64 + 1
+        runs = [texts[start : start + step] for start in range(0, len(texts), step)]
+        with ThreadPoolExecutor() as pool:
+            return [ids for run in pool.map(serial, runs) for ids in run]
+
+    return threaded if parallel else serial
+
+
+def marked_piece(token: str, *, byte_fallback: bool) -> bytes:
+    """The text of a token in a SentencePiece-style vocabulary."""
+    if byte_fallback and len(token) == 6 and token.startswith("<0x") and token.endswith(">"):
+        return bytes.fromhex(token[3:5])
+    return token.replace(SPACE_MARK, " ").encode()

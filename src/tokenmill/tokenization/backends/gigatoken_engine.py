@@ -1,0 +1,49 @@
+"""The fast engine, in bounded memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenmill.tokenization.backends.backend import Engine, Ids
+
+_CHARACTERS_BETWEEN_LOOKS = 2**25
+_MOST_GROWTH = 128 * 2**20
+
+
+def gigatoken_engine(load: Callable[[Any], Any]) -> Engine | None:
+    """The engine that `load` makes from gigatoken's Tokenizer class, unless gigatoken refuses."""
+    import gigatoken
+
+    try:
+        return _Renewed(lambda: load(gigatoken.Tokenizer).backend.encode)
+    except (RuntimeError, ValueError):
+        return None
+
+
+class _Renewed:
+    """gigatoken remembers every word that it meets, so it is made anew when memory has grown.
+
+    It does not tell its own size. Growth from another cause costs only a needless renewal.
+    """
+
+    def __init__(self, make: Callable[[], Callable[[str], Ids]]) -> None:
+        self._make = make
+        self._encode = make()
+        self._characters = 0
+        self._least = float("inf")
+
+    def __call__(self, texts: list[str]) -> list[Ids]:
+        if self._characters >= _CHARACTERS_BETWEEN_LOOKS:
+            self._look()
+        self._characters += sum(map(len, texts))
+        # One text a call is as fast as its batch calls, which first fill a very large table.
+        return list(map(self._encode, texts))
+
+    def _look(self) -> None:
+        import psutil
+
+        self._characters = 0
+        resident = psutil.Process().memory_info().rss
+        self._least = min(self._least, resident)
+        if resident > self._least + _MOST_GROWTH:
+            self._encode = self._make()
+            self._least = float("inf")

@@ -1,0 +1,147 @@
+"""A tokenizer.json, run by either line of the `tokenizers` library."""
+
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.tokenization.backends import tokenizer_json
+from tokenmill.tokenization.backends.backend import (
+    Backend,
+    Description,
+    Engine,
+    Ids,
+    on_threads,
+)
+from tokenmill.tokenization.backends.gigatoken_engine import gigatoken_engine
+from tokenmill.tokenization.backends.tokenizer_json import Spec
+
+FILE = "tokenizer.json"
+
+
+class HuggingFace(Backend):
+    name = "tokenizers"
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        spec: Spec = msgspec.json.decode(files[FILE].decode("utf-8-sig"))
+        # These would lose text, add ids that the text doesn't hold, or make ids random.
+        spec |= {"truncation": None, "padding": None}
+        if spec["model"].get("dropout"):
+            spec["model"]["dropout"] = None
+        spec.setdefault("added_tokens", [])
+        self._spec = spec
+        self._hidden_specs: dict[frozenset[int], Spec] = {}
+
+    def files(self) -> dict[str, bytes]:
+        return {FILE: msgspec.json.encode(self._numbered)}
+
+    def describe(self) -> Description:
+        spec = self._numbered
+        tokens = tokenizer_json.all_tokens(spec)
+        named = {"unk_token": spec["model"].get("unk_token")} | (spec.get("role_to_token") or {})
+        roles = {
+            role.removesuffix("_token"): id_
+            for role, name in named.items()
+            for id_, token in tokens.items()
+            if token == name
+        }
+        if spec["model"].get("unk_id") is not None:
+            roles["unk"] = spec["model"]["unk_id"]
+        special_ids = frozenset(t["id"] for t in spec["added_tokens"] if t.get("special"))
+        before, after = tokenizer_json.template(spec)
+        return Description(
+            tokens=tokens, special_ids=special_ids, roles=roles, before=before, after=after
+        )
+
+    def pieces(self) -> Mapping[int, bytes]:
+        return tokenizer_json.pieces(self._spec)
+
+    def matched_tokens(self) -> list[str]:
+        return [added["content"] for added in self._spec["added_tokens"]]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._library.decode(ids, skip_special_tokens=False))
+
+    def cuts_before_spaces(self) -> bool:
+        return tokenizer_json.cuts_before_spaces(self._spec)
+
+    def reference_engine(self, hidden: Collection[int], *, parallel: bool) -> Engine:
+        tokenizer = _load(self._with_hidden(hidden))
+        if not hasattr(tokenizer, "encode_batch_fast"):
+            return _compiled_engine(tokenizer, parallel=parallel)
+
+        def encode(text: str) -> Ids:
+            # Only this call skips the offsets. A batch of one stays on the calling thread.
+            (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
+            return np.array(encoding.ids, np.uint32)
+
+        return on_threads(encode, parallel=parallel)
+
+    def fast_engine(self, hidden: Collection[int]) -> Engine | None:
+        if "merges" not in self._spec["model"]:
+            return None
+        spec = self._with_hidden(hidden)
+        # gigatoken keeps the ids as written, so it can be spared the search for hidden tokens.
+        visible = [
+            added
+            for added in spec["added_tokens"]
+            if added["id"] not in hidden or len(added["content"]) == 1
+        ]
+        data = msgspec.json.encode(spec | {"added_tokens": visible})
+        return gigatoken_engine(lambda tokenizer: tokenizer.from_json(data))
+
+    def _with_hidden(self, hidden: Collection[int]) -> Spec:
+        key = frozenset(hidden)
+        if key not in self._hidden_specs:
+            self._hidden_specs[key] = tokenizer_json.with_hidden(self._spec, key)
+        return self._hidden_specs[key]
+
+    @cached_property
+    def _library(self) -> Any:
+        return _load(self._spec)
+
+    @cached_property
+    def _numbered(self) -> Spec:
+        """The spec with the ids that added tokens really get. The library settles doubts."""
+        if tokenizer_json.added_ids_are_plain(self._spec):
+            return self._spec
+        added_tokens = [
+            added | {"id": self._library.token_to_id(added["content"])}
+            for added in self._spec["added_tokens"]
+        ]
+        return self._spec | {"added_tokens": added_tokens}
+
+
+def _load(spec: Spec) -> Any:
+    """An object with `encode_batch`, `decode` and `token_to_id`."""
+    import tokenizers
+
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(msgspec.json.encode(spec).decode())
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except Exception as error:  # 0.2x raises nothing narrower
+        raise TokenmillError(
+            f"tokenizers {tokenizers.__version__} cannot load this tokenizer.json: {error}. "
+            "Check the file, or install the version of tokenizers that saved it."
+        ) from None
+
+
+def _compiled_engine(tokenizer: Any, *, parallel: bool) -> Engine:
+    """tokenizers 1.x, whose own threads are safe across a fork."""
+    import tokenizers
+
+    library: Any = tokenizers
+
+    def encode(texts: list[str]) -> list[Ids]:
+        threads = library.get_max_threads()  # a setting of the whole process, so it is put back
+        library.set_max_threads(threads if parallel else 1)
+        try:
+            encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
+        finally:
+            library.set_max_threads(threads)
+        return [cast(Ids, np.from_dlpack(encoding.ids_dlpack)) for encoding in encodings]
+
+    return encode
