@@ -79,8 +79,8 @@ def test_a_config_and_a_split_cannot_be_confused(server, build):
 
 def test_the_revision_is_pinned_to_a_commit(server, build):
     old = server.commit("allenai/c4", c4_files(["old"]))
-    options = ReadOptions()
-    listing = list_sources(C4, options, config="en", split="train")
+    options = ReadOptions(config="en", split="train")
+    listing = list_sources(C4, options)
     new = server.commit("allenai/c4", c4_files(["new"]))
     [unit] = cut_into_units(listing.files, 2**20, options)
     assert [block.records().values for block in unit.blocks(options)] == [["old"]]

@@ -1,8 +1,9 @@
 """`Stream`: raw text as a loader's data, with no cache."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
-from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.load.supply import Data, Demand, Resumption, Supply
 from tokenmill.prepare.build.options import ConversionOptions
 from tokenmill.prepare.build.workload import VALIDATION
@@ -72,17 +73,22 @@ class Stream(Data):
         open_files = whole_number("open_files", open_files, least=1)
         if not isinstance(shard, bool):
             raise TokenmillError(f"shard must be True or False, not {shard!r}.")
-        skip = one_of("on_error", on_error, ("stop", "skip")) == "skip"
         cleaning = Cleaning.of(clean)
         options = ReadOptions(
-            field=text_field if ids_field is None else ids_field,
-            ids=ids_field is not None,
+            text_field=text_field,
+            ids_field=ids_field,
+            source_id=source_id,
             whole_records=cleaning.reads_fields,
             format=format,
             encoding=encoding,
             documents=documents,
             max_document_bytes=max_document_bytes,
             max_depth=max_depth,
+            config=config,
+            split=split,
+            revision=revision,
+            on_error=on_error,
+            storage_options=storage_options,
         )
         converting = ConversionOptions(
             reading=options,
@@ -100,15 +106,7 @@ class Stream(Data):
                 "A stream cannot look ahead for the largest id. Pass vocab_size=, or tokenizer=."
             )
         held_out = bool(validation_fraction) and split == VALIDATION
-        listing = list_sources(
-            source,
-            options,
-            config=config,
-            split=None if held_out else split,
-            revision=revision,
-            source_id=source_id,
-            storage_options=storage_options,
-        )
+        listing = list_sources(source, replace(options, split=None) if held_out else options)
         report_passed_over(listing)
         files = _one_split(listing.files, bool(validation_fraction))
         conversion = converting.load([], Executor())
@@ -122,7 +120,7 @@ class Stream(Data):
                 conversion=conversion,
                 options=options,
                 reference=reference_engine,
-                skip=skip,
+                skip=options.skip,
                 held_out=held_out,
             ),
             window_tokens=window_tokens,

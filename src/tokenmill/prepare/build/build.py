@@ -6,7 +6,7 @@ from tokenmill.cache.draft import Draft
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.plan import Plan
 from tokenmill.cache.reader import Cache
-from tokenmill.errors import TokenmillError, one_of, warn, whole_number
+from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.prepare.build.chunks import Task, spread
 from tokenmill.prepare.build.converter import BAD
 from tokenmill.prepare.build.job import Job
@@ -108,18 +108,23 @@ def build(
         progress: Show progress on standard error.
     """
     ids = ids_field is not None
-    skip = one_of("on_error", on_error, ("stop", "skip")) == "skip"
     share, shares = _checked_share(share, shares)
     cleaning = Cleaning.of(clean)
     options = ReadOptions(
-        field=text_field if ids_field is None else ids_field,
-        ids=ids,
+        text_field=text_field,
+        ids_field=ids_field,
+        source_id=source_id,
         whole_records=cleaning.reads_fields,
         format=format,
         encoding=encoding,
         documents=documents,
         max_document_bytes=max_document_bytes,
         max_depth=max_depth,
+        config=config,
+        split=split,
+        revision=revision,
+        on_error=on_error,
+        storage_options=storage_options,
     )
     converting = ConversionOptions(
         reading=options,
@@ -134,15 +139,7 @@ def build(
         line_ends=line_ends,
     )
     folder = open_folder(out, storage_options)
-    listing = list_sources(
-        source,
-        options,
-        config=config,
-        split=split,
-        revision=revision,
-        source_id=source_id,
-        storage_options=storage_options,
-    )
+    listing = list_sources(source, options)
     sizes = {"shard_bytes": shard_bytes, "max_documents": max_documents, "max_tokens": max_tokens}
     workload = Workload.of(listing, options, **sizes, whole_files=cleaning.needs_whole_files)
     settings = {
@@ -170,7 +167,7 @@ def build(
             cleaning=cleaning,
             conversion=conversion,
             shard_bytes=workload.shard_bytes,
-            skip=skip,
+            skip=options.skip,
             reference=reference_engine,
             held_out_from=workload.split_to_hold_out_from() if validation_fraction else None,
             parallel=type(runner) is Executor and worker_count(workers) >= usable_cores() > 1,

@@ -37,7 +37,7 @@ class Keep(RecordStep):
             raise TokenmillError(
                 "keep takes FIELD=VALUE, FIELD!=VALUE, or a comparison such as FIELD>=NUMBER."
             )
-        self._where = ReadOptions(field=match[1].strip())
+        self._where = ReadOptions(text_field=match[1].strip())
         self._sign, wanted = match[2].replace("==", "="), match[3].strip()
         self._choices = {choice.strip() for choice in wanted.split("|")}
         self._bound = _number(wanted)

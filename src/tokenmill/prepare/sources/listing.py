@@ -26,17 +26,10 @@ class Listing:
     revision: str | None = None  # the Hub commit that the files are pinned to
 
 
-def list_sources(
-    source: Any,
-    options: ReadOptions,
-    *,
-    config: str | None = None,
-    split: str | None = None,
-    revision: str | None = None,
-    source_id: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Listing:
+def list_sources(source: Any, options: ReadOptions) -> Listing:
     """List files, folders, globs and URLs, or an iterable of documents."""
+    config, split, revision = options.config, options.split, options.revision
+    source_id, storage_options = options.source_id, options.storage_options
     locations, items = _locations_or_items(source, source_id)
     on_hub = [location for location in locations if hub.is_dataset(location)]
     if revision is not None and not on_hub:

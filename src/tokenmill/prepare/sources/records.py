@@ -1,6 +1,7 @@
 """What every reader gives: blocks of records, each a text, a list of ids, a null or a problem."""
 
 import codecs
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.prepare.sources.names import parse_format
+from tokenmill.storage.folder import StorageOptions
 
 BLOCK_BYTES = 2**20
 # The JSON parsers recurse, and must stay clear of Python's own limit.
@@ -18,18 +20,25 @@ _DEEPEST = 512
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to get documents out of a source."""
+    """Every option that says how a source is listed and read, under `build`'s keywords."""
 
-    field: str = "text"  # may be dotted
-    ids: bool = False  # the field holds token ids
-    whole_records: bool = False  # also give each record as a dict
+    text_field: str = "text"
+    ids_field: str | None = None
     format: str | None = None
     encoding: str = "utf-8"
     documents: str = "file"
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    source_id: str | None = None
+    on_error: str = "stop"
     max_document_bytes: int = 128 * 2**20
     max_depth: int = 128
+    storage_options: StorageOptions = dataclasses.field(default=None, repr=False)
+    whole_records: bool = False  # also give each record as a dict; no keyword of `build`
 
     def __post_init__(self) -> None:
+        one_of("on_error", self.on_error, ("stop", "skip"))
         if not isinstance(self.field, str) or not self.field:
             raise TokenmillError(f"{self.field_flag} must name a field, not {self.field!r}.")
         if self.format is not None:
@@ -48,6 +57,19 @@ class ReadOptions:
         # One spelling for each encoding. A byte order mark is always dropped.
         name = codecs.lookup(self.encoding).name.removesuffix("-sig")
         object.__setattr__(self, "encoding", name)
+
+    @property
+    def field(self) -> str:
+        """The name of the field that is read. It may be dotted."""
+        return self.text_field if self.ids_field is None else self.ids_field
+
+    @property
+    def ids(self) -> bool:
+        return self.ids_field is not None
+
+    @property
+    def skip(self) -> bool:
+        return self.on_error == "skip"
 
     @property
     def field_flag(self) -> str:

@@ -92,7 +92,6 @@ def train_tokenizer(
     vocab_size = whole_number("vocab_size", vocab_size, least=len(specials) + 1)
     sample_bytes = whole_number("sample_bytes", sample_bytes, least=1)
     seed = whole_number("seed", seed, least=0)
-    skip = one_of("on_error", on_error, ("stop", "skip")) == "skip"
     cleaning = Cleaning.of(clean)
     if cleaning.cutoff:
         raise TokenmillError(f"{cleaning.cutoff.identity} needs a tokenizer. Pass it to the build.")
@@ -100,22 +99,26 @@ def train_tokenizer(
     folder = _free_folder(out, overwrite=overwrite)
 
     options = ReadOptions(
-        field=text_field,
+        text_field=text_field,
         whole_records=cleaning.reads_fields,
         format=format,
         encoding=encoding,
         documents=documents,
         max_document_bytes=max_document_bytes,
         max_depth=max_depth,
+        config=config,
+        split=split,
+        revision=revision,
+        on_error=on_error,
+        storage_options=storage_options,
     )
-    where: dict[str, Any] = {"config": config, "split": split, "revision": revision}
-    listing = list_sources(source, options, **where, storage_options=storage_options)
+    listing = list_sources(source, options)
     report_passed_over(listing)
     files = _training_files(listing)
     dropped: Counter[str] = Counter()
     if progress:
         print(f"Sampling from {len(files):,} file{'s' * (len(files) > 1)}", file=sys.stderr)
-    found = read_texts(files, options, cleaning, skip=skip, dropped=dropped)
+    found = read_texts(files, options, cleaning, skip=options.skip, dropped=dropped)
     texts = sample_texts(found, size=sample_bytes, seed=seed)
     if len(texts) < 2:
         raise TokenmillError(
