@@ -79,7 +79,7 @@ def test_gigatoken_gives_the_same_ids_after_it_is_loaded_anew(kind, monkeypatch)
             return getattr(library, name)
 
     monkeypatch.setattr(gigatoken, "Tokenizer", Counted())
-    monkeypatch.setattr(gigatoken_engine, "_CHARACTERS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(gigatoken_engine, "_CHARACTERS_BETWEEN_CHECKS", 0)
     assert split(encoder.encode(texts)) == expected
     assert not loads
     monkeypatch.setattr(gigatoken_engine, "_MOST_GROWTH", -1)
@@ -120,7 +120,7 @@ def test_tiktoken_ids_are_its_own(pattern, texts):
 def test_gpt2_as_a_tiktoken_encoding(hub):
     gpt2 = load_tokenizer(hub("openai-community/gpt2"))
     vocab = json.loads(gpt2.files["tokenizer.json"])["model"]["vocab"]
-    ranks = {byte_alphabet.unspell(token): id_ for token, id_ in vocab.items() if id_ < 50256}
+    ranks = {byte_alphabet.to_bytes(token): id_ for token, id_ in vocab.items() if id_ < 50256}
     theirs = tiktoken.Encoding(
         "gpt2", pat_str=PATTERNS[1], mergeable_ranks=ranks, special_tokens={"<|endoftext|>": 50256}
     )

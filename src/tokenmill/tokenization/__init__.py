@@ -1,1 +1,1 @@
-"""Loading, running and training tokenizers."""
+"""Loading and running tokenizers."""

@@ -1,4 +1,4 @@
-"""Texts to documents of ids, by the fastest engine that agrees with the reference."""
+"""Encoding texts as documents of ids, with the fastest engine that agrees with the reference."""
 
 import re
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import numpy as np
 from tokenmill.arrays import Ints, Tokens, starts_of
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends.backend import Ids
-from tokenmill.tokenization.fast_path import EngineMismatch, FastPath
-from tokenmill.tokenization.lines import encode_by_line
+from tokenmill.tokenization.checked_engine import CheckedEngine, EngineMismatch
+from tokenmill.tokenization.lines import encode_by_line, lengths_of
 from tokenmill.tokenization.tokenizer import Tokenizer
 
 __all__ = ["Encoded", "Encoder", "EngineMismatch"]
@@ -44,15 +44,15 @@ class Encoder:
         reference: bool = False,
         parallel: bool = False,
     ) -> None:
-        vocabulary, kind = tokenizer.vocabulary, tokenizer.backend
+        vocabulary, backend = tokenizer.vocabulary, tokenizer.backend
         hidden = frozenset(() if allow_special else vocabulary.special_ids)
         self._vocabulary = vocabulary
-        self._cuts_before_spaces = kind.cuts_before_spaces()
-        self._library = kind.reference_engine(hidden, parallel=parallel)
+        self._cuts_before_spaces = backend.cuts_before_spaces()
+        self._library = backend.reference_engine(hidden, parallel=parallel)
         self._fast = None
-        if not reference and (fast := kind.fast_engine(hidden)):
-            path = FastPath(fast, self._reference)
-            self._fast = path if path.passes_probes(kind.matched_tokens()) else None
+        if not reference and (fast := backend.fast_engine(hidden)):
+            checked = CheckedEngine(fast, self._reference)
+            self._fast = checked if checked.passes_probes(backend.matched_tokens()) else None
 
     def encode(self, texts: list[str], *, line_ends: bool = False) -> Encoded:
         """Encode a few megabytes of text, checking a sample of it against the reference.
@@ -71,7 +71,7 @@ class Encoder:
 
         dtype = self._vocabulary.dtype
         before, after = self._vocabulary.before, self._vocabulary.after
-        lengths = np.fromiter(map(len, bodies), np.int64, len(bodies)) + len(before) + len(after)
+        lengths = lengths_of(bodies) + len(before) + len(after)
         if not texts:
             return Encoded(np.empty(0, dtype), lengths, lengths if line_ends else None)
         parts: list[Ids] = [np.array(after + before, dtype)] * (2 * len(bodies) + 1)
@@ -102,7 +102,7 @@ class Encoder:
 
 
 def _cut(text: str) -> list[str]:
-    """Cut a long text into stretches, each where a run of whitespace starts."""
+    """Cut a long text into parts, each where a run of whitespace starts."""
     parts, start = [], 0
     while space := _SPACES_START.search(text, start + _LONG_TEXT):
         parts.append(text[start : space.start()])

@@ -36,7 +36,7 @@ def encode_by_line(
 
     documents, ends = [], []
     for index, own in enumerate(parts):
-        ids, lengths = np.concatenate(own), _lengths(own)
+        ids, lengths = np.concatenate(own), lengths_of(own)
         if index in whole and not np.array_equal(ids, whole[index]):
             ids, lengths = whole[index], _lengths_in_context(engine, lines[index], lengths)
         offsets = np.cumsum(lengths)
@@ -53,9 +53,9 @@ def _split(text: str) -> list[str]:
 
 def _lengths_in_context(engine: Engine, lines: list[str], alone: Ints) -> Ints:
     """How many tokens each line adds to the one before it, where lines affect each other."""
-    pairs = _lengths(engine([first + second for first, second in pairwise(lines)]))
+    pairs = lengths_of(engine([first + second for first, second in pairwise(lines)]))
     return np.concatenate([alone[:1], pairs - alone[:-1]])
 
 
-def _lengths(encoded: list[Ids]) -> Ints:
+def lengths_of(encoded: list[Ids]) -> Ints:
     return np.fromiter(map(len, encoded), np.int64, len(encoded))

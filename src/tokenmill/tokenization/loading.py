@@ -1,4 +1,4 @@
-"""From whatever names a tokenizer to its files and vocabulary."""
+"""Loading a tokenizer from a name, a path or another library's object."""
 
 import os
 import re
@@ -9,7 +9,6 @@ import msgspec
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends import huggingface, sentencepiece_model, tiktoken_encoding
-from tokenmill.tokenization.backends.backend import Backend
 from tokenmill.tokenization.byte_tokenizer import byte_tokenizer_files
 from tokenmill.tokenization.hub import hub_folder
 from tokenmill.tokenization.special_tokens import (
@@ -19,15 +18,10 @@ from tokenmill.tokenization.special_tokens import (
     config_file,
     vocabulary_of,
 )
-from tokenmill.tokenization.tokenizer import Tokenizer
+from tokenmill.tokenization.tokenizer import BACKENDS, Tokenizer
 
 Files: TypeAlias = dict[str, bytes]
 
-_KINDS: dict[str, type[Backend]] = {
-    huggingface.FILE: huggingface.HuggingFace,
-    sentencepiece_model.FILE: sentencepiece_model.SentencePiece,
-    tiktoken_encoding.FILE: tiktoken_encoding.Tiktoken,
-}
 _MAIN_FILES = (huggingface.FILE, "tokenizer.model", "spiece.model")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?")
 _FILE_SUFFIXES = (".json", ".model", ".tiktoken", ".txt")
@@ -56,22 +50,22 @@ def load_tokenizer(
     named = isinstance(spec, str | os.PathLike)
     try:
         files = _named_files(spec) if named else _object_files(spec)
-        main = next(name for name in _KINDS if name in files)
+        main, read = next((each.main_file, each) for each in BACKENDS if each.main_file in files)
         try:
-            kind = _KINDS[main](files)
-            description = kind.describe()
-            max(description.tokens)
+            backend = read(files)
+            table = backend.describe()
+            max(table.tokens)
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
             pointer = files[main].startswith(b"version https://git-lfs")
             cause = "a Git LFS pointer: run `git lfs pull`" if pointer else f"damaged ({error!r})"
             raise TokenmillError(f"As a {main}, it is {cause}. {_CHOICES}") from None
         vocabulary = vocabulary_of(
-            kind.name, description, files, eos=eos, add_bos=add_bos, add_eos=add_eos
+            backend.name, table, files, eos=eos, add_bos=add_bos, add_eos=add_eos
         )
     except (TokenmillError, OSError) as error:
         label = repr(os.fspath(spec)) if named else f"of type {type(spec).__name__}"
         raise TokenmillError(f"Cannot use the tokenizer {label}. {error}") from None
-    stored = kind.files() | {CONFIG_FILE: config_file(vocabulary, description.tokens)}
+    stored = backend.files() | {CONFIG_FILE: config_file(vocabulary, table.tokens)}
     return Tokenizer(stored, vocabulary)
 
 
@@ -108,11 +102,11 @@ def _single_file(path: Path) -> Files:
     if path.suffix.lower() == ".json":
         main = huggingface.FILE
     elif path.suffix.lower() == ".tiktoken":
-        main, companions = tiktoken_encoding.FILE, (tiktoken_encoding.SETTINGS_FILE, CONFIG_FILE)
-        if not path.with_name(tiktoken_encoding.SETTINGS_FILE).is_file():
+        main, companions = tiktoken_encoding.FILE, (tiktoken_encoding.ENCODING_FILE, CONFIG_FILE)
+        if not path.with_name(tiktoken_encoding.ENCODING_FILE).is_file():
             raise TokenmillError(
                 "A rank file lacks the split pattern and the special tokens. Put them beside it in "
-                f'{tiktoken_encoding.SETTINGS_FILE}, as {{"pattern": "...", "special_tokens": '
+                f'{tiktoken_encoding.ENCODING_FILE}, as {{"pattern": "...", "special_tokens": '
                 '{"<|endoftext|>": ID}}, or pass tiktoken:NAME or a tiktoken.Encoding.'
             )
     else:
@@ -129,7 +123,7 @@ def _published_encoding(name: str) -> Files:
 
 
 def _object_files(tokenizer: Any) -> Files:
-    """Objects are told apart by their methods, so that no library is imported to check a type."""
+    """An object's files. Its methods tell its library, so that none is imported to check a type."""
     if isinstance(tokenizer, Tokenizer):
         return tokenizer.files
     if hasattr(tokenizer, "backend_tokenizer"):

@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.backends.backend import Description
+from tokenmill.tokenization.backends.backend import TokenTable
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 ROLES = ("bos", "eos", "pad", "cls", "sep", "mask", "unk")
@@ -18,26 +18,26 @@ _MAP_FILE = "special_tokens_map.json"
 _MODEL_FILE = "config.json"
 ROLE_FILES = (CONFIG_FILE, _MAP_FILE, _MODEL_FILE)
 
-# Roles that a special token's spelling settles. A wrong end token would spoil every document,
+# Roles that a special token's name settles. A wrong end token would spoil every document,
 # so that one is never guessed.
-_SPELLED_ROLES = ("pad", "cls", "sep", "mask", "unk")
+_ROLES_BY_NAME = ("pad", "cls", "sep", "mask", "unk")
 
 
 def vocabulary_of(
-    kind: str,
-    description: Description,
+    backend: str,
+    table: TokenTable,
     files: Mapping[str, bytes],
     *,
     eos: str | None,
     add_bos: bool | None,
     add_eos: bool | None,
 ) -> Vocabulary:
-    """Apply the default rule: the tokenizer's own template, ending in exactly one end token."""
-    tokens = description.tokens
+    """The vocabulary. By default a document is the template, ending in exactly one end token."""
+    tokens = table.tokens
     ids = dict(zip(tokens.values(), tokens, strict=True))
-    roles = _roles(description, ids, files)
-    specials = {*description.special_ids, *roles.values(), *description.before, *description.after}
-    before, after = description.before, description.after
+    roles = _roles(table, ids, files)
+    specials = {*table.special_ids, *roles.values(), *table.before, *table.after}
+    before, after = table.before, table.after
 
     if eos is not None:
         if eos not in ids:
@@ -74,12 +74,12 @@ def vocabulary_of(
             "vocabulary. Add that token to the tokenizer, or correct the template."
         )
     order = sorted(tokens)
-    table = msgspec.json.encode([order, [tokens[id_] for id_ in order]])
+    serialized = msgspec.json.encode([order, [tokens[id_] for id_ in order]])
     role_ids: dict[str, Any] = {f"{role}_id": roles.get(role) for role in ROLES}
     return Vocabulary(
         size=order[-1] + 1,
-        kind=kind,
-        digest=xxhash.xxh3_128_hexdigest(table),
+        kind=backend,
+        digest=xxhash.xxh3_128_hexdigest(serialized),
         before=tuple(dict.fromkeys(before)),
         after=after,
         special_ids=tuple(sorted(specials)),
@@ -96,30 +96,28 @@ def config_file(vocabulary: Vocabulary, tokens: Mapping[int, str]) -> bytes:
     return msgspec.json.format(msgspec.json.encode(config, order="sorted"))
 
 
-def _roles(
-    description: Description, ids: Mapping[str, int], files: Mapping[str, bytes]
-) -> dict[str, int]:
-    """Each source of roles overrides those before it."""
+def _roles(table: TokenTable, ids: Mapping[str, int], files: Mapping[str, bytes]) -> dict[str, int]:
+    """The id of each role, such as `eos`. Each source overrides those before it."""
     roles = {
-        role: ids[spelling]
-        for role in _SPELLED_ROLES
-        for spelling in (f"<{role}>", f"[{role.upper()}]")
-        if ids.get(spelling) in description.special_ids
+        role: ids[name]
+        for role in _ROLES_BY_NAME
+        for name in (f"<{role}>", f"[{role.upper()}]")
+        if ids.get(name) in table.special_ids
     }
-    if "mask" in roles and len(description.before) == len(description.after) == 1:
-        roles |= {"cls": description.before[0], "sep": description.after[0]}
+    if "mask" in roles and len(table.before) == len(table.after) == 1:
+        roles |= {"cls": table.before[0], "sep": table.after[0]}
 
-    model = _settings(files, _MODEL_FILE)
+    model = _read_config(files, _MODEL_FILE)
     for role in ROLES:
         id_ = model.get(f"{role}_token_id")
         id_ = id_[0] if isinstance(id_, list) and id_ else id_
         # A model's configuration often keeps the default ids of another tokenizer.
-        if isinstance(id_, int) and id_ in description.special_ids:
+        if isinstance(id_, int) and id_ in table.special_ids:
             roles[role] = id_
 
-    roles |= {role: id_ for role, id_ in description.roles.items() if role in ROLES}
+    roles |= {role: id_ for role, id_ in table.roles.items() if role in ROLES}
     for name in (_MAP_FILE, CONFIG_FILE):
-        settings = _settings(files, name)
+        settings = _read_config(files, name)
         for role in ROLES:
             token = settings.get(f"{role}_token")
             token = token.get("content") if isinstance(token, dict) else token
@@ -128,7 +126,7 @@ def _roles(
     return roles
 
 
-def _settings(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+def _read_config(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     try:
         # Not msgspec, which refuses the Infinity that transformers writes.
         return dict(json.loads(files.get(name, b"{}")))

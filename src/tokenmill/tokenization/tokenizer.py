@@ -14,11 +14,7 @@ from tokenmill.tokenization.backends.sentencepiece_model import SentencePiece
 from tokenmill.tokenization.backends.tiktoken_encoding import Tiktoken
 from tokenmill.tokenization.vocabulary import Vocabulary
 
-_BACKENDS: dict[str | None, type[Backend]] = {
-    HuggingFace.name: HuggingFace,
-    SentencePiece.name: SentencePiece,
-    Tiktoken.name: Tiktoken,
-}
+BACKENDS: tuple[type[Backend], ...] = (HuggingFace, SentencePiece, Tiktoken)
 
 
 @dataclass(frozen=True)
@@ -33,14 +29,15 @@ class Tokenizer:
 
     @cached_property
     def backend(self) -> Backend:
-        if self.vocabulary.kind not in _BACKENDS:
-            raise TokenmillError(
-                f"Tokenizers of the kind {self.vocabulary.kind!r} need a newer tokenmill."
-            )
-        return _BACKENDS[self.vocabulary.kind](self.files)
+        for backend in BACKENDS:
+            if backend.name == self.vocabulary.kind:
+                return backend(self.files)
+        raise TokenmillError(
+            f"The tokenizer backend {self.vocabulary.kind!r} needs a newer tokenmill."
+        )
 
     def decode(self, ids: ArrayLike) -> str:
-        """The text of a row of ids, with special tokens spelled out."""
+        """The text of a row of ids, with special tokens written out."""
         row = np.asarray(ids)
         if row.ndim > 1 or (row.size and row.dtype.kind not in "iu"):
             raise TokenmillError(

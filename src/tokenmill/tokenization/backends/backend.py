@@ -1,7 +1,7 @@
-"""What the rest of tokenmill needs from a tokenizer's library."""
+"""The interface to a tokenizer's library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
@@ -17,8 +17,8 @@ SPACE_MARK = "\u2581"  # how SentencePiece vocabularies spell a space
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description:
-    """What a tokenizer's main file says about its ids."""
+class TokenTable:
+    """The tokens, their roles and the template, as a tokenizer's main file gives them."""
 
     tokens: dict[int, str]
     special_ids: frozenset[int]
@@ -33,7 +33,8 @@ class Backend(ABC):
     An engine's `hidden` ids are the special tokens that text must not be able to spell.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str]  # stored as `Vocabulary.kind`
+    main_file: ClassVar[str]
 
     @abstractmethod
     def __init__(self, files: Mapping[str, bytes]) -> None: ...
@@ -43,7 +44,7 @@ class Backend(ABC):
         """What a cache stores, and this class reads back."""
 
     @abstractmethod
-    def describe(self) -> Description: ...
+    def describe(self) -> TokenTable: ...
 
     @abstractmethod
     def pieces(self) -> Mapping[int, bytes]:
@@ -57,10 +58,10 @@ class Backend(ABC):
     def decode(self, ids: list[int]) -> str: ...
 
     @abstractmethod
-    def reference_engine(self, hidden: Collection[int], *, parallel: bool) -> Engine: ...
+    def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine: ...
 
     @abstractmethod
-    def fast_engine(self, hidden: Collection[int]) -> Engine | None:
+    def fast_engine(self, hidden: frozenset[int]) -> Engine | None:
         """gigatoken, if it takes this tokenizer."""
 
     def cuts_before_spaces(self) -> bool:
@@ -81,14 +82,14 @@ def on_threads(encode: Callable[[str], Ids], *, parallel: bool) -> Engine:
         if len(texts) < 2:
             return serial(texts)
         step = len(texts) // 64 + 1
-        runs = [texts[start : start + step] for start in range(0, len(texts), step)]
+        groups = [texts[start : start + step] for start in range(0, len(texts), step)]
         with ThreadPoolExecutor() as pool:
-            return [ids for run in pool.map(serial, runs) for ids in run]
+            return [ids for group in pool.map(serial, groups) for ids in group]
 
     return threaded if parallel else serial
 
 
-def marked_piece(token: str, *, byte_fallback: bool) -> bytes:
+def sentencepiece_bytes(token: str, *, byte_fallback: bool) -> bytes:
     """The text of a token in a SentencePiece-style vocabulary."""
     if byte_fallback and len(token) == 6 and token.startswith("<0x") and token.endswith(">"):
         return bytes.fromhex(token[3:5])

@@ -1,4 +1,4 @@
-"""The printable characters with which byte-level vocabularies spell bytes."""
+"""The printable characters with which byte-level vocabularies write bytes."""
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -9,11 +9,11 @@ _BYTES = {character: byte for byte, character in enumerate(CHARACTERS)}
 _CHARACTERS = dict(enumerate(CHARACTERS))
 
 
-def spell(data: bytes) -> str:
+def from_bytes(data: bytes) -> str:
     return data.decode("latin-1").translate(_CHARACTERS)
 
 
-def unspell(token: str) -> bytes:
+def to_bytes(token: str) -> bytes:
     """A token's bytes. Added tokens may hold other characters, which stand for themselves."""
     if all(character in _BYTES for character in token):
         return bytes(_BYTES[character] for character in token)

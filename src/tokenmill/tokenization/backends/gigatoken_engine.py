@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.tokenization.backends.backend import Engine, Ids
 
-_CHARACTERS_BETWEEN_LOOKS = 2**25
+_CHARACTERS_BETWEEN_CHECKS = 2**25
 _MOST_GROWTH = 128 * 2**20
 
 
@@ -14,15 +14,15 @@ def gigatoken_engine(load: Callable[[Any], Any]) -> Engine | None:
     import gigatoken
 
     try:
-        return _Renewed(lambda: load(gigatoken.Tokenizer).backend.encode)
+        return _ReloadingEngine(lambda: load(gigatoken.Tokenizer).backend.encode)
     except (RuntimeError, ValueError):
         return None
 
 
-class _Renewed:
-    """gigatoken remembers every word that it meets, so it is made anew when memory has grown.
+class _ReloadingEngine:
+    """gigatoken, loaded anew when memory has grown, since it caches every word that it meets.
 
-    It does not tell its own size. Growth from another cause costs only a needless renewal.
+    It does not tell its own size. Growth from another cause costs only a needless reload.
     """
 
     def __init__(self, make: Callable[[], Callable[[str], Ids]]) -> None:
@@ -32,13 +32,13 @@ class _Renewed:
         self._least = float("inf")
 
     def __call__(self, texts: list[str]) -> list[Ids]:
-        if self._characters >= _CHARACTERS_BETWEEN_LOOKS:
-            self._look()
+        if self._characters >= _CHARACTERS_BETWEEN_CHECKS:
+            self._check_memory()
         self._characters += sum(map(len, texts))
         # One text a call is as fast as its batch calls, which first fill a very large table.
         return list(map(self._encode, texts))
 
-    def _look(self) -> None:
+    def _check_memory(self) -> None:
         import psutil
 
         self._characters = 0

@@ -1,7 +1,7 @@
 """A tokenizer.json, run by either line of the `tokenizers` library."""
 
-from collections.abc import Collection, Mapping
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
 import msgspec
@@ -9,13 +9,7 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends import tokenizer_json
-from tokenmill.tokenization.backends.backend import (
-    Backend,
-    Description,
-    Engine,
-    Ids,
-    on_threads,
-)
+from tokenmill.tokenization.backends.backend import Backend, Engine, Ids, TokenTable, on_threads
 from tokenmill.tokenization.backends.gigatoken_engine import gigatoken_engine
 from tokenmill.tokenization.backends.tokenizer_json import Spec
 
@@ -23,7 +17,7 @@ FILE = "tokenizer.json"
 
 
 class HuggingFace(Backend):
-    name = "tokenizers"
+    name, main_file = "tokenizers", FILE
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         spec: Spec = msgspec.json.decode(files[FILE].decode("utf-8-sig"))
@@ -33,12 +27,12 @@ class HuggingFace(Backend):
             spec["model"]["dropout"] = None
         spec.setdefault("added_tokens", [])
         self._spec = spec
-        self._hidden_specs: dict[frozenset[int], Spec] = {}
+        self._with_hidden = cache(partial(tokenizer_json.with_hidden, spec))
 
     def files(self) -> dict[str, bytes]:
         return {FILE: msgspec.json.encode(self._numbered)}
 
-    def describe(self) -> Description:
+    def describe(self) -> TokenTable:
         spec = self._numbered
         tokens = tokenizer_json.all_tokens(spec)
         named = {"unk_token": spec["model"].get("unk_token")} | (spec.get("role_to_token") or {})
@@ -52,7 +46,7 @@ class HuggingFace(Backend):
             roles["unk"] = spec["model"]["unk_id"]
         special_ids = frozenset(t["id"] for t in spec["added_tokens"] if t.get("special"))
         before, after = tokenizer_json.template(spec)
-        return Description(
+        return TokenTable(
             tokens=tokens, special_ids=special_ids, roles=roles, before=before, after=after
         )
 
@@ -68,7 +62,7 @@ class HuggingFace(Backend):
     def cuts_before_spaces(self) -> bool:
         return tokenizer_json.cuts_before_spaces(self._spec)
 
-    def reference_engine(self, hidden: Collection[int], *, parallel: bool) -> Engine:
+    def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine:
         tokenizer = _load(self._with_hidden(hidden))
         if not hasattr(tokenizer, "encode_batch_fast"):
             return _compiled_engine(tokenizer, parallel=parallel)
@@ -80,7 +74,7 @@ class HuggingFace(Backend):
 
         return on_threads(encode, parallel=parallel)
 
-    def fast_engine(self, hidden: Collection[int]) -> Engine | None:
+    def fast_engine(self, hidden: frozenset[int]) -> Engine | None:
         if "merges" not in self._spec["model"]:
             return None
         spec = self._with_hidden(hidden)
@@ -92,12 +86,6 @@ class HuggingFace(Backend):
         ]
         data = msgspec.json.encode(spec | {"added_tokens": visible})
         return gigatoken_engine(lambda tokenizer: tokenizer.from_json(data))
-
-    def _with_hidden(self, hidden: Collection[int]) -> Spec:
-        key = frozenset(hidden)
-        if key not in self._hidden_specs:
-            self._hidden_specs[key] = tokenizer_json.with_hidden(self._spec, key)
-        return self._hidden_specs[key]
 
     @cached_property
     def _library(self) -> Any:

@@ -11,11 +11,11 @@ from tokenmill.errors import require
 from tokenmill.tokenization.backends.backend import (
     SPACE_MARK,
     Backend,
-    Description,
     Engine,
     Ids,
-    marked_piece,
+    TokenTable,
     on_threads,
+    sentencepiece_bytes,
 )
 from tokenmill.tokenization.backends.gigatoken_engine import gigatoken_engine
 
@@ -23,7 +23,7 @@ FILE = "tokenizer.model"
 
 
 class SentencePiece(Backend):
-    name = "sentencepiece"
+    name, main_file = "sentencepiece", FILE
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         library = require("sentencepiece", extra="sentencepiece", purpose="A SentencePiece model")
@@ -34,10 +34,10 @@ class SentencePiece(Backend):
     def files(self) -> dict[str, bytes]:
         return {FILE: self._data}
 
-    def describe(self) -> Description:
+    def describe(self) -> TokenTable:
         model = self._model
         roles = {role: getattr(model, f"{role}_id")() for role in ("bos", "eos", "pad", "unk")}
-        return Description(
+        return TokenTable(
             tokens=self._tokens,
             special_ids=frozenset(self._specials),
             roles={role: id_ for role, id_ in roles.items() if id_ >= 0},
@@ -45,7 +45,7 @@ class SentencePiece(Backend):
 
     def pieces(self) -> dict[int, bytes]:
         return {
-            id_: marked_piece(token, byte_fallback=self._model.is_byte(id_))
+            id_: sentencepiece_bytes(token, byte_fallback=self._model.is_byte(id_))
             for id_, token in self._tokens.items()
         }
 
@@ -63,7 +63,7 @@ class SentencePiece(Backend):
             for special, run in groupby(ids, self._specials.__contains__)
         )
 
-    def reference_engine(self, hidden: Collection[int], *, parallel: bool) -> Engine:
+    def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine:
         # The library never finds control symbols in text, so allowed ones are cut out here.
         allowed = {token: id_ for id_, token in self._specials.items() if id_ not in hidden}
         pattern = _any_of(allowed)
@@ -76,7 +76,7 @@ class SentencePiece(Backend):
 
         return on_threads(encode, parallel=parallel)
 
-    def fast_engine(self, hidden: Collection[int]) -> Engine | None:
+    def fast_engine(self, hidden: frozenset[int]) -> Engine | None:
         # gigatoken only approximates the rules that change characters or trim spaces.
         if not self._model.normalize("\ufb01\t  ").endswith(f"\ufb01\t{SPACE_MARK * 2}"):
             return None

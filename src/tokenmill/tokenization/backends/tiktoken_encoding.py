@@ -5,7 +5,7 @@ It is stored as its rank file and a JSON file of what that lacks: the pattern an
 
 import base64
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -15,17 +15,11 @@ import numpy as np
 
 from tokenmill.errors import require
 from tokenmill.tokenization.backends import byte_alphabet
-from tokenmill.tokenization.backends.backend import (
-    Backend,
-    Description,
-    Engine,
-    Ids,
-    on_threads,
-)
+from tokenmill.tokenization.backends.backend import Backend, Engine, Ids, TokenTable, on_threads
 from tokenmill.tokenization.backends.gigatoken_engine import gigatoken_engine
 
 FILE = "encoding.tiktoken"
-SETTINGS_FILE = "encoding.json"
+ENCODING_FILE = "encoding.json"
 
 _LETTER_CASES = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -42,7 +36,7 @@ _SCHEMES = {
 }
 
 
-class Settings(msgspec.Struct):
+class EncodingConfig(msgspec.Struct):
     pattern: str
     special_tokens: dict[str, int]
 
@@ -52,21 +46,21 @@ def library() -> ModuleType:
 
 
 def files_of(encoding: Any) -> dict[str, bytes]:
-    """Store a `tiktoken.Encoding`, by the attributes that its README gives for extending one."""
+    """The files of a `tiktoken.Encoding`, from the attributes that its README documents."""
     ranks = sorted((rank, token) for token, rank in encoding._mergeable_ranks.items())
-    settings = Settings(encoding._pat_str, encoding._special_tokens)
+    config = EncodingConfig(encoding._pat_str, encoding._special_tokens)
     return {
         FILE: b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in ranks),
-        SETTINGS_FILE: msgspec.json.encode(settings, order="sorted"),
+        ENCODING_FILE: msgspec.json.encode(config, order="sorted"),
     }
 
 
 class Tiktoken(Backend):
-    name = "tiktoken"
+    name, main_file = "tiktoken", FILE
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        self._files = {name: files[name] for name in (FILE, SETTINGS_FILE)}
-        self._settings = msgspec.json.decode(files[SETTINGS_FILE], type=Settings)
+        self._files = {name: files[name] for name in (FILE, ENCODING_FILE)}
+        self._config = msgspec.json.decode(files[ENCODING_FILE], type=EncodingConfig)
         words = files[FILE].split()
         self._ranks = dict(
             zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True)
@@ -75,11 +69,11 @@ class Tiktoken(Backend):
     def files(self) -> dict[str, bytes]:
         return self._files
 
-    def describe(self) -> Description:
-        specials = self._settings.special_tokens
-        tokens = {rank: byte_alphabet.spell(token) for token, rank in self._ranks.items()}
+    def describe(self) -> TokenTable:
+        specials = self._config.special_tokens
+        tokens = {rank: byte_alphabet.from_bytes(token) for token, rank in self._ranks.items()}
         names = [("bos", "<|begin_of_text|>"), ("eos", "<|end_of_text|>"), ("eos", "<|endoftext|>")]
-        return Description(
+        return TokenTable(
             tokens=tokens | {id_: token for token, id_ in specials.items()},
             special_ids=frozenset(specials.values()),
             roles={role: specials[token] for role, token in names if token in specials},
@@ -89,12 +83,12 @@ class Tiktoken(Backend):
         return {rank: token for token, rank in self._ranks.items()}
 
     def matched_tokens(self) -> list[str]:
-        return list(self._settings.special_tokens)
+        return list(self._config.special_tokens)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._encoding.decode(ids))
 
-    def reference_engine(self, hidden: Collection[int], *, parallel: bool) -> Engine:
+    def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine:
         encoding, allowed = self._encoding, set(self._allowed(hidden))
 
         def encode(text: str) -> Ids:
@@ -103,8 +97,8 @@ class Tiktoken(Backend):
 
         return on_threads(encode, parallel=parallel)
 
-    def fast_engine(self, hidden: Collection[int]) -> Engine | None:
-        scheme = _SCHEMES.get(self._settings.pattern)
+    def fast_engine(self, hidden: frozenset[int]) -> Engine | None:
+        scheme = _SCHEMES.get(self._config.pattern)
         if scheme is None:
             return None
 
@@ -116,15 +110,15 @@ class Tiktoken(Backend):
 
         return gigatoken_engine(load)
 
-    def _allowed(self, hidden: Collection[int]) -> dict[str, int]:
-        specials = self._settings.special_tokens
+    def _allowed(self, hidden: frozenset[int]) -> dict[str, int]:
+        specials = self._config.special_tokens
         return {token: id_ for token, id_ in specials.items() if id_ not in hidden}
 
     @cached_property
     def _encoding(self) -> Any:
         return library().Encoding(
             "stored",
-            pat_str=self._settings.pattern,
+            pat_str=self._config.pattern,
             mergeable_ranks=self._ranks,
-            special_tokens=self._settings.special_tokens,
+            special_tokens=self._config.special_tokens,
         )

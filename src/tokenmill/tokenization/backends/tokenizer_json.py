@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tokenmill.tokenization.backends import byte_alphabet
-from tokenmill.tokenization.backends.backend import marked_piece
+from tokenmill.tokenization.backends.backend import sentencepiece_bytes
 
 Spec: TypeAlias = dict[str, Any]
 
@@ -81,15 +81,15 @@ def template(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(before), tuple(after)
 
 
-class _Pieces(Mapping[int, bytes]):
-    """Each token is spelled only when it is asked for, since showing a batch needs few."""
+class _TokenBytes(Mapping[int, bytes]):
+    """Each id's bytes, worked out only when asked for, since showing a batch needs few."""
 
-    def __init__(self, tokens: dict[int, str], spell: Callable[[str], bytes]) -> None:
+    def __init__(self, tokens: dict[int, str], convert: Callable[[str], bytes]) -> None:
         self._tokens = tokens
-        self._spell = spell
+        self._convert = convert
 
     def __getitem__(self, id_: int) -> bytes:
-        return self._spell(self._tokens[id_])
+        return self._convert(self._tokens[id_])
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._tokens)
@@ -102,11 +102,13 @@ def pieces(spec: Spec) -> Mapping[int, bytes]:
     model, tokens = spec["model"], all_tokens(spec)
     pipeline = steps(spec.get("normalizer")) + steps(spec.get("pre_tokenizer"))
     if model.get("byte_level") or any(step.get("type") == "ByteLevel" for step in pipeline):
-        return _Pieces(tokens, byte_alphabet.unspell)
+        return _TokenBytes(tokens, byte_alphabet.to_bytes)
     prefix = model.get("continuing_subword_prefix")
     if prefix or model.get("type") == "WordLevel":
-        return _Pieces(tokens, partial(_word_piece, prefix=prefix))
-    return _Pieces(tokens, partial(marked_piece, byte_fallback=model.get("byte_fallback", False)))
+        return _TokenBytes(tokens, partial(_word_piece, prefix=prefix))
+    return _TokenBytes(
+        tokens, partial(sentencepiece_bytes, byte_fallback=model.get("byte_fallback", False))
+    )
 
 
 def _word_piece(token: str, *, prefix: str | None) -> bytes:
@@ -114,7 +116,7 @@ def _word_piece(token: str, *, prefix: str | None) -> bytes:
 
 
 def cuts_before_spaces(spec: Spec) -> bool:
-    """True only for pipelines known to treat the two sides of such a cut separately."""
+    """Whether the pipeline is known to treat the two sides of a cut before whitespace apart."""
     normalizers = {
         "harmless"
         if (step.get("pattern"), step.get("content")) in _HARMLESS_REPLACEMENTS

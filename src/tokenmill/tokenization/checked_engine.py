@@ -25,8 +25,8 @@ class EngineMismatch(TokenmillError):
     """The fast engine gave other ids than the reference. Encode again with `reference=True`."""
 
 
-class FastPath:
-    """An engine that is tried against the reference: on awkward text, characters and samples."""
+class CheckedEngine:
+    """A fast engine, compared with the reference on probes, new characters and samples."""
 
     def __init__(self, fast: Engine, reference: Engine) -> None:
         self._fast, self._reference = fast, reference
@@ -73,7 +73,7 @@ def _non_ascii_code_points(texts: list[str]) -> NDArray[np.uint32]:
 
 
 def _excerpt(texts: list[str]) -> str:
-    """A stretch chosen by content alone. Half are from texts that are not plain ASCII."""
+    """A short sample, chosen by content alone. Half are from texts that are not plain ASCII."""
     draw = xxhash.xxh3_64_intdigest(texts[0][:64].encode(), len(texts))
     if draw & 1:
         texts = [text for text in texts if not text.isascii()] or texts
