@@ -1,14 +1,13 @@
 """Slices to documents, about a megabyte at a time."""
 
-import os
 from collections import Counter
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenmill.cache.documents import Documents
 from tokenmill.errors import TokenmillError, printable
-from tokenmill.prepare.build.converter import BAD, Conversion, Converted, Converter, Drop
+from tokenmill.prepare.build.converter import BAD, Converted, Converter, Drop
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.stream.lanes import Cursor
 from tokenmill.stream.slices import Slice
@@ -27,16 +26,11 @@ class Portion(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Portions:
-    conversion: Conversion
+    conversion: Converter
     options: ReadOptions
     reference: bool
     skip: bool
     held_out: bool  # which side of `validation_fraction` to keep
-    # A converter is slow to make and serves one thread. One from before a fork may be in mid-call.
-    _idle: dict[tuple[int, bool, bool], Converter] = field(default_factory=dict, init=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_idle": {}}
 
     def prepare(self, line_ends: bool) -> None:
         """Load the tokenizer's engines now, so that their errors come before the loop."""
@@ -82,14 +76,8 @@ class Portions:
         return Portion(start, stop, documents.where(held_out == self.held_out), dropped, warnings)
 
     def _convert(self, run: list[Slice], line_ends: bool, reference: bool) -> Converted:
-        key = os.getpid(), line_ends, reference
-        converter = self._idle.pop(key, None) or Converter(
-            replace(self.conversion, line_ends=line_ends), reference=reference, parallel=True
-        )
-        try:
-            return converter.convert([found.block for found in run])
-        finally:
-            self._idle[key] = converter
+        blocks = [found.block for found in run]
+        return self.conversion.convert(blocks, reference=reference, line_ends=line_ends)
 
 
 def _find(run: list[Slice], drop: Drop) -> tuple[Slice, int]:

@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.load.supply import Data, Demand, Resumption, Supply
-from tokenmill.prepare.build.options import ConversionOptions
+from tokenmill.prepare.build.config import DocumentConfig
+from tokenmill.prepare.build.converter import Converter
 from tokenmill.prepare.build.workload import VALIDATION
-from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
+from tokenmill.prepare.cleaning.pipeline import Clean
 from tokenmill.prepare.jobs.executors.base import Executor
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
@@ -73,34 +74,8 @@ class Stream(Data):
         open_files = whole_number("open_files", open_files, least=1)
         if not isinstance(shard, bool):
             raise TokenmillError(f"shard must be True or False, not {shard!r}.")
-        cleaning = Cleaning.of(clean)
-        options = ReadOptions(
-            text_field=text_field,
-            ids_field=ids_field,
-            source_id=source_id,
-            whole_records=cleaning.reads_fields,
-            format=format,
-            encoding=encoding,
-            documents=documents,
-            max_document_bytes=max_document_bytes,
-            max_depth=max_depth,
-            config=config,
-            split=split,
-            revision=revision,
-            on_error=on_error,
-            storage_options=storage_options,
-        )
-        converting = ConversionOptions(
-            reading=options,
-            cleaning=cleaning,
-            tokenizer=tokenizer,
-            vocab_size=vocab_size,
-            eos=eos,
-            add_bos=add_bos,
-            add_eos=add_eos,
-            allow_special=allow_special,
-            validation_fraction=validation_fraction,
-        )
+        converting = DocumentConfig.of(locals())
+        options, cleaning = converting.reading, converting.cleaning
         if tokenizer is None and vocab_size is None:
             raise TokenmillError(
                 "A stream cannot look ahead for the largest id. Pass vocab_size=, or tokenizer=."
@@ -109,7 +84,7 @@ class Stream(Data):
         listing = list_sources(source, replace(options, split=None) if held_out else options)
         report_passed_over(listing)
         files = _one_split(listing.files, bool(validation_fraction))
-        conversion = converting.load([], Executor())
+        conversion = Converter.load(converting, [], Executor(), parallel=True)
         self._source: Source = Source(
             files=files,
             revision=listing.revision,

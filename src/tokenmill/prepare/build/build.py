@@ -8,12 +8,12 @@ from tokenmill.cache.plan import Plan
 from tokenmill.cache.reader import Cache
 from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.prepare.build.chunks import Task, spread
-from tokenmill.prepare.build.converter import BAD
+from tokenmill.prepare.build.config import BuildConfig
+from tokenmill.prepare.build.converter import BAD, Converter
 from tokenmill.prepare.build.job import Job
-from tokenmill.prepare.build.options import ConversionOptions
 from tokenmill.prepare.build.schedule import Schedule
 from tokenmill.prepare.build.workload import Workload
-from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
+from tokenmill.prepare.cleaning.pipeline import Clean
 from tokenmill.prepare.jobs.executors.base import Executor, usable_cores, worker_count
 from tokenmill.prepare.jobs.executors.choice import start_executor
 from tokenmill.prepare.sources.listing import list_sources
@@ -107,70 +107,25 @@ def build(
         storage_options: fsspec's options for the sources and the cache.
         progress: Show progress on standard error.
     """
-    ids = ids_field is not None
+    options = BuildConfig.of(locals())
     share, shares = _checked_share(share, shares)
-    cleaning = Cleaning.of(clean)
-    options = ReadOptions(
-        text_field=text_field,
-        ids_field=ids_field,
-        source_id=source_id,
-        whole_records=cleaning.reads_fields,
-        format=format,
-        encoding=encoding,
-        documents=documents,
-        max_document_bytes=max_document_bytes,
-        max_depth=max_depth,
-        config=config,
-        split=split,
-        revision=revision,
-        on_error=on_error,
-        storage_options=storage_options,
-    )
-    converting = ConversionOptions(
-        reading=options,
-        cleaning=cleaning,
-        tokenizer=tokenizer,
-        vocab_size=vocab_size,
-        eos=eos,
-        add_bos=add_bos,
-        add_eos=add_eos,
-        allow_special=allow_special,
-        validation_fraction=validation_fraction,
-        line_ends=line_ends,
-    )
     folder = open_folder(out, storage_options)
-    listing = list_sources(source, options)
-    sizes = {"shard_bytes": shard_bytes, "max_documents": max_documents, "max_tokens": max_tokens}
-    workload = Workload.of(listing, options, **sizes, whole_files=cleaning.needs_whole_files)
-    settings = {
-        "ids_field" if ids else "text_field": options.field,
-        "format": options.format,
-        "encoding": options.encoding,
-        "documents": options.documents,
-        "config": config,
-        "split": split,
-        "revision": listing.revision,
-        "clean": cleaning.identity or None,
-        "allow_special": bool(allow_special) or None,
-        "reference_engine": bool(reference_engine) or None,
-        "validation_fraction": float(validation_fraction) or None,
-        **{name: value and int(value) for name, value in sizes.items()},
-    }
+    listing = list_sources(source, options.reading)
+    workload = Workload.of(listing, options)
+    settings = options.stored() | {"revision": listing.revision}
     # Workers start first, so that they are ready by the time the tokenizer is.
     with _start_workers(workload, executor, ray_address, workers, shares) as runner:
-        conversion = converting.load(workload.units, runner)
-        files = conversion.tokenizer.files if conversion.tokenizer else {}
-        plan = Plan.of(settings, conversion.vocabulary, files, line_ends=line_ends)
+        parallel = type(runner) is Executor and worker_count(workers) >= usable_cores() > 1
+        converter = Converter.load(options, workload.units, runner, parallel=parallel)
+        files = converter.tokenizer.files if converter.tokenizer else {}
+        plan = Plan.of(settings, converter.vocabulary, files, line_ends=line_ends)
         job = Job(
             draft=Draft(folder, plan, checksum(to_json([file.name for file in listing.files]))),
-            options=options,
-            cleaning=cleaning,
-            conversion=conversion,
+            options=options.reading,
+            cleaning=options.cleaning,
+            converter=converter,
             shard_bytes=workload.shard_bytes,
-            skip=options.skip,
-            reference=reference_engine,
             held_out_from=workload.split_to_hold_out_from() if validation_fraction else None,
-            parallel=type(runner) is Executor and worker_count(workers) >= usable_cores() > 1,
         )
         manifest = Schedule(
             job=job,

@@ -1,7 +1,8 @@
 """From records to documents: tokenize or check ids, and account for each record that is dropped."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -10,10 +11,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.cache.documents import Documents
-from tokenmill.prepare.cleaning.pipeline import Cutoff
+from tokenmill.prepare.build.config import DocumentConfig
+from tokenmill.prepare.build.ready_ids import largest_id
 from tokenmill.prepare.cleaning.step import dropped_from
+from tokenmill.prepare.jobs.executors.base import Executor
 from tokenmill.prepare.sources.records import Bad, Block
+from tokenmill.prepare.sources.units import Unit
 from tokenmill.tokenization.encoder import Encoder
+from tokenmill.tokenization.loading import load_tokenizer
 from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -32,37 +37,62 @@ class Converted(NamedTuple):
     drops: list[Drop]  # in source order
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conversion:
-    """The settings that decide what a record becomes."""
+@dataclass(frozen=True)
+class Converter:
+    """Turns blocks of records into documents. It serves any thread, and can be sent to a worker."""
 
+    config: DocumentConfig
     vocabulary: Vocabulary
     tokenizer: Tokenizer | None
-    ids: bool = False
-    allow_special: bool = False
-    line_ends: bool = False
-    validation_fraction: float = 0.0
-    cutoff: Cutoff | None = None
+    parallel: bool  # the tokenizer's library may use every core
+    # An encoder is slow to make and serves one thread. One from before a fork may be in mid-call.
+    _idle: dict[tuple[int, bool], Encoder] = field(default_factory=dict, init=False)
 
+    @classmethod
+    def load(
+        cls, config: DocumentConfig, units: Sequence[Unit], executor: Executor, *, parallel: bool
+    ) -> "Converter":
+        """With no tokenizer and no `vocab_size`, the executor searches the units for the size."""
+        if config.tokenizer is None:
+            size = config.vocab_size or largest_id(units, config.reading, executor) + 1
+            return cls(config, Vocabulary(size=int(size)), None, parallel)
+        add_bos, add_eos = config.add_bos, config.add_eos
+        if config.reading.ids:  # ready-made ids are stored as they are, unless the caller says so
+            add_bos, add_eos = bool(add_bos), bool(add_eos)
+        loaded = load_tokenizer(config.tokenizer, eos=config.eos, add_bos=add_bos, add_eos=add_eos)
+        # The caller's own tokenizer object may not pickle.
+        return cls(replace(config, tokenizer=loaded), loaded.vocabulary, loaded, parallel)
 
-class Converter:
-    def __init__(self, conversion: Conversion, *, reference: bool, parallel: bool) -> None:
-        self._conversion = conversion
-        self._encoder = None
-        if conversion.tokenizer and not conversion.ids:
-            self._encoder = Encoder(
-                conversion.tokenizer,
-                allow_special=conversion.allow_special,
-                reference=reference,
-                parallel=parallel,
-            )
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": {}}
 
-    def convert(self, blocks: Sequence[Block], first_record: int = 0) -> Converted:
-        """Convert some blocks, numbering their records from `first_record`."""
+    def convert(
+        self,
+        blocks: Sequence[Block],
+        first_record: int = 0,
+        *,
+        reference: bool = False,
+        line_ends: bool = False,
+    ) -> Converted:
+        """Convert some blocks, numbering their records from `first_record`.
+
+        `reference` and `line_ends` turn on what the config leaves off.
+        """
         values, numbers, drops = self._usable(blocks, first_record)
         origins = np.array(numbers, np.int64)
-        if self._encoder:
-            encoded = self._encoder.encode(values, line_ends=self._conversion.line_ends)
+        if self.tokenizer and not self.config.reading.ids:
+            reference = reference or bool(self.config.reference_engine)
+            key = os.getpid(), reference
+            encoder = self._idle.pop(key, None) or Encoder(
+                self.tokenizer,
+                allow_special=bool(self.config.allow_special),
+                reference=reference,
+                parallel=self.parallel,
+            )
+            try:
+                encoded = encoder.encode(values, line_ends=line_ends or self.config.line_ends)
+            finally:
+                self._idle[key] = encoder
             documents = Documents(
                 tokens=encoded.tokens,
                 lengths=encoded.lengths,
@@ -71,11 +101,10 @@ class Converter:
             )
         else:
             documents = self._wrap(values, origins)
-        vocabulary = self._conversion.vocabulary
-        own_tokens = documents.lengths - len(vocabulary.before) - len(vocabulary.after)
+        own_tokens = documents.lengths - len(self.vocabulary.before) - len(self.vocabulary.after)
         kept = own_tokens > 0
         drops += [Drop(record, "no tokens") for record in origins[~kept].tolist()]
-        if cutoff := self._conversion.cutoff:
+        if cutoff := self.config.cleaning.cutoff:
             cut = ~cutoff.keeps(values, own_tokens)
             drops += [Drop(record, cutoff.identity) for record in origins[cut].tolist()]
             kept &= ~cut
@@ -90,7 +119,7 @@ class Converter:
         for block in blocks:
             records = block.records()
             for number, found in zip(records.numbers, records.values, strict=True):
-                value = self._checked_ids(found) if self._conversion.ids else found
+                value = self._checked_ids(found) if self.config.reading.ids else found
                 if isinstance(value, Bad):
                     drops.append(Drop(first + number, BAD, value.problem))
                 elif value is None or not len(value) or (type(value) is str and value.isspace()):
@@ -106,9 +135,9 @@ class Converter:
     def _checked_ids(self, value: Any) -> Any:
         if value is None or isinstance(value, Bad) or not len(value):
             return value
-        ids, size = np.asarray(value), self._conversion.vocabulary.size
+        ids, size = np.asarray(value), self.vocabulary.size
         if ids.min() >= 0 and ids.max() < size:
-            return ids.astype(self._conversion.vocabulary.dtype)
+            return ids.astype(self.vocabulary.dtype)
         wrong = next(int(i) for i in value if not 0 <= i < size)
         return Bad(
             f"id {wrong} is outside the vocabulary, whose ids are 0 to {size - 1}; "
@@ -116,7 +145,7 @@ class Converter:
         )
 
     def _wrap(self, rows: list[Any], origins: Any) -> Documents:
-        vocabulary = self._conversion.vocabulary
+        vocabulary = self.vocabulary
         before, after = (
             np.array(ids, vocabulary.dtype) for ids in (vocabulary.before, vocabulary.after)
         )
@@ -129,10 +158,10 @@ class Converter:
 
     def _held_out(self, values: list[Any]) -> NDArray[np.bool_]:
         """Chosen by a hash of the text, so that copies of a document land on one side."""
-        if not (fraction := self._conversion.validation_fraction):
+        if not (fraction := float(self.config.validation_fraction)):
             return np.zeros(len(values), bool)
         contents = (
-            v.astype("<u4").tobytes() if self._conversion.ids else v.encode() for v in values
+            v.astype("<u4").tobytes() if self.config.reading.ids else v.encode() for v in values
         )
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64, len(values))
         return hashes < np.uint64(int(fraction * 2**64))

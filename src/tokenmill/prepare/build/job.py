@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import msgspec
@@ -16,7 +16,7 @@ from tokenmill.cache.receipts import LISTED_BAD_RECORDS, Receipt
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.build.chunks import Chunk, Task, gather
-from tokenmill.prepare.build.converter import Conversion, Converted, Converter, Drop
+from tokenmill.prepare.build.converter import Converted, Converter, Drop
 from tokenmill.prepare.build.workload import VALIDATION, Room
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.jobs.progress import Advance
@@ -34,13 +34,9 @@ class Job:
     draft: Draft
     options: ReadOptions
     cleaning: Cleaning
-    conversion: Conversion
+    converter: Converter
     shard_bytes: int
-    skip: bool
-    reference: bool
     held_out_from: str | None  # the split that gives up the validation documents
-    parallel: bool = False
-    _converters: dict[bool, Converter] = field(default_factory=dict, init=False)
 
     def __call__(self, task: Task) -> Iterator[Advance | str]:
         """Commit a task's chunks, except those that are there. Yield progress and warnings."""
@@ -90,7 +86,7 @@ class Job:
             return known, False, None
         warning = None
         try:
-            receipt = self._write(unit, chunk, before, room, reference=self.reference)
+            receipt = self._write(unit, chunk, before, room, reference=False)
         except EngineMismatch as error:
             receipt = self._write(unit, chunk, before, room, reference=True)
             warning = f"In {chunk.runs[0][0]}: {error} The shard was redone with the reference."
@@ -100,7 +96,7 @@ class Job:
 
     def accepts(self, receipt: Receipt) -> bool:
         return receipt.skipped_under is None or (
-            self.skip and receipt.skipped_under == self._limits
+            self.options.skip and receipt.skipped_under == self._limits
         )
 
     def _write(
@@ -110,18 +106,18 @@ class Job:
         bad: list[tuple[int, str]] = []
         first_record, capped = 0, False
         splits = [unit.split, VALIDATION] if unit.split == self.held_out_from else [unit.split]
-        dtype = self.conversion.vocabulary.dtype
+        dtype = self.converter.vocabulary.dtype
         with ExitStack() as stack:
             writers = [
                 stack.enter_context(ShardWriter(self.draft.folder, s, dtype)) for s in splits
             ]
             for blocks in gather(chunk.blocks, _BATCH_BYTES):
-                converted = self._converter(reference).convert(blocks, first_record)
+                converted = self.converter.convert(blocks, first_record, reference=reference)
                 (documents, held_out, drops), capped = _fit(converted, room)
                 first_record += sum(block.count for block in blocks)
                 dropped.update(drop.reason for drop in drops)
                 for drop in drops:
-                    if drop.problem and not self.skip:
+                    if drop.problem and not self.options.skip:
                         raise self._bad_record(unit, chunk, before, drop)
                     if drop.problem and len(bad) < LISTED_BAD_RECORDS:
                         bad.append((drop.record, drop.problem))
@@ -144,13 +140,6 @@ class Job:
             skipped_under=self._limits if bad else None,
             capped=capped,
         )
-
-    def _converter(self, reference: bool) -> Converter:
-        if reference not in self._converters:
-            self._converters[reference] = Converter(
-                self.conversion, reference=reference, parallel=self.parallel
-            )
-        return self._converters[reference]
 
     def _committed(self, key: str) -> Receipt | None:
         receipt = self.draft.receipt(key)

@@ -50,7 +50,7 @@ class Schedule:
         if receipts is None:
             return None
         self._check_yield(receipts)
-        tokenizer = self.job.conversion.tokenizer
+        tokenizer = self.job.converter.tokenizer
         manifest = self.job.draft.finish(receipts, tokenizer.files if tokenizer else {})
         Reuse(self.job, self.workload).remember(manifest)
         return manifest

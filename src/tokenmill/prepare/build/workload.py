@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
-from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.units import Part, Unit, cut_into_units
 
 VALIDATION = "validation"
@@ -32,25 +32,12 @@ class Workload:
     room: Room
 
     @classmethod
-    def of(
-        cls,
-        listing: Listing,
-        options: ReadOptions,
-        *,
-        shard_bytes: int | None,
-        max_documents: int | None,
-        max_tokens: int | None,
-        whole_files: bool = False,
-    ) -> "Workload":
-        caps = {"max_documents": max_documents, "max_tokens": max_tokens}
-        room = Room(
-            *(math.inf if v is None else whole_number(k, v, least=1) for k, v in caps.items())
-        )
-        if shard_bytes is None:
-            shard_bytes = _default_shard_bytes(listing.files)
-        shard_bytes = whole_number("shard_bytes", shard_bytes, least=1)
+    def of(cls, listing: Listing, config: BuildConfig) -> "Workload":
+        room = Room(config.max_documents or math.inf, config.max_tokens or math.inf)
+        shard_bytes = config.shard_bytes or _default_shard_bytes(listing.files)
         report_passed_over(listing)
-        units = cut_into_units(listing.files, shard_bytes, options)
+        units = cut_into_units(listing.files, shard_bytes, config.reading)
+        whole_files = config.cleaning.needs_whole_files
         return cls(listing.files, _uncut(units) if whole_files else units, shard_bytes, room)
 
     @property

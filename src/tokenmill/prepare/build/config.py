@@ -1,0 +1,111 @@
+"""The keywords of `build` and `Stream`, checked.
+
+Each field is filled from the keyword of the same name, and is read where it is used.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any, Self, TypeVar
+
+from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.prepare.cleaning.pipeline import Cleaning
+from tokenmill.prepare.sources.records import ReadOptions
+from tokenmill.tokenization.vocabulary import MOST_IDS
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DocumentConfig:
+    """How a source's records become tokenized documents, in a build or a stream."""
+
+    reading: ReadOptions
+    cleaning: Cleaning
+    tokenizer: Any
+    vocab_size: int | None
+    eos: str | None
+    add_bos: bool | None
+    add_eos: bool | None
+    allow_special: bool
+    reference_engine: bool
+    validation_fraction: float
+    line_ends: bool = False
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        cleaning = Cleaning.of(keywords["clean"])
+        reading = _filled(ReadOptions, keywords, whole_records=cleaning.reads_fields)
+        return _filled(cls, keywords, reading=reading, cleaning=cleaning)
+
+    def __post_init__(self) -> None:
+        ids, fraction, size = self.reading.ids, self.validation_fraction, self.vocab_size
+        if self.tokenizer is None and not ids:
+            raise TokenmillError(
+                "Name a tokenizer with --tokenizer: a Hub name such as openai-community/gpt2, a "
+                "folder, a tokenizer's file, or `bytes`. For ready-made ids, pass --ids-field."
+            )
+        if self.tokenizer is None and (self.eos or self.add_bos or self.add_eos):
+            raise TokenmillError(
+                "--eos, --add-bos and --add-eos need a --tokenizer to name the ids."
+            )
+        if self.tokenizer is not None and size is not None:
+            raise TokenmillError("The tokenizer sets the vocabulary. Leave out --vocab-size.")
+        if size is not None and whole_number("vocab_size", size, least=1) > MOST_IDS:
+            raise TokenmillError(f"vocab_size must be at most {MOST_IDS:,}, not {size:,}.")
+        if ids and self.line_ends:
+            raise TokenmillError("Ready-made ids have no lines. Leave out --line-ends.")
+        if ids and self.cleaning.identity:
+            raise TokenmillError("Ready-made ids have no text to clean. Leave out --clean.")
+        if not isinstance(fraction, Real) or not 0 <= fraction < 1:
+            raise TokenmillError(
+                f"validation_fraction must be from 0 up to but not 1, not {fraction!r}."
+            )
+
+    def stored(self) -> dict[str, Any]:
+        """The settings that a cache and a stream's state both record, under their frozen names.
+
+        None is not stored, so a new setting must be None unless it is used.
+        """
+        return {
+            "ids_field" if self.reading.ids else "text_field": self.reading.field,
+            "encoding": self.reading.encoding,
+            "documents": self.reading.documents,
+            "clean": self.cleaning.identity or None,
+            "allow_special": bool(self.allow_special) or None,
+            "validation_fraction": float(self.validation_fraction) or None,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildConfig(DocumentConfig):
+    """Every option of `build`."""
+
+    max_documents: int | None
+    max_tokens: int | None
+    shard_bytes: int | None
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("max_documents", "max_tokens", "shard_bytes"):
+            if (size := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(name, size, least=1))
+
+    def stored(self) -> dict[str, Any]:
+        """The manifest's settings, but for the revision, which the listing finds."""
+        return super().stored() | {
+            "format": self.reading.format,
+            "config": self.reading.config,
+            "split": self.reading.split,
+            "reference_engine": bool(self.reference_engine) or None,
+            "shard_bytes": self.shard_bytes,
+            "max_documents": self.max_documents,
+            "max_tokens": self.max_tokens,
+        }
+
+
+def _filled(kind: type[T], keywords: Mapping[str, Any], **others: Any) -> T:
+    """A dataclass, made from those keywords that it has a field for."""
+    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: keywords[name] for name in names & keywords.keys()}, **others)
