@@ -100,7 +100,7 @@ def synthetic_cache(path, shards=200_000, tokens=50_000_000, per_document=1000):
     import msgspec
     import numpy as np
 
-    from tokenmill.cache.documents import Documents
+    from tokenmill.cache.documents import ORIGINS, Documents
     from tokenmill.cache.plan import Plan
     from tokenmill.cache.receipts import Receipt, add_up
     from tokenmill.cache.writer import ShardWriter
@@ -110,7 +110,7 @@ def synthetic_cache(path, shards=200_000, tokens=50_000_000, per_document=1000):
     folder, ids, count = LocalFolder(path), Vocabulary(size=2**16), tokens // per_document
     lengths, origins = np.full(count, per_document), np.arange(count)
     with ShardWriter(folder, "train", ids.dtype) as writer:
-        writer.add(Documents(tokens=np.zeros(tokens, ids.dtype), lengths=lengths, origins=origins))
+        writer.add(Documents(np.zeros(tokens, ids.dtype), lengths, {ORIGINS: origins}))
         receipt = Receipt(key="", shards={"train": writer.commit()}, records=[("zeros", count)])
     manifest, files = add_up(Plan.of({}, ids, {}), [receipt] * shards, {}, None, {})
     for name, data in {**files, "manifest.json": msgspec.json.encode(manifest)}.items():

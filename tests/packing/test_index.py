@@ -99,7 +99,7 @@ def test_many_ranks_ask_for_a_large_index_to_be_planned(cache, tmp_path, monkeyp
 
 def test_documents_in_memory_are_packed_alike(cache, tmp_path):
     inside = reader_of(cache)
-    store = TokenStore.of(inside.store.documents(0, len(cache), line_ends=False))
+    store = TokenStore.of(inside.store.documents(0, len(cache)))
     packer = tokenmill.BestFit()._pack(Corpus(store=store, vocabulary=inside.vocabulary), 12)
     loader = load(cache, tmp_path / "index")
     assert packer.counts() == loader.counts()

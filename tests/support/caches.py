@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import tokenmill
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
 from tokenmill.cache.draft import Draft
 from tokenmill.cache.plan import Plan
 from tokenmill.cache.receipts import Receipt
@@ -28,19 +28,13 @@ def cache_of(path, documents, *, per_shard=None, line_ends=None, tokenizer=None,
     for first in range(0, len(documents), per_shard):
         run = documents[first : first + per_shard]
         lengths = np.array([len(document) for document in run])
-        lines = None
+        columns = {ORIGINS: np.arange(len(run))}
         if line_ends is not None:
             starts = np.cumsum(lengths) - lengths
             lines = [start + end for i, start in enumerate(starts) for end in line_ends[first + i]]
+            columns[LINE_ENDS] = np.array(lines, np.int64)
         with ShardWriter(draft.folder, "train", ids.dtype) as writer:
-            writer.add(
-                Documents(
-                    tokens=np.concatenate(run),
-                    lengths=lengths,
-                    origins=np.arange(len(run)),
-                    line_ends=None if lines is None else np.array(lines, np.int64),
-                )
-            )
+            writer.add(Documents(np.concatenate(run), lengths, columns))
             shards = {"train": writer.commit()}
         receipts.append(Receipt(key=str(first), shards=shards, records=[("ids", len(run))]))
     draft.finish(receipts, files)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.copying import copy_ranges, runs
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
 from tokenmill.cache.manifest import DamagedCache
 from tokenmill.cache.mapping import announce, blocks_read, map_file
 from tokenmill.cache.shards import Column, ShardTable
@@ -106,8 +106,8 @@ class MemoryColumns(Columns):
     """Some documents as a single shard."""
 
     def __init__(self, documents: Documents) -> None:
-        lines = np.empty(0, np.int64) if documents.line_ends is None else documents.line_ends
-        self._columns = documents.tokens, np.cumsum(documents.lengths), documents.origins, lines
+        others = (documents.columns.get(c, np.empty(0, np.int64)) for c in (ORIGINS, LINE_ENDS))
+        self._columns = documents.tokens, np.cumsum(documents.lengths), *others
 
     def arrays(self, shards: Sequence[int], column: Column) -> Iterator[NDArray[Any]]:
         return (self._columns[column] for _ in shards)

@@ -1,34 +1,184 @@
-"""A run of tokenized documents in memory."""
+"""A batch of tokenized documents in memory, with named columns that every operation keeps aligned.
 
-from dataclasses import dataclass
+To add a column, define a `Column`, fill it where the documents are made and read it where it is
+used. To store it in a cache, also list it in `cache/format.py`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from tokenmill.arrays import Ints, Tokens
+from tokenmill.arrays import Ints, bounds_of, ranges, starts_of
+from tokenmill.cache.copying import copy_ranges
+
+Values: TypeAlias = NDArray[Any]
 
 
-@dataclass(frozen=True, kw_only=True)
+class Column(NamedTuple):
+    """Values that go with documents: one for each token, one for each document, or marks.
+
+    Marks are distinct, ascending offsets into the tokens. Each belongs to the token before it.
+    """
+
+    name: str
+    kind: Literal["token", "document", "marks"]
+    dtype: str = "<i8"
+
+
+ORIGINS = Column("origins", "document")  # the number of each document's source record
+LINE_ENDS = Column("line_ends", "marks")
+
+
+@dataclass(frozen=True)
 class Documents:
-    tokens: Tokens
-    lengths: Ints  # each at least 1
-    origins: Ints  # the number of each one's source record
-    line_ends: Ints | None = None  # ascending offsets into `tokens`
+    """Documents as one flat array of ids, a length for each, and any further columns."""
+
+    tokens: Values
+    lengths: Ints  # only documents of at least one token can be stored
+    columns: Mapping[Column, Values] = field(default_factory=dict)
+
+    @staticmethod
+    def array_types(token_type: DTypeLike, columns: Iterable[Column]) -> list[DTypeLike]:
+        """The types of what `arrays` returns."""
+        return [token_type, np.int64, *(column.dtype for column in columns)]
+
+    @staticmethod
+    def from_arrays(arrays: Sequence[Values], columns: Iterable[Column]) -> "Documents":
+        """The inverse of `arrays`."""
+        return Documents(arrays[0], arrays[1], dict(zip(columns, arrays[2:], strict=True)))
+
+    @staticmethod
+    def empty(token_type: DTypeLike, columns: Sequence[Column] = ()) -> "Documents":
+        types = Documents.array_types(token_type, columns)
+        return Documents.from_arrays([np.empty(0, dtype) for dtype in types], columns)
+
+    @staticmethod
+    def concatenate(parts: Sequence["Documents"]) -> "Documents":
+        """One or more batches with the same columns, one after another."""
+        if any(part.columns.keys() != parts[0].columns.keys() for part in parts):
+            raise ValueError("Only batches with the same columns can be joined.")
+        offsets = starts_of(np.array([len(part.tokens) for part in parts]))
+
+        def joined(column: Column) -> Values:
+            arrays = [part.columns[column] for part in parts]
+            if column.kind == "marks":
+                arrays = [marks + offset for marks, offset in zip(arrays, offsets, strict=True)]
+            return np.concatenate(arrays)
+
+        return Documents(
+            np.concatenate([part.tokens for part in parts]),
+            np.concatenate([part.lengths for part in parts]),
+            {column: joined(column) for column in parts[0].columns},
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def where(self, kept: NDArray[np.bool_]) -> "Documents":
-        if kept.all():
-            return self
-        line_ends = self.line_ends
-        if line_ends is not None:
-            owners = np.searchsorted(np.cumsum(self.lengths), line_ends)
-            removed = np.cumsum(np.where(kept, 0, self.lengths))
-            line_ends = (line_ends - removed[owners])[kept[owners]]
-        return Documents(
-            tokens=self.tokens[np.repeat(kept, self.lengths)],
-            lengths=self.lengths[kept],
-            origins=self.origins[kept],
-            line_ends=line_ends,
+    def __getitem__(self, run: slice) -> Self:
+        """Consecutive documents. No tokens are copied."""
+        first = int(self.lengths[: run.start or 0].sum())
+        last = first + int(self.lengths[run].sum())
+        return self._edited(
+            token=lambda values: values[first:last],
+            document=lambda values: values[run],
+            marks=lambda at: at[slice(*at.searchsorted([first, last], "right"))] - first,
+        )
+
+    def arrays(self, columns: Iterable[Column]) -> list[Values]:
+        """The tokens, the lengths and the given columns, such as for a spill file."""
+        return [self.tokens, self.lengths, *(self.columns[column] for column in columns)]
+
+    def with_column(self, column: Column, values: Values) -> Self:
+        return replace(self, columns={**self.columns, column: values})
+
+    def where(self, kept: NDArray[np.bool_]) -> Self:
+        """The documents that a mask keeps."""
+        return self if kept.all() else self.take(np.flatnonzero(kept))
+
+    def take(self, order: Ints) -> Self:
+        """The documents with the given numbers, in that order."""
+        bounds, lengths = bounds_of(self.lengths), self.lengths[order]
+        starts, places, filled = bounds[order], starts_of(lengths), np.flatnonzero(lengths)
+
+        def copied(values: Values) -> Values:
+            out = np.empty(lengths.sum(), values.dtype)
+            if len(filled):
+                source = [np.ascontiguousarray(values)], [0, len(filled)]
+                copy_ranges(*source, starts[filled], lengths[filled], out, places[filled])
+            return out
+
+        def moved(marks: Ints) -> Values:
+            firsts = marks.searchsorted(bounds, "right")
+            counts = np.diff(firsts)[order]
+            return marks[ranges(firsts[order], counts)] + np.repeat(places - starts, counts)
+
+        return self._edited(token=copied, document=lambda values: values[order], marks=moved)
+
+    def recut(self, ends: Ints) -> Self:
+        """The same tokens, in documents that end at other offsets.
+
+        Each has the values of the old document that held its first token.
+        """
+        lengths = np.diff(ends, prepend=0)
+        owners = np.cumsum(self.lengths).searchsorted(ends - lengths, "right")
+        return replace(self._edited(document=lambda values: values[owners]), lengths=lengths)
+
+    def insert(self, offsets: Ints, ids: Values | int) -> Self:
+        """With more tokens, at ascending offsets.
+
+        Each joins the document of the token before it, has that token's values, and follows any
+        mark there.
+        """
+
+        def moved(at: Ints) -> Ints:
+            return at + offsets.searchsorted(at)
+
+        owners = np.cumsum(self.lengths).searchsorted(offsets)
+        result = self._edited(token=lambda v: np.insert(v, offsets, v[offsets - 1]), marks=moved)
+        result.tokens[offsets + np.arange(len(offsets))] = ids
+        return replace(result, lengths=self.lengths + np.bincount(owners, minlength=len(self)))
+
+    def without_tokens(self, removed: NDArray[np.bool_]) -> Self:
+        """Without the masked tokens. Every document stays, even if it is now empty."""
+        gone, kept, bounds = np.flatnonzero(removed), ~removed, bounds_of(self.lengths)
+
+        def moved(at: Ints) -> Ints:
+            return at - gone.searchsorted(at)
+
+        def surviving(marks: Ints) -> Ints:
+            starts = bounds[bounds.searchsorted(marks) - 1]
+            return np.unique(moved(marks)[moved(marks) > moved(starts)])
+
+        result = self._edited(token=lambda values: values[kept], marks=surviving)
+        return replace(result, lengths=np.diff(moved(bounds)))
+
+    def with_marks(self, offsets: Ints) -> Self:
+        """With these offsets added to every column of marks."""
+        return self._edited(marks=lambda marks: np.union1d(marks, offsets))
+
+    def clip_marks(self, head: int = 0, tails: Values | int = 0) -> Self:
+        """Move marks back out of each document's last `tails` tokens, and drop any in its head."""
+        ends = np.cumsum(self.lengths)
+
+        def clipped(marks: Ints) -> Ints:
+            owners = ends.searchsorted(marks)
+            marks = np.minimum(marks, (ends - tails)[owners])
+            return np.unique(marks[marks > (ends - self.lengths)[owners] + head])
+
+        return self._edited(marks=clipped)
+
+    def _edited(self, **by_kind: Callable[[Values], Values]) -> Self:
+        """Apply to each array the function for its kind. Lengths are values of documents."""
+
+        def edit(kind: str, values: Values) -> Values:
+            return by_kind[kind](values) if kind in by_kind else values
+
+        return replace(
+            self,
+            tokens=edit("token", self.tokens),
+            lengths=edit("document", self.lengths),
+            columns={column: edit(column.kind, values) for column, values in self.columns.items()},
         )

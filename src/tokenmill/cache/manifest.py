@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import msgspec
 import xxhash
 
+from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Column
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import UNFINISHED, Folder
 from tokenmill.tokenization.vocabulary import Vocabulary
@@ -46,6 +47,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     skipped: list[SkippedRecord]  # the first few bad records
     files: dict[_FileName, str]  # the checksum of each file that is not a shard's
     checksum: str = ""  # of this record, with this field empty
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """What the cache stores beside the tokens."""
+        return (ORIGINS, LINE_ENDS) if self.line_ends else (ORIGINS,)
 
     def encode(self) -> bytes:
         return msgspec.json.format(to_json(self)) + b"\n"

@@ -1,12 +1,13 @@
 """A split as one stream of tokens, whatever shards it is cut into."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, Tokens, bounds_of, ranges
+from tokenmill.cache import documents as batch
 from tokenmill.cache.columns import Columns, MemoryColumns
 from tokenmill.cache.copying import runs
 from tokenmill.cache.documents import Documents
@@ -105,16 +106,21 @@ class TokenStore:
             found.append(lines[low:high] + self._first_token[shard])
         return np.concatenate(found)
 
-    def documents(self, start: int, stop: int, *, line_ends: bool) -> Documents:
-        """A run of whole documents."""
-        bounds = self.bounds(start, stop)
+    def documents(self, start: int, stop: int, columns: Sequence[batch.Column] = ()) -> Documents:
+        """A run of whole documents, with the given stored columns."""
+        return self._between(self.bounds(start, stop), np.arange(start, stop), columns)
+
+    def between(self, bounds: Ints, columns: Sequence[batch.Column] = ()) -> Documents:
+        """The tokens between consecutive offsets as documents, cut as by `Documents.recut`."""
+        return self._between(bounds, self.documents_at(bounds[:-1]), columns)
+
+    def _between(self, bounds: Ints, owners: Ints, columns: Sequence[batch.Column]) -> Documents:
         first, last = int(bounds[0]), int(bounds[-1])
-        return Documents(
-            tokens=self.read(first, last),
-            lengths=np.diff(bounds),
-            origins=self.origins(np.arange(start, stop)),
-            line_ends=self.line_ends(first, last) - first if line_ends else None,
-        )
+        values = {
+            c: self.line_ends(first, last) - first if c.kind == "marks" else self.origins(owners)
+            for c in columns
+        }
+        return Documents(self.read(first, last), np.diff(bounds), values)
 
     def _look_up(self, column: Column, shards: Ints, within: Ints, *, search: bool) -> Ints:
         if _ascends(shards):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import bounds_of
 from tokenmill.cache import fingerprint
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
 from tokenmill.cache.manifest import MANIFEST, RECEIPTS, SOURCES, SPLIT_NAME
 from tokenmill.cache.pages import PageWriter, encode_pages
 from tokenmill.cache.shards import PAGED, Column, Shard, shard_name
@@ -50,9 +50,9 @@ class ShardWriter:
         written = self._counts[Column.TOKENS]
         self._append(Column.TOKENS, tokens)
         self._append(Column.ENDS, (bounds[1:] + written).astype("<u8"))
-        self._append(Column.ORIGINS, documents.origins.astype("<u8"))
+        self._append(Column.ORIGINS, documents.columns[ORIGINS].astype("<u8"))
         hashes = _hash_items(tokens, bounds)
-        if (lines := documents.line_ends) is not None:
+        if (lines := documents.columns.get(LINE_ENDS)) is not None:
             self._append(Column.LINES, (lines + written).astype("<u8"))
             line_bounds = np.searchsorted(lines, bounds, side="right")
             within = lines - np.repeat(bounds[:-1], np.diff(line_bounds))

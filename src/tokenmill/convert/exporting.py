@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tokenmill.arrays import Tokens
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import LINE_ENDS, Documents
 from tokenmill.cache.manifest import TOKENIZER, checksum
 from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
@@ -132,7 +132,7 @@ def export_tokens(
                         dtype=token_type,
                         eos_id=end,
                         add_eos=bool(add_eos),
-                        line_ends=bool(line_ends),
+                        columns=(LINE_ENDS,) if line_ends else (),
                         rows=rows,
                         files=-(-each.num_tokens // (file_tokens or each.num_tokens)),
                         create=place.creator(staging, each.split, main=each is splits[0]),

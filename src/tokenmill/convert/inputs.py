@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
+from tokenmill.cache.documents import LINE_ENDS, Documents
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.content import signature_of
 from tokenmill.prepare.sources.files import SourceFile
@@ -40,20 +41,11 @@ class Position(NamedTuple):
         return Position(self.records + len(run.lengths), self.tokens + len(run.tokens))
 
 
-@dataclass(frozen=True)
-class Run:
-    """Records that start in one file, as the file holds them: ids are unchecked."""
+@dataclass(frozen=True, kw_only=True)
+class Run(Documents):
+    """Records that start in one file, as it holds them: ids are unchecked, and lengths may be 0."""
 
     file: SourceFile
-    tokens: Ids
-    lengths: Ints  # perhaps 0
-    line_ends: Ints | None = None  # ascending offsets into `tokens`
-
-    def part(self, start: int, stop: int) -> "Run":
-        first = int(self.lengths[:start].sum())
-        last = first + int(self.lengths[start:stop].sum())
-        tokens, lines = self.tokens[first:last], _lines_within(self.line_ends, first, last)
-        return Run(self.file, tokens, self.lengths[start:stop], lines)
 
 
 @dataclass(frozen=True)
@@ -100,10 +92,11 @@ class Array:
         while record < len(lengths):
             stop = min(int(bounds.searchsorted(bounds[record] + BLOCK_TOKENS)), len(lengths))
             first, last = int(bounds[record]), int(bounds[stop])
-            tokens = self.read(start + first, start + last)
-            yield Run(
-                self.file, tokens, lengths[record:stop], _lines_within(line_ends, first, last)
-            )
+            run = Run(self.read(start + first, start + last), lengths[record:stop], file=self.file)
+            if line_ends is not None:
+                low, high = line_ends.searchsorted([first, last], side="right")
+                run = run.with_column(LINE_ENDS, line_ends[low:high] - first)
+            yield run
             record = stop
 
 
@@ -141,10 +134,3 @@ def mismatched(tokens: SourceFile, index: SourceFile, problem: str) -> Tokenmill
         f"Cannot import {tokens.location} with {index.location}: {problem}. One of them is "
         "damaged, or they do not belong together. Copy or write both again."
     )
-
-
-def _lines_within(line_ends: Ints | None, first: int, last: int) -> Ints | None:
-    if line_ends is None:
-        return None
-    low, high = line_ends.searchsorted([first, last], side="right")
-    return line_ends[low:high] - first

@@ -8,7 +8,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import Column, Documents
 from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.convert.end_tokens import with_end_token
 from tokenmill.convert.inputs import BLOCK_RECORDS, BLOCK_TOKENS
@@ -25,7 +25,7 @@ class Output:
     dtype: np.dtype[Any]
     eos_id: int | None
     add_eos: bool
-    line_ends: bool
+    columns: tuple[Column, ...]  # the stored ones to write
     rows: dict[str, Any] | None  # a loader's settings, for packed rows in place of documents
     files: int  # how many to spread it over, at most
     create: Create
@@ -43,7 +43,7 @@ class Output:
         while start < documents.stop:
             bounds = store.bounds(start, min(start + BLOCK_RECORDS, documents.stop))
             count = min(int(bounds.searchsorted(bounds[0] + BLOCK_TOKENS)), len(bounds) - 1)
-            run = store.documents(start, start + count, line_ends=self.line_ends)
+            run = store.documents(start, start + count, self.columns)
             ready = replace(run, tokens=run.tokens.astype(self.dtype, copy=False))
             if self.add_eos and self.eos_id is not None:
                 ready = with_end_token(ready, self.eos_id)

@@ -81,7 +81,7 @@ class Survey:
                 shards = (bounds_of(run.lengths)[:-1] + offset) // self.shard_tokens
                 firsts = np.flatnonzero(np.diff(shards, prepend=-1)).tolist()
                 for first, stop in pairwise([*firsts, len(shards)]):
-                    yield (run.file.name, int(shards[first])), run.part(first, stop)
+                    yield (run.file.name, int(shards[first])), run[first:stop]
                 offset += len(run.tokens)
 
         for _, group in groupby(keyed(start.tokens), key=itemgetter(0)):
@@ -104,8 +104,8 @@ class Survey:
                 part.has_eos = self.options.eos_id in run.tokens
             hashes[0].update(np.ascontiguousarray(run.tokens).data)
             hashes[1].update(np.ascontiguousarray(run.lengths).data)
-            if run.line_ends is not None:
-                hashes[2].update((run.line_ends + part.tokens).data)
+            for column, values in run.columns.items():
+                hashes[2].update((values + part.tokens if column.kind == "marks" else values).data)
             part.stop = part.stop.after(run)
             use(run)
         part.digest = checksum(b"".join(digest.digest() for digest in hashes))

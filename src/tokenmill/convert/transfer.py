@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import ORIGINS, Documents
 from tokenmill.cache.draft import Draft, read_receipts
 from tokenmill.cache.manifest import VERSION, Manifest, checksum, to_json
 from tokenmill.cache.receipts import Receipt
@@ -84,19 +83,12 @@ class Transfer:
 
     def _documents(self, run: Run, first_record: int) -> Documents:
         vocabulary = self.draft.plan.vocabulary
-        kept = np.flatnonzero(run.lengths)
-        tokens: Any = run.tokens.astype(vocabulary.dtype, copy=False)
-        lengths = run.lengths[kept]
-        lines = run.line_ends
-        if lines is not None:  # a document's last line ends where its end token begins
-            ends = np.cumsum(lengths)
-            owners = ends.searchsorted(lines)
-            text_ends = ends - (tokens[ends - 1] == vocabulary.eos_id)
-            lines = np.minimum(lines, text_ends[owners])
-            lines = np.unique(lines[lines > (ends - lengths)[owners]])
-        documents = Documents(
-            tokens=tokens, lengths=lengths, origins=kept + first_record, line_ends=lines
-        )
+        columns = {**run.columns, ORIGINS: np.arange(len(run)) + first_record}
+        tokens = run.tokens.astype(vocabulary.dtype, copy=False)
+        documents = Documents(tokens, run.lengths, columns).where(run.lengths > 0)
+        # A document's last line ends where its end token begins.
+        closed = documents.tokens[np.cumsum(documents.lengths) - 1] == vocabulary.eos_id
+        documents = documents.clip_marks(tails=closed)
         if self.add_eos and vocabulary.eos_id is not None:
             return with_end_token(documents, vocabulary.eos_id)
         return documents

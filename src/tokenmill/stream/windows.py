@@ -12,7 +12,6 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
@@ -169,15 +168,9 @@ def _dropped(held: list[Portion], epoch: int) -> Counter[str]:
 
 
 def _joined(parts: list[Documents], offset: int, dtype: np.dtype[np.unsignedinteger]) -> Documents:
-    none: Ints = np.empty(0, np.int64)
-    firsts = bounds_of(np.array([len(part.tokens) for part in parts], np.int64))
-    ends = np.cumsum(np.concatenate([none, *(part.lengths for part in parts)])) - offset
-    lengths = np.diff(ends[ends > 0], prepend=0)
-    lines = [p.line_ends + firsts[i] for i, p in enumerate(parts) if p.line_ends is not None]
-    tokens = [part.tokens[max(offset - firsts[i], 0) :] for i, part in enumerate(parts)]
-    return Documents(
-        tokens=np.concatenate([np.empty(0, dtype), *tokens]),
-        lengths=lengths,
-        origins=np.zeros_like(lengths),
-        line_ends=np.concatenate([none, *lines]),
-    )
+    """The documents from a token on."""
+    documents = Documents.concatenate(parts) if parts else Documents.empty(dtype)
+    if not offset:
+        return documents
+    ends = np.cumsum(documents.lengths)
+    return documents.recut(np.append(offset, ends[ends > offset]))[1:]

@@ -60,7 +60,7 @@ def _read(spans: list[_Span], options: ImportOptions, start: Position) -> Iterat
         if len(ends):
             lengths = np.diff(ends, prepend=taken)
             check_length(file, int(lengths.max()), options)
-            yield Run(file, block[taken : ends[-1]], lengths)
+            yield Run(block[taken : ends[-1]], lengths, file=file)
             taken = int(ends[-1])
         if taken < len(block):
             check_length(file, len(block) - taken, options)
@@ -78,4 +78,4 @@ def _blocks(spans: list[_Span], skip: int) -> Iterator[tuple[SourceFile, Ids]]:
 
 def _joined(file: SourceFile, blocks: list[Ids]) -> Run:
     tokens = np.concatenate(blocks)
-    return Run(file, tokens, np.array([len(tokens)]))
+    return Run(tokens, np.array([len(tokens)]), file=file)

@@ -17,7 +17,7 @@ from typing import IO
 import numpy as np
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import LINE_ENDS, Documents
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     Array,
@@ -167,10 +167,10 @@ def _write_columns(
 def _sequence_ends(run: Documents) -> Ints:
     """A document's last line takes the end token with it."""
     ends = run.lengths.cumsum()
-    if run.line_ends is None:
+    if (lines := run.columns.get(LINE_ENDS)) is None:
         return ends
-    owners = ends.searchsorted(run.line_ends)
-    return np.union1d(run.line_ends[:-1][owners[:-1] == owners[1:]], ends)
+    owners = ends.searchsorted(lines)
+    return np.union1d(lines[:-1][owners[:-1] == owners[1:]], ends)
 
 
 TARGET = Target(

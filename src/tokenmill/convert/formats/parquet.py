@@ -111,7 +111,7 @@ def _run(file: SourceFile, column: Any, options: ImportOptions) -> Run:
         raise damaged(file, "a document has a null among its ids")
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
     check_length(file, int(lengths.max()), options)
-    return Run(file, tokens.to_numpy(), lengths)
+    return Run(tokens.to_numpy(), lengths, file=file)
 
 
 def write(output: Output) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.build.ready_ids import largest_id
 from tokenmill.prepare.cleaning.step import dropped_from
@@ -93,14 +93,11 @@ class Converter:
                 encoded = encoder.encode(values, line_ends=line_ends or self.config.line_ends)
             finally:
                 self._idle[key] = encoder
-            documents = Documents(
-                tokens=encoded.tokens,
-                lengths=encoded.lengths,
-                origins=origins,
-                line_ends=encoded.line_ends,
-            )
+            lines = {} if encoded.line_ends is None else {LINE_ENDS: encoded.line_ends}
+            documents = Documents(encoded.tokens, encoded.lengths, lines)
         else:
-            documents = self._wrap(values, origins)
+            documents = self._wrap(values)
+        documents = documents.with_column(ORIGINS, origins)
         own_tokens = documents.lengths - len(self.vocabulary.before) - len(self.vocabulary.after)
         kept = own_tokens > 0
         drops += [Drop(record, "no tokens") for record in origins[~kept].tolist()]
@@ -144,7 +141,7 @@ class Converter:
             "check --tokenizer or --vocab-size"
         )
 
-    def _wrap(self, rows: list[Any], origins: Any) -> Documents:
+    def _wrap(self, rows: list[Any]) -> Documents:
         vocabulary = self.vocabulary
         before, after = (
             np.array(ids, vocabulary.dtype) for ids in (vocabulary.before, vocabulary.after)
@@ -153,7 +150,6 @@ class Converter:
         return Documents(
             tokens=np.concatenate([before[:0], *parts]),
             lengths=np.array([len(row) for row in rows], np.int64) + len(before) + len(after),
-            origins=origins,
         )
 
     def _held_out(self, values: list[Any]) -> NDArray[np.bool_]:

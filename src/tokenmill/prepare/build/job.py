@@ -9,6 +9,7 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
+from tokenmill.cache.documents import ORIGINS
 from tokenmill.cache.draft import Draft
 from tokenmill.cache.manifest import VERSION, checksum, to_json
 from tokenmill.cache.origins import SourceTable
@@ -185,5 +186,5 @@ def _fit(converted: Converted, room: Room) -> tuple[Converted, bool]:
         documents.lengths.cumsum() <= room.tokens
     )
     exact = kept.sum() == room.documents or documents.lengths[kept].sum() == room.tokens
-    end = documents.origins[kept.sum() - exact]
+    end = documents.columns[ORIGINS][kept.sum() - exact]
     return Converted(documents.where(kept), held_out[kept], [d for d in drops if d[0] < end]), True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.arrays import Ints, bounds_of
+from tokenmill.arrays import Ints, bounds_of, starts_of
 from tokenmill.cache.documents import Documents
 from tokenmill.prepare.rewrite.intervals import Mask, intervals_of
 from tokenmill.prepare.rewrite.reading import text_in
@@ -33,35 +33,20 @@ class Cutter:
         dropped[REPEATED_TOKENS] += int(np.count_nonzero(removed & repeated))
         dropped[HELD_OUT_TOKENS] += int(np.count_nonzero(removed & ~repeated))
 
-        starts, ends = intervals_of(removed)
-        gone, last_ends = bounds_of(ends - starts), np.append(0, ends)
-
-        def moved(offsets: Ints) -> Ints:
-            cuts = starts.searchsorted(offsets)
-            moved: Ints = np.maximum(offsets, last_ends[cuts]) - gone[cuts]
-            return moved
-
-        lengths, lines = np.diff(moved(bounds)), documents.line_ends
-        if lines is not None:
-            text_starts = bounds[bounds.searchsorted(lines) - 1] + len(self.vocabulary.before)
-            lines = np.unique(moved(lines)[moved(lines) > moved(text_starts)])
-        result = Documents(
-            tokens=documents.tokens[~removed],
-            lengths=lengths,
-            origins=documents.origins,
-            line_ends=lines,
-        )
+        result = documents.without_tokens(removed).clip_marks(head=len(self.vocabulary.before))
+        lengths = result.lengths
         has_text = np.logical_or.reduceat(text & ~removed, bounds[:-1])
         emptied = (lengths < documents.lengths) & ~has_text
         dropped["emptied documents"] += int(emptied.sum())
         dropped["tokens around emptied documents"] += int(lengths[emptied].sum())
         if not self.join:
+            starts, ends = intervals_of(removed)
             inner = bounds.searchsorted(starts) == bounds.searchsorted(ends, side="right")
             between_text = text[starts[inner] - 1] & text[ends[inner]]
-            places = moved(starts[inner][between_text])
+            places = (starts - starts_of(ends - starts))[inner][between_text]
             dropped["joins that would repeat"] += len(places)
-            result, sources = self._divide(result, places)
-            emptied = emptied[sources]
+            places -= bounds_of(lengths * emptied)[np.cumsum(lengths).searchsorted(places)]
+            return self._divide(result.where(~emptied), places)
         return result.where(~emptied)
 
     def _spare_split_characters(self, removed: Mask, documents: Documents, bounds: Ints) -> None:
@@ -75,23 +60,11 @@ class Cutter:
         whole = np.logical_and.reduceat(removed[members], firsts)
         removed[members] = np.repeat(whole, np.diff(firsts, append=len(members)))
 
-    def _divide(self, documents: Documents, places: Ints) -> tuple[Documents, Ints]:
-        """Start a new document at each place. Also say which old document each one is from."""
+    def _divide(self, documents: Documents, places: Ints) -> Documents:
+        """Start a new document at each place."""
         after, before = self.vocabulary.after, self.vocabulary.before
         seam = np.array(after + before, documents.tokens.dtype)
-
-        def moved(offsets: Ints) -> Ints:
-            return offsets + len(seam) * places.searchsorted(offsets)
-
-        ends, lines = np.cumsum(documents.lengths), documents.line_ends
-        sources = np.sort(np.append(np.arange(len(ends)), ends.searchsorted(places)))
-        ends = np.sort(np.append(moved(ends), moved(places) + len(after)))
-        divided = Documents(
-            tokens=np.insert(
-                documents.tokens, places.repeat(len(seam)), np.tile(seam, len(places))
-            ),
-            lengths=np.diff(ends, prepend=0),
-            origins=documents.origins[sources],
-            line_ends=None if lines is None else moved(np.union1d(lines, places)),
-        )
-        return divided, sources
+        documents = documents.with_marks(places)
+        documents = documents.insert(places.repeat(len(seam)), np.tile(seam, len(places)))
+        cuts = places + len(seam) * np.arange(len(places)) + len(after)
+        return documents.recut(np.union1d(np.cumsum(documents.lengths), cuts))

@@ -27,7 +27,7 @@ class Reader:
     def __init__(self, cache: Cache, seq_len: int | None = None) -> None:
         """With `seq_len`, the documents are the rows of that length that the split is cut into."""
         self.store = reader_of(copy.copy(cache)).store
-        self._lines = reader_of(cache).manifest.line_ends
+        self._columns = reader_of(cache).manifest.columns
         self._seq_len = seq_len
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
@@ -43,7 +43,7 @@ class Reader:
             return None
         if self._seq_len:
             return self._rows(first, last, self._seq_len)
-        documents = self.store.documents(first, last, line_ends=self._lines)
+        documents = self.store.documents(first, last, self._columns)
         return Batch(documents, first, int(self.store.bounds(first, first)[0]))
 
     def _begun_before(self, offset: int) -> int:
@@ -54,17 +54,8 @@ class Reader:
 
     def _rows(self, first: int, last: int, seq_len: int) -> Batch:
         bounds = np.minimum(np.arange(first, last + 1) * seq_len, self.store.num_tokens)
-        start, stop = int(bounds[0]), int(bounds[-1])
-        lines = None
-        if self._lines:
-            lines = np.union1d(self.store.line_ends(start, stop), bounds[1:]) - start
-        rows = Documents(
-            tokens=self.store.read(start, stop),
-            lengths=np.diff(bounds),
-            origins=self.store.origins(self.store.documents_at(bounds[:-1])),
-            line_ends=lines,
-        )
-        return Batch(rows, first, start)
+        rows = self.store.between(bounds, self._columns).with_marks(bounds[1:] - bounds[0])
+        return Batch(rows, first, int(bounds[0]))
 
 
 def text_in(tokens: Tokens, bounds: Ints, vocabulary: Vocabulary) -> Mask:

@@ -16,11 +16,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, bounds_of, ranges, starts_of
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.cache.receipts import Receipt
-from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.prepare.jobs.progress import Advance
 from tokenmill.prepare.rewrite.inputs import open_input, other_splits
@@ -168,24 +166,19 @@ class _Sorter:
 
     def merge(self, start: int, _: int, __: Counter[str]) -> Iterator[Documents]:
         """The documents of the shard that takes the place of the stretch at `start`."""
-        types = np.complex128, reader_of(self.cache).vocabulary.dtype, np.int64, np.int64, np.int64
+        manifest = reader_of(self.cache).manifest
+        types = [np.complex128, *Documents.array_types(manifest.vocabulary.dtype, manifest.columns)]
         slices = [
             self.spill.read(str(stretch), start // self.shard_tokens * len(types), types)
             for stretch in range(0, self.cache.num_tokens, self.shard_tokens)
         ]
-        keys, tokens, lengths, origins, lines = zip(*slices, strict=True)
-        offsets = starts_of(np.array([len(each) for each in tokens]))
-        documents = Documents(
-            tokens=np.concatenate(tokens),
-            lengths=np.concatenate(lengths),
-            origins=np.concatenate(origins),
-            line_ends=np.concatenate([ends + at for ends, at in zip(lines, offsets, strict=True)])
-            if reader_of(self.cache).manifest.line_ends
-            else None,
+        keys = np.concatenate([each[0] for each in slices])
+        documents = Documents.concatenate(
+            [Documents.from_arrays(each[1:], manifest.columns) for each in slices]
         )
-        del slices, tokens
+        del slices
         if len(documents):
-            yield _arranged(documents, np.argsort(np.concatenate(keys), kind="stable"))
+            yield documents.take(np.argsort(keys, kind="stable"))
 
     def _sample(self, start: int) -> Keys:
         """The keys at random tokens, so that the shards get equal shares of tokens."""
@@ -198,26 +191,18 @@ class _Sorter:
     def _spill(self, firsts: Keys, start: int) -> None:
         documents, keys = self._read(start)
         order = np.argsort(keys.real, kind="stable")
-        documents, keys = _arranged(documents, order), keys[order]
-        bounds = bounds_of(documents.lengths)
-        lines = np.empty(0, np.int64) if documents.line_ends is None else documents.line_ends
-        line_bounds = lines.searchsorted(bounds, side="right")
+        documents, keys = documents.take(order), keys[order]
+        columns = reader_of(self.cache).manifest.columns
         arrays: list[NDArray[Any]] = []
         for low, high in pairwise([0, *keys.searchsorted(firsts), len(keys)]):
-            arrays += [
-                keys[low:high],
-                documents.tokens[bounds[low] : bounds[high]],
-                documents.lengths[low:high],
-                documents.origins[low:high],
-                lines[line_bounds[low] : line_bounds[high]] - bounds[low],
-            ]
+            arrays += [keys[low:high], *documents[low:high].arrays(columns)]
         self.spill.write(str(start), arrays)
 
     def _read(self, start: int) -> tuple[Documents, Keys]:
         batch = Reader(self.cache, self.seq_len).batch(start, start + self.shard_tokens)
         if batch is None:
-            none, dtype = np.empty(0, np.int64), reader_of(self.cache).vocabulary.dtype
-            nothing = Documents(tokens=np.empty(0, dtype), lengths=none, origins=none)
+            manifest = reader_of(self.cache).manifest
+            nothing = Documents.empty(manifest.vocabulary.dtype, manifest.columns)
             return nothing, np.empty(0, np.complex128)
         keys = np.empty(len(batch.documents), np.complex128)
         keys.real = -self.scorer(batch) if self.descending else self.scorer(batch)
@@ -225,16 +210,3 @@ class _Sorter:
         if self.seq_len:  # anywhere but last, a short row would shift all the rows after it
             keys.real[batch.documents.lengths < self.seq_len] = np.inf
         return batch.documents, keys
-
-
-def _arranged(documents: Documents, order: Ints) -> Documents:
-    bounds, lengths = bounds_of(documents.lengths), documents.lengths[order]
-    tokens, places = np.empty_like(documents.tokens), starts_of(lengths)
-    TokenStore.of(documents).copy(bounds[order], lengths, tokens, places)
-    if (lines := documents.line_ends) is not None:
-        firsts = lines.searchsorted(bounds, side="right")
-        counts = np.diff(firsts)[order]
-        lines = lines[ranges(firsts[order], counts)] + np.repeat(places - bounds[order], counts)
-    return Documents(
-        tokens=tokens, lengths=lengths, origins=documents.origins[order], line_ends=lines
-    )

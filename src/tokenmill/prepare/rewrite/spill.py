@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.errors import TokenmillError
 
-FORMAT = 1  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
+FORMAT = 2  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
 _ENTRY = struct.Struct("<3Q")
 
 
