@@ -10,10 +10,18 @@ from numpy.typing import ArrayLike
 
 from tokenmill.arrays import Tokens
 from tokenmill.cache.columns import MappedColumns
-from tokenmill.cache.manifest import SOURCES, TOKENIZER, Manifest, read_listed, read_manifest
+from tokenmill.cache.manifest import (
+    SOURCES,
+    TOKENIZER,
+    DamagedCache,
+    Manifest,
+    read_listed,
+    read_manifest,
+)
 from tokenmill.cache.origins import Origin, SourceTable
 from tokenmill.cache.shards import ShardTable
 from tokenmill.cache.store import TokenStore
+from tokenmill.cache.verify import find_damage
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.local import LocalFolder
@@ -41,13 +49,7 @@ class Cache:
     """
 
     def __init__(self, folder: Folder, manifest: Manifest, split: str) -> None:
-        if split not in manifest.splits:
-            raise TokenmillError(
-                f"The cache at {folder.location} has no split {split!r}. "
-                f"Its splits are: {', '.join(manifest.splits)}."
-            )
-        self._folder = folder
-        self._manifest = manifest
+        self._reader = CacheReader(folder, manifest, split)
         self.split = split
         self.splits = tuple(manifest.splits)
         self.num_tokens = manifest.splits[split].tokens
@@ -59,7 +61,7 @@ class Cache:
         self.mask_id = manifest.vocabulary.mask_id
 
     def __len__(self) -> int:
-        return self._manifest.splits[self.split].documents
+        return self._reader.num_documents
 
     def __getitem__(self, index: int) -> Tokens:
         """One document's ids, special tokens included."""
@@ -70,11 +72,11 @@ class Cache:
         return (self[index] for index in range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self._folder, self._manifest, self.split)
+        return Cache, self._reader.__reduce__()[1]
 
     def __repr__(self) -> str:
         return (
-            f"<Cache {self._folder.location!r}, split {self.split!r}: "
+            f"<Cache {self._reader.location!r}, split {self.split!r}: "
             f"{len(self):,} documents, {self.num_tokens:,} tokens>"
         )
 
@@ -95,10 +97,6 @@ class Cache:
             )
         return self._reader.tokenizer.decode(array.astype(np.int64))
 
-    @cached_property
-    def _reader(self) -> "CacheReader":
-        return CacheReader(self._folder, self._manifest, self.split)
-
     def _checked(self, index: int) -> Any:
         if not -len(self) <= operator.index(index) < len(self):
             raise _NoSuchDocument(f"There is no document {index}: the split has {len(self):,}.")
@@ -106,12 +104,19 @@ class Cache:
 
 
 class CacheReader:
-    """One split as the rest of tokenmill reads it. `Cache` is its face for users.
+    """One split as the rest of tokenmill reads it. Each part loads on first use.
 
-    Each part loads on first use.
+    A function that takes a user's `Cache` or path calls `open_reader` once, and passes readers on.
     """
 
     def __init__(self, folder: Folder, manifest: Manifest, split: str) -> None:
+        if split not in manifest.splits:
+            raise TokenmillError(
+                f"The cache at {folder.location} has no split {split!r}. "
+                f"Its splits are: {', '.join(manifest.splits)}."
+            )
+        self.location = folder.location
+        self.columns = manifest.columns
         self.folder = folder
         self.manifest = manifest
         self.split = split
@@ -122,6 +127,20 @@ class CacheReader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheReader, (self.folder, self.manifest, self.split)
+
+    def with_split(self, split: str) -> "CacheReader":
+        return CacheReader(self.folder, self.manifest, split)
+
+    def other_splits(self) -> list["CacheReader"]:
+        return [self.with_split(name) for name in self.manifest.splits if name != self.split]
+
+    def as_cache(self) -> Cache:
+        return Cache(*self.__reduce__()[1])
+
+    def verify(self) -> None:
+        """Read every file of every split, and raise an error for the first damaged one."""
+        for name, problem in find_damage(self.folder, self.manifest, thorough=True).items():
+            raise DamagedCache(self.folder, name, problem)
 
     @cached_property
     def store(self) -> TokenStore:
@@ -149,7 +168,7 @@ class CacheReader:
 
         if not self.tokenizer_files:
             raise TokenmillError(
-                f"This needs a tokenizer, and the cache at {self.folder.location} holds only ids. "
+                f"This needs a tokenizer, and the cache at {self.location} holds only ids. "
                 "Make it again with --tokenizer."
             )
         return Tokenizer(files=self.tokenizer_files, vocabulary=self.vocabulary)
@@ -161,6 +180,18 @@ class _NoSuchDocument(TokenmillError, IndexError):
 
 def reader_of(cache: Cache) -> CacheReader:
     return cache._reader
+
+
+def open_reader(
+    cache: Cache | CacheReader | Location,
+    split: str | None = None,
+    storage_options: StorageOptions = None,
+) -> CacheReader:
+    """The reader of whatever a user gave. Without `split`, an open cache keeps its own."""
+    if not isinstance(cache, Cache | CacheReader):
+        cache = open_cache(cache, split, storage_options=storage_options)
+    reader = cache._reader if isinstance(cache, Cache) else cache
+    return reader if split is None or split == reader.split else reader.with_split(split)
 
 
 def open_cache(

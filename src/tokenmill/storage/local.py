@@ -4,22 +4,54 @@ import errno
 import io
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import PurePath
-from typing import IO
+from typing import IO, cast
 
 from tokenmill.storage.folder import UNFINISHED, Folder, Location
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS}
 
 
-class _Scratch(io.BufferedWriter):
+class ScratchFile(io.BufferedWriter):
+    """A new file in a folder, which is deleted when it is closed unless it was published.
+
+    It is not `tempfile`'s, whose files ignore the umask and so lock teammates out.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        os.makedirs(folder, exist_ok=True)
+        super().__init__(io.FileIO(os.path.join(folder, f"{os.urandom(12).hex()}.tmp"), "x"))
+
+    def publish(self, path: Location, *, replace: bool = True, durable: bool = True) -> bool:
+        """Give the file its name in one step. Without `replace`, return False if that is taken."""
+        self.flush()
+        if durable:
+            os.fsync(self.fileno())
+        parent = os.path.dirname(os.path.abspath(path))
+        os.makedirs(parent, exist_ok=True)
+        if replace:
+            os.replace(self.name, path)
+        elif not _rename_if_absent(self.name, path):
+            return False
+        if durable:
+            _sync_folder(parent)
+        return True
+
     def close(self) -> None:
         try:
             super().close()
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(self.name)
+
+
+@contextmanager
+def atomic_write(path: Location, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all. If `durable`, it survives a power cut."""
+    with ScratchFile(os.path.dirname(os.path.abspath(path))) as file:
+        yield file
+        file.publish(path, durable=durable)
 
 
 class LocalFolder(Folder):
@@ -60,20 +92,10 @@ class LocalFolder(Folder):
             return []
 
     def scratch(self) -> IO[bytes]:
-        # Not `tempfile`, whose files ignore the umask and so lock teammates out.
-        path = self._prepare(f"{UNFINISHED}/{os.urandom(12).hex()}.tmp")
-        return _Scratch(io.FileIO(path, "x"))
+        return ScratchFile(self.locate(UNFINISHED))
 
     def publish(self, scratch: IO[bytes], name: str, *, replace: bool = True) -> bool:
-        scratch.flush()
-        os.fsync(scratch.fileno())
-        path = self._prepare(name)
-        if replace:
-            os.replace(scratch.name, path)
-        elif not _rename_if_absent(scratch.name, path):
-            return False
-        _sync_folder(os.path.dirname(path))
-        return True
+        return cast(ScratchFile, scratch).publish(self.locate(name), replace=replace)
 
     def delete(self, names: Iterable[str]) -> None:
         parents = {UNFINISHED}
@@ -85,13 +107,8 @@ class LocalFolder(Folder):
             with suppress(OSError):  # only an empty one goes
                 os.rmdir(self.locate(parent))
 
-    def _prepare(self, name: str) -> str:
-        path = self.locate(name)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        return path
 
-
-def _rename_if_absent(source: str, target: str) -> bool:
+def _rename_if_absent(source: str, target: Location) -> bool:
     try:
         os.link(source, target)
     except FileExistsError:
