@@ -3,7 +3,7 @@
 import importlib
 import operator
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Real
 from types import ModuleType
 from typing import Any
@@ -50,6 +50,19 @@ def share(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise TokenmillError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return float(value)
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], unset: str = "None") -> list[str]:
+    """A phrase for each setting that has changed."""
+
+    def show(value: Any) -> str:
+        return unset if value is None else repr(value)
+
+    return [
+        f"{name} was {show(old.get(name))} and is now {show(new.get(name))}"
+        for name in sorted({*old, *new})
+        if old.get(name) != new.get(name)
+    ]
 
 
 def counted(number: int, noun: str) -> str:

@@ -14,7 +14,7 @@ from support.streams import loader_of, one_pass, plain, stream_of, texts_in
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.storage import retries
-from tokenmill.stream import identity
+from tokenmill.stream import frozen
 
 C4 = "hf://datasets/allenai/c4"
 SHARDS = {"train": (5, 1024), "validation": (2, 8)}
@@ -82,7 +82,7 @@ def test_passing_failures_are_retried_and_lasting_ones_reported(server, monkeypa
 
 
 def test_resume_from_the_hub_a_local_copy_and_a_later_commit(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "_END_BYTES", 1)  # so that only the Hub's hashes can tell
+    monkeypatch.setattr(frozen, "END_BYTES", 1)  # so that only the Hub's hashes can tell
     files = repository()
     began = server.commit("me/c4", files)
     source = "hf://datasets/me/c4/en/c4-train.*"

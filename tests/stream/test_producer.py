@@ -19,7 +19,8 @@ from support.streams import loader_of, one_pass, plain, producers, stream_of, wr
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.stream import ahead, notices
+from tokenmill.load import prefetch
+from tokenmill.stream import loop_warnings
 from tokenmill.tokenization.encoder import Encoder, EngineMismatch
 
 
@@ -70,7 +71,7 @@ def ctrl_c():
 
 
 def test_a_stuck_source_does_not_hold_up_the_caller(monkeypatch, ctrl_c):
-    monkeypatch.setattr(ahead, "_PATIENCE", 0.01)
+    monkeypatch.setattr(prefetch, "_JOIN_SECONDS", 0.01)
     release = threading.Event()
 
     def documents():
@@ -224,7 +225,7 @@ def test_waiting_is_warned_about_once(data, texts, monkeypatch, training, warned
             return self.now
 
     clock = Clock()
-    monkeypatch.setattr(notices, "time", clock)
+    monkeypatch.setattr(loop_warnings, "time", clock)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in loader_of(stream_of(data)):
             clock.now += training

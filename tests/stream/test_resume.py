@@ -15,7 +15,7 @@ from support.streams import joined, loader_of, plain, rows_of, stream_of, texts_
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.stream import identity
+from tokenmill.stream import frozen
 from tokenmill.tokenization.encoder import Encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:steps=", "ignore:Data files with no bytes")
@@ -124,7 +124,7 @@ def test_a_peek_and_a_seek(data, texts):
 def test_forgotten_places_cost_only_time(data, texts, monkeypatch):
     stream = stream_of(data, window_tokens=1000)
     straight = plain(loader_of(stream))
-    monkeypatch.setattr("tokenmill.stream.supply._KEPT_PLACES", 4)
+    monkeypatch.setattr("tokenmill.stream.sampler._KEPT_WINDOWS", 4)
     loader = loader_of(stream)
     assert plain(loader) == straight
     loader.seek(15)
@@ -199,8 +199,8 @@ def test_a_changed_source_is_refused(data, texts, change, steps):
     ("steps", "message"), [(1, "gives other tokens"), (35, r"a\.jsonl has changed")]
 )
 def test_a_change_that_the_sample_misses_is_found_on_reading(data, monkeypatch, steps, message):
-    monkeypatch.setattr(identity, "_LOCAL_BYTES", 0)
-    monkeypatch.setattr(identity, "_END_BYTES", 16)
+    monkeypatch.setattr(frozen, "LOCAL_BYTES", 0)
+    monkeypatch.setattr(frozen, "END_BYTES", 16)
     path = write_jsonl(data / "a.jsonl", sentences(120))
     options = {"shuffle": False, "global_batch_size": 6}
     window = {"window_tokens": 3000 if steps > 1 else 10**5}

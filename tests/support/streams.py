@@ -60,4 +60,4 @@ def one_pass(stream, **options):
 
 
 def producers():
-    return [thread for thread in threading.enumerate() if thread.name == "tokenmill-stream"]
+    return [thread for thread in threading.enumerate() if thread.name == "tokenmill-prefetch"]

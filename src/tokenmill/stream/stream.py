@@ -1,22 +1,15 @@
 """`Stream`: raw text as a loader's data, with no cache."""
 
-from dataclasses import replace
 from typing import Any, Literal
 
-from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.errors import TokenmillError
 from tokenmill.load.supply import Data, Demand, Resumption, Supply
-from tokenmill.prepare.build.config import DocumentConfig
-from tokenmill.prepare.build.converter import Converter
 from tokenmill.prepare.build.workload import VALIDATION
 from tokenmill.prepare.cleaning.pipeline import Clean
-from tokenmill.prepare.jobs.executors.base import Executor
-from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.listing import list_sources, report_passed_over
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.storage.folder import StorageOptions
-from tokenmill.stream.portions import Portions
-from tokenmill.stream.source import Source
-from tokenmill.stream.supply import StreamSupply
+from tokenmill.stream.inputs import StreamConfig, StreamInput
+from tokenmill.stream.sampler import StreamSampler
 
 
 class Stream(Data):
@@ -70,72 +63,26 @@ class Stream(Data):
         max_depth: int = ReadOptions.max_depth,
         storage_options: StorageOptions = None,
     ) -> None:
-        window_tokens = whole_number("window_tokens", window_tokens, least=1)
-        open_files = whole_number("open_files", open_files, least=1)
-        if not isinstance(shard, bool):
-            raise TokenmillError(f"shard must be True or False, not {shard!r}.")
-        converting = DocumentConfig.of(locals())
-        options, cleaning = converting.reading, converting.cleaning
-        if tokenizer is None and vocab_size is None:
-            raise TokenmillError(
-                "A stream cannot look ahead for the largest id. Pass vocab_size=, or tokenizer=."
-            )
-        held_out = bool(validation_fraction) and split == VALIDATION
-        listing = list_sources(source, replace(options, split=None) if held_out else options)
-        report_passed_over(listing)
-        files = _one_split(listing.files, bool(validation_fraction))
-        conversion = Converter.load(converting, [], Executor(), parallel=True)
-        self._source: Source = Source(
-            files=files,
-            revision=listing.revision,
-            source_id=source_id,
-            options=options,
-            cleaning=cleaning,
-            portions=Portions(
-                conversion=conversion,
-                options=options,
-                reference=reference_engine,
-                skip=options.skip,
-                held_out=held_out,
-            ),
-            window_tokens=window_tokens,
-            open_files=open_files,
-            shard=shard,
-        )
-        self.split: str = VALIDATION if held_out else files[0].split
-        ids = conversion.vocabulary
+        self._inputs = inputs = StreamInput(source, StreamConfig.of(locals()))
+        self.split: str = VALIDATION if inputs.config.held_out else inputs.files[0].split
+        ids = inputs.converter.vocabulary
         self.vocab_size, self.eos_id, self.pad_id = ids.size, ids.eos_id, ids.pad_id
 
     @property
     def dropped(self) -> dict[str, int]:
         """What the first epoch has left out, by reason, up to the end of the window in use."""
-        return dict(self._source.dropped)
+        return dict(self._inputs.dropped)
 
     def decode(self, ids: Any) -> str:
         """The text of a row of ids, with special tokens spelled out."""
-        if (tokenizer := self._source.portions.conversion.tokenizer) is None:
+        if (tokenizer := self._inputs.converter.tokenizer) is None:
             raise TokenmillError("Decoding needs the stream's tokenizer=.")
         return tokenizer.decode(ids)
 
     def __repr__(self) -> str:
-        files = self._source.files
+        files = self._inputs.files
         named = files[0].name if len(files) == 1 else f"{len(files):,} files"
         return f"<Stream of {named}, split {self.split!r}>"
 
     def _supply(self, demand: Demand, resumption: Resumption | None) -> Supply:
-        return StreamSupply(self._source, demand, resumption)
-
-
-def _one_split(files: list[SourceFile], holds_out: bool) -> list[SourceFile]:
-    splits = sorted({file.split for file in files})
-    if holds_out and VALIDATION in splits:
-        raise TokenmillError(
-            "The source already has a validation split, which held-out documents would mix with. "
-            "Leave out validation_fraction=, or name only the training files."
-        )
-    if len(splits) > 1 and "train" not in splits:
-        raise TokenmillError(
-            f"A stream reads one split, and the source has several: {', '.join(splits)}. "
-            "Choose one with split=."
-        )
-    return files if len(splits) == 1 else [file for file in files if file.split == "train"]
+        return StreamSampler(self._inputs, demand, resumption)

@@ -3,7 +3,7 @@
 Each field is filled from the keyword of the same name, and is read where it is used.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, Self, TypeVar
@@ -60,6 +60,14 @@ class DocumentConfig:
         if not isinstance(fraction, Real) or not 0 <= fraction < 1:
             raise TokenmillError(
                 f"validation_fraction must be from 0 up to but not 1, not {fraction!r}."
+            )
+
+    def check_splits(self, splits: Collection[str]) -> None:
+        if self.validation_fraction and "validation" in splits:
+            raise TokenmillError(
+                "The source already has a validation split, which held-out documents would mix "
+                "with. Leave out --validation-fraction, or read only the training files, as with "
+                "--split train."
             )
 
     def stored(self) -> dict[str, Any]:

@@ -77,6 +77,16 @@ def _labels(names: list[str], passed_over: Collection[str]) -> Sequence[str | No
     return [by_name or by_folder for by_folder, by_name in pairs]
 
 
+def one_split(files: list[SourceFile]) -> list[SourceFile]:
+    """The files of `train`, or of the only split."""
+    splits = sorted({file.split for file in files})
+    if len(splits) > 1 and "train" not in splits:
+        raise TokenmillError(
+            f"The source has several splits: {', '.join(splits)}. Choose one with --split."
+        )
+    return [file for file in files if len(splits) == 1 or file.split == "train"]
+
+
 def choose_split(files: Sequence[SourceFile], split: str | None) -> list[SourceFile]:
     """The files of the split that was asked for. Unasked, a lone split is called train."""
     splits = sorted({file.split for file in files})

@@ -1,4 +1,4 @@
-"""A stream's rows, step by step, and its place in a saved state."""
+"""A stream's rows, step by step, and its part of a saved state."""
 
 import copy
 from bisect import bisect_left
@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,51 +19,41 @@ from tokenmill.load.ranks import Ranks, find_ranks
 from tokenmill.load.state import decode_part
 from tokenmill.load.supply import Chunk, Demand, Pick, Resumption, SequentialSupply
 from tokenmill.randomness import hashes, key_for
-from tokenmill.stream.ahead import Ahead, Check
-from tokenmill.stream.identity import Identity
-from tokenmill.stream.notices import Notices
-from tokenmill.stream.source import Source
-from tokenmill.stream.windows import Mark, Window, Windows
+from tokenmill.stream.fingerprint import check_same_stream
+from tokenmill.stream.frozen import ROW_ORDER, SavedWindow, StreamState, WindowStart
+from tokenmill.stream.inputs import StreamInput
+from tokenmill.stream.loop_warnings import with_warnings
+from tokenmill.stream.windows import ShuffleWindow, WindowBuilder
 
-_KEPT_PLACES = 2**15  # more than any read-ahead; for an earlier step, a stream reads from the start
-
-
-class _Place(NamedTuple):
-    """A window that has been made."""
-
-    mark: Mark
-    digest: str
+_KEPT_WINDOWS = 2**15  # more than any read-ahead; an earlier step is read up to from the start
+_first_row = attrgetter("start.row")
 
 
-class _Step(NamedTuple):
+class _StepRows(NamedTuple):
     positions: Ints  # in the run; -1 for padding
     rows: Ints  # the same, among the rows that this rank packs
 
 
-class _Saved(msgspec.Struct, tag="stream", tag_field="kind"):
-    source: Identity
-    ranks: Ranks | None  # whose own state it is, under `shard=True`
-    place: _Place | None  # of the last row that was used
+class StreamSampler(SequentialSupply):
+    """Takes each step's rows from the shuffle windows, and remembers where those began."""
 
-
-class StreamSupply(SequentialSupply):
-    def __init__(self, source: Source, demand: Demand, resumption: Resumption | None) -> None:
-        self._source, self._demand = source, demand
+    def __init__(self, inputs: StreamInput, demand: Demand, resumption: Resumption | None) -> None:
+        self._inputs, self._demand = inputs, demand
         self._given_ranks: tuple[int | None, int | None] = None, None
         self._saved_by: Ranks | None = None
-        self._places: dict[Ranks | None, list[_Place]] = defaultdict(list)
-        self.vocabulary = source.portions.conversion.vocabulary
-        self.per_rank = source.shard
+        self._known: dict[Ranks | None, list[SavedWindow]] = defaultdict(list)
+        self.vocabulary = inputs.converter.vocabulary
+        self.per_rank = inputs.config.shard
         if self.per_rank and demand.steps is None:
             raise TokenmillError(
                 "With shard=True the ranks' files end at different steps, so the run needs a "
                 "length of its own. Pass steps=N to the loader."
             )
-        Windows(source, demand, None).prepare()
+        WindowBuilder(inputs, demand, None).check()
         if resumption:
-            self._resume(decode_part(resumption.data, _Saved))
+            self._resume(decode_part(resumption.data, StreamState))
 
-    def for_ranks(self, rank: int | None, world_size: int | None) -> "StreamSupply":
+    def for_ranks(self, rank: int | None, world_size: int | None) -> "StreamSampler":
         other = copy.copy(self)
         other._given_ranks = rank, world_size
         vars(other).pop("_ranks", None)
@@ -72,8 +62,8 @@ class StreamSupply(SequentialSupply):
         return other
 
     def read(self, steps: Iterable[int], pick: Pick, rows: int) -> Generator[Chunk, None, None]:
-        held: list[Window] = []
-        chunk: list[_Step] = []
+        held: list[ShuffleWindow] = []
+        chunk: list[_StepRows] = []
         rows_ahead, windows = 0, None
         try:
             for step in steps:
@@ -103,24 +93,25 @@ class StreamSupply(SequentialSupply):
                 windows.close()
 
     def saved(self, position: int) -> Any:
-        return _Saved(self._source.identity, self._ranks, self._place_before(self._own(position)))
+        window = self._window_before(self._own(position))
+        return StreamState(self._inputs.fingerprint, self._ranks, window)
 
     def word_starts(self) -> NDArray[np.bool_]:
-        if (tokenizer := self._source.portions.conversion.tokenizer) is None:
+        if (tokenizer := self._inputs.converter.tokenizer) is None:
             raise TokenmillError("Finding where words start needs the stream's tokenizer=.")
         return tokenizer.word_starts()
 
-    def _resume(self, saved: _Saved) -> None:
-        saved.source.check(self._source.identity)
-        self._saved_by = saved.ranks
-        if saved.place:
-            epoch, epochs = saved.place.mark.epoch, self._demand.epochs
+    def _resume(self, saved: StreamState) -> None:
+        check_same_stream(saved.source, self._inputs.fingerprint)
+        self._saved_by = Ranks(*saved.ranks) if saved.ranks else None
+        if saved.window:
+            epoch, epochs = saved.window.start.epoch, self._demand.epochs
             if epochs is not None and epoch >= epochs:
                 raise TokenmillError(
                     f"The state is in epoch {epoch + 1:,} of the stream, past the end of this "
                     f"run's {epochs:,}. Raise epochs=, or pass steps=."
                 )
-            self._places[saved.ranks].append(saved.place)
+            self._known[self._saved_by].append(saved.window)
 
     @cached_property
     def _ranks(self) -> Ranks | None:
@@ -142,42 +133,38 @@ class StreamSupply(SequentialSupply):
         """How many of the rows that this rank packs come before a step's first position."""
         return position // self._ranks.world_size if self._ranks else position
 
-    def _place_before(self, row: int) -> _Place | None:
-        places = self._places[self._ranks]
-        index = bisect_left(places, row, key=_first_row)
-        return places[index - 1] if index else None
+    def _window_before(self, row: int) -> SavedWindow | None:
+        known = self._known[self._ranks]
+        index = bisect_left(known, row, key=_first_row)
+        return known[index - 1] if index else None
 
-    def _windows_from(self, row: int) -> Generator[Window, None, None]:
-        """The windows from the last known place before a row."""
-        place, maker = self._place_before(row), Windows(self._source, self._demand, self._ranks)
-
-        def make(last: Window | None, check: Check) -> Generator[Window, None, None]:
-            return maker.from_mark(last.stop if last else place.mark if place else Mark(), check)
-
-        notices = Notices(self._demand, self.per_rank, row)
-        with closing(Ahead(make)) as ahead:
-            while window := notices.timed(ahead.take):
-                if place and window.start == place.mark and window.digest != place.digest:
+    def _windows_from(self, row: int) -> Generator[ShuffleWindow, None, None]:
+        """The windows from the last known one that starts before a row."""
+        known = self._window_before(row)
+        builder = WindowBuilder(self._inputs, self._demand, self._ranks)
+        windows = builder.prefetched(known.start if known else WindowStart())
+        with closing(with_warnings(windows, self._demand, self.per_rank, row)) as windows:
+            for window in windows:
+                if known and window.start == known.start and window.digest != known.digest:
                     raise TokenmillError(
                         "The source or the tokenizer has changed since the state was saved: the "
                         "text at that place now gives other tokens. Use those that the run began "
                         "with, or start without this state."
                     )
                 if window.size:
-                    self._note(_Place(window.start, window.digest))
-                self._source.dropped = dict(window.dropped)
-                notices.give(window)
+                    self._remember(SavedWindow(window.start, window.digest))
+                self._inputs.dropped = dict(window.dropped)
                 yield window
 
-    def _note(self, place: _Place) -> None:
+    def _remember(self, window: SavedWindow) -> None:
         # A new list, since an adapter's thread may read batches while another saves the state.
-        places = self._places[self._ranks]
-        index = bisect_left(places, place.mark.row, key=_first_row)
-        if index == len(places) or places[index].mark.row != place.mark.row:
-            kept = [*places[:index], place, *places[index:]]
-            if len(kept) > _KEPT_PLACES:
+        known = self._known[self._ranks]
+        index = bisect_left(known, window.start.row, key=_first_row)
+        if index == len(known) or known[index].start.row != window.start.row:
+            kept = [*known[:index], window, *known[index:]]
+            if len(kept) > _KEPT_WINDOWS:
                 del kept[1 if index > 1 else -1]  # the first is where a resumed run starts
-            self._places[self._ranks] = kept
+            self._known[self._ranks] = kept
 
     def _ends_before(self, step: int, rows: int, size: int) -> bool:
         """Whether a step for which only some rows are left is no part of the run."""
@@ -189,19 +176,19 @@ class StreamSupply(SequentialSupply):
             )
         return rows <= 0 or self._demand.drop_last
 
-    def _step(self, first: int, stop: int, size: int, pick: Pick) -> _Step:
+    def _step(self, first: int, stop: int, size: int, pick: Pick) -> _StepRows:
         picked = np.asarray(pick(size), np.int64)
         positions = np.where(first + picked < stop, first + picked, -1)
         if not self._ranks:
-            return _Step(positions, positions)
+            return _StepRows(positions, positions)
         own = self._ranks.rows(size)
         if not np.isin(picked, own).all():
             raise TokenmillError("With shard=True, a rank can build only its own rows of a batch.")
-        return _Step(positions, self._own(first) + picked - own.start)
+        return _StepRows(positions, self._own(first) + picked - own.start)
 
-    def _chunk(self, chunk: list[_Step], held: list[Window]) -> Chunk:
+    def _chunk(self, chunk: list[_StepRows], held: list[ShuffleWindow]) -> Chunk:
         numbers = np.concatenate([step.rows for step in chunk])
-        key, selections = key_for(self._demand.seed, "stream rows"), []
+        key, selections = key_for(self._demand.seed, ROW_ORDER), []
         for window in held:
             first_row = np.array([window.start.row])
             slots = np.flatnonzero((numbers >= first_row) & (numbers < window.stop.row))
@@ -212,7 +199,3 @@ class StreamSupply(SequentialSupply):
                 rows = rows[order] + window.start.repeats_row
                 selections.append(Selection(None, window.packer, rows, slots[order]))
         return Chunk([step.positions for step in chunk], selections)
-
-
-def _first_row(place: _Place) -> int:
-    return place.mark.row

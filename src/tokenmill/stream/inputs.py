@@ -1,0 +1,71 @@
+"""A stream's config, and the files and tokenizer that it names."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.prepare.build.config import DocumentConfig
+from tokenmill.prepare.build.converter import Converter
+from tokenmill.prepare.build.workload import VALIDATION
+from tokenmill.prepare.jobs.executors.base import Executor
+from tokenmill.prepare.sources.listing import list_sources, report_passed_over
+from tokenmill.prepare.sources.splits import one_split
+from tokenmill.stream.fingerprint import fingerprint_of
+from tokenmill.stream.frozen import StreamFingerprint
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamConfig(DocumentConfig):
+    """Every option of `Stream`."""
+
+    window_tokens: int
+    open_files: int
+    shard: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("window_tokens", "open_files"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least=1))
+        if not isinstance(self.shard, bool):
+            raise TokenmillError(f"shard must be True or False, not {self.shard!r}.")
+        if self.tokenizer is None and self.vocab_size is None:
+            raise TokenmillError(
+                "A stream cannot look ahead for the largest id. Pass vocab_size=, or tokenizer=."
+            )
+
+    @property
+    def held_out(self) -> bool:
+        """Whether the stream gives the documents that `validation_fraction` holds out."""
+        return bool(self.validation_fraction) and self.reading.split == VALIDATION
+
+
+class StreamInput:
+    """The listed files and the loaded tokenizer, which all loaders of one stream share."""
+
+    def __init__(self, source: Any, config: StreamConfig) -> None:
+        reading = replace(config.reading, split=None) if config.held_out else config.reading
+        listing = list_sources(source, reading)
+        report_passed_over(listing)
+        config.check_splits({file.split for file in listing.files})
+        self.files, self._revision = one_split(listing.files), listing.revision
+        self.converter = Converter.load(config, [], Executor(), parallel=True)
+        self.config = replace(config, tokenizer=self.converter.tokenizer)  # which pickles
+        self.dropped: dict[str, int] = {}  # as the latest loop has found
+
+    @cached_property
+    def fingerprint(self) -> StreamFingerprint:
+        """It reads from the files, so it waits until a state is saved or loaded."""
+        config, ids = self.config, self.converter.vocabulary
+        settings = config.stored() | {  # the names are frozen
+            "source_id": config.reading.source_id,
+            "the tokenizer": f"{ids.size} ids ({ids.digest})",
+            "each document's start": list(ids.before),
+            "each document's end": list(ids.after),
+            "split": VALIDATION if config.held_out else None,
+            "window_tokens": config.window_tokens,
+            "open_files": config.open_files,
+            "shard": config.shard,
+        }
+        # What is not set is not stored, so a later release can add settings.
+        return fingerprint_of(self.files, {k: v for k, v in settings.items() if v}, self._revision)
