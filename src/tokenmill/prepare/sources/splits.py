@@ -82,7 +82,8 @@ def one_split(files: list[SourceFile]) -> list[SourceFile]:
     splits = sorted({file.split for file in files})
     if len(splits) > 1 and "train" not in splits:
         raise TokenmillError(
-            f"The source has several splits: {', '.join(splits)}. Choose one with --split."
+            f"One split is read, and the source has several: {', '.join(splits)}. "
+            "Choose one with --split."
         )
     return [file for file in files if len(splits) == 1 or file.split == "train"]
 
