@@ -4,16 +4,15 @@ Each field is filled from the keyword of the same name, and is read where it is 
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.cleaning.pipeline import Cleaning
+from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.tokenization.vocabulary import MOST_IDS
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +34,8 @@ class DocumentConfig:
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
         cleaning = Cleaning.of(keywords["clean"])
-        reading = _filled(ReadOptions, keywords, whole_records=cleaning.reads_fields)
-        return _filled(cls, keywords, reading=reading, cleaning=cleaning)
+        reading = from_keywords(ReadOptions, keywords, whole_records=cleaning.reads_fields)
+        return from_keywords(cls, keywords, reading=reading, cleaning=cleaning)
 
     def __post_init__(self) -> None:
         ids, fraction, size = self.reading.ids, self.validation_fraction, self.vocab_size
@@ -111,9 +110,3 @@ class BuildConfig(DocumentConfig):
             "max_documents": self.max_documents,
             "max_tokens": self.max_tokens,
         }
-
-
-def _filled(kind: type[T], keywords: Mapping[str, Any], **others: Any) -> T:
-    """A dataclass, made from those keywords that it has a field for."""
-    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: keywords[name] for name in names & keywords.keys()}, **others)

@@ -10,14 +10,16 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenmill.errors import TokenmillError, one_of, warn, whole_number
+from tokenmill.errors import TokenmillError, counted, one_of, warn, whole_number
 from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
-from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.listing import Listing, list_sources, report_passed_over
+from tokenmill.prepare.keywords import from_keywords
+from tokenmill.prepare.sources.listing import list_sources, report_passed_over
 from tokenmill.prepare.sources.records import ReadOptions
+from tokenmill.prepare.sources.splits import one_split
 from tokenmill.prepare.tokenizer_training import trainers
 from tokenmill.prepare.tokenizer_training.sampling import read_texts, sample_texts
 from tokenmill.storage.folder import StorageOptions
+from tokenmill.storage.local import atomic_write
 from tokenmill.tokenization.backends.huggingface import FILE
 from tokenmill.tokenization.encoder import Encoder
 from tokenmill.tokenization.loading import load_tokenizer
@@ -93,31 +95,18 @@ def train_tokenizer(
     sample_bytes = whole_number("sample_bytes", sample_bytes, least=1)
     seed = whole_number("seed", seed, least=0)
     cleaning = Cleaning.of(clean)
+    options = from_keywords(ReadOptions, locals(), whole_records=cleaning.reads_fields)
     if cleaning.cutoff:
         raise TokenmillError(f"{cleaning.cutoff.identity} needs a tokenizer. Pass it to the build.")
     trainers.trainer_library()
     folder = _free_folder(out, overwrite=overwrite)
 
-    options = ReadOptions(
-        text_field=text_field,
-        whole_records=cleaning.reads_fields,
-        format=format,
-        encoding=encoding,
-        documents=documents,
-        max_document_bytes=max_document_bytes,
-        max_depth=max_depth,
-        config=config,
-        split=split,
-        revision=revision,
-        on_error=on_error,
-        storage_options=storage_options,
-    )
     listing = list_sources(source, options)
     report_passed_over(listing)
-    files = _training_files(listing)
+    files = one_split(listing.files)
     dropped: Counter[str] = Counter()
     if progress:
-        print(f"Sampling from {len(files):,} file{'s' * (len(files) > 1)}", file=sys.stderr)
+        print(f"Sampling from {counted(len(files), 'file')}", file=sys.stderr)
     found = read_texts(files, options, cleaning, skip=options.skip, dropped=dropped)
     texts = sample_texts(found, size=sample_bytes, seed=seed)
     if len(texts) < 2:
@@ -177,13 +166,6 @@ def _free_folder(out: str | os.PathLike[str], *, overwrite: bool) -> Path:
     return folder
 
 
-def _training_files(listing: Listing) -> list[SourceFile]:
-    splits = sorted({file.split for file in listing.files})
-    if len(splits) > 1 and "train" not in splits:
-        raise TokenmillError(f"Choose one of the splits {', '.join(splits)} with --split.")
-    return [file for file in listing.files if len(splits) == 1 or file.split == "train"]
-
-
 def _save(folder: Path, trained: bytes, roles: Mapping[str, str]) -> None:
     """The main file comes last and whole, so an interrupted run leaves no tokenizer."""
     config = {f"{role}_token": token for role, token in roles.items()}
@@ -191,9 +173,8 @@ def _save(folder: Path, trained: bytes, roles: Mapping[str, str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / FILE).unlink(missing_ok=True)
     (folder / CONFIG_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(config)))
-    unfinished = folder / f".{FILE}.unfinished"
-    unfinished.write_bytes(trained)
-    unfinished.replace(folder / FILE)
+    with atomic_write(folder / FILE) as file:
+        file.write(trained)
 
 
 def _report(
