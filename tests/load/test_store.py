@@ -17,8 +17,9 @@ from support.rows import joined, numbered, stored, varied, whole_run
 
 from tokenmill import Loader, MaskedLM, Mixture, TokenmillError
 from tokenmill.cache import columns
+from tokenmill.cache.format import ENDS, TOKENS, shard_row
 from tokenmill.cache.reader import reader_of
-from tokenmill.cache.shards import TABLE, Column, ShardTable
+from tokenmill.cache.shards import ShardTable
 from tokenmill.cache.store import TokenStore
 from tokenmill.storage.local import LocalFolder
 
@@ -75,15 +76,15 @@ def test_the_number_of_maps_is_bounded(tmp_path, monkeypatch):
 
 def test_more_than_two_to_the_32_tokens(tmp_path):
     """Two sparse shards, each with a document of 2**32 zeros and then 1 to 8."""
-    rows = np.zeros(2, TABLE)
+    rows = np.zeros(2, shard_row())
     rows["documents"], rows["tokens"], rows["checksums"] = 2, 2**32 + 8, [[1], [2]]
     ends = np.array([2**32, 2**32 + 8])
-    rows["checksums"][:, Column.ENDS] = xxhash.xxh3_64_intdigest(ends.data)
+    rows["checksums"][:, 1] = xxhash.xxh3_64_intdigest(ends.data)
     table = ShardTable("train", rows, np.dtype("<u2"))
     (tmp_path / "train").mkdir()
     for shard in range(2):
-        ends.tofile(tmp_path / table.file(shard, Column.ENDS).name)
-        with open(tmp_path / table.file(shard, Column.TOKENS).name, "wb") as file:
+        ends.tofile(tmp_path / table.file(shard, ENDS).name)
+        with open(tmp_path / table.file(shard, TOKENS).name, "wb") as file:
             file.seek(2 * 2**32)
             file.write(np.arange(1, 9, dtype="<u2").tobytes())
     huge = stored(tmp_path, [[1]], pad_id=9)

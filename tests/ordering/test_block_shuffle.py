@@ -33,10 +33,10 @@ def test_ranks_read_whole_blocks_and_each_token_once(tmp_path, monkeypatch, worl
     cache = stored(tmp_path, numbered([100] * 512))
     requests, copy = [], MappedColumns.copy
 
-    def record(self, shards, starts, lengths, out, places):
+    def record(self, column, shards, starts, lengths, out, places):
         gaps = np.flatnonzero(starts[1:] != (starts + lengths)[:-1]) + 1
         requests.extend(np.add.reduceat(lengths, np.append(0, gaps)).tolist())
-        copy(self, shards, starts, lengths, out, places)
+        copy(self, column, shards, starts, lengths, out, places)
 
     monkeypatch.setattr(MappedColumns, "copy", record)
     shuffle = BlockShuffle(block_tokens=256, window_blocks=3)

@@ -14,15 +14,21 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.copying import copy_ranges, runs
-from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
+from tokenmill.cache.documents import Documents
+from tokenmill.cache.format import (
+    ENDS,
+    STORED_COLUMNS,
+    TOKENS,
+    StoredColumn,
+)
 from tokenmill.cache.manifest import DamagedCache
 from tokenmill.cache.mapping import announce, blocks_read, map_file
-from tokenmill.cache.shards import Column, ShardTable
+from tokenmill.cache.shards import ShardTable
 from tokenmill.storage.local import LocalFolder
 
 _MOST_MAPS = 8192  # in the whole process; Linux allows 65,530 of all kinds
 _SCATTERED = 8  # ranges; fewer may be part of a scan, which the system reads ahead by itself
-_maps: "deque[tuple[weakref.ref[MappedColumns], tuple[int, Column]]]" = deque()  # oldest first
+_maps: "deque[tuple[weakref.ref[MappedColumns], tuple[int, StoredColumn]]]" = deque()
 
 
 class Columns(ABC):
@@ -31,11 +37,17 @@ class Columns(ABC):
     remote = False  # reads wait on a network
 
     @abstractmethod
-    def arrays(self, shards: Sequence[int], column: Column) -> Iterator[NDArray[Any]]:
+    def arrays(self, shards: Sequence[int], column: StoredColumn) -> Iterator[NDArray[Any]]:
         """One whole column of each of the shards."""
 
     def look_up(
-        self, column: Column, shards: list[int], bounds: list[int], within: Ints, *, search: bool
+        self,
+        column: StoredColumn,
+        shards: list[int],
+        bounds: list[int],
+        within: Ints,
+        *,
+        search: bool,
     ) -> Ints:
         """A column's value at each of `within`, or with `search`, how many are no greater.
 
@@ -47,36 +59,52 @@ class Columns(ABC):
             answers[low:high] = array.searchsorted(asked, "right") if search else array[asked]
         return answers
 
-    def copy(self, shards: Ints, starts: Ints, lengths: Ints, out: Tokens, places: Ints) -> None:
-        """Copy ranges of tokens, each within its shard, to places in `out`. The shards ascend."""
+    def copy(
+        self,
+        column: StoredColumn,
+        shards: Ints,
+        starts: Ints,
+        lengths: Ints,
+        out: Tokens,
+        places: Ints,
+    ) -> None:
+        """Copy ranges, each within its shard, to places in `out`. The shards ascend."""
         touched, bounds = runs(shards)
-        copy_ranges(self.arrays(touched, Column.TOKENS), bounds, starts, lengths, out, places)
+        copy_ranges(self.arrays(touched, column), bounds, starts, lengths, out, places)
 
 
 class MappedColumns(Columns):
     def __init__(self, folder: LocalFolder, table: ShardTable) -> None:
         self._folder = folder
         self._table = table
-        self._mapped: dict[tuple[int, Column], NDArray[Any]] = {}
+        self._mapped: dict[tuple[int, StoredColumn], NDArray[Any]] = {}
         self._checked: set[int] = set()
         self._cold = True  # the last read went to the disk
 
-    def arrays(self, shards: Sequence[int], column: Column) -> Iterator[NDArray[Any]]:
+    def arrays(self, shards: Sequence[int], column: StoredColumn) -> Iterator[NDArray[Any]]:
         for shard in shards:
             array = self._mapped.get((shard, column))
             yield self._map(shard, column) if array is None else array
 
-    def copy(self, shards: Ints, starts: Ints, lengths: Ints, out: Tokens, places: Ints) -> None:
+    def copy(
+        self,
+        column: StoredColumn,
+        shards: Ints,
+        starts: Ints,
+        lengths: Ints,
+        out: Tokens,
+        places: Ints,
+    ) -> None:
         before = blocks_read()
         if self._cold and len(starts) >= _SCATTERED:
             touched, bounds = runs(shards)
-            arrays = self.arrays(touched, Column.TOKENS)
+            arrays = self.arrays(touched, column)
             for array, (low, high) in zip(arrays, pairwise(bounds), strict=True):
                 announce(array, starts[low:high], lengths[low:high])
-        super().copy(shards, starts, lengths, out, places)
+        super().copy(column, shards, starts, lengths, out, places)
         self._cold = blocks_read() > before
 
-    def _map(self, shard: int, column: Column) -> NDArray[Any]:
+    def _map(self, shard: int, column: StoredColumn) -> NDArray[Any]:
         file = self._table.file(shard, column)
         if not file.length:
             return np.empty(0, file.dtype)
@@ -89,7 +117,7 @@ class MappedColumns(Columns):
                 array = map_file(opened, file.dtype, file.length)
         except FileNotFoundError:
             raise DamagedCache(self._folder, file.name, "is missing") from None
-        if column is Column.ENDS and shard not in self._checked:  # small, and every row rests on it
+        if column is ENDS and shard not in self._checked:  # small, and every row rests on it
             if xxhash.xxh3_64_intdigest(array.data) != file.checksum:
                 raise DamagedCache(self._folder, file.name, "does not match its checksum")
             self._checked.add(shard)
@@ -106,8 +134,12 @@ class MemoryColumns(Columns):
     """Some documents as a single shard."""
 
     def __init__(self, documents: Documents) -> None:
-        others = (documents.columns.get(c, np.empty(0, np.int64)) for c in (ORIGINS, LINE_ENDS))
-        self._columns = documents.tokens, np.cumsum(documents.lengths), *others
+        self._columns = {
+            c: documents.columns.get(c.column, np.empty(0, c.dtype))
+            for c in STORED_COLUMNS
+            if c.column
+        }
+        self._columns |= {TOKENS: documents.tokens, ENDS: np.cumsum(documents.lengths)}
 
-    def arrays(self, shards: Sequence[int], column: Column) -> Iterator[NDArray[Any]]:
+    def arrays(self, shards: Sequence[int], column: StoredColumn) -> Iterator[NDArray[Any]]:
         return (self._columns[column] for _ in shards)

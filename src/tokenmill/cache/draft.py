@@ -13,16 +13,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tokenmill.cache.manifest import (
-    MANIFEST,
-    RECEIPTS,
-    SOURCES,
-    DamagedCache,
-    Manifest,
-    find_manifest,
-    read_listed,
-    to_json,
-)
+from tokenmill.cache.format import MANIFEST, RECEIPTS, SOURCES
+from tokenmill.cache.manifest import DamagedCache, Manifest, find_manifest, read_listed, to_json
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.plan import Plan
 from tokenmill.cache.receipts import Receipt, add_up

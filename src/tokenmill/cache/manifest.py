@@ -1,21 +1,17 @@
 """`manifest.json`: small, written last, and the root of every checksum in a cache."""
 
+from functools import cache
 from typing import Annotated, Any
 
 import msgspec
 import xxhash
 
-from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Column
+from tokenmill.cache import format as frozen
+from tokenmill.cache.documents import ORIGINS, Column
+from tokenmill.cache.format import FORMAT, MANIFEST, RECEIPTS, TOKENIZER
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import UNFINISHED, Folder
 from tokenmill.tokenization.vocabulary import Vocabulary
-
-FORMAT = "tokenmill"
-VERSION = 1
-MANIFEST = "manifest.json"
-SOURCES = "sources.json"
-RECEIPTS = "receipts.json"
-TOKENIZER = "tokenizer/"
 
 # No stored name can leave the folder: at most two parts, and neither starts with a dot.
 SPLIT_NAME = r"\w[\w.+-]*"
@@ -38,7 +34,7 @@ class SkippedRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
-    version: int = VERSION
+    version: int = 1
     settings: dict[str, Any]
     vocabulary: Vocabulary
     line_ends: bool
@@ -51,7 +47,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def columns(self) -> tuple[Column, ...]:
         """What the cache stores beside the tokens."""
-        return (ORIGINS, LINE_ENDS) if self.line_ends else (ORIGINS,)
+        columns = (stored.column for stored in frozen.stored_columns(self.version))
+        return tuple(c for c in columns if c and (c is ORIGINS or getattr(self, c.name, False)))
 
     def encode(self) -> bytes:
         return msgspec.json.format(to_json(self)) + b"\n"
@@ -60,7 +57,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return {
             name: value
             for name, value in self.files.items()
-            if name.startswith(TOKENIZER) and not name.endswith("/shards.bin")
+            if name.startswith(TOKENIZER) and not name.endswith(f"/{frozen.SHARD_TABLE}")
         }
 
     def own_checksum(self) -> str:
@@ -84,7 +81,31 @@ class DamagedCache(TokenmillError):
 
 
 def to_json(value: Any) -> bytes:
-    return msgspec.json.encode(value, order="deterministic")
+    """Canonical JSON, which stays the same when a record gains a field that has a default."""
+    return msgspec.json.encode(_canonical(value))
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        fields = ((name, getattr(value, name), omit) for name, omit in _fields(type(value)))
+        return {name: _canonical(held) for name, held, omit in fields if held != omit}
+    if isinstance(value, dict):
+        return {key: _canonical(value[key]) for key in sorted(value)}
+    if isinstance(value, list | tuple):
+        return [item if type(item) in (int, str) else _canonical(item) for item in value]
+    return msgspec.to_builtins(value, order="deterministic")
+
+
+@cache
+def _fields(record: type[msgspec.Struct]) -> list[tuple[str, Any]]:
+    """A record's fields in their stored order, each with the value for which it is left out."""
+    listed = {Manifest: frozen.MANIFEST_FIELDS, Vocabulary: frozen.VOCABULARY_FIELDS}
+    always = next((names for kind, names in listed.items() if issubclass(record, kind)), ())
+    return [(name, msgspec.NODEFAULT) for name in always] + [
+        (f.name, f.default if f.default_factory is msgspec.NODEFAULT else f.default_factory())
+        for f in msgspec.structs.fields(record)
+        if f.name not in always
+    ]
 
 
 def checksum(data: bytes) -> str:
@@ -101,10 +122,10 @@ def find_manifest(folder: Folder) -> Manifest | None:
         return None
     try:
         header = msgspec.json.decode(data, type=_Header)
-        if header.format == FORMAT and header.version > VERSION:
+        if header.format == FORMAT and header.version > frozen.VERSION:
             raise TokenmillError(
                 f"The cache at {folder.location} has format version {header.version}, and this "
-                f"tokenmill reads up to version {VERSION}. Upgrade tokenmill."
+                f"tokenmill reads up to version {frozen.VERSION}. Upgrade tokenmill."
             )
         manifest = msgspec.json.decode(data, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -4,15 +4,16 @@ Each column is cut into pages of 16 KiB. The file holds the first value of each 
 ends, as uint64, and then a uint32 checksum for each page of each column in turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import xxhash
 
-from tokenmill.arrays import bounds_of
+from tokenmill.cache.format import ENDS, PAGE_BYTES, StoredColumn
 
-PAGE_BYTES = 2**14
-_ENDS = 1  # the place of the document ends among the columns
+
+def page_count(size: int) -> int:
+    return -(-size // PAGE_BYTES)
 
 
 def page_checksums(data: bytes | memoryview) -> list[int]:
@@ -21,51 +22,34 @@ def page_checksums(data: bytes | memoryview) -> list[int]:
     return [xxhash.xxh3_64_intdigest(view[at : at + PAGE_BYTES]) & 0xFFFFFFFF for at in starts]
 
 
-def pages_size(column_sizes: Sequence[int]) -> int:
-    counts = _page_counts(column_sizes)
-    return 8 * counts[_ENDS] + 4 * sum(counts)
+def pages_size(sizes: Mapping[StoredColumn, int]) -> int:
+    return 8 * page_count(sizes[ENDS]) + 4 * sum(map(page_count, sizes.values()))
 
 
-class Pages:
-    def __init__(self, data: bytes, column_sizes: Sequence[int]) -> None:
-        counts = _page_counts(column_sizes)
-        self.first_ends = np.frombuffer(data, "<i8", counts[_ENDS])
+class PageTable:
+    """The content of a `.pages` file, given the sizes of the shard's other files."""
+
+    def __init__(self, data: bytes, sizes: Mapping[StoredColumn, int]) -> None:
+        self.first_ends = np.frombuffer(data, "<i8", page_count(sizes[ENDS]))
         checksums = np.frombuffer(data, "<u4", offset=self.first_ends.nbytes)
-        self.checksums = np.split(checksums, bounds_of(np.array(counts))[1:-1])
+        bounds = np.cumsum([page_count(size) for size in sizes.values()])
+        self.checksums = dict(zip(sizes, np.split(checksums, bounds[:-1]), strict=True))
 
 
-class PageWriter:
-    """Takes a column as it is written."""
+class PageHasher:
+    """The checksums of a file's pages, worked out as it is written."""
 
     def __init__(self) -> None:
-        self.checksums: list[int] = []
-        self.heads: list[bytes] = []  # each page's first eight bytes
+        self._whole: list[int] = []
         self._rest = b""
 
     def add(self, data: memoryview) -> None:
         missing = -len(self._rest) % PAGE_BYTES
         self._rest += data[:missing]
         if len(data) >= missing:
-            self.flush()
             whole = len(data) - (len(data) - missing) % PAGE_BYTES
-            self._take(data[missing:whole])
+            self._whole += page_checksums(self._rest) + page_checksums(data[missing:whole])
             self._rest = bytes(data[whole:])
 
-    def flush(self) -> None:
-        self._take(memoryview(self._rest))
-        self._rest = b""
-
-    def _take(self, data: memoryview) -> None:
-        self.checksums += page_checksums(data)
-        self.heads += [bytes(data[at : at + 8]) for at in range(0, len(data), PAGE_BYTES)]
-
-
-def encode_pages(columns: Sequence[PageWriter]) -> bytes:
-    for column in columns:
-        column.flush()
-    checksums = np.array([value for column in columns for value in column.checksums], "<u4")
-    return b"".join(columns[_ENDS].heads) + checksums.tobytes()
-
-
-def _page_counts(column_sizes: Sequence[int]) -> list[int]:
-    return [-(-size // PAGE_BYTES) for size in column_sizes]
+    def checksums(self) -> list[int]:
+        return self._whole + page_checksums(self._rest)

@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.cache.manifest import TOKENIZER, Manifest, checksum, to_json
+from tokenmill.cache.format import TOKENIZER
+from tokenmill.cache.manifest import Manifest, checksum, to_json
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 

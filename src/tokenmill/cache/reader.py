@@ -10,14 +10,8 @@ from numpy.typing import ArrayLike
 
 from tokenmill.arrays import Tokens
 from tokenmill.cache.columns import MappedColumns
-from tokenmill.cache.manifest import (
-    SOURCES,
-    TOKENIZER,
-    DamagedCache,
-    Manifest,
-    read_listed,
-    read_manifest,
-)
+from tokenmill.cache.format import SOURCES, TOKENIZER
+from tokenmill.cache.manifest import DamagedCache, Manifest, read_listed, read_manifest
 from tokenmill.cache.origins import Origin, SourceTable
 from tokenmill.cache.shards import ShardTable
 from tokenmill.cache.store import TokenStore
@@ -86,7 +80,7 @@ class Cache:
         return self._reader.sources.origin(int(number))
 
     def decode(self, ids: ArrayLike) -> str:
-        """The text of some ids, with special tokens spelled out."""
+        """The text of some ids, including that of special tokens."""
         array = np.asarray(ids).ravel()
         if array.size and (
             array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= self.vocab_size

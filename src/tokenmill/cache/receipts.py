@@ -7,20 +7,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenmill.cache.fingerprint import fingerprint
-from tokenmill.cache.manifest import (
-    RECEIPTS,
-    SOURCES,
-    TOKENIZER,
-    Manifest,
-    SkippedRecord,
-    Split,
-    checksum,
-    to_json,
-)
+from tokenmill.cache.format import RECEIPTS, SOURCES, TOKENIZER
+from tokenmill.cache.manifest import Manifest, SkippedRecord, Split, checksum, to_json
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.plan import Plan
-from tokenmill.cache.shards import Shard, ShardFile, ShardTable, table_name
+from tokenmill.cache.shards import Shard, ShardFile, ShardTable, fingerprint, table_name
 
 LISTED_BAD_RECORDS = 20
 

@@ -14,9 +14,15 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.columns import Columns
 from tokenmill.cache.copying import copy_ranges
+from tokenmill.cache.format import (
+    PAGE_BYTES,
+    PAGES,
+    TOKENS,
+    StoredColumn,
+)
 from tokenmill.cache.manifest import DamagedCache
-from tokenmill.cache.pages import PAGE_BYTES, Pages, page_checksums
-from tokenmill.cache.shards import Column, ShardFile, ShardTable
+from tokenmill.cache.pages import PageTable, page_checksums, page_count
+from tokenmill.cache.shards import ShardFile, ShardTable
 from tokenmill.errors import warn
 from tokenmill.storage.bucket import CONCURRENT_REQUESTS, concurrently
 from tokenmill.storage.folder import Folder
@@ -63,7 +69,7 @@ class RemoteColumns(Columns):
         self._table = table
         self._warned = False
 
-    def arrays(self, shards: Sequence[int], column: Column) -> Iterator[NDArray[Any]]:
+    def arrays(self, shards: Sequence[int], column: StoredColumn) -> Iterator[NDArray[Any]]:
         def whole(shard: int) -> NDArray[Any]:
             return self._read(shard, column, _all_pages(self._table.file(shard, column)))
 
@@ -71,13 +77,19 @@ class RemoteColumns(Columns):
             yield from concurrently(whole, shards[first : first + CONCURRENT_REQUESTS])
 
     def look_up(
-        self, column: Column, shards: list[int], bounds: list[int], within: Ints, *, search: bool
+        self,
+        column: StoredColumn,
+        shards: list[int],
+        bounds: list[int],
+        within: Ints,
+        *,
+        search: bool,
     ) -> Ints:
         pages = within // _PER_PAGE
-        directories = concurrently(self._directory, shards)
+        tables = concurrently(self._page_table, shards)
         if search:
-            for directory, (low, high) in zip(directories, pairwise(bounds), strict=True):
-                after = directory.first_ends.searchsorted(within[low:high], side="right")
+            for table, (low, high) in zip(tables, pairwise(bounds), strict=True):
+                after = table.first_ends.searchsorted(within[low:high], side="right")
                 pages[low:high] = np.maximum(after - 1, 0)
         owners = np.repeat(np.array(shards, np.int64), np.diff(bounds))
         answers = np.empty_like(within)
@@ -93,26 +105,34 @@ class RemoteColumns(Columns):
         concurrently(answer, _requests(owners, pages, pages + 1))
         return answers
 
-    def copy(self, shards: Ints, starts: Ints, lengths: Ints, out: Tokens, places: Ints) -> None:
+    def copy(
+        self,
+        column: StoredColumn,
+        shards: Ints,
+        starts: Ints,
+        lengths: Ints,
+        out: Tokens,
+        places: Ints,
+    ) -> None:
         per_page = PAGE_BYTES // out.itemsize
 
         def fill(request: tuple[int, range, Ints]) -> None:
             shard, wanted, chosen = request
-            tokens, first = self._read(shard, Column.TOKENS, wanted), wanted.start * per_page
+            tokens, first = self._read(shard, column, wanted), wanted.start * per_page
             ranges = starts[chosen] - first, lengths[chosen]
             copy_ranges([tokens], [0, len(chosen)], *ranges, out, places[chosen])
 
         began = time.monotonic()
-        concurrently(self._directory, np.unique(shards).tolist())
+        concurrently(self._page_table, np.unique(shards).tolist())
         requests = _requests(shards, starts // per_page, -(-(starts + lengths) // per_page))
         concurrently(fill, requests)
         self._warn_if_slow(len(requests), int(lengths.sum()), time.monotonic() - began)
 
-    def _read(self, shard: int, column: Column, pages: range) -> NDArray[Any]:
-        file, keep = self._table.file(shard, column), column is not Column.TOKENS
+    def _read(self, shard: int, column: StoredColumn, pages: range) -> NDArray[Any]:
+        file, keep = self._table.file(shard, column), column is not TOKENS
         data = _kept.get(self._folder.locate(file.name), pages) if keep else None
         if data is None:
-            expected = self._directory(shard).checksums[column][pages.start : pages.stop]
+            expected = self._page_table(shard).checksums[column][pages.start : pages.stop]
             data = self._fetch(file, pages)
             if page_checksums(data) != expected.tolist():
                 raise DamagedCache(self._folder, file.name, "does not match its checksum")
@@ -120,15 +140,15 @@ class RemoteColumns(Columns):
                 _kept.put(self._folder.locate(file.name), pages, data)
         return np.frombuffer(data, file.dtype)
 
-    def _directory(self, shard: int) -> Pages:
-        file = self._table.file(shard, Column.PAGES)
+    def _page_table(self, shard: int) -> PageTable:
+        file = self._table.file(shard, PAGES)
         name, pages = self._folder.locate(file.name), _all_pages(file)
         if (data := _kept.get(name, pages)) is None:
             data = self._fetch(file, pages)
             if xxhash.xxh3_64_intdigest(data) != file.checksum:
                 raise DamagedCache(self._folder, file.name, "does not match its checksum")
             _kept.put(name, pages, data)
-        return Pages(data, self._table.paged_sizes(shard))
+        return PageTable(data, self._table.paged_sizes(shard))
 
     def _fetch(self, file: ShardFile, pages: range) -> bytes:
         start, stop = pages.start * PAGE_BYTES, min(pages.stop * PAGE_BYTES, file.size)
@@ -150,7 +170,7 @@ class RemoteColumns(Columns):
 
 
 def _all_pages(file: ShardFile) -> range:
-    return range(-(-file.size // PAGE_BYTES))
+    return range(page_count(file.size))
 
 
 def _requests(shards: Ints, lows: Ints, highs: Ints) -> list[tuple[int, range, Ints]]:

@@ -1,49 +1,18 @@
-"""A split's shards and the table that lists them. All numbers are little-endian.
+"""A split's shards, the table that lists them, and the fingerprint that they add up to."""
 
-NAME.ds        tokens, uint16 or uint32
-NAME.ds.index  uint64: where each document ends, in tokens from the shard's start
-NAME.origins   uint64: each document's source record, counted from the shard's first record
-NAME.lines     uint64: where each line ends; only if the cache stores line ends
-NAME.pages     checksums of the parts of those four, as `pages.py` describes
-shards.bin     a row of `TABLE` for each shard, in order
-
-NAME is the checksum of the five files' checksums, so other content never has the same name.
-"""
-
-from collections.abc import Iterator, Sequence
-from enum import IntEnum
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.cache import format
+from tokenmill.cache.format import FINGERPRINT_BASE, FINGERPRINT_PRIME, PAGES, StoredColumn
 from tokenmill.cache.manifest import Manifest, checksum, read_listed
 from tokenmill.cache.pages import pages_size
 from tokenmill.storage.folder import Folder
-
-
-class Column(IntEnum):
-    TOKENS = 0
-    ENDS = 1
-    ORIGINS = 2
-    LINES = 3
-    PAGES = 4
-
-
-SUFFIXES = (".ds", ".ds.index", ".origins", ".lines", ".pages")
-PAGED = tuple(Column)[: Column.PAGES]
-_COUNTED_BY = ("tokens", "documents", "documents", "lines")
-
-TABLE = np.dtype(
-    [
-        ("documents", "<u8"),
-        ("tokens", "<u8"),
-        ("lines", "<u8"),
-        ("first_record", "<u8"),
-        ("checksums", "<u8", (len(Column),)),
-    ]
-)
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 
 class Shard(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,48 +37,75 @@ class ShardFile(NamedTuple):
 
 
 class ShardTable:
+    """A split's `shards.bin`, which gives the name, type and length of each shard's files."""
+
     def __init__(self, split: str, rows: NDArray[np.void], token_type: np.dtype[Any]) -> None:
         self.split = split
         self.rows = rows
         self.token_type = token_type
-        self._types = token_type, *[np.dtype("<i8")] * 3
+        self.columns = format.STORED_COLUMNS[: rows["checksums"].shape[1]]
 
     @classmethod
     def read(cls, folder: Folder, manifest: Manifest, split: str) -> "ShardTable":
-        rows = np.frombuffer(read_listed(folder, manifest, table_name(split)), TABLE)
+        row = format.shard_row(len(format.stored_columns(manifest.version)))
+        rows = np.frombuffer(read_listed(folder, manifest, table_name(split)), row)
         return cls(split, rows, manifest.vocabulary.dtype)
 
     @classmethod
     def of(
         cls, split: str, shards: Sequence[tuple[Shard, int]], token_type: np.dtype[Any]
     ) -> "ShardTable":
-        """The table of shards, each given with its first record."""
+        """The table of one or more shards, each given with its first record."""
         rows = [(s.documents, s.tokens, s.lines, first, s.checksums) for s, first in shards]
-        return cls(split, np.array(rows, TABLE), token_type)
+        return cls(split, np.array(rows, format.shard_row(len(rows[0][-1]))), token_type)
 
-    def file(self, shard: int, column: Column) -> ShardFile:
-        row = self.rows[shard]
-        if column is Column.PAGES:
-            dtype, length = np.dtype("u1"), pages_size(self.paged_sizes(shard))
-        else:
-            dtype, length = self._types[column], int(row[_COUNTED_BY[column]])
-        checksums = row["checksums"]
+    def file(self, shard: int, column: StoredColumn) -> ShardFile:
+        checksums = self.rows[shard]["checksums"]
         name = shard_name(self.split, checksums, column)
-        return ShardFile(name, dtype, length, int(checksums[column]))
+        dtype, length = np.dtype(column.dtype or self.token_type), self._length(shard, column)
+        return ShardFile(name, dtype, length, int(checksums[self.columns.index(column)]))
 
-    def paged_sizes(self, shard: int) -> list[int]:
-        row = self.rows[shard]
-        return [int(row[_COUNTED_BY[c]]) * self._types[c].itemsize for c in PAGED]
+    def paged_sizes(self, shard: int) -> dict[StoredColumn, int]:
+        return {
+            column: self._length(shard, column) * np.dtype(column.dtype or self.token_type).itemsize
+            for column in self.columns
+            if column is not PAGES
+        }
 
     def files(self) -> Iterator[ShardFile]:
         """Every file of the split. An empty column has none."""
         for shard in range(len(self.rows)):
-            yield from (file for column in Column if (file := self.file(shard, column)).length)
+            yield from (file for c in self.columns if (file := self.file(shard, c)).length)
+
+    def _length(self, shard: int, column: StoredColumn) -> int:
+        row = self.rows[shard]
+        if row["checksums"][self.columns.index(column)] == format.EMPTY_CHECKSUM:
+            return 0
+        counted_by = column.counted_by
+        return int(row[counted_by]) if counted_by else pages_size(self.paged_sizes(shard))
 
 
 def table_name(split: str) -> str:
-    return f"{split}/shards.bin"
+    return f"{split}/{format.SHARD_TABLE}"
 
 
-def shard_name(split: str, checksums: Sequence[int], column: Column) -> str:
-    return f"{split}/{checksum(np.asarray(checksums, '<u8').tobytes())}{SUFFIXES[column]}"
+def shard_name(split: str, checksums: Sequence[int], column: StoredColumn) -> str:
+    """Named by the checksums of all the shard's files, so other content has another name."""
+    return f"{split}/{checksum(np.asarray(checksums, '<u8').tobytes())}{column.suffix}"
+
+
+def extend_fingerprint(partial: int, document_hashes: Iterable[int]) -> int:
+    for value in document_hashes:
+        partial = (partial * FINGERPRINT_BASE + value) % FINGERPRINT_PRIME
+    return partial
+
+
+def fingerprint(shards: Iterable[Shard], vocabulary: Vocabulary) -> str:
+    """A split's identity: a polynomial over its documents' hashes, in which no shard cut shows."""
+    whole = documents = 0
+    for shard in shards:
+        shift = pow(FINGERPRINT_BASE, shard.documents, FINGERPRINT_PRIME)
+        whole = (whole * shift + int(shard.partial, 16)) % FINGERPRINT_PRIME
+        documents += shard.documents
+    ids = {name: getattr(vocabulary, name) for name in format.VOCABULARY_FIELDS} | {"kind": None}
+    return checksum(msgspec.json.encode([f"{whole:032x}", documents, ids]))

@@ -1,6 +1,7 @@
 """Writing one shard."""
 
 import re
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from itertools import pairwise
 from typing import IO, Any, Self
@@ -10,11 +11,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.arrays import bounds_of
-from tokenmill.cache import fingerprint
-from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
-from tokenmill.cache.manifest import MANIFEST, RECEIPTS, SOURCES, SPLIT_NAME
-from tokenmill.cache.pages import PageWriter, encode_pages
-from tokenmill.cache.shards import PAGED, Column, Shard, shard_name
+from tokenmill.cache import format
+from tokenmill.cache.documents import Documents
+from tokenmill.cache.format import ENDS, LINES, PAGES, TOKENS, StoredColumn
+from tokenmill.cache.manifest import SPLIT_NAME
+from tokenmill.cache.pages import PageHasher
+from tokenmill.cache.shards import Shard, extend_fingerprint, shard_name
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder
 
@@ -23,7 +25,8 @@ class ShardWriter:
     """Streams documents to scratch files. Unless `commit` is called, leaving it discards them."""
 
     def __init__(self, folder: Folder, split: str, token_type: np.dtype[Any]) -> None:
-        if not re.fullmatch(SPLIT_NAME, split) or split in (MANIFEST, SOURCES, RECEIPTS):
+        taken = format.MANIFEST, format.SOURCES, format.RECEIPTS
+        if not re.fullmatch(SPLIT_NAME, split) or split in taken:
             raise TokenmillError(
                 f"A cache cannot have a split called {split!r}. Rename it in the source, with "
                 "only letters, digits and underscores."
@@ -32,10 +35,11 @@ class ShardWriter:
         self._split = split
         self._token_type = token_type
         self._cleanup = ExitStack()
-        self._files: dict[Column, IO[bytes]] = {}
-        self._hashes = [xxhash.xxh3_64() for _ in Column]
-        self._counts = [0 for _ in Column]
-        self._pages = {column: PageWriter() for column in PAGED}
+        self._files: dict[StoredColumn, IO[bytes]] = {}
+        self._hashes = {column: xxhash.xxh3_64() for column in format.STORED_COLUMNS}
+        self._counts: Counter[StoredColumn] = Counter()
+        self._pages: dict[StoredColumn, PageHasher] = defaultdict(PageHasher)
+        self._first_ends: list[int] = []
         self._partial = 0
 
     def __enter__(self) -> Self:
@@ -45,39 +49,48 @@ class ShardWriter:
         self._cleanup.close()
 
     def add(self, documents: Documents) -> None:
+        """Append documents, with all their columns. The format must list each."""
         tokens = np.ascontiguousarray(documents.tokens, self._token_type)
-        bounds = bounds_of(documents.lengths)
-        written = self._counts[Column.TOKENS]
-        self._append(Column.TOKENS, tokens)
-        self._append(Column.ENDS, (bounds[1:] + written).astype("<u8"))
-        self._append(Column.ORIGINS, documents.columns[ORIGINS].astype("<u8"))
+        bounds, written = bounds_of(documents.lengths), self._counts[TOKENS]
+        ends, per_page = bounds[1:] + written, format.PAGE_BYTES // 8
+        self._first_ends += ends[-self._counts[ENDS] % per_page :: per_page].tolist()
+        self._append(TOKENS, tokens)
+        self._append(ENDS, ends)
         hashes = _hash_items(tokens, bounds)
-        if (lines := documents.columns.get(LINE_ENDS)) is not None:
-            self._append(Column.LINES, (lines + written).astype("<u8"))
-            line_bounds = np.searchsorted(lines, bounds, side="right")
-            within = lines - np.repeat(bounds[:-1], np.diff(line_bounds))
-            line_hashes = _hash_items(within.astype("<u8"), line_bounds)
-            hashes = [a + 2 * b for a, b in zip(hashes, line_hashes, strict=True)]
-        self._partial = fingerprint.extend(self._partial, hashes)
+        stored_as = {stored.column: stored for stored in format.STORED_COLUMNS}
+        for column, given in documents.columns.items():
+            stored = stored_as[column]
+            values = np.ascontiguousarray(given, stored.dtype)
+            self._append(stored, values + written if column.kind == "marks" else values)
+            if weight := stored.fingerprint_weight:
+                items = bounds if column.kind == "token" else np.arange(len(bounds))
+                if column.kind == "marks":  # hashed as offsets from each document's start
+                    items = values.searchsorted(bounds, side="right")
+                    values = values - np.repeat(bounds[:-1], np.diff(items))
+                own = _hash_items(values, items)
+                hashes = [a + weight * b for a, b in zip(hashes, own, strict=True)]
+        self._partial = extend_fingerprint(self._partial, hashes)
 
     def commit(self) -> Shard | None:
         """Store the shard under its final name. Without documents there is no shard."""
-        if not self._counts[Column.ENDS]:
+        if not self._counts[ENDS]:
             return None
-        pages = encode_pages(list(self._pages.values()))
-        self._append(Column.PAGES, np.frombuffer(pages, np.uint8))
-        checksums = tuple(digest.intdigest() for digest in self._hashes)
+        columns = format.stored_columns(max(column.version for column in self._files))
+        pages = [value for column in columns for value in self._pages[column].checksums()]
+        self._append(PAGES, np.array(self._first_ends, "<u8"))
+        self._append(PAGES, np.array(pages, "<u4"))
+        checksums = tuple(self._hashes[column].intdigest() for column in columns)
         for column, file in self._files.items():
             self._folder.publish(file, shard_name(self._split, checksums, column))
         return Shard(
-            documents=self._counts[Column.ENDS],
-            tokens=self._counts[Column.TOKENS],
-            lines=self._counts[Column.LINES],
+            documents=self._counts[ENDS],
+            tokens=self._counts[TOKENS],
+            lines=self._counts[LINES],
             checksums=checksums,
             partial=f"{self._partial:032x}",
         )
 
-    def _append(self, column: Column, values: NDArray[Any]) -> None:
+    def _append(self, column: StoredColumn, values: NDArray[Any]) -> None:
         if not len(values):
             return
         if column not in self._files:
@@ -85,8 +98,7 @@ class ShardWriter:
         self._files[column].write(values.data)
         self._hashes[column].update(values.data)
         self._counts[column] += len(values)
-        if column in self._pages:
-            self._pages[column].add(values.view(np.uint8).data)
+        self._pages[column].add(values.view(np.uint8).data)
 
 
 def _hash_items(values: NDArray[Any], bounds: NDArray[Any]) -> list[int]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from tokenmill.arrays import Tokens
 from tokenmill.cache.documents import LINE_ENDS, Documents
-from tokenmill.cache.manifest import TOKENIZER, checksum
+from tokenmill.cache.format import TOKENIZER
+from tokenmill.cache.manifest import checksum
 from tokenmill.cache.reader import Cache, reader_of
 from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
 from tokenmill.convert.inputs import BLOCK_RECORDS

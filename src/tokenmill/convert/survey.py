@@ -17,7 +17,8 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.manifest import VERSION, checksum, to_json
+from tokenmill.cache.format import KEY_VERSION
+from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.convert.inputs import ImportOptions, Input, Position, Run, refusal
 from tokenmill.storage.home import home
 
@@ -123,7 +124,7 @@ class Survey:
         if any(file.stamp is None for file in source.files):
             return None
         stamps = [(file.name, ascii(file.location), file.stamp) for file in source.files]
-        return home() / "surveys" / checksum(to_json([VERSION, self, stamps]))
+        return home() / "surveys" / checksum(to_json([KEY_VERSION, self, stamps]))
 
 
 def _holds(run: Run, places: Ints, ids: tuple[int, ...], bounds: Ints, *, spare: int) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 
 from tokenmill.cache.documents import ORIGINS, Documents
 from tokenmill.cache.draft import Draft, read_receipts
-from tokenmill.cache.manifest import VERSION, Manifest, checksum, to_json
+from tokenmill.cache.format import KEY_VERSION
+from tokenmill.cache.manifest import Manifest, checksum, to_json
 from tokenmill.cache.receipts import Receipt
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.convert.end_tokens import with_end_token
@@ -95,4 +96,4 @@ class Transfer:
 
     def _key(self, source: Input, part: Part) -> str:
         split = source.files[0].split
-        return checksum(to_json([VERSION, self.draft.plan, split, part.file, part.digest]))
+        return checksum(to_json([KEY_VERSION, self.draft.plan, split, part.file, part.digest]))

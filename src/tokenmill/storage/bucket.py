@@ -28,7 +28,7 @@ class Bucket(Folder):
         return Bucket, (self._url + self._query, self._options)
 
     def read(self, name: str) -> bytes | None:
-        return self._ask("read", name, lambda fs, path: _unless_missing(fs.cat_file, path))
+        return self._request("read", name, lambda fs, path: _unless_missing(fs.cat_file, path))
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
         def fetch(fs: Any, path: str) -> bytes:
@@ -44,18 +44,18 @@ class Bucket(Folder):
                 raise ShortBody(f"got {len(data)} of {stop - start} bytes")
             return data
 
-        return self._ask("read", name, fetch)
+        return self._request("read", name, fetch)
 
     def sizes(self) -> dict[str, int]:
         def find(fs: Any, root: str) -> dict[str, int]:
             found = _unless_missing(fs.find, root, detail=True) or {}
             return {path[len(root) + 1 :]: info["size"] for path, info in found.items()}
 
-        return self._ask("list", "", find)
+        return self._request("list", "", find)
 
     def sizes_of(self, names: Collection[str]) -> dict[str, int]:
         def size(name: str) -> Any:
-            return self._ask("read", name, lambda fs, path: _unless_missing(fs.size, path))
+            return self._request("read", name, lambda fs, path: _unless_missing(fs.size, path))
 
         if not is_web(self._url):
             return self.sizes()
@@ -67,7 +67,7 @@ class Bucket(Folder):
             paths = _unless_missing(fs.ls, root, detail=False) or []
             return [name for path in paths if (name := path[len(root) :].strip("/"))]
 
-        return [] if is_web(self._url) else self._ask("list", "", list_top)
+        return [] if is_web(self._url) else self._request("list", "", list_top)
 
     def scratch(self) -> IO[bytes]:
         if is_web(self._url):
@@ -81,21 +81,21 @@ class Bucket(Folder):
                 fs.pipe_file(path, scratch.read(), mode="overwrite" if replace else "create")
             except OSError as error:
                 if http_status(error) == 409:
-                    raise ConnectionError("a rival's conditional write was in flight") from None
+                    raise ConnectionError("another conditional write was in flight") from None
                 if not isinstance(error, FileExistsError) and http_status(error) != 412:
                     raise
                 return False
             return True
 
-        return self._ask("write", name, put)
+        return self._request("write", name, put)
 
     def delete(self, names: Iterable[str]) -> None:
         def remove(name: str) -> None:
-            self._ask("delete", name, lambda fs, path: _unless_missing(fs.rm_file, path))
+            self._request("delete", name, lambda fs, path: _unless_missing(fs.rm_file, path))
 
         concurrently(remove, list(names))
 
-    def _ask(self, verb: str, name: str, action: Callable[[Any, str], T]) -> T:
+    def _request(self, verb: str, name: str, action: Callable[[Any, str], T]) -> T:
         fs, root = self._connect()
         path = f"{root}/{name}{self._query}" if name else root
         url = f"{self._url}/{name}{self._query}"

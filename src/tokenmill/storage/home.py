@@ -1,4 +1,4 @@
-"""Where tokenmill keeps what it can derive again: outside every cache, and safe to delete."""
+"""The user's folder for indexes and memos, which is outside every cache and safe to delete."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""From what a user names to the folder that it means."""
+"""Opening a path or a URL as a `Folder`."""
 
 import os
 

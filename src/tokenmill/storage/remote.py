@@ -1,6 +1,5 @@
 """Files at fsspec URLs: retried, and shown in messages without their credentials."""
 
-import io
 import re
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
@@ -9,7 +8,7 @@ from urllib.parse import unquote
 
 from tokenmill.errors import TokenmillError, require
 from tokenmill.storage.folder import StorageOptions
-from tokenmill.storage.retries import ShortBody, http_status, is_transient, retrying
+from tokenmill.storage.retries import http_status, is_transient, retrying
 
 T = TypeVar("T")
 
@@ -25,7 +24,6 @@ _PACKAGES = {
 # What identifies a version of a file, best first, under each file system's name for it.
 _VERSION_KEYS = ("blob_id", "ETag", "generation", "etag", "Last-Modified", "mtime", "created")
 _STALL_SECONDS = 60
-_FIRST_READ, _LARGEST_READ = 2**16, 2**24
 
 
 def is_url(location: object) -> bool:
@@ -136,7 +134,7 @@ def describe(url: str, storage_options: StorageOptions = None) -> dict[str, Any]
 
 
 def stamp_of(info: Mapping[str, Any]) -> str | None:
-    """What changes whenever the file does, if its file system tells."""
+    """A file's size and version, such as its ETag, or None if its file system gives no version."""
     version = next((info[key] for key in _VERSION_KEYS if info.get(key)), None)
     if isinstance(version, datetime):  # the same file system's listing may give a number
         version = version.timestamp()
@@ -148,57 +146,3 @@ def current_stamp(url: str, storage_options: StorageOptions = None) -> str | Non
         fs, path = filesystem(url, storage_options)
         fs.invalidate_cache(path)
     return stamp_of(describe(url, storage_options))
-
-
-class RemoteFile(io.RawIOBase):
-    """A seekable file of a known size. Requests grow while reads follow each other."""
-
-    def __init__(self, url: str, size: int, storage_options: StorageOptions = None) -> None:
-        self._url, self._size, self._options = url, size, storage_options
-        self._fs, self._path = filesystem(url, storage_options)
-        self._position = 0
-        self._start, self._held = 0, b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        wanted = min(len(buffer), self._size - self._position)
-        if wanted <= 0:
-            return 0
-        offset = self._position - self._start
-        if not 0 <= offset < len(self._held):
-            ahead = 4 * len(self._held) if offset == len(self._held) else 0
-            size = min(max(wanted, ahead, _FIRST_READ), _LARGEST_READ)
-            start, stop = self._position, min(self._position + size, self._size)
-            self._held = b""
-            self._start, self._held = attempt(
-                lambda: self._fetch(start, stop), "read", self._url, self._options
-            )
-            offset = self._position - self._start
-        piece = memoryview(self._held)[offset : offset + wanted]
-        buffer[: len(piece)] = piece
-        self._position += len(piece)
-        return len(piece)
-
-    def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
-        # The Hub's file system would read ahead on top of what is asked for.
-        exact = {"cache_type": "none"} if self._url.startswith("hf://") else {}
-        data: bytes = self._fs.cat_file(self._path, start=start, end=stop, **exact)
-        if len(data) == stop - start:
-            return start, data
-        if len(data) == self._size:  # a server that ignores ranges
-            return 0, data
-        if len(data) < stop - start:
-            raise ShortBody(f"got {len(data)} of {stop - start} bytes")
-        raise OSError("it changed while it was being read")

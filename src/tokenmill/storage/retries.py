@@ -1,8 +1,7 @@
-"""Trying again, within a bound, after failures that pass."""
+"""Bounded retries of transient errors."""
 
 import errno
 import random
-import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -12,9 +11,9 @@ T = TypeVar("T")
 PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
 _LONGEST_PAUSE = 60.0  # whatever a server asks for
 
-_PASSING_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ENETUNREACH, errno.EHOSTUNREACH}
+_TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ENETUNREACH, errno.EHOSTUNREACH}
 # Each HTTP client has its own classes. They are known by name, so that none is imported here.
-_PASSING_CLASSES = {
+_TRANSIENT_CLASSES = {
     "ConnectionError",  # Python's, requests' and botocore's
     "TimeoutError",
     "IncompleteRead",
@@ -29,8 +28,8 @@ _PASSING_CLASSES = {
     "Timeout",  # requests
     "ChunkedEncodingError",
 }
-_LASTING_CLASSES = {"SSLCertVerificationError", "CertificateError", "OfflineModeIsEnabled"}
-_jitter = random.SystemRandom()  # leaves the global generator alone, and differs after a fork
+_PERMANENT_CLASSES = {"SSLCertVerificationError", "CertificateError", "OfflineModeIsEnabled"}
+_jitter = random.SystemRandom()
 
 
 class ShortBody(OSError):
@@ -38,16 +37,17 @@ class ShortBody(OSError):
 
 
 def retrying(action: Callable[[], T]) -> T:
-    """Call `action` until it works, fails in a way that will not pass, or runs out of attempts."""
-    for pause in PAUSES:
-        try:
-            return action()
-        except Exception as error:
-            if not is_transient(error):
-                raise
-            asked = min(_retry_after(error), _LONGEST_PAUSE)
-        time.sleep(max(pause * _jitter.uniform(0.5, 1), asked))
-    return action()
+    """Call `action` until it works, fails with a permanent error, or runs out of attempts."""
+    import tenacity
+
+    def pause(state: tenacity.RetryCallState) -> float:
+        # tenacity's own jitter would draw from the global generator, which a training run owns.
+        longest = PAUSES[min(state.attempt_number, len(PAUSES)) - 1]
+        asked = _retry_after(state.outcome.exception() if state.outcome else None)
+        return max(longest * _jitter.uniform(0.5, 1), min(asked, _LONGEST_PAUSE))
+
+    stop, retry = tenacity.stop_after_attempt(len(PAUSES) + 1), tenacity.retry_if_exception
+    return tenacity.Retrying(stop=stop, wait=pause, retry=retry(is_transient), reraise=True)(action)
 
 
 def is_transient(error: BaseException) -> bool:
@@ -55,10 +55,10 @@ def is_transient(error: BaseException) -> bool:
     if status := http_status(error):
         return status >= 500 or status in (408, 429)
     names = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
-    if names & _LASTING_CLASSES:
+    if names & _PERMANENT_CLASSES:
         return False
     numbers = {cause.errno for cause in _causes(error) if isinstance(cause, OSError)}
-    return bool(names & _PASSING_CLASSES or numbers & _PASSING_ERRNOS)
+    return bool(names & _TRANSIENT_CLASSES or numbers & _TRANSIENT_ERRNOS)
 
 
 def http_status(error: BaseException) -> int | None:
@@ -75,7 +75,7 @@ def http_status(error: BaseException) -> int | None:
     return None
 
 
-def _retry_after(error: BaseException) -> float:
+def _retry_after(error: BaseException | None) -> float:
     for cause in _causes(error):
         headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
         if (seconds := str(headers.get("Retry-After"))).isdecimal():

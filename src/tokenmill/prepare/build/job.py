@@ -11,7 +11,8 @@ import numpy as np
 
 from tokenmill.cache.documents import ORIGINS
 from tokenmill.cache.draft import Draft
-from tokenmill.cache.manifest import VERSION, checksum, to_json
+from tokenmill.cache.format import KEY_VERSION
+from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.receipts import LISTED_BAD_RECORDS, Receipt
 from tokenmill.cache.writer import ShardWriter
@@ -170,7 +171,7 @@ class Job:
         plan = self.draft.plan
         settings = {key: value for key, value in plan.settings.items() if key not in _OUTSIDE_KEYS}
         shaping = msgspec.structs.replace(plan, settings=settings)
-        return checksum(to_json([VERSION, shaping, self.held_out_from]))
+        return checksum(to_json([KEY_VERSION, shaping, self.held_out_from]))
 
     @property
     def _limits(self) -> str:

@@ -38,7 +38,9 @@ class SourceFile:
         try:
             raw: io.RawIOBase
             if remote.is_url(self.address):
-                raw = remote.RemoteFile(self.address, self.size, self.storage_options)
+                from tokenmill.storage.remote_file import RemoteFile
+
+                raw = RemoteFile(self.address, self.size, self.storage_options)
             else:
                 raw = io.FileIO(self.address)
             stream: Stream = io.BufferedReader(raw, _BUFFER_BYTES)

@@ -1,0 +1,69 @@
+"""The stored format, which never changes except by addition. `docs/format.md` explains it.
+
+No checksum, fingerprint, key or file depends on anything but the values here. A cache that uses
+nothing new keeps its bytes and stays version 1.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.cache import documents
+
+FORMAT = "tokenmill"
+VERSION = 1  # the newest that this release reads
+KEY_VERSION = 1  # part of each commit record's key, whatever the cache's version
+
+MANIFEST = "manifest.json"
+SOURCES = "sources.json"
+RECEIPTS = "receipts.json"
+TOKENIZER = "tokenizer/"
+SHARD_TABLE = "shards.bin"
+
+# These fields are always written, in this order. Any other field of any stored record is written
+# after them, and only if it differs from its default.
+MANIFEST_FIELDS = (
+    *("format", "version", "settings", "vocabulary", "line_ends"),
+    *("splits", "dropped", "skipped", "files", "checksum"),
+)
+VOCABULARY_FIELDS = (
+    *("size", "kind", "digest", "before", "after", "bos_id", "eos_id"),
+    *("pad_id", "cls_id", "sep_id", "mask_id", "unk_id", "special_ids"),
+)
+
+FINGERPRINT_PRIME = 2**127 - 1
+FINGERPRINT_BASE = 0x1E3779B97F4A7C15F39CC0605CEDC835
+PAGE_BYTES = 2**14
+EMPTY_CHECKSUM = 0x2D06800538D394C2  # XXH3-64 of no bytes: such a file is not stored
+
+
+class StoredColumn(NamedTuple):
+    """One of a shard's files: an array of little-endian numbers."""
+
+    suffix: str
+    counted_by: str | None  # the field of the shard table that has its length
+    dtype: str | None = "<i8"  # None for the vocabulary's token type
+    column: documents.Column | None = None  # what it is called in a batch of documents
+    fingerprint_weight: int = 0  # the multiple of its hash that is added to each document's
+    version: int = 1  # the first whose shards have it
+
+
+TOKENS = StoredColumn(".ds", "tokens", None, fingerprint_weight=1)
+ENDS = StoredColumn(".ds.index", "documents")  # in tokens from the shard's start, as marks are
+ORIGINS = StoredColumn(".origins", "documents", column=documents.ORIGINS)  # less `first_record`
+LINES = StoredColumn(".lines", "lines", column=documents.LINE_ENDS, fingerprint_weight=2)
+PAGES = StoredColumn(".pages", None, "u1")  # the checksums of the other files' pages
+
+# In the order of their checksums. A new one goes last, under a new version, and the manifest gets
+# a flag with its column's name, as it has `line_ends`.
+STORED_COLUMNS = [TOKENS, ENDS, ORIGINS, LINES, PAGES]
+
+
+def stored_columns(version: int) -> list[StoredColumn]:
+    return [stored for stored in STORED_COLUMNS if stored.version <= version]
+
+
+def shard_row(files: int = 5) -> np.dtype[np.void]:
+    """A row of the shard table, for shards of so many files."""
+    counts = [(name, "<u8") for name in ("documents", "tokens", "lines", "first_record")]
+    return np.dtype([*counts, ("checksums", "<u8", (files,))])
