@@ -13,7 +13,6 @@ from support.commands import run
 import tokenmill
 from tokenmill.prepare.cleaning.function import CleaningFunction
 from tokenmill.prepare.cleaning.pipeline import Cleaning
-from tokenmill.prepare.cleaning.step import dropped_from
 from tokenmill.prepare.sources.records import Bad, Block, ReadOptions, Records
 
 
@@ -42,7 +41,7 @@ def test_joins_ignore_where_blocks_end(runs, size):
         records = block.records()
         for number, value in [
             *zip(records.numbers, records.values, strict=True),
-            *dropped_from(records),
+            *records.dropped,
         ]:
             found[first + number] = value
     values = list(enumerate(itertools.chain(*runs)))

@@ -12,7 +12,8 @@ from support.source_files import COMPRESSORS, encoded, parquet, read_values, sav
 
 from tokenmill import TokenmillWarning
 from tokenmill.prepare.sources import lines
-from tokenmill.prepare.sources.formats import csv, json_outline
+from tokenmill.prepare.sources.formats import csv
+from tokenmill.prepare.sources.formats import json as json_reader
 from tokenmill.prepare.sources.records import Bad
 
 pytestmark = pytest.mark.filterwarnings("ignore:Bad records left out", "ignore:Data files with")
@@ -189,7 +190,7 @@ def depth_of(value):
 def test_json_is_read_as_json_loads_reads_it_wherever_it_is_cut(
     tmp_path, monkeypatch, triples, piece, max_depth
 ):
-    monkeypatch.setattr(json_outline, "BLOCK_BYTES", piece)
+    monkeypatch.setattr(json_reader, "READ_BYTES", piece)
     monkeypatch.setattr(lines, "BLOCK_BYTES", piece)
     rows = [{"before": a, "text": text * 9, "after": b} for a, text, b in triples]
     expected = [row["text"] if depth_of(row) <= max_depth else Bad for row in rows]
@@ -248,7 +249,7 @@ def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, build, data, cau
 
 @given(st.lists(st.tuples(*[st.text('a,"\r\né', min_size=1)] * 2), min_size=1), st.integers(1, 30))
 def test_cells_survive_wherever_a_table_is_cut(tmp_path, monkeypatch, pairs, piece):
-    monkeypatch.setattr(csv, "BLOCK_BYTES", piece)
+    monkeypatch.setattr(csv, "READ_BYTES", piece)
     rows = [{"note": note, "text": f"{text}a"} for note, text in pairs]
     data = encoded("csv", rows).removesuffix(b"\r\n" * (piece % 2))
     assert read_values(save(tmp_path / "a.csv", data)) == [row["text"] for row in rows]

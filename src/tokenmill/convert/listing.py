@@ -1,50 +1,46 @@
-"""The files that an import's sources stand for."""
+"""An import's files: those of its format, and their companions, such as an index."""
 
 import os
 import posixpath
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tokenmill.convert.inputs import refusal
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.sources import local, urls
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.splits import EVERYTHING, choose_split, label_splits
+from tokenmill.prepare.sources.listing import find, locations_or_items, merge
+from tokenmill.prepare.sources.local import Matches
+from tokenmill.prepare.sources.splits import EVERYTHING, assign_splits
 from tokenmill.storage.folder import StorageOptions
-from tokenmill.storage.remote import display, is_url
+from tokenmill.storage.remote import display
 
 # What may lie among token files without being worth a warning.
 _EXPECTED = re.compile(r"(.*/)?(tokenizer/.*|readme[^/]*|[^/]*\.ds\.metadata)", re.IGNORECASE)
 
 
 class TokenFiles:
-    """A format takes its main files from here, and then asks for their companions."""
+    """The listed files. A format takes its main files, and then asks for their companions."""
 
     def __init__(
         self, source: Any, split: str | None, storage_options: StorageOptions, *, implied: str = ""
     ) -> None:
         """A source that names nothing is tried again with the suffix `implied`."""
-        self._sources = _locations(source)
+        several = isinstance(source, Iterable) and not isinstance(source, str)
+        items = tuple(source) if several else (source,)
+        if not items or not all(isinstance(item, str | os.PathLike) for item in items):
+            raise TokenmillError("An import reads a path, a glob or a URL, or a list of those.")
+        self._sources, _ = locations_or_items(items, None)
         self._split = split
         self._storage_options = storage_options
-        found = [self._find_source(location, implied) for location in self._sources]
+        found = [self._find(location, implied) for location in self._sources]
         self._all_named = all(each.named for each in found)
-        parent = posixpath.commonpath([each.root for each in found])
-        entries = {entry.identity: entry for each in found for entry in each.entries}
-        files = [self._file(e, posixpath.relpath(e.path, parent)) for e in entries.values()]
-        self._files: dict[str, SourceFile] = {}
-        for file in sorted(files, key=lambda file: _natural(file.name)):
-            if self._files.setdefault(file.name, file) is not file:
-                raise refusal(file, f"another source is called {file.name} too. Rename one")
+        files, passed_over, _ = merge([replace(each, store="") for each in found], for_import=True)
+        self._files = {file.name: file for file in files}
         self._folded = {name.lower(): file for name, file in self._files.items()}
-        self._unread = {
-            posixpath.relpath(path, parent): reason
-            for each in found
-            for path, reason in each.passed_over.items()
-            if reason != "hidden"
-        } | dict.fromkeys(self._files, "not one of this format's files")
+        self._unread = {name: why for name, why in passed_over.items() if why != "hidden"}
+        self._unread |= dict.fromkeys(self._files, "not one of this format's files")
 
     def take(self, *endings: str) -> list[SourceFile]:
         """The files with such names, each with its split. Files named outright may have any."""
@@ -63,9 +59,7 @@ class TokenFiles:
             )
         for file in files:
             del self._unread[file.name]
-        if self._split != EVERYTHING:
-            files = label_splits(files, (), None)
-        return choose_split(files, self._split)
+        return assign_splits(files, self._split, (), None)
 
     def beside(self, file: SourceFile, name: str) -> SourceFile | None:
         """The file of this name in the same folder as another, listed or not."""
@@ -73,63 +67,32 @@ class TokenFiles:
         other = self._files.get(full) or self._folded.get(full.lower())
         if other is None:
             location = posixpath.join(posixpath.dirname(file.address), name)
-            try:
-                found = self._find(location)
-            except TokenmillError:
-                return None
-            if not found.named:
-                return None
-            other = self._file(found.entries[0], full)
+            with suppress(TokenmillError):
+                found = find(location, self._storage_options, _hidden)
+                other = replace(found.files[0], name=full) if found.named else None
+        if other is None:
+            return None
         self._unread.pop(other.name, None)
         return replace(other, split=file.split)
 
     def passed_over(self) -> dict[str, str]:
-        """What no one asked for. With one split chosen, the others' files are no surprise."""
+        """The files that no format took. With one split chosen, the others' are expected."""
         if self._split not in (None, EVERYTHING):
             return {}
         return {name: why for name, why in self._unread.items() if not _EXPECTED.fullmatch(name)}
 
-    def _find_source(self, location: str, implied: str) -> local.Found:
+    def _find(self, location: str, implied: str) -> Matches:
         try:
-            return self._find(location)
-        except TokenmillError as error:
-            try:
-                return self._find(location + implied)
-            except TokenmillError:
-                raise error from None
-
-    def _find(self, location: str) -> local.Found:
-        if is_url(location):
-            return urls.find(location, self._storage_options, judge=_hidden)
-        return local.find(location, judge=_hidden)
-
-    def _file(self, entry: local.Entry, name: str) -> SourceFile:
-        return SourceFile(
-            name=os.fsencode(name).decode(errors="backslashreplace"),
-            location=display(entry.url) if entry.url else entry.path,
-            size=entry.size,
-            stamp=entry.stamp,
-            address=entry.url or entry.path,
-            storage_options=self._storage_options if entry.url else None,
-        )
+            return find(location, self._storage_options, _hidden)
+        except TokenmillError:
+            with suppress(TokenmillError):
+                return find(location + implied, self._storage_options, _hidden)
+            raise
 
 
 def base_name(file: SourceFile) -> str:
     return posixpath.basename(file.name)
 
 
-def _locations(source: Any) -> list[str]:
-    several = isinstance(source, Iterable) and not isinstance(source, str)
-    items = list(source) if several else [source]
-    if not items or not all(isinstance(item, str | os.PathLike) for item in items):
-        raise TokenmillError("An import's source is a path, a glob or a URL, or a list of those.")
-    return [os.fsdecode(item).removeprefix("file://") for item in items]
-
-
 def _hidden(path: str) -> str | None:
     return "hidden" if any(name.startswith(".") for name in path.split("/")) else None
-
-
-def _natural(name: str) -> list[Any]:
-    """Orders part-2 before part-10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.build.ready_ids import largest_id
-from tokenmill.prepare.cleaning.step import dropped_from
 from tokenmill.prepare.jobs.executors.base import Executor
 from tokenmill.prepare.sources.records import Bad, Block
 from tokenmill.prepare.sources.units import Unit
@@ -124,7 +123,7 @@ class Converter:
                 else:
                     values.append(value)
                     numbers.append(first + number)
-            drops += [Drop(first + number, reason) for number, reason in dropped_from(records)]
+            drops += [Drop(first + number, reason) for number, reason in records.dropped]
             drops += [Drop(first, "not text, in an archive")] * records.passed_over
             first += block.count
         return values, numbers, drops

@@ -5,15 +5,14 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.cleaning.step import Dropped, RecordStep
-from tokenmill.prepare.sources.records import Bad, Fields, ReadOptions
+from tokenmill.prepare.cleaning.step import RecordStep
+from tokenmill.prepare.sources.records import Bad, ReadOptions
 
 _REFERENCE = re.compile(r"(.+):(\w+)@(.+)")
 
@@ -42,37 +41,32 @@ class CleaningFunction:
         return f"<CleaningFunction {self._identity.removeprefix('function:')}>"
 
 
-class FunctionStep(RecordStep):
-    reads_fields = True
+def step_of(given: CleaningFunction) -> RecordStep:
+    return RecordStep(given._identity, partial(_apply, given), reads_fields=True)
 
-    def __init__(self, given: CleaningFunction) -> None:
-        self._function, self.identity = given._function, given._identity
 
-    def apply(self, text: str, fields: Fields, options: ReadOptions) -> str | Dropped | Bad:
-        try:
-            result = self._function(_with_text(fields or {}, options.field, text))
-        except (MemoryError, TokenmillError):
-            raise
-        except (OSError, ImportError) as error:  # not this record's fault, so never skipped
-            raise TokenmillError(f"{self._failure(error)}. Finished work is kept.") from error
-        except Exception as error:
-            return Bad(self._failure(error))
-        if result is None:
-            return Dropped(self.identity)
-        if not isinstance(result, str):
-            return Bad(f"{self.identity} returned a {type(result).__name__}, not a string or None")
-        try:
-            result.encode()
-        except UnicodeEncodeError:
-            return Bad(f"{self.identity} returned text with a lone surrogate")
-        return result
-
-    def _failure(self, error: Exception) -> str:
+def _apply(
+    given: CleaningFunction, text: str, fields: dict[str, Any], options: ReadOptions
+) -> str | Bad | None:
+    try:
+        result = given._function(_with_text(fields, options.field, text))
+    except (MemoryError, TokenmillError):
+        raise
+    except Exception as error:
         # A bad record's message is stored in the cache, which holds no path.
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        return (
-            f"{self.identity} raised {error!r:.300} at {Path(frame.filename).name}:{frame.lineno}"
-        )
+        line = f"{Path(frame.filename).name}:{frame.lineno}"
+        failure = f"{given._identity} raised {error!r:.300} at {line}"
+        if isinstance(error, OSError | ImportError):  # not this record's fault, so never skipped
+            raise TokenmillError(f"{failure}. Finished work is kept.") from error
+        return Bad(failure)
+    if not isinstance(result, str | None):
+        return Bad(f"{given._identity} returned a {type(result).__name__}, not a string or None")
+    try:
+        (result or "").encode()
+    except UnicodeEncodeError:
+        return Bad(f"{given._identity} returned text with a lone surrogate")
+    return result
 
 
 def named_function(reference: str) -> CleaningFunction:
@@ -84,27 +78,19 @@ def named_function(reference: str) -> CleaningFunction:
         source = Path(place).read_bytes() if place.endswith(".py") else None
     except OSError as error:
         raise TokenmillError(f"Cannot read {place}: {error.strerror}.") from None
-    function = _Named(place, source, name)
-    function.load()
-    return CleaningFunction(function, name=name, version=version)
+    _load(place, source, name)
+    # The file's source travels to the workers, which may be on other machines.
+    return CleaningFunction(partial(_call, place, source, name), name=name, version=version)
 
 
-@dataclass(frozen=True)
-class _Named:
-    """Carries a file's source to the workers, which may be on other machines."""
+def _call(place: str, source: bytes | None, name: str, record: dict[str, Any]) -> Any:
+    return _load(place, source, name)(record)
 
-    place: str
-    source: bytes | None
-    name: str
 
-    def __call__(self, record: dict[str, Any]) -> Any:
-        return self.load()(record)
-
-    def load(self) -> Any:
-        function = getattr(_module(self.place, self.source), self.name, None)
-        if not callable(function):
-            raise TokenmillError(f"{self.place} has no function {self.name}.")
-        return function
+def _load(place: str, source: bytes | None, name: str) -> Any:
+    if not callable(function := getattr(_module(place, source), name, None)):
+        raise TokenmillError(f"{place} has no function {name}.")
+    return function
 
 
 @cache

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.cleaning.filters import Keep, Length
-from tokenmill.prepare.cleaning.function import CleaningFunction, FunctionStep, named_function
-from tokenmill.prepare.cleaning.join import Join
-from tokenmill.prepare.cleaning.step import Step, Transform
+from tokenmill.prepare.cleaning.function import CleaningFunction, named_function, step_of
+from tokenmill.prepare.cleaning.join import JoinStep
+from tokenmill.prepare.cleaning.step import FieldFilter, RecordStep, number_or_nan, within_length
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS, electra_lines
 from tokenmill.prepare.sources.records import Block, ReadOptions
 
 Clean: TypeAlias = str | CleaningFunction | Sequence[str | CleaningFunction] | None
+Step: TypeAlias = RecordStep | JoinStep
 
 _CUTOFF = "tokens-per-character"
 _WITH_ARGUMENTS = (
@@ -44,6 +44,8 @@ class Cutoff:
 
 @dataclass(frozen=True)
 class Cleaning:
+    """The parsed `clean` setting."""
+
     steps: tuple[Step, ...] = ()
     cutoff: Cutoff | None = None  # it needs the tokens, so whoever makes them applies it
 
@@ -68,7 +70,7 @@ class Cleaning:
 
     @property
     def needs_whole_files(self) -> bool:
-        return any(isinstance(step, Join) for step in self.steps)
+        return any(isinstance(step, JoinStep) for step in self.steps)
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
         for step in self.steps:
@@ -78,7 +80,7 @@ class Cleaning:
 
 def _parse(item: object) -> Step | Cutoff:
     if isinstance(item, CleaningFunction):
-        return FunctionStep(item)
+        return step_of(item)
     if not isinstance(item, str):
         raise TokenmillError(
             f"clean takes a list of steps, each a string or a CleaningFunction, not {item!r}. Wrap "
@@ -93,29 +95,24 @@ def _parse(item: object) -> Step | Cutoff:
 
 def _step(name: str, argument: str) -> Step | Cutoff:
     if name in TRANSFORMS and not argument:
-        return Transform(name, TRANSFORMS[name])
+        return RecordStep(name, TRANSFORMS[name])
     if name == "keep":
-        return Keep(argument)
+        condition = FieldFilter(argument)
+        return RecordStep(condition.identity, condition, reads_fields=True)
     if name == "function":
-        return FunctionStep(named_function(argument))
+        return step_of(named_function(argument))
     if name == _CUTOFF:
-        return Cutoff(_ratio(argument))
+        if not 0 < number_or_nan(argument) < math.inf:
+            raise TokenmillError(f"{_CUTOFF} takes a number above 0, as in {_CUTOFF}:0.3.")
+        return Cutoff(float(argument))
     if name not in ("electra-lines", "join", "min-length", "max-length"):
         raise TokenmillError(f"The steps are {', '.join(TRANSFORMS)}, {_WITH_ARGUMENTS}.")
     if not argument.isdecimal() or not (number := int(argument)):
         raise TokenmillError(f"{name} takes a whole number above 0, as in {name}:80.")
     identity = f"{name}:{number}"
     if name == "electra-lines":
-        return Transform(identity, partial(electra_lines, shortest=number))
+        return RecordStep(identity, partial(electra_lines, shortest=number))
     if name == "join":
-        return Join(identity, number)
-    return Length(identity, least=number) if name == "min-length" else Length(identity, most=number)
-
-
-def _ratio(argument: str) -> float:
-    try:
-        if 0 < float(argument) < math.inf:
-            return float(argument)
-    except ValueError:
-        pass
-    raise TokenmillError(f"{_CUTOFF} takes a number above 0, as in {_CUTOFF}:0.3.")
+        return JoinStep(identity, number)
+    bounds = (number, math.inf) if name == "min-length" else (0, number)
+    return RecordStep(identity, partial(within_length, *bounds))

@@ -1,81 +1,106 @@
-"""What all cleaning steps share: each turns a stream of blocks into another."""
+"""The cleaning step that edits or drops one record at a time, and the built-in filters."""
 
-from abc import ABC, abstractmethod
+import math
+import operator
+import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
-from tokenmill.prepare.sources.records import Bad, Block, Fields, ReadOptions, Records, Value
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.sources.records import Bad, Block, ReadOptions, Records, Row, Value
+from tokenmill.prepare.sources.values import field_of
+
+_CONDITION = re.compile(r"([^=!<>]+)(==?|!=|[<>]=?)(.*)", re.DOTALL)
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 class Dropped(NamedTuple):
+    """A record is dropped for another reason than the step's name."""
+
     reason: str
-
-
-@dataclass(frozen=True)
-class CleanedRecords(Records):
-    dropped: list[tuple[int, str]] = field(default_factory=list)  # record number and reason
-
-
-def dropped_from(records: Records) -> list[tuple[int, str]]:
-    return records.dropped if isinstance(records, CleanedRecords) else []
 
 
 def has_text(value: Value) -> TypeGuard[str]:
     return isinstance(value, str) and bool(value) and not value.isspace()
 
 
-def entries(records: Records) -> Iterator[tuple[int, Value, Fields]]:
-    fields = records.fields or [None] * len(records.values)
-    return zip(records.numbers, records.values, fields, strict=True)
+@dataclass(frozen=True)
+class RecordStep:
+    """Applies a function to each text, once a block's records are asked for. None drops it."""
 
-
-def records_of(
-    kept: list[tuple[int, Value, Fields]], dropped: list[tuple[int, str]], *, passed_over: int
-) -> CleanedRecords:
-    numbers, values, fields = (
-        ([*column] for column in zip(*kept, strict=True)) if kept else [[]] * 3
-    )
-    return CleanedRecords(values, numbers, fields, passed_over, dropped)
-
-
-class Step(ABC):
     identity: str  # stored among the cache's settings, and given as the reason for a drop
-    reads_fields: ClassVar[bool] = False
-
-    @abstractmethod
-    def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]: ...
-
-
-class RecordStep(Step):
-    """A step that sees one record at a time. It runs only when a block's records are asked for."""
-
-    @abstractmethod
-    def apply(self, text: str, fields: Fields, options: ReadOptions) -> str | Dropped | Bad: ...
+    function: Callable[..., str | Dropped | Bad | None]
+    reads_fields: bool = False  # the function also takes the record's fields and the options
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
         return (replace(b, content=partial(self._records, b, options)) for b in blocks)
 
     def _records(self, block: Block, options: ReadOptions) -> Records:
         records = block.records()
-        kept, dropped = [], [*dropped_from(records)]
-        for number, value, fields in entries(records):
-            # Empty and bad records pass every step, to be counted as what they are.
-            result = self.apply(value, fields, options) if has_text(value) else value
-            if isinstance(result, Dropped):
-                dropped.append((number, result.reason))
-            elif has_text(value) and isinstance(result, str) and not has_text(result):
+        kept: list[Row] = []
+        dropped = []
+        for number, value, fields in records.rows():
+            if not has_text(value):  # empty and bad records pass, to be counted as what they are
+                kept.append((number, value, fields))
+                continue
+            extra = (fields or {}, options) if self.reads_fields else ()
+            result = self.function(value, *extra)
+            if result is None or isinstance(result, Dropped):
+                dropped.append((number, result.reason if result else self.identity))
+            elif isinstance(result, str) and not has_text(result):
                 dropped.append((number, f"empty after {self.identity}"))
             else:
                 kept.append((number, result, fields))
-        return records_of(kept, dropped, passed_over=records.passed_over)
+        return records.with_rows(kept, dropped)
 
 
-@dataclass
-class Transform(RecordStep):
-    identity: str
-    function: Callable[[str], str]
+def within_length(least: int, most: float, text: str) -> str | None:
+    return text if least <= len(text) <= most else None
 
-    def apply(self, text: str, fields: Fields, options: ReadOptions) -> str:
-        return self.function(text)
+
+class FieldFilter:
+    """Keeps the records whose field meets a condition, such as `lang=en|de` or `score>=0.5`."""
+
+    def __init__(self, condition: str) -> None:
+        match = _CONDITION.fullmatch(condition)
+        if not match or not match[1].strip():
+            raise TokenmillError(
+                "keep takes FIELD=VALUE, FIELD!=VALUE, or a comparison such as FIELD>=NUMBER."
+            )
+        self._where = ReadOptions(text_field=match[1].strip())
+        self._sign, wanted = match[2].replace("==", "="), match[3].strip()
+        self._choices = {choice.strip() for choice in wanted.split("|")}
+        self._bound = number_or_nan(wanted)
+        if self._sign in _ORDERS and math.isnan(self._bound):
+            raise TokenmillError(f"{self._sign} compares with a number, not with {wanted!r}.")
+        self.identity = f"keep:{self._where.field}{self._sign}{'|'.join(sorted(self._choices))}"
+
+    def __call__(self, text: str, fields: dict[str, Any], _: ReadOptions) -> str | Dropped | None:
+        value = field_of(fields, self._where)
+        # What JSON leaves out is null in Parquet and empty in CSV. All must give the same cache.
+        if value is None or isinstance(value, Bad) or (isinstance(value, str) and not value):
+            return Dropped(f"no field {self._where.field}")
+        if self._sign in _ORDERS:
+            met = _ORDERS[self._sign](number_or_nan(value), self._bound)
+        else:
+            met = self._is_choice(value) == (self._sign == "=")
+        return text if met else None
+
+    def _is_choice(self, value: Any) -> bool:
+        if isinstance(value, list):
+            return any(map(self._is_choice, value))
+        if (word := str(value).lower()) in ("true", "false"):  # each writer has its own spelling
+            return word in map(str.lower, self._choices)
+        if isinstance(value, float):
+            return value in map(number_or_nan, self._choices)
+        return str(value) in self._choices
+
+
+def number_or_nan(value: Any) -> float:
+    """A value as a float, or else NaN, which meets no comparison."""
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(value)
+    return math.nan

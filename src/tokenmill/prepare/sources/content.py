@@ -8,21 +8,21 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO, Any, TypeAlias
+from io import BufferedReader
+from typing import IO, Any, NamedTuple
 
 from isal import igzip
 
-from tokenmill.prepare.sources.names import RANDOM_ACCESS, TEXTUAL, Kind
-from tokenmill.prepare.sources.records import BLOCK_BYTES, Damage, ReadOptions
+from tokenmill.prepare.frozen import HEAD_BYTES
+from tokenmill.prepare.sources.names import COMPRESSION_SUFFIXES, FORMATS, TEXTUAL, FileType
+from tokenmill.prepare.sources.records import BadFile, ReadOptions
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-Stream: TypeAlias = io.BufferedReader
-
-HEAD_BYTES = 4096
+READ_BYTES = 2**20  # asked of a stream at once, wherever that changes no result
 _BUFFER_BYTES = 2**16
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
@@ -39,7 +39,6 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _UNMARKED_UTF16 = re.compile(rb"(?P<le>([^\0]\0){8})|(?P<be>(\0[^\0]){8})")
-_SUFFIXES = {"gzip": "gz", "zstd": "zst", "bzip2": "bz2", "xz": "xz"}
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "zstd": partial(
         zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31}
@@ -52,8 +51,18 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 codecs.register_error("tokenmill.mark", lambda error: ("\udcff", error.end))
 
 
-class _Pieces(io.RawIOBase):
-    """Pieces of bytes as a file whose reads are short only at the end."""
+class Content(NamedTuple):
+    """An open file, decompressed and ready for the reader of its format."""
+
+    stream: BufferedReader
+    format: str
+    start: int = 0  # of the range to read, in bytes or row groups
+    stop: int | None = None
+    depth: int = 0  # archives around it
+
+
+class _IteratorFile(io.RawIOBase):
+    """An iterator of bytes as a file whose reads are short only at the end."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
@@ -77,79 +86,91 @@ class _Pieces(io.RawIOBase):
         return filled
 
 
-def _joined(pieces: Iterator[bytes]) -> Stream:
-    return io.BufferedReader(_Pieces(pieces), _BUFFER_BYTES)
+def _joined(pieces: Iterator[bytes]) -> BufferedReader:
+    return BufferedReader(_IteratorFile(pieces), _BUFFER_BYTES)
 
 
-def buffered(file: IO[bytes] | io.BufferedIOBase) -> Stream:
+def buffered(file: IO[bytes] | io.BufferedIOBase) -> BufferedReader:
     """Any file as a stream that `head_of` can look into."""
     return _joined(iter(partial(file.read, _BUFFER_BYTES), b""))
 
 
-def head_of(stream: Stream) -> bytes:
+def read_up_to(stream: BufferedReader, size: int) -> bytes:
+    """Like `stream.read(size)`, but a size that a damaged file claims is never allocated."""
+    data = io.BytesIO()
+    while data.write(stream.read(min(size - data.tell(), _BUFFER_BYTES))):
+        pass
+    return data.getvalue()
+
+
+def read_exactly(stream: BufferedReader, size: int) -> bytes:
+    if len(data := stream.read(size) if size <= READ_BYTES else read_up_to(stream, size)) < size:
+        raise EOFError
+    return data
+
+
+def head_of(stream: BufferedReader) -> bytes:
     return stream.peek(HEAD_BYTES)[:HEAD_BYTES]
 
 
-def signature_of(stream: Stream) -> str | None:
+def signature_of(stream: BufferedReader) -> str | None:
     """The compression or binary format that the first bytes announce."""
     head = head_of(stream)
     if head.startswith(b"version https://git-lfs"):
-        raise Damage("it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
+        raise BadFile("it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`")
     found = _SIGNATURE.match(head)
     return found.lastgroup if found else None
 
 
-def open_content(stream: Stream, kind: Kind, options: ReadOptions) -> tuple[Stream, str]:
-    """The content of a file, and its format."""
+def open_content(stream: BufferedReader, kind: FileType, options: ReadOptions) -> Content:
+    """Decompress a file, check it against its name, and convert text to UTF-8."""
     found = signature_of(stream)
     if kind.compression:
-        if kind.format in RANDOM_ACCESS:
-            raise Damage(f"{kind.format} cannot be read through {kind.compression}. Decompress it")
+        if kind.format and FORMATS[kind.format].seeks:
+            raise BadFile(f"{kind.format} cannot be read through {kind.compression}. Decompress it")
         if not head_of(stream):
-            raise Damage(f"it is empty, which {kind.compression} data never is. Fetch it again")
+            raise BadFile(f"it is empty, which {kind.compression} data never is. Fetch it again")
         if found != kind.compression:
-            raise Damage(
+            raise BadFile(
                 f"its name says {kind.compression}, but it holds {found or 'uncompressed'} data. "
                 "Give it the right extension"
             )
-        stream = _decompressed(stream, kind.compression)
+        stream = _joined(_frames(stream, kind.compression))
         found = signature_of(stream)
     # OpenWebText's archives are named only .xz, and stay archives under `--format text`.
     format = "tar" if found == "tar" and kind.format in (None, "text") else kind.format
     if format is None:
-        raise Damage("its name does not tell its format. Name that with --format")
+        raise BadFile("its name does not tell its format. Name that with --format")
     # A TFRecord file starts with a length, which may spell anything.
-    if found not in (None, format) and format != "tfrecord":
-        choice = f"{format}.{_SUFFIXES[found]}" if found in _SUFFIXES else found
-        raise Damage(
+    if found and format not in (found, "tfrecord"):
+        choice = found if found in FORMATS else f"{format}.{COMPRESSION_SUFFIXES[found]}"
+        raise BadFile(
             f"it holds {found} data, not {format}. "
             f"Give it the right extension, or pass --format {choice}"
         )
-    return (_as_utf8(stream, options) if format in TEXTUAL else stream), format
+    return Content(_as_utf8(stream, options) if format in TEXTUAL else stream, format)
 
 
-def _decompressed(stream: Stream, compression: str) -> Stream:
+def _frames(stream: BufferedReader, compression: str) -> Iterator[bytes]:
+    """The bytes of every frame. Python's own files stop in silence at a damaged later frame."""
     if compression == "gzip":
-        return buffered(igzip.IGzipFile(fileobj=stream))  # type: ignore[no-untyped-call]
-    return _joined(_frames(stream, _DECOMPRESSORS[compression]))
-
-
-def _frames(stream: Stream, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
-    """Every frame's bytes. Python's own files stop in silence at a damaged later frame."""
+        file = igzip.IGzipFile(fileobj=stream)  # type: ignore[no-untyped-call]
+        yield from iter(partial(file.read, _BUFFER_BYTES), b"")
+        return
     data = b""
     while data := data or stream.read(_BUFFER_BYTES):
         if not (data := data.lstrip(b"\0")):  # padding between frames
             continue
-        decompressor = new_decompressor()
+        decompressor = _DECOMPRESSORS[compression]()
         while not decompressor.eof:
             if decompressor.needs_input and not (data := data or stream.read(_BUFFER_BYTES)):
                 raise EOFError
-            yield decompressor.decompress(data, BLOCK_BYTES)
+            yield decompressor.decompress(data, READ_BYTES)
             data = b""
         data = decompressor.unused_data
 
 
-def _as_utf8(stream: Stream, options: ReadOptions) -> Stream:
+def _as_utf8(stream: BufferedReader, options: ReadOptions) -> BufferedReader:
     if options.encoding != "utf-8" and not head_of(stream).startswith(codecs.BOM_UTF8):
         pieces = iter(partial(stream.read, _BUFFER_BYTES), b"")
         texts = codecs.iterdecode(pieces, options.encoding, "tokenmill.mark")
@@ -159,7 +180,7 @@ def _as_utf8(stream: Stream, options: ReadOptions) -> Stream:
         stream.read(len(codecs.BOM_UTF8))
     elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         # Never a bad record: past the mark, much UTF-16 passes as UTF-8 that is full of NULs.
-        raise Damage("record 1 starts with the mark of UTF-16, not UTF-8. Pass --encoding utf-16")
+        raise BadFile("record 1 starts with the mark of UTF-16, not UTF-8. Pass --encoding utf-16")
     elif unmarked := _UNMARKED_UTF16.match(head):
-        raise Damage(f"record 1 looks like UTF-16. Pass --encoding utf-16-{unmarked.lastgroup}")
+        raise BadFile(f"record 1 looks like UTF-16. Pass --encoding utf-16-{unmarked.lastgroup}")
     return stream

@@ -2,30 +2,44 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from io import BufferedReader
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.sources.content import Stream
-from tokenmill.prepare.sources.records import Damage
+from tokenmill.prepare.sources.records import BadFile
 from tokenmill.storage import remote
+from tokenmill.storage.folder import StorageOptions
 
 _BUFFER_BYTES = 2**16
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class SourceFile:
-    name: str  # relative to the sources' common parent
+    """One input file, or one split of a source in memory."""
+
+    name: str  # an absolute path until it is listed; then relative to the sources' common parent
     location: str  # to show in messages; a URL has no credentials
     size: int
     stamp: str | None  # changes whenever the content does; None if nothing can tell
-    split: str = "train"
-    any_split: bool = False  # under `--split all`
     address: str = field(default="", repr=False)  # the path or URL to open
-    storage_options: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    target: str = field(default="", repr=False)  # the same, with symbolic links resolved
+    storage_options: StorageOptions = field(default=None, repr=False, compare=False)
+    split: str = "train"
     items: Any = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def on_disk(cls, path: str, target: str, status: os.stat_result) -> "SourceFile":
+        return cls(path, storable(path), status.st_size, _local_stamp(status), path, target)
+
+    @classmethod
+    def at_url(cls, path: str, url: str, info: Any, options: StorageOptions) -> "SourceFile":
+        """`info` is fsspec's description of the file."""
+        return cls(
+            path, remote.display(url), info["size"], remote.stamp_of(info), url, url, options
+        )
 
     @property
     def in_memory(self) -> bool:
@@ -33,7 +47,7 @@ class SourceFile:
         return self.items is not None
 
     @contextmanager
-    def open(self) -> Iterator[Stream]:
+    def open(self) -> Iterator[BufferedReader]:
         """The stored bytes. Whatever goes wrong with them is an error that names this file."""
         try:
             raw: io.RawIOBase
@@ -43,8 +57,8 @@ class SourceFile:
                 raw = RemoteFile(self.address, self.size, self.storage_options)
             else:
                 raw = io.FileIO(self.address)
-            stream: Stream = io.BufferedReader(raw, _BUFFER_BYTES)
-            with stream:
+            stream: BufferedReader
+            with BufferedReader(raw, _BUFFER_BYTES) as stream:
                 yield stream
         except TokenmillError:
             raise
@@ -55,17 +69,23 @@ class SourceFile:
         if remote.is_url(self.address):
             stamp = remote.current_stamp(self.address, self.storage_options)
         else:
-            stamp = local_stamp(os.stat(self.address))
+            stamp = _local_stamp(os.stat(self.address))
         if stamp != self.stamp:
-            raise Damage("it changed while it was being read. Run again once it is complete")
+            raise BadFile("it changed while it was being read. Run again once it is complete")
 
 
-def local_stamp(status: os.stat_result) -> str:
+def _local_stamp(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
+def storable(name: str) -> str:
+    """A name that can be stored and shown, even if the file system's is not UTF-8."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
 def explain(error: Exception) -> str:
-    if isinstance(error, Damage):
+    """What an error from a reader says about the file, as the end of a message."""
+    if isinstance(error, BadFile):
         return str(error)
     if isinstance(error, EOFError):
         return "it is truncated: it ends in the middle of its data. Fetch or write it again"

@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from tokenmill.errors import TokenmillError, require
-from tokenmill.prepare.sources.files import SourceFile, local_stamp
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import split_word
 from tokenmill.storage import remote
+from tokenmill.storage.folder import StorageOptions
 
 T = TypeVar("T")
 
@@ -35,10 +38,9 @@ def _parse(url: str) -> re.Match[str]:
     raise TokenmillError(f"{url} names no dataset. Write hf://datasets/OWNER/NAME.")
 
 
-def pin(
-    locations: list[str], revision: str | None, storage_options: Mapping[str, Any] | None
-) -> tuple[list[str], str | None]:
+def pin(locations: list[str], options: ReadOptions) -> tuple[list[str], str | None]:
     """The locations with a commit in each Hub URL, and that commit if there is just one."""
+    revision = options.revision
     commits: dict[tuple[str, str | None], str] = {}
 
     def pinned(url: str) -> str:
@@ -48,14 +50,14 @@ def pin(
             raise TokenmillError(f"{url} and --revision {revision} disagree. Leave one out.")
         key = (match["repo"], own or revision)
         if key not in commits:
-            commits[key] = _commit(*key, storage_options)
+            commits[key] = _commit(*key, options.storage_options)
         return f"{_PREFIX}{match['repo']}@{commits[key]}/{match['path']}".rstrip("/")
 
     locations = [pinned(url) if is_dataset(url) else url for url in locations]
     return locations, next(iter(commits.values())) if len(commits) == 1 else None
 
 
-def _commit(repo: str, revision: str | None, storage_options: Mapping[str, Any] | None) -> str:
+def _commit(repo: str, revision: str | None, storage_options: StorageOptions) -> str:
     from huggingface_hub import HfApi, errors
 
     given = remote.options_for(_PREFIX, storage_options)
@@ -86,21 +88,20 @@ def _commit(repo: str, revision: str | None, storage_options: Mapping[str, Any] 
     return remote.attempt(ask, "reach", _PREFIX + repo, storage_options)
 
 
-def dataset_files(
-    location: str, config: str | None, split: str | None, storage_options: Mapping[str, Any] | None
-) -> list[SourceFile]:
+def dataset_files(location: str, options: ReadOptions) -> list[SourceFile]:
     """The files of every split of a config; none if `datasets` does not know their format."""
     if is_dataset(location) and not is_whole_dataset(location):
         raise TokenmillError(
             "--config chooses the files itself. End the URL at the dataset's name."
         )
-    dataset = _Dataset(location, storage_options)
-    configs = dataset.configs()
+    config, split = options.config, options.split
+    dataset = _Repository(location, options.storage_options)
+    configs = dataset.ask(dataset.library.get_dataset_config_names) or []
     if not configs:
         if config in (None, "default"):
             return []
         configs = ["default"]
-    chosen = config or dataset.default_config()
+    chosen = config or dataset.ask(dataset.library.get_dataset_default_config_name)
     by_split = dataset.data_files(chosen) if chosen and chosen in configs else {}
     confused = split in configs and split not in by_split
     if chosen not in configs or confused:
@@ -131,17 +132,17 @@ def dataset_files(
     return files
 
 
-class _Dataset:
+class _Repository:
     """A repository on the Hub or a copy on disk, as `datasets` sees it."""
 
-    def __init__(self, location: str, storage_options: Mapping[str, Any] | None) -> None:
-        self._datasets = require("datasets", extra="datasets", purpose="Reading a Hub dataset")
+    def __init__(self, location: str, storage_options: StorageOptions) -> None:
+        self.library = require("datasets", extra="datasets", purpose="Reading a Hub dataset")
         self._storage_options = storage_options
         self._arguments: dict[str, Any] = {}
         if is_dataset(location):
             match = _parse(location)
             self._root, self.name = location, _PREFIX + match["repo"]
-            given, hub = remote.options_for(location, storage_options), self._datasets.config
+            given, hub = remote.options_for(location, storage_options), self.library.config
             if (given.get("endpoint") or hub.HF_ENDPOINT) != hub.HF_ENDPOINT:
                 raise TokenmillError(
                     "`datasets` cannot take an endpoint from storage_options. Set HF_ENDPOINT."
@@ -150,29 +151,23 @@ class _Dataset:
         else:
             self._root = self.name = os.path.realpath(location)
 
-    def _ask(self, question: Callable[..., T]) -> T | None:
-        def ask() -> T | None:
+    def ask(self, question: Callable[..., T]) -> T | None:
+        def attempt() -> T | None:
             try:
                 return question(self.name, **self._arguments)
-            except self._datasets.exceptions.DataFilesNotFoundError:
+            except self.library.exceptions.DataFilesNotFoundError:
                 return None
 
-        return remote.attempt(ask, "list", self.name, self._storage_options)
-
-    def configs(self) -> list[str]:
-        return self._ask(self._datasets.get_dataset_config_names) or []
-
-    def default_config(self) -> str | None:
-        return self._ask(self._datasets.get_dataset_default_config_name)
+        return remote.attempt(attempt, "list", self.name, self._storage_options)
 
     def data_files(self, config: str) -> dict[str, list[str]]:
         def resolve(name: str, **arguments: Any) -> dict[str, list[str]]:
-            builder = self._datasets.load_dataset_builder(name, config, **arguments)
+            builder = self.library.load_dataset_builder(name, config, **arguments)
             if not builder.config.data_files:  # `datasets` fell back on a copy of its own
                 raise ConnectionError("the list of files did not arrive")
             return {str(split): urls for split, urls in builder.config.data_files.items()}
 
-        return self._ask(resolve) or {}
+        return self.ask(resolve) or {}
 
     def split_names(self, configs: list[str]) -> list[str]:
         """Those of the first few configs: listing hundreds would take minutes."""
@@ -187,16 +182,7 @@ class _Dataset:
             )
         if is_dataset(url):
             info = remote.describe(url, self._storage_options)
-            size, stamp = info["size"], remote.stamp_of(info)
+            file = SourceFile.at_url(name, url, info, self._storage_options)
         else:
-            status = os.stat(url)
-            size, stamp = status.st_size, local_stamp(status)
-        return SourceFile(
-            name=name,
-            location=url,
-            size=size,
-            stamp=stamp,
-            split=split,
-            address=url,
-            storage_options=self._storage_options,
-        )
+            file = SourceFile.on_disk(url, url, os.stat(url))
+        return replace(file, name=name, split=split)

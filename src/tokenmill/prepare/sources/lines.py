@@ -4,30 +4,28 @@ import io
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from io import BufferedReader
+from itertools import pairwise
 
 import xxhash
 
-from tokenmill.prepare.sources.content import Stream
+from tokenmill.prepare.frozen import BLOCK_BYTES, SHORTEST_RANGE, TAIL_DIVISOR
+from tokenmill.prepare.sources.content import READ_BYTES, Content
+from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.records import (
-    BLOCK_BYTES,
     Block,
-    Place,
     ReadOptions,
     Records,
-    Span,
-    too_large,
 )
-from tokenmill.prepare.sources.values import gather
+from tokenmill.prepare.sources.units import Part
+from tokenmill.prepare.sources.values import gather, too_large
 
-_SHORTEST_RANGE = 16  # longer than a byte order mark
 
-
-def byte_ranges(size: int, unit_bytes: int) -> list[Span]:
+def byte_ranges(file: SourceFile, unit_bytes: int) -> list[Part]:
     """Ranges at fixed offsets, so that an edit leaves those before it as they were."""
-    step = max(unit_bytes, _SHORTEST_RANGE)
-    starts = range(0, max(size - step // 4, 1), step)
-    stops = [*starts[1:], size]
-    return [Span(a, b, b - a, b - a) for a, b in zip(starts, stops, strict=True)]
+    step = max(unit_bytes, SHORTEST_RANGE)
+    starts = range(0, max(file.size - step // TAIL_DIVISOR, 1), step)
+    return [Part(file, a, b, b - a, b - a) for a, b in pairwise([*starts, file.size])]
 
 
 def _split(data: bytes) -> list[bytes]:
@@ -35,14 +33,14 @@ def _split(data: bytes) -> list[bytes]:
     return data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
 
 
-def _chunks(stream: Stream, place: Place, limit: int) -> Iterator[list[bytes] | None]:
+def line_chunks(content: Content, limit: int) -> Iterator[list[bytes] | None]:
     """The lines that start in the range. None stands for one that was too long to hold."""
-    left = sys.maxsize
-    if place.stop is not None:
-        if place.start:
-            stream.seek(place.start - 1)
-            _skip_line(stream, place.stop - place.start + 1)
-        left = place.stop - stream.tell()
+    stream, left = content.stream, sys.maxsize
+    if content.stop is not None:
+        if content.start:
+            stream.seek(content.start - 1)
+            _skip_line(stream, content.stop - content.start + 1)
+        left = content.stop - stream.tell()
     while left > 0 and (data := stream.read(min(left, BLOCK_BYTES))):
         lines = _split(data)
         last = [lines.pop()]  # in pieces, until it ends or is too long
@@ -65,28 +63,22 @@ def _chunks(stream: Stream, place: Place, limit: int) -> Iterator[list[bytes] | 
         left -= _skip_line(stream, left)
 
 
-def _skip_line(stream: Stream, most: int) -> int:
+def _skip_line(stream: BufferedReader, most: int) -> int:
     skipped = 0
-    while skipped < most and (piece := stream.readline(min(BLOCK_BYTES, most - skipped))):
+    while skipped < most and (piece := stream.readline(min(READ_BYTES, most - skipped))):
         skipped += len(piece)
         if piece.endswith(b"\n"):
             break
     return skipped
 
 
-def each_line(stream: Stream, place: Place, limit: int) -> Iterator[bytes | None]:
-    for lines in _chunks(stream, place, limit):
-        yield from lines or (None,)
-
-
 def line_blocks(
-    stream: Stream,
-    place: Place,
+    content: Content,
     options: ReadOptions,
     parse: Callable[[list[bytes], ReadOptions], Records],
 ) -> Iterator[Block]:
     """Blocks with a record for each line, parsed only when they are asked for."""
-    for lines in _chunks(stream, place, options.max_document_bytes):
+    for lines in line_chunks(content, options.max_document_bytes):
         if lines is None:
             yield from gather([too_large(options)], options, "line")
             continue

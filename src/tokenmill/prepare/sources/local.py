@@ -9,48 +9,40 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.sources.files import local_stamp
-from tokenmill.prepare.sources.names import is_cache, kind_of, why_not_data
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.names import is_cache, kind_of
 
 WILDCARD = re.compile(r"[*?\[]")
 
-Judge: TypeAlias = Callable[[str], str | None]  # as `why_not_data`
+Judge: TypeAlias = Callable[[str], str | None]  # why a path is to be passed over, if it is
 
 
 class NoMatch(TokenmillError):
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    path: str  # absolute, as the user reached it
-    identity: str  # the same for every path to one file
-    size: int = 0
-    stamp: str | None = None
-    url: str | None = None
+    """A path or a glob stands for nothing."""
 
 
 @dataclass
-class Found:
-    """What one source stands for, before it is decided which of it is data."""
+class Matches:
+    """The files that one source stands for, before it is decided which of them are data."""
 
     root: str  # the folder that the source names, or that holds it
     named: bool  # one file, by its own name
-    entries: list[Entry] = field(default_factory=list)
-    passed_over: dict[str, str] = field(default_factory=dict)
+    files: list[SourceFile] = field(default_factory=list)
+    passed_over: dict[str, str] = field(default_factory=dict)  # path -> reason
     store: str = ""  # a URL's protocol and host
 
 
-def find(source: str, *, judge: Judge = why_not_data) -> Found:
+def find(source: str, judge: Judge) -> Matches:
     path = os.path.join(os.getcwd(), os.path.expanduser(source))
     # After a link, ".." leads to the parent of its target.
     before, dots, after = path.rpartition("/../")
     path = os.path.normpath(os.path.join(os.path.realpath(before + dots), after) if dots else path)
     try:
         if source and os.path.isfile(path):
-            return Found(os.path.dirname(path), True, [_entry(path, os.path.realpath(path))])
+            file = SourceFile.on_disk(path, os.path.realpath(path), os.stat(path))
+            return Matches(os.path.dirname(path), True, [file])
         if source and os.path.isdir(path):
-            return _Search(path, judge).run([])
+            return _FolderWalk(path, judge).run([])
         if source and os.path.exists(path):
             raise TokenmillError(
                 f"{source} is a pipe or a device, which cannot be read again on resume. "
@@ -60,33 +52,30 @@ def find(source: str, *, judge: Judge = why_not_data) -> Found:
         while not os.path.isdir(root):  # brackets in a folder that exists are no wildcards
             root, name = os.path.split(root)
             pattern.insert(0, name)
-        found = _Search(root, judge).run(pattern) if WILDCARD.search("/".join(pattern)) else None
+        found = (
+            _FolderWalk(root, judge).run(pattern) if WILDCARD.search("/".join(pattern)) else None
+        )
     except OSError as error:
         raise TokenmillError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    if not found or not (found.entries or found.passed_over):
+    if not found or not (found.files or found.passed_over):
         raise NoMatch(f"No file or folder matches {source[:300]!r}. Check the path.")
     return found
-
-
-def _entry(path: str, real: str) -> Entry:
-    status = os.stat(path)
-    return Entry(path, real, status.st_size, local_stamp(status))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may be a loop
 
 
-class _Search:
+class _FolderWalk:
     """Follows a pattern down from a folder, and takes all that lies under each match."""
 
     def __init__(self, root: str, judge: Judge) -> None:
         self._judge = judge
-        self._found = Found(root, named=False)
+        self._found = Matches(root, named=False)
         self._walked: set[str] = set()
         self._searched: set[tuple[str, int]] = set()
 
-    def run(self, pattern: list[str]) -> Found:
+    def run(self, pattern: list[str]) -> Matches:
         root = self._found.root
         for path in self._matches(root, pattern):
             self._take(path, os.path.realpath(path))
@@ -131,7 +120,7 @@ class _Search:
             found.passed_over[path] = "a broken link"
             return
         if stat.S_ISREG(status.st_mode):
-            found.entries.append(Entry(path, real, status.st_size, local_stamp(status)))
+            found.files.append(SourceFile.on_disk(path, real, status))
         elif not stat.S_ISDIR(status.st_mode):
             found.passed_over[path] = "not a regular file"
         elif real in self._walked:

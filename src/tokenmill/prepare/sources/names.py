@@ -6,50 +6,36 @@ from typing import NamedTuple
 
 from tokenmill.errors import TokenmillError
 
-# Each format's module in `formats`.
-READERS = {
-    "jsonl": "json",
-    "json": "json",
-    "parquet": "parquet",
-    "arrow": "arrow",
-    "tfrecord": "tfrecord",
-    "array_record": "array_record",
-    "csv": "csv",
-    "tsv": "csv",
-    "tsv-unquoted": "csv",
-    "text": "text",
-    "tar": "archives",
-    "zip": "archives",
-}
-TEXTUAL = {"jsonl", "json", "csv", "tsv", "tsv-unquoted", "text"}
-RANDOM_ACCESS = {"parquet", "array_record", "zip"}
-ARCHIVES = {"tar", "zip"}
 
-_FORMATS = {name: name for name in READERS} | {
-    "ndjson": "jsonl",
-    "jsonlines": "jsonl",
-    "ldjson": "jsonl",
-    "pq": "parquet",
-    "parq": "parquet",
-    "arrows": "arrow",
-    "feather": "arrow",
-    "ipc": "arrow",
-    "tfrecords": "tfrecord",
-    "tfrec": "tfrecord",
-    "arrayrecord": "array_record",
-    "tab": "tsv",
-    "txt": "text",
-    "raw": "text",  # WikiText's two suffixes
-    "tokens": "text",
+class Format(NamedTuple):
+    """A format that can be read."""
+
+    reader: str  # its module in `formats`
+    suffixes: str = ""  # beside its own name
+    textual: bool = False  # --encoding applies
+    seeks: bool = False  # it cannot be read through a decompressor
+
+
+FORMATS = {
+    "jsonl": Format("json", "ndjson jsonlines ldjson", textual=True),
+    "json": Format("json", textual=True),
+    "parquet": Format("parquet", "pq parq", seeks=True),
+    "arrow": Format("arrow", "arrows feather ipc"),
+    "tfrecord": Format("examples", "tfrecords tfrec"),
+    "array_record": Format("examples", "arrayrecord", seeks=True),
+    "csv": Format("csv", textual=True),
+    "tsv": Format("csv", "tab", textual=True),
+    "tsv-unquoted": Format("csv", textual=True),
+    "text": Format("text", "txt raw tokens", textual=True),  # the last two are WikiText's
+    "tar": Format("archives"),
+    "zip": Format("archives", seeks=True),
 }
-_COMPRESSIONS = {
-    "gz": "gzip",
-    "gzip": "gzip",
-    "zst": "zstd",
-    "zstd": "zstd",
-    "bz2": "bzip2",
-    "xz": "xz",
-}
+TEXTUAL = {name for name, format in FORMATS.items() if format.textual}
+ARCHIVES = {name for name, format in FORMATS.items() if format.reader == "archives"}
+COMPRESSION_SUFFIXES = {"gzip": "gz", "zstd": "zst", "bzip2": "bz2", "xz": "xz"}
+
+_FORMATS = {s: name for name, format in FORMATS.items() for s in (name, *format.suffixes.split())}
+_COMPRESSIONS = {s: name for name, short in COMPRESSION_SUFFIXES.items() for s in (name, short)}
 _SHORT_FORMS = {"tgz": "tar.gz", "tbz2": "tar.bz2", "txz": "tar.xz", "tzst": "tar.zst"}
 
 _CODE = re.compile(
@@ -82,25 +68,27 @@ _TOOL_FOLDERS = {"_temporary", "_delta_log", "__pycache__", "__macosx"}
 _SHARD_NUMBER = re.compile(r"[-._]\d+(-of-\d+)?$")
 
 
-class Kind(NamedTuple):
+class FileType(NamedTuple):
+    """What a file's name says that it holds."""
+
     format: str | None
     compression: str | None = None
     code: bool = False  # text, but with the suffix of source code or markup
 
 
-def parse_format(spelling: object) -> Kind:
+def parse_format(spelling: object) -> FileType:
     """The value of `--format`: a format, and perhaps a compression, as in `jsonl.gz`."""
     name, _, suffix = str(spelling).lower().lstrip(".").partition(".")
     if name not in _FORMATS or (suffix and suffix not in _COMPRESSIONS):
         raise TokenmillError(
-            f"--format must be one of {', '.join(READERS)}, not {spelling!r}. "
+            f"--format must be one of {', '.join(FORMATS)}, not {spelling!r}. "
             "Add .gz, .zst, .bz2 or .xz for a compression that the file's name does not show."
         )
-    return Kind(_FORMATS[name], _COMPRESSIONS.get(suffix))
+    return FileType(_FORMATS[name], _COMPRESSIONS.get(suffix))
 
 
-def kind_of(path: str, chosen: str | None = None) -> Kind:
-    """What the name tells, overruled by the `--format` that was chosen."""
+def kind_of(path: str, chosen: str | None = None) -> FileType:
+    """The type that a file's name gives, unless `--format` has chosen another."""
     name = path.rpartition("/")[2].lower()
     stem, dot, suffix = _SHARD_NUMBER.sub("", name).rpartition(".")
     if suffix in _SHORT_FORMS:
@@ -112,11 +100,11 @@ def kind_of(path: str, chosen: str | None = None) -> Kind:
     format = _FORMATS.get(suffix) if dot else None
     code = format is None and bool(_CODE.search(name))
     if chosen is None:
-        return Kind("text" if code else format, compression, code)
+        return FileType("text" if code else format, compression, code)
     choice = parse_format(chosen)
     if format in ARCHIVES and choice.format not in ARCHIVES:  # the choice is for its members
-        return Kind(format, compression)
-    return Kind(choice.format, choice.compression or compression, code)
+        return FileType(format, compression)
+    return FileType(choice.format, choice.compression or compression, code)
 
 
 def is_cache(names: Collection[str]) -> bool:

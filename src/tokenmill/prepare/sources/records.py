@@ -2,7 +2,7 @@
 
 import codecs
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,7 +13,6 @@ from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.prepare.sources.names import parse_format
 from tokenmill.storage.folder import StorageOptions
 
-BLOCK_BYTES = 2**20
 # The JSON parsers recurse, and must stay clear of Python's own limit.
 _DEEPEST = 512
 
@@ -83,25 +82,37 @@ class Bad:
     problem: str
 
 
-class Damage(Exception):
+class BadFile(Exception):
     """A fault of a whole file, which cannot be skipped. Whoever opened the file adds its name."""
 
 
 Value: TypeAlias = str | list[int] | NDArray[np.integer[Any]] | Bad | None
 Fields: TypeAlias = dict[str, Any] | None
+Row: TypeAlias = tuple[int, Value, Fields]  # a record's number, value and fields
 
 
 @dataclass(frozen=True)
 class Records:
+    """The parsed records of a block, as parallel lists."""
+
     values: list[Value]  # empty and blank texts are passed on
     numbers: Sequence[int]  # of each value within the block; a blank line has no value
     fields: list[Fields] | None = None  # only with `whole_records`
     passed_over: int = 0  # members of an archive that are not data, such as images
+    dropped: Sequence[tuple[int, str]] = ()  # by cleaning: each record's number and the reason
+
+    def rows(self) -> Iterator[Row]:
+        fields = self.fields or [None] * len(self.values)
+        return zip(self.numbers, self.values, fields, strict=True)
+
+    def with_rows(self, rows: Sequence[Row], dropped: Sequence[tuple[int, str]] = ()) -> "Records":
+        numbers, values, fields = map(list, zip(*rows, strict=True) if rows else [()] * 3)
+        return Records(values, numbers, fields, self.passed_over, [*self.dropped, *dropped])
 
 
 @dataclass
 class Block:
-    """About 1 MB of one file, in whole records. The input alone decides where it ends."""
+    """About 1 MB of one file's records. The input alone decides where it ends."""
 
     count: int  # record numbers that it takes up
     size: int  # decompressed bytes
@@ -117,31 +128,3 @@ class Block:
 
     def records(self) -> Records:
         return self.content if isinstance(self.content, Records) else self.content()
-
-
-@dataclass(frozen=True)
-class Place:
-    """What a reader is to read: a format, and a range in that format's own measure."""
-
-    format: str
-    start: int = 0
-    stop: int | None = None
-    depth: int = 0  # archives around it
-    any_split: bool = False  # an archive's members may be named as different splits
-
-
-@dataclass(frozen=True)
-class Span:
-    """A range of a file that can be read alone."""
-
-    start: int
-    stop: int | None
-    size: int  # stored bytes
-    expanded: int | None  # decompressed bytes, if known
-
-
-def too_large(options: ReadOptions) -> Bad:
-    return Bad(
-        f"it is larger than the limit of {options.max_document_bytes:,} bytes; "
-        "raise that with --max-document-bytes"
-    )

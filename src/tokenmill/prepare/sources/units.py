@@ -1,4 +1,4 @@
-"""Units of work, cut by the input alone, and the blocks that they hold."""
+"""Cutting files into units of work, by the input alone, and reading a unit's blocks."""
 
 import importlib
 from collections.abc import Iterator, Sequence
@@ -7,32 +7,32 @@ from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 
-from tokenmill.prepare.sources.content import open_content
+from tokenmill.prepare.frozen import BOUNDED_UNITS, EXPANSION, FILE_BYTES
+from tokenmill.prepare.sources.content import Content, open_content
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.formats import memory
-from tokenmill.prepare.sources.names import READERS, TEXTUAL, kind_of
-from tokenmill.prepare.sources.records import Block, Place, ReadOptions, Span
+from tokenmill.prepare.sources.names import FORMATS, TEXTUAL, kind_of
+from tokenmill.prepare.sources.records import Block, ReadOptions
 from tokenmill.prepare.sources.values import empty_block
 
-_EXPANSION = 4  # what text is assumed to grow by when it is decompressed
-_FILE_BYTES = 1024  # what opening a file is worth, so that tiny files are shared out too
 _PLANNERS = 16  # files whose heads or footers are fetched at once
 
 
 @cache
 def reader_of(format: str) -> ModuleType:
     """A format's module: it has `read`, and `cut` if ranges of a file can be read alone."""
-    return importlib.import_module(f"tokenmill.prepare.sources.formats.{READERS[format]}")
+    return importlib.import_module(f"tokenmill.prepare.sources.formats.{FORMATS[format].reader}")
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A whole file, or a range of it in the format's own measure: bytes or row groups."""
+    """A whole file, or a range of its bytes or row groups that can be read alone."""
 
     file: SourceFile
     start: int
     stop: int | None
     size: int  # stored bytes
+    expanded: int | None = None  # decompressed bytes, if known
 
     def blocks(self, options: ReadOptions) -> Iterator[Block]:
         """At least one block. Their `consumed` adds up to the part's size."""
@@ -66,20 +66,17 @@ class Part:
             return
         kind = kind_of(self.file.name, options.format)
         with self.file.open() as stored:
-            if self.start and kind.format:  # the file's head was checked when it was cut
-                stream, format = stored, kind.format
-            else:
-                stream, format = open_content(stored, kind, options)
-            first = self.start if format in TEXTUAL else 0
+            # The head of a file that was cut has been checked already.
+            known = self.start and kind.format
+            content = Content(stored, known) if known else open_content(stored, kind, options)
+            content = content._replace(start=self.start, stop=self.stop)
+            first = self.start if content.format in TEXTUAL else 0
             expanded = 0
-            place = Place(format, self.start, self.stop, any_split=self.file.any_split)
-            for block in reader_of(format).read(stream, place, options):
+            for block in reader_of(content.format).read(content, options):
                 expanded += block.size
                 # Row groups lie anywhere in a file, so its position says little about them.
-                yield (
-                    block,
-                    expanded // _EXPANSION if format == "parquet" else stored.tell() - first,
-                )
+                scattered = content.format == "parquet"
+                yield block, expanded // EXPANSION if scattered else stored.tell() - first
             self.file.check_unchanged()
 
 
@@ -103,56 +100,50 @@ class Unit:
             yield from part.blocks(options)
 
 
-@dataclass
-class _Run:
-    parts: list[Part]
-    weight: int = 0
-    bounded: bool = True
-
-
 def cut_into_units(
     files: Sequence[SourceFile], unit_bytes: int, options: ReadOptions
 ) -> list[Unit]:
     """Ranges of large files and runs of small ones. Each split keeps its source order."""
-    large = [file for file in files if file.size * _EXPANSION > unit_bytes]
+    large = [file for file in files if file.size * EXPANSION > unit_bytes]
     with ThreadPoolExecutor(_PLANNERS) as pool:
         cuts = dict(
             zip(large, pool.map(lambda f: _cut(f, unit_bytes, options), large), strict=True)
         )
-    runs: list[_Run] = []
-    growing: dict[str, _Run] = {}
+    runs: list[list[Part]] = []
+    growing: dict[str, tuple[list[Part], int]] = {}  # each split's last run, and its weight
     for file in files:
-        spans = cuts.get(file) or [_whole(file, options)]
-        for span in spans:
-            weight = span.size * _EXPANSION if span.expanded is None else span.expanded
-            weight += _FILE_BYTES
-            alone = file.in_memory or len(spans) > 1
-            run = growing.pop(file.split, None)
-            if run is None or alone or run.weight + weight > unit_bytes:
-                runs.append(run := _Run([]))
-            run.parts.append(Part(file, span.start, span.stop, span.size))
-            run.weight += weight
-            run.bounded &= span.expanded is not None and span.expanded <= 2 * unit_bytes
+        parts = cuts.get(file) or [_whole(file, options)]
+        alone = file.in_memory or len(parts) > 1
+        for part in parts:
+            weight = part.size * EXPANSION if part.expanded is None else part.expanded
+            weight += FILE_BYTES
+            run, held = growing.pop(file.split, ([], 0))
+            if not run or alone or held + weight > unit_bytes:
+                run, held = [], 0
+                runs.append(run)
+            run.append(part)
             if not alone:
-                growing[file.split] = run
-    return [Unit(tuple(run.parts), run.bounded) for run in runs]
+                growing[file.split] = run, held + weight
+    most = BOUNDED_UNITS * unit_bytes
+    return [
+        Unit(tuple(run), all(p.expanded is not None and p.expanded <= most for p in run))
+        for run in runs
+    ]
 
 
-def _whole(file: SourceFile, options: ReadOptions) -> Span:
+def _whole(file: SourceFile, options: ReadOptions) -> Part:
     kind = kind_of(file.name, options.format)
     plain = not file.in_memory and not kind.compression and kind.format in (*TEXTUAL, "tfrecord")
-    return Span(0, None, file.size, file.size if plain else None)
+    return Part(file, 0, None, file.size, file.size if plain else None)
 
 
-def _cut(file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[Span] | None:
+def _cut(file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[Part]:
+    """The ranges of a file, or none if it has to be read whole."""
     kind = kind_of(file.name, options.format)
     if kind.compression or not kind.format or (kind.format in TEXTUAL and file.size <= unit_bytes):
-        return None
-    if not hasattr(reader_of(kind.format), "cut"):
-        return None
+        return []
+    if not (cut := getattr(reader_of(kind.format), "cut", None)):
+        return []
     with file.open() as stored:
-        stream, format = open_content(stored, kind, options)
-        if format != kind.format:
-            return None
-        spans: list[Span] | None = reader_of(format).cut(stream, file.size, unit_bytes, options)
-        return spans
+        content = open_content(stored, kind, options)
+        return cut(content, file, unit_bytes, options) if content.format == kind.format else []

@@ -2,19 +2,18 @@
 
 import posixpath
 import re
-from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tokenmill.errors import TokenmillError, warn
-from tokenmill.prepare.sources.local import WILDCARD, Entry, Found, Judge
-from tokenmill.prepare.sources.names import is_cache, why_not_data
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.local import WILDCARD, Judge, Matches
+from tokenmill.prepare.sources.names import is_cache
 from tokenmill.storage import remote
+from tokenmill.storage.folder import StorageOptions
 
 
-def find(
-    url: str, storage_options: Mapping[str, Any] | None, *, judge: Judge = why_not_data
-) -> Found:
+def find(url: str, storage_options: StorageOptions, judge: Judge) -> Matches:
     if remote.is_web(url):
         return _find_on_web(url, storage_options)
     fs, path = remote.filesystem(url, storage_options)
@@ -43,18 +42,17 @@ def find(
         raise FileNotFoundError
 
     root, named, listed = remote.attempt(look, "list", url, storage_options)
-    found = Found(_rooted(root), named, store=remote.display(prefix))
+    found = Matches(_rooted(root), named, store=remote.display(prefix))
     for name, info in listed.items():
         if info["type"] == "directory" or name.endswith("/"):
             continue
         if not named and (reason := judge(name[len(root) + 1 :])):
             found.passed_over[_rooted(name)] = reason
         else:
-            stamp = remote.stamp_of(info)
-            found.entries.append(
-                Entry(_rooted(name), prefix + name, info["size"], stamp, prefix + name)
+            found.files.append(
+                SourceFile.at_url(_rooted(name), prefix + name, info, storage_options)
             )
-    if not found.entries and not found.passed_over:
+    if not found.files and not found.passed_over:
         raise TokenmillError(f"No file matches {remote.display(url)}. Check the URL.")
     return found
 
@@ -87,7 +85,7 @@ def _glob(fs: Any, root: str, pattern: list[str]) -> dict[str, Any]:
     return {name: info for name, info in _files_under(fs, root).items() if wanted(name)}
 
 
-def _find_on_web(url: str, storage_options: Mapping[str, Any] | None) -> Found:
+def _find_on_web(url: str, storage_options: StorageOptions) -> Matches:
     path = _rooted(unquote(urlsplit(url).path))
     if "*" in path or path.endswith("/"):
         raise TokenmillError(
@@ -101,5 +99,7 @@ def _find_on_web(url: str, storage_options: Mapping[str, Any] | None) -> Found:
         )
     if info.get("mimetype") == "text/html" and ".htm" not in path.lower():
         warn(f"The server calls {remote.display(url)} a web page. Check that it is the raw file.")
-    entry = Entry(path, url, info["size"], remote.stamp_of(info), url)
-    return Found(posixpath.dirname(path), True, [entry], store=urlsplit(remote.display(url)).netloc)
+    file = SourceFile.at_url(path, url, info, storage_options)
+    return Matches(
+        posixpath.dirname(path), True, [file], store=urlsplit(remote.display(url)).netloc
+    )

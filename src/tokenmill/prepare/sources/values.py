@@ -7,18 +7,15 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tokenmill.prepare.sources.records import (
-    BLOCK_BYTES,
-    Bad,
-    Block,
-    Fields,
-    ReadOptions,
-    Records,
-    Value,
-    too_large,
-)
+from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
+from tokenmill.prepare.sources.records import Bad, Block, Fields, ReadOptions, Records, Value
 
-_RECORD_BYTES = 16  # added to each record's size, so that empty ones fill a block too
+
+def too_large(options: ReadOptions) -> Bad:
+    return Bad(
+        f"it is larger than the limit of {options.max_document_bytes:,} bytes; "
+        "raise that with --max-document-bytes"
+    )
 
 
 def matching(wanted: str, names: Iterable[Any]) -> str | None:
@@ -80,7 +77,7 @@ def value_of(record: Any, options: ReadOptions) -> Value:
     if options.ids:
         ids = _ids(value)
         if ids is not None:
-            return too_large(options) if 4 * len(ids) > options.max_document_bytes else ids
+            return too_large(options) if ID_BYTES * len(ids) > options.max_document_bytes else ids
     elif isinstance(value, str):
         return _text(str(value), options)
     elif isinstance(value, bytes):
@@ -139,32 +136,27 @@ def fields_of(record: Any, value: Value, options: ReadOptions) -> Fields:
     return dict(record) if isinstance(record, Mapping) else {options.field: value}
 
 
-def gather(records: Iterable[Any], options: ReadOptions, noun: str = "record") -> Iterator[Block]:
-    """Blocks of records that are numbered one by one."""
-    return gather_numbered(enumerate(records), options, noun)
-
-
-def gather_numbered(
-    records: Iterable[tuple[int, Any]], options: ReadOptions, noun: str
+def gather(
+    records: Iterable[Any], options: ReadOptions, noun: str = "record", *, numbered: bool = False
 ) -> Iterator[Block]:
-    """Blocks of (number in the file, record). A block's numbers start where the last one's end."""
+    """Records in blocks. If `numbered`, each comes after its number in the file, in a pair."""
     values: list[Value] = []
     numbers: list[int] = []
     fields: list[Fields] = []
     first = size = 0
     oversized = too_large(options)
-    for number, record in records:
+    for number, record in records if numbered else enumerate(records):
         value = value_of(record, options)
         values.append(value)
         numbers.append(number - first)
         if options.whole_records:
             fields.append(fields_of(record, value, options))
-        size += _RECORD_BYTES
+        size += RECORD_BYTES
         refused = isinstance(value, Bad) and value == oversized
         if refused:
             size += options.max_document_bytes
         elif value is not None and not isinstance(value, Bad):
-            size += len(value) * (4 if options.ids else 1)
+            size += len(value) * (ID_BYTES if options.ids else 1)
         if size >= BLOCK_BYTES or refused:
             yield _block_of(Records(values, numbers, fields or None), size, noun)
             values, numbers, fields, first, size = [], [], [], number + 1, 0
@@ -175,7 +167,8 @@ def gather_numbered(
 def _block_of(records: Records, size: int, noun: str = "record") -> Block:
     """A block of records that are parsed already."""
     numbers = list(records.numbers)
-    plain = [records.values, numbers, ascii(records.fields), records.passed_over]
+    values = [{PROBLEM_KEY: v.problem} if isinstance(v, Bad) else v for v in records.values]
+    plain = [values, numbers, ascii(records.fields), records.passed_over]
     packed = msgspec.msgpack.encode(plain, enc_hook=lambda ids: ids.astype("<i8").tobytes())
     count = numbers[-1] + 1 if numbers else 0
     return Block(count, size, xxhash.xxh3_128_digest(packed), records, noun)

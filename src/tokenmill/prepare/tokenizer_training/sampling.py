@@ -8,7 +8,7 @@ import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.cleaning.pipeline import Cleaning
-from tokenmill.prepare.cleaning.step import dropped_from, entries, has_text
+from tokenmill.prepare.cleaning.step import has_text
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.records import Bad, ReadOptions
 from tokenmill.prepare.sources.units import Part
@@ -30,8 +30,8 @@ def read_texts(
         first = 1
         for block in cleaning.blocks(Part(file, 0, None, file.size).blocks(options), options):
             records = block.records()
-            dropped.update(reason for _, reason in dropped_from(records))
-            for number, value, _ in entries(records):
+            dropped.update(reason for _, reason in records.dropped)
+            for number, value, _ in records.rows():
                 if has_text(value):
                     yield value
                 elif isinstance(value, Bad) and not skip:

@@ -4,19 +4,17 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
+from io import BufferedReader
 from typing import Any
 
-from tokenmill.prepare.sources.content import Stream
+from tokenmill.prepare.sources.content import READ_BYTES, Content
 from tokenmill.prepare.sources.records import (
-    BLOCK_BYTES,
     Bad,
+    BadFile,
     Block,
-    Damage,
-    Place,
     ReadOptions,
-    too_large,
 )
-from tokenmill.prepare.sources.values import gather, matching, missing, undecodable
+from tokenmill.prepare.sources.values import gather, matching, missing, too_large, undecodable
 
 _HEADER_LINES = 20  # a title and empty rows may come first
 _LONGEST_HEADER = 2**20
@@ -29,14 +27,14 @@ _IDS = re.compile(r"\[?\s*-?\d{1,18}(?:[,\s]+-?\d{1,18})*+\s*\]?", re.ASCII)
 csv.field_size_limit(2**31 - 1)
 
 
-class _TooLarge(Exception):
+class _RowTooLarge(Exception):
     pass
 
 
-class _Lines:
+class _LineFeeder:
     """Feeds the parser within the size limit, and can take back most of a row that failed."""
 
-    def __init__(self, stream: Stream, limit: int) -> None:
+    def __init__(self, stream: BufferedReader, limit: int) -> None:
         self._stream, self._limit = stream, limit
         self._data = bytearray()
         self._row = self._end = 0  # in `_data`: where the row starts, and how far it has been fed
@@ -44,7 +42,7 @@ class _Lines:
         self._retried = 0
         self.number = 1  # of the line that the row starts on
 
-    def __iter__(self) -> "_Lines":
+    def __iter__(self) -> "_LineFeeder":
         return self
 
     def __next__(self) -> str:
@@ -54,12 +52,12 @@ class _Lines:
         while (end := self._match(pattern, self._end)) == len(self._data):
             held = len(self._data) - self._row
             if held > self._limit + 2:
-                raise _TooLarge
-            if not self._read(max(min(held, self._limit - held), BLOCK_BYTES)):
+                raise _RowTooLarge
+            if not self._read(max(min(held, self._limit - held), READ_BYTES)):
                 end = len(self._data)
                 break
         if self._pieces > _MOST_COLUMNS:
-            raise _TooLarge
+            raise _RowTooLarge
         if end == self._end:
             raise StopIteration
         start, self._end = self._end, end
@@ -90,14 +88,15 @@ class _Lines:
             self._end = self._match(_LINE, self._row)
 
 
-def read(stream: Stream, place: Place, options: ReadOptions) -> Iterator[Block]:
-    lines = _Lines(stream, options.max_document_bytes)
-    return gather(_rows(lines, place, options), options, "row")
+def read(content: Content, options: ReadOptions) -> Iterator[Block]:
+    return gather(_rows(content, options), options, "row")
 
 
-def _header(lines: _Lines, place: Place, options: ReadOptions) -> tuple[list[str], dict[str, Any]]:
-    quoting = csv.QUOTE_NONE if place.format == "tsv-unquoted" else csv.QUOTE_MINIMAL
-    separators = ",;\t|" if place.format == "csv" else "\t,;|"
+def _header(
+    lines: _LineFeeder, format: str, options: ReadOptions
+) -> tuple[list[str], dict[str, Any]]:
+    quoting = csv.QUOTE_NONE if format == "tsv-unquoted" else csv.QUOTE_MINIMAL
+    separators = ",;\t|" if format == "csv" else "\t,;|"
     above: dict[str, list[list[str]]] = {separator: [] for separator in separators}
     for line in itertools.islice(lines, _HEADER_LINES):
         lines.start_row()
@@ -110,7 +109,7 @@ def _header(lines: _Lines, place: Place, options: ReadOptions) -> tuple[list[str
             # A title is narrower than the header. Under a row as wide, this one is data.
             if name and all(len(row) < len(filled) for row in earlier):
                 if cells.count(name) > 1:
-                    raise Damage(f"it has more than one column {name!r}. Rename one")
+                    raise BadFile(f"it has more than one column {name!r}. Rename one")
                 return cells, dialect
             if filled and not line.startswith("sep="):
                 earlier.append(filled)
@@ -119,15 +118,16 @@ def _header(lines: _Lines, place: Place, options: ReadOptions) -> tuple[list[str
         return [], {}
     first = max(first_rows, key=len)
     if "\0" in "".join(first):
-        raise Damage(f"in record 1, {undecodable(options).problem}")
-    raise Damage(f"{missing(first, options).problem}. A table needs its header as the first row")
+        raise BadFile(f"in record 1, {undecodable(options).problem}")
+    raise BadFile(f"{missing(first, options).problem}. A table needs its header as the first row")
 
 
-def _rows(lines: _Lines, place: Place, options: ReadOptions) -> Iterator[dict[str, Any] | Bad]:
+def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | Bad]:
+    lines = _LineFeeder(content.stream, options.max_document_bytes)
     try:
-        header, dialect = _header(lines, place, options)
-    except _TooLarge:
-        raise Damage(f"in its header, {too_large(options).problem}") from None
+        header, dialect = _header(lines, content.format, options)
+    except _RowTooLarge:
+        raise BadFile(f"in its header, {too_large(options).problem}") from None
     name = matching(options.field, header)
     if name is None:
         return
@@ -140,9 +140,9 @@ def _rows(lines: _Lines, place: Place, options: ReadOptions) -> Iterator[dict[st
             row = next(reader)
         except StopIteration:
             return
-        except _TooLarge:
+        except _RowTooLarge:
             yield too_large(options)
-            raise Damage(
+            raise BadFile(
                 f"there is no telling where the oversized row on line {lines.number} ends. "
                 "Raise --max-document-bytes"
             ) from None

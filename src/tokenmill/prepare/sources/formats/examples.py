@@ -1,12 +1,22 @@
-"""`tf.train.Example` messages, which TFRecord and ArrayRecord files hold, without TensorFlow."""
+"""TFRecord and ArrayRecord files of `tf.train.Example` messages, read without TensorFlow."""
 
+import io
+import shutil
+import struct
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from io import BufferedReader
 from typing import Any
 
+import google_crc32c
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
-from tokenmill.prepare.sources.records import Bad, ReadOptions
-from tokenmill.prepare.sources.values import decoded, matching
+from tokenmill.errors import require
+from tokenmill.prepare.sources.content import READ_BYTES, Content, read_exactly
+from tokenmill.prepare.sources.records import Bad, BadFile, Block, ReadOptions
+from tokenmill.prepare.sources.values import decoded, gather, matching, too_large
 
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
@@ -41,7 +51,60 @@ _pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
 _Example = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Example"))
 
 
-def parse_example(data: bytes, options: ReadOptions) -> dict[str, Any] | Bad:
+def read(content: Content, options: ReadOptions) -> Iterator[Block]:
+    container = _tfrecord if content.format == "tfrecord" else _array_record
+    messages = container(content.stream, options.max_document_bytes)
+    return gather((_parse(data, options) for data in messages), options)
+
+
+def _tfrecord(stream: BufferedReader, limit: int) -> Iterator[bytes | None]:
+    """Each message, or None for one past the limit. Its u64 length and it each have a checksum."""
+    number = 0
+    while stream.peek(1):
+        number += 1
+        header = read_exactly(stream, 8)
+        _check(stream, google_crc32c.value(header), number)
+        (length,) = struct.unpack("<Q", header)
+        if length > limit:
+            yield None
+        pieces, checksum = [], 0
+        for start in range(0, length, READ_BYTES):
+            piece = read_exactly(stream, min(READ_BYTES, length - start))
+            checksum = google_crc32c.extend(checksum, piece)
+            if length <= limit:
+                pieces.append(piece)
+        _check(stream, checksum, number)
+        if length <= limit:
+            yield b"".join(pieces)
+
+
+def _check(stream: BufferedReader, checksum: int, number: int) -> None:
+    masked = ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    if read_exactly(stream, 4) != struct.pack("<I", masked):
+        raise BadFile(
+            f"record {number} fails its checksum, so the file is damaged or not TFRecord. "
+            "Fetch it again, or name its format with --format"
+        )
+
+
+def _array_record(stream: BufferedReader, limit: int) -> Iterator[bytes | None]:
+    module = "array_record.python.array_record_module"
+    library = require(module, extra="array-record", purpose="Reading ArrayRecord")
+    with ExitStack() as stack:
+        file: Any = stream.raw
+        if not isinstance(file, io.FileIO):  # the library opens only paths
+            file = stack.enter_context(tempfile.NamedTemporaryFile())
+            shutil.copyfileobj(stream, file, READ_BYTES)
+            file.flush()
+        reader = library.ArrayRecordReader(str(file.name), "readahead_buffer_size:0")
+        for _ in range(reader.num_records() if reader.ok() else 0):
+            yield data if len(data := reader.read()) <= limit else None
+        reader.close()  # raises what went wrong
+
+
+def _parse(data: bytes | None, options: ReadOptions) -> dict[str, Any] | Bad:
+    if data is None:
+        return too_large(options)
     try:
         entries = _Example.FromString(data).features.entries
     except message.DecodeError:

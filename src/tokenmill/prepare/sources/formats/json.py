@@ -4,53 +4,56 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import cache
+from io import BufferedReader
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from tokenmill.prepare.sources.content import Stream, head_of
-from tokenmill.prepare.sources.formats.json_outline import deeper_than, elements
+from tokenmill.arrays import Ints
+from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
+from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.lines import byte_ranges, line_blocks
 from tokenmill.prepare.sources.records import (
     Bad,
+    BadFile,
     Block,
-    Place,
     ReadOptions,
     Records,
-    Span,
     Value,
-    too_large,
 )
+from tokenmill.prepare.sources.units import Part
 from tokenmill.prepare.sources.values import (
     decoded,
     field_of,
     fields_of,
     gather,
+    too_large,
     undecodable,
     value_of,
 )
 
-_ARRAY = re.compile(rb'\s*\[\s*([{\["]|null|\]\s*$|$)')
-_INDENTED_OBJECT = re.compile(rb'\s*\{\s*[\r\n]\s*"')
+_QUOTE = ord('"')
+_IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
+_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
+_ARRAY_OR_INDENTED = re.compile(rb'\s*((?P<array>\[)\s*([{\["]|null|\]\s*$|$)|\{\s*[\r\n]\s*")')
 # Takes NaN, lone surrogates, raw control characters and, as floats, absurdly long numbers.
 _TOLERANT = json.JSONDecoder(strict=False, parse_int=lambda n: int(n) if len(n) < 99 else float(n))
 
 
-def cut(stream: Stream, size: int, unit_bytes: int, options: ReadOptions) -> list[Span] | None:
-    head = head_of(stream)
-    if options.encoding != "utf-8" or _ARRAY.match(head) or _INDENTED_OBJECT.match(head):
-        return None
-    return byte_ranges(size, unit_bytes)
+def cut(content: Content, file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[Part]:
+    by_line = options.encoding == "utf-8" and not _ARRAY_OR_INDENTED.match(head_of(content.stream))
+    return byte_ranges(file, unit_bytes) if by_line else []
 
 
-def read(stream: Stream, place: Place, options: ReadOptions) -> Iterator[Block]:
-    head = head_of(stream) if place.stop is None else b""
-    if _ARRAY.match(head) or _INDENTED_OBJECT.match(head):
-        found = elements(stream, options.max_document_bytes, array=bool(_ARRAY.match(head)))
+def read(content: Content, options: ReadOptions) -> Iterator[Block]:
+    if content.stop is None and (shape := _ARRAY_OR_INDENTED.match(head_of(content.stream))):
+        found = _elements(content.stream, options.max_document_bytes, array=bool(shape["array"]))
         records = (too_large(options) if data is None else _record(data, options) for data in found)
         return gather(records, options)
-    return line_blocks(stream, place, options, _parse_lines)
+    return line_blocks(content, options, _parse_lines)
 
 
 @cache
@@ -79,7 +82,7 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
                 pass
             else:
                 rest = len(line) - (len(value) if value else 0)
-                if rest <= shallow or not deeper_than(line, options.max_depth, rest):
+                if rest <= shallow or not _deeper_than(line, options.max_depth, rest):
                     values.append(value)
                     numbers.append(number)
                     continue
@@ -96,7 +99,7 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
 
 
 def _record(data: bytes, options: ReadOptions) -> Any:
-    if deeper_than(data, options.max_depth, len(data)):
+    if _deeper_than(data, options.max_depth, len(data)):
         return Bad(f"it nests deeper than the limit of {options.max_depth}; raise --max-depth")
     try:
         return msgspec.json.decode(data)
@@ -116,3 +119,87 @@ def _record(data: bytes, options: ReadOptions) -> Any:
         reason = error.msg.removesuffix(" at").removesuffix(" starting").lower()
         near = text[max(error.pos - 10, 0) : error.pos + 10]
         return Bad(f"it is not valid JSON ({reason} at character {error.pos + 1}, near {near!r})")
+
+
+class _Outline:
+    """Follows strings and brackets through consecutive pieces of JSON, without parsing it.
+
+    ijson cannot do this job. It gives up the whole file at NaN, a raw tab, invalid bytes in another
+    field or one broken element, it reads a lone surrogate as "?", and it holds strings of any size.
+    """
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self._in_string = False
+        self._escaped = False
+
+    def scan(self, piece: bytes) -> tuple[Ints, Ints, Ints]:
+        """Each bracket and comma outside strings: its offset, its step, and the depth after it."""
+        if self._escaped:
+            piece = b"_" + piece[1:]
+        piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._escaped = piece.endswith(b"\\")
+        offsets = np.flatnonzero(np.frombuffer(piece.translate(_IS_MARK), bool))
+        marks = np.frombuffer(piece, np.uint8)[offsets]
+        quotes = marks == _QUOTE
+        outside = ~quotes & (np.logical_xor.accumulate(quotes) == self._in_string)
+        steps = _STEP[marks[outside]]
+        depths = self.depth + np.cumsum(steps)
+        self._in_string ^= bool(np.count_nonzero(quotes) % 2)
+        self.depth += int(steps.sum())
+        return offsets[outside], steps, depths
+
+
+def _deeper_than(data: bytes, limit: int, rest: int) -> bool:
+    """Whether a value nests past the limit, given that all but `rest` bytes are one flat run."""
+    # Wherever that run is, the other bytes are among the first and the last `rest`.
+    edges = data[:rest] + data[-rest:] if 2 * rest < len(data) else data
+    if edges.count(b"[") + edges.count(b"{") <= limit:
+        return False
+    outline = _Outline()
+    return any(
+        outline.scan(data[start : start + READ_BYTES])[2].max(initial=0) > limit
+        for start in range(0, len(data), READ_BYTES)
+    )
+
+
+def _elements(stream: BufferedReader, limit: int, *, array: bool) -> Iterator[bytes | None]:
+    """Each element of an array, or each outermost object. None stands for one past the limit."""
+    held: list[bytes] = []
+    size = 0
+    for piece, ends in _pieces(stream, array):
+        if size <= limit:
+            held.append(piece if size else piece.lstrip())
+            size += len(held[-1])
+            if size > limit:
+                held = []
+                yield None
+        if ends:
+            if 0 < size <= limit:
+                yield b"".join(held)
+            held, size = [], 0
+    if size:
+        raise EOFError
+
+
+def _pieces(stream: BufferedReader, array: bool) -> Iterator[tuple[bytes, bool]]:
+    """Consecutive pieces of the elements, each with whether it ends one."""
+    outline = _Outline()
+    while data := stream.read(READ_BYTES):
+        offsets, steps, depths = outline.scan(data)
+        # An array's own brackets and commas lie between its elements. An object's brace ends it.
+        borders = ((depths == 1) & (steps >= 0)) | (depths == 0) if array else depths <= 0
+        start = 0
+        for end, step in zip(offsets[borders].tolist(), steps[borders].tolist(), strict=True):
+            if step <= 0 or not array:
+                yield data[start : end + (not array)], True
+            start = end + 1
+            if array and step < 0:
+                if any(map(bytes.strip, chain([data[start:]], iter(stream.read1, b"")))):
+                    raise BadFile(
+                        "more follows its JSON array. Save one array, or one object a line"
+                    )
+                return
+        yield data[start:], False
+    if array:
+        raise EOFError

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.sources.records import Block, Damage, ReadOptions
+from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather
 
 _BATCH_ROWS = 256
 
 
-class OneShot:
+class OneShotIterator:
     """An iterator that refuses to start again, where it would seem to be empty."""
 
     def __init__(self, items: Iterator[Any]) -> None:
@@ -34,11 +34,11 @@ def read(items: Any, options: ReadOptions) -> Iterator[Block]:
     if batches is None:
         yield from gather(items, options)
         return
-    from tokenmill.prepare.sources.formats.columns import records_of
+    from tokenmill.prepare.sources.formats.arrow import records_of
 
     try:
         yield from gather(records_of(batches, options), options)
-    except Damage as error:
+    except BadFile as error:
         raise TokenmillError(f"Cannot read the {type(items).__name__}: {error}.") from None
 
 

@@ -1,29 +1,29 @@
 """Parquet, by row group, reading only the field's column."""
 
 from collections.abc import Iterator
+from io import BufferedReader
 from typing import Any
 
 import pyarrow.parquet as pq
 
-from tokenmill.prepare.sources.content import Stream
-from tokenmill.prepare.sources.formats.columns import MOST_ROWS, column_path, records_of
+from tokenmill.prepare.frozen import ID_BYTES
+from tokenmill.prepare.sources.content import READ_BYTES, Content
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.formats.arrow import MOST_ROWS, column_path, records_of
 from tokenmill.prepare.sources.records import (
-    BLOCK_BYTES,
+    BadFile,
     Block,
-    Damage,
-    Place,
     ReadOptions,
-    Span,
-    too_large,
 )
-from tokenmill.prepare.sources.values import gather
+from tokenmill.prepare.sources.units import Part
+from tokenmill.prepare.sources.values import gather, too_large
 
 
-class _File:
-    def __init__(self, stream: Stream, options: ReadOptions) -> None:
+class _ParquetColumn:
+    def __init__(self, stream: BufferedReader, options: ReadOptions) -> None:
         # With a buffer, a row group is read page by page and not whole.
         self.reader = pq.ParquetFile(
-            stream, buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
+            stream, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         self.metadata = self.reader.metadata
         self.column = ".".join(column_path(self.reader.schema_arrow, options))
@@ -35,39 +35,42 @@ class _File:
     def expanded(self, group: int) -> int:
         """The field's bytes in a row group. A dictionary stores an id in less than its 4 bytes."""
         chunks = map(self.metadata.row_group(group).column, self._leaves)
-        return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+        return sum(
+            max(chunk.total_uncompressed_size, ID_BYTES * chunk.num_values) for chunk in chunks
+        )
 
 
-def cut(stream: Stream, size: int, unit_bytes: int, options: ReadOptions) -> list[Span]:
-    file = _File(stream, options)
-    groups = file.metadata.num_row_groups
-    weights = [file.expanded(group) for group in range(groups)]
+def cut(content: Content, file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[Part]:
+    column = _ParquetColumn(content.stream, options)
+    groups = column.metadata.num_row_groups
+    weights = [column.expanded(group) for group in range(groups)]
     total = max(sum(weights), 1)
-    spans = []
+    parts = []
     start = weight = given = 0
     for group in range(groups):
         weight += weights[group]
         last = group + 1 == groups
         if last or weight + weights[group + 1] > unit_bytes:
-            share = size - given if last else size * weight // total
-            spans.append(Span(start, group + 1, share, weight))
+            share = file.size - given if last else file.size * weight // total
+            parts.append(Part(file, start, group + 1, share, weight))
             start, weight, given = group + 1, 0, given + share
-    return spans
+    return parts
 
 
-def read(stream: Stream, place: Place, options: ReadOptions) -> Iterator[Block]:
-    return gather(_records(_File(stream, options), place, options), options, "row")
+def read(content: Content, options: ReadOptions) -> Iterator[Block]:
+    return gather(_records(content, options), options, "row")
 
 
-def _records(file: _File, place: Place, options: ReadOptions) -> Iterator[Any]:
-    for group in range(file.metadata.num_row_groups)[place.start : place.stop]:
+def _records(content: Content, options: ReadOptions) -> Iterator[Any]:
+    file = _ParquetColumn(content.stream, options)
+    for group in range(file.metadata.num_row_groups)[content.start : content.stop]:
         rows = file.metadata.row_group(group).num_rows
         average = file.expanded(group) // max(rows, 1)
         # Refused before any page is expanded. Page headers hold samples of up to a few kilobytes.
         if average > 2 * options.max_document_bytes + 2**14:
-            raise Damage(f"of a document in row group {group}, {too_large(options).problem}")
+            raise BadFile(f"of a document in row group {group}, {too_large(options).problem}")
         batches = file.reader.iter_batches(
-            max(1, min(MOST_ROWS, BLOCK_BYTES // max(average, 1))),
+            max(1, min(MOST_ROWS, READ_BYTES // max(average, 1))),
             row_groups=[group],
             columns=None if options.whole_records else [file.column],
             use_threads=False,
@@ -76,4 +79,4 @@ def _records(file: _File, place: Place, options: ReadOptions) -> Iterator[Any]:
             rows -= 1
             yield record
         if rows:
-            raise Damage(f"row group {group} does not hold the rows it lists. Fetch it again")
+            raise BadFile(f"row group {group} does not hold the rows it lists. Fetch it again")

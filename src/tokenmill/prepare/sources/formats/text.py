@@ -1,44 +1,41 @@
 """Plain text, with a document for each file, line or paragraph. Every line end reads as LF."""
 
 from collections.abc import Iterator
+from io import BufferedReader
 
-from tokenmill.prepare.sources.content import Stream
-from tokenmill.prepare.sources.lines import byte_ranges, each_line, line_blocks
+from tokenmill.prepare.sources.content import Content, read_up_to
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.lines import byte_ranges, line_blocks, line_chunks
 from tokenmill.prepare.sources.records import (
     Bad,
+    BadFile,
     Block,
-    Damage,
-    Place,
     ReadOptions,
     Records,
-    Span,
     Value,
-    too_large,
 )
-from tokenmill.prepare.sources.values import decoded, fields_of, gather, gather_numbered
+from tokenmill.prepare.sources.units import Part
+from tokenmill.prepare.sources.values import decoded, fields_of, gather, too_large
 
 
-def cut(stream: Stream, size: int, unit_bytes: int, options: ReadOptions) -> list[Span] | None:
+def cut(content: Content, file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[Part]:
     by_line = options.documents == "line" and options.encoding == "utf-8"
-    return byte_ranges(size, unit_bytes) if by_line else None
+    return byte_ranges(file, unit_bytes) if by_line else []
 
 
-def read(stream: Stream, place: Place, options: ReadOptions) -> Iterator[Block]:
+def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     if options.ids:
-        raise Damage("plain text has no field of ids. Leave out --ids-field, or pass --format")
+        raise BadFile("plain text has no field of ids. Leave out --ids-field, or pass --format")
     if options.documents == "line":
-        return line_blocks(stream, place, options, _parse_lines)
+        return line_blocks(content, options, _parse_lines)
     if options.documents == "paragraph":
-        return gather_numbered(_paragraphs(stream, place, options), options, "line")
-    return gather([_whole(stream, options)], options)
+        return gather(_paragraphs(content, options), options, "line", numbered=True)
+    return gather([_whole(content.stream, options)], options)
 
 
-def _whole(stream: Stream, options: ReadOptions) -> str | Bad:
-    data = bytearray()
-    while piece := stream.read1():
-        data += piece
-        if len(data) > options.max_document_bytes:
-            return too_large(options)
+def _whole(stream: BufferedReader, options: ReadOptions) -> str | Bad:
+    if len(data := read_up_to(stream, options.max_document_bytes + 1)) > options.max_document_bytes:
+        return too_large(options)
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return decoded(data, options)
@@ -52,19 +49,17 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
             fits = len(line) <= options.max_document_bytes
             values.append(decoded(line, options) if fits else too_large(options))
             numbers.append(number)
-    if not options.whole_records:
-        return Records(values, numbers)
-    return Records(values, numbers, [fields_of(value, value, options) for value in values])
+    fields = [fields_of(v, v, options) for v in values] if options.whole_records else None
+    return Records(values, numbers, fields)
 
 
-def _paragraphs(
-    stream: Stream, place: Place, options: ReadOptions
-) -> Iterator[tuple[int, str | Bad]]:
+def _paragraphs(content: Content, options: ReadOptions) -> Iterator[tuple[int, str | Bad]]:
     """Each run of lines between blank ones, under the number of its first line."""
     held = bytearray()
     first = 0
     refused = False
-    for number, line in enumerate(each_line(stream, place, options.max_document_bytes)):
+    chunks = line_chunks(content, options.max_document_bytes)
+    for number, line in enumerate(line for lines in chunks for line in lines or (None,)):
         if line is not None and line.isspace():
             if held:
                 yield first, decoded(held[1:], options)
