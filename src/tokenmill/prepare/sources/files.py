@@ -57,8 +57,8 @@ class SourceFile:
                 raw = RemoteFile(self.address, self.size, self.storage_options)
             else:
                 raw = io.FileIO(self.address)
-            stream: BufferedReader
-            with BufferedReader(raw, _BUFFER_BYTES) as stream:
+            stream: BufferedReader = BufferedReader(raw, _BUFFER_BYTES)
+            with stream:
                 yield stream
         except TokenmillError:
             raise
