@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenmill.cache.documents import Documents
 from tokenmill.errors import TokenmillError, printable
-from tokenmill.prepare.build.converter import BAD
+from tokenmill.prepare.cleaning.drops import BAD
 from tokenmill.stream.frozen import EpochCursor, group_bytes
 from tokenmill.stream.inputs import StreamInput
 from tokenmill.stream.interleaving import RecordSlice

@@ -11,8 +11,9 @@ from tokenmill.tokenization.backends.backend import Ids
 from tokenmill.tokenization.checked_engine import CheckedEngine, EngineMismatch
 from tokenmill.tokenization.lines import encode_by_line, lengths_of
 from tokenmill.tokenization.tokenizer import Tokenizer
+from tokenmill.tokenization.vocabulary import Vocabulary
 
-__all__ = ["Encoded", "Encoder", "EngineMismatch"]
+__all__ = ["Encoded", "Encoder", "EngineMismatch", "with_special_ids"]
 
 # tokenizers 0.2x takes some hundred bytes of memory for each character of a text.
 _LONG_TEXT = 2**18
@@ -69,17 +70,11 @@ class Encoder:
         else:
             bodies = engine(texts)
 
-        dtype = self._vocabulary.dtype
-        before, after = self._vocabulary.before, self._vocabulary.after
-        lengths = lengths_of(bodies) + len(before) + len(after)
-        if not texts:
-            return Encoded(np.empty(0, dtype), lengths, lengths if line_ends else None)
-        parts: list[Ids] = [np.array(after + before, dtype)] * (2 * len(bodies) + 1)
-        parts[0], parts[1::2], parts[-1] = np.array(before, dtype), bodies, np.array(after, dtype)
-        tokens = np.concatenate(parts, out=np.empty(lengths.sum(), dtype), casting="unsafe")
-        if not line_ends:
-            return Encoded(tokens, lengths, None)
-        starts = np.repeat(starts_of(lengths) + len(before), [len(own) for own in ends])
+        tokens, lengths = with_special_ids(bodies, self._vocabulary)
+        if not line_ends or not texts:
+            return Encoded(tokens, lengths, lengths if line_ends else None)
+        firsts = starts_of(lengths) + len(self._vocabulary.before)
+        starts = np.repeat(firsts, [len(own) for own in ends])
         return Encoded(tokens, lengths, starts + np.concatenate(ends))
 
     def _reference(self, texts: list[str]) -> list[Ids]:
@@ -99,6 +94,17 @@ class Encoder:
                 f"The tokenizer's library failed on some text: {error}. "
                 "Use a tokenizer that covers this text, or filter the text out."
             ) from None
+
+
+def with_special_ids(bodies: list[Ids], vocabulary: Vocabulary) -> tuple[Tokens, Ints]:
+    """The tokens and lengths of documents, each between the `before` and `after` ids."""
+    dtype, before, after = vocabulary.dtype, vocabulary.before, vocabulary.after
+    lengths = lengths_of(bodies) + len(before) + len(after)
+    if not bodies:
+        return np.empty(0, dtype), lengths
+    parts: list[Ids] = [np.array(after + before, dtype)] * (2 * len(bodies) + 1)
+    parts[0], parts[1::2], parts[-1] = np.array(before, dtype), bodies, np.array(after, dtype)
+    return np.concatenate(parts, out=np.empty(lengths.sum(), dtype), casting="unsafe"), lengths
 
 
 def _cut(text: str) -> list[str]:

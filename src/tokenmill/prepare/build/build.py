@@ -9,10 +9,11 @@ from tokenmill.cache.reader import Cache
 from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.prepare.build.chunks import Task, spread
 from tokenmill.prepare.build.config import BuildConfig
-from tokenmill.prepare.build.converter import BAD, Converter
+from tokenmill.prepare.build.converter import Converter
 from tokenmill.prepare.build.job import Job
 from tokenmill.prepare.build.schedule import Schedule
 from tokenmill.prepare.build.workload import Workload
+from tokenmill.prepare.cleaning.drops import BAD
 from tokenmill.prepare.cleaning.pipeline import Clean
 from tokenmill.prepare.jobs.executors.base import Executor, usable_cores, worker_count
 from tokenmill.prepare.jobs.executors.choice import start_executor

@@ -1,8 +1,9 @@
 """From records to documents: tokenize or check ids, and account for each record that is dropped."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,22 +13,14 @@ from numpy.typing import NDArray
 
 from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
 from tokenmill.prepare.build.config import DocumentConfig
-from tokenmill.prepare.build.ready_ids import largest_id
+from tokenmill.prepare.cleaning.drops import Drop, usable_records
 from tokenmill.prepare.jobs.executors.base import Executor
-from tokenmill.prepare.sources.records import Bad, Block
+from tokenmill.prepare.sources.records import Bad, Block, ReadOptions
 from tokenmill.prepare.sources.units import Unit
-from tokenmill.tokenization.encoder import Encoder
+from tokenmill.tokenization.encoder import Encoder, with_special_ids
 from tokenmill.tokenization.loading import load_tokenizer
 from tokenmill.tokenization.tokenizer import Tokenizer
-from tokenmill.tokenization.vocabulary import Vocabulary
-
-BAD = "bad record"
-
-
-class Drop(NamedTuple):
-    record: int
-    reason: str
-    problem: str | None = None  # what is wrong with a bad record
+from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
 
 
 class Converted(NamedTuple):
@@ -53,7 +46,8 @@ class Converter:
     ) -> "Converter":
         """With no tokenizer and no `vocab_size`, the executor searches the units for the size."""
         if config.tokenizer is None:
-            size = config.vocab_size or largest_id(units, config.reading, executor) + 1
+            scan = partial(_largest_ids, config.reading)
+            size = config.vocab_size or max(executor.run(scan, units), default=0) + 1
             return cls(config, Vocabulary(size=int(size)), None, parallel)
         add_bos, add_eos = config.add_bos, config.add_eos
         if config.reading.ids:  # ready-made ids are stored as they are, unless the caller says so
@@ -77,7 +71,8 @@ class Converter:
 
         `reference` and `line_ends` turn on what the config leaves off.
         """
-        values, numbers, drops = self._usable(blocks, first_record)
+        check = self._checked_ids if self.config.reading.ids else None
+        values, numbers, drops = usable_records(blocks, first_record, check)
         origins = np.array(numbers, np.int64)
         if self.tokenizer and not self.config.reading.ids:
             reference = reference or bool(self.config.reference_engine)
@@ -95,7 +90,7 @@ class Converter:
             lines = {} if encoded.line_ends is None else {LINE_ENDS: encoded.line_ends}
             documents = Documents(encoded.tokens, encoded.lengths, lines)
         else:
-            documents = self._wrap(values)
+            documents = Documents(*with_special_ids(values, self.vocabulary))
         documents = documents.with_column(ORIGINS, origins)
         own_tokens = documents.lengths - len(self.vocabulary.before) - len(self.vocabulary.after)
         kept = own_tokens > 0
@@ -108,29 +103,7 @@ class Converter:
             documents.where(kept), self._held_out(values)[kept], sorted(drops, key=itemgetter(0))
         )
 
-    def _usable(
-        self, blocks: Sequence[Block], first: int
-    ) -> tuple[list[Any], list[int], list[Drop]]:
-        values, numbers, drops = [], [], []
-        for block in blocks:
-            records = block.records()
-            for number, found in zip(records.numbers, records.values, strict=True):
-                value = self._checked_ids(found) if self.config.reading.ids else found
-                if isinstance(value, Bad):
-                    drops.append(Drop(first + number, BAD, value.problem))
-                elif value is None or not len(value) or (type(value) is str and value.isspace()):
-                    drops.append(Drop(first + number, "empty"))
-                else:
-                    values.append(value)
-                    numbers.append(first + number)
-            drops += [Drop(first + number, reason) for number, reason in records.dropped]
-            drops += [Drop(first, "not text, in an archive")] * records.passed_over
-            first += block.count
-        return values, numbers, drops
-
     def _checked_ids(self, value: Any) -> Any:
-        if value is None or isinstance(value, Bad) or not len(value):
-            return value
         ids, size = np.asarray(value), self.vocabulary.size
         if ids.min() >= 0 and ids.max() < size:
             return ids.astype(self.vocabulary.dtype)
@@ -138,17 +111,6 @@ class Converter:
         return Bad(
             f"id {wrong} is outside the vocabulary, whose ids are 0 to {size - 1}; "
             "check --tokenizer or --vocab-size"
-        )
-
-    def _wrap(self, rows: list[Any]) -> Documents:
-        vocabulary = self.vocabulary
-        before, after = (
-            np.array(ids, vocabulary.dtype) for ids in (vocabulary.before, vocabulary.after)
-        )
-        parts = [part for row in rows for part in (before, row, after)]
-        return Documents(
-            tokens=np.concatenate([before[:0], *parts]),
-            lengths=np.array([len(row) for row in rows], np.int64) + len(before) + len(after),
         )
 
     def _held_out(self, values: list[Any]) -> NDArray[np.bool_]:
@@ -160,3 +122,9 @@ class Converter:
         )
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64, len(values))
         return hashes < np.uint64(int(fraction * 2**64))
+
+
+def _largest_ids(options: ReadOptions, unit: Unit) -> Iterator[int]:
+    for block in unit.blocks(options):
+        tops = (int(np.max(ids)) for ids in usable_records([block])[0])
+        yield max((top for top in tops if 0 <= top < MOST_IDS), default=0)

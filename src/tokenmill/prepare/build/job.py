@@ -18,8 +18,9 @@ from tokenmill.cache.receipts import LISTED_BAD_RECORDS, Receipt
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.build.chunks import Chunk, Task, gather
-from tokenmill.prepare.build.converter import Converted, Converter, Drop
+from tokenmill.prepare.build.converter import Converted, Converter
 from tokenmill.prepare.build.workload import VALIDATION, Room
+from tokenmill.prepare.cleaning.drops import Drop
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.jobs.progress import Advance
 from tokenmill.prepare.sources.records import ReadOptions

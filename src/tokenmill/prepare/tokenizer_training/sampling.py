@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import xxhash
 
 from tokenmill.errors import TokenmillError
+from tokenmill.prepare.cleaning.drops import usable_records
 from tokenmill.prepare.cleaning.pipeline import Cleaning
-from tokenmill.prepare.cleaning.step import has_text
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.records import Bad, ReadOptions
+from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.units import Part
 
 _LONGEST = 100_000  # characters taken from one document, so that none fills the sample
@@ -18,29 +18,20 @@ _ENTRY_BYTES = 16  # charged for each text, so that very short ones cannot fill 
 
 
 def read_texts(
-    files: Sequence[SourceFile],
-    options: ReadOptions,
-    cleaning: Cleaning,
-    *,
-    skip: bool,
-    dropped: Counter[str],
+    files: Sequence[SourceFile], options: ReadOptions, cleaning: Cleaning, dropped: Counter[str]
 ) -> Iterator[str]:
     """Every usable text. The other records are counted in `dropped`."""
     for file in files:
         first = 1
         for block in cleaning.blocks(Part(file, 0, None, file.size).blocks(options), options):
-            records = block.records()
-            dropped.update(reason for _, reason in records.dropped)
-            for number, value, _ in records.rows():
-                if has_text(value):
-                    yield value
-                elif isinstance(value, Bad) and not skip:
-                    raise TokenmillError(
-                        f"{file.location}, {block.noun} {first + number}: {value.problem}. "
-                        "Repair it, or pass --on-error skip to leave out bad records."
-                    )
-                else:
-                    dropped["bad record" if isinstance(value, Bad) else "empty"] += 1
+            texts, _, drops = usable_records([block], first)
+            if not options.skip and (bad := next((drop for drop in drops if drop.problem), None)):
+                raise TokenmillError(
+                    f"{file.location}, {block.noun} {bad.record}: {bad.problem}. "
+                    "Repair it, or pass --on-error skip to leave out bad records."
+                )
+            dropped.update(drop.reason for drop in drops)
+            yield from texts
             first += block.count
 
 

@@ -107,8 +107,9 @@ def train_tokenizer(
     dropped: Counter[str] = Counter()
     if progress:
         print(f"Sampling from {counted(len(files), 'file')}", file=sys.stderr)
-    found = read_texts(files, options, cleaning, skip=options.skip, dropped=dropped)
-    texts = sample_texts(found, size=sample_bytes, seed=seed)
+    texts = sample_texts(
+        read_texts(files, options, cleaning, dropped), size=sample_bytes, seed=seed
+    )
     if len(texts) < 2:
         raise TokenmillError(
             f"Training needs at least 2 different documents, and the source gave {len(texts)} "
