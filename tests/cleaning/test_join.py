@@ -13,7 +13,7 @@ from support.commands import run
 import tokenmill
 from tokenmill.prepare.cleaning.function import CleaningFunction
 from tokenmill.prepare.cleaning.pipeline import Cleaning
-from tokenmill.prepare.sources.records import Bad, Block, ReadOptions, Records
+from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions, Records
 
 
 def slow_join(numbered, size):
@@ -29,7 +29,9 @@ def cleaned(runs, *steps):
     return list(Cleaning.of(steps).blocks(blocks, ReadOptions()))
 
 
-runs = st.lists(st.lists(st.sampled_from(["aa", "bb", "cc", "x", " ", None, Bad("?")])), max_size=6)
+runs = st.lists(
+    st.lists(st.sampled_from(["aa", "bb", "cc", "x", " ", None, BadRecord("?")])), max_size=6
+)
 
 
 @given(runs=runs, size=st.integers(1, 7))

@@ -28,6 +28,12 @@ def test_small_and_compressed_files_share_shards(tmp_path):
     assert sizes == [318, 412, 420, 566, 614, 622, 622, 624, 630]
 
 
+def test_a_compressed_file_is_taken_to_hold_four_times_its_size(tmp_path):
+    for n in range(6):
+        (tmp_path / f"{n}.jsonl.gz").write_bytes(gzip.compress(lines(200, n).encode(), 0))
+    assert shard_sizes(tmp_path, tmp_path / "cache", shard_bytes=100_000) == [3400, 16940]
+
+
 @pytest.mark.parametrize(
     ("shard_bytes", "expected"), [(1, [16, 30, 36]), (96, [52, 192]), (98, [244])]
 )

@@ -27,7 +27,7 @@ from support.source_files import (
 from tokenmill import TokenmillError
 from tokenmill.prepare.sources.content import zstd
 from tokenmill.prepare.sources.listing import list_sources
-from tokenmill.prepare.sources.records import Bad, ReadOptions
+from tokenmill.prepare.sources.records import BadRecord, ReadOptions
 from tokenmill.prepare.sources.units import cut_into_units
 
 pytestmark = pytest.mark.filterwarnings("ignore:Bad records left out", "ignore:Data files with")
@@ -135,9 +135,9 @@ def test_any_damage_is_an_error_that_names_the_file_or_goes_unnoticed_by_design(
         except TokenmillError as error:
             assert path.name in str(error)
             return
-        assert all(value is None or isinstance(value, str | Bad) for value in values)
+        assert all(value is None or isinstance(value, str | BadRecord) for value in values)
         if patch is None and suffix in OPEN_ENDED:
-            assert values[:-1] == TEXTS[: len(values[:-1])] or Bad in map(type, values)
+            assert values[:-1] == TEXTS[: len(values[:-1])] or BadRecord in map(type, values)
         elif (patch is None and place) or suffix in CHECKSUMMED:
             assert values == TEXTS
 

@@ -14,7 +14,7 @@ from tokenmill import TokenmillWarning
 from tokenmill.prepare.sources import lines
 from tokenmill.prepare.sources.formats import csv
 from tokenmill.prepare.sources.formats import json as json_reader
-from tokenmill.prepare.sources.records import Bad
+from tokenmill.prepare.sources.records import BadRecord
 
 pytestmark = pytest.mark.filterwarnings("ignore:Bad records left out", "ignore:Data files with")
 
@@ -193,14 +193,16 @@ def test_json_is_read_as_json_loads_reads_it_wherever_it_is_cut(
     monkeypatch.setattr(json_reader, "READ_BYTES", piece)
     monkeypatch.setattr(lines, "BLOCK_BYTES", piece)
     rows = [{"before": a, "text": text * 9, "after": b} for a, text, b in triples]
-    expected = [row["text"] if depth_of(row) <= max_depth else Bad for row in rows]
+    expected = [row["text"] if depth_of(row) <= max_depth else BadRecord for row in rows]
     for data in (
         json.dumps(rows),
         "".join(json.dumps(row, indent=1) for row in rows),
         "\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
     ):
         values = read_values(save(tmp_path / "a.json", data), unit_bytes=piece, max_depth=max_depth)
-        assert [Bad if isinstance(value, Bad) else value for value in values] == expected
+        assert [
+            BadRecord if isinstance(value, BadRecord) else value for value in values
+        ] == expected
 
 
 @given(st.lists(st.integers(0, 60)), st.integers(1, 70), st.integers(1, 70), st.integers(1, 50))
@@ -209,8 +211,8 @@ def test_byte_ranges_hold_each_line_once(tmp_path, monkeypatch, lengths, piece, 
     texts = [chr(97 + n % 26) * length for n, length in enumerate(lengths)]
     path = save(tmp_path / "a.txt", "\ufeff" + "\r\n".join(texts))
     values = read_values(path, unit_bytes=unit_bytes, documents="line", max_document_bytes=limit)
-    expected = [text if len(text) <= limit else Bad for text in texts if text]
-    assert [Bad if isinstance(value, Bad) else value for value in values] == expected
+    expected = [text if len(text) <= limit else BadRecord for text in texts if text]
+    assert [BadRecord if isinstance(value, BadRecord) else value for value in values] == expected
 
 
 @pytest.mark.parametrize(

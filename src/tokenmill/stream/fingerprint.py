@@ -32,8 +32,8 @@ def fingerprint_of(
         if not any(is_url(file.address) for file in files):
             whole = size <= frozen.LOCAL_BYTES and len(files) <= frozen.LOCAL_FILES
             digests["local"] = _content(files, frozen.LOCAL_FILES, whole=whole)
-        if all(hub.is_dataset(file.address) for file in files):  # stamped by content
-            digests["hub"] = _hash([file.stamp for file in files])
+        if all(hub.is_dataset(file.address) for file in files):  # their versions are hashes
+            digests["hub"] = _hash([file.version for file in files])
     return StreamFingerprint(
         settings=settings, files=len(files), size=size, digests=digests, revision=revision
     )

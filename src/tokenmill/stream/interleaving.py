@@ -14,7 +14,7 @@ from tokenmill.load.ordering.permutation import permute
 from tokenmill.load.prefetch import stop_if_cancelled
 from tokenmill.load.ranks import Ranks
 from tokenmill.prepare.sources.records import Block, Records
-from tokenmill.prepare.sources.units import Part, cut_into_units
+from tokenmill.prepare.sources.units import FileRange, cut_into_units
 from tokenmill.randomness import Hashes, hashes
 from tokenmill.stream.frozen import EpochCursor, FileCursor, range_bytes, slice_bytes
 from tokenmill.stream.inputs import StreamInput
@@ -24,7 +24,7 @@ class RecordSlice(NamedTuple):
     """Some of a block's records, so that even a small window draws on several files."""
 
     block: Block  # its records keep the numbers that they have in the whole block
-    part: Part
+    part: FileRange
     first: int  # record numbers that the file range takes up before the block
 
 
@@ -70,7 +70,7 @@ class FileInterleaver:
         if not file.in_memory:
             with file.open():  # a reader only looks at the end, after many batches
                 file.check_unchanged()
-        parts = [Part(file, 0, None, file.size)]
+        parts = [FileRange(file, 0, None, file.size)]
         if not config.cleaning.needs_whole_files:
             size = range_bytes(config.window_tokens, self._width)
             parts = [p for unit in cut_into_units([file], size, config.reading) for p in unit.parts]
@@ -106,7 +106,9 @@ class FileInterleaver:
         return order
 
 
-def _slices(part: Part, blocks: Iterable[Block], size: int, share: Ranks) -> Iterator[RecordSlice]:
+def _slices(
+    part: FileRange, blocks: Iterable[Block], size: int, share: Ranks
+) -> Iterator[RecordSlice]:
     """Slices of about `size` bytes, with every n-th record if n ranks share the file.
 
     Nothing is parsed until a slice's records are asked for, so passing over one is cheap.

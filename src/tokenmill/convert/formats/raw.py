@@ -12,7 +12,7 @@ from tokenmill.convert.inputs import Array, ImportOptions, Input, damaged, head,
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.outputs import Output, Target
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.names import kind_of
+from tokenmill.prepare.sources.names import type_of
 
 TYPES = ("uint16", "uint32", "int32", "int64")
 
@@ -32,7 +32,7 @@ def _open(file: SourceFile, options: ImportOptions) -> Array:
         raise refusal(file, "it is Megatron's index. Pass --format megatron")
     if llmc.token_type(start):
         raise refusal(file, "it starts with llm.c's header. Pass --format llmc")
-    kind = kind_of(file.name)
+    kind = type_of(file.name)
     if kind.compression:
         raise refusal(file, f"it is compressed with {kind.compression}. Decompress it")
     if kind.format not in (None, "text") or file.name.lower().endswith(".txt"):

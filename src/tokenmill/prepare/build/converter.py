@@ -15,7 +15,7 @@ from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.cleaning.drops import Drop, usable_records
 from tokenmill.prepare.jobs.executors.base import Executor
-from tokenmill.prepare.sources.records import Bad, Block, ReadOptions
+from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions
 from tokenmill.prepare.sources.units import Unit
 from tokenmill.tokenization.encoder import Encoder, with_special_ids
 from tokenmill.tokenization.loading import load_tokenizer
@@ -108,7 +108,7 @@ class Converter:
         if ids.min() >= 0 and ids.max() < size:
             return ids.astype(self.vocabulary.dtype)
         wrong = next(int(i) for i in value if not 0 <= i < size)
-        return Bad(
+        return BadRecord(
             f"id {wrong} is outside the vocabulary, whose ids are 0 to {size - 1}; "
             "check --tokenizer or --vocab-size"
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tokenmill.prepare.sources.records import Bad, Block
+from tokenmill.prepare.sources.records import BadRecord, Block
 
 BAD = "bad record"
 
@@ -21,17 +21,17 @@ def usable_records(
 ) -> tuple[list[Any], list[int], list[Drop]]:
     """The texts or ids, their records' numbers from `first` on, and the drops.
 
-    `check` returns each value as it is to be used, or a `Bad`.
+    `check` returns each value as it is to be used, or a `BadRecord`.
     """
     values, numbers, drops = [], [], []
     for block in blocks:
         records = block.records()
         for number, found in zip(records.numbers, records.values, strict=True):
-            if isinstance(found, Bad):
+            if isinstance(found, BadRecord):
                 drops.append(Drop(first + number, BAD, found.problem))
             elif found is None or not len(found) or (type(found) is str and found.isspace()):
                 drops.append(Drop(first + number, "empty"))
-            elif isinstance(value := check(found) if check else found, Bad):
+            elif isinstance(value := check(found) if check else found, BadRecord):
                 drops.append(Drop(first + number, BAD, value.problem))
             else:
                 values.append(value)

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.cleaning.step import RecordStep
-from tokenmill.prepare.sources.records import Bad, ReadOptions
+from tokenmill.prepare.sources.records import BadRecord, ReadOptions
 
 _REFERENCE = re.compile(r"(.+):(\w+)@(.+)")
 
@@ -47,7 +47,7 @@ def step_of(given: CleaningFunction) -> RecordStep:
 
 def _apply(
     given: CleaningFunction, text: str, fields: dict[str, Any], options: ReadOptions
-) -> str | Bad | None:
+) -> str | BadRecord | None:
     try:
         result = given._function(_with_text(fields, options.field, text))
     except (MemoryError, TokenmillError):
@@ -59,13 +59,15 @@ def _apply(
         failure = f"{given._identity} raised {error!r:.300} at {line}"
         if isinstance(error, OSError | ImportError):  # not this record's fault, so never skipped
             raise TokenmillError(f"{failure}. Finished work is kept.") from error
-        return Bad(failure)
+        return BadRecord(failure)
     if not isinstance(result, str | None):
-        return Bad(f"{given._identity} returned a {type(result).__name__}, not a string or None")
+        return BadRecord(
+            f"{given._identity} returned a {type(result).__name__}, not a string or None"
+        )
     try:
         (result or "").encode()
     except UnicodeEncodeError:
-        return Bad(f"{given._identity} returned text with a lone surrogate")
+        return BadRecord(f"{given._identity} returned text with a lone surrogate")
     return result
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.sources.records import Bad, Block, ReadOptions, Records, Row, Value
+from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions, Records, Row, Value
 from tokenmill.prepare.sources.values import field_of
 
 _CONDITION = re.compile(r"([^=!<>]+)(==?|!=|[<>]=?)(.*)", re.DOTALL)
@@ -32,7 +32,7 @@ class RecordStep:
     """Applies a function to each text, once a block's records are asked for. None drops it."""
 
     identity: str  # stored among the cache's settings, and given as the reason for a drop
-    function: Callable[..., str | Dropped | Bad | None]
+    function: Callable[..., str | Dropped | BadRecord | None]
     reads_fields: bool = False  # the function also takes the record's fields and the options
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
@@ -81,7 +81,7 @@ class FieldFilter:
     def __call__(self, text: str, fields: dict[str, Any], _: ReadOptions) -> str | Dropped | None:
         value = field_of(fields, self._where)
         # What JSON leaves out is null in Parquet and empty in CSV. All must give the same cache.
-        if value is None or isinstance(value, Bad) or (isinstance(value, str) and not value):
+        if value is None or isinstance(value, BadRecord) or (isinstance(value, str) and not value):
             return Dropped(f"no field {self._where.field}")
         if self._sign in _ORDERS:
             met = _ORDERS[self._sign](number_or_nan(value), self._bound)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import cache, partial
 
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
-_SPACES = re.compile("  +")
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 _SPACED_EQUALS = re.compile(r"=(?: =)+")
 
@@ -30,10 +29,6 @@ def keep_ascii(text: str) -> str:
 
 def plain_quotes(text: str) -> str:
     return text.replace("``", '"').replace("''", '"')
-
-
-def collapse_spaces(text: str) -> str:
-    return _SPACES.sub(" ", text)
 
 
 def remove_whitespace(text: str) -> str:
@@ -77,7 +72,7 @@ TRANSFORMS: dict[str, Callable[[str], str]] = {
     "strip-accents": strip_accents,
     "ascii": keep_ascii,
     "quotes": plain_quotes,
-    "collapse-spaces": collapse_spaces,
+    "collapse-spaces": partial(re.compile("  +").sub, " "),
     "remove-whitespace": remove_whitespace,
     "wikitext": undo_wikitext,
     "electra-lines": electra_lines,

@@ -61,37 +61,44 @@ class Content(NamedTuple):
     depth: int = 0  # archives around it
 
 
-class _IteratorFile(io.RawIOBase):
-    """An iterator of bytes as a file whose reads are short only at the end."""
+class IteratorFile(io.RawIOBase):
+    """An iterator of bytes as a file. Reads are short only at the end, and seeks only go ahead."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces = pieces
+        self._pieces = filter(None, pieces)
         self._rest = memoryview(b"")
+        self._position = 0
 
     def readable(self) -> bool:
         return True
 
+    seekable = readable
+
     def readinto(self, buffer: Any) -> int:
         filled = 0
-        while filled < len(buffer):
-            if not self._rest:
-                piece = next(self._pieces, None)
-                if piece is None:
-                    break
-                self._rest = memoryview(piece)
-            size = min(len(self._rest), len(buffer) - filled)
-            buffer[filled : filled + size] = self._rest[:size]
-            self._rest = self._rest[size:]
+        while filled < len(buffer) and (rest := self._rest or memoryview(next(self._pieces, b""))):
+            size = min(len(rest), len(buffer) - filled)
+            buffer[filled : filled + size], self._rest = rest[:size], rest[size:]
             filled += size
+        self._position += filled
         return filled
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        while offset != self._position:
+            if offset < self._position or not self.read(min(offset - self._position, READ_BYTES)):
+                raise EOFError
+        return offset
 
 
 def _joined(pieces: Iterator[bytes]) -> BufferedReader:
-    return BufferedReader(_IteratorFile(pieces), _BUFFER_BYTES)
+    return BufferedReader(IteratorFile(pieces), _BUFFER_BYTES)
 
 
 def buffered(file: IO[bytes] | io.BufferedIOBase) -> BufferedReader:
-    """Any file as a stream that `head_of` can look into."""
+    """Any file as a buffered stream, whose start `head_of` can peek at."""
     return _joined(iter(partial(file.read, _BUFFER_BYTES), b""))
 
 

@@ -1,4 +1,4 @@
-"""One input, wherever it is: on disk, at a URL or in memory."""
+"""An input file on disk, at a URL or in memory, and how it is opened."""
 
 import io
 import os
@@ -23,7 +23,7 @@ class SourceFile:
     name: str  # an absolute path until it is listed; then relative to the sources' common parent
     location: str  # to show in messages; a URL has no credentials
     size: int
-    stamp: str | None  # changes whenever the content does; None if nothing can tell
+    version: str | None  # changes whenever the content does; None if nothing can tell
     address: str = field(default="", repr=False)  # the path or URL to open
     target: str = field(default="", repr=False)  # the same, with symbolic links resolved
     storage_options: StorageOptions = field(default=None, repr=False, compare=False)
@@ -32,18 +32,22 @@ class SourceFile:
 
     @classmethod
     def on_disk(cls, path: str, target: str, status: os.stat_result) -> "SourceFile":
-        return cls(path, storable(path), status.st_size, _local_stamp(status), path, target)
+        return cls(path, storable(path), status.st_size, _local_version(status), path, target)
 
     @classmethod
     def at_url(cls, path: str, url: str, info: Any, options: StorageOptions) -> "SourceFile":
-        """`info` is fsspec's description of the file."""
+        """A remote file, from fsspec's description of it."""
         return cls(
             path, remote.display(url), info["size"], remote.stamp_of(info), url, url, options
         )
 
     @property
+    def stamp(self) -> str | None:
+        return self.version
+
+    @property
     def in_memory(self) -> bool:
-        """It must be read in the calling process, and perhaps only once."""
+        """Whether it is an iterable, to be read in the calling process and perhaps only once."""
         return self.items is not None
 
     @contextmanager
@@ -67,14 +71,14 @@ class SourceFile:
 
     def check_unchanged(self) -> None:
         if remote.is_url(self.address):
-            stamp = remote.current_stamp(self.address, self.storage_options)
+            version = remote.current_stamp(self.address, self.storage_options)
         else:
-            stamp = _local_stamp(os.stat(self.address))
-        if stamp != self.stamp:
+            version = _local_version(os.stat(self.address))
+        if version != self.version:
             raise BadFile("it changed while it was being read. Run again once it is complete")
 
 
-def _local_stamp(status: os.stat_result) -> str:
+def _local_version(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 

@@ -170,7 +170,7 @@ class _Repository:
         return self.ask(resolve) or {}
 
     def split_names(self, configs: list[str]) -> list[str]:
-        """Those of the first few configs: listing hundreds would take minutes."""
+        """The splits of the first few configs: listing hundreds would take minutes."""
         return list(dict.fromkeys(split for name in configs[:3] for split in self.data_files(name)))
 
     def file(self, url: str, split: str) -> SourceFile:

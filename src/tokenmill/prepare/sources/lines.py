@@ -5,31 +5,21 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from io import BufferedReader
-from itertools import pairwise
 
 import xxhash
 
-from tokenmill.prepare.frozen import BLOCK_BYTES, SHORTEST_RANGE, TAIL_DIVISOR
+from tokenmill.prepare.frozen import BLOCK_BYTES
 from tokenmill.prepare.sources.content import READ_BYTES, Content
-from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.records import (
     Block,
     ReadOptions,
     Records,
 )
-from tokenmill.prepare.sources.units import Part
 from tokenmill.prepare.sources.values import gather, too_large
 
 
-def byte_ranges(file: SourceFile, unit_bytes: int) -> list[Part]:
-    """Ranges at fixed offsets, so that an edit leaves those before it as they were."""
-    step = max(unit_bytes, SHORTEST_RANGE)
-    starts = range(0, max(file.size - step // TAIL_DIVISOR, 1), step)
-    return [Part(file, a, b, b - a, b - a) for a, b in pairwise([*starts, file.size])]
-
-
 def _split(data: bytes) -> list[bytes]:
-    """Lines with their ends: LF, CRLF or CR. Without a CR there is a much faster way."""
+    """The lines, with their LF, CRLF or CR. `readlines` is much faster, but knows only LF."""
     return data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
 
 

@@ -14,7 +14,7 @@ from tokenmill.prepare.sources import hub, local, urls
 from tokenmill.prepare.sources.files import SourceFile, storable
 from tokenmill.prepare.sources.formats.memory import OneShotIterator
 from tokenmill.prepare.sources.local import Judge, Matches
-from tokenmill.prepare.sources.names import kind_of, why_not_data
+from tokenmill.prepare.sources.names import type_of, why_not_data
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.selection import not_corpus
 from tokenmill.prepare.sources.splits import assign_splits, choose_split
@@ -128,7 +128,7 @@ def _keep_data(found: list[Matches], options: ReadOptions) -> None:
 
 def _check_names(files: list[SourceFile], options: ReadOptions) -> None:
     """Refuse a file of no known format, and warn of failed exports and of copies."""
-    types = {file: kind_of(file.name, options.format) for file in files}
+    types = {file: type_of(file.name, options.format) for file in files}
     if unknown := [file for file, t in types.items() if not t.format and not t.compression]:
         raise TokenmillError(
             f"The name of {unknown[0].location} does not tell its format. Name that with "
@@ -138,7 +138,7 @@ def _check_names(files: list[SourceFile], options: ReadOptions) -> None:
     if empty:  # an empty text file is an empty document, and is counted as one
         warn(printable(f"Data files with no bytes in them: {len(empty):,}, such as {empty[0]}."))
     names = {file.name for file in files}
-    if twins := [n for n in names if n.rpartition(".")[0] in names and kind_of(n).compression]:
+    if twins := [n for n in names if n.rpartition(".")[0] in names and type_of(n).compression]:
         warn(
             f"Files that are read both compressed and not: {len(twins):,}, such as "
             f"{printable(min(twins))}. If they are copies, choose one kind with a glob."
@@ -185,12 +185,12 @@ def locations_or_items(source: Any, source_id: str | None) -> tuple[list[str], A
 
 
 def _are_locations(items: list[Any]) -> bool:
-    """A list is text only if it has spaces and nothing in it could name a file."""
+    """Whether a list holds paths. It is text only if it has spaces and could name no file."""
 
     def could_name_a_file(item: str) -> bool:
         if len(item) > 1024 or "\n" in item:
             return False
-        kind = kind_of(item)
+        kind = type_of(item)
         data = kind.format is not None and not kind.code
         return data or os.path.lexists(item) or (is_url(item) and " " not in item)
 

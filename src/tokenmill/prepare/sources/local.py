@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.names import is_cache, kind_of
+from tokenmill.prepare.sources.names import is_cache, type_of
 
 WILDCARD = re.compile(r"[*?\[]")
 
@@ -114,7 +114,7 @@ class _FolderWalk:
         try:
             status = os.stat(path)
         except OSError:
-            kind = kind_of(path)
+            kind = type_of(path)
             if kind.format and not kind.code:  # data that should be there
                 raise
             found.passed_over[path] = "a broken link"

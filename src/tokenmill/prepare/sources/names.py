@@ -87,12 +87,12 @@ def parse_format(spelling: object) -> FileType:
     return FileType(_FORMATS[name], _COMPRESSIONS.get(suffix))
 
 
-def kind_of(path: str, chosen: str | None = None) -> FileType:
+def type_of(path: str, chosen: str | None = None) -> FileType:
     """The type that a file's name gives, unless `--format` has chosen another."""
     name = path.rpartition("/")[2].lower()
     stem, dot, suffix = _SHARD_NUMBER.sub("", name).rpartition(".")
     if suffix in _SHORT_FORMS:
-        return kind_of(f"{stem}.{_SHORT_FORMS[suffix]}", chosen)
+        return type_of(f"{stem}.{_SHORT_FORMS[suffix]}", chosen)
     compression = _COMPRESSIONS.get(suffix) if dot else None
     if compression:
         name = stem

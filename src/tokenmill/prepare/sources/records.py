@@ -1,4 +1,4 @@
-"""What every reader gives: blocks of records, each a text, a list of ids, a null or a problem."""
+"""The options that readers take, and what they give: blocks of records."""
 
 import codecs
 import dataclasses
@@ -76,17 +76,17 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
-class Bad:
+class BadRecord:
     """A record that cannot be read: what is wrong with it, and any flag that would help."""
 
     problem: str
 
 
 class BadFile(Exception):
-    """A fault of a whole file, which cannot be skipped. Whoever opened the file adds its name."""
+    """A fault of a whole file, which cannot be skipped. `SourceFile.open` adds its name."""
 
 
-Value: TypeAlias = str | list[int] | NDArray[np.integer[Any]] | Bad | None
+Value: TypeAlias = str | list[int] | NDArray[np.integer[Any]] | BadRecord | None
 Fields: TypeAlias = dict[str, Any] | None
 Row: TypeAlias = tuple[int, Value, Fields]  # a record's number, value and fields
 
@@ -114,7 +114,7 @@ class Records:
 class Block:
     """About 1 MB of one file's records. The input alone decides where it ends."""
 
-    count: int  # record numbers that it takes up
+    count: int  # records, or lines, that it spans
     size: int  # decompressed bytes
     checksum: bytes
     content: Records | Callable[[], Records]  # a function, where parsing can wait

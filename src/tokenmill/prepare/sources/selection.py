@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Mapping
 
-from tokenmill.prepare.sources.names import ARCHIVES, TEXTUAL, kind_of, parse_format, why_not_data
+from tokenmill.prepare.sources.names import ARCHIVES, TEXTUAL, parse_format, type_of, why_not_data
 from tokenmill.prepare.sources.splits import text_splits
 
 
@@ -11,7 +11,7 @@ def not_corpus(sizes: Mapping[str, int], format: str | None) -> dict[str, str]:
     """The files to pass over, each with the reason."""
     # Hidden folders get this far only where a glob asks for them.
     reasons = {name: why for name in sizes if (why := why_not_data(posixpath.basename(name)))}
-    types = {name: kind_of(name) for name in sizes if name not in reasons}
+    types = {name: type_of(name) for name in sizes if name not in reasons}
     if format is not None:
         chosen = parse_format(format).format
         alike = TEXTUAL if chosen == "text" else {"json", "jsonl"} if "json" in str(chosen) else ()

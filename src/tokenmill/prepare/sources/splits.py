@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tokenmill.errors import TokenmillError, printable, warn
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.names import FileType, kind_of
+from tokenmill.prepare.sources.names import FileType, type_of
 
 EVERYTHING = "all"  # as `--split`: every file is training data, whatever its name
 
@@ -50,7 +50,7 @@ def name_splits(
     labels = {
         n: label for n, label in zip(names, _labels(names, passed_over), strict=True) if label
     }
-    types = {name: kind_of(name, format) for name in names}
+    types = {name: type_of(name, format) for name in names}
     held_out = [name for name, label in labels.items() if label != "train"]
     unlabelled = [name for name in names if name not in labels]
     if held_out and all(t.format == "text" for t in types.values()):

@@ -5,13 +5,20 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from types import ModuleType
 
-from tokenmill.prepare.frozen import BOUNDED_UNITS, EXPANSION, FILE_BYTES
+from tokenmill.prepare.frozen import (
+    BOUNDED_UNITS,
+    EXPANSION,
+    FILE_BYTES,
+    SHORTEST_RANGE,
+    TAIL_DIVISOR,
+)
 from tokenmill.prepare.sources.content import Content, open_content
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.formats import memory
-from tokenmill.prepare.sources.names import FORMATS, TEXTUAL, kind_of
+from tokenmill.prepare.sources.names import FORMATS, TEXTUAL, type_of
 from tokenmill.prepare.sources.records import Block, ReadOptions
 from tokenmill.prepare.sources.values import empty_block
 
@@ -20,12 +27,12 @@ _PLANNERS = 16  # files whose heads or footers are fetched at once
 
 @cache
 def reader_of(format: str) -> ModuleType:
-    """A format's module: it has `read`, and `cut` if ranges of a file can be read alone."""
+    """A format's module: `read`, and `has_lines` or `group_sizes` if its files can be cut."""
     return importlib.import_module(f"tokenmill.prepare.sources.formats.{FORMATS[format].reader}")
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class FileRange:
     """A whole file, or a range of its bytes or row groups that can be read alone."""
 
     file: SourceFile
@@ -54,17 +61,17 @@ class Part:
         yield held
 
     def records_before(self, options: ReadOptions) -> int:
-        """How many record numbers the file takes up before this part. It reads them all."""
+        """The number of records in the file before this range. It has to read them."""
         if not self.start:
             return 0
-        return sum(block.count for block in Part(self.file, 0, self.start, 0).blocks(options))
+        return sum(block.count for block in FileRange(self.file, 0, self.start, 0).blocks(options))
 
     def _read(self, options: ReadOptions) -> Iterator[tuple[Block, int]]:
         """Each block, and about how many of the part's stored bytes have been read."""
         if self.file.in_memory:
             yield from ((block, 0) for block in memory.read(self.file.items, options))
             return
-        kind = kind_of(self.file.name, options.format)
+        kind = type_of(self.file.name, options.format)
         with self.file.open() as stored:
             # The head of a file that was cut has been checked already.
             known = self.start and kind.format
@@ -82,9 +89,9 @@ class Part:
 
 @dataclass(frozen=True)
 class Unit:
-    """Parts of one split that are read one after another."""
+    """A unit of work: file ranges of one split that are read one after another."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[FileRange, ...]
     bounded: bool  # known to hold about `unit_bytes` at most, once decompressed
 
     @property
@@ -109,8 +116,8 @@ def cut_into_units(
         cuts = dict(
             zip(large, pool.map(lambda f: _cut(f, unit_bytes, options), large), strict=True)
         )
-    runs: list[list[Part]] = []
-    growing: dict[str, tuple[list[Part], int]] = {}  # each split's last run, and its weight
+    runs: list[list[FileRange]] = []
+    growing: dict[str, tuple[list[FileRange], int]] = {}  # each split's last run, and its weight
     for file in files:
         parts = cuts.get(file) or [_whole(file, options)]
         alone = file.in_memory or len(parts) > 1
@@ -131,19 +138,48 @@ def cut_into_units(
     ]
 
 
-def _whole(file: SourceFile, options: ReadOptions) -> Part:
-    kind = kind_of(file.name, options.format)
+def _whole(file: SourceFile, options: ReadOptions) -> FileRange:
+    kind = type_of(file.name, options.format)
     plain = not file.in_memory and not kind.compression and kind.format in (*TEXTUAL, "tfrecord")
-    return Part(file, 0, None, file.size, file.size if plain else None)
+    return FileRange(file, 0, None, file.size, file.size if plain else None)
 
 
-def _cut(file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[Part]:
+def _cut(file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[FileRange]:
     """The ranges of a file, or none if it has to be read whole."""
-    kind = kind_of(file.name, options.format)
+    kind = type_of(file.name, options.format)
     if kind.compression or not kind.format or (kind.format in TEXTUAL and file.size <= unit_bytes):
         return []
-    if not (cut := getattr(reader_of(kind.format), "cut", None)):
+    reader = reader_of(kind.format)
+    if not hasattr(reader, "has_lines") and not hasattr(reader, "group_sizes"):
         return []
     with file.open() as stored:
         content = open_content(stored, kind, options)
-        return cut(content, file, unit_bytes, options) if content.format == kind.format else []
+        if hasattr(reader, "group_sizes"):
+            return _group_ranges(file, reader.group_sizes(content, options), unit_bytes)
+        plain = content.format == kind.format and options.encoding == "utf-8"
+        by_line = plain and reader.has_lines(content, options)
+        return _byte_ranges(file, unit_bytes) if by_line else []
+
+
+def _byte_ranges(file: SourceFile, unit_bytes: int) -> list[FileRange]:
+    """Ranges at fixed offsets, so that an edit leaves those before it as they were."""
+    step = max(unit_bytes, SHORTEST_RANGE)
+    starts = range(0, max(file.size - step // TAIL_DIVISOR, 1), step)
+    return [FileRange(file, a, b, b - a, b - a) for a, b in pairwise([*starts, file.size])]
+
+
+def _group_ranges(file: SourceFile, sizes: list[int], unit_bytes: int) -> list[FileRange]:
+    """Runs of row groups. Each is given its share of the file's stored bytes."""
+    parts = []
+    start = weight = given = 0
+    total = max(sum(sizes), 1)
+    for stop, size in enumerate(sizes, 1):
+        weight += size
+        if stop == len(sizes) or weight + sizes[stop] > unit_bytes:
+            share = file.size - given if stop == len(sizes) else file.size * weight // total
+            parts.append(FileRange(file, start, stop, share, weight))
+            start, weight, given = stop, 0, given + share
+    return parts
+
+
+Part = FileRange

@@ -7,12 +7,13 @@ import msgspec
 import numpy as np
 import xxhash
 
+from tokenmill.arrays import Ints
 from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
-from tokenmill.prepare.sources.records import Bad, Block, Fields, ReadOptions, Records, Value
+from tokenmill.prepare.sources.records import BadRecord, Block, Fields, ReadOptions, Records, Value
 
 
-def too_large(options: ReadOptions) -> Bad:
-    return Bad(
+def too_large(options: ReadOptions) -> BadRecord:
+    return BadRecord(
         f"it is larger than the limit of {options.max_document_bytes:,} bytes; "
         "raise that with --max-document-bytes"
     )
@@ -20,11 +21,8 @@ def too_large(options: ReadOptions) -> Bad:
 
 def matching(wanted: str, names: Iterable[Any]) -> str | None:
     """The name itself, or else the only one that differs in letter case or outer spaces."""
-    close = [
-        name
-        for name in names
-        if isinstance(name, str) and name.strip().casefold() == wanted.strip().casefold()
-    ]
+    folded = wanted.strip().casefold()
+    close = [name for name in names if isinstance(name, str) and name.strip().casefold() == folded]
     if wanted in close:
         return wanted
     return close[0] if len(close) == 1 else None
@@ -36,15 +34,17 @@ def _listed(names: Iterable[Any]) -> str:
     return f" (its fields are {listed})" if shown else ""
 
 
-def missing(names: Iterable[Any], options: ReadOptions) -> Bad:
-    return Bad(
+def missing(names: Iterable[Any], options: ReadOptions) -> BadRecord:
+    return BadRecord(
         f"it has no field {options.field!r}{_listed(names)}; choose one with {options.field_flag}"
     )
 
 
-def wrong_type(kind: str, names: Iterable[Any], options: ReadOptions, *, holds_ids: bool) -> Bad:
+def wrong_type(
+    kind: str, names: Iterable[Any], options: ReadOptions, *, holds_ids: bool
+) -> BadRecord:
     wanted = "a list of whole numbers" if options.ids else "a string"
-    return Bad(
+    return BadRecord(
         f"its {options.field!r} is of type {kind}, not {wanted}{_listed(names)}; "
         f"choose another field with {options.field_flag}"
         + (", or read token ids with --ids-field" if holds_ids and not options.ids else "")
@@ -72,7 +72,7 @@ def field_of(record: Mapping[Any, Any], options: ReadOptions) -> Any:
 def value_of(record: Any, options: ReadOptions) -> Value:
     """The text or ids of a record, which is a mapping or the bare value."""
     value = field_of(record, options) if isinstance(record, Mapping) else record
-    if value is None or isinstance(value, Bad):
+    if value is None or isinstance(value, BadRecord):
         return value
     if options.ids:
         ids = _ids(value)
@@ -84,26 +84,28 @@ def value_of(record: Any, options: ReadOptions) -> Value:
         if len(value) > options.max_document_bytes:
             return too_large(options)
         text = decoded(value, options, options.encoding)
-        return text if isinstance(text, Bad) else _text(text, options)
+        return text if isinstance(text, BadRecord) else _text(text, options)
     names = record if isinstance(record, Mapping) else ()
     return wrong_type(type(value).__name__, names, options, holds_ids=_ids(value) is not None)
 
 
-def decoded(data: bytes | bytearray, options: ReadOptions, encoding: str = "utf-8") -> str | Bad:
+def decoded(
+    data: bytes | bytearray, options: ReadOptions, encoding: str = "utf-8"
+) -> str | BadRecord:
     try:
         return data.decode(encoding)
     except UnicodeError:
         return undecodable(options)
 
 
-def undecodable(options: ReadOptions) -> Bad:
-    return Bad(
+def undecodable(options: ReadOptions) -> BadRecord:
+    return BadRecord(
         f"it is not valid {options.encoding.upper()}; name the file's encoding with --encoding, "
         "such as cp1252 or utf-16"
     )
 
 
-def _text(text: str, options: ReadOptions) -> str | Bad:
+def _text(text: str, options: ReadOptions) -> str | BadRecord:
     size = len(text)
     if size <= options.max_document_bytes and not text.isascii():
         try:
@@ -114,11 +116,10 @@ def _text(text: str, options: ReadOptions) -> str | Bad:
     return too_large(options) if size > options.max_document_bytes else text
 
 
-def _ids(value: Any) -> "np.ndarray[Any, np.dtype[np.int64]] | None":
+def _ids(value: Any) -> Ints | None:
     if isinstance(value, list | tuple):
-        if not all(
-            issubclass(k, int | np.integer) and k is not bool for k in set(map(type, value))
-        ):
+        types = set(map(type, value))
+        if bool in types or not all(issubclass(each, int | np.integer) for each in types):
             return None
         try:
             return np.array(value, np.int64)
@@ -131,7 +132,7 @@ def _ids(value: Any) -> "np.ndarray[Any, np.dtype[np.int64]] | None":
 
 
 def fields_of(record: Any, value: Value, options: ReadOptions) -> Fields:
-    if isinstance(value, Bad):
+    if isinstance(value, BadRecord):
         return None
     return dict(record) if isinstance(record, Mapping) else {options.field: value}
 
@@ -152,10 +153,10 @@ def gather(
         if options.whole_records:
             fields.append(fields_of(record, value, options))
         size += RECORD_BYTES
-        refused = isinstance(value, Bad) and value == oversized
+        refused = isinstance(value, BadRecord) and value == oversized
         if refused:
             size += options.max_document_bytes
-        elif value is not None and not isinstance(value, Bad):
+        elif value is not None and not isinstance(value, BadRecord):
             size += len(value) * (ID_BYTES if options.ids else 1)
         if size >= BLOCK_BYTES or refused:
             yield _block_of(Records(values, numbers, fields or None), size, noun)
@@ -167,7 +168,7 @@ def gather(
 def _block_of(records: Records, size: int, noun: str = "record") -> Block:
     """A block of records that are parsed already."""
     numbers = list(records.numbers)
-    values = [{PROBLEM_KEY: v.problem} if isinstance(v, Bad) else v for v in records.values]
+    values = [{PROBLEM_KEY: v.problem} if isinstance(v, BadRecord) else v for v in records.values]
     plain = [values, numbers, ascii(records.fields), records.passed_over]
     packed = msgspec.msgpack.encode(plain, enc_hook=lambda ids: ids.astype("<i8").tobytes())
     count = numbers[-1] + 1 if numbers else 0

@@ -11,7 +11,7 @@ from tokenmill.prepare.cleaning.drops import usable_records
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.records import ReadOptions
-from tokenmill.prepare.sources.units import Part
+from tokenmill.prepare.sources.units import FileRange
 
 _LONGEST = 100_000  # characters taken from one document, so that none fills the sample
 _ENTRY_BYTES = 16  # charged for each text, so that very short ones cannot fill memory
@@ -23,7 +23,7 @@ def read_texts(
     """Every usable text. The other records are counted in `dropped`."""
     for file in files:
         first = 1
-        for block in cleaning.blocks(Part(file, 0, None, file.size).blocks(options), options):
+        for block in cleaning.blocks(FileRange(file, 0, None, file.size).blocks(options), options):
             texts, _, drops = usable_records([block], first)
             if not options.skip and (bad := next((drop for drop in drops if drop.problem), None)):
                 raise TokenmillError(

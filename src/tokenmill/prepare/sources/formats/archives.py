@@ -19,10 +19,10 @@ from tokenmill.prepare.sources.content import (
     read_up_to,
 )
 from tokenmill.prepare.sources.files import explain
-from tokenmill.prepare.sources.names import ARCHIVES, FORMATS, FileType, kind_of, why_not_data
+from tokenmill.prepare.sources.names import ARCHIVES, FORMATS, FileType, type_of, why_not_data
 from tokenmill.prepare.sources.records import (
-    Bad,
     BadFile,
+    BadRecord,
     Block,
     ReadOptions,
     Records,
@@ -63,7 +63,7 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
         if member is None or why_not_data(name):
             yield empty_block(options, passed_over=1)
             continue
-        kind = _kind_of_member(name, options)
+        kind = _type_of_member(name, options)
         if options.split != EVERYTHING:
             _check_split(name, kind, splits)
         try:
@@ -75,9 +75,9 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
             raise BadFile(f"in its member {name!r}, {explain(error)}") from error
 
 
-def _kind_of_member(name: str, options: ReadOptions) -> FileType:
-    about_members = options.format and kind_of("", options.format).format not in ARCHIVES
-    kind = kind_of(name, options.format if about_members else None)
+def _type_of_member(name: str, options: ReadOptions) -> FileType:
+    about_members = options.format and type_of("", options.format).format not in ARCHIVES
+    kind = type_of(name, options.format if about_members else None)
     return kind._replace(format=kind.format or "text")
 
 
@@ -97,7 +97,9 @@ def _read_member(
 def _name_problems(block: Block, member: str) -> Records:
     records = block.records()
     values = [
-        Bad(f"in the member {member!r}, {value.problem}") if isinstance(value, Bad) else value
+        BadRecord(f"in the member {member!r}, {value.problem}")
+        if isinstance(value, BadRecord)
+        else value
         for value in records.values
     ]
     return replace(records, values=values)
@@ -119,40 +121,16 @@ def _tar_members(stream: BufferedReader) -> Iterator[tuple[str, IO[bytes] | None
     if not head_of(stream):
         raise EOFError
     while head_of(stream):  # archives joined by `cat`
-        with tarfile.open(
-            fileobj=_ForwardSeeker(stream), mode="r:", tarinfo=_StrictTarInfo
-        ) as archive:
+        with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictTarInfo) as archive:
             while (info := archive.next()) is not None:
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
+                if info.size < 0:
+                    raise tarfile.ReadError("a member has a negative size")
                 if not info.isdir():
                     yield info.name, archive.extractfile(info) if info.isreg() else None
         # Reading the padding also reaches the checksum of any compression.
         while (head := head_of(stream)) and not head[0]:
             stream.read(len(head) - len(head.lstrip(b"\0")))
-
-
-class _ForwardSeeker(io.RawIOBase):
-    """Lets `tarfile` seek ahead in a stream. Its own stream mode reads past an archive's end."""
-
-    def __init__(self, stream: BufferedReader) -> None:
-        self._stream = stream
-        self._position = 0
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._stream.read(size)
-        self._position += len(data)
-        return data
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if offset < self._position:
-            raise tarfile.ReadError("a member has a negative size")
-        while offset > self._position:
-            if not self.read(min(offset - self._position, READ_BYTES)):
-                raise EOFError
-        return offset
 
 
 def _zip_members(stream: BufferedReader) -> Iterator[tuple[str, IO[bytes] | None]]:

@@ -8,7 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of, read_exactly
+from tokenmill.prepare.sources.content import (
+    READ_BYTES,
+    Content,
+    IteratorFile,
+    head_of,
+    read_exactly,
+)
 from tokenmill.prepare.sources.records import (
     BadFile,
     Block,
@@ -28,7 +34,7 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
 
 
 def _batches(stream: BufferedReader, options: ReadOptions) -> Iterator[pa.RecordBatch]:
-    if head_of(stream).startswith(_FILE_MARK) and stream.seekable():
+    if head_of(stream).startswith(_FILE_MARK) and not isinstance(stream.raw, IteratorFile):
         file = pa.ipc.open_file(stream, options=_ONE_THREAD)
         batches = map(file.get_batch, range(file.num_record_batches))
     else:
@@ -47,7 +53,7 @@ def _batches(stream: BufferedReader, options: ReadOptions) -> Iterator[pa.Record
 
 
 def _validate(batch: pa.RecordBatch) -> None:
-    """pyarrow trusts a file's offsets, and would read outside its buffers."""
+    """Check the offsets, which pyarrow trusts even where they lead outside its buffers."""
     for column in batch.columns:
         try:
             column.validate(full=True)

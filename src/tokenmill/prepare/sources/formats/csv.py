@@ -9,8 +9,8 @@ from typing import Any
 
 from tokenmill.prepare.sources.content import READ_BYTES, Content
 from tokenmill.prepare.sources.records import (
-    Bad,
     BadFile,
+    BadRecord,
     Block,
     ReadOptions,
 )
@@ -82,7 +82,7 @@ class _LineFeeder:
         self._row, self._pieces = self._end, 0
 
     def take_back(self) -> None:
-        """An open quote has swallowed the next rows: read them again, but no line thrice."""
+        """Go back to the second line of a row with an open quote. No line is read three times."""
         if self.number >= self._retried:
             self._retried = self.number + self._lines() - 1
             self._end = self._match(_LINE, self._row)
@@ -122,7 +122,7 @@ def _header(
     raise BadFile(f"{missing(first, options).problem}. A table needs its header as the first row")
 
 
-def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | Bad]:
+def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | BadRecord]:
     lines = _LineFeeder(content.stream, options.max_document_bytes)
     try:
         header, dialect = _header(lines, content.format, options)
@@ -149,7 +149,7 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
         except csv.Error:
             lines.take_back()
             advice = "; if quotes are ordinary text here, pass --format tsv-unquoted"
-            yield Bad(
+            yield BadRecord(
                 f"a quote in the row on line {lines.number} is not closed, or not doubled"
                 + (advice if dialect["delimiter"] == "\t" else "")
             )
@@ -159,17 +159,17 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
         if not any(cell.strip() for cell in row):
             yield {options.field: None}
         elif len(row) < width or any(row[len(header) :]):
-            yield Bad(
+            yield BadRecord(
                 f"the row on line {lines.number} has {len(row)} cells, but the header has "
                 f"{len(header)}; a cell with {dialect['delimiter']!r} or a line break needs quotes"
             )
         else:
             record: dict[str, Any] = dict(zip(header, row, strict=False))
             record[name] = value = _cell(row[column], options)
-            yield value if isinstance(value, Bad) else record
+            yield value if isinstance(value, BadRecord) else record
 
 
-def _cell(text: str, options: ReadOptions) -> str | list[int] | Bad | None:
+def _cell(text: str, options: ReadOptions) -> str | list[int] | BadRecord | None:
     if options.ids:
         if _IDS.fullmatch(text := text.strip()):
             return [int(number) for number in re.findall(r"-?\d+", text)]

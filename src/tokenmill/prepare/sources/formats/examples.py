@@ -15,7 +15,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from tokenmill.errors import require
 from tokenmill.prepare.sources.content import READ_BYTES, Content, read_exactly
-from tokenmill.prepare.sources.records import Bad, BadFile, Block, ReadOptions
+from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions
 from tokenmill.prepare.sources.values import decoded, gather, matching, too_large
 
 _SCHEMA = """
@@ -102,13 +102,13 @@ def _array_record(stream: BufferedReader, limit: int) -> Iterator[bytes | None]:
         reader.close()  # raises what went wrong
 
 
-def _parse(data: bytes | None, options: ReadOptions) -> dict[str, Any] | Bad:
+def _parse(data: bytes | None, options: ReadOptions) -> dict[str, Any] | BadRecord:
     if data is None:
         return too_large(options)
     try:
         entries = _Example.FromString(data).features.entries
     except message.DecodeError:
-        return Bad("it is not a tf.train.Example")
+        return BadRecord("it is not a tf.train.Example")
     # TFDS joins the names of nested features with a slash.
     features = {entry.key.replace("/", "."): entry.feature for entry in entries}
     wanted = matching(options.field.replace("/", "."), features)

@@ -14,17 +14,15 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
-from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.lines import byte_ranges, line_blocks
+from tokenmill.prepare.sources.lines import line_blocks
 from tokenmill.prepare.sources.records import (
-    Bad,
     BadFile,
+    BadRecord,
     Block,
     ReadOptions,
     Records,
     Value,
 )
-from tokenmill.prepare.sources.units import Part
 from tokenmill.prepare.sources.values import (
     decoded,
     field_of,
@@ -43,9 +41,8 @@ _ARRAY_OR_INDENTED = re.compile(rb'\s*((?P<array>\[)\s*([{\["]|null|\]\s*$|$)|\{
 _TOLERANT = json.JSONDecoder(strict=False, parse_int=lambda n: int(n) if len(n) < 99 else float(n))
 
 
-def cut(content: Content, file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[Part]:
-    by_line = options.encoding == "utf-8" and not _ARRAY_OR_INDENTED.match(head_of(content.stream))
-    return byte_ranges(file, unit_bytes) if by_line else []
+def has_lines(content: Content, options: ReadOptions) -> bool:
+    return not _ARRAY_OR_INDENTED.match(head_of(content.stream))
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
@@ -89,8 +86,8 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
         line = line.removeprefix(b"\xef\xbb\xbf").strip()  # joined files have marks in between
         if line:
             record = too_large(options) if len(line) > longest else _record(line, options)
-            if not isinstance(record, dict | Bad):
-                record = Bad('it is not a JSON object such as {"text": "..."}')
+            if not isinstance(record, dict | BadRecord):
+                record = BadRecord('it is not a JSON object such as {"text": "..."}')
             values.append(value_of(record, options))
             numbers.append(number)
             if options.whole_records:
@@ -100,7 +97,9 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
 
 def _record(data: bytes, options: ReadOptions) -> Any:
     if _deeper_than(data, options.max_depth, len(data)):
-        return Bad(f"it nests deeper than the limit of {options.max_depth}; raise --max-depth")
+        return BadRecord(
+            f"it nests deeper than the limit of {options.max_depth}; raise --max-depth"
+        )
     try:
         return msgspec.json.decode(data)
     except ValueError:
@@ -114,11 +113,13 @@ def _record(data: bytes, options: ReadOptions) -> Any:
             return one
         return text
     except json.JSONDecodeError as error:
-        if isinstance(text, Bad) or b"\0" in data[:2]:
+        if isinstance(text, BadRecord) or b"\0" in data[:2]:
             return undecodable(options)
         reason = error.msg.removesuffix(" at").removesuffix(" starting").lower()
         near = text[max(error.pos - 10, 0) : error.pos + 10]
-        return Bad(f"it is not valid JSON ({reason} at character {error.pos + 1}, near {near!r})")
+        return BadRecord(
+            f"it is not valid JSON ({reason} at character {error.pos + 1}, near {near!r})"
+        )
 
 
 class _Outline:
@@ -151,8 +152,8 @@ class _Outline:
 
 
 def _deeper_than(data: bytes, limit: int, rest: int) -> bool:
-    """Whether a value nests past the limit, given that all but `rest` bytes are one flat run."""
-    # Wherever that run is, the other bytes are among the first and the last `rest`.
+    """Whether a record nests past the limit. `rest` counts its bytes outside the text or ids."""
+    # Wherever the text is, the other bytes are among the first and the last `rest`.
     edges = data[:rest] + data[-rest:] if 2 * rest < len(data) else data
     if edges.count(b"[") + edges.count(b"{") <= limit:
         return False

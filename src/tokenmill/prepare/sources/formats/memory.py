@@ -43,7 +43,7 @@ def read(items: Any, options: ReadOptions) -> Iterator[Block]:
 
 
 def _pandas_rows(frame: Any) -> Iterator[Any]:
-    """Not by way of Arrow, which refuses a whole frame for one column of mixed types."""
+    """A frame's rows. Arrow would refuse the whole frame for one column of mixed types."""
     for start in range(0, len(frame), _BATCH_ROWS):
         rows = frame.iloc[start : start + _BATCH_ROWS]
         rows = rows.astype(object).where(rows.notna(), None)

@@ -8,14 +8,12 @@ import pyarrow.parquet as pq
 
 from tokenmill.prepare.frozen import ID_BYTES
 from tokenmill.prepare.sources.content import READ_BYTES, Content
-from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.formats.arrow import MOST_ROWS, column_path, records_of
 from tokenmill.prepare.sources.records import (
     BadFile,
     Block,
     ReadOptions,
 )
-from tokenmill.prepare.sources.units import Part
 from tokenmill.prepare.sources.values import gather, too_large
 
 
@@ -40,21 +38,9 @@ class _ParquetColumn:
         )
 
 
-def cut(content: Content, file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[Part]:
+def group_sizes(content: Content, options: ReadOptions) -> list[int]:
     column = _ParquetColumn(content.stream, options)
-    groups = column.metadata.num_row_groups
-    weights = [column.expanded(group) for group in range(groups)]
-    total = max(sum(weights), 1)
-    parts = []
-    start = weight = given = 0
-    for group in range(groups):
-        weight += weights[group]
-        last = group + 1 == groups
-        if last or weight + weights[group + 1] > unit_bytes:
-            share = file.size - given if last else file.size * weight // total
-            parts.append(Part(file, start, group + 1, share, weight))
-            start, weight, given = group + 1, 0, given + share
-    return parts
+    return [column.expanded(group) for group in range(column.metadata.num_row_groups)]
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:

@@ -4,23 +4,20 @@ from collections.abc import Iterator
 from io import BufferedReader
 
 from tokenmill.prepare.sources.content import Content, read_up_to
-from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.lines import byte_ranges, line_blocks, line_chunks
+from tokenmill.prepare.sources.lines import line_blocks, line_chunks
 from tokenmill.prepare.sources.records import (
-    Bad,
     BadFile,
+    BadRecord,
     Block,
     ReadOptions,
     Records,
     Value,
 )
-from tokenmill.prepare.sources.units import Part
 from tokenmill.prepare.sources.values import decoded, fields_of, gather, too_large
 
 
-def cut(content: Content, file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[Part]:
-    by_line = options.documents == "line" and options.encoding == "utf-8"
-    return byte_ranges(file, unit_bytes) if by_line else []
+def has_lines(content: Content, options: ReadOptions) -> bool:
+    return options.documents == "line"
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
@@ -33,7 +30,7 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     return gather([_whole(content.stream, options)], options)
 
 
-def _whole(stream: BufferedReader, options: ReadOptions) -> str | Bad:
+def _whole(stream: BufferedReader, options: ReadOptions) -> str | BadRecord:
     if len(data := read_up_to(stream, options.max_document_bytes + 1)) > options.max_document_bytes:
         return too_large(options)
     if b"\r" in data:
@@ -53,7 +50,7 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
     return Records(values, numbers, fields)
 
 
-def _paragraphs(content: Content, options: ReadOptions) -> Iterator[tuple[int, str | Bad]]:
+def _paragraphs(content: Content, options: ReadOptions) -> Iterator[tuple[int, str | BadRecord]]:
     """Each run of lines between blank ones, under the number of its first line."""
     held = bytearray()
     first = 0
