@@ -100,9 +100,9 @@ def synthetic_cache(path, shards=200_000, tokens=50_000_000, per_document=1000):
     import msgspec
     import numpy as np
 
+    from tokenmill.cache.commits import CommitRecord, add_up
     from tokenmill.cache.documents import ORIGINS, Documents
-    from tokenmill.cache.plan import Plan
-    from tokenmill.cache.receipts import Receipt, add_up
+    from tokenmill.cache.spec import CacheSpec
     from tokenmill.cache.writer import ShardWriter
     from tokenmill.storage.local import LocalFolder
     from tokenmill.tokenization.vocabulary import Vocabulary
@@ -111,8 +111,10 @@ def synthetic_cache(path, shards=200_000, tokens=50_000_000, per_document=1000):
     lengths, origins = np.full(count, per_document), np.arange(count)
     with ShardWriter(folder, "train", ids.dtype) as writer:
         writer.add(Documents(np.zeros(tokens, ids.dtype), lengths, {ORIGINS: origins}))
-        receipt = Receipt(key="", shards={"train": writer.commit()}, records=[("zeros", count)])
-    manifest, files = add_up(Plan.of({}, ids, {}), [receipt] * shards, {}, None, {})
+        receipt = CommitRecord(
+            key="", shards={"train": writer.commit()}, records=[("zeros", count)]
+        )
+    manifest, files = add_up(CacheSpec.of({}, ids, {}), [receipt] * shards, {}, None, {})
     for name, data in {**files, "manifest.json": msgspec.json.encode(manifest)}.items():
         folder.write(name, data)
 

@@ -18,7 +18,7 @@ from .load.packing.windows import Windows as Windows
 from .load.recipe import load_recipe as load_recipe
 from .prepare.build.build import build as build
 from .prepare.cleaning.function import CleaningFunction as CleaningFunction
-from .prepare.rewrite.dedup import dedup as dedup
-from .prepare.rewrite.reorder import reorder as reorder
+from .prepare.dedup.dedup import dedup as dedup
+from .prepare.reorder.reorder import reorder as reorder
 from .prepare.tokenizer_training.training import train_tokenizer as train_tokenizer
 from .stream.stream import Stream as Stream

@@ -245,7 +245,7 @@ def test_reuse_follows_the_content(tmp_path, monkeypatch):
     imported(save("megatron", tmp_path / "a", DOCUMENTS), out, "megatron", **options)
     first = commands.written(out)
     with monkeypatch.context() as patch:
-        patch.delattr(inputs.Array, "runs")  # untouched tokens are not even read
+        patch.delattr(inputs.FileArray, "runs")  # untouched tokens are not even read
         imported(tmp_path / "a", out, "megatron", **options)
     source = save("megatron", tmp_path / "b", DOCUMENTS)
     imported(source, out, "megatron", **options)
@@ -268,7 +268,7 @@ def test_reuse_follows_the_content(tmp_path, monkeypatch):
 def test_an_interruption_in_either_pass_changes_no_byte(tmp_path, monkeypatch, format, calls):
     options = {"eos_id": EOS, "shard_tokens": 100}
     imported(save(format, tmp_path / "a", DOCUMENTS), tmp_path / "straight", format, **options)
-    describe, left = importing.Survey.describe, iter(range(calls))
+    describe, left = importing.InputScanner.check, iter(range(calls))
 
     def interrupted(*arguments):
         if next(left, None) is None:
@@ -277,7 +277,7 @@ def test_an_interruption_in_either_pass_changes_no_byte(tmp_path, monkeypatch, f
 
     source, out = save(format, tmp_path / "b", DOCUMENTS), tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(importing.Survey, "describe", interrupted)
+        patch.setattr(importing.InputScanner, "check", interrupted)
         imported(source, out, format, **options)
     kept = commands.written(out)
     assert bool(kept) == (calls == 7)
@@ -302,10 +302,12 @@ def test_a_killed_command_goes_on(tmp_path, real_blocks):
 
 
 def test_a_file_that_changes_between_the_passes_is_caught(tmp_path, monkeypatch):
-    source, make = save_raw(tmp_path / "a.bin", [1, 2, EOS]), importing.Draft.make
+    source, make = save_raw(tmp_path / "a.bin", [1, 2, EOS]), importing.CacheWriter.make
     with monkeypatch.context() as patch, pytest.raises(TokenmillError, match=r"a\.bin changed"):
         patch.setattr(
-            importing.Draft, "make", lambda *a, **k: save_raw(source, [2, 1, EOS]) and make(*a, **k)
+            importing.CacheWriter,
+            "make",
+            lambda *a, **k: save_raw(source, [2, 1, EOS]) and make(*a, **k),
         )
         imported(source, tmp_path / "out", "raw", eos_id=EOS)
     assert lists(imported(source, tmp_path / "out", "raw", eos_id=EOS)) == [[2, 1, EOS]]

@@ -15,7 +15,8 @@ from support.rewriting import dropped, listed, slow_dedup, windows
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.cache.reader import reader_of
-from tokenmill.prepare.rewrite import hashing, reading, sorting
+from tokenmill.prepare.dedup import hashing, sorting
+from tokenmill.prepare.jobs import reading
 from tokenmill.tokenization.loading import load_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The cache has no tokenizer")

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 import tokenmill
+from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
-from tokenmill.cache.draft import Draft
-from tokenmill.cache.plan import Plan
-from tokenmill.cache.receipts import Receipt
+from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.storage.local import LocalFolder
 from tokenmill.tokenization.vocabulary import Vocabulary
@@ -22,9 +22,11 @@ def cache_of(path, documents, *, per_shard=None, line_ends=None, tokenizer=None,
     """
     files = tokenizer.files if tokenizer else {}
     ids = tokenizer.vocabulary if tokenizer else Vocabulary(**{"size": 2**16, **vocabulary})
-    draft = Draft(LocalFolder(path), Plan.of({}, ids, files, line_ends=line_ends is not None))
+    cache = CacheWriter(
+        LocalFolder(path), CacheSpec.of({}, ids, files, line_ends=line_ends is not None)
+    )
     per_shard = per_shard or len(documents)
-    receipts = []
+    commits = []
     for first in range(0, len(documents), per_shard):
         run = documents[first : first + per_shard]
         lengths = np.array([len(document) for document in run])
@@ -33,11 +35,11 @@ def cache_of(path, documents, *, per_shard=None, line_ends=None, tokenizer=None,
             starts = np.cumsum(lengths) - lengths
             lines = [start + end for i, start in enumerate(starts) for end in line_ends[first + i]]
             columns[LINE_ENDS] = np.array(lines, np.int64)
-        with ShardWriter(draft.folder, "train", ids.dtype) as writer:
+        with ShardWriter(cache.folder, "train", ids.dtype) as writer:
             writer.add(Documents(np.concatenate(run), lengths, columns))
             shards = {"train": writer.commit()}
-        receipts.append(Receipt(key=str(first), shards=shards, records=[("ids", len(run))]))
-    draft.finish(receipts, files)
+        commits.append(CommitRecord(key=str(first), shards=shards, records=[("ids", len(run))]))
+    cache.finish(commits, files)
     return tokenmill.open_cache(path)
 
 

@@ -1,6 +1,6 @@
 """`tokenmill build`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from tokenmill.cli import options
 from tokenmill.cli.options import flag, switch
@@ -51,12 +51,10 @@ def command(
         int | None, flag("Bytes of input for each shard. [default: by the corpus's size]", "N")
     ] = None,
     workers: options.Workers = None,
-    executor: Annotated[Literal["local", "ray"], flag("Run here, or on Ray.")] = "local",
-    ray_address: Annotated[
-        str | None, flag("The Ray cluster. [default: RAY_ADDRESS, or a local one]", "ADDRESS")
-    ] = None,
-    share: Annotated[int | None, flag("This task's number in a job array, from 0.", "N")] = None,
-    shares: Annotated[int | None, flag("The number of tasks in the job array.", "N")] = None,
+    executor: options.Executor = "local",
+    ray_address: options.RayAddress = None,
+    share: options.Share = None,
+    shares: options.Shares = None,
     storage_options: options.StorageOptions = None,
     progress: options.ShowProgress = True,
 ) -> None:
@@ -74,7 +72,4 @@ def command(
     from tokenmill.cli.output import print_summary
     from tokenmill.prepare.build.build import build
 
-    if (cache := build(**arguments)) is None:
-        print(f"Share {share} is done. The last of the {shares} shares finishes the cache.")
-    else:
-        print_summary(cache)
+    print_summary(build(**arguments), share, shares)

@@ -40,12 +40,18 @@ def command(
     overwrite: Annotated[
         bool, switch("--overwrite", "Replace the files of an earlier export.")
     ] = False,
+    workers: options.Workers = None,
+    executor: options.Executor = "local",
+    ray_address: options.RayAddress = None,
+    share: options.Share = None,
+    shares: options.Shares = None,
     storage_options: options.StorageOptions = None,
     progress: options.ShowProgress = True,
 ) -> None:
     """Write a cache in another tool's format.
 
-    The files appear once all are whole, and are listed on standard output.
+    The files appear once all are whole, and are listed on standard output. Run it again to
+    go on after an interruption.
 
     \b
     Examples:
@@ -53,7 +59,12 @@ def command(
       tokenmill export caches/web --format parquet --out rows --seq-len 2048
     """
     arguments: dict[str, Any] = dict(locals())
+    from tokenmill.cli.output import share_done
     from tokenmill.convert.exporting import export_tokens
 
-    for path in export_tokens(**arguments):
-        print(printable(str(path)))
+    paths = export_tokens(**arguments)
+    print(
+        share_done(share, shares, "export")
+        if paths is None
+        else printable("\n".join(map(str, paths)))
+    )

@@ -42,6 +42,11 @@ def command(
     max_document_tokens: Annotated[int, flag("A longer document is refused.", "N")] = 2**27,
     shard_tokens: Annotated[int, flag("Tokens in each shard.", "N")] = 2**26,
     overwrite: options.Overwrite = False,
+    workers: options.Workers = None,
+    executor: options.Executor = "local",
+    ray_address: options.RayAddress = None,
+    share: options.Share = None,
+    shares: options.Shares = None,
     storage_options: options.StorageOptions = None,
     progress: options.ShowProgress = True,
 ) -> None:
@@ -58,4 +63,4 @@ def command(
     from tokenmill.cli.output import print_summary
     from tokenmill.convert.importing import import_tokens
 
-    print_summary(import_tokens(**arguments))
+    print_summary(import_tokens(**arguments), share, shares)

@@ -29,6 +29,12 @@ Out = Annotated[str, Option("--out", metavar="CACHE", help="The folder or URL to
 Json = Annotated[bool, switch("--json", "Print JSON, for programs.")]
 Overwrite = Annotated[bool, switch("--overwrite", "Replace a cache that differs or is damaged.")]
 Workers = Annotated[int | None, flag("Processes to use. [default: one for each usable core]", "N")]
+Executor = Annotated[Literal["local", "ray"], flag("Run here, or on Ray.")]
+RayAddress = Annotated[
+    str | None, flag("The Ray cluster. [default: RAY_ADDRESS, or a local one]", "ADDRESS")
+]
+Share = Annotated[int | None, flag("This task's number in a job array, from 0.", "N")]
+Shares = Annotated[int | None, flag("The number of tasks in the job array.", "N")]
 ShowProgress = Annotated[
     bool, switch("--progress/--no-progress", "Show progress on standard error. [default: on]")
 ]

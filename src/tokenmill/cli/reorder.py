@@ -25,6 +25,10 @@ def command(
     overwrite: options.Overwrite = False,
     shard_tokens: options.ShardTokens = None,
     workers: options.Workers = None,
+    executor: options.Executor = "local",
+    ray_address: options.RayAddress = None,
+    share: options.Share = None,
+    shares: options.Shares = None,
     storage_options: options.StorageOptions = None,
     progress: options.ShowProgress = True,
 ) -> None:
@@ -40,6 +44,6 @@ def command(
     """
     arguments: dict[str, Any] = dict(locals())
     from tokenmill.cli.output import print_summary
-    from tokenmill.prepare.rewrite.reorder import reorder
+    from tokenmill.prepare.reorder.reorder import reorder
 
     print_summary(reorder(**arguments))

@@ -1,34 +1,43 @@
 """`export_tokens`: from a cache to another tool's token files."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from tokenmill.arrays import Tokens
-from tokenmill.cache.documents import LINE_ENDS, Documents
+from tokenmill.cache.commits import CommitLog
+from tokenmill.cache.documents import LINE_ENDS
 from tokenmill.cache.format import TOKENIZER
-from tokenmill.cache.manifest import checksum
-from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.reader import Cache, CacheReader, open_reader
+from tokenmill.convert.destination import ExportDestination
 from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
 from tokenmill.convert.inputs import BLOCK_RECORDS
-from tokenmill.convert.outputs import Output, Target
-from tokenmill.convert.place import Place
-from tokenmill.convert.staging import Staging
+from tokenmill.convert.outputs import (
+    ExportFormat,
+    ExportRecord,
+    ExportUnit,
+    cut_documents,
+    last_tokens,
+)
+from tokenmill.convert.staging import discard, publish, staging_folder
 from tokenmill.errors import TokenmillError, one_of, warn, whole_number
-from tokenmill.prepare.jobs.progress import Advance, Progress
-from tokenmill.prepare.rewrite.inputs import open_input, other_splits, refuse_damaged
+from tokenmill.prepare.jobs.job import BYTES_FOR_A_WORKER, Job
+from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.keywords import from_keywords
 from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.storage.local import LocalFolder
 
-_TARGETS = {
-    "megatron": megatron.TARGET,
-    "raw": raw.TARGET,
-    "llmc": llmc.TARGET,
-    "datatrove": datatrove.TARGET,
-    "parquet": parquet.TARGET,
+_FORMATS = {
+    "megatron": megatron.EXPORT,
+    "raw": raw.EXPORT,
+    "llmc": llmc.EXPORT,
+    "datatrove": datatrove.EXPORT,
+    "parquet": parquet.EXPORT,
 }
 
 
@@ -48,10 +57,17 @@ def export_tokens(
     seed: int = 0,
     file_tokens: int | None = None,
     overwrite: bool = False,
+    workers: int | None = None,
+    executor: Literal["local", "ray"] = "local",
+    ray_address: str | None = None,
+    share: int | None = None,
+    shares: int | None = None,
     storage_options: StorageOptions = None,
     progress: bool = True,
-) -> list[Path]:
+) -> list[Path] | Any:  # `Any` stands for None, as in `build`
     """Write a cache in another tool's format, and return the files. None appears until all can.
+
+    An interrupted export is continued: the files that it had finished are kept.
 
     Args:
         cache: A cache's path or URL, for all its splits; or an open cache, for that split.
@@ -64,19 +80,25 @@ def export_tokens(
         add_eos: Add the end token to each document that does not end in it. Raw and llm.c files
             have no other boundary, so they refuse such documents unless this is True or False.
         line_ends: Make each line one of Megatron's sequences, as its BERT reads them.
-        seq_len: Write packed rows of this length to Parquet, in place of documents.
+        seq_len: Write packed rows of this length to Parquet, in destination of documents.
         packing: How those rows are filled, as for `Loader`.
         shuffle: Write those rows in a loader's shuffled order.
         seed: Decides that order.
         file_tokens: About how many tokens go in each llm.c, datatrove or Parquet file.
         overwrite: Replace the files of an earlier export. Other files are never touched.
+        workers: How many processes to use. By default one a core, if there is work for them.
+        executor: Run on this machine, or on Ray.
+        ray_address: The Ray cluster, as for `build`.
+        share: In a job array, this task's number, from 0. All but the last to end return None.
+        shares: The number of tasks in the job array.
         storage_options: fsspec's options for the cache.
         progress: Show progress on standard error.
     """
-    target = _TARGETS[one_of("format", format, _TARGETS)]
-    place = Place.of(out, target, prefix=format == "megatron")
-    splits = _splits(cache, split, storage_options, only_one=place.stem is not None)
-    ids = reader_of(splits[0]).vocabulary
+    options = from_keywords(JobOptions, locals())
+    target = _FORMATS[one_of("format", format, _FORMATS)]
+    destination = ExportDestination.of(out, target, prefix=format == "megatron")
+    splits = _splits(cache, split, storage_options, only_one=destination.stem is not None)
+    ids = splits[0].vocabulary
     if eos_id is not None and whole_number("eos_id", eos_id, least=0) >= 2**31:
         raise TokenmillError(f"--eos-id must be below {2**31:,}.")
     if eos_id is not None and ids.eos_id not in (None, eos_id):
@@ -84,7 +106,7 @@ def export_tokens(
     eos_id = ids.eos_id if eos_id is None else int(eos_id)
     if add_eos and eos_id is None:
         raise TokenmillError("The cache names no end token, so --add-eos needs --eos-id.")
-    if line_ends and not (format == "megatron" and reader_of(splits[0]).manifest.line_ends):
+    if line_ends and not (format == "megatron" and splits[0].manifest.line_ends):
         raise TokenmillError(
             "--line-ends is only for --format megatron, and a cache made with --line-ends."
         )
@@ -96,91 +118,107 @@ def export_tokens(
             "--seq-len, --packing, --shuffle and --seed are for packed rows, which need "
             "--format parquet and --seq-len, and take no --add-eos."
         )
-    if file_tokens is not None and (target.file_tokens is None or place.stem is not None):
+    if file_tokens is not None and (target.file_tokens is None or destination.stem is not None):
         raise TokenmillError(
             "--file-tokens is only for a folder of llmc, datatrove or parquet files."
         )
     if file_tokens is not None:
         file_tokens = whole_number("file_tokens", file_tokens, least=1)
-    elif place.stem is None:
+    elif destination.stem is None:
         file_tokens = target.file_tokens
     token_type = _token_type(target, dtype, max(ids.size - 1, eos_id or 0))
-    tokenizer = reader_of(splits[0]).tokenizer_files if place.stem is None else {}
+    tokenizer = splits[0].tokenizer_files if destination.stem is None else {}
     ends = [eos_id if target.indexed else _delimiter(s, eos_id, add_eos) for s in splits]
+    names = [each.split for each in splits]
+    packed = rows and parquet.row_loader(splits[0], **rows, global_batch_size=1).state_dict()
+    settings = [format, names, token_type.str, ends, bool(add_eos), bool(line_ends), packed]
+    key = checksum(
+        to_json([splits[0].manifest.checksum, settings, file_tokens, destination.suffix])
+    )
+    label = checksum(os.fsencode(destination.folder / (destination.stem or format) / names[0]))
+    staging = staging_folder(destination.folder, label[:12], key[:16])
 
-    def in_the_way() -> list[Path]:
-        old = [path for each in splits for path in place.existing(each.split)]
-        return old + _other_tokenizer(place.folder / TOKENIZER, tokenizer)
-
-    total = sum(each.num_tokens for each in splits) * token_type.itemsize
-    label = checksum(os.fsencode(place.folder / (place.stem or format) / splits[0].split))[:12]
+    units = []
+    for reader, end in zip(splits, ends, strict=True):
+        files = -(-reader.num_tokens // (file_tokens or reader.num_tokens))
+        spans, keywords = (
+            parquet.cut_rows(reader, rows, files) if rows else (cut_documents(reader, files), None)
+        )
+        units += [
+            ExportUnit(
+                reader=reader,
+                span=span,
+                rows=keywords,
+                dtype=token_type,
+                eos_id=end,
+                add_eos=bool(add_eos),
+                indexed=target.indexed,
+                columns=(LINE_ENDS,) if line_ends else (),
+                folder=LocalFolder(staging),
+                names=destination.names(reader.split, number, len(spans), main=reader is splits[0]),
+                size=reader.num_tokens * token_type.itemsize // len(spans),
+            )
+            for number, span in enumerate(spans)
+        ]
+    if (options.share or 0) >= len(units):  # and the others may have published the files by now
+        return None
+    replaced = partial(destination.replaced, names, tokenizer, overwrite=overwrite)
+    most = min(len(units), options.workers or sum(u.size for u in units) // BYTES_FOR_A_WORKER)
     try:
-        with (
-            Staging(place.folder, label, in_the_way, overwrite=overwrite) as staging,
-            Progress("Exporting", total, show=progress) as bar,
-        ):
-            refuse_damaged(splits[0])
+        with Job(options, most_workers=most) as job:
+            replaced()
+            splits[0].verify()  # a copy of damaged tokens would hide the damage
+            write = partial(_write, target)
+            records = job.run("Exporting", write, units, lambda unit: unit.size, _committed)
+            _warn_of_inner_ends(units, records)
             for name, data in tokenizer.items():
-                with staging.create(TOKENIZER + name) as file:
-                    file.write(data)
-            for each, end in zip(splits, ends, strict=True):
-                tally = _Tally(
-                    bar, each.split, token_type.itemsize, None if target.indexed else end
-                )
-                target.write(
-                    Output(
-                        cache=each,
-                        dtype=token_type,
-                        eos_id=end,
-                        add_eos=bool(add_eos),
-                        columns=(LINE_ENDS,) if line_ends else (),
-                        rows=rows,
-                        files=-(-each.num_tokens // (file_tokens or each.num_tokens)),
-                        create=place.creator(staging, each.split, main=each is splits[0]),
-                        advance=tally.add,
-                    )
-                )
-                tally.warn_of_false_ends()
-            return staging.publish()
+                units[0].folder.write(TOKENIZER + name, data)
+            written = [TOKENIZER + name for name in tokenizer]
+            written += [name for record in records for name in record.sizes]
+            if publish(staging, destination.folder, written, replaced()):
+                return [destination.folder / name for name in written]
+            if not options.in_array:
+                raise TokenmillError(f"Another export has written to {os.fspath(out)} meanwhile.")
     except OSError as error:
+        if not options.in_array:
+            discard(staging)  # a full disk gets its space back
         raise TokenmillError(
             f"Cannot export to {os.fspath(out)}: {error}. Put that right and run the command again."
         ) from error
+    return None
 
 
-@dataclass
-class _Tally:
-    """Follows one split as it is written."""
+def _write(format: ExportFormat, unit: ExportUnit) -> None:
+    format.write(unit)
+    CommitLog(unit.folder).write(checksum(os.fsencode(unit.names[""])), unit.record)
 
-    bar: Progress
-    split: str
-    width: int
-    delimiter: int | None
-    tokens: int = 0
-    false_ends: int = 0
 
-    def add(self, written: Documents | int) -> None:
-        self.tokens += written if isinstance(written, int) else len(written.tokens)
-        self.bar.update(Advance(self.split, self.tokens * self.width, self.tokens))
-        if self.delimiter is not None and isinstance(written, Documents):
-            found = written.tokens == self.delimiter
-            self.false_ends += np.count_nonzero(found) - found[written.lengths.cumsum() - 1].sum()
+def _committed(unit: ExportUnit) -> ExportRecord | None:
+    record = CommitLog(unit.folder).read(checksum(os.fsencode(unit.names[""])), ExportRecord)
+    with suppress(FileNotFoundError):
+        sizes = {name: os.path.getsize(unit.folder.locate(name)) for name in unit.names.values()}
+        return record if record and record.sizes == sizes else None
+    return None
 
-    def warn_of_false_ends(self) -> None:
-        if self.false_ends:
-            warn(
-                f"The end token {self.delimiter} also occurs inside documents of the {self.split} "
-                f"split ({self.false_ends:,} in all), and this format cannot tell that from a "
-                "document's end. The megatron, datatrove and parquet formats can."
-            )
+
+def _warn_of_inner_ends(units: list[ExportUnit], records: list[ExportRecord]) -> None:
+    found: Counter[tuple[str, int | None]] = Counter()
+    for unit, record in zip(units, records, strict=True):
+        found[unit.reader.split, unit.eos_id] += record.inner_end_tokens
+    for (split, eos_id), count in (+found).items():
+        warn(
+            f"The end token {eos_id} also occurs inside documents of the {split} split "
+            f"({count:,} in all), and this format cannot tell that from a document's end. The "
+            "megatron, datatrove and parquet formats can."
+        )
 
 
 def _splits(
     cache: Cache | Location, split: str | None, storage_options: StorageOptions, *, only_one: bool
-) -> list[Cache]:
+) -> list[CacheReader]:
     """The splits to write, the main one first."""
-    first = open_input(cache, split, storage_options)
-    others = [] if split is not None or isinstance(cache, Cache) else other_splits(first)
+    first = open_reader(cache, split, storage_options)
+    others = [] if split is not None or isinstance(cache, Cache) else first.other_splits()
     if others and only_one:
         names = ", ".join(other.split for other in others)
         warn(
@@ -191,7 +229,7 @@ def _splits(
     return [first, *others]
 
 
-def _token_type(target: Target, dtype: str | None, largest: int) -> np.dtype[Any]:
+def _token_type(target: ExportFormat, dtype: str | None, largest: int) -> np.dtype[Any]:
     fitting = [name for name in target.types if largest <= np.iinfo(name).max]
     if dtype is not None and one_of("dtype", dtype, target.types) not in fitting:
         raise TokenmillError(
@@ -200,12 +238,14 @@ def _token_type(target: Target, dtype: str | None, largest: int) -> np.dtype[Any
     return np.dtype(dtype or fitting[0]).newbyteorder("<")
 
 
-def _delimiter(cache: Cache, eos_id: int | None, add_eos: bool | None) -> int | None:
+def _delimiter(cache: CacheReader, eos_id: int | None, add_eos: bool | None) -> int | None:
     """The token that will divide documents. If the cache names none, one that ends them all."""
-    if add_eos or (eos_id is not None and reader_of(cache).vocabulary.after[-1:] == (eos_id,)):
+    if add_eos or (eos_id is not None and cache.vocabulary.after[-1:] == (eos_id,)):
         return eos_id
-    end = int(cache[-1][-1]) if eos_id is None else eos_id
-    lacking = sum(int(np.count_nonzero(last != end)) for last in _last_tokens(cache))
+    last = cache.num_documents - 1  # which the end of the file ends
+    end = int(last_tokens(cache, np.array([last]))[0]) if eos_id is None else eos_id
+    blocks = (np.arange(at, min(at + BLOCK_RECORDS, last)) for at in range(0, last, BLOCK_RECORDS))
+    lacking = any((last_tokens(cache, block) != end).any() for block in blocks)
     if lacking and add_eos is None:
         how = "--add-eos" if eos_id is not None else "--add-eos with --eos-id"
         raise TokenmillError(
@@ -213,21 +253,4 @@ def _delimiter(cache: Cache, eos_id: int | None, add_eos: bool | None) -> int | 
             f"{cache.split} split lack one. Pass {how} to add it, or --no-add-eos to let them run "
             "together. The megatron, datatrove and parquet formats keep them apart."
         )
-    return eos_id if lacking or len(cache) == 1 else end
-
-
-def _last_tokens(cache: Cache) -> Iterator[Tokens]:
-    """Of every document but the last, which the end of the file ends."""
-    store = reader_of(cache).store
-    for start in range(0, len(cache) - 1, BLOCK_RECORDS):
-        ends = store.bounds(start, min(start + BLOCK_RECORDS, len(cache) - 1))[1:]
-        last = np.empty(len(ends), store.dtype)
-        store.copy(ends - 1, np.ones_like(ends), last, np.arange(len(ends)))
-        yield last
-
-
-def _other_tokenizer(folder: Path, files: dict[str, bytes]) -> list[Path]:
-    """The files of a tokenizer that is in the way. The same one is not: splits may share it."""
-    there = [path for path in folder.glob("*") if path.is_file()] if files else []
-    same = all(path.read_bytes() == files[path.name] for path in there if path.name in files)
-    return [] if same and {path.name for path in there} <= files.keys() else there
+    return eos_id if lacking or not last else end

@@ -1,21 +1,24 @@
 """`import_tokens`: from another tool's token files to a cache."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from tokenmill.cache.draft import Draft
-from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.plan import Plan
+from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.manifest import Manifest, checksum, to_json
 from tokenmill.cache.reader import Cache
+from tokenmill.cache.spec import CacheSpec
+from tokenmill.convert.copying import InputCopier
 from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parquet, raw
-from tokenmill.convert.inputs import ImportOptions, Input, refusal
+from tokenmill.convert.inputs import ImportOptions, TokenInput, refusal
 from tokenmill.convert.listing import TokenFiles
-from tokenmill.convert.survey import Part, Survey
-from tokenmill.convert.transfer import Transfer
+from tokenmill.convert.scanning import InputScanner, ScannedShard
 from tokenmill.errors import TokenmillError, one_of, whole_number
-from tokenmill.prepare.jobs.progress import Advance, Progress
+from tokenmill.prepare.jobs.job import BYTES_FOR_A_WORKER, Job
+from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
@@ -24,7 +27,7 @@ from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
 if TYPE_CHECKING:
     from tokenmill.tokenization.tokenizer import Tokenizer
 
-_READERS: dict[str, Callable[[TokenFiles, ImportOptions], list[Input]]] = {
+_READERS: dict[str, Callable[[TokenFiles, ImportOptions], list[TokenInput]]] = {
     "megatron": megatron.inputs,
     "mistral": mistral.inputs,
     "raw": raw.inputs,
@@ -53,9 +56,14 @@ def import_tokens(
     max_document_tokens: int = 2**27,
     shard_tokens: int = 2**26,
     overwrite: bool = False,
+    workers: int | None = None,
+    executor: Literal["local", "ray"] = "local",
+    ray_address: str | None = None,
+    share: int | None = None,
+    shares: int | None = None,
     storage_options: StorageOptions = None,
     progress: bool = True,
-) -> Cache:
+) -> Cache | Any:  # `Any` stands for None, as in `build`
     """Make a cache of another tool's token files, and return its `train` split, or else its first.
 
     A finished cache of the same input and settings is reused, and an unfinished one is continued.
@@ -77,9 +85,15 @@ def import_tokens(
         max_document_tokens: A longer document is refused.
         shard_tokens: Tokens in each shard. It changes no batch.
         overwrite: Replace a cache that differs or is damaged, keeping the shards that still hold.
+        workers: How many processes to use. By default one a core, if there is work for them.
+        executor: Run on this machine, or on Ray.
+        ray_address: The Ray cluster, as for `build`.
+        share: In a job array, this task's number, from 0. All but the last to end return None.
+        shares: The number of tasks in the job array.
         storage_options: fsspec's options for the sources and the cache.
         progress: Show progress on standard error.
     """
+    job_options = from_keywords(JobOptions, locals())
     one_of("format", format, _READERS)
     whole_files = one_of("documents", documents, ("eos", "file")) == "file"
     _check_applies(format, "--dtype", dtype is not None, ("raw",))
@@ -109,7 +123,7 @@ def import_tokens(
     report_passed_over(Listing([], files.passed_over()))
 
     sized = loaded is not None or vocab_size is not None
-    survey = Survey(
+    scanner = InputScanner(
         format=format,
         options=options,
         shard_tokens=whole_number("shard_tokens", shard_tokens, least=1),
@@ -123,18 +137,6 @@ def import_tokens(
             else "so it is damaged, or its ids have another type. If it is right, pass --vocab-size"
         ),
     )
-    surveyed = _survey_all(survey, inputs, show=progress)
-    parts = [part for _, each in surveyed for part in each]
-    if not any(part.tokens for part in parts):
-        raise refusal(inputs[0].files[0], "it holds no tokens. Check the source")
-    if delimited and not any(part.has_eos for part in parts):
-        raise refusal(
-            inputs[0].files[0],
-            f"the end token {known.eos_id} never occurs in it. Check --eos-id and, for raw files, "
-            "--dtype. If each file is one document, pass --documents file",
-        )
-
-    vocabulary = _vocabulary(known, parts, add_eos=bool(add_eos))
     settings = {
         "imported_from": format,
         "add_eos": bool(add_eos) or None,
@@ -142,18 +144,38 @@ def import_tokens(
         "documents": "file" if whole_files else None,
         "ids_field": None if ids_field == "input_ids" else ids_field,
         "split": split,
-        "shard_tokens": survey.shard_tokens,
+        "shard_tokens": scanner.shard_tokens,
     }
     tokenizer_files = loaded.files if loaded else {}
-    plan = Plan.of(settings, vocabulary, tokenizer_files, line_ends=line_ends)
-    draft = Draft(folder, plan, checksum(to_json([(part.file, part.digest) for part in parts])))
-    transfer = Transfer(draft, survey, surveyed, bool(add_eos))
-    manifest = draft.make(
-        lambda _: draft.finish(transfer.write(show=progress), tokenizer_files),
-        overwrite=overwrite,
-        changes=transfer.changes,
-    )
-    return Cache(folder, manifest, "train" if "train" in manifest.splits else min(manifest.splits))
+    most = job_options.workers or sum(map(_size, inputs)) // BYTES_FOR_A_WORKER
+    with Job(job_options, most_workers=most) as job:
+        scanned = dict(job.map("Checking", scanner.scan, inputs, _size))
+        units = [(each, shard) for n, each in enumerate(inputs) for shard in scanned[n]]
+        shards = [shard for _, shard in units]
+        if not any(shard.tokens for shard in shards):
+            raise refusal(inputs[0].files[0], "it holds no tokens. Check the source")
+        if delimited and not any(shard.has_eos for shard in shards):
+            raise refusal(
+                inputs[0].files[0],
+                f"the end token {known.eos_id} never occurs in it. Check --eos-id and, for raw "
+                "files, --dtype. If each file is one document, pass --documents file",
+            )
+        vocabulary = _vocabulary(known, shards, add_eos=bool(add_eos))
+        spec = CacheSpec.of(settings, vocabulary, tokenizer_files, line_ends=line_ends)
+        writer = CacheWriter(folder, spec, checksum(to_json([(s.file, s.digest) for s in shards])))
+        copy = InputCopier(writer, scanner, bool(add_eos))
+
+        def work() -> Manifest:
+            commits = job.run("Importing", copy, units, copy.size, copy.committed)
+            return writer.finish(commits, tokenizer_files)
+
+        manifest = job.write_cache(writer, work, partial(copy.changes, units))
+        return Cache(folder, manifest, min(manifest.splits, key=lambda s: (s != "train", s)))
+    return None
+
+
+def _size(source: TokenInput) -> int:
+    return sum(file.size for file in source.files)
 
 
 def _check_applies(format: str, flag: str, given: bool, formats: tuple[str, ...]) -> None:
@@ -197,30 +219,14 @@ def _load_tokenizer(spec: Any, eos_id: int | None) -> "Tokenizer":
     return load_tokenizer(bare, eos=tokens[eos_id])
 
 
-def _survey_all(
-    survey: Survey, inputs: list[Input], *, show: bool
-) -> list[tuple[Input, list[Part]]]:
-    surveyed: list[tuple[Input, list[Part]]] = []
-    sizes = [sum(file.size for file in source.files) for source in inputs]
-    with Progress("Checking", sum(sizes), show=show) as progress:
-        for number, (source, size) in enumerate(zip(inputs, sizes, strict=True)):
-            surveyed.append((source, []))
-            for part in survey.parts(source):
-                surveyed[-1][1].append(part)
-                width = 2 if part.largest < 2**16 else 4  # near enough for a progress bar
-                progress.update(Advance(number, min(part.stop.tokens * width, size)))
-            progress.update(Advance(number, size))
-    return surveyed
-
-
-def _vocabulary(known: Vocabulary, parts: list[Part], *, add_eos: bool) -> Vocabulary:
+def _vocabulary(known: Vocabulary, shards: list[ScannedShard], *, add_eos: bool) -> Vocabulary:
     """Packers rely on the template, so it is recorded only where every document has it."""
     after = known.after
-    if not all(part.closed for part in parts):
+    if not all(shard.closed for shard in shards):
         after = (known.eos_id,) if add_eos and known.eos_id is not None else ()
     return msgspec.structs.replace(
         known,
-        size=max(known.size, *(part.largest + 1 for part in parts)),
-        before=known.before if all(part.opened for part in parts) else (),
+        size=max(known.size, *(shard.largest + 1 for shard in shards)),
+        before=known.before if all(shard.opened for shard in shards) else (),
         after=after,
     )

@@ -31,33 +31,33 @@ class ImportOptions:
     max_document_tokens: int
 
 
-class Position(NamedTuple):
+class InputPosition(NamedTuple):
     """How much of an input lies before a record."""
 
     records: int = 0
     tokens: int = 0
 
-    def after(self, run: "Run") -> "Position":
-        return Position(self.records + len(run.lengths), self.tokens + len(run.tokens))
+    def after(self, run: "RawDocuments") -> "InputPosition":
+        return InputPosition(self.records + len(run.lengths), self.tokens + len(run.tokens))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run(Documents):
+class RawDocuments(Documents):
     """Records that start in one file, as it holds them: ids are unchecked, and lengths may be 0."""
 
     file: SourceFile
 
 
 @dataclass(frozen=True)
-class Input:
+class TokenInput:
     """Records in a row, which can be read from any of them on."""
 
     files: list[SourceFile]  # all that the records depend on; the first has their split
-    read: Callable[[Position], Iterator[Run]]
+    read: Callable[[InputPosition], Iterator[RawDocuments]]
 
 
 @dataclass(frozen=True)
-class Array:
+class FileArray:
     """Numbers of one type in a file. They are read and not mapped, so memory stays level."""
 
     file: SourceFile
@@ -85,19 +85,28 @@ class Array:
 
     def runs(
         self, start: int, lengths: Ints, options: ImportOptions, line_ends: Ints | None = None
-    ) -> Iterator[Run]:
+    ) -> Iterator[RawDocuments]:
         """The records of these lengths, the first at token `start`, a block at a time."""
         check_length(self.file, int(lengths.max(initial=0)), options)
         bounds, record = bounds_of(lengths), 0
         while record < len(lengths):
             stop = min(int(bounds.searchsorted(bounds[record] + BLOCK_TOKENS)), len(lengths))
             first, last = int(bounds[record]), int(bounds[stop])
-            run = Run(self.read(start + first, start + last), lengths[record:stop], file=self.file)
+            run = RawDocuments(
+                self.read(start + first, start + last), lengths[record:stop], file=self.file
+            )
             if line_ends is not None:
                 low, high = line_ends.searchsorted([first, last], side="right")
                 run = run.with_column(LINE_ENDS, line_ends[low:high] - first)
             yield run
             record = stop
+
+
+def with_end_token(documents: Documents, eos_id: int) -> Documents:
+    """Add the token to each document that does not end in it."""
+    ends = np.cumsum(documents.lengths)
+    lacking = ends[documents.tokens[ends - 1] != eos_id]
+    return documents.insert(lacking, eos_id) if len(lacking) else documents
 
 
 def head(file: SourceFile, size: int) -> bytes:

@@ -8,7 +8,8 @@ from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.build.converter import Converter
 from tokenmill.prepare.build.workload import VALIDATION
-from tokenmill.prepare.jobs.executors.base import Executor
+from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
 from tokenmill.prepare.sources.splits import one_split
 from tokenmill.stream.fingerprint import fingerprint_of
@@ -49,7 +50,7 @@ class StreamInput:
         report_passed_over(listing)
         config.check_splits({file.split for file in listing.files})
         self.files, self._revision = one_split(listing.files), listing.revision
-        self.converter = Converter.load(config, [], Executor(), parallel=True)
+        self.converter = Converter.load(config, [], Job(JobOptions()), parallel=True)
         self.config = replace(config, tokenizer=self.converter.tokenizer)  # which pickles
         self.dropped: dict[str, int] = {}  # as the latest loop has found
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
-    Array,
+    FileArray,
     ImportOptions,
-    Input,
-    Position,
-    Run,
+    InputPosition,
+    RawDocuments,
+    TokenInput,
     check_fetched,
     damaged,
     head,
@@ -25,15 +25,15 @@ from tokenmill.convert.inputs import (
     refusal,
 )
 from tokenmill.convert.listing import TokenFiles, base_name
-from tokenmill.convert.outputs import Output, Target
+from tokenmill.convert.outputs import ExportFormat, ExportUnit
 from tokenmill.errors import warn
 from tokenmill.prepare.sources.files import SourceFile
 
 _METADATA = re.compile(rb"[^\n]*\|([24])\s+[0-9]")
 
 
-def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
-    found: dict[str, Input] = {}
+def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
+    found: dict[str, TokenInput] = {}
     masks: list[SourceFile] = []
     for file in files.take(".ds", ".ds.index"):
         name = re.sub(r"(?i)\.index$", "", base_name(file))
@@ -46,19 +46,21 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
             )
         if data.name not in found:
             tokens, ends = _open(data, index, files.beside(file, f"{name}.metadata"))
-            found[data.name] = Input([data, index], partial(_read, tokens, ends, options))
+            found[data.name] = TokenInput([data, index], partial(_read, tokens, ends, options))
             masks += filter(None, [files.beside(file, f"{name}.loss")])
     if masks:
         warn(f"A cache has no loss masks, so every token is scored, despite {masks[0].name}.")
     return list(found.values())
 
 
-def _open(data: SourceFile, index: SourceFile, metadata: SourceFile | None) -> tuple[Array, Array]:
+def _open(
+    data: SourceFile, index: SourceFile, metadata: SourceFile | None
+) -> tuple[FileArray, FileArray]:
     check_fetched(data)
     check_fetched(index)
     if index.size % 8:
         raise damaged(index, f"its {index.size:,} bytes are no whole number of uint64")
-    ends = Array(index, np.dtype("<i8"), 0, index.size // 8)
+    ends = FileArray(index, np.dtype("<i8"), 0, index.size // 8)
     count = ends.at(ends.length - 1) if ends.length else 0
     stated = _METADATA.match(head(metadata, 4096)) if metadata else None
     widths = [int(stated[1])] if stated else [2, 4]
@@ -67,13 +69,15 @@ def _open(data: SourceFile, index: SourceFile, metadata: SourceFile | None) -> t
         sizes = " or ".join(map(str, widths))
         problem = f"the index lists {count:,} tokens of {sizes} bytes, not {data.size:,} bytes"
         raise mismatched(data, index, problem)
-    tokens = Array(data, np.dtype(f"<u{width}"), 0, count)
+    tokens = FileArray(data, np.dtype(f"<u{width}"), 0, count)
     if not stated and tokens.looks_wider():
         raise mismatched(data, index, "the tokens look like uint32, and so half are missing")
     return tokens, ends
 
 
-def _read(tokens: Array, ends: Array, options: ImportOptions, start: Position) -> Iterator[Run]:
+def _read(
+    tokens: FileArray, ends: FileArray, options: ImportOptions, start: InputPosition
+) -> Iterator[RawDocuments]:
     token = start.tokens
     for document in range(start.records, ends.length, BLOCK_RECORDS):
         bounds = np.insert(ends.read(document, document + BLOCK_RECORDS).astype(np.int64), 0, token)
@@ -83,21 +87,19 @@ def _read(tokens: Array, ends: Array, options: ImportOptions, start: Position) -
         token = int(bounds[-1])
 
 
-def write(output: Output) -> None:
-    cuts = output.cuts()
-    for number, documents in enumerate(cuts):
-        create, written = partial(output.create, number, len(cuts)), 0
-        with create("") as data, create(".ds.index") as index:
-            for run in output.runs(documents):
-                data.write(run.tokens.data)
-                index.write((written + run.lengths.cumsum()).astype("<u8").data)
-                written += len(run.tokens)
-        with create(".ds.metadata") as metadata:  # a cache keeps its tokenizer's files, not a name
-            metadata.write(f"Unknown Tokenizer|{output.dtype.itemsize}\n{written}\n".encode())
+def write(unit: ExportUnit) -> None:
+    written = 0
+    with unit.create() as data, unit.create(".ds.index") as index:
+        for run in unit.blocks():
+            data.write(run.tokens.data)
+            index.write((written + run.lengths.cumsum()).astype("<u8").data)
+            written += len(run.tokens)
+    with unit.create(".ds.metadata") as metadata:  # a cache keeps its tokenizer's files, not a name
+        metadata.write(f"Unknown Tokenizer|{unit.dtype.itemsize}\n{written}\n".encode())
 
 
 # Its readers take every file at the top of a folder, so the other splits go below.
-TARGET = Target(
+EXPORT = ExportFormat(
     write=write,
     name="{folder}{split}_{number}",
     suffixes=(".ds",),

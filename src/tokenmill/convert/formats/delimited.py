@@ -8,43 +8,51 @@ import numpy as np
 
 from tokenmill.convert.inputs import (
     BLOCK_TOKENS,
-    Array,
+    FileArray,
     Ids,
     ImportOptions,
-    Input,
-    Position,
-    Run,
+    InputPosition,
+    RawDocuments,
+    TokenInput,
     check_length,
 )
 from tokenmill.prepare.sources.files import SourceFile
 
 
-class _Span(NamedTuple):
+class _ArrayRange(NamedTuple):
     owner: SourceFile  # of the documents that start in it
-    array: Array
+    array: FileArray
     first: int
     stop: int
 
 
-def whole_file(array: Array, options: ImportOptions) -> Input:
-    def read(start: Position) -> Iterator[Run]:
+def whole_file(array: FileArray, options: ImportOptions) -> TokenInput:
+    def read(start: InputPosition) -> Iterator[RawDocuments]:
         return array.runs(0, np.array([array.length])[start.records :], options)
 
-    return Input([array.file], read)
+    return TokenInput([array.file], read)
 
 
-def ended_by_eos(arrays: Sequence[Array], options: ImportOptions, *, rotate: bool) -> Input:
+def ended_by_eos(
+    arrays: Sequence[FileArray], options: ImportOptions, *, rotate: bool
+) -> TokenInput:
     """Each end token ends a document, and so does the end of the last array.
 
     With `rotate`, the stream's first token is read last.
     """
-    spans = [_Span(array.file, array, 0, array.length) for array in arrays]
+    spans = [_ArrayRange(array.file, array, 0, array.length) for array in arrays]
     if rotate:
-        spans = [spans[0]._replace(first=1), *spans[1:], _Span(arrays[-1].file, arrays[0], 0, 1)]
-    return Input([array.file for array in arrays], partial(_read, spans, options))
+        spans = [
+            spans[0]._replace(first=1),
+            *spans[1:],
+            _ArrayRange(arrays[-1].file, arrays[0], 0, 1),
+        ]
+    return TokenInput([array.file for array in arrays], partial(_read, spans, options))
 
 
-def _read(spans: list[_Span], options: ImportOptions, start: Position) -> Iterator[Run]:
+def _read(
+    spans: list[_ArrayRange], options: ImportOptions, start: InputPosition
+) -> Iterator[RawDocuments]:
     held: list[Ids] = []  # a document that has not ended yet
     owner = spans[0].owner  # where it starts
     for file, block in _blocks(spans, start.tokens):
@@ -60,7 +68,7 @@ def _read(spans: list[_Span], options: ImportOptions, start: Position) -> Iterat
         if len(ends):
             lengths = np.diff(ends, prepend=taken)
             check_length(file, int(lengths.max()), options)
-            yield Run(block[taken : ends[-1]], lengths, file=file)
+            yield RawDocuments(block[taken : ends[-1]], lengths, file=file)
             taken = int(ends[-1])
         if taken < len(block):
             check_length(file, len(block) - taken, options)
@@ -69,13 +77,13 @@ def _read(spans: list[_Span], options: ImportOptions, start: Position) -> Iterat
         yield _joined(owner, held)
 
 
-def _blocks(spans: list[_Span], skip: int) -> Iterator[tuple[SourceFile, Ids]]:
+def _blocks(spans: list[_ArrayRange], skip: int) -> Iterator[tuple[SourceFile, Ids]]:
     for file, array, first, stop in spans:
         for start in range(first + skip, stop, BLOCK_TOKENS):
             yield file, array.read(start, min(start + BLOCK_TOKENS, stop))
         skip = max(skip - (stop - first), 0)
 
 
-def _joined(file: SourceFile, blocks: list[Ids]) -> Run:
+def _joined(file: SourceFile, blocks: list[Ids]) -> RawDocuments:
     tokens = np.concatenate(blocks)
-    return Run(tokens, np.array([len(tokens)]), file=file)
+    return RawDocuments(tokens, np.array([len(tokens)]), file=file)

@@ -11,9 +11,17 @@ import struct
 import numpy as np
 
 from tokenmill.convert.formats import delimited
-from tokenmill.convert.inputs import Array, ImportOptions, Input, damaged, head, refusal
+from tokenmill.convert.inputs import (
+    FileArray,
+    Ids,
+    ImportOptions,
+    TokenInput,
+    damaged,
+    head,
+    refusal,
+)
 from tokenmill.convert.listing import TokenFiles
-from tokenmill.convert.outputs import Output, Target
+from tokenmill.convert.outputs import ExportFormat, ExportUnit, last_tokens
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.files import SourceFile
 
@@ -27,11 +35,11 @@ def token_type(start: bytes) -> str | None:
     return next((name for name, mark in _MARKS.items() if start.startswith(mark)), None)
 
 
-def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
+def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     arrays = [_open(file) for file in files.take(".bin")]
     if options.whole_files:
         return [delimited.whole_file(array, options) for array in arrays]
-    streams: list[list[Array]] = []
+    streams: list[list[FileArray]] = []
     for array in arrays:
         if streams and _follows(streams[-1][-1], array):
             streams[-1].append(array)
@@ -43,7 +51,7 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
     ]
 
 
-def _open(file: SourceFile) -> Array:
+def _open(file: SourceFile) -> FileArray:
     header = head(file, _HEADER.size)
     if (name := token_type(header)) is None:
         raise refusal(
@@ -51,44 +59,49 @@ def _open(file: SourceFile) -> Array:
         )
     if len(header) < _HEADER.size:
         raise damaged(file, "it ends within its header")
-    array = Array(file, np.dtype(name), _HEADER.size, _HEADER.unpack(header)[1])
+    array = FileArray(file, np.dtype(name), _HEADER.size, _HEADER.unpack(header)[1])
     size = _HEADER.size + array.length * array.dtype.itemsize
     if file.size != size:
         raise damaged(file, f"it has {file.size:,} bytes, and its header needs {size:,}")
     return array
 
 
-def _follows(earlier: Array, later: Array) -> bool:
+def _follows(earlier: FileArray, later: FileArray) -> bool:
     """Whether two shards are neighbours, by their numbers. Across a gap, nothing is joined."""
     a, b = (_NUMBERED.fullmatch(array.file.name) for array in (earlier, later))
     alike = earlier.dtype == later.dtype and earlier.file.split == later.file.split
     return bool(alike and a and b and (a[1], int(a[2]) + 1, a[4]) == (b[1], int(b[2]), b[4]))
 
 
-def write(output: Output) -> None:
-    mark = next(mark for name, mark in _MARKS.items() if output.dtype == name)
-    rotate = output.add_eos or output.cache[-1][-1] == output.eos_id
-    held = np.array([output.eos_id] * int(rotate), output.dtype)  # the token that is written next
-    cuts = output.cuts()
-    for number, documents in enumerate(cuts):
-        count = 0
-        with output.create(number, len(cuts), "") as file:
-            file.seek(_HEADER.size)
-            for run in output.runs(documents):
-                if (count := count + len(run.tokens)) >= 2**31:
-                    raise TokenmillError(
-                        "An llm.c file holds fewer than 2^31 tokens. Give a folder as --out, and "
-                        "no more than that as --file-tokens."
-                    )
-                stop = len(run.tokens) - len(held)
-                file.write(held.data)
-                file.write(run.tokens[:stop].data)
-                held = run.tokens[stop:].copy()
-            file.seek(0)
-            file.write(_HEADER.pack(mark, count))
+def write(unit: ExportUnit) -> None:
+    mark = next(mark for name, mark in _MARKS.items() if unit.dtype == name)
+    held, count = _token_before(unit), 0  # the token that is written next
+    with unit.create() as file:
+        file.seek(_HEADER.size)
+        for run in unit.blocks():
+            if (count := count + len(run.tokens)) >= 2**31:
+                raise TokenmillError(
+                    "An llm.c file holds fewer than 2^31 tokens. Give a folder as --out, and "
+                    "no more than that as --file-tokens."
+                )
+            stop = len(run.tokens) - len(held)
+            file.write(held.data)
+            file.write(run.tokens[:stop].data)
+            held = run.tokens[stop:].copy()
+        file.seek(0)
+        file.write(_HEADER.pack(mark, count))
 
 
-TARGET = Target(
+def _token_before(unit: ExportUnit) -> Ids:
+    """The token that moving the last end token to the front pushes into this file, if any."""
+    if unit.add_eos:
+        return np.array([unit.eos_id], unit.dtype)
+    start = unit.span.start or unit.reader.num_documents
+    before, last = last_tokens(unit.reader, np.array([start, unit.reader.num_documents]) - 1)
+    return np.array([before] if last == unit.eos_id else [], unit.dtype)
+
+
+EXPORT = ExportFormat(
     write=write,
     name="{short}_{number}",
     suffixes=(".bin",),

@@ -20,11 +20,11 @@ from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.documents import LINE_ENDS, Documents
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
-    Array,
+    FileArray,
     ImportOptions,
-    Input,
-    Position,
-    Run,
+    InputPosition,
+    RawDocuments,
+    TokenInput,
     check_fetched,
     check_length,
     damaged,
@@ -33,7 +33,7 @@ from tokenmill.convert.inputs import (
     refusal,
 )
 from tokenmill.convert.listing import TokenFiles, base_name
-from tokenmill.convert.outputs import Output, Target
+from tokenmill.convert.outputs import ExportFormat, ExportUnit
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.files import SourceFile
 
@@ -43,7 +43,7 @@ _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _INT32, _INT64 = np.dtype("<i4"), np.dtype("<i8")
 
 
-def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
+def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     found = {}
     for file in files.take(".bin", ".idx"):
         stem, _, suffix = base_name(file).rpartition(".")
@@ -56,20 +56,22 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
             raise refusal(file, f"there is no {name} beside it. Copy that too{advice}")
         tokens, index = (other, file) if is_index else (file, other)
         if tokens.name not in found:
-            found[tokens.name] = Input([tokens, index], _Pair.open(tokens, index, options).read)
+            found[tokens.name] = TokenInput(
+                [tokens, index], _IndexedDataset.open(tokens, index, options).read
+            )
     return list(found.values())
 
 
 @dataclass(frozen=True)
-class _Pair:
-    tokens: Array
-    lengths: Array
-    offsets: Array
-    firsts: Array
+class _IndexedDataset:
+    tokens: FileArray
+    lengths: FileArray
+    offsets: FileArray
+    firsts: FileArray
     options: ImportOptions
 
     @classmethod
-    def open(cls, data: SourceFile, index: SourceFile, options: ImportOptions) -> "_Pair":
+    def open(cls, data: SourceFile, index: SourceFile, options: ImportOptions) -> "_IndexedDataset":
         header = head(index, _HEADER.size)
         if len(header) < _HEADER.size or not header.startswith(MAGIC):
             raise damaged(index, "it lacks the header of Megatron's mmap index, MMIDIDX")
@@ -85,9 +87,9 @@ class _Pair:
             raise damaged(index, f"it has {index.size:,} bytes, and its header needs {size:,}")
 
         dtype = np.dtype(_TYPES[code])
-        lengths = Array(index, _INT32, _HEADER.size, sequences)
-        offsets = Array(index, _INT64, _HEADER.size + 4 * sequences, sequences)
-        firsts = Array(index, _INT64, _HEADER.size + 12 * sequences, marks)
+        lengths = FileArray(index, _INT32, _HEADER.size, sequences)
+        offsets = FileArray(index, _INT64, _HEADER.size + 4 * sequences, sequences)
+        firsts = FileArray(index, _INT64, _HEADER.size + 12 * sequences, marks)
         if firsts.at(0) or (marks > 1 and firsts.at(marks - 1) != sequences):
             raise damaged(index, "its documents do not cover its sequences")
         last = sequences - 1
@@ -95,9 +97,11 @@ class _Pair:
         if data.size != size:
             check_fetched(data)
             raise mismatched(data, index, f"the index lists {size:,} bytes, not {data.size:,}")
-        return cls(Array(data, dtype, 0, size // dtype.itemsize), lengths, offsets, firsts, options)
+        return cls(
+            FileArray(data, dtype, 0, size // dtype.itemsize), lengths, offsets, firsts, options
+        )
 
-    def read(self, start: Position) -> Iterator[Run]:
+    def read(self, start: InputPosition) -> Iterator[RawDocuments]:
         document, token = start
         while len(firsts := self._firsts(document)) > 1:
             first, last = int(firsts[0]), int(firsts[-1])
@@ -126,28 +130,28 @@ class _Pair:
         return firsts[: max(int(firsts.searchsorted(firsts[0] + BLOCK_RECORDS)), 2)]
 
 
-def write(output: Output) -> None:
+def write(unit: ExportUnit) -> None:
     with ExitStack() as stack:
-        with output.create(0, 1, "") as data:
+        with unit.create() as data:
             # The index has its three columns one after another, and their lengths are not known.
             scratch = Path(data.name).parent
             columns = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in range(3)]
-            sequences = _write_columns(output, data, *columns)
-        code = next(code for code, name in _TYPES.items() if output.dtype == name)
-        with output.create(0, 1, ".idx") as index:
-            index.write(_HEADER.pack(MAGIC, 1, code, sequences, len(output.cache) + 1))
+            sequences = _write_columns(unit, data, *columns)
+        code = next(code for code, name in _TYPES.items() if unit.dtype == name)
+        with unit.create(".idx") as index:
+            index.write(_HEADER.pack(MAGIC, 1, code, sequences, len(unit.span) + 1))
             for column in columns:
                 column.seek(0)
                 shutil.copyfileobj(column, index)
 
 
 def _write_columns(
-    output: Output, data: IO[bytes], lengths: IO[bytes], offsets: IO[bytes], firsts: IO[bytes]
+    unit: ExportUnit, data: IO[bytes], lengths: IO[bytes], offsets: IO[bytes], firsts: IO[bytes]
 ) -> int:
     """Return the number of sequences."""
     sequences = tokens = 0
     firsts.write(bytes(_INT64.itemsize))
-    for run in output.runs(range(len(output.cache))):
+    for run in unit.blocks():
         ends = _sequence_ends(run)
         sizes = np.diff(ends, prepend=0)
         if sizes.max() >= 2**31:
@@ -157,7 +161,7 @@ def _write_columns(
             )
         data.write(run.tokens.data)
         lengths.write(sizes.astype(_INT32).data)
-        offsets.write(((tokens + ends - sizes) * output.dtype.itemsize).astype(_INT64).data)
+        offsets.write(((tokens + ends - sizes) * unit.dtype.itemsize).astype(_INT64).data)
         following = ends.searchsorted(run.lengths.cumsum(), side="right")
         firsts.write((sequences + following).astype(_INT64).data)
         sequences, tokens = sequences + len(ends), tokens + len(run.tokens)
@@ -173,7 +177,7 @@ def _sequence_ends(run: Documents) -> Ints:
     return np.union1d(lines[:-1][owners[:-1] == owners[1:]], ends)
 
 
-TARGET = Target(
+EXPORT = ExportFormat(
     write=write,
     name="{split}",
     suffixes=(".bin", ".idx"),

@@ -15,9 +15,9 @@ import msgspec
 from tokenmill.convert.formats import parquet
 from tokenmill.convert.inputs import (
     ImportOptions,
-    Input,
-    Position,
-    Run,
+    InputPosition,
+    RawDocuments,
+    TokenInput,
     damaged,
     head,
     mismatched,
@@ -38,7 +38,7 @@ class _Ledger(msgspec.Struct):
     files: list[_Entry]
 
 
-def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
+def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     found = {}
     for ledger in files.take("ledger.json"):
         for entry in _entries(ledger):
@@ -49,7 +49,7 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
             if file.name in found:
                 raise damaged(ledger, f"{name!r} is listed twice")
             read = partial(_read, file, ledger, entry.num_tokens, options)
-            found[file.name] = Input([file, ledger], read)
+            found[file.name] = TokenInput([file, ledger], read)
     return list(found.values())
 
 
@@ -69,8 +69,8 @@ def _entries(ledger: SourceFile) -> list[_Entry]:
 
 
 def _read(
-    file: SourceFile, ledger: SourceFile, listed: int, options: ImportOptions, start: Position
-) -> Iterator[Run]:
+    file: SourceFile, ledger: SourceFile, listed: int, options: ImportOptions, start: InputPosition
+) -> Iterator[RawDocuments]:
     tokens = start.tokens
     for run in parquet.read(file, options, start):
         tokens += len(run.tokens)

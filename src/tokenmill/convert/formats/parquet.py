@@ -1,36 +1,42 @@
 """Parquet with a list of ids in each row, laid out as `datasets` lays out a data set on the Hub."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import pairwise
-from typing import IO, Any
+from itertools import chain, pairwise
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.arrays import bounds_of
+from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     BLOCK_TOKENS,
     ImportOptions,
-    Input,
-    Position,
-    Run,
+    InputPosition,
+    RawDocuments,
+    TokenInput,
     check_fetched,
     check_length,
     damaged,
     refusal,
 )
 from tokenmill.convert.listing import TokenFiles
-from tokenmill.convert.outputs import Output, Target
+from tokenmill.convert.outputs import ExportFormat, ExportUnit
 from tokenmill.errors import warn
+from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.files import SourceFile
+
+if TYPE_CHECKING:
+    from tokenmill.load.loader import Loader
 
 _ROW_COLUMNS = ("input_ids", "labels", "position_ids")
 
 
-def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
+def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     found = files.take(".parquet")
     for file in found:
         check_fetched(file)
@@ -43,7 +49,7 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
                 "from, if you have them."
             )
             break
-    return [Input([file], partial(read, file, options)) for file in found]
+    return [TokenInput([file], partial(read, file, options)) for file in found]
 
 
 def _may_be_padded(reader: Any) -> bool:
@@ -57,7 +63,7 @@ def _may_be_padded(reader: Any) -> bool:
     )
 
 
-def read(file: SourceFile, options: ImportOptions, start: Position) -> Iterator[Run]:
+def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iterator[RawDocuments]:
     check_fetched(file)
     with file.open() as stream:
         # With a buffer, a row group is read page by page and not whole.
@@ -103,7 +109,7 @@ def _leaf(file: SourceFile, reader: Any, field: str) -> int:
     return next(n for n, path in enumerate(paths) if f"{path}.".startswith(f"{field}."))
 
 
-def _run(file: SourceFile, column: Any, options: ImportOptions) -> Run:
+def _run(file: SourceFile, column: Any, options: ImportOptions) -> RawDocuments:
     import pyarrow.compute as pc
 
     tokens = column.flatten()
@@ -111,71 +117,65 @@ def _run(file: SourceFile, column: Any, options: ImportOptions) -> Run:
         raise damaged(file, "a document has a null among its ids")
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
     check_length(file, int(lengths.max()), options)
-    return Run(tokens.to_numpy(), lengths, file=file)
+    return RawDocuments(tokens.to_numpy(), lengths, file=file)
 
 
-def write(output: Output) -> None:
-    files = _documents(output) if output.rows is None else _rows(output, output.rows)
-    for number, tables in enumerate(files):
-        with output.create(number, len(files), "") as file:
-            _write_file(file, tables)
-
-
-def _write_file(file: IO[bytes], tables: Iterator[Any]) -> None:
+def write(unit: ExportUnit) -> None:
+    documents = ({"input_ids": _lists(b.tokens, bounds_of(b.lengths))} for b in unit.blocks())
+    tables = map(pa.table, _rows(unit, unit.rows) if unit.rows else documents)
     first = next(tables)
-    with pq.ParquetWriter(
-        file, first.schema, compression="zstd", use_dictionary=False, write_page_checksum=True
-    ) as writer:
-        writer.write_table(first)
-        for table in tables:
+    options = {"compression": "zstd", "use_dictionary": False, "write_page_checksum": True}
+    with unit.create() as file, pq.ParquetWriter(file, first.schema, **options) as writer:
+        for table in chain([first], tables):
             writer.write_table(table)
 
 
-def _documents(output: Output) -> list[Iterator[Any]]:
-    def tables(documents: range) -> Iterator[Any]:
-        for run in output.runs(documents):
-            yield pa.table({"input_ids": _lists(run.tokens, bounds_of(run.lengths))})
-
-    return [tables(documents) for documents in output.cuts()]
-
-
-def _rows(output: Output, settings: dict[str, Any]) -> list[Iterator[Any]]:
-    """One epoch of a loader's rows, with the number of tokens before each one's padding."""
-    from tokenmill.load.loader import Loader
-
-    make = partial(Loader, output.cache, **settings, drop_last=False, rank=0, world_size=1)
-    probe = make(global_batch_size=1)
-    counts, seq_len = probe.counts(), probe.seq_len
+def cut_rows(
+    reader: CacheReader, rows: Mapping[str, Any], files: int
+) -> tuple[list[range], dict[str, Any]]:
+    """For one epoch of packed rows: the steps of each file, and the keywords of their loader."""
+    probe = row_loader(reader, **rows, global_batch_size=1)
+    counts = probe.counts()
     if counts.discarded_tokens:
         warn(
             f"This packing leaves out {counts.discarded_tokens:,} tokens of the "
-            f"{output.cache.split} split."
+            f"{reader.split} split."
         )
-    size = max(1, min(BLOCK_TOKENS // 4 // seq_len, counts.rows // output.files))
-    loader, segmented = make(global_batch_size=size), make(global_batch_size=size, layout="shifted")
+    size = max(1, min(BLOCK_TOKENS // 4 // probe.seq_len, counts.rows // files))
+    steps = -(-counts.rows // size)
+    files = min(files, steps)
+    marks = [steps * file // files for file in range(files + 1)]
+    return [range(*each) for each in pairwise(marks)], {**rows, "global_batch_size": size}
 
-    def tables(steps: Iterable[int]) -> Iterator[Any]:
-        for step in steps:
-            batch, rows = loader[step], min(size, counts.rows - step * size)
-            bounds = np.arange(rows + 1) * seq_len
-            columns = {
-                name: _lists(batch[name][:rows].ravel().astype(output.dtype), bounds)
-                for name in _ROW_COLUMNS
-            }
-            lengths = np.count_nonzero(segmented[step]["inputs_segmentation"][:rows], axis=1)
-            yield pa.table(columns | {"length": lengths.astype(np.int32)})
-            output.advance(int(lengths.sum()))
 
-    files = min(output.files, len(loader))
-    marks = [len(loader) * file // files for file in range(files + 1)]
-    return [tables(range(*each)) for each in pairwise(marks)]
+def row_loader(reader: CacheReader, **keywords: Any) -> "Loader":
+    from tokenmill.load.loader import Loader
+
+    return Loader(reader.as_cache(), **keywords, drop_last=False, rank=0, world_size=1)
+
+
+def _rows(unit: ExportUnit, keywords: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """A loader's rows, with the number of tokens before each one's padding."""
+    loader = row_loader(unit.reader, **keywords)
+    segmented = row_loader(unit.reader, **keywords, layout="shifted")
+    size, total = keywords["global_batch_size"], loader.counts().rows
+    for step in unit.span:
+        batch, rows = loader[step], min(size, total - step * size)
+        bounds = np.arange(rows + 1) * loader.seq_len
+        columns = {
+            name: _lists(batch[name][:rows].ravel().astype(unit.dtype), bounds)
+            for name in _ROW_COLUMNS
+        }
+        lengths = np.count_nonzero(segmented[step]["inputs_segmentation"][:rows], axis=1)
+        yield columns | {"length": lengths.astype(np.int32)}
+        emit(ProgressEvent(int(lengths.sum()) * unit.dtype.itemsize, int(lengths.sum())))
 
 
 def _lists(values: Any, bounds: Any) -> Any:
     return pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), values)
 
 
-TARGET = Target(
+EXPORT = ExportFormat(
     write=write,
     name="data/{split}-{number}-of-{count}",
     suffixes=(".parquet",),

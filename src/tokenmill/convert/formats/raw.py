@@ -8,23 +8,23 @@ import math
 import numpy as np
 
 from tokenmill.convert.formats import delimited, llmc, megatron
-from tokenmill.convert.inputs import Array, ImportOptions, Input, damaged, head, refusal
+from tokenmill.convert.inputs import FileArray, ImportOptions, TokenInput, damaged, head, refusal
 from tokenmill.convert.listing import TokenFiles
-from tokenmill.convert.outputs import Output, Target
+from tokenmill.convert.outputs import ExportFormat, ExportUnit
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.names import type_of
 
 TYPES = ("uint16", "uint32", "int32", "int64")
 
 
-def inputs(files: TokenFiles, options: ImportOptions) -> list[Input]:
+def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     arrays = [_open(file, options) for file in files.take(".bin", ".npy", ".ds")]
     if options.whole_files:
         return [delimited.whole_file(array, options) for array in arrays]
     return [delimited.ended_by_eos([array], options, rotate=False) for array in arrays]
 
 
-def _open(file: SourceFile, options: ImportOptions) -> Array:
+def _open(file: SourceFile, options: ImportOptions) -> FileArray:
     start = head(file, 16)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         return _open_numpy(file, options)
@@ -51,7 +51,7 @@ def _open(file: SourceFile, options: ImportOptions) -> Array:
             f"its {file.size:,} bytes are no whole number of {name}. It is cut short, or needs "
             "another --dtype",
         )
-    array = Array(file, dtype, 0, file.size // dtype.itemsize)
+    array = FileArray(file, dtype, 0, file.size // dtype.itemsize)
     if options.dtype is None and array.looks_wider():
         raise refusal(
             file, "its ids look like uint32. Say which they are: --dtype uint32 or --dtype uint16"
@@ -59,7 +59,7 @@ def _open(file: SourceFile, options: ImportOptions) -> Array:
     return array
 
 
-def _open_numpy(file: SourceFile, options: ImportOptions) -> Array:
+def _open_numpy(file: SourceFile, options: ImportOptions) -> FileArray:
     with file.open() as stream:
         if np.lib.format.read_magic(stream) != (1, 0):  # later versions are for long dtypes
             raise refusal(file, "its NumPy header is not that of a plain array of ids")
@@ -73,13 +73,15 @@ def _open_numpy(file: SourceFile, options: ImportOptions) -> Array:
     size = offset + math.prod(shape) * dtype.itemsize
     if file.size != size:
         raise damaged(file, f"it has {file.size:,} bytes, and its header needs {size:,}")
-    return Array(file, dtype, offset, math.prod(shape))
+    return FileArray(file, dtype, offset, math.prod(shape))
 
 
-def write(output: Output) -> None:
-    with output.create(0, 1, "") as file:
-        for run in output.runs(range(len(output.cache))):
+def write(unit: ExportUnit) -> None:
+    with unit.create() as file:
+        for run in unit.blocks():
             file.write(run.tokens.data)
 
 
-TARGET = Target(write=write, name="{short}", suffixes=(".bin", ".npy"), types=TYPES, indexed=False)
+EXPORT = ExportFormat(
+    write=write, name="{short}", suffixes=(".bin", ".npy"), types=TYPES, indexed=False
+)

@@ -2,27 +2,17 @@
 
 from typing import Any, Literal
 
-from tokenmill.cache.draft import Draft
-from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.plan import Plan
 from tokenmill.cache.reader import Cache
-from tokenmill.errors import TokenmillError, warn, whole_number
-from tokenmill.prepare.build.chunks import Task, spread
+from tokenmill.errors import warn
 from tokenmill.prepare.build.config import BuildConfig
-from tokenmill.prepare.build.converter import Converter
-from tokenmill.prepare.build.job import Job
-from tokenmill.prepare.build.schedule import Schedule
-from tokenmill.prepare.build.workload import Workload
+from tokenmill.prepare.build.schedule import run_build
+from tokenmill.prepare.build.workload import BuildInput
 from tokenmill.prepare.cleaning.drops import BAD
 from tokenmill.prepare.cleaning.pipeline import Clean
-from tokenmill.prepare.jobs.executors.base import Executor, usable_cores, worker_count
-from tokenmill.prepare.jobs.executors.choice import start_executor
 from tokenmill.prepare.sources.listing import list_sources
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
-
-_WORKER_MODULES = ("tokenmill.prepare.build.job",)
 
 
 def build(
@@ -109,34 +99,10 @@ def build(
         progress: Show progress on standard error.
     """
     options = BuildConfig.of(locals())
-    share, shares = _checked_share(share, shares)
     folder = open_folder(out, storage_options)
     listing = list_sources(source, options.reading)
-    workload = Workload.of(listing, options)
-    settings = options.stored() | {"revision": listing.revision}
-    # Workers start first, so that they are ready by the time the tokenizer is.
-    with _start_workers(workload, executor, ray_address, workers, shares) as runner:
-        parallel = type(runner) is Executor and worker_count(workers) >= usable_cores() > 1
-        converter = Converter.load(options, workload.units, runner, parallel=parallel)
-        files = converter.tokenizer.files if converter.tokenizer else {}
-        plan = Plan.of(settings, converter.vocabulary, files, line_ends=line_ends)
-        job = Job(
-            draft=Draft(folder, plan, checksum(to_json([file.name for file in listing.files]))),
-            options=options.reading,
-            cleaning=options.cleaning,
-            converter=converter,
-            shard_bytes=workload.shard_bytes,
-            held_out_from=workload.split_to_hold_out_from() if validation_fraction else None,
-        )
-        manifest = Schedule(
-            job=job,
-            workload=workload,
-            executor=runner,
-            share=share,
-            shares=shares,
-            overwrite=overwrite,
-            show=progress,
-        ).run()
+    inputs = BuildInput.of(listing, options)
+    manifest = run_build(options, inputs, folder, options.stored() | {"revision": listing.revision})
     if manifest is None:
         return None
     if skipped := manifest.dropped.get(BAD):
@@ -145,38 +111,4 @@ def build(
             f"Bad records left out: {skipped:,}. The first is record {first.record} of "
             f"{first.file}: {first.problem}. `tokenmill info` lists more."
         )
-    return Cache(
-        folder, manifest, "train" if "train" in manifest.splits else workload.units[0].split
-    )
-
-
-def _checked_share(share: int | None, shares: int | None) -> tuple[int, int]:
-    if share is None and shares is None:
-        return 0, 1
-    if share is None or shares is None:
-        raise TokenmillError("A task of a job array needs both --share and --shares.")
-    share, shares = whole_number("share", share, least=0), whole_number("shares", shares, least=1)
-    if share >= shares:
-        raise TokenmillError(
-            f"Shares count from 0, so --share must be below {shares}, not {share}."
-        )
-    return share, shares
-
-
-def _start_workers(
-    workload: Workload, executor: str, ray_address: str | None, workers: int | None, shares: int
-) -> Executor:
-    if workload.in_order and (shares > 1 or executor == "ray"):
-        raise TokenmillError(
-            "One process has to read this build's input in order, because of --max-documents or "
-            "--max-tokens, or a source with no size and date. Leave out --executor and --share."
-        )
-    tasks = [Task(index, unit) for index, unit in enumerate(workload.units)]
-    count = len(spread(tasks, worker_count(workers), workload.shard_bytes))
-    return start_executor(
-        executor,
-        workers=workers,
-        tasks=1 if workload.in_order else count,
-        ray_address=ray_address,
-        preload=_WORKER_MODULES,
-    )
+    return Cache(folder, manifest, "train" if "train" in manifest.splits else inputs.main_split)

@@ -1,4 +1,4 @@
-"""Cutting the work: units into tasks, and a unit's blocks into chunks that become shards."""
+"""Cutting the work: units into lanes, and a unit's blocks into chunks that become shards."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,14 +15,13 @@ _MOST_LANES = 16  # more would only wait for the decompressor
 
 
 @dataclass(frozen=True)
-class Task:
+class UnitLane:
     """Every `lanes`-th chunk of a unit.
 
     A compressed file can only be read from its start. To put several cores on one, each
     decompresses all of it and tokenizes a share. The shards do not depend on the lanes.
     """
 
-    index: int
     unit: Unit
     lane: int = 0
     lanes: int = 1
@@ -33,7 +32,9 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class ShardInput:
+    """A chunk of a unit: the blocks that become one shard in each split."""
+
     blocks: list[Block]
 
     @cached_property
@@ -67,8 +68,8 @@ def gather(blocks: Iterable[Block], limit: float) -> Iterator[list[Block]]:
         yield run
 
 
-def spread(tasks: Sequence[Task], workers: int, shard_bytes: int) -> list[Task]:
-    """Split the tasks that would keep one worker busy while the others idle."""
+def spread(tasks: Sequence[UnitLane], workers: int, shard_bytes: int) -> list[UnitLane]:
+    """Divide the units that would keep one worker busy while the others idle."""
     total = sum(task.size for task in tasks) or 1
     result = []
     for task in tasks:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.cleaning.pipeline import Cleaning
+from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.tokenization.vocabulary import MOST_IDS
@@ -91,7 +92,11 @@ class BuildConfig(DocumentConfig):
     max_documents: int | None
     max_tokens: int | None
     shard_bytes: int | None
-    overwrite: bool
+    job: JobOptions
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        return super().of({**keywords, "job": from_keywords(JobOptions, keywords)})
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,9 +1,8 @@
 """From records to documents: tokenize or check ids, and account for each record that is dropped."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.cleaning.drops import Drop, usable_records
-from tokenmill.prepare.jobs.executors.base import Executor
+from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions
 from tokenmill.prepare.sources.units import Unit
 from tokenmill.tokenization.encoder import Encoder, with_special_ids
@@ -42,12 +41,11 @@ class Converter:
 
     @classmethod
     def load(
-        cls, config: DocumentConfig, units: Sequence[Unit], executor: Executor, *, parallel: bool
+        cls, config: DocumentConfig, units: Sequence[Unit], job: Job, *, parallel: bool
     ) -> "Converter":
-        """With no tokenizer and no `vocab_size`, the executor searches the units for the size."""
+        """With no tokenizer and no `vocab_size`, the job searches the units for the size."""
         if config.tokenizer is None:
-            scan = partial(_largest_ids, config.reading)
-            size = config.vocab_size or max(executor.run(scan, units), default=0) + 1
+            size = config.vocab_size or _largest_id(config.reading, units, job) + 1
             return cls(config, Vocabulary(size=int(size)), None, parallel)
         add_bos, add_eos = config.add_bos, config.add_eos
         if config.reading.ids:  # ready-made ids are stored as they are, unless the caller says so
@@ -124,7 +122,10 @@ class Converter:
         return hashes < np.uint64(int(fraction * 2**64))
 
 
-def _largest_ids(options: ReadOptions, unit: Unit) -> Iterator[int]:
-    for block in unit.blocks(options):
-        tops = (int(np.max(ids)) for ids in usable_records([block])[0])
-        yield max((top for top in tops if 0 <= top < MOST_IDS), default=0)
+def _largest_id(options: ReadOptions, units: Sequence[Unit], job: Job) -> int:
+    def largest_in(unit: Unit) -> int:
+        rows = (ids for block in unit.blocks(options) for ids in usable_records([block])[0])
+        return max((top for ids in rows if 0 <= (top := int(np.max(ids))) < MOST_IDS), default=0)
+
+    found = job.map("Finding the largest id", largest_in, units, lambda unit: unit.size)
+    return max((largest for _, largest in found), default=0)

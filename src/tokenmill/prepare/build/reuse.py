@@ -4,54 +4,53 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
 from pathlib import Path
 
-from tokenmill.cache.draft import read_receipts
+from tokenmill.cache.commits import CommitRecord, added_or_removed, first_changed, read_commits
 from tokenmill.cache.manifest import Manifest, checksum, to_json
-from tokenmill.cache.receipts import Receipt
-from tokenmill.prepare.build.chunks import Task
-from tokenmill.prepare.build.job import Job
-from tokenmill.prepare.build.workload import VALIDATION, Workload
-from tokenmill.prepare.jobs.executors.base import Executor
-from tokenmill.prepare.jobs.progress import Advance, Progress
+from tokenmill.prepare.build.inputs import VALIDATION, BuildInput
+from tokenmill.prepare.build.tokenizing import UnitTokenizer
+from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.sources.units import Unit
 from tokenmill.storage.home import home
 
-_Run = tuple[str, int, str]  # as in `Chunk.runs`
+_FileHash = tuple[str, int, str]  # as in `ShardInput.runs`
 
 
 @dataclass(frozen=True)
-class Reuse:
+class SourceComparison:
+    tokenizer: UnitTokenizer
+    inputs: BuildInput
     job: Job
-    workload: Workload
 
-    def changes(self, manifest: Manifest, executor: Executor, *, show: bool) -> list[str]:
+    def changes(self, manifest: Manifest) -> list[str]:
         """What differs. The sources are read again unless they are known to be untouched."""
-        receipts = read_receipts(self.job.draft.folder, manifest)
-        if skipping := next((r for r in receipts if not self.job.accepts(r)), None):
+        if self.inputs.in_memory and self.job.options.overwrite:  # comparing uses up a generator
+            return ["the iterable may have changed"]
+        commits = read_commits(self.tokenizer.writer.folder, manifest)
+        if skipping := next((r for r in commits if not self.tokenizer.accepts(r)), None):
             return [
                 f"it left out bad records by --on-error skip (limits: {skipping.skipped_under})"
             ]
-        if moved := self._moved(receipts):
+        if moved := self._moved(commits):
             return [f"the source {moved} is now in another split"]
         if (memo := self._memo(manifest)) and memo.is_file():
             return []
         stored = [
             (file, count, digest)
-            for receipt in receipts
-            for (file, count), digest in zip(receipt.records, receipt.digests, strict=True)
+            for commit in commits
+            for (file, count), digest in zip(commit.records, commit.digests, strict=True)
         ]
-        if any(receipt.capped for receipt in receipts):
-            current = self._prefix(receipts)
-        elif renamed := self._renamed({run[0] for run in stored}):
+        names = {file.name for file in self.inputs.files}
+        if any(commit.capped for commit in commits):
+            current = self._prefix(commits)
+        elif renamed := added_or_removed({run[0] for run in stored}, names):
             return renamed
         else:
-            current = self._survey(executor, show)
-        for old, new in zip_longest(stored, current):
-            if old != new:
-                return [f"the source {min(run[0] for run in (old, new) if run)} has changed"]
-        self.remember(manifest)
-        return []
+            current = self._hash_all()
+        if not (changed := first_changed(stored, current)):
+            self.remember(manifest)
+        return changed
 
     def remember(self, manifest: Manifest) -> None:
         if memo := self._memo(manifest):
@@ -60,48 +59,38 @@ class Reuse:
                 memo.touch()
 
     def _memo(self, manifest: Manifest) -> Path | None:
-        if any(file.stamp is None for file in self.workload.files):
+        if any(file.stamp is None for file in self.inputs.files):
             return None
-        stamps = [(file.name, file.location, file.stamp) for file in self.workload.files]
+        stamps = [(file.name, file.location, file.stamp) for file in self.inputs.files]
         return home() / "unchanged" / checksum(to_json([manifest.checksum, stamps]))
 
-    def _moved(self, receipts: list[Receipt]) -> str | None:
+    def _moved(self, commits: list[CommitRecord]) -> str | None:
         """A dataset's card can give a file to another split without touching it."""
-        splits = {file.name: file.split for file in self.workload.files}
-        for receipt in receipts:
-            stored = receipt.shards.keys() - ({VALIDATION} if self.job.held_out_from else set())
-            for name, _ in receipt.records:
+        splits = {file.name: file.split for file in self.inputs.files}
+        for commit in commits:
+            stored = commit.shards.keys() - (
+                {VALIDATION} if self.tokenizer.held_out_from else set()
+            )
+            for name, _ in commit.records:
                 if name in splits and stored - {splits[name]}:
                     return name
         return None
 
-    def _renamed(self, old: set[str]) -> list[str]:
-        new = {file.name for file in self.workload.files}
-        return [
-            f"the source {min(names)}{f' and {len(names) - 1:,} more' * (len(names) > 1)} {what}"
-            for names, what in ((new - old, "is new"), (old - new, "is gone"))
-            if names
-        ]
-
-    def _prefix(self, receipts: list[Receipt]) -> Iterator[_Run]:
+    def _prefix(self, commits: list[CommitRecord]) -> Iterator[_FileHash]:
         """Read as far as the capped build did: what follows has no bearing on it."""
-        capped, full = (receipt.capped for receipt in receipts), set[str]()
-        for unit in (unit for unit in self.workload.units if unit.split not in full):
-            for chunk in self.job.chunks(unit):
+        capped, full = (commit.capped for commit in commits), set[str]()
+        for unit in (unit for unit in self.inputs.units if unit.split not in full):
+            for chunk in self.tokenizer.chunks(unit):
                 yield from chunk.runs
                 if next(capped, True):
                     full.add(unit.split)
                     break
 
-    def _survey(self, executor: Executor, show: bool) -> Iterator[_Run]:
-        found: dict[int, list[_Run]] = {}
-        tasks = [Task(index, unit) for index, unit in enumerate(self.workload.units)]
-        with Progress("Comparing", sum(task.size for task in tasks), show=show) as progress:
-            for index, runs in executor.run(partial(_hash_unit, self.job), tasks):
-                found[index] = runs
-                progress.update(Advance(index, tasks[index].size))
-        return (run for index in sorted(found) for run in found[index])
+    def _hash_all(self) -> Iterator[_FileHash]:
+        function, units = partial(_hash_unit, self.tokenizer), self.inputs.units
+        found = dict(self.job.map("Comparing", function, units, lambda unit: unit.size))
+        return (run for number in sorted(found) for run in found[number])
 
 
-def _hash_unit(job: Job, task: Task) -> Iterator[tuple[int, list[_Run]]]:
-    yield task.index, [run for chunk in job.chunks(task.unit) for run in chunk.runs]
+def _hash_unit(tokenizer: UnitTokenizer, unit: Unit) -> list[_FileHash]:
+    return [run for chunk in tokenizer.chunks(unit) for run in chunk.runs]

@@ -1,144 +1,102 @@
-"""Getting every unit done, and finishing the cache from the receipts."""
+"""A build as a job: getting every unit done, and finishing the cache from the commit records."""
 
-import os
 import sys
-import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
-from tokenmill.cache.manifest import Manifest
+from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.commits import CommitRecord
+from tokenmill.cache.manifest import Manifest, checksum, to_json
 from tokenmill.cache.origins import SourceTable
-from tokenmill.cache.receipts import Receipt
+from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.summary import headline
 from tokenmill.errors import TokenmillError, warn
-from tokenmill.prepare.build.chunks import Task, spread
-from tokenmill.prepare.build.job import Job
-from tokenmill.prepare.build.reuse import Reuse
-from tokenmill.prepare.build.workload import VALIDATION, Room, Workload
-from tokenmill.prepare.jobs.executors.base import Executor
-from tokenmill.prepare.jobs.progress import Advance, Progress
+from tokenmill.prepare.build.chunks import UnitLane, spread
+from tokenmill.prepare.build.config import BuildConfig
+from tokenmill.prepare.build.converter import Converter
+from tokenmill.prepare.build.reuse import SourceComparison
+from tokenmill.prepare.build.tokenizing import UnitTokenizer
+from tokenmill.prepare.build.workload import VALIDATION, BuildInput, SizeCap
+from tokenmill.prepare.jobs.executors.base import Executor, usable_cores
+from tokenmill.prepare.jobs.job import Job
+from tokenmill.storage.folder import Folder
 
-_LABEL = "Tokenizing"
-_SECONDS_BETWEEN_LOOKS = 1  # for another builder's manifest
 
+def run_build(
+    config: BuildConfig, inputs: BuildInput, folder: Folder, settings: Mapping[str, Any]
+) -> Manifest | None:
+    """The finished cache's manifest, or None if that is left to other tasks of a job array."""
+    options = config.job
+    if inputs.in_order and (options.in_array or options.executor == "ray"):
+        raise TokenmillError(
+            "One process has to read this build's input in order, because of --max-documents or "
+            "--max-tokens, or a source with no size and date. Leave out --executor and --share."
+        )
+    config.check_splits({unit.split for unit in inputs.units})
+    tasks = [UnitLane(unit) for unit in inputs.units]
+    divide = partial(spread, shard_bytes=inputs.shard_bytes)
+    most = 1 if inputs.in_order else len(divide(tasks, options.processes))
+    with Job(options, most_workers=most, preload=UnitTokenizer.__module__) as job:
+        # This starts the workers, so that they are ready by the time the tokenizer is.
+        parallel = type(job.executor) is Executor and options.processes >= usable_cores() > 1
+        converter = Converter.load(config, inputs.units, job, parallel=parallel)
+        files = converter.tokenizer.files if converter.tokenizer else {}
+        spec = CacheSpec.of(settings, converter.vocabulary, files, line_ends=config.line_ends)
+        writer = CacheWriter(folder, spec, checksum(to_json([file.name for file in inputs.files])))
+        tokenize = UnitTokenizer(
+            writer=writer,
+            converter=converter,
+            shard_bytes=inputs.shard_bytes,
+            held_out_from=inputs.main_split if config.validation_fraction else None,
+        )
+        sources = SourceComparison(tokenize, inputs, job)
 
-@dataclass(frozen=True, kw_only=True)
-class Schedule:
-    job: Job
-    workload: Workload
-    executor: Executor
-    share: int
-    shares: int
-    overwrite: bool
-    show: bool
+        def work() -> Manifest:
+            if inputs.in_order:
+                total = sum(task.size for task in tasks) if inputs.cap == SizeCap() else 0
+                [(_, commits)] = job.map("Tokenizing", tokenize.in_order, [inputs], lambda _: total)
+            else:
+                found = job.run(
+                    "Tokenizing", tokenize, tasks, lambda t: t.size, tokenize.committed, divide
+                )
+                commits = [commit for each in found for commit in each]
+            _check_yield(config, inputs, commits)
+            sources.remember(manifest := writer.finish(commits, files))
+            return manifest
 
-    def run(self) -> Manifest | None:
-        """The finished cache's manifest, or None while other shares are missing."""
-        manifest = self.job.draft.make(self._work, overwrite=self.overwrite, changes=self._changes)
-        if manifest and self.show:
+        manifest = job.write_cache(writer, work, sources.changes)
+        if options.progress:
             print(headline(manifest), file=sys.stderr)
         return manifest
-
-    def _changes(self, manifest: Manifest) -> list[str]:
-        if self.workload.in_memory and self.overwrite:  # comparing would use up a generator
-            return ["the iterable may have changed"]
-        return Reuse(self.job, self.workload).changes(manifest, self.executor, show=self.show)
-
-    def _work(self, first: bool) -> Manifest | None:
-        receipts = self._run_in_order() if self.workload.in_order else self._run_share(first)
-        if receipts is None:
-            return None
-        self._check_yield(receipts)
-        tokenizer = self.job.converter.tokenizer
-        manifest = self.job.draft.finish(receipts, tokenizer.files if tokenizer else {})
-        Reuse(self.job, self.workload).remember(manifest)
-        return manifest
-
-    def _run_share(self, first: bool) -> list[Receipt] | None:
-        tasks = [Task(index, unit) for index, unit in enumerate(self.workload.units)]
-        tasks = spread(tasks, self.shares, self.job.shard_bytes)[self.share :: self.shares]
-        tasks = spread(tasks, self.executor.workers, self.job.shard_bytes)
-        if tasks and not first:  # start away from any other builder of this plan
-            start = int.from_bytes(os.urandom(4)) % len(tasks)
-            tasks = tasks[start:] + tasks[:start]
-        looked = time.monotonic()
-        with Progress(_LABEL, sum(task.size for task in tasks), show=self.show) as progress:
-            for event in self.executor.run(self.job, tasks):
-                if isinstance(event, str):
-                    warn(event)
-                else:
-                    progress.update(event)
-                if time.monotonic() - looked > _SECONDS_BETWEEN_LOOKS:
-                    self.job.draft.stop_if_finished()
-                    looked = time.monotonic()
-        return self._collect()
-
-    def _collect(self) -> list[Receipt] | None:
-        receipts = []
-        pool = ThreadPoolExecutor(16)
-        try:
-            for found in pool.map(self.job.receipts, self.workload.units):
-                if found is None:
-                    self.job.draft.stop_if_finished()
-                    if self.shares > 1:
-                        return None
-                    raise TokenmillError(
-                        f"Work that was committed to {self.job.draft.folder.location} is not "
-                        "there. Every worker must reach that one folder, on a shared file system "
-                        "or in a bucket. Check that, and run the command again."
-                    )
-                receipts += found
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return receipts
-
-    def _run_in_order(self) -> list[Receipt]:
-        units, receipts = self.workload.units, list[Receipt]()
-        rooms = {unit.split: self.workload.room for unit in units}
-        total = sum(unit.size for unit in units) if self.workload.room == Room() else 0
-        with Progress(_LABEL, total, show=self.show) as progress:
-            for unit in (unit for unit in units if unit.split in rooms):
-                before: Counter[str] = Counter()
-                for chunk in self.job.chunks(unit):
-                    room = rooms.pop(unit.split)
-                    receipt, fresh, warning = self.job.process(unit, chunk, before, room)
-                    if warning:
-                        warn(warning)
-                    receipts.append(receipt)
-                    size = chunk.consumed if unit.size else sum(b.size for b in chunk.blocks)
-                    tokens, reused = (receipt.tokens, 0) if fresh else (0, size)
-                    progress.update(Advance(len(receipts), size, tokens, reused))
-                    if receipt.capped:
-                        break
-                    before.update(dict(receipt.records))
-                    rooms[unit.split] = room.less(receipt.documents, receipt.tokens)
-        return receipts
-
-    def _check_yield(self, receipts: list[Receipt]) -> None:
-        """Every split of the source must have given a document."""
-        filled = {split for receipt in receipts for split in receipt.shards}
-        for split in sorted({unit.split for unit in self.workload.units} - filled):
-            files = {file.name: file for file in self.workload.files if file.split == split}
-            own = [receipt for receipt in receipts if receipt.records[0][0] in files]
-            where = files[min(files)].location + " and the other sources" * (len(files) > 1)
-            raise TokenmillError(
-                f"{where} gave no document for the split {split!r}. {_why_nothing(own)}"
-            )
-        if self.job.held_out_from and VALIDATION not in filled:
-            warn("No document fell into the validation split. Raise --validation-fraction.")
+    return None
 
 
-def _why_nothing(receipts: list[Receipt]) -> str:
-    if any(receipt.shards for receipt in receipts):
+def _check_yield(config: BuildConfig, inputs: BuildInput, commits: list[CommitRecord]) -> None:
+    """Every split of the source must have given a document."""
+    filled = {split for commit in commits for split in commit.shards}
+    for split in sorted({unit.split for unit in inputs.units} - filled):
+        files = {file.name: file for file in inputs.files if file.split == split}
+        own = [commit for commit in commits if commit.records[0][0] in files]
+        where = files[min(files)].location + " and the other sources" * (len(files) > 1)
+        raise TokenmillError(
+            f"{where} gave no document for the split {split!r}. {_why_nothing(own)}"
+        )
+    if config.validation_fraction and VALIDATION not in filled:
+        warn("No document fell into the validation split. Raise --validation-fraction.")
+
+
+def _why_nothing(commits: list[CommitRecord]) -> str:
+    if any(commit.shards for commit in commits):
         return "All were held out: lower --validation-fraction."
-    if any(receipt.capped for receipt in receipts):
+    if any(commit.capped for commit in commits):
         return "The first is longer than --max-tokens: raise that."
-    dropped = sum((Counter(receipt.dropped) for receipt in receipts), Counter[str]())
+    dropped = sum((Counter(commit.dropped) for commit in commits), Counter[str]())
     counts = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
-    for receipt in (receipt for receipt in receipts if receipt.bad):
-        record, problem = receipt.bad[0]
-        file = SourceTable(receipt.records).origin(record).file
+    for commit in (commit for commit in commits if commit.bad):
+        record, problem = commit.bad[0]
+        file = SourceTable(commit.records).origin(record).file
         return f"Dropped: {counts}. The first bad record, in {file}: {problem}."
     found = f"Dropped: {counts}." if counts else "There are no records."
     return f"{found} Check the path, --text-field and any filters."

@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenmill.errors import TokenmillError
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
@@ -14,31 +13,33 @@ from tokenmill.prepare.sources.units import Part, Unit, cut_into_units
 VALIDATION = "validation"
 
 
-class Room(NamedTuple):
+class SizeCap(NamedTuple):
     """What a cap on a split's size still allows."""
 
     documents: float = math.inf
     tokens: float = math.inf
 
-    def less(self, documents: int, tokens: int) -> "Room":
-        return Room(self.documents - documents, self.tokens - tokens)
+    def less(self, documents: int, tokens: int) -> "SizeCap":
+        return SizeCap(self.documents - documents, self.tokens - tokens)
 
 
 @dataclass(frozen=True)
-class Workload:
+class BuildInput:
+    """The files of a build, and the units that they are cut into."""
+
     files: list[SourceFile]
     units: list[Unit]
     shard_bytes: int
-    room: Room
+    cap: SizeCap
 
     @classmethod
-    def of(cls, listing: Listing, config: BuildConfig) -> "Workload":
-        room = Room(config.max_documents or math.inf, config.max_tokens or math.inf)
+    def of(cls, listing: Listing, config: BuildConfig) -> "BuildInput":
+        cap = SizeCap(config.max_documents or math.inf, config.max_tokens or math.inf)
         shard_bytes = config.shard_bytes or _default_shard_bytes(listing.files)
         report_passed_over(listing)
         units = cut_into_units(listing.files, shard_bytes, config.reading)
         whole_files = config.cleaning.needs_whole_files
-        return cls(listing.files, _uncut(units) if whole_files else units, shard_bytes, room)
+        return cls(listing.files, _uncut(units) if whole_files else units, shard_bytes, cap)
 
     @property
     def in_memory(self) -> bool:
@@ -48,16 +49,11 @@ class Workload:
     def in_order(self) -> bool:
         """Whether one process has to read the units one after another."""
         unknown = any(file.stamp is None for file in self.files)
-        return self.in_memory or unknown or self.room != Room()
+        return self.in_memory or unknown or self.cap != SizeCap()
 
-    def split_to_hold_out_from(self) -> str:
-        splits = {unit.split for unit in self.units}
-        if VALIDATION in splits:
-            raise TokenmillError(
-                "The source already has a validation split, which held-out documents would mix "
-                "with. Leave out --validation-fraction, or read only --split train."
-            )
-        return "train" if "train" in splits else self.units[0].split
+    @property
+    def main_split(self) -> str:
+        return "train" if any(unit.split == "train" for unit in self.units) else self.units[0].split
 
 
 def _uncut(units: list[Unit]) -> list[Unit]:

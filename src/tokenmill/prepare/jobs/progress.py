@@ -2,8 +2,9 @@
 
 import sys
 import time
-from collections.abc import Hashable
+from collections.abc import Sequence
 from datetime import timedelta
+from itertools import compress
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 if TYPE_CHECKING:
@@ -12,23 +13,26 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_LINES = 5
 
 
-class Advance(NamedTuple):
-    """How far one task has come. Totals, not steps, so a retried task is not counted twice."""
+class ProgressEvent(NamedTuple):
+    """What a unit has done since its last event."""
 
-    task: Hashable
     bytes: int
     tokens: int = 0
-    reused_bytes: int = 0  # the part of `bytes` that an earlier run had done
+    reused: bool = False  # an earlier run had done it
 
 
 class Progress:
-    def __init__(self, label: str, total_bytes: int, *, show: bool) -> None:
-        """`total_bytes` is 0 if it is not known."""
-        self._label = label
-        self._total = total_bytes
-        self._show = show
-        self._tasks: dict[Hashable, Advance] = {}
-        self._bytes = self._tokens = self._reused = 0
+    """The progress of one pass over a job's units."""
+
+    def __init__(
+        self, label: str, sizes: Sequence[int], done: Sequence[bool], *, show: bool
+    ) -> None:
+        """`sizes` has each unit's bytes, or 0 if they are not known."""
+        self._label, self._sizes, self._show = label, sizes, show
+        self._left = list(sizes)
+        self._total = sum(sizes)
+        self._bytes = self._reused = sum(compress(sizes, done))
+        self._tokens = 0
         self._started = self._printed = time.monotonic()
         self._bar: Bar | None = None
 
@@ -50,12 +54,15 @@ class Progress:
         if self._show and not failure:
             print(self._line(finished=True), file=sys.stderr, flush=True)
 
-    def update(self, advance: Advance) -> None:
-        before = self._tasks.get(advance.task, Advance(advance.task, 0))
-        self._tasks[advance.task] = advance
-        self._bytes += advance.bytes - before.bytes
-        self._tokens += advance.tokens - before.tokens
-        self._reused += advance.reused_bytes - before.reused_bytes
+    def update(self, unit: int, event: ProgressEvent | None) -> None:
+        """Count an event, or with None the rest of the unit. A retried unit counts once."""
+        count, tokens, reused = event or ProgressEvent(self._left[unit])
+        if self._sizes[unit]:
+            count = min(count, self._left[unit])
+            self._left[unit] -= count
+        self._bytes += count
+        self._tokens += tokens
+        self._reused += count * reused
         if self._bar:
             self._bar.update(self._task, completed=self._bytes, description=self._line())
         elif self._show and time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES:

@@ -1,1 +1,1 @@
-"""Where work runs. An executor calls a job on each task, and passes on what the job yields."""
+"""Where work runs: in this process, in worker processes or on Ray."""

@@ -2,36 +2,48 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from tokenmill.errors import whole_number
+T = TypeVar("T")
+R = TypeVar("R")
+Listener: TypeAlias = Callable[[int, Any], None]  # takes a unit's number, and an event
 
-Task = TypeVar("Task")
-Event = TypeVar("Event")
+_SEND: ContextVar[Callable[[Any], None]] = ContextVar("send")
 
 
 class Executor:
-    """Runs tasks one after another, here. Subclasses run them elsewhere, in any order."""
+    """Runs units one after another, here. Subclasses run them elsewhere, in any order."""
 
     workers = 1
 
-    def __enter__(self) -> Self:
-        return self
+    def run(
+        self, function: Callable[[T], R], units: Sequence[T], listen: Listener
+    ) -> Generator[tuple[int, R], None, None]:
+        """Yield each unit's number and result. `listen` gets what the function passes to `emit`."""
+        for number, unit in enumerate(units):
+            yield number, call(function, unit, partial(listen, number))
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         """Stop all work that was started."""
 
-    def run(self, job: Callable[[Task], Iterable[Event]], tasks: Iterable[Task]) -> Iterator[Event]:
-        """Yield the events of `job(task)` for every task. A retried task repeats its own."""
-        for task in tasks:
-            yield from job(task)
+
+def call(function: Callable[[T], R], unit: T, send: Callable[[Any], None]) -> R:
+    """The function's result for a unit. Meanwhile its events go to `send`."""
+    outer = _SEND.set(send)
+    try:
+        return function(unit)
+    finally:
+        _SEND.reset(outer)
 
 
-def worker_count(workers: int | None) -> int:
-    return usable_cores() if workers is None else whole_number("workers", workers, least=1)
+def emit(event: object) -> None:
+    """Send an event from a unit's function, wherever it runs, to the process that runs the job."""
+    _SEND.get()(event)
 
 
 def usable_cores() -> int:

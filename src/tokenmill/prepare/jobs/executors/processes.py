@@ -2,6 +2,9 @@
 
 They are fresh interpreters: `fork` deadlocks once torch or tokenizers has started threads, and
 `multiprocessing`'s `spawn` runs the user's script again unless it has a `__main__` guard.
+
+loky solves both too, but failed the tests and the benchmark: its workers outlive a parent that gets
+SIGKILL, its resource tracker then warns of leaked semaphores, and it takes twice as long to start.
 """
 
 import os
@@ -12,16 +15,17 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from importlib import import_module
+from itertools import islice
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import cloudpickle
 
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.jobs.executors.base import Event, Executor, Task
+from tokenmill.prepare.jobs.executors.base import Executor, Listener, R, T, call
 
 # Ctrl-C reaches the whole process group, and only the parent should answer it.
 _START = (
@@ -39,17 +43,19 @@ _ENVIRONMENT = {
 }
 
 
-class Processes(Executor):
-    def __init__(self, workers: int, *, preload: Sequence[str] = ()) -> None:
-        """Start the workers. They import the modules in `preload` while the caller goes on."""
-        self.workers = workers
+class ProcessExecutor(Executor):
+    def __init__(self, workers: int, preload: str) -> None:
+        self.workers, self._preload = workers, preload
         self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
-        for _ in range(workers):
+        self._start()
+
+    def _start(self) -> None:
+        while len(self._processes) < self.workers:
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 ours.setblocking(True)  # whatever `socket.setdefaulttimeout` says
                 theirs.setblocking(True)
-                arguments = [str(theirs.fileno()), " ".join(preload), *map(str, sys.path)]
+                arguments = [str(theirs.fileno()), self._preload, *map(str, sys.path)]
                 self._processes[Connection(ours.detach())] = subprocess.Popen(
                     [sys.executable, "-c", _START, *arguments],
                     stdin=subprocess.PIPE,
@@ -57,7 +63,7 @@ class Processes(Executor):
                     env=os.environ | _ENVIRONMENT,
                 )
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for process in self._processes.values():
             process.kill()
         for connection, process in self._processes.items():
@@ -65,31 +71,36 @@ class Processes(Executor):
             connection.close()
         self._processes.clear()
 
-    def run(self, job: Callable[[Task], Iterable[Event]], tasks: Iterable[Task]) -> Iterator[Event]:
-        waiting = iter(tasks)
-        busy: set[Connection] = set()
-        packed = pack(job)
+    def run(
+        self, function: Callable[[T], R], units: Sequence[T], listen: Listener
+    ) -> Generator[tuple[int, R], None, None]:
+        waiting, packed = enumerate(units), pack(function)
+        busy: dict[Connection, int] = {}
 
-        def assign(connection: Connection, new_job: bytes | None) -> None:
-            busy.discard(connection)
-            for task in waiting:
+        def assign(connection: Connection, new_function: bytes | None) -> None:
+            for number, unit in islice(waiting, 1):
+                busy[connection] = number
                 with suppress(ConnectionError):  # a dead worker is reported by `_receive`
-                    connection.send((new_job, task))
-                return busy.add(connection)
-            return None
+                    connection.send((new_function, pack(unit)))
 
-        for connection in self._processes:
-            assign(connection, packed)
-        while busy:
-            ready = wait(busy)
-            for connection in busy.intersection(ready):
-                kind, value = self._receive(connection)
-                if kind == "event":
-                    yield value
-                elif kind == "error":
-                    raise value
-                else:
-                    assign(connection, None)
+        self._start()
+        try:
+            for connection in self._processes:
+                assign(connection, packed)
+            while busy:
+                for connection in set(busy).intersection(wait(busy)):
+                    kind, value = self._receive(connection)
+                    if kind == "error":
+                        raise value
+                    if kind == "event":
+                        listen(busy[connection], value)
+                    else:
+                        number = busy.pop(connection)
+                        assign(connection, None)
+                        yield number, value
+        finally:
+            if busy:  # their results must not reach a later run
+                self.close()
 
     def _receive(self, connection: Connection) -> Any:
         try:
@@ -103,9 +114,9 @@ class Processes(Executor):
         )
 
 
-def pack(job: object) -> bytes:
+def pack(value: object) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(job))
+        return bytes(cloudpickle.dumps(value))
     except (pickle.PicklingError, TypeError) as error:
         raise TokenmillError(
             f"The settings cannot be sent to a worker process: {error}. Have your function open "
@@ -114,24 +125,23 @@ def pack(job: object) -> bytes:
 
 
 def serve(descriptor: int, preload: list[str]) -> None:
-    """A worker's life: run each task that arrives, and send back what happens."""
+    """A worker's life: run each unit that arrives, and send back what happens."""
     threading.Thread(target=_die_with_parent, daemon=True).start()
     for module in preload:
         import_module(module)
     with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:
         while True:
-            new_job, task = connection.recv()
+            new_function, unit = connection.recv()
             try:
-                if new_job:
-                    job = pickle.loads(new_job)
-                for event in job(task):
-                    connection.send(("event", event))
+                if new_function:
+                    function = pickle.loads(new_function)
+                result = call(function, pickle.loads(unit), lambda e: connection.send(("event", e)))
             except (TokenmillError, OSError, MemoryError) as error:
                 connection.send(("error", error))
             except Exception:
                 connection.send(("error", RuntimeError(f"In a worker:\n{traceback.format_exc()}")))
             else:
-                connection.send(("done", None))
+                connection.send(("result", result))
 
 
 def _die_with_parent() -> None:

@@ -4,21 +4,21 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from tokenmill.errors import TokenmillError, require
-from tokenmill.prepare.jobs.executors.base import Event, Executor, Task
+from tokenmill.prepare.jobs.executors.base import Executor, Listener, R, T, call
 from tokenmill.prepare.jobs.executors.processes import pack
 
 _RETRIES = 8
 _WAITING_PER_CORE = 4  # enough for an autoscaler to see demand
 
 
-class Ray(Executor):
-    def __init__(self, address: str | None, *, workers: int | None) -> None:
+class RayExecutor(Executor):
+    def __init__(self, address: str | None, workers: int | None) -> None:
         """Use this process's Ray if it has one, else the cluster named, else a local one."""
         address = address or os.environ.get("RAY_ADDRESS") or "local"
         if address == "local" and "ray" not in sys.modules:
@@ -27,7 +27,6 @@ class Ray(Executor):
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         self._ray = ray = require("ray", extra="ray", purpose="--executor ray")
         self._limit = workers
-        self._running: list[Any] = []
         self._connected = not ray.is_initialized()
         if self._connected:
             local = {"num_cpus": workers, "include_dashboard": False} if address == "local" else {}
@@ -40,36 +39,40 @@ class Ray(Executor):
                 ) from None
         self.workers = workers or self._cores()
 
-    def __exit__(self, *_: object) -> None:
-        for reference in self._running:
-            self._ray.cancel(reference, force=True)
+    def close(self) -> None:
         if self._connected:
             self._ray.shutdown()
 
-    def run(self, job: Callable[[Task], Iterable[Event]], tasks: Iterable[Task]) -> Iterator[Event]:
+    def run(
+        self, function: Callable[[T], R], units: Sequence[T], listen: Listener
+    ) -> Generator[tuple[int, R], None, None]:
         from ray.util.queue import Queue
 
         ray = self._ray
         # On the head node, the queue lasts as long as the cluster does.
         events = Queue(actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 1e-3}})
         remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_task)
-        packed, waiting = ray.put(pack(job)), iter(tasks)
-        while True:
-            room = (self._limit or _WAITING_PER_CORE * self._cores()) - len(self._running)
-            self._running += [
-                remote.remote(packed, t, events) for t in islice(waiting, max(room, 0))
-            ]
-            if not self._running:
-                return events.shutdown(force=True)
-            done, self._running = ray.wait(
-                self._running, num_returns=len(self._running), timeout=0.2
-            )
-            yield from events.get_nowait_batch(events.qsize())
-            self._check(done)
-
-    def _check(self, done: list[Any]) -> None:
+        packed, waiting = ray.put(pack(function)), enumerate(units)
+        running: list[Any] = []
         try:
-            self._ray.get(done)
+            while True:
+                free = (self._limit or _WAITING_PER_CORE * self._cores()) - len(running)
+                for number, unit in islice(waiting, max(free, 0)):
+                    running.append(remote.remote(packed, number, pack(unit), events))
+                if not running:
+                    return
+                done, running = ray.wait(running, num_returns=len(running), timeout=0.2)
+                for event in events.get_nowait_batch(events.qsize()):
+                    listen(*event)
+                yield from self._results(done)
+        finally:
+            for reference in running:
+                ray.cancel(reference, force=True)
+            events.shutdown(force=True)
+
+    def _results(self, done: list[Any]) -> Any:
+        try:
+            return self._ray.get(done)
         except self._ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, TokenmillError | OSError):
                 raise error.cause from None
@@ -84,11 +87,8 @@ class Ray(Executor):
         return max(1, int(self._ray.cluster_resources().get("CPU", 1)))
 
 
-@lru_cache(1)  # a job keeps its loaded tokenizer from task to task
-def _unpack(job: bytes) -> Any:
-    return pickle.loads(job)
+_unpack = lru_cache(1)(pickle.loads)  # a function keeps its loaded tokenizer from unit to unit
 
 
-def _run_task(job: bytes, task: object, events: Any) -> None:
-    for event in _unpack(job)(task):
-        events.put(event)
+def _run_task(function: bytes, number: int, unit: bytes, events: Any) -> tuple[int, Any]:
+    return number, call(_unpack(function), pickle.loads(unit), lambda e: events.put((number, e)))

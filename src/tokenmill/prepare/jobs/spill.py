@@ -18,6 +18,7 @@ import xxhash
 from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.errors import TokenmillError
+from tokenmill.storage.local import atomic_write
 
 FORMAT = 2  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
 _ENTRY = struct.Struct("<3Q")
@@ -28,13 +29,15 @@ class SpillLost(TokenmillError):
 
 
 @dataclass(frozen=True)
-class Spill:
+class SpillFolder:
+    """A local folder of spill files."""
+
     path: Path
 
-    def __truediv__(self, name: str) -> "Spill":
-        return Spill(self.path / name)
+    def __truediv__(self, name: str) -> "SpillFolder":
+        return SpillFolder(self.path / name)
 
-    def only(self, name: str) -> "Spill":
+    def only(self, name: str) -> "SpillFolder":
         """A folder inside this one. Any others are left from runs with other settings, and go."""
         for other in self.names() - {name}:
             (self / other).clear()
@@ -47,10 +50,8 @@ class Spill:
             return set()
 
     def write(self, name: str, arrays: Sequence[NDArray[Any]]) -> None:
-        scratch = self.path / f"{os.urandom(12).hex()}.tmp"
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with open(scratch, "xb") as file:
+            with atomic_write(self.path / name, durable=False) as file:
                 offset = len(arrays) * _ENTRY.size
                 for array in arrays:
                     file.write(
@@ -58,15 +59,11 @@ class Spill:
                     )
                     offset += array.nbytes
                 file.writelines(array.data for array in arrays)
-            scratch.replace(self.path / name)
         except OSError as error:
             raise TokenmillError(
                 f"Cannot write spill files in {self.path}: {error}. Put that right, or name "
                 "another folder with --spill-dir, and run the command again."
             ) from error
-        finally:
-            with suppress(OSError):
-                scratch.unlink()
 
     def read(self, name: str, first: int, types: Sequence[DTypeLike]) -> list[NDArray[Any]]:
         """An array for each of the types, from the file's array number `first` on."""
@@ -87,7 +84,7 @@ class Spill:
             self.delete([name])
         raise SpillLost(
             f"The spill file {self.path / name} is missing or damaged. Run the same command "
-            "again: finished work is kept."
+            "again: finished work is kept. On Ray, every node must reach that folder."
         )
 
     def delete(self, names: Iterable[str]) -> None:

@@ -11,28 +11,27 @@ Spans take three passes, each of which writes a cache for the next:
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import Literal, cast
 
 import msgspec
 import numpy as np
 
+from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import Documents
-from tokenmill.cache.draft import Draft
 from tokenmill.cache.manifest import Manifest, read_manifest
-from tokenmill.cache.reader import Cache, reader_of
-from tokenmill.cache.receipts import Receipt
+from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.errors import TokenmillError, warn, whole_number
-from tokenmill.prepare.jobs.executors.base import usable_cores, worker_count
-from tokenmill.prepare.rewrite.cutting import Cutter
-from tokenmill.prepare.rewrite.hashing import WholeDocuments, Windows
-from tokenmill.prepare.rewrite.inputs import open_input, other_splits
-from tokenmill.prepare.rewrite.intervals import Mask
-from tokenmill.prepare.rewrite.job import rewrite
-from tokenmill.prepare.rewrite.reading import Reader
-from tokenmill.prepare.rewrite.search import MOST_WIDTH, Found, Search
-from tokenmill.prepare.rewrite.workshop import Output, Workshop, copied
+from tokenmill.prepare.dedup.cutting import SpanCutter
+from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
+from tokenmill.prepare.dedup.intervals import Mask
+from tokenmill.prepare.dedup.search import MOST_WIDTH, Repeats, RepeatSearch
+from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.jobs.reading import read_in_blocks
+from tokenmill.prepare.jobs.rewriting import RewriteJob, copies_of_other_splits, rewrite
+from tokenmill.prepare.keywords import from_keywords
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.local import LocalFolder
 from tokenmill.storage.locations import open_folder
@@ -54,6 +53,10 @@ def dedup(
     overwrite: bool = False,
     shard_tokens: int | None = None,
     workers: int | None = None,
+    executor: Literal["local", "ray"] = "local",
+    ray_address: str | None = None,
+    share: int | None = None,
+    shares: int | None = None,
     storage_options: StorageOptions = None,
     progress: bool = True,
 ) -> Cache:
@@ -70,111 +73,120 @@ def dedup(
             A path stands for all its splits, and a `Cache` for its own.
         against_splits: The same, for the cache's other splits.
         split: The split to clean. By default the `Cache`'s own, or `train`, or the only one.
-        memory: What all the workers may use for sorting, in bytes or as "4GB". The rest spills.
+        memory: What a machine's workers may use for sorting, in bytes or as "4GB". The rest spills.
         spill_dir: A local folder to spill to. By default `out`, or if that is a URL, the user's
             cache directory.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens read for each shard. It changes no batch.
         workers: How many processes to use. By default one a core, as far as `memory` goes.
+        executor: Run on this machine, or on Ray.
+        ray_address: The Ray cluster, as for `build`.
+        share: Refused if there are several: each pass needs all of the one before.
+        shares: Likewise.
         storage_options: fsspec's options for all the caches.
         progress: Show progress on standard error.
     """
+    options = from_keywords(JobOptions, locals())
     if (
         min_span is not None
         and (min_span := whole_number("min_span", min_span, least=1)) > MOST_WIDTH
     ):
         raise TokenmillError(f"min_span can be at most {MOST_WIDTH:,} tokens, not {min_span:,}.")
     budget = _bytes(memory)
-    if workers is None:
-        workers = min(usable_cores(), max(budget // _MEMORY_FOR_A_WORKER, 1))
-    source = open_input(cache, split, storage_options)
+    processes = options.workers or min(options.processes, max(budget // _MEMORY_FOR_A_WORKER, 1))
+    if executor == "local":
+        options = replace(options, workers=processes)
+    source = open_reader(cache, split, storage_options)
     evaluation = _evaluation_splits(against, source, storage_options)
-    if against_splits and len(source.splits) == 1:
+    if against_splits and not source.other_splits():
         raise TokenmillError(
-            f"The cache at {reader_of(source).folder.location} has no split but {source.split!r}. "
+            f"The cache at {source.location} has no split but {source.split!r}. "
             "Leave out --against-splits, or name an evaluation cache with --against."
         )
-    held_out = evaluation + (other_splits(source) if against_splits else [])
+    held_out = evaluation + (source.other_splits() if against_splits else [])
     return rewrite(
         source,
-        out,
-        _Passes(source, held_out, min_span, budget // worker_count(workers)),
+        open_folder(out, storage_options),
+        _DedupPasses(source, held_out, min_span, budget // processes),
+        options,
         settings={
             "command": "dedup",
             "min_span": min_span,
             "against": [each.fingerprint for each in evaluation] or None,
             "against_splits": bool(against_splits) or None,
         },
-        vocabulary=reader_of(source).vocabulary,
+        vocabulary=source.vocabulary,
         also_read=evaluation,
-        overwrite=overwrite,
         shard_tokens=shard_tokens,
-        workers=workers,
         spill_dir=spill_dir,
-        storage_options=storage_options,
-        progress=progress,
     )
 
 
 @dataclass(frozen=True)
-class _Passes:
-    source: Cache
-    held_out: list[Cache]
+class _DedupPasses:
+    source: CacheReader
+    held_out: list[CacheReader]
     min_span: int | None
     memory: int
 
-    def __call__(self, shop: Workshop) -> tuple[list[Receipt], Mapping[str, int]]:
+    def __call__(self, rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
         cache = self.source
         if self.min_span:
-            cache = self._cut(shop, cache, self.min_span, join=True)
+            cache = self._cut(rewriting, cache, self.min_span, join=True)
             if cache.num_tokens < self.source.num_tokens:
-                cache = self._cut(shop, cache, self.min_span, join=False)
-        remover = _Remover(cache, self._duplicates(cache).run(shop, "documents"))
-        outputs = [Output(cache, remover), *map(copied, other_splits(self.source))]
-        receipts = self._checked(shop, shop.write("Writing", shop.draft, outputs))
-        return receipts, reader_of(cache).manifest.dropped
+                cache = self._cut(rewriting, cache, self.min_span, join=False)
+        remover = _RepeatRemover(cache, self._duplicates(cache).run(rewriting, "documents"))
+        splits = {cache: remover, **copies_of_other_splits(self.source)}
+        commits = self._checked(rewriting, rewriting.write("Writing", splits))
+        return commits, cache.manifest.dropped
 
-    def _cut(self, shop: Workshop, cache: Cache, width: int, *, join: bool) -> Cache:
+    def _cut(
+        self, rewriting: RewriteJob, cache: CacheReader, width: int, *, join: bool
+    ) -> CacheReader:
         name = "joined" if join else "divided"
-        plan = msgspec.structs.replace(shop.draft.plan, tokenizer={})
-        draft = Draft(LocalFolder((shop.spill / name).path), plan)
+        spec = msgspec.structs.replace(rewriting.writer.spec, tokenizer={})
+        writer = CacheWriter(LocalFolder((rewriting.spill / name).path), spec)
 
         def make(_: bool) -> Manifest:
-            search = Search(Windows(self._dtype, width), cache, self.held_out, self.memory)
-            remover = _Remover(
-                cache,
-                self._duplicates(cache).run(shop, f"{name}-documents") if join else None,
-                search.run(shop, f"{name}-spans"),
-                Cutter(vocabulary=plan.vocabulary, character_starts=self._starts, join=join),
+            search = RepeatSearch(
+                TokenWindows(self._dtype, width), cache, self.held_out, self.memory
             )
-            receipts = self._checked(shop, shop.write("Cutting", draft, [Output(cache, remover)]))
-            return draft.finish(receipts, {}, dropped=reader_of(cache).manifest.dropped)
+            remover = _RepeatRemover(
+                cache,
+                self._duplicates(cache).run(rewriting, f"{name}-documents") if join else None,
+                search.run(rewriting, f"{name}-spans"),
+                SpanCutter(vocabulary=spec.vocabulary, character_starts=self._starts, join=join),
+            )
+            commits = replace(rewriting, writer=writer).write("Cutting", {cache: remover})
+            return writer.finish(
+                self._checked(rewriting, commits), {}, dropped=cache.manifest.dropped
+            )
 
-        return Cache(draft.folder, draft.make(make, overwrite=True), cache.split)
+        return CacheReader(writer.folder, writer.make(make, overwrite=True), cache.split)
 
-    def _duplicates(self, cache: Cache) -> Search:
-        return Search(WholeDocuments(self._dtype), cache, self.held_out, self.memory)
+    def _duplicates(self, cache: CacheReader) -> RepeatSearch:
+        return RepeatSearch(WholeDocuments(self._dtype), cache, self.held_out, self.memory)
 
-    def _checked(self, shop: Workshop, receipts: list[Receipt]) -> list[Receipt]:
-        if not any(self.source.split in receipt.shards for receipt in receipts):
-            shop.spill.clear()
+    def _checked(self, rewriting: RewriteJob, commits: list[CommitRecord]) -> list[CommitRecord]:
+        if not any(self.source.split in commit.shards for commit in commits):
+            rewriting.spill.clear()
             raise TokenmillError(
                 f"Nothing is left of the split {self.source.split!r}: all of it occurs in the "
                 "held-out text. Check that --against does not name the training text itself, "
                 "or raise --min-span."
             )
-        return receipts
+        return commits
 
     @cached_property
     def _dtype(self) -> np.dtype[np.uint16] | np.dtype[np.uint32]:
         """One type for all the caches, so that equal ids hash alike."""
-        widest = max((self.source, *self.held_out), key=lambda cache: cache.vocab_size)
-        return reader_of(widest).vocabulary.dtype
+        widest = max((self.source, *self.held_out), key=lambda cache: cache.vocabulary.size)
+        return widest.vocabulary.dtype
 
     @cached_property
     def _starts(self) -> Mask | None:
-        if reader_of(self.source).tokenizer_files:
-            return reader_of(self.source).tokenizer.character_starts()
+        if self.source.tokenizer_files:
+            return self.source.tokenizer.character_starts()
         warn(
             "The cache has no tokenizer, so a cut may fall inside a character that takes several "
             "tokens. To rule that out, make the cache with --tokenizer."
@@ -183,14 +195,14 @@ class _Passes:
 
 
 @dataclass(frozen=True)
-class _Remover:
-    cache: Cache
-    duplicates: Found | None
-    spans: Found | None = None
-    cutter: Cutter | None = None
+class _RepeatRemover:
+    cache: CacheReader
+    duplicates: Repeats | None
+    spans: Repeats | None = None
+    cutter: SpanCutter | None = None
 
-    def __call__(self, start: int, stop: int, dropped: Counter[str]) -> Iterator[Documents]:
-        for whole, first, offset in Reader(self.cache).batches(start, stop):
+    def __call__(self, span: range, dropped: Counter[str]) -> Iterator[Documents]:
+        for whole, first, offset in read_in_blocks(self.cache, span):
             kept = np.ones(len(whole), bool)
             if self.duplicates:
                 found = self.duplicates.within(first, first + len(whole))
@@ -208,27 +220,27 @@ class _Remover:
 
 def _evaluation_splits(
     against: Cache | Location | Sequence[Cache | Location] | None,
-    source: Cache,
+    source: CacheReader,
     storage_options: StorageOptions,
-) -> list[Cache]:
+) -> list[CacheReader]:
     splits = []
     several = isinstance(against, Sequence) and not isinstance(against, str)
     for each in cast(Sequence[Cache | Location | None], against if several else [against]):
         if isinstance(each, Cache):
-            splits.append(each)
+            splits.append(open_reader(each))
         elif each is not None:
             folder = open_folder(each, storage_options)
             manifest = read_manifest(folder)
-            splits += [Cache(folder, manifest, name) for name in manifest.splits]
+            splits += [CacheReader(folder, manifest, name) for name in manifest.splits]
     for cache in splits:
-        digests = {reader_of(each).vocabulary.digest for each in (source, cache)} - {None}
+        digests = {each.vocabulary.digest for each in (source, cache)} - {None}
         if len(digests) > 1:
             raise TokenmillError(
-                f"The cache at {reader_of(cache).folder.location} has another tokenizer, so its "
+                f"The cache at {cache.location} has another tokenizer, so its "
                 "ids cannot be compared. Build it with "
-                f"--tokenizer {reader_of(source).folder.location}."
+                f"--tokenizer {source.location}."
             )
-    # Spill files are numbered in this order, which a rerun must find again.
+    # SpillFolder files are numbered in this order, which a rerun must find again.
     return sorted(splits, key=lambda cache: cache.fingerprint)
 
 

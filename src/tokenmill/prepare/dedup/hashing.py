@@ -1,5 +1,6 @@
 """Two 64-bit hashes for each of the things that may repeat: documents, or windows of tokens."""
 
+import copy
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -8,9 +9,9 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Tokens
-from tokenmill.cache.reader import Cache, reader_of
-from tokenmill.prepare.rewrite.intervals import Mask, covered
-from tokenmill.prepare.rewrite.reading import BATCH_TOKENS, Reader, text_in
+from tokenmill.cache.reader import CacheReader
+from tokenmill.prepare.dedup.intervals import Mask, covered, text_in
+from tokenmill.prepare.jobs.reading import BATCH_TOKENS
 from tokenmill.randomness import Hashes, hashes, key_for, mix
 
 _BLOCK = 2**14  # windows hashed at a time, so that the arrays stay in the processor's cache
@@ -19,7 +20,9 @@ _LINEAR_STEPS = 4
 _MULTIPLIERS = hashes(key_for(0, "windows"), np.arange(64)).reshape(2, 32, 1) | np.uint64(3)
 
 
-class Hashed(NamedTuple):
+class ItemHashes(NamedTuple):
+    """Two hashes for each position: the first sorts it, and the second confirms a match."""
+
     keys: Hashes
     checks: Hashes
     real: Mask | None = None  # the positions that hold an item, unless all do
@@ -33,11 +36,11 @@ class WholeDocuments:
     width = 1
     label = "Finding duplicate documents"
 
-    def count(self, cache: Cache) -> int:
-        return len(cache)
+    def count(self, cache: CacheReader) -> int:
+        return cache.num_documents
 
-    def hash(self, cache: Cache, start: int, stop: int) -> Hashed:
-        store, ids = Reader(cache).store, reader_of(cache).vocabulary
+    def hash(self, cache: CacheReader, start: int, stop: int) -> ItemHashes:
+        store, ids = copy.copy(cache).store, cache.vocabulary
         head, tail = len(ids.before), len(ids.after)
         bounds = store.bounds(start, stop)
         firsts = np.flatnonzero(np.diff(bounds[:-1] // BATCH_TOKENS, prepend=-1))
@@ -50,31 +53,31 @@ class WholeDocuments:
                 [xxhash.xxh3_128_digest(data[a + head : b - tail]) for a, b in spans]
             )
         keys, checks = np.frombuffer(digests, np.uint64).reshape(-1, 2).T.copy()
-        return Hashed(keys, checks)
+        return ItemHashes(keys, checks)
 
 
 @dataclass(frozen=True)
-class Windows:
+class TokenWindows:
     """A position is a token's offset. It holds an item if `width` tokens of text start there."""
 
     dtype: np.dtype[Any]
     width: int
     label = "Finding repeated spans"
 
-    def count(self, cache: Cache) -> int:
+    def count(self, cache: CacheReader) -> int:
         return cache.num_tokens
 
-    def hash(self, cache: Cache, start: int, stop: int) -> Hashed:
-        store = Reader(cache).store
+    def hash(self, cache: CacheReader, start: int, stop: int) -> ItemHashes:
+        store = copy.copy(cache).store
         end = min(stop + self.width - 1, store.num_tokens)
         tokens = store.read(start, end).astype(self.dtype, copy=False)
         first, last = store.documents_at(np.array([start, end - 1])).tolist()
         bounds = store.bounds(first, last + 1) - start
-        text = text_in(tokens, bounds, reader_of(cache).vocabulary)
+        text = text_in(tokens, bounds, cache.vocabulary)
         others = np.flatnonzero(~text)
         keys, checks = hash_windows(tokens, self.width)
         starts, ends = np.append(others, bounds) - self.width + 1, np.append(others + 1, bounds)
-        return Hashed(keys, checks, ~covered(starts, ends, size=len(keys)))
+        return ItemHashes(keys, checks, ~covered(starts, ends, size=len(keys)))
 
 
 def hash_windows(tokens: Tokens, width: int) -> tuple[Hashes, Hashes]:

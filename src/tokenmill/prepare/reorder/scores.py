@@ -1,5 +1,6 @@
 """The keys that documents are sorted by. Sums are of integers, so every machine gets the same."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -9,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError, whole_number
-from tokenmill.prepare.jobs.progress import Advance
-from tokenmill.prepare.rewrite.reading import BATCH_TOKENS, Batch, Reader
-from tokenmill.prepare.rewrite.workshop import Workshop
+from tokenmill.prepare.jobs.reading import BATCH_TOKENS, NumberedDocuments
+from tokenmill.prepare.jobs.rewriting import RewriteJob
 from tokenmill.randomness import hashes, key_for
 
 KEYS = ("random", "length", "characters", "unigram", "count")
@@ -24,12 +24,12 @@ _UNITS_IN_A_NAT = 2**28
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scorer:
+class DocumentScorer:
     by: str
     seed: int | None
     weights: Ints | None  # what each id adds to its document's score
 
-    def __call__(self, batch: Batch) -> Scores:
+    def __call__(self, batch: NumberedDocuments) -> Scores:
         lengths = batch.documents.lengths
         if self.seed is not None:
             numbers = np.arange(batch.first, batch.first + len(lengths))
@@ -45,33 +45,35 @@ class Scorer:
 
 
 def make_scorer(
-    shop: Workshop, cache: Cache, by: str, seed: int | None, token_id: int | None
-) -> Scorer:
+    rewriting: RewriteJob, cache: CacheReader, by: str, seed: int | None, token_id: int | None
+) -> DocumentScorer:
     weights = None
     if by == "unigram":
-        weights = _log_probabilities(shop, cache)
+        weights = _log_probabilities(rewriting, cache)
     elif by == "characters":
         weights = _character_counts(cache)
     elif by == "count":
-        weights = (np.arange(cache.vocab_size) == token_id).astype(np.int64)
-    return Scorer(by=by, seed=seed, weights=weights)
+        weights = (np.arange(cache.vocabulary.size) == token_id).astype(np.int64)
+    return DocumentScorer(by=by, seed=seed, weights=weights)
 
 
-def counted_id(cache: Cache, token: str | None, token_id: int | None) -> int:
+def counted_id(cache: CacheReader, token: str | None, token_id: int | None) -> int:
     """The id that `--by count` counts."""
     if (token is None) == (token_id is None):
         raise TokenmillError("--by count needs either --token TEXT or --token-id N.")
     if token is None:
-        if (token_id := whole_number("token_id", token_id, least=0)) >= cache.vocab_size:
-            raise TokenmillError(f"There is no id {token_id}: ids end at {cache.vocab_size - 1}.")
+        if (token_id := whole_number("token_id", token_id, least=0)) >= cache.vocabulary.size:
+            raise TokenmillError(
+                f"There is no id {token_id}: ids end at {cache.vocabulary.size - 1}."
+            )
         return token_id
-    if not isinstance(token, str) or not reader_of(cache).tokenizer_files:
+    if not isinstance(token, str) or not cache.tokenizer_files:
         raise TokenmillError(
             "--token takes text, and needs a cache that has a tokenizer. Pass --token-id N."
         )
     from tokenmill.tokenization.encoder import Encoder
 
-    tokenizer, around = reader_of(cache).tokenizer, reader_of(cache).vocabulary
+    tokenizer, around = cache.tokenizer, cache.vocabulary
     encoded = Encoder(tokenizer, allow_special=True, reference=True).encode([token]).tokens
     ids: list[int] = encoded[len(around.before) : len(encoded) - len(around.after)].tolist()
     # The encoder keeps a document to one end token, so a special token's spelling is looked up.
@@ -85,28 +87,27 @@ def counted_id(cache: Cache, token: str | None, token_id: int | None) -> int:
     return ids[0]
 
 
-def _log_probabilities(shop: Workshop, cache: Cache) -> Ints:
-    counts, width = np.zeros(cache.vocab_size, np.int64), reader_of(cache).vocabulary.dtype.itemsize
-    with shop.progress("Counting tokens", cache.num_tokens * width) as progress:
-        for found in shop.map(partial(_count_tokens, cache), shop.stretches(cache)):
-            counts += found
-            progress.update(Advance("count", int(counts.sum()) * width))
+def _log_probabilities(rewriting: RewriteJob, cache: CacheReader) -> Ints:
+    counts, spans = np.zeros(cache.vocabulary.size, np.int64), rewriting.spans(cache)
+    count = partial(_count_tokens, cache)
+    for _, found in rewriting.job.map("Counting tokens", count, spans, rewriting.size):
+        counts += found
     logs: Scores = np.log(np.maximum(counts, 1) / cache.num_tokens)
     return np.rint(logs * _UNITS_IN_A_NAT).astype(np.int64)
 
 
-def _count_tokens(cache: Cache, stretch: tuple[int, int]) -> Ints:
-    store, counts = Reader(cache).store, np.zeros(cache.vocab_size, np.int64)
-    for start in range(*stretch, BATCH_TOKENS):
-        tokens = store.read(start, min(start + BATCH_TOKENS, stretch[1]))
+def _count_tokens(cache: CacheReader, span: range) -> Ints:
+    store, counts = copy.copy(cache).store, np.zeros(cache.vocabulary.size, np.int64)
+    for start in span[::BATCH_TOKENS]:
+        tokens = store.read(start, min(start + BATCH_TOKENS, span.stop))
         counts += np.bincount(tokens, minlength=len(counts))
     return counts
 
 
-def _character_counts(cache: Cache) -> Ints:
+def _character_counts(cache: CacheReader) -> Ints:
     """How many characters begin in each id's text. Special tokens have none."""
-    counts = np.zeros(cache.vocab_size, np.int64)
-    pieces = reader_of(cache).tokenizer.backend.pieces()
+    counts = np.zeros(cache.vocabulary.size, np.int64)
+    pieces = cache.tokenizer.backend.pieces()
     counts[list(pieces)] = [sum(byte >> 6 != 0b10 for byte in piece) for piece in pieces.values()]
-    counts[list(reader_of(cache).vocabulary.special_ids)] = 0
+    counts[list(cache.vocabulary.special_ids)] = 0
     return counts

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Ints, ranges
-from tokenmill.prepare.rewrite.intervals import Mask
+from tokenmill.prepare.dedup.intervals import Mask
 from tokenmill.randomness import Hashes
 
 _POSITION = np.uint64(2**24 - 1)
 _BLOCK = 2**14  # so that the work after the sort stays in the processor's cache
 
 
-class Block(NamedTuple):
+class SortedHashes(NamedTuple):
     """Some items, in the order of their hashes."""
 
     keys: Hashes
@@ -33,7 +33,7 @@ class Block(NamedTuple):
         return self.positions.take(places), self.previous.take(places)
 
 
-def sorted_blocks(keys: Hashes, checks: Hashes, real: Mask | None = None) -> Iterator[Block]:
+def sorted_blocks(keys: Hashes, checks: Hashes, real: Mask | None = None) -> Iterator[SortedHashes]:
     """Sort the real items. This uses up `keys`."""
     count = 0
     for start in range(0, len(keys), _BLOCK):
@@ -49,7 +49,7 @@ def sorted_blocks(keys: Hashes, checks: Hashes, real: Mask | None = None) -> Ite
     for low, high in pairwise([*cuts, count]):
         block = _block(keys[low:high], checks)
         for start in range(0, high - low, 2 * _BLOCK):  # one item may have millions of copies
-            yield Block._make(array[start : start + 2 * _BLOCK] for array in block)
+            yield SortedHashes._make(array[start : start + 2 * _BLOCK] for array in block)
 
 
 def positions_in(keys: Hashes) -> Ints:
@@ -61,7 +61,7 @@ def partition_starts(count: int) -> Hashes:
     return np.array([(n << 64) // count for n in range(1, count)], np.uint64) & ~_POSITION
 
 
-def _block(keys: Hashes, all_checks: Hashes) -> Block:
+def _block(keys: Hashes, all_checks: Hashes) -> SortedHashes:
     """`keys` are sorted, and hold all the copies of each of their items."""
     positions = positions_in(keys)
     checks = all_checks.take(positions, mode="clip")
@@ -75,4 +75,4 @@ def _block(keys: Hashes, all_checks: Hashes) -> Block:
         for array in keys, checks, positions:
             array[places] = array[order]
     repeats = np.append(False, same_key & (checks[1:] == checks[:-1]))
-    return Block(keys, checks, positions, np.roll(positions, 1), repeats)
+    return SortedHashes(keys, checks, positions, np.roll(positions, 1), repeats)

@@ -7,8 +7,7 @@ import numpy as np
 
 from tokenmill.arrays import Ints, bounds_of, starts_of
 from tokenmill.cache.documents import Documents
-from tokenmill.prepare.rewrite.intervals import Mask, intervals_of
-from tokenmill.prepare.rewrite.reading import text_in
+from tokenmill.prepare.dedup.intervals import Mask, intervals_of, text_in
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 REPEATED_TOKENS = "tokens in repeated spans"
@@ -16,7 +15,7 @@ HELD_OUT_TOKENS = "tokens in held-out spans"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cutter:
+class SpanCutter:
     vocabulary: Vocabulary
     character_starts: Mask | None  # by id; None if the ids have no tokenizer
     join: bool  # whether the text on both sides of a cut stays one document

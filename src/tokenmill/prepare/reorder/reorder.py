@@ -1,7 +1,7 @@
 """`reorder`: a cache with its documents, or rows, sorted by a key.
 
 It is a sample sort, which reads the input only from front to back and holds one shard at a time.
-A sample of the keys says where each new shard begins. Each stretch of the input is sorted and
+A sample of the keys says where each new shard begins. Each span of the input is sorted and
 spilled as a slice for each shard, and each shard merges its slices.
 """
 
@@ -16,19 +16,19 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import Documents
-from tokenmill.cache.reader import Cache, reader_of
-from tokenmill.cache.receipts import Receipt
+from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.errors import TokenmillError, one_of, whole_number
-from tokenmill.prepare.jobs.progress import Advance
-from tokenmill.prepare.rewrite.inputs import open_input, other_splits
-from tokenmill.prepare.rewrite.job import rewrite
-from tokenmill.prepare.rewrite.reading import Reader
-from tokenmill.prepare.rewrite.scores import KEYS, Scorer, counted_id, make_scorer
-from tokenmill.prepare.rewrite.spill import Spill
-from tokenmill.prepare.rewrite.workshop import Output, Workshop, copied
+from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.jobs.reading import read_in_blocks
+from tokenmill.prepare.jobs.rewriting import RewriteJob, copies_of_other_splits, rewrite
+from tokenmill.prepare.jobs.spill import SpillFolder
+from tokenmill.prepare.keywords import from_keywords
+from tokenmill.prepare.reorder.scores import KEYS, DocumentScorer, counted_id, make_scorer
 from tokenmill.randomness import hashes, key_for
 from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.storage.locations import open_folder
 
 # The score and the document's number. NumPy orders complex numbers by one part, then the other.
 Keys: TypeAlias = NDArray[np.complex128]
@@ -51,6 +51,10 @@ def reorder(
     overwrite: bool = False,
     shard_tokens: int | None = None,
     workers: int | None = None,
+    executor: Literal["local", "ray"] = "local",
+    ray_address: str | None = None,
+    share: int | None = None,
+    shares: int | None = None,
     storage_options: StorageOptions = None,
     progress: bool = True,
 ) -> Cache:
@@ -76,21 +80,26 @@ def reorder(
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: About how many tokens a shard has. It changes no batch.
         workers: How many processes to use. By default, one for each usable core.
+        executor: Run on this machine, or on Ray.
+        ray_address: The Ray cluster, as for `build`.
+        share: Refused if there are several: each pass needs all of the one before.
+        shares: Likewise.
         storage_options: fsspec's options for both caches.
         progress: Show progress on standard error.
     """
+    options = from_keywords(JobOptions, locals())
     one_of("by", by, KEYS)
     if by == "random":
         seed = whole_number("seed", 0 if seed is None else seed, least=0)
     elif seed is not None:
         raise TokenmillError("--seed is only for --by random.")
-    source = open_input(cache, split, storage_options)
+    source = open_reader(cache, split, storage_options)
     if by == "count":
         token_id = counted_id(source, token, token_id)
     elif token is not None or token_id is not None:
         raise TokenmillError("--token and --token-id are only for --by count.")
-    vocabulary = reader_of(source).vocabulary
-    if by == "characters" and not reader_of(source).tokenizer_files:
+    vocabulary = source.vocabulary
+    if by == "characters" and not source.tokenizer_files:
         raise TokenmillError(
             "The cache has no tokenizer to count characters with. Use --by length."
         )
@@ -100,24 +109,24 @@ def reorder(
             raise TokenmillError("With --seq-len, all rows are equally long. Use --by characters.")
         vocabulary = msgspec.structs.replace(vocabulary, before=(), after=())
 
-    def work(shop: Workshop) -> tuple[list[Receipt], Mapping[str, int]]:
-        sorter = _Sorter(
+    def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
+        sorter = _SampleSort(
             cache=source,
             seq_len=seq_len,
-            scorer=make_scorer(shop, source, by, seed, token_id),
+            scorer=make_scorer(rewriting, source, by, seed, token_id),
             descending=bool(descending),
-            spill=shop.spill,
-            shard_tokens=shop.shard_tokens,
+            spill=rewriting.spill,
+            shard_tokens=rewriting.shard_tokens,
         )
-        sorter.deal(shop)
-        others = [copied(other, seq_len) for other in other_splits(source)]
-        receipts = shop.write("Writing", shop.draft, [Output(source, sorter.merge), *others])
-        return receipts, reader_of(source).manifest.dropped
+        sorter.partition(rewriting)
+        splits = {source: sorter.merge, **copies_of_other_splits(source, seq_len)}
+        return rewriting.write("Writing", splits), source.manifest.dropped
 
     return rewrite(
         source,
-        out,
+        open_folder(out, storage_options),
         work,
+        options,
         settings={
             "command": "reorder",
             "by": by,
@@ -127,50 +136,40 @@ def reorder(
             "seq_len": seq_len,
         },
         vocabulary=vocabulary,
-        overwrite=overwrite,
         shard_tokens=shard_tokens,
-        workers=workers,
         spill_dir=spill_dir,
-        storage_options=storage_options,
-        progress=progress,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Sorter:
-    cache: Cache
+class _SampleSort:
+    cache: CacheReader
     seq_len: int | None
-    scorer: Scorer
+    scorer: DocumentScorer
     descending: bool
-    spill: Spill
+    spill: SpillFolder
     shard_tokens: int
 
-    def deal(self, shop: Workshop) -> None:
-        """Spill each stretch of the input that is not spilled yet."""
-        starts, present = range(0, self.cache.num_tokens, self.shard_tokens), self.spill.names()
-        if not (missing := [start for start in starts if str(start) not in present]):
+    def partition(self, rewriting: RewriteJob) -> None:
+        """Sort and spill each span of the input that is not spilled yet."""
+        spans, job = rewriting.spans(self.cache), rewriting.job
+        if self.spill.names() >= {str(span.start) for span in spans}:
             return
-        total = self.cache.num_tokens * reader_of(self.cache).vocabulary.dtype.itemsize
-        samples = []
-        with shop.progress("Scoring", total) as progress:
-            for sample in shop.map(self._sample, starts):
-                samples.append(sample)
-                progress.update(Advance("all", total * len(samples) // len(starts)))
-        keys = np.sort(np.concatenate(samples))
-        firsts = keys[np.arange(1, len(starts)) * len(keys) // len(starts)]
-        with shop.progress("Sorting", total) as progress:
-            kept = len(starts) - len(missing)
-            for done, _ in enumerate(shop.map(partial(self._spill, firsts), missing), kept + 1):
-                shares = (total * count // len(starts) for count in (done, 0, kept))
-                progress.update(Advance("all", *shares))
+        samples = job.map("Scoring", self._sample, spans, rewriting.size)
+        keys = np.sort(np.concatenate([sample for _, sample in samples]))
+        spill = partial(self._spill, keys[np.arange(1, len(spans)) * len(keys) // len(spans)])
+        job.run("Sorting", spill, spans, rewriting.size, self._spilled)
 
-    def merge(self, start: int, _: int, __: Counter[str]) -> Iterator[Documents]:
-        """The documents of the shard that takes the place of the stretch at `start`."""
-        manifest = reader_of(self.cache).manifest
+    def _spilled(self, span: range) -> bool | None:
+        return (self.spill.path / str(span.start)).exists() or None
+
+    def merge(self, span: range, _: Counter[str]) -> Iterator[Documents]:
+        """The documents of the shard that takes the place of a span."""
+        manifest = self.cache.manifest
         types = [np.complex128, *Documents.array_types(manifest.vocabulary.dtype, manifest.columns)]
         slices = [
-            self.spill.read(str(stretch), start // self.shard_tokens * len(types), types)
-            for stretch in range(0, self.cache.num_tokens, self.shard_tokens)
+            self.spill.read(str(start), span.start // self.shard_tokens * len(types), types)
+            for start in range(0, self.cache.num_tokens, self.shard_tokens)
         ]
         keys = np.concatenate([each[0] for each in slices])
         documents = Documents.concatenate(
@@ -180,28 +179,28 @@ class _Sorter:
         if len(documents):
             yield documents.take(np.argsort(keys, kind="stable"))
 
-    def _sample(self, start: int) -> Keys:
+    def _sample(self, span: range) -> Keys:
         """The keys at random tokens, so that the shards get equal shares of tokens."""
-        documents, keys = self._read(start)
+        documents, keys = self._read(span)
         count = -(-len(documents.tokens) * _SAMPLES_IN_A_SHARD // self.shard_tokens)
-        draws = hashes(key_for(start, "reorder samples"), np.arange(count))
+        draws = hashes(key_for(span.start, "reorder samples"), np.arange(count))
         offsets = (draws % np.uint64(max(len(documents.tokens), 1))).view(np.int64)
         return keys[np.cumsum(documents.lengths).searchsorted(offsets, side="right")]
 
-    def _spill(self, firsts: Keys, start: int) -> None:
-        documents, keys = self._read(start)
+    def _spill(self, firsts: Keys, span: range) -> None:
+        documents, keys = self._read(span)
         order = np.argsort(keys.real, kind="stable")
         documents, keys = documents.take(order), keys[order]
-        columns = reader_of(self.cache).manifest.columns
+        columns = self.cache.manifest.columns
         arrays: list[NDArray[Any]] = []
         for low, high in pairwise([0, *keys.searchsorted(firsts), len(keys)]):
             arrays += [keys[low:high], *documents[low:high].arrays(columns)]
-        self.spill.write(str(start), arrays)
+        self.spill.write(str(span.start), arrays)
 
-    def _read(self, start: int) -> tuple[Documents, Keys]:
-        batch = Reader(self.cache, self.seq_len).batch(start, start + self.shard_tokens)
+    def _read(self, span: range) -> tuple[Documents, Keys]:
+        batch = next(read_in_blocks(self.cache, span, self.seq_len, len(span)), None)
         if batch is None:
-            manifest = reader_of(self.cache).manifest
+            manifest = self.cache.manifest
             nothing = Documents.empty(manifest.vocabulary.dtype, manifest.columns)
             return nothing, np.empty(0, np.complex128)
         keys = np.empty(len(batch.documents), np.complex128)

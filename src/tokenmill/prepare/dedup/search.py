@@ -13,19 +13,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.jobs.progress import Advance, size
-from tokenmill.prepare.rewrite.hashing import WholeDocuments, Windows
-from tokenmill.prepare.rewrite.intervals import Mask, covered, intervals_of, merged
-from tokenmill.prepare.rewrite.sorting import partition_starts, positions_in, sorted_blocks
-from tokenmill.prepare.rewrite.spill import Spill, SpillLost
-from tokenmill.prepare.rewrite.workshop import Workshop
+from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
+from tokenmill.prepare.dedup.intervals import Mask, covered, intervals_of, merged
+from tokenmill.prepare.dedup.sorting import partition_starts, positions_in, sorted_blocks
+from tokenmill.prepare.jobs.progress import size
+from tokenmill.prepare.jobs.rewriting import RewriteJob
+from tokenmill.prepare.jobs.spill import SpillFolder, SpillLost
 from tokenmill.randomness import Hashes
 
 MOST_WIDTH = 2**20
@@ -36,17 +37,19 @@ _ATTEMPTS = 3
 _REPEATED, _HELD_OUT = 1, 2
 
 
-class Run(NamedTuple):
+class SortedRun(NamedTuple):
+    """A range of positions that is sorted in memory."""
+
     cache: int  # its place among the held-out caches and the split, which is last
     start: int
     stop: int
 
 
 @dataclass(frozen=True)
-class Found:
+class Repeats:
     """The positions that repeat earlier ones, and those whose first copy is in held-out text."""
 
-    spill: Spill
+    spill: SpillFolder
     run_length: int
     runs: int
     width: int
@@ -63,51 +66,52 @@ class Found:
         return repeated, held_out
 
 
-class Search:
+class RepeatSearch:
     def __init__(
-        self, items: WholeDocuments | Windows, cache: Cache, held_out: Sequence[Cache], memory: int
+        self,
+        items: WholeDocuments | TokenWindows,
+        cache: CacheReader,
+        held_out: Sequence[CacheReader],
+        memory: int,
     ) -> None:
         """`memory` is in bytes, for each worker."""
         self._items = items
         self._caches = [*held_out, cache]
         total = sum(map(items.count, self._caches))
         capacity = _capacity(memory, total)
-        self._runs: list[Run] = []
+        self._runs: list[SortedRun] = []
         for number, each in enumerate(self._caches):
             count = items.count(each)
             length = min(capacity, max(count * _RUN_TOKENS // each.num_tokens, 1))
             self._held_out = len(self._runs)
             self._runs += [
-                Run(number, at, min(at + length, count)) for at in range(0, count, length)
+                SortedRun(number, at, min(at + length, count)) for at in range(0, count, length)
             ]
         self._run_length = length
         self._partitions = -(-total // capacity)
         self._capacity = capacity
 
-    def run(self, shop: Workshop, name: str) -> Found:
-        spill = (shop.spill / name).only(str(self._capacity))
+    def run(self, rewriting: RewriteJob, name: str) -> Repeats:
+        spill = (rewriting.spill / name).only(str(self._capacity))
         own = len(self._runs) - self._held_out
         steps = [
-            ("run", self._sort_run, len(self._runs), 0.6),
-            ("verdicts", self._judge_partition, self._partitions, 0.3),
-            ("found", self._collect_run, own, 0.1),
+            ("run", self._sort_run, len(self._runs)),
+            ("verdicts", self._judge_partition, self._partitions),
+            ("found", self._collect_run, own),
         ]
-        total = sum(c.num_tokens * reader_of(c).vocabulary.dtype.itemsize for c in self._caches)
+        total = sum(rewriting.size(range(cache.num_tokens)) for cache in self._caches)
         wanted = {f"found-{run}" for run in range(own)}
-        with shop.progress(self._items.label, total) as progress:
-            for kind, step, count, share in steps * _ATTEMPTS:
-                present = spill.names()
-                missing = [n for n in range(count) if f"{kind}-{n}" not in present]
-                if wanted <= present:
-                    break
-                reused = total * share * (1 - len(missing) / count)
-                for done, _ in enumerate(shop.map(partial(_unless_lost, step, spill), missing), 1):
-                    fresh = total * share * done / count
-                    progress.update(Advance(kind, round(reused + fresh), 0, round(reused)))
+        for number, (kind, step, count) in [*enumerate(steps, 1)] * _ATTEMPTS:
+            if wanted <= (present := spill.names()):
+                break
+            label = f"{self._items.label} ({number} of {len(steps)})"
+            units = [(n, total // count, f"{kind}-{n}" in present) for n in range(count)]
+            function = partial(_unless_lost, step, spill)
+            list(rewriting.job.map(label, function, units, itemgetter(1), itemgetter(2)))
         spill.delete(name for name in spill.names() if name.startswith(("run-", "verdicts-")))
-        return Found(spill, self._run_length, own, self._items.width)
+        return Repeats(spill, self._run_length, own, self._items.width)
 
-    def _sort_run(self, spill: Spill, number: int) -> None:
+    def _sort_run(self, spill: SpillFolder, number: int) -> None:
         run, width = self._runs[number], self._items.width
         # The windows that overlap the run's first are sorted with it, but belong to another run.
         base = self._base(run)
@@ -131,7 +135,7 @@ class Search:
         slices = zip(np.split(keys, cuts), np.split(checks, cuts), strict=True)
         spill.write(f"run-{number}", [own_repeats.ravel(), *(a for pair in slices for a in pair)])
 
-    def _judge_partition(self, spill: Spill, number: int) -> None:
+    def _judge_partition(self, spill: SpillFolder, number: int) -> None:
         names = (f"run-{run}" for run in range(len(self._runs)))
         slices = [spill.read(name, 1 + 2 * number, [np.uint64] * 2) for name in names]
         bounds = bounds_of(np.array([len(keys) for keys, _ in slices]))
@@ -143,7 +147,7 @@ class Search:
             verdicts[later] = np.where(earlier < bounds[self._held_out], _HELD_OUT, _REPEATED)
         spill.write(f"verdicts-{number}", np.split(verdicts, bounds[self._held_out : -1])[1:])
 
-    def _collect_run(self, spill: Spill, number: int) -> None:
+    def _collect_run(self, spill: SpillFolder, number: int) -> None:
         run = self._held_out + number
         base = self._base(self._runs[run])
         marks = np.zeros(self._runs[run].stop - base, np.uint8)
@@ -161,13 +165,15 @@ class Search:
         starts, ends = intervals_of(marked)
         return merged(starts, ends + self._items.width - 1)
 
-    def _base(self, run: Run) -> int:
+    def _base(self, run: SortedRun) -> int:
         return max(run.start - self._items.width + 1, 0)
 
 
-def _unless_lost(step: Callable[[Spill, int], None], spill: Spill, number: int) -> None:
+def _unless_lost(
+    step: Callable[[SpillFolder, int], None], spill: SpillFolder, unit: tuple[int, ...]
+) -> None:
     with suppress(SpillLost):  # the next attempt makes the file again, if it is still needed
-        step(spill, number)
+        step(spill, unit[0])
 
 
 def _joined(pairs: Sequence[Sequence[Hashes]]) -> list[Hashes]:

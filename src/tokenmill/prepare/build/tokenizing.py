@@ -1,4 +1,4 @@
-"""The unit function: the same code turns a task into shards in this process, a worker or Ray."""
+"""A build's unit function, which reads, cleans and tokenizes a unit, and commits its shards."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,20 +9,20 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
+from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.commits import LISTED_BAD_RECORDS, CommitRecord
 from tokenmill.cache.documents import ORIGINS
-from tokenmill.cache.draft import Draft
 from tokenmill.cache.format import KEY_VERSION
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.origins import SourceTable
-from tokenmill.cache.receipts import LISTED_BAD_RECORDS, Receipt
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.build.chunks import Chunk, Task, gather
+from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather
 from tokenmill.prepare.build.converter import Converted, Converter
-from tokenmill.prepare.build.workload import VALIDATION, Room
+from tokenmill.prepare.build.workload import VALIDATION, BuildInput, SizeCap
 from tokenmill.prepare.cleaning.drops import Drop
-from tokenmill.prepare.cleaning.pipeline import Cleaning
-from tokenmill.prepare.jobs.progress import Advance
+from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.units import Unit
 from tokenmill.tokenization.encoder import EngineMismatch
@@ -33,78 +33,83 @@ _OUTSIDE_KEYS = {"max_documents", "max_tokens", "shard_bytes", "config", "split"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    draft: Draft
-    options: ReadOptions
-    cleaning: Cleaning
+class UnitTokenizer:
+    writer: CacheWriter
     converter: Converter
     shard_bytes: int
     held_out_from: str | None  # the split that gives up the validation documents
 
-    def __call__(self, task: Task) -> Iterator[Advance | str]:
-        """Commit a task's chunks, except those that are there. Yield progress and warnings."""
-        name = task.index, task.lane
-        if self.receipts(task.unit) is not None:
-            yield Advance(name, task.size, 0, task.size)
-            return
-        keys, done, tokens, reused = [], 0, 0, 0
-        before: Counter[str] = Counter()
+    @property
+    def options(self) -> ReadOptions:
+        return self.converter.config.reading
+
+    def __call__(self, task: UnitLane) -> None:
+        """Commit a lane's chunks, except those that are there, and then the unit's list of them."""
+        keys, before = [], Counter[str]()
         for number, chunk in enumerate(self.chunks(task.unit)):
             keys.append(self._key(task.unit, chunk))
             if number % task.lanes == task.lane:
-                receipt, fresh, warning = self.process(task.unit, chunk, before, Room())
-                done += chunk.consumed
-                tokens += receipt.tokens if fresh else 0
-                reused += 0 if fresh else chunk.consumed
-                if warning:
-                    yield warning
-                yield Advance(name, done, tokens, reused)
+                self._commit(task.unit, chunk, before, SizeCap())
             before.update({file: count for file, count, _ in chunk.runs})
             chunk.blocks.clear()  # or two chunks would be in memory while the next is read
-        self.draft.note(self._unit_key(task.unit), keys)
+        self.writer.write(self._unit_key(task.unit), keys)
 
-    def chunks(self, unit: Unit) -> Iterator[Chunk]:
+    def in_order(self, inputs: BuildInput) -> list[CommitRecord]:
+        """Commit all the units one after another, until each split reaches its cap."""
+        commits, caps = [], {unit.split: inputs.cap for unit in inputs.units}
+        for unit in (unit for unit in inputs.units if unit.split in caps):
+            before: Counter[str] = Counter()
+            for chunk in self.chunks(unit):
+                commits.append(
+                    last := self._commit(unit, chunk, before, cap := caps.pop(unit.split))
+                )
+                if last.capped:
+                    break
+                before.update(dict(last.records))
+                caps[unit.split] = cap.less(last.documents, last.tokens)
+        return commits
+
+    def chunks(self, unit: Unit) -> Iterator[ShardInput]:
         # A bounded unit is one shard, unless a file understated its size, as Parquet's footer can.
         limit = max(4 * self.shard_bytes, 64 * 2**20) if unit.bounded else self.shard_bytes
-        blocks = self.cleaning.blocks(unit.blocks(self.options), self.options)
-        return map(Chunk, gather(blocks, limit))
+        blocks = self.converter.config.cleaning.blocks(unit.blocks(self.options), self.options)
+        return map(ShardInput, gather(blocks, limit))
 
-    def receipts(self, unit: Unit) -> list[Receipt] | None:
-        """A unit's receipts, if all its chunks are committed and its files are untouched since."""
-        keys = self.draft.recall(self._unit_key(unit), list[str])
+    def committed(self, task: UnitLane) -> list[CommitRecord] | None:
+        """A unit's records, if all its chunks are committed and its files are untouched since."""
+        keys = self.writer.read(self._unit_key(task.unit), list[str])
         if keys is None:
             return None
-        receipts = [receipt for key in keys if (receipt := self._committed(key))]
-        return receipts if len(receipts) == len(keys) else None
+        commits = [commit for key in keys if (commit := self._committed(key))]
+        return commits if len(commits) == len(keys) else None
 
-    def process(
-        self, unit: Unit, chunk: Chunk, before: Counter[str], room: Room
-    ) -> tuple[Receipt, bool, str | None]:
-        """A chunk's receipt, whether it had to be made, and any warning.
-
-        `before` counts each file's records in the unit's earlier chunks.
-        """
+    def _commit(
+        self, unit: Unit, chunk: ShardInput, before: Counter[str], cap: SizeCap
+    ) -> CommitRecord:
+        """A chunk's record. `before` counts each file's records in the unit's earlier chunks."""
+        size = chunk.consumed if unit.size else sum(block.size for block in chunk.blocks)
         known = self._committed(self._key(unit, chunk))
-        if known and known.documents < room.documents and known.tokens < room.tokens:
-            return known, False, None
-        warning = None
+        if known and known.documents < cap.documents and known.tokens < cap.tokens:
+            emit(ProgressEvent(size, reused=True))
+            return known
         try:
-            receipt = self._write(unit, chunk, before, room, reference=False)
+            commit = self._write(unit, chunk, before, cap, reference=False)
         except EngineMismatch as error:
-            receipt = self._write(unit, chunk, before, room, reference=True)
-            warning = f"In {chunk.runs[0][0]}: {error} The shard was redone with the reference."
-        if not receipt.capped:
-            self.draft.commit(receipt)
-        return receipt, True, warning
+            commit = self._write(unit, chunk, before, cap, reference=True)
+            emit(f"In {chunk.runs[0][0]}: {error} The shard was redone with the reference.")
+        if not commit.capped:
+            self.writer.commit(commit)
+        emit(ProgressEvent(size, commit.tokens))
+        return commit
 
-    def accepts(self, receipt: Receipt) -> bool:
-        return receipt.skipped_under is None or (
-            self.options.skip and receipt.skipped_under == self._limits
+    def accepts(self, commit: CommitRecord) -> bool:
+        return commit.skipped_under is None or (
+            self.options.skip and commit.skipped_under == self._limits
         )
 
     def _write(
-        self, unit: Unit, chunk: Chunk, before: Counter[str], room: Room, *, reference: bool
-    ) -> Receipt:
+        self, unit: Unit, chunk: ShardInput, before: Counter[str], cap: SizeCap, *, reference: bool
+    ) -> CommitRecord:
         dropped: Counter[str] = Counter()
         bad: list[tuple[int, str]] = []
         first_record, capped = 0, False
@@ -112,11 +117,11 @@ class Job:
         dtype = self.converter.vocabulary.dtype
         with ExitStack() as stack:
             writers = [
-                stack.enter_context(ShardWriter(self.draft.folder, s, dtype)) for s in splits
+                stack.enter_context(ShardWriter(self.writer.folder, s, dtype)) for s in splits
             ]
             for blocks in gather(chunk.blocks, _BATCH_BYTES):
                 converted = self.converter.convert(blocks, first_record, reference=reference)
-                (documents, held_out, drops), capped = _fit(converted, room)
+                (documents, held_out, drops), capped = _fit(converted, cap)
                 first_record += sum(block.count for block in blocks)
                 dropped.update(drop.reason for drop in drops)
                 for drop in drops:
@@ -129,11 +134,11 @@ class Job:
                 else:
                     writers[0].add(documents.where(~held_out))
                     writers[1].add(documents.where(held_out))
-                room = room.less(len(documents), len(documents.tokens))
+                cap = cap.less(len(documents), len(documents.tokens))
                 if capped:
                     break
             shards = {split: writer.commit() for split, writer in zip(splits, writers, strict=True)}
-        return Receipt(
+        return CommitRecord(
             key=self._key(unit, chunk),
             shards={split: shard for split, shard in shards.items() if shard},
             records=[(file, count) for file, count, _ in chunk.runs],
@@ -144,12 +149,12 @@ class Job:
             capped=capped,
         )
 
-    def _committed(self, key: str) -> Receipt | None:
-        receipt = self.draft.receipt(key)
-        return receipt if receipt and self.accepts(receipt) else None
+    def _committed(self, key: str) -> CommitRecord | None:
+        commit = self.writer.committed(key)
+        return commit if commit and self.accepts(commit) else None
 
     def _bad_record(
-        self, unit: Unit, chunk: Chunk, before: Counter[str], drop: Drop
+        self, unit: Unit, chunk: ShardInput, before: Counter[str], drop: Drop
     ) -> TokenmillError:
         name, record = SourceTable(run[:2] for run in chunk.runs).origin(drop.record)
         part = next(part for part in unit.parts if part.file.name == name)
@@ -160,7 +165,7 @@ class Job:
             "pass --on-error skip to leave out bad records and count them. Finished work is kept."
         )
 
-    def _key(self, unit: Unit, chunk: Chunk) -> str:
+    def _key(self, unit: Unit, chunk: ShardInput) -> str:
         return checksum(to_json([self._salt, unit.split, chunk.runs]))
 
     def _unit_key(self, unit: Unit) -> str:
@@ -169,9 +174,9 @@ class Job:
 
     @cached_property
     def _salt(self) -> str:
-        plan = self.draft.plan
-        settings = {key: value for key, value in plan.settings.items() if key not in _OUTSIDE_KEYS}
-        shaping = msgspec.structs.replace(plan, settings=settings)
+        spec = self.writer.spec
+        settings = {key: value for key, value in spec.settings.items() if key not in _OUTSIDE_KEYS}
+        shaping = msgspec.structs.replace(spec, settings=settings)
         return checksum(to_json([KEY_VERSION, shaping, self.held_out_from]))
 
     @property
@@ -179,14 +184,12 @@ class Job:
         return f"{self.options.max_document_bytes} bytes, depth {self.options.max_depth}"
 
 
-def _fit(converted: Converted, room: Room) -> tuple[Converted, bool]:
+def _fit(converted: Converted, cap: SizeCap) -> tuple[Converted, bool]:
     """The longest prefix that fits, and whether the cap is reached. What follows is ignored."""
     documents, held_out, drops = converted
-    if len(documents) < room.documents and len(documents.tokens) < room.tokens:
+    if len(documents) < cap.documents and len(documents.tokens) < cap.tokens:
         return converted, False
-    kept = (np.arange(len(documents)) < room.documents) & (
-        documents.lengths.cumsum() <= room.tokens
-    )
-    exact = kept.sum() == room.documents or documents.lengths[kept].sum() == room.tokens
+    kept = (np.arange(len(documents)) < cap.documents) & (documents.lengths.cumsum() <= cap.tokens)
+    exact = kept.sum() == cap.documents or documents.lengths[kept].sum() == cap.tokens
     end = documents.columns[ORIGINS][kept.sum() - exact]
     return Converted(documents.where(kept), held_out[kept], [d for d in drops if d[0] < end]), True

@@ -1,4 +1,4 @@
-"""What a builder means to make, in a form that another builder can compare with its own."""
+"""What a cache is made with, in a form that one writer can compare with another's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +7,13 @@ import msgspec
 
 from tokenmill.cache.format import TOKENIZER
 from tokenmill.cache.manifest import Manifest, checksum, to_json
+from tokenmill.errors import differences
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 
-class Plan(msgspec.Struct, frozen=True, kw_only=True):
+class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A cache's settings and tokenizer. The fields are frozen: stored commit keys hash them."""
+
     settings: dict[str, Any]
     vocabulary: Vocabulary
     tokenizer: dict[str, str]  # the checksum of each of its files, by stored name
@@ -24,7 +27,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         tokenizer_files: Mapping[str, bytes],
         *,
         line_ends: bool = False,
-    ) -> "Plan":
+    ) -> "CacheSpec":
         """Settings left at None are not stored, so a later release can add more."""
         given = {name: value for name, value in settings.items() if value is not None}
         return cls(
@@ -35,7 +38,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     @classmethod
-    def behind(cls, manifest: Manifest) -> "Plan":
+    def from_manifest(cls, manifest: Manifest) -> "CacheSpec":
         return cls(
             settings=manifest.settings,
             vocabulary=manifest.vocabulary,
@@ -43,24 +46,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             line_ends=manifest.line_ends,
         )
 
-    def differences(self, stored: "Plan") -> list[str]:
-        found = _changes(stored.settings, self.settings)
+    def differences(self, stored: "CacheSpec") -> list[str]:
+        found = differences(stored.settings, self.settings)
         if self.line_ends != stored.line_ends:
             found.append(f"line_ends was {stored.line_ends} and is now {self.line_ends}")
         if self.tokenizer != stored.tokenizer:
             found.append("the tokenizer differs")
         elif self.vocabulary != stored.vocabulary:
-            ids = _changes(*map(msgspec.structs.asdict, (stored.vocabulary, self.vocabulary)))
+            ids = differences(*map(msgspec.structs.asdict, (stored.vocabulary, self.vocabulary)))
             found.append(f"the vocabulary or its special ids differ: {', '.join(ids)}")
         return found
-
-
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    def show(value: Any) -> str:
-        return "not set" if value is None else repr(value)
-
-    return [
-        f"{name} was {show(old.get(name))} and is now {show(new.get(name))}"
-        for name in sorted({*old, *new})
-        if old.get(name) != new.get(name)
-    ]

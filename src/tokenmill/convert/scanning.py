@@ -1,11 +1,12 @@
-"""An import's first pass: check the input, cut it into parts, and learn what its ids are.
+"""An import's first pass: check the input, cut it into shards, and learn what its ids are.
 
 The vocabulary has to be known before a shard is written, and damage is found before `out` is
 touched. What is learnt of a file is kept in the user's cache directory, so a rerun does not read
 it again while it is untouched.
 """
 
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -19,15 +20,18 @@ import xxhash
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.format import KEY_VERSION
 from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.convert.inputs import ImportOptions, Input, Position, Run, refusal
+from tokenmill.convert.inputs import ImportOptions, InputPosition, RawDocuments, TokenInput, refusal
+from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.storage.home import home
+from tokenmill.storage.local import atomic_write
 
 
-class Part(msgspec.Struct, kw_only=True):
+class ScannedShard(msgspec.Struct, kw_only=True):
     """The records that become one shard."""
 
-    start: Position
-    stop: Position
+    start: InputPosition
+    stop: InputPosition
     file: str = ""
     digest: str = ""
     largest: int = 0
@@ -45,7 +49,9 @@ class Part(msgspec.Struct, kw_only=True):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class InputScanner:
+    """Reads an input, and describes the shards that it will become."""
+
     format: str
     options: ImportOptions
     shard_tokens: int
@@ -54,30 +60,30 @@ class Survey:
     id_limit: int
     limit_advice: str
 
-    def parts(self, source: Input) -> Iterator[Part]:
-        memos, start = self._memos(source), Position()
-        while part := _recall(memos, start):
-            yield part
-            start = part.stop
+    def scan(self, source: TokenInput) -> list[ScannedShard]:
+        memos, shards, start = self._memos(source), [], InputPosition()
+        while shard := _recall(memos, start):
+            shards.append(shard)
+            start = shard.stop
         for runs in self.cut(source, start):
-            part = self.describe(runs, start)
-            _remember(memos, part)
-            yield part
-            start = part.stop
+            shards.append(shard := ScannedShard(start=start, stop=start))
+            for run in self.check(runs, shard):
+                emit(ProgressEvent(run.tokens.nbytes))
+            _remember(memos, shard)
+            start = shard.stop
         for file in source.files:
             with file.open():
                 file.check_unchanged()
+        return shards
 
-    def forget(self, source: Input) -> None:
+    def forget(self, source: TokenInput) -> None:
         if memos := self._memos(source):
-            with suppress(OSError):
-                for memo in memos.iterdir():
-                    memo.unlink()
+            shutil.rmtree(memos, ignore_errors=True)
 
-    def cut(self, source: Input, start: Position) -> Iterator[Iterator[Run]]:
-        """Each part's runs, from the start of a part on. The input alone decides the cuts."""
+    def cut(self, source: TokenInput, start: InputPosition) -> Iterator[Iterator[RawDocuments]]:
+        """Each shard's runs, from the start of a shard on. The input alone decides the cuts."""
 
-        def keyed(offset: int) -> Iterator[tuple[tuple[str, int], Run]]:
+        def keyed(offset: int) -> Iterator[tuple[tuple[str, int], RawDocuments]]:
             for run in source.read(start):
                 shards = (bounds_of(run.lengths)[:-1] + offset) // self.shard_tokens
                 firsts = np.flatnonzero(np.diff(shards, prepend=-1)).tolist()
@@ -88,31 +94,27 @@ class Survey:
         for _, group in groupby(keyed(start.tokens), key=itemgetter(0)):
             yield map(itemgetter(1), group)
 
-    def describe(
-        self, runs: Iterator[Run], start: Position, use: Callable[[Run], None] = lambda _: None
-    ) -> Part:
-        """Check each run of a part, and pass it on to `use`."""
-        part = Part(start=start, stop=start)
+    def check(self, runs: Iterator[RawDocuments], shard: ScannedShard) -> Iterator[RawDocuments]:
+        """Check each run of a shard and pass it on. This fills in `shard`, which starts empty."""
         hashes = [xxhash.xxh3_128() for _ in range(3)]
         for run in runs:
-            part.file = run.file.name
-            part.largest = max(part.largest, self._largest(run))
+            shard.file = run.file.name
+            shard.largest = max(shard.largest, self._largest(run))
             bounds = bounds_of(run.lengths[run.lengths > 0])
-            part.opened = part.opened and _holds(run, bounds[:-1], self.before, bounds, spare=1)
+            shard.opened = shard.opened and _holds(run, bounds[:-1], self.before, bounds, spare=1)
             closing = bounds[1:] - len(self.after)
-            part.closed = part.closed and _holds(run, closing, self.after, bounds, spare=0)
-            if self.options.eos_id is not None and not part.has_eos:
-                part.has_eos = self.options.eos_id in run.tokens
+            shard.closed = shard.closed and _holds(run, closing, self.after, bounds, spare=0)
+            if self.options.eos_id is not None and not shard.has_eos:
+                shard.has_eos = self.options.eos_id in run.tokens
             hashes[0].update(np.ascontiguousarray(run.tokens).data)
             hashes[1].update(np.ascontiguousarray(run.lengths).data)
             for column, values in run.columns.items():
-                hashes[2].update((values + part.tokens if column.kind == "marks" else values).data)
-            part.stop = part.stop.after(run)
-            use(run)
-        part.digest = checksum(b"".join(digest.digest() for digest in hashes))
-        return part
+                hashes[2].update((values + shard.tokens if column.kind == "marks" else values).data)
+            shard.stop = shard.stop.after(run)
+            yield run
+        shard.digest = checksum(b"".join(digest.digest() for digest in hashes))
 
-    def _largest(self, run: Run) -> int:
+    def _largest(self, run: RawDocuments) -> int:
         least, largest = int(run.tokens.min(initial=0)), int(run.tokens.max(initial=0))
         if least < 0:
             raise refusal(run.file, f"it holds the id {least}, so it is damaged or not tokens")
@@ -120,29 +122,31 @@ class Survey:
             raise refusal(run.file, f"it holds the id {largest:,}, {self.limit_advice}")
         return largest
 
-    def _memos(self, source: Input) -> Path | None:
+    def _memos(self, source: TokenInput) -> Path | None:
         if any(file.stamp is None for file in source.files):
             return None
         stamps = [(file.name, ascii(file.location), file.stamp) for file in source.files]
         return home() / "surveys" / checksum(to_json([KEY_VERSION, self, stamps]))
 
 
-def _holds(run: Run, places: Ints, ids: tuple[int, ...], bounds: Ints, *, spare: int) -> bool:
+def _holds(
+    run: RawDocuments, places: Ints, ids: tuple[int, ...], bounds: Ints, *, spare: int
+) -> bool:
     """Whether every document has these ids at its place, and `spare` other tokens."""
     return bool((np.diff(bounds) >= len(ids) + spare).all()) and all(
         (run.tokens[places + step] == id_).all() for step, id_ in enumerate(ids)
     )
 
 
-def _recall(memos: Path | None, start: Position) -> Part | None:
+def _recall(memos: Path | None, start: InputPosition) -> ScannedShard | None:
     if memos:
         with suppress(OSError, ValueError):
-            return msgspec.json.decode((memos / str(start.records)).read_bytes(), type=Part)
+            return msgspec.json.decode((memos / str(start.records)).read_bytes(), type=ScannedShard)
     return None
 
 
-def _remember(memos: Path | None, part: Part) -> None:
+def _remember(memos: Path | None, shard: ScannedShard) -> None:
     if memos:
-        with suppress(OSError):  # it only saves time
-            memos.mkdir(parents=True, exist_ok=True)
-            (memos / str(part.start.records)).write_bytes(to_json(part))
+        path = memos / str(shard.start.records)
+        with suppress(OSError), atomic_write(path, durable=False) as file:  # it only saves time
+            file.write(to_json(shard))

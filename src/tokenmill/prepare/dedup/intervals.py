@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints
+from tokenmill.arrays import Ints, Tokens
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 Mask: TypeAlias = NDArray[np.bool_]
 
@@ -28,3 +29,18 @@ def covered(starts: Ints, ends: Ints, *, size: int) -> Mask:
 
 def intervals_of(mask: Mask) -> Ints:
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
+
+
+def text_in(tokens: Tokens, bounds: Ints, vocabulary: Vocabulary) -> Mask:
+    """Which tokens are text, and not what stands around or between documents.
+
+    `bounds` has the documents' starts and the last one's end, which may lie outside `tokens`.
+    """
+    text = np.ones(len(tokens), bool)
+    ids = vocabulary
+    for separator in {ids.bos_id, ids.eos_id, ids.cls_id, ids.sep_id, ids.pad_id} - {None}:
+        text &= tokens != separator
+    for step in range(-len(ids.after), len(ids.before)):
+        places = (bounds[1:] if step < 0 else bounds[:-1]) + step
+        text[places[(places >= 0) & (places < len(tokens))]] = False
+    return text

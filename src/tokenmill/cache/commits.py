@@ -1,0 +1,133 @@
+"""Records of committed work, and the manifest and tables that a list of them adds up to."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from tokenmill.cache.format import RECEIPTS, SOURCES, TOKENIZER
+from tokenmill.cache.manifest import Manifest, SkippedRecord, Split, checksum, read_listed, to_json
+from tokenmill.cache.origins import SourceTable
+from tokenmill.cache.shards import Shard, ShardFile, ShardTable, fingerprint, table_name
+from tokenmill.cache.spec import CacheSpec
+from tokenmill.storage.folder import UNFINISHED, Folder
+
+T = TypeVar("T")
+
+LISTED_BAD_RECORDS = 20
+
+
+@dataclass(frozen=True)
+class CommitLog:
+    """The records that a job keeps in its output's folder until it finishes, by key."""
+
+    folder: Folder
+
+    def write(self, key: str, record: object) -> None:
+        self.folder.write(f"{UNFINISHED}/{key}.json", to_json(record))
+
+    def read(self, key: str, kind: type[T]) -> T | None:
+        data = self.folder.read(f"{UNFINISHED}/{key}.json")
+        try:
+            return msgspec.json.decode(data or b"", type=kind)
+        except msgspec.DecodeError:
+            return None
+
+
+class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one range of input became: at most one shard in each split."""
+
+    key: str  # a checksum of the input, and of every setting that shaped the result
+    shards: dict[str, Shard]
+    records: list[tuple[str, int]] = []  # runs of (file, records); origins count from the first
+    digests: list[str] = []  # a hash of each run's input
+    dropped: dict[str, int] = {}
+    bad: list[tuple[int, str]] = []  # the first few, as (record, problem)
+    skipped_under: str | None = None  # the limits that were in force, if there were bad records
+    capped: bool = False  # a cap on the cache's size left some of the input unused
+
+    @property
+    def documents(self) -> int:
+        return sum(shard.documents for shard in self.shards.values())
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards.values())
+
+    def files(self, token_type: np.dtype[Any]) -> Iterator[ShardFile]:
+        for split, shard in self.shards.items():
+            yield from ShardTable.of(split, [(shard, 0)], token_type).files()
+
+
+def read_commits(folder: Folder, manifest: Manifest) -> list[CommitRecord]:
+    """The commit records of a finished cache."""
+    return msgspec.json.decode(read_listed(folder, manifest, RECEIPTS), type=list[CommitRecord])
+
+
+def added_or_removed(stored: set[str], current: set[str]) -> list[str]:
+    """Phrases for the source files that a cache lacks, and for those that only it has."""
+    return [
+        f"the source {min(names)}{f' and {len(names) - 1:,} more' * (len(names) > 1)} {what}"
+        for names, what in ((current - stored, "is new"), (stored - current, "is gone"))
+        if names
+    ]
+
+
+def first_changed(
+    stored: Iterable[tuple[Any, ...]], current: Iterable[tuple[Any, ...]]
+) -> list[str]:
+    """A phrase for the first source that differs, if any. Each item starts with a file's name."""
+    for old, new in zip_longest(stored, current):
+        if old != new:
+            return [f"the source {min(item[0] for item in (old, new) if item)} has changed"]
+    return []
+
+
+def add_up(
+    spec: CacheSpec,
+    commits: Sequence[CommitRecord],
+    tokenizer_files: Mapping[str, bytes],
+    inherited: SourceTable | None,
+    dropped_before: Mapping[str, int],
+) -> tuple[Manifest, dict[str, bytes]]:
+    """The manifest, and the files that it lists."""
+    sources = inherited or SourceTable(run for commit in commits for run in commit.records)
+    placed: dict[str, list[tuple[Shard, int]]] = {}
+    dropped = Counter(dropped_before)
+    skipped: list[SkippedRecord] = []
+    first_record = 0
+    for commit in commits:
+        for split, shard in commit.shards.items():
+            placed.setdefault(split, []).append((shard, first_record))
+        dropped.update(commit.dropped)
+        for record, problem in commit.bad[: LISTED_BAD_RECORDS - len(skipped)]:
+            origin = sources.origin(first_record + record)
+            skipped.append(SkippedRecord(file=origin.file, record=origin.record, problem=problem))
+        first_record += sum(count for _, count in commit.records)
+
+    files = {TOKENIZER + name: data for name, data in tokenizer_files.items()}
+    files |= {SOURCES: sources.encode(), RECEIPTS: to_json(commits)}
+    splits = {}
+    for split, shards in sorted(placed.items()):
+        table = ShardTable.of(split, shards, spec.vocabulary.dtype)
+        files[table_name(split)] = table.rows.tobytes()
+        splits[split] = Split(
+            documents=int(table.rows["documents"].sum()),
+            tokens=int(table.rows["tokens"].sum()),
+            shards=len(shards),
+            fingerprint=fingerprint((shard for shard, _ in shards), spec.vocabulary),
+        )
+    manifest = Manifest(
+        settings=spec.settings,
+        vocabulary=spec.vocabulary,
+        line_ends=spec.line_ends,
+        splits=splits,
+        dropped=dict(sorted((+dropped).items())),
+        skipped=skipped,
+        files={name: checksum(data) for name, data in files.items()},
+    )
+    return msgspec.structs.replace(manifest, checksum=manifest.own_checksum()), files

@@ -1,0 +1,87 @@
+"""An import's second pass, which copies the input into the shards that the scan found."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.commits import CommitRecord, added_or_removed, first_changed, read_commits
+from tokenmill.cache.documents import ORIGINS, Documents
+from tokenmill.cache.format import KEY_VERSION
+from tokenmill.cache.manifest import Manifest, checksum, to_json
+from tokenmill.convert.inputs import RawDocuments, TokenInput, with_end_token
+from tokenmill.convert.scanning import InputScanner, ScannedShard
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.progress import ProgressEvent
+
+CopyUnit: TypeAlias = tuple[TokenInput, ScannedShard]
+
+
+@dataclass(frozen=True)
+class InputCopier:
+    """An import's unit function, which writes and commits one shard."""
+
+    writer: CacheWriter
+    scanner: InputScanner
+    add_eos: bool
+    # Reading goes on from the shard before, since Parquet cannot seek within a row group.
+    _open: dict[object, Iterator[Iterator[RawDocuments]]] = field(default_factory=dict)
+
+    def __call__(self, unit: CopyUnit) -> None:
+        source, shard = unit
+        name, split = source.files[0].name, source.files[0].split
+        reading = self._open.pop((name, shard.start), None) or self.scanner.cut(source, shard.start)
+        self._open.clear()
+        found = ScannedShard(start=shard.start, stop=shard.start)
+        runs = self.scanner.check(next(reading, iter(())), found)
+        blocks = (self._documents(run, found.records - len(run)) for run in runs)
+        shards = self.writer.write_shard(split, blocks)
+        if found != shard:
+            self.scanner.forget(source)
+            raise TokenmillError(
+                f"{shard.file} changed while it was being read. Run again once it is complete."
+            )
+        empty = shard.records - sum(each.documents for each in shards.values())
+        commit = CommitRecord(
+            key=self._key(unit),
+            shards=shards,
+            records=[(shard.file, shard.records)],
+            digests=[shard.digest],
+            dropped={"empty": empty} if empty else {},
+        )
+        self.writer.commit(commit)
+        emit(ProgressEvent(0, shard.tokens))
+        self._open[name, shard.stop] = reading
+
+    def size(self, unit: CopyUnit) -> int:
+        return unit[1].tokens * self.writer.spec.vocabulary.dtype.itemsize
+
+    def committed(self, unit: CopyUnit) -> CommitRecord | None:
+        return self.writer.committed(self._key(unit))
+
+    def changes(self, units: list[CopyUnit], manifest: Manifest) -> list[str]:
+        """How the input differs from that of a finished cache."""
+        commits = read_commits(self.writer.folder, manifest)
+        stored = [(commit.records[0][0], commit.key) for commit in commits]
+        wanted = [(unit[1].file, self._key(unit)) for unit in units]
+        names = ({file for file, _ in each} for each in (stored, wanted))
+        return added_or_removed(*names) or first_changed(stored, wanted)
+
+    def _documents(self, run: RawDocuments, first_record: int) -> Documents:
+        vocabulary = self.writer.spec.vocabulary
+        columns = {**run.columns, ORIGINS: np.arange(len(run)) + first_record}
+        tokens = run.tokens.astype(vocabulary.dtype, copy=False)
+        documents = Documents(tokens, run.lengths, columns).where(run.lengths > 0)
+        # A document's last line ends where its end token begins.
+        closed = documents.tokens[np.cumsum(documents.lengths) - 1] == vocabulary.eos_id
+        documents = documents.clip_marks(tails=closed)
+        if self.add_eos and vocabulary.eos_id is not None:
+            return with_end_token(documents, vocabulary.eos_id)
+        return documents
+
+    def _key(self, unit: CopyUnit) -> str:
+        split, shard = unit[0].files[0].split, unit[1]
+        return checksum(to_json([KEY_VERSION, self.writer.spec, split, shard.file, shard.digest]))

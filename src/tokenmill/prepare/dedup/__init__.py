@@ -1,0 +1,1 @@
+"""`dedup`: removing duplicate documents and repeated spans from a cache."""

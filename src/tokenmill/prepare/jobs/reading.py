@@ -1,0 +1,45 @@
+"""Reading a split from front to back, as its documents or as rows."""
+
+import copy
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.cache.documents import Documents
+from tokenmill.cache.reader import CacheReader
+
+BATCH_TOKENS = 2**20
+
+
+class NumberedDocuments(NamedTuple):
+    """Consecutive documents of a split, and where they lie in it."""
+
+    documents: Documents
+    first: int  # the number of the first one
+    offset: int  # of its first token
+
+
+def read_in_blocks(
+    reader: CacheReader, span: range, seq_len: int | None = None, block: int | None = None
+) -> Iterator[NumberedDocuments]:
+    """The documents that begin in a span of tokens, about `block` tokens at a time.
+
+    With `seq_len`, the documents are the rows of that length that the split is cut into.
+    """
+    store = copy.copy(reader).store  # the pages that a copy has mapped leave memory with it
+
+    def begun_before(offset: int) -> int:
+        if seq_len:
+            return -(-offset // seq_len)
+        return int(store.documents_at(np.array([offset - 1]))[0]) + 1 if offset else 0
+
+    for first, last in pairwise(map(begun_before, [*span[:: block or BATCH_TOKENS], span.stop])):
+        if first < last and seq_len:
+            bounds = np.minimum(np.arange(first, last + 1) * seq_len, store.num_tokens)
+            rows = store.between(bounds, reader.columns).with_marks(bounds[1:] - bounds[0])
+            yield NumberedDocuments(rows, first, int(bounds[0]))
+        elif first < last:
+            offset = int(store.bounds(first, first)[0])
+            yield NumberedDocuments(store.documents(first, last, reader.columns), first, offset)

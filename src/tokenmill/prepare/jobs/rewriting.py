@@ -1,0 +1,195 @@
+"""Jobs that write a cache from another, as `dedup` and `reorder` do."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.commits import CommitRecord
+from tokenmill.cache.documents import Documents
+from tokenmill.cache.manifest import Manifest, checksum, to_json
+from tokenmill.cache.origins import Origin
+from tokenmill.cache.reader import Cache, CacheReader
+from tokenmill.cache.spec import CacheSpec
+from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.jobs.progress import ProgressEvent
+from tokenmill.prepare.jobs.reading import read_in_blocks
+from tokenmill.prepare.jobs.spill import FORMAT, SpillFolder
+from tokenmill.storage.folder import UNFINISHED, Folder, Location
+from tokenmill.storage.home import home
+from tokenmill.storage.local import LocalFolder
+from tokenmill.storage.locations import open_folder
+from tokenmill.tokenization.vocabulary import Vocabulary
+
+_OWN_SPILL = f"{UNFINISHED}/spill"
+_MOST_SHARDS = 2**14  # in a reorder, each shard reads a slice of every other
+
+# Gives the documents that take the place of a span of a split's tokens, and counts those dropped.
+ShardContent: TypeAlias = Callable[[range, Counter[str]], Iterable[Documents]]
+
+
+@dataclass(frozen=True)
+class RewriteJob:
+    """A running job from one cache to another. It writes a shard for each span of the input."""
+
+    job: Job
+    writer: CacheWriter
+    spill: SpillFolder
+    shard_tokens: int
+
+    def spans(self, reader: CacheReader) -> list[range]:
+        tokens = range(reader.num_tokens)
+        return [tokens[start : start + self.shard_tokens] for start in tokens[:: self.shard_tokens]]
+
+    def size(self, span: range) -> int:
+        return len(span) * self.writer.spec.vocabulary.dtype.itemsize
+
+    def write(self, label: str, splits: Mapping[CacheReader, ShardContent]) -> list[CommitRecord]:
+        """Write the shards that are not there yet, and return the records of all."""
+        salt = checksum(to_json(self.writer.spec))
+        units = [
+            (checksum(to_json([salt, reader.split, span.start, span.stop])), reader.split, span)
+            for reader in splits
+            for span in self.spans(reader)
+        ]
+        write = partial(_write_shard, self.writer, {r.split: each for r, each in splits.items()})
+        return self.job.run(
+            label, write, units, lambda u: self.size(u[2]), lambda u: self.writer.committed(u[0])
+        )
+
+
+def copies_of_other_splits(
+    reader: CacheReader, seq_len: int | None = None
+) -> dict[CacheReader, ShardContent]:
+    return {other: partial(_copy, other, seq_len) for other in reader.other_splits()}
+
+
+def rewrite(
+    source: CacheReader,
+    folder: Folder,
+    work: Callable[[RewriteJob], tuple[list[CommitRecord], Mapping[str, int]]],
+    options: JobOptions,
+    *,
+    settings: Mapping[str, Any],
+    vocabulary: Vocabulary,
+    also_read: Sequence[CacheReader] = (),
+    shard_tokens: int | None,
+    spill_dir: Location | None,
+) -> Cache:
+    """Unless the cache is there already, make it from the records and drops that `work` returns."""
+    if options.in_array:
+        raise TokenmillError(
+            f"{settings['command']} makes several passes, and each needs all of the one before, so "
+            "it cannot run as a job array. Leave out --share and --shares, or use --executor ray."
+        )
+    if options.executor == "ray" and spill_dir is None and not isinstance(folder, LocalFolder):
+        raise TokenmillError(
+            "With --executor ray and a URL as --out, pass a --spill-dir that every node can reach."
+        )
+    spill = _spill_for(folder, spill_dir)
+    inputs = {each.location: each for each in (source, *also_read)}.values()
+    for each in inputs:
+        _refuse_inside(folder.location, each.folder, "--out")
+        _refuse_inside(str(spill.path), each.folder, "--spill-dir")
+    splits = source.manifest.splits
+    span_tokens = _shard_tokens(shard_tokens, sum(split.tokens for split in splits.values()))
+    identity = {
+        **settings,
+        "split": source.split,
+        "shard_tokens": shard_tokens and span_tokens,
+        "input_settings": source.manifest.settings,
+        "input_fingerprints": {name: split.fingerprint for name, split in splits.items()},
+        "input_checksum": source.manifest.checksum,  # also covers its origins and drops
+    }
+    files = source.tokenizer_files
+    spec = CacheSpec.of(identity, vocabulary, files, line_ends=source.manifest.line_ends)
+    writer = CacheWriter(folder, spec)
+
+    def make() -> Manifest:
+        for each in inputs:
+            each.verify()  # a copy of damaged tokens would hide the damage
+        _prepare_spill(writer, spill)
+        own_spill = spill.only(checksum(to_json([FORMAT, spec])))
+        commits, dropped = work(RewriteJob(job, writer, own_spill, span_tokens))
+        bad = [
+            (source.sources.number(Origin(record.file, record.record)), record.problem)
+            for record in source.manifest.skipped
+        ]
+        commits.append(CommitRecord(key="inherited", shards={}, bad=bad))
+        return writer.finish(commits, files, sources=source.sources, dropped=dropped)
+
+    with Job(options, most_workers=-(-source.num_tokens // min(span_tokens, 2**22))) as job:
+        manifest = job.write_cache(writer, make)
+    spill.clear()
+    folder.delete([])  # and with that, the folder that held the spill
+    return Cache(folder, manifest, source.split)
+
+
+def _write_shard(
+    writer: CacheWriter, contents: Mapping[str, ShardContent], unit: tuple[str, str, range]
+) -> None:
+    key, split, span = unit
+    shards = writer.write_shard(split, contents[split](span, dropped := Counter[str]()))
+    writer.commit(record := CommitRecord(key=key, shards=shards, dropped=dict(+dropped)))
+    emit(ProgressEvent(0, record.tokens))
+
+
+def _copy(reader: CacheReader, seq_len: int | None, span: range, _: object) -> Iterator[Documents]:
+    return (block.documents for block in read_in_blocks(reader, span, seq_len))
+
+
+def _refuse_inside(location: str, source: Folder, flag: str) -> None:
+    if isinstance(source, LocalFolder):
+        path = Path(location).resolve()
+        inside = any(p.exists() and p.samefile(source.location) for p in (path, *path.parents))
+    else:
+        inside = f"{location}/".startswith(f"{source.location.rstrip('/')}/")
+    if inside:
+        raise TokenmillError(
+            f"{flag} is, or lies inside, the cache at {source.location}, which this command reads "
+            "and never changes. Name a folder outside it."
+        )
+
+
+def _shard_tokens(given: int | None, total: int) -> int:
+    least = -(-total // _MOST_SHARDS)
+    if given is None:
+        return max(min(total // 256, 2**26), 2**23, least)
+    return whole_number("shard_tokens", given, least=least)
+
+
+def _spill_for(out: Folder, spill_dir: Location | None) -> SpillFolder:
+    """The spill's place follows from the command alone, so that a rerun finds and removes it."""
+    if spill_dir is None and isinstance(out, LocalFolder):
+        return SpillFolder(Path(out.locate(_OWN_SPILL)))
+    parent = open_folder(home() if spill_dir is None else spill_dir)
+    if not isinstance(parent, LocalFolder):
+        raise TokenmillError(
+            f"--spill-dir must be a folder on this machine, not {parent.location}."
+        )
+    return SpillFolder(
+        Path(parent.location, f"tokenmill-spill-{checksum(os.fsencode(out.location))}")
+    )
+
+
+def _prepare_spill(writer: CacheWriter, spill: SpillFolder) -> None:
+    """Remove the spill of an interrupted run that had another --spill-dir."""
+    earlier = {_spill_for(writer.folder, None)}
+    if noted := writer.read("spill", str):
+        earlier.add(_spill_for(writer.folder, noted))
+    for other in earlier - {spill}:
+        other.clear()
+    writer.write("spill", str(spill.path.parent))
+    try:
+        spill.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TokenmillError(
+            f"Cannot spill to {spill.path}: {error}. Pass another --spill-dir."
+        ) from None

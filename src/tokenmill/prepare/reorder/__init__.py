@@ -1,0 +1,1 @@
+"""`reorder`: sorting the documents of a cache by a key."""
