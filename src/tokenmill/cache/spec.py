@@ -53,6 +53,7 @@ class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
         if self.tokenizer != stored.tokenizer:
             found.append("the tokenizer differs")
         elif self.vocabulary != stored.vocabulary:
-            ids = differences(*map(msgspec.structs.asdict, (stored.vocabulary, self.vocabulary)))
+            old, new = map(msgspec.structs.asdict, (stored.vocabulary, self.vocabulary))
+            ids = differences(old, new)
             found.append(f"the vocabulary or its special ids differ: {', '.join(ids)}")
         return found

@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.build.converter import Converter
-from tokenmill.prepare.build.workload import VALIDATION
+from tokenmill.prepare.build.inputs import VALIDATION
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over

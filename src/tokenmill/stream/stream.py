@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from tokenmill.errors import TokenmillError
 from tokenmill.load.supply import Data, Demand, Resumption, Supply
-from tokenmill.prepare.build.workload import VALIDATION
+from tokenmill.prepare.build.inputs import VALIDATION
 from tokenmill.prepare.cleaning.pipeline import Clean
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.storage.folder import StorageOptions

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from tokenmill.cache.reader import Cache
 from tokenmill.errors import warn
 from tokenmill.prepare.build.config import BuildConfig
+from tokenmill.prepare.build.inputs import BuildInput
 from tokenmill.prepare.build.schedule import run_build
-from tokenmill.prepare.build.workload import BuildInput
 from tokenmill.prepare.cleaning.drops import BAD
 from tokenmill.prepare.cleaning.pipeline import Clean
 from tokenmill.prepare.sources.listing import list_sources

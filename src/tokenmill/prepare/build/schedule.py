@@ -16,9 +16,9 @@ from tokenmill.errors import TokenmillError, warn
 from tokenmill.prepare.build.chunks import UnitLane, spread
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.converter import Converter
+from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
 from tokenmill.prepare.build.reuse import SourceComparison
 from tokenmill.prepare.build.tokenizing import UnitTokenizer
-from tokenmill.prepare.build.workload import VALIDATION, BuildInput, SizeCap
 from tokenmill.prepare.jobs.executors.base import Executor, usable_cores
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.storage.folder import Folder

@@ -19,7 +19,7 @@ from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather
 from tokenmill.prepare.build.converter import Converted, Converter
-from tokenmill.prepare.build.workload import VALIDATION, BuildInput, SizeCap
+from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
 from tokenmill.prepare.cleaning.drops import Drop
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent

@@ -136,7 +136,7 @@ class _DedupPasses:
             if cache.num_tokens < self.source.num_tokens:
                 cache = self._cut(rewriting, cache, self.min_span, join=False)
         remover = _RepeatRemover(cache, self._duplicates(cache).run(rewriting, "documents"))
-        splits = {cache: remover, **copies_of_other_splits(self.source)}
+        splits = {cache: remover.keep} | copies_of_other_splits(self.source)
         commits = self._checked(rewriting, rewriting.write("Writing", splits))
         return commits, cache.manifest.dropped
 
@@ -157,7 +157,7 @@ class _DedupPasses:
                 search.run(rewriting, f"{name}-spans"),
                 SpanCutter(vocabulary=spec.vocabulary, character_starts=self._starts, join=join),
             )
-            commits = replace(rewriting, writer=writer).write("Cutting", {cache: remover})
+            commits = replace(rewriting, writer=writer).write("Cutting", {cache: remover.keep})
             return writer.finish(
                 self._checked(rewriting, commits), {}, dropped=cache.manifest.dropped
             )
@@ -201,7 +201,7 @@ class _RepeatRemover:
     spans: Repeats | None = None
     cutter: SpanCutter | None = None
 
-    def __call__(self, span: range, dropped: Counter[str]) -> Iterator[Documents]:
+    def keep(self, span: range, dropped: Counter[str]) -> Iterator[Documents]:
         for whole, first, offset in read_in_blocks(self.cache, span):
             kept = np.ones(len(whole), bool)
             if self.duplicates:
