@@ -47,13 +47,13 @@ class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def differences(self, stored: "CacheSpec") -> list[str]:
-        found = differences(stored.settings, self.settings)
+        found = differences(stored.settings, self.settings, unset="not set")
         if self.line_ends != stored.line_ends:
             found.append(f"line_ends was {stored.line_ends} and is now {self.line_ends}")
         if self.tokenizer != stored.tokenizer:
             found.append("the tokenizer differs")
         elif self.vocabulary != stored.vocabulary:
             old, new = map(msgspec.structs.asdict, (stored.vocabulary, self.vocabulary))
-            ids = differences(old, new)
+            ids = differences(old, new, unset="not set")
             found.append(f"the vocabulary or its special ids differ: {', '.join(ids)}")
         return found
