@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.build.config import DocumentConfig
-from tokenmill.prepare.build.converter import Converter
+from tokenmill.prepare.build.converter import RecordConverter
 from tokenmill.prepare.build.inputs import VALIDATION
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
@@ -50,7 +50,7 @@ class StreamInput:
         report_passed_over(listing)
         config.check_splits({file.split for file in listing.files})
         self.files, self._revision = one_split(listing.files), listing.revision
-        self.converter = Converter.load(config, [], Job(JobOptions()), parallel=True)
+        self.converter = RecordConverter.load(config, [], Job(JobOptions()), parallel=True)
         self.config = replace(config, tokenizer=self.converter.tokenizer)  # which pickles
         self.dropped: dict[str, int] = {}  # as the latest loop has found
 

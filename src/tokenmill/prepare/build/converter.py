@@ -22,14 +22,14 @@ from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
 
 
-class Converted(NamedTuple):
+class ConvertedRecords(NamedTuple):
     documents: Documents
     held_out: NDArray[np.bool_]  # for each document: does it go to the validation split?
     drops: list[Drop]  # in source order
 
 
 @dataclass(frozen=True)
-class Converter:
+class RecordConverter:
     """Turns blocks of records into documents. It serves any thread, and can be sent to a worker."""
 
     config: DocumentConfig
@@ -42,7 +42,7 @@ class Converter:
     @classmethod
     def load(
         cls, config: DocumentConfig, units: Sequence[Unit], job: Job, *, parallel: bool
-    ) -> "Converter":
+    ) -> "RecordConverter":
         """With no tokenizer and no `vocab_size`, the job searches the units for the size."""
         if config.tokenizer is None:
             size = config.vocab_size or _largest_id(config.reading, units, job) + 1
@@ -64,7 +64,7 @@ class Converter:
         *,
         reference: bool = False,
         line_ends: bool = False,
-    ) -> Converted:
+    ) -> ConvertedRecords:
         """Convert some blocks, numbering their records from `first_record`.
 
         `reference` and `line_ends` turn on what the config leaves off.
@@ -97,7 +97,7 @@ class Converter:
             cut = ~cutoff.keeps(values, own_tokens)
             drops += [Drop(record, cutoff.identity) for record in origins[cut].tolist()]
             kept &= ~cut
-        return Converted(
+        return ConvertedRecords(
             documents.where(kept), self._held_out(values)[kept], sorted(drops, key=itemgetter(0))
         )
 

@@ -15,7 +15,7 @@ from tokenmill.cache.summary import headline
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.prepare.build.chunks import UnitLane, spread
 from tokenmill.prepare.build.config import BuildConfig
-from tokenmill.prepare.build.converter import Converter
+from tokenmill.prepare.build.converter import RecordConverter
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
 from tokenmill.prepare.build.reuse import SourceComparison
 from tokenmill.prepare.build.tokenizing import UnitTokenizer
@@ -41,7 +41,7 @@ def run_build(
     with Job(options, most_workers=most, preload=UnitTokenizer.__module__) as job:
         # This starts the workers, so that they are ready by the time the tokenizer is.
         parallel = type(job.executor) is Executor and options.processes >= usable_cores() > 1
-        converter = Converter.load(config, inputs.units, job, parallel=parallel)
+        converter = RecordConverter.load(config, inputs.units, job, parallel=parallel)
         files = converter.tokenizer.files if converter.tokenizer else {}
         spec = CacheSpec.of(settings, converter.vocabulary, files, line_ends=config.line_ends)
         writer = CacheWriter(folder, spec, checksum(to_json([file.name for file in inputs.files])))

@@ -18,7 +18,7 @@ from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather
-from tokenmill.prepare.build.converter import Converted, Converter
+from tokenmill.prepare.build.converter import ConvertedRecords, RecordConverter
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
 from tokenmill.prepare.cleaning.drops import Drop
 from tokenmill.prepare.jobs.executors.base import emit
@@ -35,7 +35,7 @@ _OUTSIDE_KEYS = {"max_documents", "max_tokens", "shard_bytes", "config", "split"
 @dataclass(frozen=True, kw_only=True)
 class UnitTokenizer:
     writer: CacheWriter
-    converter: Converter
+    converter: RecordConverter
     shard_bytes: int
     held_out_from: str | None  # the split that gives up the validation documents
 
@@ -184,7 +184,7 @@ class UnitTokenizer:
         return f"{self.options.max_document_bytes} bytes, depth {self.options.max_depth}"
 
 
-def _fit(converted: Converted, cap: SizeCap) -> tuple[Converted, bool]:
+def _fit(converted: ConvertedRecords, cap: SizeCap) -> tuple[ConvertedRecords, bool]:
     """The longest prefix that fits, and whether the cap is reached. What follows is ignored."""
     documents, held_out, drops = converted
     if len(documents) < cap.documents and len(documents.tokens) < cap.tokens:
@@ -192,4 +192,6 @@ def _fit(converted: Converted, cap: SizeCap) -> tuple[Converted, bool]:
     kept = (np.arange(len(documents)) < cap.documents) & (documents.lengths.cumsum() <= cap.tokens)
     exact = kept.sum() == cap.documents or documents.lengths[kept].sum() == cap.tokens
     end = documents.columns[ORIGINS][kept.sum() - exact]
-    return Converted(documents.where(kept), held_out[kept], [d for d in drops if d[0] < end]), True
+    return ConvertedRecords(
+        documents.where(kept), held_out[kept], [d for d in drops if d[0] < end]
+    ), True
