@@ -8,11 +8,14 @@ from .errors import TokenmillError as TokenmillError
 from .errors import TokenmillWarning as TokenmillWarning
 from .load.batching.causal import CausalLM as CausalLM
 from .load.batching.masked import MaskedLM as MaskedLM
+from .load.batching.objective import Objective as Objective
+from .load.batching.rows import Rows as Rows
 from .load.loader import Loader as Loader
 from .load.mixture import Mixture as Mixture
 from .load.ordering.block_shuffle import BlockShuffle as BlockShuffle
 from .load.packing.best_fit import BestFit as BestFit
 from .load.packing.concat import Concat as Concat
+from .load.packing.custom import Packing as Packing
 from .load.packing.sentence_pairs import SentencePairs as SentencePairs
 from .load.packing.windows import Windows as Windows
 from .load.recipe import load_recipe as load_recipe

@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.rows import best_fit_bins, numbered, stored, traced, varied, whole_run
 
+from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing import best_fit
 from tokenmill.load.packing.bins import best_fit_decreasing
-from tokenmill.load.packing.index import BLOCK_DOCUMENTS
 
 
 @settings(max_examples=150)

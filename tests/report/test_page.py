@@ -13,8 +13,9 @@ from support.rows import numbered, varied
 from support.seeing import HOSTILE_TEXTS, command, hostile_recipe, recipe, text_cache
 
 import tokenmill
+from tokenmill.cache.reader import open_reader
 from tokenmill.report import measures
-from tokenmill.report.subject import Subject
+from tokenmill.report.target import InspectedRun
 
 QUIET = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -111,7 +112,7 @@ def test_a_file_that_is_no_page_is_not_overwritten(hostile):
 def test_a_drop_is_a_share_of_its_own_unit(tmp_path):
     cache = text_cache(tmp_path / "all", {"a.jsonl": ["seven b", "", "seven b", "", "two"]})
     unique = tokenmill.dedup(cache, tmp_path / "unique", workers=1, progress=False)
-    assert sorted(measures.drops(unique)) == [
+    assert sorted(measures.drops(open_reader(unique))) == [
         ("duplicate documents", 1, 5, "records"),
         ("empty", 2, 5, "records"),
         ("tokens in duplicate documents", 8, 20, "tokens"),
@@ -121,7 +122,7 @@ def test_a_drop_is_a_share_of_its_own_unit(tmp_path):
 def test_the_histogram_counts_every_document(tmp_path, monkeypatch):
     monkeypatch.setattr(measures, "_BLOCK_DOCUMENTS", 37)
     sizes = np.array([1, 2, 256, *varied(200, 300)])
-    found = measures.lengths(cache_of(tmp_path, numbered(sizes), per_shard=50))
+    found = measures.lengths(open_reader(cache_of(tmp_path, numbered(sizes), per_shard=50)))
     np.testing.assert_equal(found.documents, np.histogram(sizes, found.edges)[0])
     np.testing.assert_equal(found.tokens, np.histogram(sizes, found.edges, weights=sizes)[0])
     assert found.longest == sizes.max()
@@ -150,8 +151,8 @@ def test_the_plots_of_order_and_mixture_follow_the_real_run(tmp_path):
     path = recipe(
         tmp_path / "run.toml", **keys, **mixture, packing="split", shuffle={"block_tokens": 32}
     )
-    subject, loader = Subject(str(path)), tokenmill.load_recipe(path)
-    course = measures.course(subject)
+    subject, loader = InspectedRun(str(path)), tokenmill.load_recipe(path)
+    course = measures.history(subject)
     assert 25 in course.steps
     steps = [[row[0] for row in loader.trace(step)] for step in range(course.steps[-1])]
     for index, shares in enumerate(course.shares.T):
@@ -161,5 +162,5 @@ def test_the_plots_of_order_and_mixture_follow_the_real_run(tmp_path):
                 tokens[piece.source] += piece.length
         np.testing.assert_allclose(shares, [tokens[n] / tokens.total() for n in ("long", "short")])
     documents = [piece.document for step in steps for piece in step if piece.source == "short"]
-    mixing = measures.own_mixing(subject.loader._run, "short")
+    mixing = measures.own_mixing(subject.run, "short")
     assert mixing.rows.tolist() == [documents[turn] for turn in mixing.turns]

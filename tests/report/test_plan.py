@@ -7,9 +7,9 @@ from support.caches import sentences
 from support.seeing import command, recipe, text_cache
 
 import tokenmill
-from tokenmill.report import tally
-from tokenmill.report.show import Show
-from tokenmill.report.subject import Subject
+from tokenmill.report import plan as planning
+from tokenmill.report.show import ShowCommand
+from tokenmill.report.target import InspectedRun
 
 SEQ_LEN = 48
 PACKINGS = {
@@ -82,7 +82,7 @@ def losses_by_row(folder, source, keys):
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_the_figures_equal_a_count_over_the_run(folder, packing, run, monkeypatch):
-    monkeypatch.setattr(tally, "_PIECES_AT_ONCE", 20)
+    monkeypatch.setattr(planning, "_PIECES_AT_ONCE", 20)
     keys = {"seq_len": SEQ_LEN, **PACKINGS[packing]}
     path = recipe(folder / "run.toml", **keys, **RUNS[run])
     plan = json.loads(command("plan", path, "--json", "--no-compare"))
@@ -118,10 +118,10 @@ def test_the_look_up_equals_a_scan(folder, packing, run):
     for step, number, pieces, _ in real_rows(tokenmill.load_recipe(path)):
         for source, document, start, length in pieces:
             scanned[source, document][step, number].append(f"{start}:{start + length}")
-    subject = Subject(str(path))
-    show = Show(subject, full=True, ids=True, colour=False)
+    subject = InspectedRun(str(path))
+    show = ShowCommand(subject, full=True, ids=True, colour=False)
     for source, cache in subject.caches.items():
-        for document in range(0, len(cache), 3):
+        for document in range(0, cache.num_documents, 3):
             lines = list(show.record("a.jsonl", document + 1, source, None))
             found = [line.split() for line in lines[lines.index("") + 3 :]]
             uses = scanned[source, document].items()

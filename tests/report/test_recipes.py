@@ -12,7 +12,7 @@ from support.seeing import recipe, text_cache
 
 import tokenmill
 from tokenmill import Loader, Mixture, TokenmillError, load_recipe
-from tokenmill.load.recipe import KINDS
+from tokenmill.load.choices import CHOICES
 
 BASE = {"seq_len": 32, "global_batch_size": 4}
 LONE = 'data = "web"\nseq_len = 32\nglobal_batch_size = 4\n'
@@ -192,8 +192,8 @@ def test_the_manual_names_every_key():
     manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
     keys = {*inspect.signature(Loader).parameters, *inspect.signature(Mixture).parameters}
     for name, kind in {
-        **KINDS["packing"],
-        **KINDS["objective"],
+        **CHOICES["packing"],
+        **CHOICES["objective"],
         "shuffle": tokenmill.BlockShuffle,
     }.items():
         keys |= {name, *(field.name for field in dataclasses.fields(kind))}

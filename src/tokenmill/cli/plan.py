@@ -33,11 +33,11 @@ def command(
       tokenmill plan caches/web --seq-len 2048 --global-batch-size 512 --json
     """
     from tokenmill.report.plan import make_plan
-    from tokenmill.report.subject import Subject
     from tokenmill.report.tables import plan_lines
+    from tokenmill.report.target import InspectedRun
     from tokenmill.report.terminal import Terminal
 
-    plan = make_plan(Subject(target, flags), compare=compare)
+    plan = make_plan(InspectedRun(target, flags), compare=compare)
     if as_json:
         print(json.dumps(dataclasses.asdict(plan), indent=2))
     else:

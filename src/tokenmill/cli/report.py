@@ -23,9 +23,9 @@ def command(
       tokenmill report run.toml --out report.html
     """
     from tokenmill.report.page import write_report
-    from tokenmill.report.subject import Subject
+    from tokenmill.report.target import InspectedRun
 
     if out.exists() and out.suffix.lower() not in (".html", ".htm"):
         raise TokenmillError(f"{out} exists, and is not a page. Name an .html file with --out.")
-    write_report(Subject(target, flags), out)
+    write_report(InspectedRun(target, flags), out)
     print(printable(str(out)))

@@ -17,7 +17,7 @@ def _recipe_value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
-        if text.lstrip().startswith("{"):
+        if text.lstrip().startswith(("{", "[")):
             raise BadParameter(
                 'write a table as in TOML: {name = "windows", stride = 64}'
             ) from None
@@ -47,6 +47,7 @@ _FLAGS: dict[str, Any] = {
     "objective": _value_flag(
         "causal_lm, masked_lm, or a table with options. [default: causal_lm]", "NAME"
     ),
+    "transforms": _value_flag("A list of transforms, as in a recipe.", "LIST"),
     "layout": Annotated[
         Literal["transformers", "varlen", "shifted"] | None,
         flag("A batch's keys and shapes. [default: transformers]"),
@@ -60,6 +61,9 @@ _FLAGS: dict[str, Any] = {
     ],
     "split": Annotated[str | None, flag("The cache's split. [default: train]", "NAME")],
     "index_dir": Annotated[str | None, flag("Where packing indexes are kept.", "FOLDER")],
+    "allow_code": Annotated[
+        bool | None, switch("--allow-code", "Run the Python code that the recipe names.")
+    ],
     "storage_options": options.StorageOptions,
 }
 

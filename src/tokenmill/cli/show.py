@@ -50,8 +50,8 @@ def command(
       tokenmill show run.toml --state state.json --step 81344
       tokenmill show run.toml --file part-0.jsonl --record 42
     """
-    from tokenmill.report.show import Show
-    from tokenmill.report.subject import Subject
+    from tokenmill.report.show import ShowCommand
+    from tokenmill.report.target import InspectedRun
 
     of_step = step is not None or rows is not None
     if of_step + (document is not None) + (file is not None) > 1:
@@ -62,11 +62,11 @@ def command(
         raise TokenmillError("--source and --before go with --document or --file.")
     if document is not None:
         whole_number("--document", document, least=0)
-    subject = Subject(target, flags, state)
-    show = Show(subject, full=full, ids=ids, colour=colour)
+    inspected = InspectedRun(target, flags, state)
+    show = ShowCommand(inspected, full=full, ids=ids, colour=colour)
     if file is not None:
         print("\n".join(show.record(file, 1 if record is None else record, source, before)))
-    elif document is None and (of_step or subject.has_run):
+    elif document is None and (of_step or inspected.has_run):
         print("\n".join(show.step(step, rows)))
     else:
         print("\n".join(show.document(document or 0, source, before)))

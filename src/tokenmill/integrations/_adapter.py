@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.load.loader import Loader
+from tokenmill.load.cursor import RunCursor
+from tokenmill.load.loader import Loader, cursor_of
 
 
 class Adapter(ABC):
-    """A view of a loader. The two have one place in the run, so either may save or move it."""
+    """A loader as a framework takes it. Either may save or move their one place."""
 
     def __init__(self, loader: Loader) -> None:
-        self._loader = checked(loader, "dataloader() takes")
+        self._loader, self._cursor = loader, cursor_of(loader, "dataloader() takes")
 
     @property
     def loader(self) -> Loader:
@@ -53,13 +54,13 @@ class Adapter(ABC):
         loader.load_state_dict(state)
 
     def _state_at(self, step: int) -> dict[str, Any]:
-        state, key = self.loader._run.state(step).to_dict(), self._rank_key()
+        key, state = self._rank_key(), self._cursor.run.state(step).to_dict()
         return state if key is None else {key: state}
 
     def _rank_key(self) -> str | None:
         """Names a state that is one rank's own. A distributed checkpoint keeps one value a key."""
         loader = self.loader
-        per_rank = loader._run.supply.per_rank
+        per_rank = self._cursor.run.sampler.per_rank
         return f"rank_{loader.rank}_of_{loader.world_size}" if per_rank else None
 
     @abstractmethod
@@ -67,23 +68,14 @@ class Adapter(ABC):
         """This runs at each use, since a script may start its processes' group late."""
 
 
-def checked(loader: object, who: str) -> Loader:
-    if not isinstance(loader, Loader):
-        raise TokenmillError(
-            f"{who} a tokenmill.Loader, not a {type(loader).__name__}. "
-            "Make one with tokenmill.Loader(cache, seq_len=..., global_batch_size=...)."
-        )
-    return loader
-
-
-def bind(loader: Loader, rank: int, world_size: int, authority: str) -> None:
+def bind(cursor: RunCursor, rank: int, world_size: int, authority: str) -> None:
     """Give a loader its data-parallel ranks, unless it was made with others."""
-    given_rank, given_size = loader._given_ranks
+    given_rank, given_size = cursor.given_ranks
     if given_rank not in (None, rank) or given_size not in (None, world_size):
         raise TokenmillError(
             f"The loader has rank={given_rank} and world_size={given_size}, but {authority} makes "
             f"this process rank {rank} of {world_size}, so rows would be lost or repeated. "
             "Make the loader without rank= and world_size=."
         )
-    if loader._given_ranks != (rank, world_size):
-        loader._bind(rank, world_size, loader._run.settings)
+    if cursor.given_ranks != (rank, world_size):
+        cursor.bind(rank, world_size)

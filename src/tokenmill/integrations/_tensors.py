@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenmill.load.batching.objective import IGNORED, Batch
+from tokenmill.load.batching.objective import Batch
+from tokenmill.load.batching.rows import IGNORED
 
 
 def as_tensors(batch: Batch) -> Batch:

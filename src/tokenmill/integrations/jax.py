@@ -42,24 +42,24 @@ class DataLoader(Adapter):
                 f"sharding must be a jax.sharding.Sharding, not a {type(sharding).__name__}. "
                 'For rows along a mesh\'s axis, pass NamedSharding(mesh, PartitionSpec("data")).'
             )
-        if loader._run.settings.layout == "varlen":
+        if self._cursor.run.config.layout == "varlen":
             raise TokenmillError(
                 'layout="varlen" has other shapes at each step and on each process, so it cannot '
                 'be a global array. Use layout="shifted".'
             )
         self._sharding, self._prefetch = sharding, prefetch
-        self._rows = {
-            size: self._own_rows(size) for size in self.loader._run.settings.batch_sizes.values()
-        }
+        self._find_ranks()
+        sizes = self._cursor.run.config.batch_sizes.values()
+        self._rows = {size: self._own_rows(size) for size in sizes}
 
     def __iter__(self) -> Iterator[dict[str, jax.Array]]:
-        return self._loader._follow(self._prefetched)
+        return self._cursor.loop(self._prefetched)
 
     def _prefetched(self, run: Run, steps: Iterable[int]) -> Iterator[dict[str, jax.Array]]:
         ready: deque[dict[str, jax.Array]] = deque()
         steps, ahead = itertools.tee(steps)
         for batch, step in zip(run.batches(ahead, self._pick), steps, strict=False):
-            size = run.timeline.span(step)[2]
+            size = run.schedule.batch_size(step)
             shapes = {name: (size, *array.shape[1:]) for name, array in batch.items()}
             arrays = jax.make_array_from_process_local_data(self._sharding, batch, shapes)  # type: ignore[no-untyped-call]
             ready.append(arrays)
@@ -86,7 +86,7 @@ class DataLoader(Adapter):
         rows = sorted({row for place in places if place for row in range(size)[place[0]]})
         if self._rank_key() is None:
             return rows
-        own = self.loader._ranks.rows(size)
+        own = self._cursor.ranks.rows(size)
         if len(own) != len(rows):
             raise TokenmillError(
                 "With Stream(shard=True) each process has rows of its own, but this sharding puts "
@@ -95,5 +95,5 @@ class DataLoader(Adapter):
         return own
 
     def _find_ranks(self) -> None:
-        if self._loader._run.supply.per_rank:
-            bind(self._loader, jax.process_index(), jax.process_count(), "JAX")
+        if self._cursor.run.sampler.per_rank:
+            bind(self._cursor, jax.process_index(), jax.process_count(), "JAX")

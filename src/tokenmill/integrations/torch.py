@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 from tokenmill.errors import TokenmillError, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
-from tokenmill.load.batching.causal import CausalLM
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader
 from tokenmill.load.ranks import Ranks
@@ -88,7 +87,8 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
             self._find_ranks()
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        ranks, accelerate = self.loader._ranks, _accelerate_state()
+        self._find_ranks()
+        ranks, accelerate = self._cursor.ranks, _accelerate_state()
         device = self._device or (accelerate and accelerate.device)
 
         def produce(run: Run, steps: Iterable[int]) -> Iterator[Batch]:
@@ -98,7 +98,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
                 return batches
             return (_tensors.on_device(batch, device, pinned=self.pin_memory) for batch in batches)
 
-        return self._loader._follow(produce)
+        return self._cursor.loop(produce)
 
     def micro_batches(self, batch: Batch, *, rows: int) -> list[Batch]:
         """Cut a batch into batches of `rows` rows. The last may have fewer."""
@@ -137,12 +137,12 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
     def _find_ranks(self) -> None:
         if self._group is not None:
             ranks = dist.get_rank(self._group), dist.get_world_size(self._group)
-            bind(self._loader, *ranks, "group=")
-        elif self._loader._given_ranks == (None, None) and _distributed():
+            bind(self._cursor, *ranks, "group=")
+        elif self._cursor.given_ranks == (None, None) and _distributed():
             mesh = getattr(_accelerate_state(), "parallelism_config", None)
             sharing = mesh.tp_size * mesh.cp_size if mesh else 1  # neighbours with the same rows
             ranks = dist.get_rank() // sharing, dist.get_world_size() // sharing
-            bind(self._loader, *ranks, "the process group")
+            bind(self._cursor, *ranks, "the process group")
 
     def _read(self, batches: "_Batches") -> Iterator[Batch]:
         workers = min(self.num_workers, batches.most_workers())
@@ -182,18 +182,18 @@ class _Batches(torch.utils.data.IterableDataset[Batch]):
     start: int
 
     def most_workers(self) -> int:
-        supply = self.run.supply
-        if supply.sequential:
+        sampler = self.run.sampler
+        if sampler.sequential:
             return 0
-        return sys.maxsize if supply.window(self.run.position(self.start)) is None else 1
+        return sys.maxsize if sampler.window(self.run.position(self.start)) is None else 1
 
     def __iter__(self) -> Iterator[Batch]:
         steps = range(self.start, self.run.steps or sys.maxsize)
         if (worker := torch.utils.data.get_worker_info()) and isinstance(worker.dataset, _Batches):
             steps = steps[worker.id :: worker.num_workers]
-        settings = self.run.settings
+        config = self.run.config
         # With a cache, transformers would let packed documents attend to each other.
-        causal = isinstance(settings.objective, CausalLM) and settings.layout != "shifted"
+        causal = not config.objective.bidirectional and config.layout != "shifted"
         switches = {"use_cache": False} if causal else {}
         try:
             for batch in self.run.batches(steps, self.ranks.rows):

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import TokenmillError, require, warn
-from tokenmill.integrations._adapter import bind, checked
+from tokenmill.integrations._adapter import bind
 from tokenmill.load.batching.objective import Batch
-from tokenmill.load.loader import Loader
+from tokenmill.load.loader import Loader, cursor_of
 
 for _package in ("torch", "accelerate", "transformers"):
     require(_package, extra="transformers", purpose="Training with the Hugging Face Trainer")
@@ -60,7 +60,7 @@ class Trainer(transformers.Trainer):
             warn("A loader's batches skip data_collator. For masks, pass it objective=MaskedLM().")
 
     def get_train_dataloader(self) -> DataLoader:
-        self._data = self._adapt(checked(self.train_dataset, "train_dataset must be"))
+        self._data = self._adapt(self.train_dataset)
         if self._checkpoint and not self.args.ignore_data_skip:
             self._data.load_state_dict(_read_state(self._state_file(self._checkpoint)))
         return self._data
@@ -72,16 +72,16 @@ class Trainer(transformers.Trainer):
         self, args: transformers.TrainingArguments, dataloader: Any
     ) -> tuple[int, int, int, int, int, int, int]:
         loader = self._data.loader
-        steps, run = _steps(loader, args), loader._run
+        steps, run = _steps(loader, args), cursor_of(loader).run
         stated = args.train_batch_size * self._accumulation * loader.world_size
-        if self._accumulation > 1 and stated not in run.settings.batch_sizes.values():
+        if self._accumulation > 1 and stated not in run.config.batch_sizes.values():
             warn(
                 f"The arguments multiply to {stated:,} rows a step, but a step is one of the "
                 "loader's global batches, accumulated in as many passes as that takes. Set the "
                 "size with global_batch_size=, and leave out gradient_accumulation_steps."
             )
         rows = run.position(steps)
-        return 1, steps, rows, rows, run.timeline.span(steps - 1)[2], steps, steps
+        return 1, steps, rows, rows, run.schedule.batch_size(steps - 1), steps, steps
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
@@ -131,7 +131,7 @@ class Trainer(transformers.Trainer):
         if self._evaluated:  # the base class averages the batches' means
             sums = self.accelerator.reduce(torch.stack(self._evaluated).sum(0), "sum")
             metrics[f"{metric_key_prefix}_loss"] = (sums[0] / sums[1]).item()
-        rows = dataloader.loader._run.position(dataloader.step)
+        rows = cursor_of(dataloader.loader).run.position(dataloader.step)
         return output._replace(metrics=metrics, num_samples=rows)
 
     def prediction_step(self, model: Any, inputs: Batch, *more: Any, **options: Any) -> Any:
@@ -143,7 +143,8 @@ class Trainer(transformers.Trainer):
 
     def _validate_args(self) -> None:
         loader = self.train_dataset
-        if isinstance(loader, Loader) and loader._run.steps is None and self.args.max_steps <= 0:
+        endless = isinstance(loader, Loader) and cursor_of(loader).run.steps is None
+        if endless and self.args.max_steps <= 0:
             raise TokenmillError("The loader has no length. Give it steps=, or set max_steps.")
         super()._validate_args()
 
@@ -157,8 +158,8 @@ class Trainer(transformers.Trainer):
         """For evaluation and prediction."""
         if not isinstance(dataset, Loader):
             return super()._get_dataloader(dataset, *more, **options)
-        settings = dataset._run.settings
-        if settings.epochs is None and settings.steps is None:
+        config = cursor_of(dataset).run.config
+        if config.epochs is None and config.steps is None:
             raise TokenmillError("Evaluation would never end. Give its loader steps= or epochs=.")
         if self.args.batch_eval_metrics:
             raise TokenmillError(
@@ -187,8 +188,9 @@ class Trainer(transformers.Trainer):
     def _state_file(self, checkpoint: str | Path) -> Path:
         return Path(checkpoint, f"tokenmill_{self._data._rank_key() or 'state'}.json")
 
-    def _adapt(self, loader: Loader) -> DataLoader:
-        if loader._run.settings.layout == "shifted":
+    def _adapt(self, loader: Any) -> DataLoader:
+        cursor = cursor_of(loader, "train_dataset must be")
+        if cursor.run.config.layout == "shifted":
             raise TokenmillError(
                 'The Trainer\'s models do not take layout="shifted". '
                 'Use "transformers", the default, or "varlen".'
@@ -199,7 +201,7 @@ class Trainer(transformers.Trainer):
                 "loss would be weighted wrongly. Use integrations.torch.dataloader in a loop."
             )
         args, sharing = self.args, self.get_tp_size()
-        bind(loader, args.process_index // sharing, args.world_size // sharing, "the Trainer")
+        bind(cursor, args.process_index // sharing, args.world_size // sharing, "the Trainer")
         return dataloader(
             loader,
             args.dataloader_num_workers,
@@ -212,7 +214,8 @@ class Trainer(transformers.Trainer):
 
 def _steps(loader: Loader, args: transformers.TrainingArguments) -> int:
     """The length of the run. Left alone, the Trainer would go through the loader several times."""
-    steps, epochs = loader._run.steps, loader._run.settings.epochs
+    run = cursor_of(loader).run
+    steps, epochs = run.steps, run.config.epochs
     if args.max_steps > 0:
         if steps is not None and args.max_steps > steps:
             raise TokenmillError(

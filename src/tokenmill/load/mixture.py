@@ -6,14 +6,17 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any
 
-from tokenmill.cache.reader import Cache, open_cache
+from tokenmill.cache.reader import Cache, open_cache, open_reader
 from tokenmill.errors import TokenmillError, whole_number
-from tokenmill.load.mixture_supply import MixtureSupply, Shares
-from tokenmill.load.supply import Data, Demand, Resumption, Supply
+from tokenmill.load.config import RunConfig
+from tokenmill.load.mixture_sampler import MixtureSampler, Shares
+from tokenmill.load.sampler import Dataset, RowSampler
+from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.state import LoaderState
 from tokenmill.storage.folder import Location
 
 
-class Mixture(Data):
+class Mixture(Dataset):
     """Named caches that take turns by weight. Each is shuffled on its own, anew as it repeats.
 
     A loader of a mixture needs `steps=`, or `epochs=None`.
@@ -23,7 +26,7 @@ class Mixture(Data):
         weights: Each source's share of the tokens, not counting padding. Only the ratios matter.
             By default they follow the sources' sizes.
         schedule: Later weights, by the step from which they hold. A source that is left out of
-            an entry rests.
+            an entry has weight 0.
         max_epochs: Refuse a run that would pass over a source more often than this: one number
             for all, or a dict.
         allow_changes: Let a state load although sources or weights differ from the saved ones.
@@ -68,15 +71,20 @@ class Mixture(Data):
     def __repr__(self) -> str:
         return f"<Mixture of {', '.join(self.sources)}>"
 
-    def _supply(self, demand: Demand, resumption: Resumption | None) -> Supply:
-        if demand.epochs is not None:
+    def _sampler(
+        self, config: RunConfig, schedule: BatchSchedule, state: LoaderState | None
+    ) -> RowSampler:
+        if config.epochs is not None:
             raise TokenmillError(
                 "A mixture has no epochs, since each source repeats at its own pace. "
                 "Pass steps=N to the loader, or epochs=None for an endless run."
             )
-        supply = MixtureSupply(self.sources, self._shares, demand, resumption, self._allow_changes)
-        supply.check_repeats(self._max_epochs)
-        return supply
+        readers = {name: open_reader(cache) for name, cache in self.sources.items()}
+        sampler = MixtureSampler(
+            readers, self._shares, config, schedule, state, self._allow_changes
+        )
+        sampler.check_repeats(self._max_epochs)
+        return sampler
 
     def _checked_shares(self, what: str, weights: Any) -> Shares:
         numbers = self._by_source(what, weights)

@@ -6,14 +6,18 @@ What TOML cannot say directly is spelled thus:
     global_batch_size = {0 = 64, 1000 = 512}      a schedule, by step
     objective = "masked_lm"                       MaskedLM()
     packing = {name = "windows", stride = 64}     Windows(stride=64)
+    transforms = ["mine.py:noise"]                your own code, if the caller allows it
     shuffle = {block_tokens = 65536}              BlockShuffle(block_tokens=65536)
     sources.web = {path = "web", split = "test"}  open_cache("web", split="test")
 """
 
 import difflib
+import functools
+import importlib
 import inspect
 import math
 import os
+import runpy
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,21 +28,11 @@ import msgspec
 
 from tokenmill.cache.reader import Cache, open_cache
 from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.causal import CausalLM
-from tokenmill.load.batching.masked import MaskedLM
+from tokenmill.load.choices import CHOICES
 from tokenmill.load.loader import Loader
 from tokenmill.load.mixture import Mixture
 from tokenmill.load.ordering.block_shuffle import BlockShuffle
-from tokenmill.load.packing.names import PACKINGS
-from tokenmill.load.packing.sentence_pairs import SentencePairs
-from tokenmill.load.packing.windows import Windows
 from tokenmill.storage.folder import Location
-
-KINDS: dict[str, dict[str, type]] = {
-    "packing": {name: type(packing) for name, packing in PACKINGS.items()}
-    | {"windows": Windows, "sentence_pairs": SentencePairs},
-    "objective": {"causal_lm": CausalLM, "masked_lm": MaskedLM},
-}
 
 _RANKS = ("rank", "world_size")
 _MIXTURE = inspect.signature(Mixture).parameters
@@ -52,22 +46,27 @@ _LARGEST_FILE = 2**22
 
 
 def load_recipe(
-    path: Location, *, rank: int | None = None, world_size: int | None = None
+    path: Location,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    allow_code: bool = False,
 ) -> Loader:
     """The loader that a TOML file describes. Paths in it are relative to the file.
 
-    Left out, `rank` and `world_size` come from the variables `RANK` and `WORLD_SIZE`.
+    Left out, `rank` and `world_size` come from the variables `RANK` and `WORLD_SIZE`. A recipe
+    that names Python code is refused unless `allow_code` is True: loading it then runs that code.
     """
-    keywords = read_recipe(path)
+    keywords = read_recipe(path, allow_code)
     with _naming(path):
         return loader_of(keywords, rank, world_size)
 
 
-def read_recipe(path: Location) -> dict[str, Any]:
+def read_recipe(path: Location, allow_code: bool) -> dict[str, Any]:
     """A recipe's keywords, checked and with Python's values. No cache is opened."""
     with _naming(path):
         file = Path(path).expanduser().absolute()
-        keywords = keywords_of(_parse(file), file.parent)
+        keywords = keywords_of(_parse(file), file.parent, allow_code)
         if ("data" in keywords) == ("sources" in keywords):
             raise TokenmillError(
                 'It needs either data = "CACHE" for one cache, or a [sources] table for a mixture.'
@@ -79,7 +78,7 @@ def read_recipe(path: Location) -> dict[str, Any]:
         return keywords
 
 
-def keywords_of(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def keywords_of(table: Mapping[str, Any], folder: Path, allow_code: bool = False) -> dict[str, Any]:
     """Some of a recipe's keys, as keywords."""
     if ranks := [key for key in _RANKS if key in table]:
         raise TokenmillError(
@@ -91,7 +90,7 @@ def keywords_of(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         raise TokenmillError("epochs and steps both say how long the run is. Give one of them.")
     if isinstance(table.get("sources"), dict):
         _check_source_names(table)
-    return {key: _value(key, value, folder) for key, value in table.items()}
+    return {key: _value(key, value, folder, allow_code) for key, value in table.items()}
 
 
 def caches_of(keywords: Mapping[str, Any]) -> dict[Any, Cache]:
@@ -144,7 +143,7 @@ def _parse(file: Path) -> dict[str, Any]:
         ) from None
 
 
-def _value(key: str, value: Any, folder: Path) -> Any:
+def _value(key: str, value: Any, folder: Path, allow_code: bool) -> Any:
     is_table = isinstance(value, dict)
     match key:
         case "data" | "index_dir":
@@ -153,7 +152,10 @@ def _value(key: str, value: Any, folder: Path) -> Any:
             sources = _typed(key, value, dict[str, Any])
             return {name: _source(f"sources.{name}", sources[name], folder) for name in sources}
         case "packing" | "objective":
-            return _chosen(key, value)
+            return _chosen(key, value, folder, allow_code)
+        case "transforms":
+            listed = _typed(key, value, list[Any])
+            return [_chosen("transform", each, folder, allow_code) for each in listed]
         case "shuffle":
             return _made(key, BlockShuffle, value) if is_table else _typed(key, value, bool)
         case "global_batch_size":
@@ -185,16 +187,45 @@ def _located(where: str, value: Any, folder: Path) -> str:
     return value if "://" in value else os.path.realpath(folder / os.path.expanduser(value))
 
 
-def _chosen(key: str, value: Any) -> Any:
-    """A packing or an objective: its name, or a table of its name and options."""
-    kinds = KINDS[key]
+def _chosen(key: str, value: Any, folder: Path, allow_code: bool) -> Any:
+    """A packing, objective or transform: its name, or a table of its name and options."""
+    kinds = CHOICES.get(key, {})
     table = value if isinstance(value, dict) else {"name": value}
     name = table.get("name")
+    if isinstance(name, str) and ":" in name:
+        if allow_code is not True:
+            raise TokenmillError(
+                f"The {key} {name!r} is Python code, which loading would run. If you trust it, "
+                "pass --allow-code."
+            )
+        return _from_code(name, {k: v for k, v in table.items() if k != "name"}, folder)
     if not isinstance(name, str) or name not in kinds:
+        if not kinds:
+            raise TokenmillError(f'A {key} is named as "FILE.py:NAME" or "MODULE:NAME".')
         if name is None:
             raise TokenmillError(f"The table {key} needs a name: one of {', '.join(kinds)}.")
         raise TokenmillError(f"There is no {key} {name!r}. {suggestion(str(name), kinds)}")
     return _made(key, kinds[name], table, given=["name"])
+
+
+def _from_code(reference: str, options: dict[str, Any], folder: Path) -> Any:
+    """An instance of a user's class, or a function with its options bound."""
+    place, _, name = reference.rpartition(":")
+    try:
+        if place.endswith(".py"):
+            found = runpy.run_path(_located(reference, place, folder)).get(name)
+        else:
+            found = getattr(importlib.import_module(place), name, None)
+        if isinstance(found, type):
+            return found(**options)
+        if found is not None and options:
+            inspect.signature(found).bind(None, **options)
+            return functools.partial(found, **options)
+    except Exception as error:
+        raise TokenmillError(f"Loading {reference} raised {error!r}.") from error
+    if found is None:
+        raise TokenmillError(f"{place} defines no {name}.")
+    return found
 
 
 def _made(where: str, kind: type, table: dict[str, Any], given: Collection[str] = ()) -> Any:

@@ -1,24 +1,29 @@
 """A whole run, as a pure function from a step and some of its rows to a batch."""
 
-import copy
+import itertools
+import operator
+import pickle
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.arrays import Ints
-from tokenmill.cache.reader import Cache
-from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.layouts import LAYOUTS
-from tokenmill.load.batching.objective import Batch, Setting
-from tokenmill.load.batching.rows import Assembler, Rows, Selection
-from tokenmill.load.cache_supply import CacheSupply
+from tokenmill.cache.reader import Cache, open_reader
+from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.load.batching.batcher import Batcher
+from tokenmill.load.batching.gather import RowSelection
+from tokenmill.load.batching.objective import Batch
+from tokenmill.load.batching.rows import RowContext, Rows
+from tokenmill.load.cache_sampler import CacheSampler
+from tokenmill.load.config import RunConfig
+from tokenmill.load.frozen import SavedRun
+from tokenmill.load.packing.packer import Packer
 from tokenmill.load.prefetch import Prefetch
-from tokenmill.load.settings import Settings
-from tokenmill.load.state import Course, State
-from tokenmill.load.supply import Chunk, Demand, Pick, Resumption, SequentialSupply, Supply
-from tokenmill.load.timeline import Timeline
+from tokenmill.load.sampler import Pick, RowSampler, SequentialSampler
+from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.state import LoaderState
 
 _TOKENS_AHEAD = 2**23
 _ROWS_AHEAD = 2**15  # enough that each source of a mixture gets a long read
@@ -34,171 +39,195 @@ class Piece(NamedTuple):
     length: int
 
 
+class Usage(NamedTuple):
+    """What a run takes from one source."""
+
+    rows: int
+    epochs: float
+
+
+class Use(NamedTuple):
+    """A place where a run uses a document."""
+
+    step: int
+    row: int
+    """Counted through the global batch, not one rank's slice."""
+
+
 class Run:
-    """It has no ranks and no current step, and never changes."""
+    """Every batch of a config. It has no ranks and no current step, and never changes."""
 
-    def __init__(self, settings: Settings, ranks: int, state: State | None = None) -> None:
-        """`ranks` is only a hint of how many processes are making this run at once."""
-        self.settings = settings
-        self._lanes = state.course.lanes if state else max(settings.batch_sizes.values())
+    def __init__(self, config: RunConfig, state: LoaderState | None = None) -> None:
         if state:
-            state.check_settings(settings.fixed(self._lanes))
-        self.timeline = _timeline(settings.batch_sizes, state)
-        self.supply = self._open_supply(ranks, state)
+            config = replace(config, lanes=state.run.lanes)
+            state.check_settings(config.saved())
+        self.config = config
+        self.schedule = _schedule(config.batch_sizes, state)
+        self.sampler: RowSampler = (
+            CacheSampler(open_reader(config.data), config, self.schedule, state)
+            if isinstance(config.data, Cache)
+            else config.data._sampler(config, self.schedule, state)
+        )
         self.steps = self._count_steps()  # None if the run is endless, or its end is not known
-        self._remote = not self.supply.sequential and any(
-            packer.store.remote for packer in self.supply.packers.values()
+        self._remote = not self.sampler.sequential and any(
+            packer.store.remote for packer in self.sampler.packers.values()
         )
-
-        ids = self.supply.vocabulary
-        pad_id = next(i for i in (ids.pad_id, ids.eos_id, 0) if i is not None)
-        labeller = settings.objective._prepare(
-            Setting(
-                packing=settings.packing,
-                layout=settings.layout,
-                seed=settings.seed,
-                vocabulary=ids,
-                word_starts=self.supply.word_starts,
-            )
+        context = RowContext(
+            seq_len=config.seq_len,
+            packing=config.packing,
+            layout=config.layout,
+            position_offset=config.position_offset,
+            seed=config.seed,
+            vocabulary=self.sampler.vocabulary,
+            read_word_starts=self.sampler.word_starts,
+            numbers_documents=not self.sampler.sequential,
         )
-        self._layout = LAYOUTS[settings.layout](labeller, pad_id, settings.position_offset)
-        self._assembler = Assembler(
-            seq_len=settings.seq_len,
-            dtype=ids.dtype,
-            pad_id=pad_id,
-            isolated=labeller.isolated,
-            reads_following=self._layout.reads_following,
-        )
+        self.batcher = Batcher(context, config.transforms, config.objective)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.supply.sequential:  # it has learnt where its steps are, and holds no open file
-            return object.__new__, (Run,), vars(self)
-        return Run, (self.settings, 1, State.from_dict(self.state(0).to_dict()))
+        import cloudpickle  # a user's transform may be a lambda, or come from a recipe's file
+
+        if self.sampler.sequential:  # it has learnt where its steps are, and holds no open file
+            return _restored, (cloudpickle.dumps(vars(self)),)
+        state = LoaderState.from_dict(self.state(0).to_dict())
+        return _remade, (cloudpickle.dumps(replace(self.config, processes=1)), state)
 
     def for_ranks(self, rank: int | None, world_size: int | None) -> "Run":
         """Itself, unless each rank has data of its own."""
-        if not self.supply.per_rank:
+        if not self.sampler.per_rank:
             return self
-        other = copy.copy(self)
-        other.supply = self.supply.for_ranks(rank, world_size)
+        other = object.__new__(Run)
+        vars(other).update(vars(self), sampler=self.sampler.for_ranks(rank, world_size))
         return other
 
     def position(self, step: int) -> int:
         """How many rows the run takes before a step."""
-        position, total = self.timeline.position(step), self.supply.total_rows
+        position, total = self.schedule.position(step), self.sampler.total_rows
         return position if total is None else min(position, total)
 
-    def state(self, step: int) -> State:
+    def state(self, step: int) -> LoaderState:
         """The state from which `step` is the next."""
-        course = Course(
-            settings=self.settings.fixed(self._lanes),
-            lanes=self._lanes,
-            batch_sizes=self.settings.batch_sizes,
-            phases=self.timeline.phases,
-            data=self.supply.saved(self.position(step)),
+        saved = SavedRun(
+            settings=self.config.saved(),
+            lanes=self.config.lanes,
+            batch_sizes=self.config.batch_sizes,
+            phases=self.schedule.phases,
+            data=self.sampler.saved(self.position(step)),
         )
-        return State(step, self.position(step), course)
+        return LoaderState(step, self.position(step), saved)
+
+    def checked_step(self, step: int) -> int:
+        """A step of the run, counted from 0. A negative one counts from the end."""
+        if not hasattr(step, "__index__"):
+            raise _NoSuchStep(f"A step is a whole number, not {step!r}.")
+        step, steps = operator.index(step), self.steps
+        if steps is not None and -steps <= step < steps:
+            return step % steps
+        if steps is None and step >= 0 and self.position(step) < 2**60:
+            return step
+        extent = "an endless run counts from 0" if steps is None else f"the run has {steps:,}"
+        raise _NoSuchStep(f"There is no step {step:,}: {extent}.")
 
     def batches(self, steps: Iterable[int], pick: Pick) -> Iterator[Batch]:
-        """The batches of some steps. It looks ahead in `steps`, and reads many at a time."""
+        with closing(self.rows(steps, pick)) as gathered:
+            yield from map(self.batcher.batch, gathered)
+
+    def rows(self, steps: Iterable[int], pick: Pick) -> Generator[Rows, None, None]:
+        """The transformed rows of some steps. It looks ahead in `steps`, and reads many at once."""
+        steps, ahead = itertools.tee(steps)
+        most = min(_TOKENS_AHEAD // self.config.seq_len, _ROWS_AHEAD)
         with (
-            closing(self._chunks(steps, pick)) as selected,
-            closing(Prefetch(self._assemble, selected)) as chunks,
+            closing(self.sampler.read(ahead, pick, most)) as groups,
+            closing(Prefetch(self.batcher.gather, groups)) as grids,
         ):
-            for parts in chunks:
-                for rows in parts:
-                    yield self._layout.batch(rows)
+            for grid in grids:
+                for rows in self.batcher.rows(grid, steps):
+                    yield rows
                     if self._remote:
-                        chunks.start()  # only now, so that a peek reads nothing more
+                        grids.start()  # only now, so that a peek reads nothing more
 
-    def positions(self, step: int, pick: Pick) -> Ints:
-        """The positions of some rows of a step; -1 for those that are padding."""
-        first, stop, size = self.timeline.span(step)
-        rows = pick(size)
-        if isinstance(rows, range):
-            positions = np.arange(first + rows.start, first + rows.stop, rows.step)
-        else:
-            positions = first + np.asarray(rows, np.int64)
-        if self.supply.total_rows is not None:
-            stop = min(stop, self.supply.total_rows)
-        if stop < first + size:
-            positions[positions >= stop] = -1
-        return positions
-
-    def select(self, positions: Ints) -> list[Selection]:
-        real = np.flatnonzero(positions >= 0)
-        selections = self.supply.select(positions[real]) if len(real) else []
-        return [selection._replace(slots=real[selection.slots]) for selection in selections]
+    def select(self, step: int, pick: Pick) -> list[RowSelection]:
+        """Whose rows a step holds, without reading them."""
+        self.require_random_access()
+        return next(self.sampler.read([step], pick, 1)).selections
 
     def trace(self, step: int, pick: Pick) -> list[list[Piece]]:
-        positions = self.positions(step, pick)
-        traced: list[list[Piece]] = [[] for _ in positions]
-        for source, packer, rows, slots in self.select(positions):
+        traced: list[list[Piece]] = [[] for _ in pick(self.schedule.batch_size(step))]
+        for source, packer, rows, slots in self.select(step, pick):
             pieces = packer.pieces(rows)
             table = np.stack([slots[pieces.row], pieces.document, pieces.start, pieces.length], 1)
             for slot, *piece in table.tolist():
                 traced[slot].append(Piece(source, *piece))
         return traced
 
-    def _assemble(self, chunk: Chunk) -> Iterator[Rows]:
-        return self._assembler.assemble(chunk.positions, chunk.selections)
+    def find(self, document: int, source: str | None, before: int | None) -> list[Use]:
+        packer = self.packer(source)
+        if whole_number("document", document, least=0) >= packer.store.num_documents:
+            raise TokenmillError(
+                f"There is no document {document}: the source has {packer.store.num_documents:,}."
+            )
+        stop = self._position_before(before)
+        positions = self.sampler.positions_of(source, packer.rows_of(document), stop)
+        steps, rows = self.schedule.locate(positions)
+        return list(map(Use, steps.tolist(), rows.tolist()))
 
-    def _chunks(self, steps: Iterable[int], pick: Pick) -> Generator[Chunk, None, None]:
-        """Several steps at a time. Chunks start small, for a quick first batch."""
-        most = min(_TOKENS_AHEAD // self.settings.seq_len, _ROWS_AHEAD)
-        if isinstance(self.supply, SequentialSupply):
-            yield from self.supply.read(steps, pick, most)
-            return
-        chunk: list[Ints] = []
-        rows, wanted, window = 0, 1, None
-        for step in steps:
-            previous, window = window, self.supply.window(self.timeline.position(step))
-            if rows >= wanted and (window is None or window != previous):
-                yield Chunk(chunk, self.select(np.concatenate(chunk)))
-                chunk, rows, wanted = [], 0, max(min(4 * rows, most), 1)
-            chunk.append(self.positions(step, pick))
-            rows += len(chunk[-1])
-        if chunk:
-            yield Chunk(chunk, self.select(np.concatenate(chunk)))
+    def usage(self, before: int | None = None) -> dict[str | None, Usage]:
+        packers = self.sampler.packers
+        used = self.sampler.rows_used(self._position_before(before))
+        return {name: Usage(used[name], used[name] / packers[name].num_rows) for name in packers}
 
-    def _open_supply(self, ranks: int, state: State | None) -> Supply:
-        settings = self.settings
-        demand = Demand(
-            seq_len=settings.seq_len,
-            packing=settings.packing,
-            order=settings.order(self._lanes),
-            seed=settings.seed,
-            timeline=self.timeline,
-            epochs=settings.epochs,
-            steps=settings.steps,
-            drop_last=settings.drop_last,
-            index_dir=settings.index_dir,
-            ranks=ranks,
-        )
-        resumption = Resumption(data=state.course.data, step=state.step) if state else None
-        if isinstance(settings.data, Cache):
-            return CacheSupply(settings.data, demand, resumption)
-        return settings.data._supply(demand, resumption)
+    def packer(self, source: str | None) -> Packer:
+        packers = self.sampler.packers
+        if source not in packers:
+            names = ", ".join(map(repr, packers))
+            raise TokenmillError(f"source must be one of {names}, not {source!r}.")
+        return packers[source]
+
+    def require_random_access(self) -> None:
+        if isinstance(self.sampler, SequentialSampler):
+            self.sampler.refuse()
+
+    def _position_before(self, step: int | None) -> int:
+        if step is not None:
+            step = whole_number("before", step, least=0)
+            return self.position(step if self.steps is None else min(step, self.steps))
+        if self.steps is None:
+            raise TokenmillError("The run is endless. Say how far to look with before=STEP.")
+        return self.position(self.steps)
 
     def _count_steps(self) -> int | None:
-        total = self.supply.total_rows
+        total, config = self.sampler.total_rows, self.config
         if total is None:
-            return self.settings.steps
-        step, row = (int(array[0]) for array in self.timeline.locate(np.array([total])))
-        steps = step + (row > 0 and not self.settings.drop_last)
+            return config.steps
+        step, row = (int(array[0]) for array in self.schedule.locate(np.array([total])))
+        steps = step + (row > 0 and not config.drop_last)
         if not steps:
             raise TokenmillError(
-                f"The run has {total:,} rows of {self.settings.seq_len:,} tokens, less than one "
-                f"global batch of {self.timeline.span(0)[2]:,}. Use a global_batch_size of at most "
+                f"The run has {total:,} rows of {config.seq_len:,} tokens, less than one global "
+                f"batch of {self.schedule.batch_size(0):,}. Use a global_batch_size of at most "
                 f"{total:,}, a shorter seq_len, more epochs, or drop_last=False to pad the batch."
             )
         return steps
 
 
-def _timeline(batch_sizes: dict[int, int], state: State | None) -> Timeline:
+class _NoSuchStep(TokenmillError, IndexError):
+    pass
+
+
+def _schedule(batch_sizes: dict[int, int], state: LoaderState | None) -> BatchSchedule:
     if state is None:
-        return Timeline([]).continued(0, 0, batch_sizes)
-    saved = Timeline(state.course.phases)
-    if (state.course.batch_sizes, state.position) == (batch_sizes, saved.position(state.step)):
+        return BatchSchedule([]).continued(0, 0, batch_sizes)
+    saved = BatchSchedule(state.run.phases)
+    if (state.run.batch_sizes, state.position) == (batch_sizes, saved.position(state.step)):
         return saved
     return saved.continued(state.step, state.position, batch_sizes)
+
+
+def _remade(config: bytes, state: LoaderState) -> Run:
+    return Run(pickle.loads(config), state)
+
+
+def _restored(members: bytes) -> Run:
+    run = object.__new__(Run)
+    vars(run).update(pickle.loads(members))
+    return run

@@ -1,78 +1,60 @@
-"""A saved state: a flat dict of numbers and strings, always with the same keys.
-
-`torch.distributed.checkpoint` loads only the keys that a fresh object has, at every depth, so
-whatever varies in shape is kept as one JSON string.
-"""
+"""Writing a loader's state, and checking one that is loaded. `frozen.py` has its format."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
-from tokenmill.load.timeline import Phase, Timeline
+from tokenmill.load.frozen import CUSTOM, STATE_VERSION, SavedRun, SavedSource, SavedState
+from tokenmill.load.packing.packer import Packer
+from tokenmill.load.schedule import BatchSchedule
 
 T = TypeVar("T")
 
-VERSION = 1
-_Count = Annotated[int, msgspec.Meta(ge=0)]
 
+class LoaderState(NamedTuple):
+    """A place in a run, and what decides that run's rows."""
 
-class Course(msgspec.Struct, kw_only=True):
-    """All that decides which rows each step holds."""
-
-    settings: dict[str, Any]  # must be the same on resuming
-    lanes: int  # BlockShuffle's default
-    batch_sizes: dict[int, int]  # as the caller gave them
-    phases: Annotated[list[Phase], msgspec.Meta(min_length=1)]
-    data: Any
-
-
-class _Flat(msgspec.Struct):
-    version: int
-    step: _Count
-    position: _Count
-    course: str
-
-
-class State(msgspec.Struct):
     step: int
     position: int
-    course: Course
+    run: SavedRun
 
     def to_dict(self) -> dict[str, Any]:
-        course = msgspec.json.encode(self.course).decode()
-        return msgspec.structs.asdict(_Flat(VERSION, self.step, self.position, course))
+        run = msgspec.json.encode(self.run).decode()
+        return msgspec.structs.asdict(SavedState(STATE_VERSION, self.step, self.position, run))
 
     @classmethod
-    def from_dict(cls, state: object) -> "State":
+    def from_dict(cls, state: object) -> "LoaderState":
         version = state.get("version") if isinstance(state, Mapping) else None
-        if isinstance(version, int) and version > VERSION:
+        if isinstance(version, int) and version > STATE_VERSION:
             raise TokenmillError(
-                f"The state has version {version}, and this tokenmill reads up to {VERSION}. "
+                f"The state has version {version}, and this tokenmill reads up to {STATE_VERSION}. "
                 "Upgrade tokenmill."
             )
         try:
-            flat = msgspec.convert(state, _Flat)
-            course = msgspec.json.decode(flat.course, type=Course)
+            saved = msgspec.convert(state, SavedState)
+            run = msgspec.json.decode(saved.course, type=SavedRun)
         except msgspec.DecodeError as error:
             raise _not_a_state(error) from None
-        timeline = Timeline(course.phases)
+        schedule = BatchSchedule(run.phases)
         # After a last step that was padded, the position lies inside that step.
-        earliest = timeline.position(flat.step - 1) + 1 if flat.step else 0
-        if not earliest <= flat.position <= timeline.position(flat.step):
+        earliest = schedule.position(saved.step - 1) + 1 if saved.step else 0
+        if not earliest <= saved.position <= schedule.position(saved.step):
             raise TokenmillError(
-                f"The state's step, {flat.step:,}, does not match its position: was it edited? "
+                f"The state's step, {saved.step:,}, does not match its position: was it edited? "
                 "To go on from another step, load the state as it was saved and call seek(step)."
             )
-        return cls(flat.step, flat.position, course)
+        return cls(saved.step, saved.position, run)
 
     def check_settings(self, settings: Mapping[str, Any]) -> None:
-        saved = self.course.settings
+        saved = self.run.settings
         differences = [
             f"{name} was {saved.get(name)} and is now {value}"
             for name, value in settings.items()
             if saved.get(name) != value
+            and not all(str(each).startswith(CUSTOM) for each in (saved.get(name), value))
         ]
         if differences:
             raise TokenmillError(
@@ -80,19 +62,37 @@ class State(msgspec.Struct):
                 "Use the settings that the run began with, or start without this state."
             )
 
+    def data(self, kind: type[T]) -> T:
+        """The sampler's part, whose type is a struct tagged with its `kind`."""
+        data, expected = self.run.data, kind.__struct_config__.tag  # type: ignore[attr-defined]
+        if isinstance(data, dict) and data.get("kind", expected) != expected:
+            raise TokenmillError(
+                f"The state was saved from a {data['kind']}, and this loader reads a {expected}. "
+                "Use the data that the run began with, or start without this state."
+            )
+        try:
+            return msgspec.convert(data, kind, str_keys=True)
+        except msgspec.DecodeError as error:
+            raise _not_a_state(error) from None
 
-def decode_part(data: Any, kind: type[T]) -> T:
-    """A supply's part of a state, whose type is a struct tagged with its `kind`."""
-    expected = kind.__struct_config__.tag  # type: ignore[attr-defined]
-    if isinstance(data, dict) and data.get("kind", expected) != expected:
+
+def saved_source(cache: CacheReader, packer: Packer) -> SavedSource:
+    return SavedSource(cache.fingerprint, cache.num_documents, cache.num_tokens, packer.rows_digest)
+
+
+def check_source(saved: SavedSource, cache: CacheReader, packer: Packer, what: str) -> None:
+    if cache.fingerprint != saved.fingerprint:
         raise TokenmillError(
-            f"The state was saved from a {data['kind']}, and this loader reads a {expected}. "
-            "Use the data that the run began with, or start without this state."
+            f"The state was saved with other data: {what} had {saved.documents:,} documents, "
+            f"{saved.tokens:,} tokens and the fingerprint {saved.fingerprint}, and is now "
+            f"{cache.as_cache()!r} with the fingerprint {cache.fingerprint}. Use the cache that "
+            "the run began with, or a copy, or start without this state."
         )
-    try:
-        return msgspec.convert(data, kind, str_keys=True)
-    except msgspec.DecodeError as error:
-        raise _not_a_state(error) from None
+    if packer.rows_digest != saved.rows_digest:
+        raise TokenmillError(
+            f"The state was saved with other rows: your packing now cuts {what} in another way. "
+            "Use the code and the options that the run began with, or start without this state."
+        )
 
 
 def _not_a_state(error: Exception) -> TokenmillError:

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from tokenmill.report.measures import BUFFER_ROWS, Course, Lengths, Mixing
+from tokenmill.report.measures import BUFFER_ROWS, LengthHistogram, MixtureHistory, OrderSample
 
 COLOURS = ("#3b6fd4", "#e8923a", "#2fa58a", "#c4568f", "#8a6fd1", "#c2b032", "#4db3d9", "#d1574a")
 
@@ -48,7 +48,7 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def length_histogram(sources: Sequence[Lengths], seq_len: int) -> str:
+def length_histogram(sources: Sequence[LengthHistogram], seq_len: int) -> str:
     figure, panels = _panels(2, height=2.7)
     used = np.flatnonzero(sum(source.documents for source in sources))
     low, high = used[0], used[-1] + 1
@@ -88,7 +88,7 @@ def packed_rows(packings: Mapping[str, list[list[int]]], seq_len: int) -> str:
     return _image(figure)
 
 
-def shuffle_quality(own: Mixing, buffer: Mixing, size: int) -> str:
+def shuffle_quality(own: OrderSample, buffer: OrderSample, size: int) -> str:
     figure, panels = _panels(2, height=3.1)
     titles = "This run", f"A shuffle buffer of {BUFFER_ROWS:,} rows"
     for axes, title, mixing, shade in zip(
@@ -104,16 +104,16 @@ def shuffle_quality(own: Mixing, buffer: Mixing, size: int) -> str:
     return _image(figure)
 
 
-def mixture_over_time(course: Course) -> str:
+def mixture_over_time(history: MixtureHistory) -> str:
     figure, (shares, epochs) = _panels(2, height=2.7)
-    _stack(shares, course.steps, course.shares)
+    _stack(shares, history.steps, history.shares)
     shares.set(title="Share of the tokens", ylim=(0, 1))
     shares.yaxis.set_major_formatter(PercentFormatter(1))
-    for index, line in enumerate(course.epochs):
-        epochs.plot(course.steps, line, color=colour(index), linewidth=2)
+    for index, line in enumerate(history.epochs):
+        epochs.plot(history.steps, line, color=colour(index), linewidth=2)
     epochs.set(title="Epochs of each source", ylim=(0, None))
     for axes in (shares, epochs):
-        axes.set(xlabel="step", xlim=(0, course.steps[-1]))
+        axes.set(xlabel="step", xlim=(0, history.steps[-1]))
         _count(axes.xaxis)
     return _image(figure)
 

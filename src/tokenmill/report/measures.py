@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.cache.reader import CacheReader
 from tokenmill.load.packing.packer import Packer
 from tokenmill.load.run import Run
-from tokenmill.report.subject import Subject
-from tokenmill.report.tally import rows_at
+from tokenmill.report.plan import rows_at
+from tokenmill.report.target import InspectedRun
 
 BUFFER_ROWS = 1024
 
@@ -21,7 +21,7 @@ _INTERVALS = 200
 _INTERVAL_ROWS = 256
 
 
-class Lengths(NamedTuple):
+class LengthHistogram(NamedTuple):
     """Documents of a length from `edges[i]` up to `edges[i + 1]`, and the tokens in them."""
 
     edges: Ints
@@ -30,7 +30,7 @@ class Lengths(NamedTuple):
     longest: int
 
 
-class Mixing(NamedTuple):
+class OrderSample(NamedTuple):
     """Some turns of an epoch, and the stored row that each gives."""
 
     turns: Ints
@@ -43,7 +43,7 @@ class Mixing(NamedTuple):
         return float(np.corrcoef(self.turns, self.rows)[0, 1]) if varies else 1.0
 
 
-class Course(NamedTuple):
+class MixtureHistory(NamedTuple):
     """By source: the share of tokens between each two steps, and the epochs done at each step."""
 
     steps: Ints
@@ -51,37 +51,39 @@ class Course(NamedTuple):
     epochs: NDArray[np.float64]
 
 
-class Drop(NamedTuple):
+class DropShare(NamedTuple):
     reason: str
     number: int
     whole: int  # of the same unit, before any was dropped
     unit: str
 
 
-def drops(cache: Cache) -> list[Drop]:
+def drops(cache: CacheReader) -> list[DropShare]:
     """The largest share first. Most reasons count records, but those of `dedup` also tokens."""
-    manifest = reader_of(cache).manifest
+    manifest = cache.manifest
     of_tokens = {why: n for why, n in manifest.dropped.items() if why.startswith("tokens ")}
     tokens = sum(split.tokens for split in manifest.splits.values()) + sum(of_tokens.values())
-    records = sum(reader_of(cache).sources.records.values())
+    records = sum(cache.sources.records.values())
     found = [
-        Drop(why, n, tokens, "tokens") if why in of_tokens else Drop(why, n, records, "records")
+        DropShare(why, n, tokens, "tokens")
+        if why in of_tokens
+        else DropShare(why, n, records, "records")
         for why, n in manifest.dropped.items()
     ]
     return sorted(found, key=lambda drop: -drop.number / drop.whole)
 
 
-def lengths(cache: Cache) -> Lengths:
+def lengths(cache: CacheReader) -> LengthHistogram:
     documents, tokens = np.zeros((2, len(_EDGES) - 1), np.int64)
     longest = 0
-    for start in range(0, len(cache), _BLOCK_DOCUMENTS):
-        stop = min(start + _BLOCK_DOCUMENTS, len(cache))
-        block = np.diff(reader_of(cache).store.bounds(start, stop))
+    for start in range(0, cache.num_documents, _BLOCK_DOCUMENTS):
+        stop = min(start + _BLOCK_DOCUMENTS, cache.num_documents)
+        block = np.diff(cache.store.bounds(start, stop))
         bins = _EDGES.searchsorted(block, side="right") - 1
         documents += np.bincount(bins, minlength=len(documents))
         tokens += np.bincount(bins, block, len(tokens)).astype(np.int64)
         longest = max(longest, int(block.max()))
-    return Lengths(_EDGES, documents, tokens, longest)
+    return LengthHistogram(_EDGES, documents, tokens, longest)
 
 
 def sample_rows(packer: Packer, count: int) -> list[list[int]]:
@@ -92,12 +94,12 @@ def sample_rows(packer: Packer, count: int) -> list[list[int]]:
     return [row.tolist() for row in np.split(packer.widths(pieces), ends)]
 
 
-def own_mixing(run: Run, source: str | None) -> Mixing:
-    turns = _some(run.supply.packers[source].num_rows, _POINTS)
-    return Mixing(turns, rows_at(run, source, turns))
+def own_mixing(run: Run, source: str | None) -> OrderSample:
+    turns = _some(run.sampler.packers[source].num_rows, _POINTS)
+    return OrderSample(turns, rows_at(run, source, turns))
 
 
-def buffer_mixing(size: int) -> Mixing:
+def buffer_mixing(size: int) -> OrderSample:
     """A shuffle buffer over rows in stored order, sampled without running it.
 
     Each turn empties a random slot and refills it. So the row that leaves came in when that slot
@@ -107,28 +109,28 @@ def buffer_mixing(size: int) -> Mixing:
     slots = min(BUFFER_ROWS, size)
     refilled = np.minimum(turns, size - slots) - random.geometric(1 / slots, len(turns))
     first_fill = random.integers(slots, size=len(turns))
-    return Mixing(turns, np.where(refilled < 0, first_fill, refilled + slots))
+    return OrderSample(turns, np.where(refilled < 0, first_fill, refilled + slots))
 
 
-def course(subject: Subject) -> Course:
+def history(inspected: InspectedRun) -> MixtureHistory:
     """Shares take each source's rows as equally full. An endless run is cut after its changes."""
-    run = subject.loader._run
-    packers = [run.supply.packers[source] for source in subject.caches]
+    run = inspected.run
+    packers = [run.sampler.packers[source] for source in inspected.caches]
     sizes = np.array([packer.num_rows for packer in packers])
-    changes = list(subject.keywords.get("schedule", {}))
-    one_pass = int(run.timeline.locate(sizes.sum(keepdims=True))[0][0]) + 1
+    changes = list(inspected.keywords.get("schedule", {}))
+    one_pass = int(run.schedule.locate(sizes.sum(keepdims=True))[0][0]) + 1
     end = run.steps or max([one_pass, *(2 * step for step in changes)])
     intervals = max(min(run.position(end) // _INTERVAL_ROWS, _INTERVALS), 1)
     even = np.linspace(0, end, intervals + 1).astype(np.int64)
     for step in changes:  # no sliver beside a change, whose few rows would show as a spike
         even = even[abs(even - step) * 2 * intervals > end]
     steps = np.unique([0, *even, *(step for step in changes if step < end), end])
-    used = [run.supply.rows_used(run.position(step)) for step in steps.tolist()]
+    used = [run.sampler.rows_used(run.position(step)) for step in steps.tolist()]
     epochs = (
-        np.array([[rows[source] for rows in used] for source in subject.caches]) / sizes[:, None]
+        np.array([[rows[source] for rows in used] for source in inspected.caches]) / sizes[:, None]
     )
     tokens = np.diff(epochs) * np.array([[packer.num_tokens] for packer in packers])
-    return Course(steps, tokens / tokens.sum(axis=0), epochs)
+    return MixtureHistory(steps, tokens / tokens.sum(axis=0), epochs)
 
 
 def _some(size: int, count: int) -> Ints:

@@ -5,21 +5,21 @@ from typing import Any
 
 import jinja2
 
-from tokenmill.cache.reader import reader_of
 from tokenmill.errors import counted
-from tokenmill.load.packing.packer import Packer, spelled
+from tokenmill.load.choices import describe, serialize
+from tokenmill.load.packing.packer import Packer
 from tokenmill.report import figures, measures, tables
-from tokenmill.report.plan import Plan, make_plan, name_of, rival_packers
-from tokenmill.report.spelling import Speller
-from tokenmill.report.subject import Subject
-from tokenmill.report.views import BatchView, one_line, view_batch
+from tokenmill.report.decoding import TokenDecoder
+from tokenmill.report.passages import DecodedBatch, decode_batch, one_line
+from tokenmill.report.plan import RunPlan, make_plan, rival_packers
+from tokenmill.report.target import InspectedRun
 
 _PICTURED_ROWS = 24
 _SAMPLE_ROWS = 4
 _PASSAGE_TOKENS = 96
 
 
-def write_report(subject: Subject, out: Path) -> None:
+def write_report(inspected: InspectedRun, out: Path) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tokenmill.report", "."),
         autoescape=True,
@@ -35,24 +35,26 @@ def write_report(subject: Subject, out: Path) -> None:
         "colour": figures.colour,
     }
     with figures.style():
-        page = environment.get_template("page.html").render(_facts(subject))
+        page = environment.get_template("page.html").render(_facts(inspected))
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(page, encoding="utf-8")
 
 
-def _facts(subject: Subject) -> dict[str, Any]:
-    plan, run = make_plan(subject), subject.loader._run
-    lengths = [measures.lengths(cache) for cache in subject.caches.values()]
-    largest = max(subject.caches, key=lambda source: run.supply.packers[source].num_rows)
-    size = run.supply.packers[largest].num_rows
-    rows = {name: _pictured(packers) for name, packers in rival_packers(subject)}
+def _facts(inspected: InspectedRun) -> dict[str, Any]:
+    plan, run = make_plan(inspected), inspected.run
+    lengths = [measures.lengths(cache) for cache in inspected.caches.values()]
+    largest = max(inspected.caches, key=lambda source: run.sampler.packers[source].num_rows)
+    size = run.sampler.packers[largest].num_rows
+    rows = {name: _pictured(packers) for name, packers in rival_packers(inspected)}
     mixing = measures.own_mixing(run, largest), measures.buffer_mixing(size)
-    drops = {subject.label(name): measures.drops(cache) for name, cache in subject.caches.items()}
-    is_mixture = None not in subject.caches
+    drops = {
+        inspected.label(name): measures.drops(cache) for name, cache in inspected.caches.items()
+    }
+    is_mixture = None not in inspected.caches
     return {
-        "name": subject.name,
+        "name": inspected.name,
         "plan": plan,
-        "settings": _settings(subject, plan),
+        "settings": _settings(inspected, plan),
         "headline": tables.headline(plan),
         "notes": tables.notes(plan),
         "source_table": tables.source_table(plan),
@@ -62,24 +64,23 @@ def _facts(subject: Subject) -> dict[str, Any]:
         "histogram": figures.length_histogram(lengths, plan.seq_len),
         "packed_rows": figures.packed_rows(rows, plan.seq_len),
         "shuffle": figures.shuffle_quality(*mixing, size),
-        "mixture": is_mixture and figures.mixture_over_time(measures.course(subject)),
+        "mixture": is_mixture and figures.mixture_over_time(measures.history(inspected)),
         "drops": drops,
         "most_dropped": max((d.number / d.whole for ds in drops.values() for d in ds), default=0),
-        "skipped": [
-            bad for c in subject.caches.values() for bad in reader_of(c).manifest.skipped[:3]
-        ],
-        "batches": _samples(subject),
+        "skipped": [bad for c in inspected.caches.values() for bad in c.manifest.skipped[:3]],
+        "batches": _samples(inspected),
     }
 
 
-def _settings(subject: Subject, plan: Plan) -> dict[str, object]:
-    settings = subject.loader._run.settings
+def _settings(inspected: InspectedRun, plan: RunPlan) -> dict[str, object]:
+    settings = inspected.run.config
     shuffle = settings.shuffle
     return {
         "packing": plan.packing,
-        "objective": name_of(settings.objective),
+        "transforms": ", ".join(map(describe, settings.transforms)) or "none",
+        "objective": describe(settings.objective),
         "layout": settings.layout,
-        "shuffle": str(shuffle).lower() if isinstance(shuffle, bool) else spelled(shuffle),
+        "shuffle": str(shuffle).lower() if isinstance(shuffle, bool) else serialize(shuffle),
         "seed": settings.seed,
     }
 
@@ -96,15 +97,15 @@ def _pictured(packers: dict[str | None, Packer]) -> list[list[int]]:
     return rows
 
 
-def _samples(subject: Subject) -> list[BatchView]:
-    run, speller = subject.loader._run, Speller(subject.caches.values())
+def _samples(inspected: InspectedRun) -> list[DecodedBatch]:
+    run, decoder = inspected.run, TokenDecoder(inspected.caches.values())
     steps = range(3) if run.steps is None else sorted({0, run.steps // 2, run.steps - 1})
     return [
-        view_batch(
-            subject,
+        decode_batch(
+            inspected,
             step,
-            range(min(run.timeline.span(step)[2], _SAMPLE_ROWS)),
-            speller,
+            range(min(run.schedule.batch_size(step), _SAMPLE_ROWS)),
+            decoder,
             _PASSAGE_TOKENS,
         )
         for step in steps

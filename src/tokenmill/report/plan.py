@@ -4,18 +4,22 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
 
-from tokenmill.cache.reader import reader_of
+import numpy as np
+
+from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
-from tokenmill.load.loader import Loader
-from tokenmill.load.packing.names import PACKINGS
-from tokenmill.load.packing.packer import Counts, Packer, Packing, spelled
-from tokenmill.load.recipe import KINDS
-from tokenmill.report.subject import Subject
-from tokenmill.report.tally import Tally, tally
+from tokenmill.load.choices import CHOICES, PLAIN_PACKINGS, describe
+from tokenmill.load.ordering.orders import order_key
+from tokenmill.load.packing.packer import Counts, Packer, RowTotals
+from tokenmill.load.run import Run
+from tokenmill.load.sampler import pack
+from tokenmill.report.target import InspectedRun
+
+_PIECES_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True, kw_only=True)
-class Totals:
+class RunTotals:
     """Over the whole run."""
 
     rows: int
@@ -31,42 +35,41 @@ class SourcePlan:
     stored_tokens: int
     epoch: Counts
     epochs: float | None  # this and `run` are None if the run is endless
-    run: Totals | None
+    run: RunTotals | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunPlan:
     seq_len: int
     global_batch_size: dict[int, int]  # from each step on
     packing: str
     steps: int | None
-    run: Totals | None  # includes the empty rows of a padded last batch
+    run: RunTotals | None  # includes the empty rows of a padded last batch
     left_out_rows: int  # by drop_last
     left_out_tokens: int
     sources: dict[str, SourcePlan]
     packings: dict[str, Counts]  # one epoch of every source
 
 
-def make_plan(subject: Subject, *, compare: bool = True) -> Plan:
-    loader = subject.loader
-    run, steps = loader._run, loader._run.steps
-    sources = {subject.label(source): _plan_source(subject, source) for source in subject.caches}
+def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
+    run, steps = inspected.run, inspected.run.steps
+    sources = {inspected.label(source): _plan_source(run, source) for source in inspected.caches}
     totals, left_out_rows, left_out_tokens = None, 0, 0
     if steps is not None:
         parts = [astuple(source.run) for source in sources.values() if source.run]
         _, tokens, _, cut, discarded = map(sum, zip(*parts, strict=True))
-        totals = _totals(run.timeline.position(steps), Tally(tokens, cut, discarded), loader)
-        if run.supply.total_rows is not None and run.settings.epochs is not None:
-            left_out_rows = run.supply.total_rows - run.position(steps)
-            left_out_tokens = run.settings.epochs * loader.counts().tokens - tokens
+        totals = _totals(run.schedule.position(steps), RowTotals(tokens, cut, discarded), run)
+        if run.sampler.total_rows is not None and run.config.epochs is not None:
+            left_out_rows = run.sampler.total_rows - run.position(steps)
+            left_out_tokens = run.config.epochs * run.packer(None).num_tokens - tokens
     packings = {
         name: _sum([packer.counts() for packer in packers.values()])
-        for name, packers in (rival_packers(subject) if compare else ())
+        for name, packers in (rival_packers(inspected) if compare else ())
     }
-    return Plan(
-        seq_len=loader.seq_len,
-        global_batch_size=run.settings.batch_sizes,
-        packing=name_of(run.settings.packing),
+    return RunPlan(
+        seq_len=run.config.seq_len,
+        global_batch_size=run.config.batch_sizes,
+        packing=describe(run.config.packing),
         steps=steps,
         run=totals,
         left_out_rows=left_out_rows,
@@ -76,53 +79,55 @@ def make_plan(subject: Subject, *, compare: bool = True) -> Plan:
     )
 
 
-def rival_packers(subject: Subject) -> Iterator[tuple[str, dict[str | None, Packer]]]:
-    """The named packings and the run's own, at the run's length, each with a packer by source."""
-    run = subject.loader._run
-    for name, packing in PACKINGS.items():
-        if packing == run.settings.packing:
-            yield name, dict(run.supply.packers)
+def rival_packers(inspected: InspectedRun) -> Iterator[tuple[str, dict[str | None, Packer]]]:
+    """The plain packings and the run's own, at the run's length, each with a packer by source."""
+    run, caches = inspected.run, inspected.caches
+    own = describe(run.config.packing)
+    for name in dict.fromkeys([*PLAIN_PACKINGS, own]):
+        if name == own:
+            yield name, dict(run.sampler.packers)
             continue
         with suppress(TokenmillError):  # a row may be too short for one that the run does not use
-            yield name, {source: _packer(subject, source, packing) for source in subject.caches}
-    if run.settings.packing not in PACKINGS.values():
-        yield name_of(run.settings.packing), dict(run.supply.packers)
+            packing = CHOICES["packing"][name]()
+            yield name, {source: pack(caches[source], packing, run.config) for source in caches}
 
 
-def name_of(choice: object) -> str:
-    """A packing or an objective by its name in a recipe, with any options that were changed."""
-    names = {kind: name for kinds in KINDS.values() for name, kind in kinds.items()}
-    call = spelled(choice).replace(type(choice).__name__, names[type(choice)], 1)
-    return call.removesuffix("()")
+def rows_at(run: Run, source: str | None, turns: Ints) -> Ints:
+    """The row that a source gives at each of its turns."""
+    size = np.array([run.packer(source).num_rows])
+    return run.config.order.rows_at(turns, size, order_key(run.config.seed, source))
 
 
-def _packer(subject: Subject, source: str | None, packing: Packing) -> Packer:
-    settings = subject.loader._run.settings
-    loader = Loader(
-        subject.caches[source],
-        seq_len=settings.seq_len,
-        global_batch_size=1,
-        packing=packing,
-        index_dir=settings.index_dir,
-        world_size=1,
-    )
-    return loader._run.supply.packers[None]
-
-
-def _plan_source(subject: Subject, source: str | None) -> SourcePlan:
-    loader, cache = subject.loader, subject.caches[source]
-    epoch, epochs, totals = loader.counts(source), None, None
-    if loader._run.steps is not None:
-        rows, epochs = loader.usage()[source]
-        counted = tally(loader._run, source, reader_of(cache).vocabulary, rows)
-        totals = _totals(rows, counted, loader)
+def _plan_source(run: Run, source: str | None) -> SourcePlan:
+    packer, epochs, totals = run.packer(source), None, None
+    if run.steps is not None:
+        rows, epochs = run.usage()[source]
+        totals = _totals(rows, _first_turns(run, source, rows), run)
+    documents, tokens = packer.store.num_documents, packer.store.num_tokens
     return SourcePlan(
-        documents=len(cache), stored_tokens=cache.num_tokens, epoch=epoch, epochs=epochs, run=totals
+        documents=documents, stored_tokens=tokens, epoch=packer.counts(), epochs=epochs, run=totals
     )
 
 
-def _totals(rows: int, counted: Tally, loader: Loader) -> Totals:
-    return Totals(rows=rows, padding=rows * loader.seq_len - counted.tokens, **counted._asdict())
+def _first_turns(run: Run, source: str | None, turns: int) -> RowTotals:
+    """Whole epochs are known. Of the last, the smaller part is counted: the used, or the rest."""
+    packer = run.packer(source)
+    epoch = np.array([packer.num_tokens, packer.cut_documents, packer.discarded_tokens])
+    epochs = (turns + packer.num_rows // 2) // packer.num_rows
+    edge = epochs * packer.num_rows
+    low, high = sorted((turns, edge))
+    at_once = max(_PIECES_AT_ONCE // (2 + packer.store.num_documents // packer.num_rows), 1)
+    part = np.zeros(3, np.int64)
+    for start in range(low, high, at_once):
+        rows = rows_at(run, source, np.arange(start, min(start + at_once, high)))
+        part += packer.totals(np.sort(rows))
+    return RowTotals(*(epochs * epoch + (part if turns > edge else -part)).tolist())
+
+
+def _totals(rows: int, counted: RowTotals, run: Run) -> RunTotals:
+    return RunTotals(
+        rows=rows, padding=rows * run.config.seq_len - counted.tokens, **counted._asdict()
+    )
 
 
 def _sum(counts: list[Counts]) -> Counts:

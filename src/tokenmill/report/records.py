@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tokenmill.cache.origins import Origin
-from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
 from tokenmill.load.recipe import suggestion
 
@@ -13,15 +13,15 @@ _BLOCK_DOCUMENTS = 2**20
 
 
 def documents_from(
-    caches: Mapping[str | None, Cache], file: str, record: int
+    caches: Mapping[str | None, CacheReader], file: str, record: int
 ) -> list[tuple[str | None, int]]:
     """Each source and document that comes from a record. A rewrite can make several of one."""
-    names = {name for cache in caches.values() for name in reader_of(cache).sources.records}
+    names = {name for cache in caches.values() for name in cache.sources.records}
     origin = Origin(_known_file(file, names), record)
     sizes = {
         source: records[origin.file]
         for source, cache in caches.items()
-        if origin.file in (records := reader_of(cache).sources.records)
+        if origin.file in (records := cache.sources.records)
     }
     if not 1 <= record <= max(sizes.values()):
         raise TokenmillError(
@@ -58,11 +58,11 @@ def _known_file(file: str, names: set[str]) -> str:
     return shorter[0]
 
 
-def _documents(cache: Cache, origin: Origin) -> list[int]:
+def _documents(cache: CacheReader, origin: Origin) -> list[int]:
     """A reordered cache keeps its origins in no order, so all of them are read."""
-    store, number = reader_of(cache).store, reader_of(cache).sources.number(origin)
+    store, number = cache.store, cache.sources.number(origin)
     found: list[int] = []
-    for start in range(0, len(cache), _BLOCK_DOCUMENTS):
-        documents = np.arange(start, min(start + _BLOCK_DOCUMENTS, len(cache)))
+    for start in range(0, cache.num_documents, _BLOCK_DOCUMENTS):
+        documents = np.arange(start, min(start + _BLOCK_DOCUMENTS, cache.num_documents))
         found += documents[store.origins(documents) == number].tolist()
     return found

@@ -4,45 +4,51 @@ from collections.abc import Iterator, Sequence
 
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.load.recipe import suggestion
+from tokenmill.report.decoding import TokenDecoder, TokenRole
+from tokenmill.report.passages import decode_batch, decode_document
 from tokenmill.report.records import documents_from
-from tokenmill.report.spelling import Mark, Speller
-from tokenmill.report.subject import Subject
+from tokenmill.report.target import InspectedRun
 from tokenmill.report.terminal import Terminal
-from tokenmill.report.views import view_batch, view_document
 
 _WHOLE_TOKENS = 2**14  # any more are shortened, unless all are asked for
 _PASSAGE_TOKENS = 64
 _LISTED_USES = 50
 
 
-class Show:
-    def __init__(self, subject: Subject, *, full: bool, ids: bool, colour: bool | None) -> None:
-        self._subject = subject
+class ShowCommand:
+    """The lines of each form of `tokenmill show`."""
+
+    def __init__(
+        self, inspected: InspectedRun, *, full: bool, ids: bool, colour: bool | None
+    ) -> None:
+        self._inspected = inspected
         self._full = full
-        self._speller = Speller(subject.caches.values(), as_ids=ids)
+        self._decoder = TokenDecoder(inspected.caches.values(), as_ids=ids)
         self._terminal = Terminal(colour)
 
     def step(self, step: int | None, rows: Sequence[int] | None) -> Iterator[str]:
         """By default the first step, or the last one before the state was saved."""
-        loader, state = self._subject.loader, self._subject.state
+        run, state = self._inspected.run, self._inspected.state
         if step is None:
             step = max(state.step - 1, 0) if state else 0
-        count = len(rows) if rows else loader._run.timeline.span(loader._checked(step))[2]
-        is_whole = self._full or count == 1 or count * loader.seq_len <= _WHOLE_TOKENS
+        count = len(rows) if rows else run.schedule.batch_size(run.checked_step(step))
+        is_whole = self._full or count == 1 or count * run.config.seq_len <= _WHOLE_TOKENS
         most = None if is_whole else _PASSAGE_TOKENS
-        view = view_batch(self._subject, step, rows, self._speller, most)
-        yield from self._terminal.batch(view, loader.seq_len, line_breaks=count == 1 or self._full)
-        spans = (span for row in view.rows for passage in row.passages for span in passage.spans)
-        if any(span.mark == Mark.GAP for span in spans):
+        batch = decode_batch(self._inspected, step, rows, self._decoder, most)
+        yield from self._terminal.batch(
+            batch, run.config.seq_len, line_breaks=count == 1 or self._full
+        )
+        spans = (span for row in batch.rows for passage in row.passages for span in passage.spans)
+        if any(span.role == TokenRole.GAP for span in spans):
             yield from self._note("Long pieces are shortened. See them with --rows N or --full.")
-        if state and view.step >= state.step:
+        if state and batch.step >= state.step:
             yield from self._note(
                 f"The state was saved before step {state.step}. This is what that run would be fed "
                 "if it went on unchanged."
             )
 
     def document(self, document: int, source: str | None, before: int | None) -> Iterator[str]:
-        caches = self._subject.caches
+        caches = self._inspected.caches
         if source is None and len(caches) > 1:
             raise TokenmillError(
                 f"Each source numbers its own documents. Add --source, with one of: "
@@ -50,29 +56,29 @@ class Show:
             )
         source = next(iter(caches)) if source is None else self._known(source)
         most = None if self._full else _WHOLE_TOKENS
-        passage = view_document(self._subject, source, document, self._speller, most)
-        uses = list(self._uses(source, document, before)) if self._subject.has_run else []
+        passage = decode_document(self._inspected, source, document, self._decoder, most)
+        uses = list(self._uses(source, document, before)) if self._inspected.has_run else []
         yield from self._terminal.passage(passage, 0, line_breaks=True)
-        if any(span.mark == Mark.GAP for span in passage.spans):
+        if any(span.role == TokenRole.GAP for span in passage.spans):
             yield from self._note("The document is shortened. See all of it with --full.")
         yield from uses
 
     def record(
         self, file: str, record: int, source: str | None, before: int | None
     ) -> Iterator[str]:
-        caches = self._subject.caches
+        caches = self._inspected.caches
         caches = caches if source is None else {source: caches[self._known(source)]}
         for index, (name, document) in enumerate(documents_from(caches, file, record)):
             yield from [""] * (index > 0)
             yield from self.document(document, name, before)
 
     def _uses(self, source: str | None, document: int, before: int | None) -> Iterator[str]:
-        loader, state = self._subject.loader, self._subject.state
+        run, state = self._inspected.run, self._inspected.state
         before = state.step if before is None and state else before
-        if before is None and loader._run.steps is None:
+        if before is None and run.steps is None:
             yield from self._note("The run is endless. To see where it is used, add --before STEP.")
             return
-        uses = loader.find(document, source=source, before=before)
+        uses = run.find(document, source, before)
         when = "" if before is None else f" before step {before}"
         yield ""
         if not uses:
@@ -88,11 +94,11 @@ class Show:
             yield from self._note(f"See the other {len(uses) - len(listed):,} with --full.")
 
     def _held(self, document: int, step: int, row: int) -> str:
-        (pieces,) = self._subject.loader._run.trace(step, lambda _: [row])
+        (pieces,) = self._inspected.run.trace(step, lambda _: [row])
         return " ".join(f"{p.start}:{p.start + p.length}" for p in pieces if p.document == document)
 
     def _known(self, source: str) -> str:
-        names = [name for name in self._subject.caches if name is not None]
+        names = [name for name in self._inspected.caches if name is not None]
         if not names:
             raise TokenmillError("--source names a part of a mixture, and this is one cache.")
         if source not in names:

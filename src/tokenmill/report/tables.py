@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from tokenmill.errors import counted
 from tokenmill.load.packing.packer import Counts
-from tokenmill.report.plan import Plan, Totals
+from tokenmill.report.passages import one_line
+from tokenmill.report.plan import RunPlan, RunTotals
 from tokenmill.report.terminal import Terminal
-from tokenmill.report.views import one_line
 
 _COUNTS = ["rows", "tokens", "padding", "padded", "cut documents", "discarded"]
 
 
-def plan_lines(plan: Plan, terminal: Terminal) -> Iterator[str]:
+def plan_lines(plan: RunPlan, terminal: Terminal) -> Iterator[str]:
     yield terminal.paint(headline(plan), "bold")
     yield ""
     scope = "One epoch of each source" if plan.run is None else "The whole run"
@@ -25,14 +25,14 @@ def plan_lines(plan: Plan, terminal: Terminal) -> Iterator[str]:
         yield from terminal.table(packing_table(plan), strong=own)
 
 
-def headline(plan: Plan) -> str:
+def headline(plan: RunPlan) -> str:
     length = "Endless steps" if plan.steps is None else counted(plan.steps, "step")
     (_, first), *later = plan.global_batch_size.items()
     ramp = "".join(f", then {counted(size, 'row')} from step {step:,}" for step, size in later)
     return f"{length} of {counted(first, 'row')} of {plan.seq_len:,} tokens{ramp}"
 
 
-def source_table(plan: Plan) -> list[list[str]]:
+def source_table(plan: RunPlan) -> list[list[str]]:
     """Of the whole run, or of one epoch if it is endless."""
     if plan.run is None:
         rows = [[one_line(name), *_cells(source.epoch)] for name, source in plan.sources.items()]
@@ -47,12 +47,12 @@ def source_table(plan: Plan) -> list[list[str]]:
     return table
 
 
-def packing_table(plan: Plan) -> list[list[str]]:
+def packing_table(plan: RunPlan) -> list[list[str]]:
     rows = [[name, *_cells(one), f"{one.added_tokens:,}"] for name, one in plan.packings.items()]
     return [["packing", *_COUNTS, "added"], *rows]
 
 
-def notes(plan: Plan) -> list[str]:
+def notes(plan: RunPlan) -> list[str]:
     if not plan.left_out_rows:
         return []
     return [
@@ -70,7 +70,7 @@ def _epochs(epochs: float) -> str:
     return f"{epochs:,.3f}" if epochs >= 0.001 else f"{epochs:.2g}"
 
 
-def _cells(counts: Counts | Totals) -> list[str]:
+def _cells(counts: Counts | RunTotals) -> list[str]:
     return [
         f"{counts.rows:,}",
         f"{counts.tokens:,}",

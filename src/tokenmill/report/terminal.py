@@ -1,4 +1,4 @@
-"""Views as lines for a terminal. Without colour, brackets say what colour would."""
+"""Decoded batches and tables as a terminal shows them. Without colour, brackets stand for it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,18 +10,18 @@ from rich.console import Console
 from rich.style import Style
 
 from tokenmill.errors import counted
-from tokenmill.report.spelling import Mark, Span
-from tokenmill.report.views import BatchView, Passage, RowView
+from tokenmill.report.decoding import TextSpan, TokenRole
+from tokenmill.report.passages import DecodedBatch, DecodedRow, Passage
 
-# Each mark's style, its spelling without colour, and its meaning.
-_MARKS = {
-    Mark.TEXT: ("none", "{}", ""),
-    Mark.SPECIAL: ("bold magenta", "{}", ""),
-    Mark.IGNORED: ("color(252) on color(240)", "⟨{}⟩", "not a target"),
-    Mark.MASKED: ("color(16) on color(221)", "⟦{}⟧", "masked"),
-    Mark.REPLACED: ("color(16) on color(217)", "⟦{}⟧", "replaced→by"),
-    Mark.KEPT: ("color(16) on color(151)", "⟦={}⟧", "a target, left as it is"),
-    Mark.GAP: ("dim italic", "{}", ""),
+# Each role's style, its spelling without colour, and its meaning.
+_ROLES = {
+    TokenRole.TEXT: ("none", "{}", ""),
+    TokenRole.SPECIAL: ("bold magenta", "{}", ""),
+    TokenRole.IGNORED: ("color(252) on color(240)", "⟨{}⟩", "not a target"),
+    TokenRole.MASKED: ("color(16) on color(221)", "⟦{}⟧", "masked"),
+    TokenRole.REPLACED: ("color(16) on color(217)", "⟦{}⟧", "replaced→by"),
+    TokenRole.KEPT: ("color(16) on color(151)", "⟦={}⟧", "a target, left as it is"),
+    TokenRole.GAP: ("dim italic", "{}", ""),
 }
 _DOCUMENT_COLOURS = ("cyan", "green", "yellow", "blue")
 _BAR_CELLS = 40
@@ -40,20 +40,25 @@ class Terminal:
             text, color_system=ColorSystem.EIGHT_BIT if self._colour else None
         )
 
-    def batch(self, view: BatchView, seq_len: int, *, line_breaks: bool) -> Iterator[str]:
-        shape = f"{counted(view.size, 'row')} of {seq_len:,} tokens"
-        used = {span.mark for row in view.rows for part in row.passages for span in part.spans}
-        legend = [self._marked(Span(_MARKS[m][2], m)) for m in _MARKS if m in used and _MARKS[m][2]]
-        yield "   ".join([self.paint(f"Step {view.step}", "bold"), shape, *legend])
-        for row in view.rows:
+    def batch(self, batch: DecodedBatch, seq_len: int, *, line_breaks: bool) -> Iterator[str]:
+        shape = f"{counted(batch.size, 'row')} of {seq_len:,} tokens"
+        used = {span.role for row in batch.rows for part in row.passages for span in part.spans}
+        legend = [
+            self._marked(TextSpan(_ROLES[m][2], m)) for m in _ROLES if m in used and _ROLES[m][2]
+        ]
+        yield "   ".join([self.paint(f"Step {batch.step}", "bold"), shape, *legend])
+        for row in batch.rows:
             facts = f"{counted(row.targets, 'target')}, {row.padding:,} padding"
-            title = self.paint(f"Row {row.number}".ljust(len(f"Row {view.size - 1}")), "bold")
+            title = self.paint(f"Row {row.number}".ljust(len(f"Row {batch.size - 1}")), "bold")
             yield ""
             yield f"{title}  {self._bar(row, seq_len)}{self.paint(facts, 'dim')}"
             for index, passage in enumerate(row.passages):
                 yield from self.passage(passage, index, line_breaks=line_breaks)
             if row.padding:
                 yield self.paint(f"░ {counted(row.padding, 'token')} of padding", "dim")
+            for name, spans in row.arrays.items():
+                yield self.paint(f"┌ {name}", "bold")
+                yield from (f"│ {line}" for line in self._lines(spans, "↵"))
 
     def passage(self, passage: Passage, index: int, *, line_breaks: bool) -> Iterator[str]:
         """The text is always behind a margin, so none of it can pass for a heading."""
@@ -72,7 +77,7 @@ class Terminal:
             line = "  ".join([name + " " * (sizes[0] - cell_len(name)), *cells]).rstrip()
             yield self.paint(line, {0: "dim", strong: "bold"}.get(index, "none"))
 
-    def _bar(self, row: RowView, seq_len: int) -> str:
+    def _bar(self, row: DecodedRow, seq_len: int) -> str:
         """The row in small, with each passage in its colour."""
         if not self._colour:
             return ""
@@ -84,21 +89,21 @@ class Terminal:
             cells += more
         return "".join(parts) + self.paint("·" * (_BAR_CELLS - cells), "dim") + "  "
 
-    def _marked(self, span: Span) -> str:
-        return self.paint(self._spelled(span), _MARKS[span.mark][0])
+    def _marked(self, span: TextSpan) -> str:
+        return self.paint(self._bracketed(span), _ROLES[span.role][0])
 
-    def _spelled(self, span: Span) -> str:
-        return span.text if self._colour else _MARKS[span.mark][1].format(span.text)
+    def _bracketed(self, span: TextSpan) -> str:
+        return span.text if self._colour else _ROLES[span.role][1].format(span.text)
 
-    def _lines(self, spans: list[Span], line_end: str) -> Iterator[str]:
+    def _lines(self, spans: list[TextSpan], line_end: str) -> Iterator[str]:
         """rich's own wrapping would take seconds over a large batch."""
-        texts = [self._spelled(span).replace("\n", line_end) for span in spans]
+        texts = [self._bracketed(span).replace("\n", line_end) for span in spans]
         index = used = 0
         for line in self._wrapped("".join(texts)):
             painted, left = [], len(line)
             while left:
                 part = texts[index][used : used + left]
-                painted.append(self.paint(part.rstrip("\n"), _MARKS[spans[index].mark][0]))
+                painted.append(self.paint(part.rstrip("\n"), _ROLES[spans[index].role][0]))
                 left, used = left - len(part), used + len(part)
                 if used == len(texts[index]):
                     index, used = index + 1, 0

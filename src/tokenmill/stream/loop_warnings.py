@@ -5,8 +5,8 @@ from collections.abc import Generator
 from contextlib import closing
 
 from tokenmill.errors import warn
+from tokenmill.load.config import RunConfig
 from tokenmill.load.ordering.orders import StoredOrder
-from tokenmill.load.supply import Demand
 from tokenmill.stream.windows import ShuffleWindow
 
 _LONG_WAIT = 3.0  # seconds, in all
@@ -14,7 +14,7 @@ _WAITING_SHARE = 0.1
 
 
 def with_warnings(
-    windows: Generator[ShuffleWindow, None, None], demand: Demand, shard: bool, first_row: int
+    windows: Generator[ShuffleWindow, None, None], run: RunConfig, shard: bool, first_row: int
 ) -> Generator[ShuffleWindow, None, None]:
     """The same windows. Waiting for them is timed once the loop's first row is ready."""
     given: set[str] = set()
@@ -30,10 +30,10 @@ def with_warnings(
                     "seconds: reading and tokenizing do not keep up. Build a cache with "
                     f"tokenmill.build{'' if shard else ', or with several ranks pass shard=True'}."
                 )
-            if window.start.epoch and demand.steps is not None:
-                order = "the same order" if isinstance(demand.order, StoredOrder) else "a new order"
+            if window.start.epoch and run.steps is not None:
+                order = "the same order" if isinstance(run.order, StoredOrder) else "a new order"
                 messages["repeat"] = (
-                    f"steps={demand.steps:,} takes more than the stream holds, so it repeats its "
+                    f"steps={run.steps:,} takes more than the stream holds, so it repeats its "
                     f"data, in {order}. This is epoch {window.start.epoch + 1:,}."
                 )
             for kind in sorted(messages.keys() - given):

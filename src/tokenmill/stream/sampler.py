@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.rows import Selection
+from tokenmill.load.batching.gather import RowSelection, StepGroup
+from tokenmill.load.config import RunConfig
 from tokenmill.load.ranks import Ranks, find_ranks
-from tokenmill.load.state import decode_part
-from tokenmill.load.supply import Chunk, Demand, Pick, Resumption, SequentialSupply
+from tokenmill.load.sampler import Pick, SequentialSampler
+from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.state import LoaderState
 from tokenmill.randomness import hashes, key_for
 from tokenmill.stream.fingerprint import check_same_stream
 from tokenmill.stream.frozen import ROW_ORDER, SavedWindow, StreamState, WindowStart
@@ -34,24 +36,30 @@ class _StepRows(NamedTuple):
     rows: Ints  # the same, among the rows that this rank packs
 
 
-class StreamSampler(SequentialSupply):
+class StreamSampler(SequentialSampler):
     """Takes each step's rows from the shuffle windows, and remembers where those began."""
 
-    def __init__(self, inputs: StreamInput, demand: Demand, resumption: Resumption | None) -> None:
-        self._inputs, self._demand = inputs, demand
+    def __init__(
+        self,
+        inputs: StreamInput,
+        config: RunConfig,
+        schedule: BatchSchedule,
+        state: LoaderState | None,
+    ) -> None:
+        self._inputs, self.config, self.schedule = inputs, config, schedule
         self._given_ranks: tuple[int | None, int | None] = None, None
         self._saved_by: Ranks | None = None
         self._known: dict[Ranks | None, list[SavedWindow]] = defaultdict(list)
         self.vocabulary = inputs.converter.vocabulary
         self.per_rank = inputs.config.shard
-        if self.per_rank and demand.steps is None:
+        if self.per_rank and config.steps is None:
             raise TokenmillError(
                 "With shard=True the ranks' files end at different steps, so the run needs a "
                 "length of its own. Pass steps=N to the loader."
             )
-        WindowBuilder(inputs, demand, None).check()
-        if resumption:
-            self._resume(decode_part(resumption.data, StreamState))
+        WindowBuilder(inputs, config, None).check()
+        if state:
+            self._resume(state.data(StreamState))
 
     def for_ranks(self, rank: int | None, world_size: int | None) -> "StreamSampler":
         other = copy.copy(self)
@@ -61,17 +69,17 @@ class StreamSampler(SequentialSupply):
             other._ranks = other._find_ranks()
         return other
 
-    def read(self, steps: Iterable[int], pick: Pick, rows: int) -> Generator[Chunk, None, None]:
+    def read(self, steps: Iterable[int], pick: Pick, rows: int) -> Generator[StepGroup, None, None]:
         held: list[ShuffleWindow] = []
-        chunk: list[_StepRows] = []
+        group: list[_StepRows] = []
         rows_ahead, windows = 0, None
         try:
             for step in steps:
-                first, stop, size = self._demand.timeline.span(step)
+                first, stop, size = self.schedule.span(step)
                 own_first, own_stop = self._own(first), self._own(stop)
-                if chunk and (rows_ahead >= rows or held[-1].stop.row < own_stop):
-                    yield self._chunk(chunk, held)
-                    chunk, rows_ahead = [], 0
+                if group and (rows_ahead >= rows or held[-1].stop.row < own_stop):
+                    yield self._group(group, held)
+                    group, rows_ahead = [], 0
                 windows = windows or self._windows_from(own_first)
                 # A rank reads to the end of the global batch, so that all agree on the last step.
                 while not held or held[-1].stop.row < own_stop:
@@ -84,10 +92,10 @@ class StreamSampler(SequentialSupply):
                     if self._ends_before(step, end - first, size):
                         return
                     self.total_rows = stop = end
-                chunk.append(self._step(first, stop, size, pick))
-                rows_ahead += len(chunk[-1].positions)
-            if chunk:
-                yield self._chunk(chunk, held)
+                group.append(self._step(first, stop, size, pick))
+                rows_ahead += len(group[-1].positions)
+            if group:
+                yield self._group(group, held)
         finally:
             if windows:
                 windows.close()
@@ -105,7 +113,7 @@ class StreamSampler(SequentialSupply):
         check_same_stream(saved.source, self._inputs.fingerprint)
         self._saved_by = Ranks(*saved.ranks) if saved.ranks else None
         if saved.window:
-            epoch, epochs = saved.window.start.epoch, self._demand.epochs
+            epoch, epochs = saved.window.start.epoch, self.config.epochs
             if epochs is not None and epoch >= epochs:
                 raise TokenmillError(
                     f"The state is in epoch {epoch + 1:,} of the stream, past the end of this "
@@ -141,9 +149,9 @@ class StreamSampler(SequentialSupply):
     def _windows_from(self, row: int) -> Generator[ShuffleWindow, None, None]:
         """The windows from the last known one that starts before a row."""
         known = self._window_before(row)
-        builder = WindowBuilder(self._inputs, self._demand, self._ranks)
+        builder = WindowBuilder(self._inputs, self.config, self._ranks)
         windows = builder.prefetched(known.start if known else WindowStart())
-        with closing(with_warnings(windows, self._demand, self.per_rank, row)) as windows:
+        with closing(with_warnings(windows, self.config, self.per_rank, row)) as windows:
             for window in windows:
                 if known and window.start == known.start and window.digest != known.digest:
                     raise TokenmillError(
@@ -168,13 +176,13 @@ class StreamSampler(SequentialSupply):
 
     def _ends_before(self, step: int, rows: int, size: int) -> bool:
         """Whether a step for which only some rows are left is no part of the run."""
-        if step == 0 and self._demand.drop_last:
+        if step == 0 and self.config.drop_last:
             raise TokenmillError(
-                f"The stream has {rows:,} rows of {self._demand.seq_len:,} tokens, less than one "
+                f"The stream has {rows:,} rows of {self.config.seq_len:,} tokens, less than one "
                 f"global batch of {size:,}. Use a global_batch_size of at most {rows:,}, a shorter "
                 "seq_len, more epochs, or drop_last=False to pad the batch."
             )
-        return rows <= 0 or self._demand.drop_last
+        return rows <= 0 or self.config.drop_last
 
     def _step(self, first: int, stop: int, size: int, pick: Pick) -> _StepRows:
         picked = np.asarray(pick(size), np.int64)
@@ -186,16 +194,16 @@ class StreamSampler(SequentialSupply):
             raise TokenmillError("With shard=True, a rank can build only its own rows of a batch.")
         return _StepRows(positions, self._own(first) + picked - own.start)
 
-    def _chunk(self, chunk: list[_StepRows], held: list[ShuffleWindow]) -> Chunk:
-        numbers = np.concatenate([step.rows for step in chunk])
-        key, selections = key_for(self._demand.seed, ROW_ORDER), []
+    def _group(self, group: list[_StepRows], held: list[ShuffleWindow]) -> StepGroup:
+        numbers = np.concatenate([step.rows for step in group])
+        key, selections = key_for(self.config.seed, ROW_ORDER), []
         for window in held:
             first_row = np.array([window.start.row])
             slots = np.flatnonzero((numbers >= first_row) & (numbers < window.stop.row))
             if len(slots):
                 indices, size = numbers[slots] - first_row, np.array([window.size])
-                rows = self._demand.order.rows(indices, size, hashes(key, first_row))
+                rows = self.config.order.rows(indices, size, hashes(key, first_row))
                 order = np.argsort(rows)
                 rows = rows[order] + window.start.repeats_row
-                selections.append(Selection(None, window.packer, rows, slots[order]))
-        return Chunk([step.positions for step in chunk], selections)
+                selections.append(RowSelection(None, window.packer, rows, slots[order]))
+        return StepGroup([step.positions for step in group], selections)

@@ -3,7 +3,10 @@
 from typing import Any, Literal
 
 from tokenmill.errors import TokenmillError
-from tokenmill.load.supply import Data, Demand, Resumption, Supply
+from tokenmill.load.config import RunConfig
+from tokenmill.load.sampler import Dataset, RowSampler
+from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.state import LoaderState
 from tokenmill.prepare.build.inputs import VALIDATION
 from tokenmill.prepare.cleaning.pipeline import Clean
 from tokenmill.prepare.sources.records import ReadOptions
@@ -12,7 +15,7 @@ from tokenmill.stream.inputs import StreamConfig, StreamInput
 from tokenmill.stream.sampler import StreamSampler
 
 
-class Stream(Data):
+class Stream(Dataset):
     """Raw text that a `Loader` tokenizes as it goes, one window at a time.
 
     Batches are the same for any world size, and resume exactly. Rows are shuffled only within a
@@ -84,5 +87,7 @@ class Stream(Data):
         named = files[0].name if len(files) == 1 else f"{len(files):,} files"
         return f"<Stream of {named}, split {self.split!r}>"
 
-    def _supply(self, demand: Demand, resumption: Resumption | None) -> Supply:
-        return StreamSampler(self._inputs, demand, resumption)
+    def _sampler(
+        self, config: RunConfig, schedule: BatchSchedule, state: LoaderState | None
+    ) -> RowSampler:
+        return StreamSampler(self._inputs, config, schedule, state)

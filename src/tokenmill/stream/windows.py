@@ -15,13 +15,13 @@ import xxhash
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
+from tokenmill.load.config import RunConfig
 from tokenmill.load.ordering.orders import StoredOrder
 from tokenmill.load.packing.concat import ConcatPacker
 from tokenmill.load.packing.packer import Corpus, Packer
 from tokenmill.load.packing.sentence_pairs import SentencePairs
 from tokenmill.load.prefetch import Prefetch
 from tokenmill.load.ranks import Ranks
-from tokenmill.load.supply import Demand
 from tokenmill.randomness import hashes, key_for
 from tokenmill.stream.frozen import FILE_ORDER, EpochCursor, WindowStart
 from tokenmill.stream.inputs import StreamInput
@@ -50,9 +50,9 @@ class ShuffleWindow:
 class WindowBuilder:
     """Makes the shuffle windows of the whole source or, with `ranks`, of that rank's share."""
 
-    def __init__(self, inputs: StreamInput, demand: Demand, ranks: Ranks | None) -> None:
-        self._inputs, self._demand, self._ranks = inputs, demand, ranks
-        self._line_ends = isinstance(demand.packing, SentencePairs)
+    def __init__(self, inputs: StreamInput, run: RunConfig, ranks: Ranks | None) -> None:
+        self._inputs, self._run, self._ranks = inputs, run, ranks
+        self._line_ends = isinstance(run.packing, SentencePairs)
 
     def check(self) -> None:
         """Refuse, before the loop, a packing or a tokenizer that cannot work."""
@@ -82,10 +82,10 @@ class WindowBuilder:
                     reader.close()
 
     def _windows(self, start: WindowStart) -> Generator[ShuffleWindow, None, None]:
-        demand = self._demand
-        shuffled = not isinstance(demand.order, StoredOrder)
-        while demand.epochs is None or start.epoch < demand.epochs:
-            key = hashes(key_for(demand.seed, FILE_ORDER), np.array([start.epoch]))
+        run = self._run
+        shuffled = not isinstance(run.order, StoredOrder)
+        while run.epochs is None or start.epoch < run.epochs:
+            key = hashes(key_for(run.seed, FILE_ORDER), np.array([start.epoch]))
             ranks = self._ranks or Ranks(0, 1)
             files = FileInterleaver(self._inputs, ranks, key if shuffled else None)
             with closing(files.read(start.cursor)) as slices:
@@ -101,7 +101,10 @@ class WindowBuilder:
         )
         digest = xxhash.xxh3_64(documents.tokens.data)
         digest.update(documents.lengths.astype("<i8").data)
-        return self._demand.packing._pack(corpus, self._demand.seq_len), digest.hexdigest()
+        packer = self._run.packing._pack(corpus, self._run.seq_len)
+        if packer.rows_digest:
+            digest.update(str(packer.rows_digest).encode())
+        return packer, digest.hexdigest()
 
     def _epoch(
         self, start: WindowStart, groups: Iterator[DocumentGroup]

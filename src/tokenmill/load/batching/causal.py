@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.objective import IGNORED, Batch, Labeller, Objective, Setting
-from tokenmill.load.batching.rows import Rows
+from tokenmill.load.batching.objective import Batch, Objective
+from tokenmill.load.batching.rows import IGNORED, RowContext, Rows
 from tokenmill.load.packing.sentence_pairs import SentencePairs
 
 
@@ -20,21 +19,14 @@ class CausalLM(Objective):
 
     isolate_documents: bool = True
 
-    def _prepare(self, setting: Setting) -> Labeller:
-        if isinstance(setting.packing, SentencePairs):
+    def __call__(self, rows: Rows) -> Batch:
+        labels = rows.labels()
+        labels.ravel()[rows._slice.segment_starts] = IGNORED  # nothing comes before them
+        return {"input_ids": rows.tokens, "labels": labels}
+
+    def _check(self, context: RowContext) -> None:
+        if isinstance(context.packing, SentencePairs):
             raise TokenmillError(
                 "SentencePairs makes an encoder's rows, with token types. "
                 "Pass objective=MaskedLM(), or another packing."
             )
-        return _NextToken(self.isolate_documents)
-
-
-class _NextToken(Labeller):
-    def __init__(self, isolated: bool) -> None:
-        self.isolated = isolated
-
-    def label(self, rows: Rows, inputs: Ints, labels: Ints) -> Batch:
-        inputs[:] = rows.tokens
-        labels[:] = inputs
-        labels.ravel()[rows.unscored] = IGNORED
-        return {}

@@ -5,18 +5,21 @@ tokens with the lowest scores are chosen.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError, share, whole_number
-from tokenmill.load.batching.objective import IGNORED, Batch, Labeller, Objective, Setting
-from tokenmill.load.batching.rows import Rows
+from tokenmill.load.batching.objective import Batch, Objective
+from tokenmill.load.batching.rows import IGNORED, RowContext, Rows
 from tokenmill.load.packing.best_fit import BestFit
+from tokenmill.load.packing.custom import Packing
 from tokenmill.load.packing.sentence_pairs import SentencePairs
 from tokenmill.load.packing.windows import Windows
 from tokenmill.randomness import Hashes, below, hashes, key_for, mix, threshold
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 _NEVER = np.uint64(2**64 - 1)
 
@@ -36,7 +39,7 @@ class MaskedLM(Objective):
         whole_words: Choose all the tokens of a word together.
         return_chosen: Add `chosen`, a boolean array of the chosen positions, to each batch.
         isolate_documents: Keep the documents of a row from attending to each other. By default
-            those of `best_fit` rows are isolated, and `concat` rows are unbroken.
+            those of `best_fit` and custom rows are isolated, and `concat` rows are unbroken.
         mask_id: The id to use as the mask token, in place of the tokenizer's.
     """
 
@@ -48,6 +51,7 @@ class MaskedLM(Objective):
     return_chosen: bool = False
     isolate_documents: bool | None = None
     mask_id: int | None = None
+    bidirectional = True
 
     def __post_init__(self) -> None:
         if not share("probability", self.probability):
@@ -65,91 +69,98 @@ class MaskedLM(Objective):
         if self.mask_id is not None:
             whole_number("mask_id", self.mask_id, least=0)
 
-    def _prepare(self, setting: Setting) -> Labeller:
-        if setting.layout == "shifted":
-            raise TokenmillError(
-                'layout="shifted" holds next-token targets, which MaskedLM has none of. '
-                'Use layout="transformers" or "varlen".'
-            )
-        if isinstance(setting.packing, Windows):
-            raise TokenmillError(
-                "Windows score each token from the text before it, which MaskedLM does not do. "
-                'Use CausalLM(), or packing="concat".'
-            )
-        if self.isolate_documents and isinstance(setting.packing, SentencePairs):
-            raise TokenmillError(
-                "The two segments of a sentence pair come from one document and must attend to "
-                "each other. Leave out isolate_documents."
-            )
-        return _Masker(self, setting)
-
-
-class _Masker(Labeller):
-    bidirectional = True
-
-    def __init__(self, options: MaskedLM, setting: Setting) -> None:
-        ids = setting.vocabulary
-        mask_id = ids.mask_id if options.mask_id is None else options.mask_id
-        if mask_id is None:
-            raise TokenmillError(
-                "MaskedLM needs a mask token, and this data's tokenizer has none. Use an "
-                "encoder's tokenizer, such as BERT's, or name a spare id: MaskedLM(mask_id=...)."
-            )
-        named = ids.bos_id, ids.eos_id, ids.pad_id, ids.cls_id, ids.sep_id, ids.unk_id, mask_id
-        special = {*ids.special_ids, *ids.before, *ids.after, *named}
-        self._special = np.isin(np.arange(ids.size), [i for i in special if i is not None])
-        self._ordinary = np.flatnonzero(~self._special)
-        self._word_starts = setting.word_starts() if options.whole_words else None
-        self._mask_id = mask_id
-        self._options = options
-        self._choice_key = key_for(setting.seed, "mask choice")
-        self._action_key = key_for(setting.seed, "mask action")
-        self.token_types = isinstance(setting.packing, SentencePairs)
-        by_default = isinstance(setting.packing, BestFit)
-        asked = options.isolate_documents
-        self.isolated = by_default if asked is None else asked
-
-    def label(self, rows: Rows, inputs: Ints, labels: Ints) -> Batch:
-        inputs[:] = rows.tokens
-        chosen = self._choose(rows, inputs)
+    def __call__(self, rows: Rows) -> Batch:
+        inputs, labels, chosen = rows.tokens, rows._new_array(), self._choose(rows)
         places = np.flatnonzero(chosen)
         originals = inputs.ravel()[places]
         labels.fill(IGNORED)
         labels.ravel()[places] = originals
         inputs.ravel()[places] = self._replace(rows, places, originals)
-        return {"chosen": chosen} if self._options.return_chosen else {}
+        batch: Batch = {"input_ids": inputs, "labels": labels}
+        if isinstance(rows._context.packing, SentencePairs):
+            batch["token_type_ids"] = _token_types(rows)
+        return batch | {"chosen": chosen} if self.return_chosen else batch
 
-    def _choose(self, rows: Rows, ids: Ints) -> NDArray[np.bool_]:
-        columns = np.arange(ids.shape[1])
-        barred = self._special.take(ids)
-        if rows.filled.min() < len(columns):
-            barred |= columns >= rows.filled[:, None]
-        scores = hashes(hashes(self._choice_key, rows.positions)[:, None], columns)
-        if self._word_starts is not None:
-            starts = self._word_starts.take(ids)
+    def _check(self, context: RowContext) -> None:
+        if isinstance(context.packing, Windows):
+            raise TokenmillError(
+                "Windows score each token from the text before it, which MaskedLM does not do. "
+                'Use CausalLM(), or packing="concat".'
+            )
+        if self.isolate_documents and isinstance(context.packing, SentencePairs):
+            raise TokenmillError(
+                "The two segments of a sentence pair come from one document and must attend to "
+                "each other. Leave out isolate_documents."
+            )
+        self._mask_id(context.vocabulary)
+        if self.whole_words:
+            _ = context.word_starts  # so that a tokenizer that shows none is refused now
+
+    def _isolates(self, context: RowContext) -> bool:
+        if self.isolate_documents is None:
+            return isinstance(context.packing, BestFit | Packing)
+        return self.isolate_documents
+
+    def _mask_id(self, vocabulary: Vocabulary) -> int:
+        mask_id = vocabulary.mask_id if self.mask_id is None else self.mask_id
+        if mask_id is None:
+            raise TokenmillError(
+                "MaskedLM needs a mask token, and this data's tokenizer has none. Use an "
+                "encoder's tokenizer, such as BERT's, or name a spare id: MaskedLM(mask_id=...)."
+            )
+        return mask_id
+
+    def _choose(self, rows: Rows) -> NDArray[np.bool_]:
+        context, ids = rows._context, rows.tokens
+        special, _ = _kinds_of_ids(context.vocabulary, self._mask_id(context.vocabulary))
+        barred = special.take(ids, mode="clip")
+        barred.ravel()[rows._slice.unscored] = True
+        scores = rows._hashes(key_for(context.seed, "mask choice"))
+        if self.whole_words:
+            starts = context.word_starts.take(ids, mode="clip")
             starts[:, 1:] |= barred[:, :-1]
-            starts.ravel()[rows.segment_starts] = True
+            starts.ravel()[rows._slice.segment_starts] = True
             firsts = np.flatnonzero(starts)
             lengths = np.diff(firsts, append=ids.size)
             scores = np.repeat(scores.ravel()[firsts], lengths).reshape(ids.shape)
+        if rows._scored is not None:
+            barred |= ~rows._scored
         scores[barred] = _NEVER
-        highest = np.minimum(self._highest_chosen(scores, rows.filled), _NEVER - np.uint64(1))
+        highest = np.minimum(self._highest_chosen(scores, rows._filled), _NEVER - np.uint64(1))
         return scores <= highest[:, None]
 
     def _highest_chosen(self, scores: Hashes, filled: Ints) -> Hashes:
-        probability = self._options.probability
-        if not self._options.exact_count:
-            return np.asarray(np.maximum(scores.min(axis=1), threshold(probability)))
-        counts = np.maximum(np.rint(probability * filled).astype(np.int64), 1)
+        if not self.exact_count:
+            return np.asarray(np.maximum(scores.min(axis=1), threshold(self.probability)))
+        counts = np.maximum(np.rint(self.probability * filled).astype(np.int64), 1)
         return np.asarray(np.sort(scores, axis=1)[np.arange(len(scores)), counts - 1])
 
     def _replace(self, rows: Rows, places: Ints, originals: Ints) -> Ints:
+        context, mask_id = rows._context, self._mask_id(rows._context.vocabulary)
         row = places // rows.tokens.shape[1]
         column = places - row * rows.tokens.shape[1]
-        action = hashes(hashes(self._action_key, rows.positions)[row], column)
-        masked = action < threshold(self._options.mask_share)
-        changed = action < threshold(self._options.mask_share + self._options.random_share)
-        ids = np.where(masked, self._mask_id, originals)
+        action = hashes(rows._row_keys(key_for(context.seed, "mask action"))[row], column)
+        masked = action < threshold(self.mask_share)
+        changed = action < threshold(self.mask_share + self.random_share)
+        ids = np.where(masked, mask_id, originals)
         random = np.flatnonzero(changed & ~masked)
-        ids[random] = self._ordinary[below(mix(action[random]), len(self._ordinary))]
+        _, ordinary = _kinds_of_ids(context.vocabulary, mask_id)
+        ids[random] = ordinary[below(mix(action[random]), len(ordinary))]
         return ids
+
+
+@lru_cache(maxsize=8)
+def _kinds_of_ids(ids: Vocabulary, mask_id: int) -> tuple[NDArray[np.bool_], Ints]:
+    """Whether each id is special, as one past the vocabulary is; and the ordinary ids."""
+    named = ids.bos_id, ids.eos_id, ids.pad_id, ids.cls_id, ids.sep_id, ids.unk_id, mask_id
+    listed = {*ids.special_ids, *ids.before, *ids.after, *named, ids.size}
+    special = np.isin(np.arange(ids.size + 1), [i for i in listed if i is not None])
+    return special, np.flatnonzero(~special)
+
+
+def _token_types(rows: Rows) -> Ints:
+    """1 in the second piece of each row."""
+    pieces, widths = rows._grid.pieces(rows._slice.rows), np.zeros_like(rows._filled)
+    row, column = np.divmod(pieces.place, rows.tokens.shape[1])
+    widths[row[column == 0]] = pieces.width[column == 0]
+    return (rows._left_of(rows._filled) ^ rows._left_of(widths)).astype(np.int64)

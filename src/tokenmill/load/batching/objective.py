@@ -1,49 +1,37 @@
-"""What every objective provides."""
+"""`Objective`: the base of what a model learns to predict."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tokenmill.arrays import Ints
-from tokenmill.load.batching.rows import Rows
-from tokenmill.load.packing.packer import Packing
-from tokenmill.tokenization.vocabulary import Vocabulary
-
-IGNORED = -100
+from tokenmill.load.batching.rows import RowContext, Rows
 
 Batch: TypeAlias = dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setting:
-    """What an objective may depend on."""
-
-    packing: Packing
-    layout: str
-    seed: int
-    vocabulary: Vocabulary
-    word_starts: Callable[[], NDArray[np.bool_]]  # loads the tokenizer
-
-
-class Labeller(ABC):
-    """An objective that is ready for one run."""
-
-    isolated: bool  # each piece attends only to itself
-    bidirectional = False
-    token_types = False
-
-    @abstractmethod
-    def label(self, rows: Rows, inputs: Ints, labels: Ints) -> Batch:
-        """Fill in the inputs and the unshifted labels. Returns any further arrays of the batch."""
-
-
 class Objective(ABC):
-    """What a model learns to predict, with its options."""
+    """What a model learns to predict. Subclass it, and write `__call__`.
+
+    Attributes:
+        isolate_documents (bool): Whether each piece of a row is a segment of its own. Otherwise a
+            row's whole text is one. True by default.
+        bidirectional (bool): Whether the model attends both ways, and so needs an
+            `attention_mask`, and predicts each label at its own place. False by default.
+    """
+
+    isolate_documents: bool | None = True
+    bidirectional = False
 
     @abstractmethod
-    def _prepare(self, setting: Setting) -> Labeller:
-        """Refuses a setting in which the batches would be wrong."""
+    def __call__(self, rows: Rows) -> Batch:
+        """Return `input_ids`, unshifted `labels` with -100 for no target, and any other arrays.
+
+        If those two have the shape of `rows.tokens`, the layout adds positions and boundaries.
+        Otherwise the batch is exactly what this returns, with a row of each array for each row.
+        """
+
+    def _check(self, context: RowContext) -> None:
+        """Refuse a run whose batches would be wrong."""
+        return
+
+    def _isolates(self, context: RowContext) -> bool:
+        return bool(self.isolate_documents)

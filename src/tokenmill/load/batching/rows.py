@@ -1,192 +1,197 @@
-"""The one assembler: it reads the pieces of any packers into a grid of tokens.
+"""`Rows`: what transforms edit and objectives label."""
 
-A "place" is an index into the flattened grid. A segment is a run of places that attend to each
-other: a piece, or a row's whole text when documents are not isolated, or a row's padding.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from tokenmill.arrays import Ints, Tokens, bounds_of, ranges
+from tokenmill.arrays import Ints, ranges
 from tokenmill.errors import TokenmillError
-from tokenmill.load.packing.packer import Packer
+from tokenmill.load.batching.gather import GridSlice, TokenGrid
+from tokenmill.load.packing.packer import BasePacking
+from tokenmill.randomness import Hashes, hashes, key_for
+from tokenmill.tokenization.vocabulary import Vocabulary
 
-# A list of places takes four times the memory of their tokens, so few are listed at a time.
-_PLACES_AT_ONCE = 2**17
+IGNORED = -100
 
-
-class Selection(NamedTuple):
-    """Some of one packer's rows, and the slot of the grid that each goes to."""
-
-    source: str | None
-    packer: Packer
-    rows: Ints
-    slots: Ints
-
-
-@dataclass(slots=True)
-class Rows:
-    """Assembled rows. The arrays may be views of a larger grid, so none is handed to a user."""
-
-    tokens: Tokens  # rows by seq_len, padded
-    positions: Ints  # of each row in the run; -1 for a row of padding
-    filled: Ints  # how many of each row's tokens are not padding
-    first_width: Ints  # of each row's first stretch, with its added ids
-    following: Ints  # the target of each row's last token, or -1
-    segment_starts: Ints
-    segment_lengths: Ints
-    unscored: Ints  # places that no earlier token of the row predicts, and padding
-
-    def cut(self, bounds: Sequence[int]) -> Iterator["Rows"]:
-        """The rows between each two neighbouring bounds."""
-        places = np.array(bounds) * self.tokens.shape[1]
-        starts, segments = _from_edges(self.segment_starts, places)
-        unscored, ignored = _from_edges(self.unscored, places)
-        for (a, b), (c, d), (e, f) in zip(pairwise(bounds), segments, ignored, strict=True):
-            yield Rows(
-                self.tokens[a:b],
-                self.positions[a:b],
-                self.filled[a:b],
-                self.first_width[a:b],
-                self.following[a:b],
-                starts[c:d],
-                self.segment_lengths[c:d],
-                unscored[e:f],
-            )
-
-
-class _Grid(NamedTuple):
-    """Rows whose text has been read, and whose padding is still to be written."""
-
-    tokens: Tokens
-    positions: Ints
-    filled: Ints
-    first_width: Ints
-    following: Ints
-    context: Ints
+Transform: TypeAlias = Callable[["Rows"], object]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Assembler:
+class RowContext:
+    """What all the rows of a run share, and an objective may depend on."""
+
     seq_len: int
-    dtype: np.dtype[Any]
-    pad_id: int
-    isolated: bool
-    reads_following: bool
+    packing: BasePacking
+    layout: str
+    position_offset: int
+    seed: int
+    vocabulary: Vocabulary
+    read_word_starts: Callable[[], NDArray[np.bool_]]
+    numbers_documents: bool  # a stream does not
 
-    def assemble(self, steps: Sequence[Ints], selections: Sequence[Selection]) -> Iterator[Rows]:
-        """Read now a row for each position of each step. Slots of no selection are padding."""
-        positions = np.concatenate(steps)
-        count, size = len(positions), len(positions) * self.seq_len
-        buffer = np.empty(size + count, self.dtype)  # the grid, then each row's following token
-        filled, first_width, context, follows = np.zeros((4, count), np.int64)
+    @cached_property
+    def pad_id(self) -> int:
+        return next(i for i in (self.vocabulary.pad_id, self.vocabulary.eos_id, 0) if i is not None)
 
-        def read(selection: Selection) -> Ints:
-            _, packer, rows, slots = selection
-            starts, filled[slots], first_width[slots], follows[slots] = self._read(
-                packer, rows, slots, buffer, size
-            )
-            context[slots] = packer.context(rows)
-            return starts
+    @cached_property
+    def word_starts(self) -> NDArray[np.bool_]:
+        return self.read_word_starts()
 
-        if any(selection.packer.store.remote for selection in selections):
-            from tokenmill.storage.bucket import concurrently
 
-            piece_starts = concurrently(read, selections)
-        else:
-            piece_starts = [read(selection) for selection in selections]
+class Rows:
+    """One rank's rows of a step, before they are labelled.
 
-        row_starts = np.arange(count) * self.seq_len
-        text_starts = piece_starts if self.isolated else [row_starts[filled > 0]]
-        starts = np.sort(
-            np.concatenate([*text_starts, (row_starts + filled)[filled < self.seq_len]])
-        )
-        tokens = buffer[:size].reshape(count, self.seq_len)
-        following = np.where(follows, buffer[size:].astype(np.int64), -1)
-        grid = _Grid(tokens, positions, filled, first_width, following, context)
-        return self._steps(grid, starts, [0, *accumulate(map(len, steps))])
+    Every array is rows by `seq_len`. Under `layout="shifted"` there is one more column, for the
+    last token's target. Only `tokens` and `scored` can be edited; the rest is worked out when it
+    is first asked for.
 
-    def _steps(self, grid: _Grid, starts: Ints, bounds: list[int]) -> Iterator[Rows]:
-        unscored = int((self.seq_len - grid.filled + grid.context).sum())
-        count = len(bounds) - 1
-        at_once = max(count * _PLACES_AT_ONCE // max(unscored, 1), 1)
-        for step in range(0, count, at_once):
-            own = bounds[step : step + at_once + 1]
-            low, high = own[0] * self.seq_len, own[-1] * self.seq_len
-            rows = self._padded(
-                _Grid._make(column[own[0] : own[-1]] for column in grid),
-                starts[starts.searchsorted(low) : starts.searchsorted(high)] - low,
-            )
-            yield from rows.cut([bound - own[0] for bound in own])
+    Attributes:
+        step (int): The step that the rows belong to.
+    """
 
-    def _padded(self, grid: _Grid, starts: Ints) -> Rows:
-        row_starts = np.arange(len(grid.tokens)) * self.seq_len
-        padded = np.flatnonzero(grid.filled < self.seq_len)
-        unscored = starts
-        if len(padded) or grid.context.any():
-            filled = grid.filled[padded]
-            padding = ranges(row_starts[padded] + filled, self.seq_len - filled)
-            grid.tokens.ravel()[padding] = self.pad_id
-            parts = starts, padding, ranges(row_starts, grid.context)
-            unscored = np.sort(np.concatenate(parts), kind="stable")  # merges three sorted runs
-        return Rows(
-            tokens=grid.tokens,
-            positions=grid.positions,
-            filled=grid.filled,
-            first_width=grid.first_width,
-            following=grid.following,
-            segment_starts=starts,
-            segment_lengths=np.diff(starts, append=grid.tokens.size),
-            unscored=unscored,
-        )
+    _drawer = "objective"  # or the number of the transform that is running
+    _arrays_used = 1
 
-    def _read(
-        self, packer: Packer, rows: Ints, slots: Ints, buffer: Tokens, size: int
-    ) -> tuple[Ints, Ints, Ints, Ints | int]:
-        """Fill some slots. Returns each piece's place, and three of `assemble`'s row columns."""
-        stretches = packer.stretches(rows, isolated=self.isolated)
-        widths = packer.widths(stretches)
-        bounds = bounds_of(np.bincount(stretches.row))
-        edges = bounds_of(widths)
-        row_edges = edges[bounds]
-        filled = row_edges[1:] - row_edges[:-1]
-        if filled.max() > self.seq_len or stretches.length.min() < 0:
+    def __init__(
+        self, context: RowContext, grid: TokenGrid, part: GridSlice, step: int, block: NDArray[Any]
+    ) -> None:
+        self.step = step
+        self._context, self._grid, self._slice = context, grid, part
+        self._block = block  # the batch's arrays: tokens, labels, and any for the layout
+        self._tokens: Ints = block[0]
+        self._tokens[:] = grid.tokens[part.rows]
+        self._scored: NDArray[np.bool_] | None = None
+
+    @property
+    def tokens(self) -> Ints:
+        """The ids, as signed integers."""
+        return self._tokens
+
+    @tokens.setter
+    def tokens(self, ids: ArrayLike) -> None:
+        np.copyto(self._tokens, ids)
+
+    @property
+    def scored(self) -> NDArray[np.bool_]:
+        """Which tokens may be targets. Padding and a window's overlap never are."""
+        if self._scored is None:
+            self._scored = np.ones(self._tokens.shape, bool)
+        self._scored.ravel()[self._slice.unscored] = False
+        return self._scored
+
+    @scored.setter
+    def scored(self, mask: ArrayLike) -> None:
+        np.copyto(self.scored, mask)
+
+    @property
+    def segments(self) -> Ints:
+        """Tokens of a row with the same number attend to each other. Padding has 0."""
+        return _read_only(self._narrow_segments().astype(np.int64))
+
+    @property
+    def positions(self) -> Ints:
+        """Each token's place in its segment, from 0."""
+        return np.broadcast_to(self._narrow_positions(0).astype(np.int64), self._tokens.shape)
+
+    @property
+    def sources(self) -> NDArray[np.object_]:
+        """Each token's source, by its name in the mixture. None for a lone cache."""
+        return np.broadcast_to(self._grid.sources[self._slice.rows, None], self._tokens.shape)
+
+    @property
+    def documents(self) -> Ints:
+        """Each token's document, by its number in its cache. Padding has -1."""
+        return self._origins[0]
+
+    @property
+    def offsets(self) -> Ints:
+        """Each token's place in its document. Padding and ids that the packing adds have -1."""
+        return self._origins[1]
+
+    def labels(self) -> Ints:
+        """A copy of the tokens, with -100 where they are not scored."""
+        labels = self._new_array()
+        labels[:] = self._tokens
+        labels.ravel()[self._slice.unscored] = IGNORED
+        if self._scored is not None:
+            np.putmask(labels, ~self._scored, IGNORED)
+        return labels
+
+    def random(self, name: str = "") -> NDArray[np.float64]:
+        """A number from 0 up to 1 for each token: the same on any ranks, and after a resume.
+
+        They are new in each epoch, and for each transform. For a second draw, give another name.
+        """
+        key = key_for(self._context.seed, "user", self._drawer, name)
+        return (self._hashes(key) >> np.uint64(11)) * 2.0**-53
+
+    def _new_array(self) -> Ints:
+        """An unfilled array like the tokens, from the batch's block while that lasts."""
+        self._arrays_used += 1
+        if self._arrays_used > len(self._block):
+            return np.empty_like(self._tokens)
+        array: Ints = self._block[self._arrays_used - 1]
+        return array
+
+    def _row_keys(self, key: Hashes) -> Hashes:
+        return hashes(key, self._grid.positions[self._slice.rows])
+
+    def _hashes(self, key: Hashes) -> Hashes:
+        return hashes(self._row_keys(key)[:, None], np.arange(self._tokens.shape[1]))
+
+    @property
+    def _filled(self) -> Ints:
+        """How many of each row's tokens are not padding."""
+        filled: Ints = self._grid.filled[self._slice.rows]
+        return filled
+
+    def _left_of(self, columns: Ints) -> NDArray[np.bool_]:
+        """True to the left of each row's given column."""
+        narrow = np.min_scalar_type(width := self._tokens.shape[1])
+        return np.arange(width, dtype=narrow) < columns.astype(narrow)[:, None]
+
+    def _narrow_segments(self) -> NDArray[Any]:
+        row, column = np.divmod(self._slice.segment_starts, self._tokens.shape[1])
+        numbers = np.arange(1, len(row) + 1) - np.flatnonzero(column == 0)[row]
+        numbers *= column < self._filled[row]
+        narrow = numbers.astype(np.min_scalar_type(self._tokens.shape[1]))
+        return narrow.repeat(self._slice.segment_lengths).reshape(self._tokens.shape)
+
+    def _narrow_positions(self, first: int) -> NDArray[Any]:
+        """Positions from `first` in each segment: one row of them, if all rows have the same."""
+        (count, width), part = self._tokens.shape, self._slice
+        ramp = _ramp(count * width, first, width)  # places wrap around, and differences do not
+        if len(part.segment_starts) == count:
+            return ramp[None, :width]
+        starts = part.segment_starts.astype(ramp.dtype).repeat(part.segment_lengths)
+        np.subtract(ramp, starts, out=starts)
+        return starts.reshape(count, width)
+
+    @cached_property
+    def _origins(self) -> tuple[Ints, Ints]:
+        if not self._context.numbers_documents:
             raise TokenmillError(
-                "The packing index is damaged: it makes a row that is too long. Delete the index "
-                "folder, and it will be built again."
+                "A stream's documents have no numbers, so its rows have no documents or offsets. "
+                "Use rows.segments, or build a cache with tokenmill.build."
             )
-        starts = edges[:-1] + (slots * self.seq_len - row_edges[:-1])[stretches.row]
-
-        offsets, lengths, places = stretches.offset, stretches.length, starts
-        if stretches.opens is not None:
-            _put(buffer, starts[stretches.opens], packer.before)
-            places = starts + stretches.opens * len(packer.before)
-        if stretches.closes is not None:
-            _put(buffer, (places + lengths)[stretches.closes], packer.after)
-        follows: Ints | int = 0
-        if self.reads_following:
-            following = packer.following(stretches, isolated=self.isolated)[bounds[1:] - 1]
-            follows = (following >= 0).astype(np.int64)
-            offsets = np.concatenate([offsets, following])
-            lengths = np.concatenate([lengths, follows])
-            places = np.concatenate([places, size + slots])
-        packer.store.copy(offsets, lengths, buffer, places)
-        if stretches.parts:
-            count, part_offsets = stretches.parts
-            starts = part_offsets + (starts - stretches.offset).repeat(count)
-        return starts, filled, widths[bounds[:-1]], follows
+        pieces = self._grid.pieces(self._slice.rows)
+        documents, offsets = np.full((2, self._tokens.size), -1)
+        documents[ranges(pieces.place, pieces.width)] = pieces.document.repeat(pieces.width)
+        stored = ranges(pieces.place + pieces.lead, pieces.length)
+        offsets[stored] = ranges(pieces.start, pieces.length)
+        shape = self._tokens.shape
+        return _read_only(documents.reshape(shape)), _read_only(offsets.reshape(shape))
 
 
-def _from_edges(places: Ints, edges: Ints) -> tuple[Ints, Iterator[tuple[int, int]]]:
-    """Ascending places, each counted from the edge before it, and which lie between two edges."""
-    bounds = places.searchsorted(edges)
-    return places - edges[:-1].repeat(bounds[1:] - bounds[:-1]), pairwise(bounds.tolist())
+def _read_only(array: Ints) -> Ints:
+    array.flags.writeable = False
+    return array
 
 
-def _put(buffer: Tokens, places: Ints, ids: Sequence[int]) -> None:
-    for distance, token in enumerate(ids):
-        buffer[places + distance] = token
+@lru_cache(maxsize=4)
+def _ramp(size: int, first: int, width: int) -> NDArray[Any]:
+    return np.arange(first, first + size).astype(np.min_scalar_type(first + width))

@@ -14,8 +14,7 @@ from itertools import accumulate
 import numpy as np
 
 from tokenmill.arrays import Ints
-
-TOTAL_WEIGHT = 2**48  # about what the weights should add up to: `_divide` needs the spare bits
+from tokenmill.load.frozen import TOTAL_WEIGHT
 
 
 class Interleaving:

@@ -8,10 +8,10 @@ inside (cycle walking). Sizes and keys are arrays, so one call serves many permu
 import numpy as np
 
 from tokenmill.arrays import Ints
+from tokenmill.load.frozen import FEISTEL_LEAST_SIDE, FEISTEL_ROUNDS
 from tokenmill.randomness import GOLDEN, Hashes, below, mix
 
-_ROUND_KEYS = np.arange(1, 9, dtype=np.uint64)[:, None] * np.uint64(GOLDEN)
-_LEAST_SIDE = 4  # narrower grids need more rounds to come out even
+_ROUND_KEYS = np.arange(1, FEISTEL_ROUNDS + 1, dtype=np.uint64)[:, None] * np.uint64(GOLDEN)
 
 
 def permute(indices: Ints, sizes: Ints, keys: Hashes) -> Ints:
@@ -35,8 +35,8 @@ def _walk(numbers: Ints, sizes: Ints, keys: Hashes, *, forward: bool) -> Ints:
 
 
 def _feistel(numbers: Ints, sizes: Ints, keys: Hashes, forward: bool) -> Ints:
-    width = np.maximum(np.sqrt(sizes).astype(np.int64), _LEAST_SIDE)
-    height = np.maximum(-(-sizes // width), _LEAST_SIDE)
+    width = np.maximum(np.sqrt(sizes).astype(np.int64), FEISTEL_LEAST_SIDE)
+    height = np.maximum(-(-sizes // width), FEISTEL_LEAST_SIDE)
     sides = height.view(np.uint64), width.view(np.uint64)
     line = numbers // width  # much faster than divmod when there is one width
     cell = [line.view(np.uint64), (numbers - line * width).view(np.uint64)]

@@ -19,13 +19,14 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, ranges, starts_of
 from tokenmill.errors import whole_number
+from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing.bins import best_fit_decreasing
-from tokenmill.load.packing.index import BLOCK_DOCUMENTS, Index, load_index
-from tokenmill.load.packing.packer import Corpus, Packer, Packing, Pieces
+from tokenmill.load.packing.index import Index, load_index
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces
 
 
 @dataclass(frozen=True, kw_only=True)
-class BestFit(Packing):
+class BestFit(BasePacking):
     """Fit whole documents into rows, longest first, and cut only those longer than a row.
 
     Args:
@@ -60,10 +61,6 @@ class _BestFitPacker(Packer):
     @property
     def num_tokens(self) -> int:
         return self.store.num_tokens
-
-    @property
-    def cut_documents(self) -> int:
-        return self._index.totals["cut"]
 
     def pieces(self, rows: Ints) -> Pieces:
         first_rows = self._index.columns["first_rows"]

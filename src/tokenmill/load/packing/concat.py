@@ -8,11 +8,11 @@ import numpy as np
 
 from tokenmill.arrays import Ints, ranges, starts_of
 from tokenmill.load.packing.index import Index, load_index
-from tokenmill.load.packing.packer import Corpus, Packer, Packing, Pieces, Stretches
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals, TokenSpans
 
 
 @dataclass(frozen=True, kw_only=True)
-class Concat(Packing):
+class Concat(BasePacking):
     """Join the documents and cut a row every `seq_len` tokens. Only the last row is padded.
 
     Args:
@@ -53,10 +53,6 @@ class ConcatPacker(Packer):
         return self._places + max(self.num_rows - 1, 0) * (self.seq_len - self._stride)
 
     @property
-    def cut_documents(self) -> int:
-        return self._index.totals["cut"]
-
-    @property
     def discarded_tokens(self) -> int:
         return self._skip * self.store.num_documents
 
@@ -78,7 +74,7 @@ class ConcatPacker(Packer):
             continues=stop < end,
         )
 
-    def stretches(self, rows: Ints, *, isolated: bool) -> Stretches:
+    def spans(self, rows: Ints, *, isolated: bool) -> TokenSpans:
         """One for each row, so that short documents cost little."""
         if self._skip:
             return self.pieces(rows)
@@ -91,7 +87,7 @@ class ConcatPacker(Packer):
             offsets[1:], offsets[firsts] = ends[:-1], left
             continues, parts = right < ends[firsts + count - 1], (count, offsets)
         row = np.arange(len(rows))
-        return Stretches(
+        return TokenSpans(
             row=row, offset=left, length=right - left, continues=continues, parts=parts
         )
 
@@ -101,11 +97,20 @@ class ConcatPacker(Packer):
         first = max((begin - self.seq_len) // self._stride + 1, 0)
         return np.arange(first, min((end - 1) // self._stride + 1, self.num_rows))
 
-    def following(self, stretches: Stretches, *, isolated: bool) -> Ints:
+    def following(self, spans: TokenSpans, *, isolated: bool) -> Ints:
         if isolated:
-            return super().following(stretches, isolated=isolated)
-        offsets = stretches.offset + stretches.length + self._skip * ~stretches.continues
+            return super().following(spans, isolated=isolated)
+        offsets = spans.offset + spans.length + self._skip * ~spans.continues
         return np.where(offsets < self.store.num_tokens, offsets, -1)
+
+    def totals(self, rows: Ints) -> RowTotals:
+        pieces = self.pieces(rows)
+        # Several windows may hold a document's start, and the last holds the most of it.
+        place = pieces.offset - self._skip * (pieces.document + 1)
+        last = np.minimum(place // self._stride, self.num_rows - 1)
+        begins = (pieces.start == self._skip) & (last == rows[pieces.row])
+        cut, discarded = begins & pieces.continues, self._skip * int(begins.sum())
+        return RowTotals(int(pieces.length.sum()), int(cut.sum()), discarded)
 
     def _edges(self, rows: Ints) -> tuple[Ints, Ints]:
         left = rows * self._stride

@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 
 from tokenmill.cache.mapping import map_file
 from tokenmill.errors import TokenmillError
+from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing.packer import Corpus
 from tokenmill.storage.local import LocalFolder
 
-BLOCK_DOCUMENTS = 2**20  # frozen: best-fit rows never mix blocks
 _MANY_RANKS = 8
 _MANY_DOCUMENTS = 100_000_000
 

@@ -1,10 +1,9 @@
-"""What every packing provides. A piece is a stretch of one document; a row is a few pieces."""
+"""What every packing provides. A piece is a span of one document; a row is a few pieces."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +12,9 @@ from tokenmill.arrays import Ints
 from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from tokenmill.load.packing.index import Index
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +35,8 @@ class Corpus:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stretches:
-    """The tokens of some rows, row by row and left to right. Every row has at least one stretch."""
+class TokenSpans:
+    """The tokens of some rows, row by row and left to right. Every row has at least one span."""
 
     row: Ints  # an index into the rows that were asked for
     offset: Ints  # within the store's stream of tokens
@@ -46,8 +48,8 @@ class Stretches:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pieces(Stretches):
-    """Stretches that each lie within one document."""
+class Pieces(TokenSpans):
+    """Spans that each lie within one document."""
 
     document: Ints
     start: Ints  # within the document
@@ -66,6 +68,14 @@ class Counts:
     discarded_tokens: int
     added_tokens: int
     """Extra CLS and SEP tokens, and the overlap of windows."""
+
+
+class RowTotals(NamedTuple):
+    """Of some rows. A cut document and its discarded tokens count with the row that begins it."""
+
+    tokens: int
+    cut_documents: int
+    discarded_tokens: int = 0
 
 
 class Packer(ABC):
@@ -90,7 +100,17 @@ class Packer(ABC):
 
     @property
     @abstractmethod
-    def cut_documents(self) -> int: ...
+    def _index(self) -> "Index":
+        """What is worked out from every document's length. It is built on first use."""
+
+    @property
+    def cut_documents(self) -> int:
+        return self._index.totals["cut"]
+
+    @property
+    def rows_digest(self) -> int | None:
+        """A hash of all the rows' pieces, where the packing's name does not decide them."""
+        return None
 
     @property
     def discarded_tokens(self) -> int:
@@ -104,25 +124,30 @@ class Packer(ABC):
     def rows_of(self, document: int) -> Ints:
         """The rows that hold a piece of a document, in ascending order."""
 
-    def stretches(self, rows: Ints, *, isolated: bool) -> Stretches:
+    def spans(self, rows: Ints, *, isolated: bool) -> TokenSpans:
         """What to copy: the pieces, which a packer may join where they lie together."""
         return self.pieces(rows)
 
-    def widths(self, stretches: Stretches) -> Ints:
+    def widths(self, spans: TokenSpans) -> Ints:
         """The places that each takes in its row, with the ids that go around it."""
-        lead = 0 if stretches.opens is None else stretches.opens * len(self.before)
-        trail = 0 if stretches.closes is None else stretches.closes * len(self.after)
-        return stretches.length + (lead + trail)
+        lead = 0 if spans.opens is None else spans.opens * len(self.before)
+        trail = 0 if spans.closes is None else spans.closes * len(self.after)
+        return spans.length + (lead + trail)
 
     def context(self, rows: Ints) -> Ints:
         """How many tokens at the start of each row are scored in another row."""
         return np.zeros_like(rows)
 
-    def following(self, stretches: Stretches, *, isolated: bool) -> Ints:
-        """For a stretch that ends its row, the offset of its last token's target, or -1."""
-        continues, closes = stretches.continues, stretches.closes
+    def following(self, spans: TokenSpans, *, isolated: bool) -> Ints:
+        """For a span that ends its row, the offset of its last token's target, or -1."""
+        continues, closes = spans.continues, spans.closes
         cut = continues if closes is None else continues & ~closes
-        return np.where(cut, stretches.offset + stretches.length, -1)
+        return np.where(cut, spans.offset + spans.length, -1)
+
+    def totals(self, rows: Ints) -> RowTotals:
+        pieces = self.pieces(rows)
+        cut = (pieces.start == 0) & pieces.continues
+        return RowTotals(int(self.widths(pieces).sum()), int(cut.sum()))
 
     def counts(self) -> Counts:
         return Counts(
@@ -149,18 +174,8 @@ class Packer(ABC):
         return self.seq_len - added
 
 
-class Packing(ABC):
+class BasePacking(ABC):
     """A way to fill rows, with its options."""
 
     @abstractmethod
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer: ...
-
-
-def spelled(options: Any) -> str:
-    """A dataclass as the call that makes it. Defaults are left out, so options can be added."""
-    given = [
-        f"{field.name}={value}"
-        for field in dataclasses.fields(options)
-        if (value := getattr(options, field.name)) != field.default
-    ]
-    return f"{type(options).__name__}({', '.join(given)})"

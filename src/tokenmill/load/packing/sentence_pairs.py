@@ -11,16 +11,16 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError, share, whole_number
+from tokenmill.load.frozen import SHORTEST_PAIR
 from tokenmill.load.packing.index import Index, load_index
-from tokenmill.load.packing.packer import Corpus, Packer, Packing, Pieces
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
 from tokenmill.randomness import below, hashes, key_for, threshold
 
-_SHORTEST = 5
 _BLOCK_DOCUMENTS = 2**15  # bounds the line ends in memory; no row depends on it
 
 
 @dataclass(frozen=True, kw_only=True)
-class SentencePairs(Packing):
+class SentencePairs(BasePacking):
     """Gather a document's lines into two segments a row, as ELECTRA does.
 
     A line that overflows a row goes on in the next. The cache must hold line ends.
@@ -58,7 +58,7 @@ class _PairPacker(Packer):
                 "SentencePairs needs CLS and SEP tokens, and this cache's tokenizer lacks them. "
                 "Build it with an encoder's tokenizer, such as BERT's."
             )
-        whole_number("With SentencePairs, seq_len", seq_len, least=_SHORTEST)
+        whole_number("With SentencePairs, seq_len", seq_len, least=SHORTEST_PAIR)
         self.before, self.after = (vocabulary.cls_id,), (vocabulary.sep_id,)
         self._stored_ids = len(vocabulary.before), len(vocabulary.after)
         self._options = options
@@ -75,10 +75,6 @@ class _PairPacker(Packer):
     @property
     def num_tokens(self) -> int:
         return self._index.totals["tokens"]
-
-    @property
-    def cut_documents(self) -> int:
-        return self._index.totals["cut"]
 
     def pieces(self, rows: Ints) -> Pieces:
         first = self._index.columns["offsets"][rows]
@@ -103,6 +99,12 @@ class _PairPacker(Packer):
     def rows_of(self, document: int) -> Ints:
         first, stop = self._index.columns["offsets"].searchsorted(self._span(document))
         return np.arange(int(first), int(stop))
+
+    def totals(self, rows: Ints) -> RowTotals:
+        pieces, (before, after) = self.pieces(rows), self._stored_ids
+        reach = pieces.offset + np.bincount(pieces.row, pieces.length)[pieces.row]
+        cut = (pieces.start == before) & (reach < self.store.spans(pieces.document)[1] - after)
+        return RowTotals(int(self.widths(pieces).sum()), int(cut.sum()))
 
     def _plan(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
         bounds = self.store.bounds(start, stop)
@@ -129,7 +131,7 @@ class _PairPacker(Packer):
         options = self._options
         keys = hashes(key_for(options.seed, "sentence pairs"), start)
         short, length, single, coin = hashes(keys, np.arange(4)[:, None])
-        length = _SHORTEST + below(length, self.seq_len - _SHORTEST + 1).astype(np.int64)
+        length = SHORTEST_PAIR + below(length, self.seq_len - SHORTEST_PAIR + 1).astype(np.int64)
         target = np.where(short < threshold(options.short_probability), length, self.seq_len)
         gathered = np.minimum(lines[lines.searchsorted(np.minimum(start + target, end))], end)
 

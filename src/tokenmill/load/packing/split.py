@@ -8,11 +8,13 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.load.packing.index import Index, load_index
-from tokenmill.load.packing.packer import Corpus, Packer, Packing, Pieces
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces
 
 
 @dataclass(frozen=True)
-class Split(Packing):
+class SplitDocuments(BasePacking):
+    """The packing `"split"`."""
+
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
         return _SplitPacker(corpus, seq_len)
 
@@ -35,10 +37,6 @@ class _SplitPacker(Packer):
     def num_tokens(self) -> int:
         further_rows = self.num_rows - self.store.num_documents
         return self.store.num_tokens + further_rows * (self.seq_len - self._text)
-
-    @property
-    def cut_documents(self) -> int:
-        return self._index.totals["cut"]
 
     def pieces(self, rows: Ints) -> Pieces:
         first_rows = self._index.columns["first_rows"]

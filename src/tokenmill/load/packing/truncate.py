@@ -8,11 +8,13 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.load.packing.index import Index, load_index
-from tokenmill.load.packing.packer import Corpus, Packer, Packing, Pieces
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
 
 
 @dataclass(frozen=True)
-class Truncate(Packing):
+class Truncate(BasePacking):
+    """The packing `"truncate"`."""
+
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
         return _TruncatePacker(corpus, seq_len)
 
@@ -36,10 +38,6 @@ class _TruncatePacker(Packer):
         return self.store.num_tokens - self.discarded_tokens
 
     @property
-    def cut_documents(self) -> int:
-        return self._index.totals["cut"]
-
-    @property
     def discarded_tokens(self) -> int:
         return self._index.totals["discarded"]
 
@@ -58,6 +56,11 @@ class _TruncatePacker(Packer):
 
     def rows_of(self, document: int) -> Ints:
         return np.array([document])
+
+    def totals(self, rows: Ints) -> RowTotals:
+        begin, end = self.store.spans(rows)
+        totals = super().totals(rows)
+        return totals._replace(discarded_tokens=int((end - begin).sum()) - totals.tokens)
 
     def _count(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
         excess = np.maximum(np.diff(self.store.bounds(start, stop)) - self.seq_len, 0)

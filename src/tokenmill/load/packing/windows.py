@@ -7,11 +7,11 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.load.packing.concat import ConcatPacker
-from tokenmill.load.packing.packer import Corpus, Packer, Packing, Stretches
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, TokenSpans
 
 
 @dataclass(frozen=True, kw_only=True)
-class Windows(Packing):
+class Windows(BasePacking):
     """Join the documents and start a row every `stride` tokens.
 
     Each token is scored once: where a row overlaps the one before, it is only context.
@@ -35,5 +35,5 @@ class _WindowPacker(ConcatPacker):
     def context(self, rows: Ints) -> Ints:
         return np.where(rows > 0, self.seq_len - self._stride, 0)
 
-    def following(self, stretches: Stretches, *, isolated: bool) -> Ints:
-        return np.full_like(stretches.offset, -1)  # the next window scores it
+    def following(self, spans: TokenSpans, *, isolated: bool) -> Ints:
+        return np.full_like(spans.offset, -1)  # the next window scores it

@@ -1,79 +1,78 @@
 """Ids as text in which every token's part can be told, and that holds no control character."""
 
+import functools
 from collections.abc import Collection
 from enum import IntEnum
-from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import printable
 
 
-class Mark(IntEnum):
+class TokenRole(IntEnum):
     TEXT = 0
     SPECIAL = 1
     IGNORED = 2  # no earlier token of its row predicts it
     MASKED = 3  # this and the next two are a masked model's targets
     KEPT = 4
-    REPLACED = 5
+    REPLACED = 5  # also any input that a custom objective changed
     GAP = 6  # stands for tokens that are not shown
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     text: str
-    mark: Mark
+    role: TokenRole
 
 
-class Speller:
-    """Works from each id's bytes. A tokenizer's own decoder would change spaces at every cut."""
+class TokenDecoder:
+    """Decodes ids by their bytes. A tokenizer's own decoder would change spaces at every cut."""
 
-    def __init__(self, caches: Collection[Cache], *, as_ids: bool = False) -> None:
-        insides = [reader_of(source) for source in caches]
-        known = [inside for inside in insides if inside.vocabulary.kind and not as_ids]
+    def __init__(self, caches: Collection[CacheReader], *, as_ids: bool = False) -> None:
+        known = [cache for cache in caches if cache.vocabulary.kind and not as_ids]
         self._tokenizer = known[0].tokenizer if known else None
         self._pieces = self._tokenizer.backend.pieces() if self._tokenizer else {}
-        self._spell = cache(self._bytes_of)
-        self._special = np.zeros(max(inside.vocabulary.size for inside in insides), bool)
-        for ids in (inside.vocabulary for inside in insides):
+        self._bytes = functools.cache(self._bytes_of)
+        self._special = np.zeros(max(cache.vocabulary.size for cache in caches), bool)
+        for ids in (cache.vocabulary for cache in caches):
             self._special[[*ids.special_ids, *ids.before, *ids.after]] = True
 
-    def marks(self, ids: Ints) -> Ints:
-        return np.where(self._special.take(ids, mode="clip"), Mark.SPECIAL, Mark.TEXT)
+    def roles(self, ids: Ints) -> Ints:
+        return np.where(self._special.take(ids, mode="clip"), TokenRole.SPECIAL, TokenRole.TEXT)
 
-    def spans(self, ids: Ints, marks: Ints, fed: Ints, most: int | None) -> list[Span]:
+    def spans(self, ids: Ints, roles: Ints, fed: Ints, most: int | None) -> list[TextSpan]:
         """Up to about `most` tokens, from both ends. `fed` is what the model gets for each id."""
         if most is None or len(ids) <= most + most // 4:
-            return self._whole(ids, marks, fed)
+            return self._whole(ids, roles, fed)
         head = self._character_start(ids, most - most // 4)
         tail = self._character_start(ids, len(ids) - most // 4)
         return [
-            *self._whole(ids[:head], marks[:head], fed[:head]),
-            Span(f" … {tail - head:,} tokens … ", Mark.GAP),
-            *self._whole(ids[tail:], marks[tail:], fed[tail:]),
+            *self._whole(ids[:head], roles[:head], fed[:head]),
+            TextSpan(f" … {tail - head:,} tokens … ", TokenRole.GAP),
+            *self._whole(ids[tail:], roles[tail:], fed[tail:]),
         ]
 
-    def _whole(self, ids: Ints, marks: Ints, fed: Ints) -> list[Span]:
-        cuts = np.flatnonzero((marks[1:] != marks[:-1]) | (marks[1:] == Mark.REPLACED)) + 1
+    def _whole(self, ids: Ints, roles: Ints, fed: Ints) -> list[TextSpan]:
+        cuts = np.flatnonzero((roles[1:] != roles[:-1]) | (roles[1:] == TokenRole.REPLACED)) + 1
         bounds = [0, *cuts.tolist(), len(ids)]
-        kinds = [Mark(mark) for mark in marks[bounds[:-1]].tolist()]
-        for index, mark in enumerate(kinds[:-1]):
-            if mark == Mark.IGNORED:  # takes in the rest of a character that it only begins
+        kinds = [TokenRole(role) for role in roles[bounds[:-1]].tolist()]
+        for index, role in enumerate(kinds[:-1]):
+            if role == TokenRole.IGNORED:  # takes in the rest of a character that it only begins
                 end = self._character_start(ids, bounds[index + 1])
                 bounds[index + 1] = min(end, bounds[index + 2])
         spans = []
-        for (start, stop), mark in zip(pairwise(bounds), kinds, strict=True):
+        for (start, stop), role in zip(pairwise(bounds), kinds, strict=True):
             text = self._text(ids[start:stop])
-            if mark == Mark.REPLACED:
+            if role == TokenRole.REPLACED:
                 text += f"→{self._text(fed[start:stop]).strip(' ')}"
-            spans.append(Span(text, mark))
+            spans.append(TextSpan(text, role))
         return spans
 
     def _text(self, ids: Ints) -> str:
-        data = b"".join(map(self._spell, ids.tolist()))
+        data = b"".join(map(self._bytes, ids.tolist()))
         text = data.decode(errors="backslashreplace")
         return text if text.replace("\n", "").isprintable() else printable(text)
 
@@ -87,6 +86,6 @@ class Speller:
     def _character_start(self, ids: Ints, index: int) -> int:
         """The first token from `index` on that starts a character, if one is near."""
         for start in range(index, min(index + 4, len(ids))):
-            if not b"\x80" <= self._spell(int(ids[start])) < b"\xc0":
+            if not b"\x80" <= self._bytes(int(ids[start])) < b"\xc0":
                 return start
         return index

@@ -16,26 +16,19 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.copying import runs
-from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.rows import Selection
-from tokenmill.load.cache_supply import Identity
-from tokenmill.load.ordering.interleaving import TOTAL_WEIGHT, Interleaving
+from tokenmill.load.batching.gather import RowSelection
+from tokenmill.load.config import RunConfig
+from tokenmill.load.frozen import TOTAL_WEIGHT, RowWeights, SavedMixture, VocabularySignature
+from tokenmill.load.ordering.interleaving import Interleaving
 from tokenmill.load.ordering.orders import order_key
-from tokenmill.load.state import decode_part
-from tokenmill.load.supply import Demand, Resumption, Supply
-from tokenmill.load.timeline import Timeline, from_step
+from tokenmill.load.sampler import RowSampler, pack
+from tokenmill.load.schedule import BatchSchedule, from_step
+from tokenmill.load.state import LoaderState, check_source, saved_source
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 Shares: TypeAlias = dict[str, Fraction]  # of tokens
-_Schedule: TypeAlias = dict[int, dict[str, int]]  # weights of rows, by their first step
-
-
-class _Saved(msgspec.Struct, tag="mixture", tag_field="kind"):
-    sources: dict[str, Identity]  # also those that were removed
-    vocabulary: tuple[int, str | None, int | None]
-    asked: _Schedule  # by the loader that saved this
-    followed: _Schedule  # the same, with what came before each resume
 
 
 class _Blend(NamedTuple):
@@ -49,33 +42,36 @@ class _Blend(NamedTuple):
         return self.used + Counter(dict(zip(self.names, counts, strict=True)))
 
 
-class MixtureSupply(Supply):
+class MixtureSampler(RowSampler):
     def __init__(
         self,
-        caches: Mapping[str, Cache],
+        caches: Mapping[str, CacheReader],
         shares: Mapping[int, Shares | None],
-        demand: Demand,
-        resumption: Resumption | None,
+        config: RunConfig,
+        schedule: BatchSchedule,
+        state: LoaderState | None,
         allow_changes: bool,
     ) -> None:
         self._caches = caches
-        self._demand = demand
+        self.config, self.schedule = config, schedule
         self.vocabulary = _shared_vocabulary(caches)
-        self.packers = {name: demand.pack(cache) for name, cache in caches.items()}
+        self.packers = {name: pack(cache, config.packing, config) for name, cache in caches.items()}
         asked = _changes_only({step: self._row_weights(entry) for step, entry in shares.items()})
-        identities = {name: Identity.of(cache) for name, cache in caches.items()}
-        self._saved = _Saved(identities, _signature(self.vocabulary), asked, asked)
-        if resumption:
-            self._resume(decode_part(resumption.data, _Saved), resumption.step, allow_changes)
+        identities = {
+            name: saved_source(cache, self.packers[name]) for name, cache in caches.items()
+        }
+        self._saved = SavedMixture(identities, _signature(self.vocabulary), asked, asked)
+        if state:
+            self._resume(state.data(SavedMixture), state.step, allow_changes)
 
-        self._blends = _blends(self._saved.followed, demand.timeline)
+        self._blends = _blends(self._saved.followed, schedule)
         self._firsts = np.array([blend.position for blend in self._blends])
         self._names = list(caches)
         self._numbers = {name: number for number, name in enumerate(caches)}
         self._sizes = np.array([packer.num_rows for packer in self.packers.values()])
-        self._keys = np.concatenate([order_key(demand.seed, name) for name in caches])
+        self._keys = np.concatenate([order_key(config.seed, name) for name in caches])
 
-    def select(self, positions: Ints) -> list[Selection]:
+    def select(self, positions: Ints) -> list[RowSelection]:
         sources, turns = np.empty((2, len(positions)), np.int64)
         in_blend = self._firsts.searchsorted(positions, side="right") - 1
         for index in np.flatnonzero(np.bincount(in_blend)):
@@ -83,18 +79,18 @@ class MixtureSupply(Supply):
             leaves, taken = blend.interleaving.locate(positions[chosen] - blend.position)
             sources[chosen] = np.array([self._number(name) for name in blend.names])[leaves]
             turns[chosen] = np.array([blend.used[name] for name in blend.names])[leaves] + taken
-        rows = self._demand.order.rows_at(turns, self._sizes[sources], self._keys[sources])
+        rows = self.config.order.rows_at(turns, self._sizes[sources], self._keys[sources])
         slots = np.argsort((np.cumsum(self._sizes) - self._sizes)[sources] + rows)
         rows = rows[slots]
         present, bounds = runs(sources[slots])
         names = [self._names[number] for number in present]
         return [
-            Selection(name, self.packers[name], rows[low:high], slots[low:high])
+            RowSelection(name, self.packers[name], rows[low:high], slots[low:high])
             for name, (low, high) in zip(names, pairwise(bounds), strict=True)
         ]
 
     def window(self, position: int) -> Hashable:
-        size = self._demand.order.window
+        size = self.config.order.window
         return position // size if size else None
 
     def saved(self, position: int) -> Any:
@@ -108,7 +104,7 @@ class MixtureSupply(Supply):
         assert source is not None
         number, last = self._numbers[source], self.rows_used(stop)[source]
         key = self._keys[number : number + 1]
-        turns = self._demand.order.turns_of(rows, int(self._sizes[number]), key, last)
+        turns = self.config.order.turns_of(rows, int(self._sizes[number]), key, last)
         edges = turns.searchsorted([*(blend.used[source] for blend in self._blends), last])
         found = [turns[:0]]
         for blend, (low, high) in zip(self._blends, pairwise(edges), strict=True):
@@ -118,14 +114,14 @@ class MixtureSupply(Supply):
         return np.concatenate(found)
 
     def word_starts(self) -> NDArray[np.bool_]:
-        cache = max(self._caches.values(), key=lambda c: reader_of(c).vocabulary.kind is not None)
-        return reader_of(cache).tokenizer.word_starts()
+        cache = max(self._caches.values(), key=lambda c: c.vocabulary.kind is not None)
+        return cache.tokenizer.word_starts()
 
     def check_repeats(self, max_epochs: Mapping[str, Fraction]) -> None:
-        steps = self._demand.steps
+        steps = self.config.steps
         if max_epochs and steps is None:
             raise TokenmillError("An endless run passes any max_epochs. Give the loader steps=N.")
-        used = self.rows_used(self._demand.timeline.position(steps or 0))
+        used = self.rows_used(self.schedule.position(steps or 0))
         over = [
             f"{name} {used[name] / self.packers[name].num_rows:.4g} times, past {float(most):g}"
             for name, most in max_epochs.items()
@@ -145,10 +141,11 @@ class MixtureSupply(Supply):
         total = sum(rows.values())
         return {name: max(round(part / total * TOTAL_WEIGHT), 1) for name, part in rows.items()}
 
-    def _resume(self, saved: _Saved, step: int, allow_changes: bool) -> None:
+    def _resume(self, saved: SavedMixture, step: int, allow_changes: bool) -> None:
         now = self._saved
         for name in self._caches.keys() & saved.sources.keys():
-            saved.sources[name].check(self._caches[name], f"the source {name!r}")
+            what = f"the source {name!r}"
+            check_source(saved.sources[name], self._caches[name], self.packers[name], what)
         followed = saved.followed
         if now.asked != saved.asked:
             if not allow_changes:
@@ -164,7 +161,7 @@ class MixtureSupply(Supply):
                 )
             past = {first: weights for first, weights in followed.items() if first < step}
             followed = _changes_only(past | from_step(now.asked, step))
-        self._saved = _Saved(saved.sources | now.sources, now.vocabulary, now.asked, followed)
+        self._saved = SavedMixture(saved.sources | now.sources, now.vocabulary, now.asked, followed)
 
     def _number(self, name: str) -> int:
         if name not in self._numbers:
@@ -175,12 +172,12 @@ class MixtureSupply(Supply):
         return self._numbers[name]
 
 
-def _blends(schedule: _Schedule, timeline: Timeline) -> list[_Blend]:
+def _blends(by_step: RowWeights, schedule: BatchSchedule) -> list[_Blend]:
     blends: list[_Blend] = []
     used: Counter[str] = Counter()
     owed: dict[str, int] = {}
-    for step, weights in schedule.items():
-        position = timeline.position(step)
+    for step, weights in by_step.items():
+        position = schedule.position(step)
         if blends:
             last = blends[-1]
             used = last.used_before(position)
@@ -190,31 +187,31 @@ def _blends(schedule: _Schedule, timeline: Timeline) -> list[_Blend]:
     return blends
 
 
-def _changes_only(schedule: _Schedule) -> _Schedule:
+def _changes_only(schedule: RowWeights) -> RowWeights:
     entries: list[tuple[int, dict[str, int]]] = [(-1, {}), *schedule.items()]
     return {step: new for (_, old), (step, new) in pairwise(entries) if new != old}
 
 
-def _difference(old: _Schedule, new: _Schedule) -> str:
+def _difference(old: RowWeights, new: RowWeights) -> str:
     was, now = ({name for weights in each.values() for name in weights} for each in (old, new))
     changes = [f"{name!r} was added" for name in sorted(now - was)]
     changes += [f"{name!r} was removed" for name in sorted(was - now)]
     return ", ".join(changes) or "the weights, or their schedule, differ"
 
 
-def _signature(vocabulary: Vocabulary) -> tuple[int, str | None, int | None]:
+def _signature(vocabulary: Vocabulary) -> VocabularySignature:
     return vocabulary.size, vocabulary.digest, vocabulary.eos_id
 
 
-def _agree(a: tuple[int, str | None, int | None], b: tuple[int, str | None, int | None]) -> bool:
+def _agree(a: VocabularySignature, b: VocabularySignature) -> bool:
     """Imported ids have no digest, so for them the size and any end token must do."""
     if a[1] and b[1]:
         return a[:2] == b[:2]
     return a[0] == b[0] and (a[2] == b[2] or None in (a[2], b[2]))
 
 
-def _shared_vocabulary(caches: Mapping[str, Cache]) -> Vocabulary:
-    vocabularies = {name: reader_of(cache).vocabulary for name, cache in caches.items()}
+def _shared_vocabulary(caches: Mapping[str, CacheReader]) -> Vocabulary:
+    vocabularies = {name: cache.vocabulary for name, cache in caches.items()}
     best_known = max(vocabularies, key=lambda name: vocabularies[name].digest is not None)
     chosen = vocabularies[best_known]
     for name, other in vocabularies.items():

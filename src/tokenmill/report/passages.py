@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import Cache, reader_of
+from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError, counted, printable
-from tokenmill.load.batching.masked import MaskedLM
-from tokenmill.load.batching.objective import IGNORED, Batch
-from tokenmill.load.batching.rows import Selection
+from tokenmill.load.batching.gather import RowSelection
+from tokenmill.load.batching.rows import IGNORED
 from tokenmill.load.run import Run
-from tokenmill.report.spelling import Mark, Span, Speller
-from tokenmill.report.subject import Subject
+from tokenmill.report.decoding import TextSpan, TokenDecoder, TokenRole
+from tokenmill.report.target import InspectedRun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +28,7 @@ class Passage:
     length: int
     document_length: int
     width: int  # in the row
-    spans: list[Span]
+    spans: list[TextSpan]
 
     @property
     def title(self) -> str:
@@ -48,55 +47,74 @@ class Passage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowView:
+class DecodedRow:
     number: int  # in the global batch
     passages: list[Passage]
     padding: int
     targets: int
+    arrays: dict[str, list[TextSpan]]  # an objective's inputs and labels, if not like its rows
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchView:
+class DecodedBatch:
     step: int
     size: int
-    rows: list[RowView]
+    rows: list[DecodedRow]
 
 
-def view_batch(
-    subject: Subject, step: int, rows: Sequence[int] | None, speller: Speller, most: int | None
-) -> BatchView:
+def decode_batch(
+    inspected: InspectedRun,
+    step: int,
+    rows: Sequence[int] | None,
+    decoder: TokenDecoder,
+    most: int | None,
+) -> DecodedBatch:
     """Some rows of the real batch, or all of them. `most` limits the tokens of each passage."""
-    run, step = subject.loader._run, subject.loader._checked(step)
-    size = run.timeline.span(step)[2]
+    run, step = inspected.run, inspected.run.checked_step(step)
+    size, seq_len = run.schedule.batch_size(step), run.config.seq_len
     numbers = range(size) if rows is None else rows
     if max(numbers) >= size:
         raise TokenmillError(
             f"There is no row {max(numbers)}: step {step:,} has the rows 0 to {size - 1}."
         )
-    batch = next(run.batches([step], lambda _: numbers))
-    ids, fed, scored = _unpacked(batch, run.settings.seq_len)
-    marks = _marks(run, speller, ids, fed, scored)
+    gathered = next(run.rows([step], lambda _: numbers))
+    ids, scored = gathered.tokens.copy(), gathered.scored.copy()
+    arrays, aligned = run.batcher.label(gathered)
+    fed = arrays["input_ids"] if aligned else ids
+    roles = _roles(run, decoder, ids, fed, arrays["labels"] != IGNORED if aligned else scored)
     passages: list[list[Passage]] = [[] for _ in numbers]
     filled = [0] * len(numbers)
-    for selection in run.select(run.positions(step, lambda _: numbers)):
-        for slot, place in _places(selection, subject.caches[selection.source]):
+    for selection in run.select(step, lambda _: numbers):
+        for slot, place in _places(selection, inspected.caches[selection.source]):
             part = slot, slice(filled[slot], filled[slot] + place["width"])
-            spans = speller.spans(ids[part], marks[part], fed[part], most)
+            spans = decoder.spans(ids[part], roles[part], fed[part], most)
             passages[slot].append(Passage(source=selection.source, spans=spans, **place))
             filled[slot] += place["width"]
-    views = [
-        RowView(number=number, passages=row, padding=ids.shape[1] - used, targets=int(targets))
-        for number, row, used, targets in zip(
-            numbers, passages, filled, _targets(batch, scored), strict=True
+    decoded = [
+        DecodedRow(
+            number=number,
+            passages=passages[slot],
+            padding=seq_len - filled[slot],
+            targets=int(np.count_nonzero(arrays["labels"][slot] != IGNORED)),
+            arrays={
+                name: decoder.spans(row, decoder.roles(row), row, most)
+                for name in (() if aligned else ("input_ids", "labels"))
+                if len(row := arrays[name][slot][arrays[name][slot] >= 0])
+            },
         )
+        for slot, number in enumerate(numbers)
     ]
-    return BatchView(step=step, size=size, rows=views)
+    return DecodedBatch(step=step, size=size, rows=decoded)
 
 
-def view_document(
-    subject: Subject, source: str | None, document: int, speller: Speller, most: int | None
+def decode_document(
+    inspected: InspectedRun,
+    source: str | None,
+    document: int,
+    decoder: TokenDecoder,
+    most: int | None,
 ) -> Passage:
-    cache = subject.caches[source]
+    cache = inspected.caches[source].as_cache()
     ids = cache[document].astype(np.int64)
     file, record = cache.origin(document)
     return Passage(
@@ -108,7 +126,7 @@ def view_document(
         length=len(ids),
         document_length=len(ids),
         width=len(ids),
-        spans=speller.spans(ids, speller.marks(ids), ids, most),
+        spans=decoder.spans(ids, decoder.roles(ids), ids, most),
     )
 
 
@@ -116,38 +134,23 @@ def one_line(name: str) -> str:
     return printable(name).replace("\n", "\\n")
 
 
-def _unpacked(batch: Batch, seq_len: int) -> tuple[Ints, Ints, Ints]:
-    """For each place: its own id, the id that the model is fed, and 1 if it is a target."""
-    if "inputs" in batch:
-        scored = np.zeros_like(batch["inputs"])
-        scored[:, 1:] = batch["targets_segmentation"][:, :-1] > 0
-        return batch["inputs"], batch["inputs"], scored
-    fed, labels = (batch[key].reshape(-1, seq_len) for key in ("input_ids", "labels"))
-    return np.where(labels == IGNORED, fed, labels), fed, (labels != IGNORED).astype(np.int64)
+def _roles(run: Run, decoder: TokenDecoder, ids: Ints, fed: Ints, scored: Any) -> Ints:
+    roles, objective = decoder.roles(ids), run.config.objective
+    if not objective.bidirectional:
+        roles[~scored] = TokenRole.IGNORED
+        return np.where(fed == ids, roles, TokenRole.REPLACED)
+    mask_id = getattr(objective, "mask_id", None)
+    masked = fed == (run.sampler.vocabulary.mask_id if mask_id is None else mask_id)
+    kept = np.where(scored, TokenRole.KEPT, roles)
+    return np.select([masked & scored, fed == ids], [TokenRole.MASKED, kept], TokenRole.REPLACED)
 
 
-def _targets(batch: Batch, scored: Ints) -> Ints:
-    """A shifted row's last target lies beyond the row."""
-    counted_places = batch["targets_segmentation"] > 0 if "inputs" in batch else scored
-    return np.asarray(counted_places.sum(axis=1))
-
-
-def _marks(run: Run, speller: Speller, ids: Ints, fed: Ints, scored: Ints) -> Ints:
-    marks, objective = speller.marks(ids), run.settings.objective
-    if not isinstance(objective, MaskedLM):
-        marks[scored == 0] = Mark.IGNORED
-        return marks
-    mask_id = run.supply.vocabulary.mask_id if objective.mask_id is None else objective.mask_id
-    chosen = np.select([fed == mask_id, fed == ids], [Mark.MASKED, Mark.KEPT], Mark.REPLACED)
-    return np.where(scored, chosen, marks)
-
-
-def _places(selection: Selection, cache: Cache) -> list[tuple[int, dict[str, Any]]]:
+def _places(selection: RowSelection, cache: CacheReader) -> list[tuple[int, dict[str, Any]]]:
     """Each piece's slot in the batch, and where it comes from."""
     packer = selection.packer
     pieces = packer.pieces(selection.rows)
     begins, ends = packer.store.spans(pieces.document)
-    origins = map(reader_of(cache).sources.origin, packer.store.origins(pieces.document).tolist())
+    origins = map(cache.sources.origin, packer.store.origins(pieces.document).tolist())
     columns = {
         "document": pieces.document,
         "start": pieces.start,

@@ -2,39 +2,41 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.load.frozen import BatchPhase
 
 T = TypeVar("T")
 
 
-class Phase(NamedTuple):
-    step: int
-    position: int
-    batch_size: int
+class BatchSchedule:
+    """The batch size and the first position of every step."""
 
-
-class Timeline:
-    def __init__(self, phases: Iterable[Phase]) -> None:
+    def __init__(self, phases: Iterable[BatchPhase]) -> None:
         self.phases = list(phases)
         self._steps = [phase.step for phase in self.phases]
 
-    def continued(self, step: int, position: int, batch_sizes: Mapping[int, int]) -> "Timeline":
-        """This timeline before a step, and from there a schedule, starting at a position."""
+    def continued(
+        self, step: int, position: int, batch_sizes: Mapping[int, int]
+    ) -> "BatchSchedule":
+        """This schedule before a step, and from there other sizes, starting at a position."""
         phases = [phase for phase in self.phases if phase.step < step]
         for first, size in from_step(batch_sizes, step).items():
             reached = _position(phases[-1], first) if phases else 0
             position = position if first == step else reached
             if not phases or (reached, phases[-1].batch_size) != (position, size):
-                phases.append(Phase(first, position, size))
-        return Timeline(phases)
+                phases.append(BatchPhase(first, position, size))
+        return BatchSchedule(phases)
 
     def position(self, step: int) -> int:
         return self.span(step)[0]
+
+    def batch_size(self, step: int) -> int:
+        return self.span(step)[2]
 
     def span(self, step: int) -> tuple[int, int, int]:
         """A step's first position, the position where its rows end, and its batch size.
@@ -56,7 +58,7 @@ class Timeline:
         return step + steps, rows
 
 
-def batch_size_schedule(setting: object) -> dict[int, int]:
+def batch_sizes_of(setting: object) -> dict[int, int]:
     """The `global_batch_size` setting, as the size from each step on."""
     given = setting if isinstance(setting, Mapping) else {0: setting}
     sizes = {
@@ -77,5 +79,5 @@ def from_step(schedule: Mapping[int, T], step: int) -> dict[int, T]:
     return {max(first, step): value for first, value in schedule.items()}
 
 
-def _position(phase: Phase, step: int) -> int:
+def _position(phase: BatchPhase, step: int) -> int:
     return phase.position + (step - phase.step) * phase.batch_size

@@ -1,0 +1,96 @@
+"""From selected rows to a batch: gather, rows, transforms, objective, layout."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.load.batching.gather import StepGroup, TokenGrid
+from tokenmill.load.batching.layouts import LAYOUTS
+from tokenmill.load.batching.objective import Batch, Objective
+from tokenmill.load.batching.rows import RowContext, Rows, Transform
+
+
+class Batcher:
+    """The steps that make a run's batches."""
+
+    def __init__(
+        self, context: RowContext, transforms: Sequence[Transform], objective: Objective
+    ) -> None:
+        self._shifted = context.layout == "shifted"
+        if self._shifted and objective.bidirectional:
+            raise TokenmillError(
+                f'layout="shifted" holds next-token targets, which {type(objective).__name__} has '
+                'none of. Use layout="transformers" or "varlen".'
+            )
+        objective._check(context)
+        self.context, self._transforms, self._objective = context, transforms, objective
+        self.isolated = objective._isolates(context)
+        # A batch's large arrays are views of one fresh block: with separate blocks, glibc would
+        # return the pages to the system and fault them in again at every step.
+        self._arrays = 8 if self._shifted else 3 + objective.bidirectional
+        self._type = np.int32 if self._shifted else np.int64
+
+    def gather(self, group: StepGroup) -> TokenGrid:
+        return TokenGrid(
+            group,
+            seq_len=self.context.seq_len,
+            dtype=self.context.vocabulary.dtype,
+            isolated=self.isolated,
+            next_token=self._shifted,
+        )
+
+    def rows(self, grid: TokenGrid, steps: Iterator[int]) -> Iterator[Rows]:
+        """The rows of each step in a grid, transformed. `steps` gives their numbers."""
+        for part, step in zip(grid.steps(self.context.pad_id), steps, strict=False):
+            shape = self._arrays, part.rows.stop - part.rows.start, grid.tokens.shape[1]
+            rows = Rows(self.context, grid, part, step, np.empty(shape, self._type))
+            if self._transforms:
+                self._transform(rows)
+            yield rows
+
+    def label(self, rows: Rows) -> tuple[Batch, bool]:
+        """The objective's arrays, and whether its inputs and labels are shaped like the rows."""
+        made, shape = self._objective(rows), rows.tokens.shape
+        name = type(self._objective).__name__
+        if not isinstance(made, Mapping) or "input_ids" not in made or "labels" not in made:
+            raise TokenmillError(f"{name} must return a dict with input_ids and labels.")
+        arrays = {key: np.asarray(array) for key, array in made.items()}
+        for key, array in arrays.items():
+            if array.shape != shape and (array.shape[:1] != shape[:1] or self._needs_rows_shape):
+                raise TokenmillError(
+                    f"{name} gave {key} the shape {array.shape}, for rows of {shape}. Each array "
+                    'needs a row for each row, and only layout="transformers" takes other widths.'
+                )
+            if key in ("input_ids", "labels") and array.dtype != self._type:
+                if array.dtype.kind != "i":
+                    raise TokenmillError(f"{name} gave {key} as {array.dtype}, not signed ids.")
+                arrays[key] = array.astype(self._type)
+            elif not array.flags.writeable or (key != "input_ids" and array is made["input_ids"]):
+                arrays[key] = array.copy()
+        return arrays, arrays["input_ids"].shape == arrays["labels"].shape == shape
+
+    def batch(self, rows: Rows) -> Batch:
+        arrays, aligned = self.label(rows)
+        if not aligned:
+            return arrays
+        return LAYOUTS[self.context.layout](rows, arrays, self._objective)
+
+    @property
+    def _needs_rows_shape(self) -> bool:
+        return self.context.layout != "transformers"
+
+    def _transform(self, rows: Rows) -> None:
+        for number, transform in enumerate(self._transforms):
+            rows._drawer = str(number)
+            if (result := transform(rows)) is not None and result is not rows:
+                raise TokenmillError(
+                    f"The transform {transform!r} returned a {type(result).__name__}, which would "
+                    "be ignored. Edit rows.tokens and rows.scored in place, and return nothing."
+                )
+        del rows._drawer
+        if (least := rows.tokens.min()) < 0:
+            raise TokenmillError(
+                f"A transform put the id {least} in the rows of step {rows.step:,}. To leave a "
+                "token out of the loss, set rows.scored to False there."
+            )

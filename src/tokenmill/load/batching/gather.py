@@ -1,0 +1,195 @@
+"""Reading the rows of many steps, from any packers, into one grid of tokens.
+
+A "place" is an index into the flattened grid. A segment is a run of places that attend to each
+other: a piece, or a row's whole text when documents are not isolated, or a row's padding.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.arrays import Ints, bounds_of, ranges
+from tokenmill.errors import TokenmillError
+from tokenmill.load.packing.packer import Packer
+
+# A list of places takes four times the memory of their tokens, so few are listed at a time.
+_PLACES_AT_ONCE = 2**17
+
+
+class RowSelection(NamedTuple):
+    """Some of one packer's rows, and the slot of the grid that each goes to."""
+
+    source: str | None
+    packer: Packer
+    rows: Ints
+    slots: Ints
+
+
+class StepGroup(NamedTuple):
+    """Some steps that are read together."""
+
+    positions: list[Ints]  # of each step's rows in the run; -1 for a row of padding
+    selections: list[RowSelection]  # whose slots count through all the steps
+
+
+class PlacedPieces(NamedTuple):
+    """Pieces of documents in a grid, by ascending place."""
+
+    place: Ints
+    width: Ints  # with the ids that the packing puts around the piece
+    lead: Ints  # how many of those come first
+    document: Ints
+    start: Ints
+    length: Ints
+
+
+class GridSlice(NamedTuple):
+    """One step's rows of a grid. Its places count from its own first row."""
+
+    rows: slice
+    segment_starts: Ints
+    segment_lengths: Ints
+    unscored: Ints  # padding, and tokens that another row scores
+
+
+class TokenGrid:
+    """The stored tokens of some steps' rows.
+
+    With `next_token`, rows have one more column: the token that follows a row that was cut.
+    """
+
+    def __init__(
+        self,
+        group: StepGroup,
+        *,
+        seq_len: int,
+        dtype: np.dtype[Any],
+        isolated: bool,
+        next_token: bool,
+    ) -> None:
+        self._selections, self._seq_len, self._isolated = group.selections, seq_len, isolated
+        self._bounds = [0, *accumulate(map(len, group.positions))]
+        self.positions = np.concatenate(group.positions)
+        count, self._width = len(self.positions), seq_len + next_token
+        self.tokens = np.empty((count, self._width), dtype)  # `steps` writes the padding
+        self.filled, self._context = np.zeros((2, count), np.int64)
+        self._following = np.full(count, -1)  # the stored offset of each row's next token
+        if any(selection.packer.store.remote for selection in group.selections):
+            from tokenmill.storage.bucket import concurrently
+
+            piece_starts = concurrently(self._read, group.selections)
+        else:
+            piece_starts = [self._read(selection) for selection in group.selections]
+        row_starts = np.arange(count) * self._width
+        text_starts = piece_starts if isolated else [row_starts[self.filled > 0]]
+        padding_starts = (row_starts + self.filled)[self.filled < self._width]
+        self._segment_starts = np.sort(np.concatenate([*text_starts, padding_starts]))
+
+    def steps(self, pad_id: int) -> Iterator[GridSlice]:
+        unscored = int((self._width - self.filled + self._context).sum())
+        count = len(self._bounds) - 1
+        at_once = max(count * _PLACES_AT_ONCE // max(unscored, 1), 1)
+        for step in range(0, count, at_once):
+            bounds = self._bounds[step : step + at_once + 1]
+            edges = np.array(bounds) * self._width
+            low, high = self._segment_starts.searchsorted(edges[[0, -1]])
+            lengths = np.diff(self._segment_starts[low:high], append=edges[-1])
+            starts, segments = _from_edges(self._segment_starts[low:high], edges)
+            places, ignored = _from_edges(self._pad(bounds[0], bounds[-1], pad_id), edges)
+            for rows, (a, b), (c, d) in zip(pairwise(bounds), segments, ignored, strict=True):
+                yield GridSlice(slice(*rows), starts[a:b], lengths[a:b], places[c:d])
+
+    @cached_property
+    def sources(self) -> Any:
+        """Each row's source, by name."""
+        names = np.full(len(self.tokens), None)
+        for selection in self._selections:
+            names[selection.slots] = selection.source
+        return names
+
+    def pieces(self, rows: slice) -> PlacedPieces:
+        """What some rows hold. Places count from the first of them."""
+        low, high = self._pieces[0].searchsorted(np.array([rows.start, rows.stop]) * self._width)
+        place, *rest = self._pieces[:, low:high]
+        return PlacedPieces(place - rows.start * self._width, *rest)
+
+    @cached_property
+    def _pieces(self) -> Ints:
+        tables = [np.empty((len(PlacedPieces._fields), 0), np.int64)]
+        for _, packer, rows, slots in self._selections:
+            pieces = packer.pieces(rows)
+            widths = packer.widths(pieces)
+            place, _ = self._place(pieces.row, widths, slots)
+            lead = np.zeros_like(place) if pieces.opens is None else pieces.opens
+            columns = pieces.document, pieces.start, pieces.length
+            tables.append(np.stack([place, widths, lead * len(packer.before), *columns]))
+            if len(cut := slots[self._following[slots] >= 0]):
+                document = packer.store.documents_at(self._following[cut])
+                start = self._following[cut] - packer.store.spans(document)[0]
+                place, ones = cut * self._width + self._seq_len, np.ones_like(cut)
+                tables.append(np.stack([place, ones, 0 * ones, document, start, ones]))
+        table = np.concatenate(tables, axis=1)
+        return table[:, table[0].argsort()]
+
+    def _read(self, selection: RowSelection) -> Ints:
+        """Fill some slots, and return each piece's place."""
+        _, packer, rows, slots = selection
+        spans, flat = packer.spans(rows, isolated=self._isolated), self.tokens.ravel()
+        starts, filled = self._place(spans.row, packer.widths(spans), slots)
+        if filled.max() > self._seq_len or spans.length.min() < 0:
+            raise TokenmillError(
+                "The packing index is damaged: it makes a row that is too long. Delete the index "
+                "folder, and it will be built again."
+            )
+        offsets, lengths, places = spans.offset, spans.length, starts
+        if spans.opens is not None:
+            _put(flat, starts[spans.opens], packer.before)
+            places = starts + spans.opens * len(packer.before)
+        if spans.closes is not None:
+            _put(flat, (places + lengths)[spans.closes], packer.after)
+        if self._width > self._seq_len:
+            lasts = np.flatnonzero(np.diff(spans.row, append=len(rows)))
+            following = packer.following(spans, isolated=self._isolated)[lasts]
+            follows = (following >= 0) & (filled == self._seq_len)
+            self._following[slots[follows]] = following[follows]
+            offsets = np.concatenate([offsets, following])
+            lengths = np.concatenate([lengths, follows])
+            places = np.concatenate([places, slots * self._width + self._seq_len])
+            filled = filled + follows
+        packer.store.copy(offsets, lengths, flat, places)
+        self.filled[slots], self._context[slots] = filled, packer.context(rows)
+        if spans.parts:
+            count, part_offsets = spans.parts
+            return part_offsets + (starts - spans.offset).repeat(count)
+        return starts
+
+    def _place(self, row: Ints, widths: Ints, slots: Ints) -> tuple[Ints, Ints]:
+        """Lay spans side by side in their rows: each one's place, and each row's width."""
+        edges = bounds_of(widths)
+        row_edges = edges[bounds_of(np.bincount(row))]
+        starts = edges[:-1] + (slots * self._width - row_edges[:-1])[row]
+        return starts, row_edges[1:] - row_edges[:-1]
+
+    def _pad(self, first: int, stop: int, pad_id: int) -> Ints:
+        """Write the padding of some rows, and return their unscored places in order."""
+        filled, context = self.filled[first:stop], self._context[first:stop]
+        row_starts, short = np.arange(first, stop) * self._width, filled < self._width
+        padding = ranges((row_starts + filled)[short], self._width - filled[short])
+        self.tokens.ravel()[padding] = pad_id
+        if not context.any():
+            return padding
+        return np.sort(np.concatenate([padding, ranges(row_starts, context)]), kind="stable")
+
+
+def _from_edges(places: Ints, edges: Ints) -> tuple[Ints, Iterator[tuple[int, int]]]:
+    """Ascending places, each counted from the edge before it, and which lie between two edges."""
+    bounds = places.searchsorted(edges)
+    return places - edges[:-1].repeat(bounds[1:] - bounds[:-1]), pairwise(bounds.tolist())
+
+
+def _put(flat: Any, places: Ints, ids: Sequence[int]) -> None:
+    for distance, token in enumerate(ids):
+        flat[places + distance] = token

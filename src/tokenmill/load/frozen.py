@@ -1,0 +1,88 @@
+"""What batches and saved states depend on. Runs resume across releases, so none of it may change.
+
+The hashes in `randomness.py`, the purposes that key them and the packers' tie-breaks are frozen
+too. `tests/golden` pins them all.
+"""
+
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import msgspec
+
+BLOCK_DOCUMENTS = 2**20  # are packed together: no best-fit or custom row mixes two blocks
+TOTAL_WEIGHT = 2**48  # about what a mixture's weights add up to: its arithmetic needs spare bits
+FEISTEL_ROUNDS = 8
+FEISTEL_LEAST_SIDE = 4  # narrower grids need more rounds to come out even
+SHORTEST_PAIR = 5
+
+STATE_VERSION = 1
+
+# How a state writes a packing or a shuffle, by its name in a recipe: "BestFit(max_pieces=2)".
+# An option is written only if it differs from the value here, so options can be added.
+SERIALIZED: dict[str, tuple[str, dict[str, Any]]] = {
+    "concat": ("Concat", {"drop_cls": False}),
+    "best_fit": ("BestFit", {"max_pieces": None}),
+    "split": ("Split", {}),
+    "truncate": ("Truncate", {}),
+    "windows": ("Windows", {"stride": None}),
+    "sentence_pairs": (
+        "SentencePairs",
+        {"short_probability": 0.05, "single_probability": 0.1, "seed": 0},
+    ),
+    "blocks": ("BlockShuffle", {"block_tokens": 2**18, "window_blocks": 4, "lanes": None}),
+}
+CUSTOM = "custom "  # comes before a user's own packing, which is known by its rows' digest
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+RowWeights: TypeAlias = dict[int, dict[str, int]]  # by the step from which they hold
+VocabularySignature: TypeAlias = tuple[int, str | None, int | None]  # size, digest, end token
+
+
+class SavedState(msgspec.Struct):
+    """What `state_dict` returns.
+
+    `torch.distributed.checkpoint` loads only the keys that a fresh object has, at every depth, so
+    whatever varies in shape is one JSON string.
+    """
+
+    version: int
+    step: _Count
+    position: _Count
+    course: str  # a `SavedRun`
+
+
+class BatchPhase(NamedTuple):
+    """Steps of one batch size, from a step and a position on."""
+
+    step: int
+    position: int
+    batch_size: int
+
+
+class SavedRun(msgspec.Struct, kw_only=True):
+    """All that decides which rows each step holds."""
+
+    settings: dict[str, Any]  # seq_len, packing, shuffle and seed: the same on resuming
+    lanes: int  # BlockShuffle's default
+    batch_sizes: dict[int, int]  # as the caller gave them
+    phases: Annotated[list[BatchPhase], msgspec.Meta(min_length=1)]
+    data: Any  # the sampler's part
+
+
+class SavedSource(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Enough to recognize a cache wherever it has moved, and to describe it if it is another."""
+
+    fingerprint: str
+    documents: int
+    tokens: int
+    rows_digest: int | None = None  # under a custom packing
+
+
+class SavedCache(msgspec.Struct, tag="cache", tag_field="kind"):
+    cache: SavedSource
+
+
+class SavedMixture(msgspec.Struct, tag="mixture", tag_field="kind"):
+    sources: dict[str, SavedSource]  # also those that were removed
+    vocabulary: VocabularySignature
+    asked: RowWeights  # by the loader that saved this
+    followed: RowWeights  # the same, with what came before each resume

@@ -1,0 +1,173 @@
+"""`Packing`: the base of a user's own packing, and the packer that indexes what it returns.
+
+The index has each piece's `document`, `start` and `length`, row after row, and for each row:
+
+    piece_ends     where its pieces end
+    cut, lost      the cut documents and the discarded tokens that are counted with it
+"""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike
+
+from tokenmill.arrays import Ints, ranges, starts_of
+from tokenmill.errors import TokenmillError
+from tokenmill.load.frozen import BLOCK_DOCUMENTS
+from tokenmill.load.packing.index import Index, load_index
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
+
+_PROBED_DOCUMENTS = 2**12
+
+
+class Packing(BasePacking):
+    """A way of your own to fill rows. Subclass it, and write `pack`."""
+
+    @abstractmethod
+    def pack(self, lengths: Ints, seq_len: int) -> ArrayLike:
+        """Return a `(row, document, start, length)` for each piece, as a list or an array.
+
+        It is called for each block of up to 1,048,576 documents, which are numbered from 0 as in
+        `lengths`. Rows keep the order of their numbers, and a row's pieces the order given. The
+        same arguments must always give the same pieces.
+        """
+
+    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+        return _CustomPacker(corpus, seq_len, self)
+
+
+class _CustomPacker(Packer):
+    def __init__(self, corpus: Corpus, seq_len: int, packing: Packing) -> None:
+        super().__init__(corpus, seq_len)
+        self._packing = packing
+
+    @cached_property
+    def _index(self) -> Index:
+        """A stored index is named by the class's code and options, and by a sample of its rows."""
+        corpus, name = self._corpus, xxhash.xxh3_128(repr(vars(self._packing)).encode())
+        if corpus.index_folder is not None:
+            lengths = np.diff(
+                self.store.bounds(0, min(self.store.num_documents, _PROBED_DOCUMENTS))
+            )
+            name.update(sample := self._table(lengths).tobytes())
+            if sample != self._table(lengths).tobytes():
+                raise self._refusal("gave other pieces when asked again. Seed what it draws")
+            try:
+                name.update(_source_of(type(self._packing)).encode())
+            except OSError:  # it was typed at a prompt, so a change could not be told
+                corpus = replace(corpus, index_folder=None)
+        label = f"custom-{self.seq_len}-{name.hexdigest()}"
+        return load_index(corpus, label, self._plan, BLOCK_DOCUMENTS)
+
+    @property
+    def num_rows(self) -> int:
+        return self._index.totals["rows"]
+
+    @property
+    def num_tokens(self) -> int:
+        return self._index.totals["tokens"]
+
+    @property
+    def discarded_tokens(self) -> int:
+        return self._index.totals["discarded"]
+
+    @property
+    def rows_digest(self) -> int:
+        return self._index.totals["digest"]
+
+    def pieces(self, rows: Ints) -> Pieces:
+        columns = self._index.columns
+        low = np.where(rows > 0, columns["piece_ends"][rows - 1], 0)
+        count = columns["piece_ends"][rows] - low
+        chosen = ranges(low, count)
+        document, start, length = (columns[c][chosen] for c in ("document", "start", "length"))
+        begin, end = self.store.spans(document)
+        return Pieces(
+            row=np.arange(len(rows)).repeat(count),
+            document=document,
+            start=start,
+            length=length,
+            offset=begin + start,
+            continues=begin + start + length < end,
+        )
+
+    def rows_of(self, document: int) -> Ints:
+        columns, block = self._index.columns, document // BLOCK_DOCUMENTS
+        low, high = [0, *columns["block_ends"][:].tolist()][block : block + 2]
+        found = low + np.flatnonzero(columns["document"][low:high] == document)
+        return np.unique(columns["piece_ends"].searchsorted(found, side="right"))
+
+    def totals(self, rows: Ints) -> RowTotals:
+        cut, lost = (int(self._index.columns[name][rows].sum()) for name in ("cut", "lost"))
+        return RowTotals(int(self.pieces(rows).length.sum()), cut, lost)
+
+    def _table(self, lengths: Ints) -> Ints:
+        """The user's pieces, checked, with rows in order and numbered without gaps."""
+        made = self._packing.pack(lengths.copy(), self.seq_len)
+        listed = list(made) if inspect.isgenerator(made) else made
+        try:
+            table = np.asarray(listed)
+        except ValueError:  # its items differ in length
+            table = np.asarray(listed, object)
+        if not table.size:
+            return np.empty((4, 0), np.int64)
+        if table.ndim != 2 or table.shape[1] != 4 or table.dtype.kind not in "iu":
+            raise self._refusal(
+                "must return a (row, document, start, length) of whole numbers for each piece, "
+                f"not {table.dtype} of shape {table.shape}"
+            )
+        table = table[table[:, 0].argsort(kind="stable")].astype(np.int64)
+        row, document, start, length = table.T
+        outside = (document < 0) | (document >= len(lengths)) | (start < 0) | (length < 1)
+        outside |= start + length > lengths.take(document, mode="clip")
+        if outside.any():
+            piece = tuple(table[outside][0].tolist())
+            raise self._refusal(f"gave the piece {piece}, which is empty or not in its document")
+        numbers, dense = np.unique(row, return_inverse=True)
+        if (widths := np.bincount(dense, length)).max() > self.seq_len:
+            raise self._refusal(
+                f"put {widths.max():,.0f} tokens in row {numbers[widths.argmax()]}, and seq_len "
+                f"is {self.seq_len:,}"
+            )
+        return np.stack([dense, document, start, length])
+
+    def _plan(self, first: int, stop: int, totals: Mapping[str, int]) -> Index:
+        lengths = np.diff(self.store.bounds(first, stop))
+        row, document, start, length = table = self._table(lengths)
+        counts = np.bincount(row)
+        # Each piece covers what it reaches beyond all the pieces that start before it.
+        low = starts_of(lengths)[document] + start
+        order = low.argsort(kind="stable")
+        reach = np.maximum.accumulate((low + length)[order])
+        covered = reach - np.maximum(low[order], np.append(0, reach)[:-1])
+        lost = lengths - np.bincount(document[order], covered, len(lengths)).astype(np.int64)
+        cut = np.ones(len(lengths), np.int64)
+        cut[document[length == lengths[document]]] = 0
+        first_rows = np.zeros_like(lengths)  # a document is counted with the row that begins it
+        first_rows[document[order][::-1]] = row[order][::-1]
+        columns = {
+            "document": first + document,
+            "start": start,
+            "length": length,
+            "piece_ends": totals["pieces"] + counts.cumsum(),
+            "block_ends": np.array([totals["pieces"] + len(row)]),
+            "cut": np.bincount(first_rows, cut, len(counts))[: len(counts)].astype(np.int64),
+            "lost": np.bincount(first_rows, lost, len(counts))[: len(counts)].astype(np.int64),
+        }
+        sums = {"tokens": length.sum(), "cut": cut.sum(), "discarded": lost.sum()}
+        sums["digest"] = xxhash.xxh3_64_intdigest(table.tobytes(), first) >> 20  # room to add up
+        return Index(columns, {"rows": len(counts), "pieces": len(row)} | sums)
+
+    def _refusal(self, problem: str) -> TokenmillError:
+        return TokenmillError(f"{type(self._packing).__name__}.pack {problem}.")
+
+
+def _source_of(kind: type) -> str:
+    members = (each for base in kind.__mro__ for each in vars(base).values())
+    own = (each for each in members if inspect.isfunction(each) and each.__name__[:2] != "__")
+    return "".join(inspect.getsource(f) for f in own if f.__module__.split(".")[0] != "tokenmill")
