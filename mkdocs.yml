@@ -34,7 +34,7 @@ nav:
       - Training: training.md
       - Recipes: recipes.md
       - Inspecting a run: inspecting.md
-      - extending.md
+      - Extending: extending.md
   - Coming from:
       - Mistral: coming-from/mistral.md
       - ELECTRA: coming-from/electra.md
