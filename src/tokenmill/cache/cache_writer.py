@@ -177,7 +177,7 @@ class CacheWriter(CommitLog):
         ]
 
     def _reopen(self, manifest: Manifest | None) -> None:
-        """Make a finished cache unfinished, with commits for the shards that are sound."""
+        """Make a finished cache unfinished, with commit records for the shards that are sound."""
         self._mark_unfinished()
         if manifest is None:
             return self.folder.delete([MANIFEST])

@@ -40,7 +40,7 @@ class InputCopier:
         blocks = (self._documents(run, found.records - len(run)) for run in runs)
         shards = self.writer.write_shard(split, blocks)
         if found != shard:
-            self.scanner.forget(source)
+            self.scanner.memos(source).clear()
             raise TokenmillError(
                 f"{shard.file} changed while it was being read. Run again once it is complete."
             )

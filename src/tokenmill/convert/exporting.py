@@ -1,32 +1,21 @@
 """`export_tokens`: from a cache to another tool's token files."""
 
 import os
-from collections import Counter
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.documents import LINE_ENDS
-from tokenmill.cache.format import TOKENIZER
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.convert.destination import ExportDestination
 from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
 from tokenmill.convert.inputs import BLOCK_RECORDS
-from tokenmill.convert.outputs import (
-    ExportFormat,
-    ExportRecord,
-    ExportUnit,
-    cut_documents,
-    last_tokens,
-)
-from tokenmill.convert.staging import discard, publish, staging_folder
+from tokenmill.convert.outputs import ExportFormat, ExportUnit, cut_documents, last_tokens
+from tokenmill.convert.staging import run_export, staging_folder
 from tokenmill.errors import TokenmillError, one_of, warn, whole_number
-from tokenmill.prepare.jobs.job import BYTES_FOR_A_WORKER, Job
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.storage.folder import Location, StorageOptions
@@ -80,7 +69,7 @@ def export_tokens(
         add_eos: Add the end token to each document that does not end in it. Raw and llm.c files
             have no other boundary, so they refuse such documents unless this is True or False.
         line_ends: Make each line one of Megatron's sequences, as its BERT reads them.
-        seq_len: Write packed rows of this length to Parquet, in destination of documents.
+        seq_len: Write packed rows of this length to Parquet, in place of documents.
         packing: How those rows are filled, as for `Loader`.
         shuffle: Write those rows in a loader's shuffled order.
         seed: Decides that order.
@@ -131,10 +120,8 @@ def export_tokens(
     ends = [eos_id if target.indexed else _delimiter(s, eos_id, add_eos) for s in splits]
     names = [each.split for each in splits]
     packed = rows and parquet.row_loader(splits[0], **rows, global_batch_size=1).state_dict()
-    settings = [format, names, token_type.str, ends, bool(add_eos), bool(line_ends), packed]
-    key = checksum(
-        to_json([splits[0].manifest.checksum, settings, file_tokens, destination.suffix])
-    )
+    settings = [format, names, token_type.str, ends, bool(add_eos), bool(line_ends), file_tokens]
+    key = checksum(to_json([splits[0].manifest.checksum, settings, packed, destination.suffix]))
     label = checksum(os.fsencode(destination.folder / (destination.stem or format) / names[0]))
     staging = staging_folder(destination.folder, label[:12], key[:16])
 
@@ -152,7 +139,7 @@ def export_tokens(
                 dtype=token_type,
                 eos_id=end,
                 add_eos=bool(add_eos),
-                indexed=target.indexed,
+                format=target,
                 columns=(LINE_ENDS,) if line_ends else (),
                 folder=LocalFolder(staging),
                 names=destination.names(reader.split, number, len(spans), main=reader is splits[0]),
@@ -160,57 +147,13 @@ def export_tokens(
             )
             for number, span in enumerate(spans)
         ]
-    if (options.share or 0) >= len(units):  # and the others may have published the files by now
-        return None
     replaced = partial(destination.replaced, names, tokenizer, overwrite=overwrite)
-    most = min(len(units), options.workers or sum(u.size for u in units) // BYTES_FOR_A_WORKER)
     try:
-        with Job(options, most_workers=most) as job:
-            replaced()
-            splits[0].verify()  # a copy of damaged tokens would hide the damage
-            write = partial(_write, target)
-            records = job.run("Exporting", write, units, lambda unit: unit.size, _committed)
-            _warn_of_inner_ends(units, records)
-            for name, data in tokenizer.items():
-                units[0].folder.write(TOKENIZER + name, data)
-            written = [TOKENIZER + name for name in tokenizer]
-            written += [name for record in records for name in record.sizes]
-            if publish(staging, destination.folder, written, replaced()):
-                return [destination.folder / name for name in written]
-            if not options.in_array:
-                raise TokenmillError(f"Another export has written to {os.fspath(out)} meanwhile.")
+        return run_export(units, destination.folder, tokenizer, replaced, options)
     except OSError as error:
-        if not options.in_array:
-            discard(staging)  # a full disk gets its space back
         raise TokenmillError(
             f"Cannot export to {os.fspath(out)}: {error}. Put that right and run the command again."
         ) from error
-    return None
-
-
-def _write(format: ExportFormat, unit: ExportUnit) -> None:
-    format.write(unit)
-    CommitLog(unit.folder).write(checksum(os.fsencode(unit.names[""])), unit.record)
-
-
-def _committed(unit: ExportUnit) -> ExportRecord | None:
-    record = CommitLog(unit.folder).read(checksum(os.fsencode(unit.names[""])), ExportRecord)
-    with suppress(FileNotFoundError):
-        sizes = {name: os.path.getsize(unit.folder.locate(name)) for name in unit.names.values()}
-        return record if record and record.sizes == sizes else None
-    return None
-
-
-def _warn_of_inner_ends(units: list[ExportUnit], records: list[ExportRecord]) -> None:
-    found: Counter[tuple[str, int | None]] = Counter()
-    for unit, record in zip(units, records, strict=True):
-        found[unit.reader.split, unit.eos_id] += record.inner_end_tokens
-    for (split, eos_id), count in (+found).items():
-        warn(
-            f"The end token {eos_id} also occurs inside documents of the {split} split "
-            f"({count:,} in all), and this format cannot tell that from a document's end. The "
-            "megatron, datatrove and parquet formats can."
-        )
 
 
 def _splits(

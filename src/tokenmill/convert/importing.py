@@ -16,7 +16,7 @@ from tokenmill.convert.inputs import ImportOptions, TokenInput, refusal
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.scanning import InputScanner, ScannedShard
 from tokenmill.errors import TokenmillError, one_of, whole_number
-from tokenmill.prepare.jobs.job import BYTES_FOR_A_WORKER, Job
+from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
@@ -147,7 +147,7 @@ def import_tokens(
         "shard_tokens": scanner.shard_tokens,
     }
     tokenizer_files = loaded.files if loaded else {}
-    most = job_options.workers or sum(map(_size, inputs)) // BYTES_FOR_A_WORKER
+    most = job_options.workers_to_copy(sum(map(_size, inputs)))
     with Job(job_options, most_workers=most) as job:
         scanned = dict(job.map("Checking", scanner.scan, inputs, _size))
         units = [(each, shard) for n, each in enumerate(inputs) for shard in scanned[n]]

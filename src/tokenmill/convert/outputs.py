@@ -1,7 +1,8 @@
 """What an export gives the writer of each format."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import IO, Any
@@ -10,7 +11,9 @@ import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints, Tokens
+from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.documents import Column, Documents
+from tokenmill.cache.manifest import checksum
 from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import BLOCK_RECORDS, BLOCK_TOKENS, with_end_token
 from tokenmill.prepare.jobs.executors.base import emit
@@ -35,12 +38,23 @@ class ExportUnit:
     dtype: np.dtype[Any]
     eos_id: int | None
     add_eos: bool
-    indexed: bool
+    format: "ExportFormat"
     columns: tuple[Column, ...]  # the stored ones to write
     folder: Folder
     names: Mapping[str, str]  # by a companion's suffix, or "" for the main file
     size: int  # in bytes, roughly
     record: ExportRecord = field(default_factory=ExportRecord)
+
+    def write(self) -> None:
+        self.format.write(self)
+        CommitLog(self.folder).write(checksum(os.fsencode(self.names[""])), self.record)
+
+    def committed(self) -> ExportRecord | None:
+        record = CommitLog(self.folder).read(checksum(os.fsencode(self.names[""])), ExportRecord)
+        with suppress(FileNotFoundError):
+            sizes = {n: os.path.getsize(self.folder.locate(n)) for n in self.names.values()}
+            return record if record and record.sizes == sizes else None
+        return None
 
     @contextmanager
     def create(self, companion: str = "") -> Iterator[IO[bytes]]:
@@ -59,7 +73,7 @@ class ExportUnit:
             block = replace(block, tokens=block.tokens.astype(self.dtype, copy=False))
             if self.add_eos and self.eos_id is not None:
                 block = with_end_token(block, self.eos_id)
-            if not self.indexed and self.eos_id is not None:
+            if not self.format.indexed and self.eos_id is not None:
                 found = block.tokens == self.eos_id
                 found[block.lengths.cumsum() - 1] = False
                 self.record.inner_end_tokens += int(np.count_nonzero(found))

@@ -5,13 +5,10 @@ touched. What is learnt of a file is kept in the user's cache directory, so a re
 it again while it is untouched.
 """
 
-import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from operator import itemgetter
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -19,12 +16,11 @@ import xxhash
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.format import KEY_VERSION
-from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.manifest import checksum
 from tokenmill.convert.inputs import ImportOptions, InputPosition, RawDocuments, TokenInput, refusal
 from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.memos import SourceMemos
 from tokenmill.prepare.jobs.progress import ProgressEvent
-from tokenmill.storage.home import home
-from tokenmill.storage.local import atomic_write
 
 
 class ScannedShard(msgspec.Struct, kw_only=True):
@@ -61,24 +57,23 @@ class InputScanner:
     limit_advice: str
 
     def scan(self, source: TokenInput) -> list[ScannedShard]:
-        memos, shards, start = self._memos(source), [], InputPosition()
-        while shard := _recall(memos, start):
+        memos, shards, start = self.memos(source), [], InputPosition()
+        while shard := memos.read(start.records, ScannedShard):
             shards.append(shard)
             start = shard.stop
         for runs in self.cut(source, start):
             shards.append(shard := ScannedShard(start=start, stop=start))
             for run in self.check(runs, shard):
                 emit(ProgressEvent(run.tokens.nbytes))
-            _remember(memos, shard)
+            memos.write(start.records, shard)
             start = shard.stop
         for file in source.files:
             with file.open():
                 file.check_unchanged()
         return shards
 
-    def forget(self, source: TokenInput) -> None:
-        if memos := self._memos(source):
-            shutil.rmtree(memos, ignore_errors=True)
+    def memos(self, source: TokenInput) -> SourceMemos:
+        return SourceMemos(source.files, [KEY_VERSION, self])
 
     def cut(self, source: TokenInput, start: InputPosition) -> Iterator[Iterator[RawDocuments]]:
         """Each shard's runs, from the start of a shard on. The input alone decides the cuts."""
@@ -122,12 +117,6 @@ class InputScanner:
             raise refusal(run.file, f"it holds the id {largest:,}, {self.limit_advice}")
         return largest
 
-    def _memos(self, source: TokenInput) -> Path | None:
-        if any(file.stamp is None for file in source.files):
-            return None
-        stamps = [(file.name, ascii(file.location), file.stamp) for file in source.files]
-        return home() / "surveys" / checksum(to_json([KEY_VERSION, self, stamps]))
-
 
 def _holds(
     run: RawDocuments, places: Ints, ids: tuple[int, ...], bounds: Ints, *, spare: int
@@ -136,17 +125,3 @@ def _holds(
     return bool((np.diff(bounds) >= len(ids) + spare).all()) and all(
         (run.tokens[places + step] == id_).all() for step, id_ in enumerate(ids)
     )
-
-
-def _recall(memos: Path | None, start: InputPosition) -> ScannedShard | None:
-    if memos:
-        with suppress(OSError, ValueError):
-            return msgspec.json.decode((memos / str(start.records)).read_bytes(), type=ScannedShard)
-    return None
-
-
-def _remember(memos: Path | None, shard: ScannedShard) -> None:
-    if memos:
-        path = memos / str(shard.start.records)
-        with suppress(OSError), atomic_write(path, durable=False) as file:  # it only saves time
-            file.write(to_json(shard))

@@ -1,13 +1,20 @@
-"""An export's files stay in a hidden folder until all of them are whole."""
+"""An export as a job. Its files stay in a hidden folder until all of them are whole."""
 
 import glob
 import os
 import shutil
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from tokenmill.cache.format import TOKENIZER
+from tokenmill.convert.outputs import ExportUnit
+from tokenmill.errors import TokenmillError, warn
+from tokenmill.prepare.jobs.job import Job, LeftToOtherShares
+from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.storage.folder import UNFINISHED
+from tokenmill.storage.local import LocalFolder
 
 
 def staging_folder(folder: Path, label: str, key: str) -> Path:
@@ -18,42 +25,79 @@ def staging_folder(folder: Path, label: str, key: str) -> Path:
     prefix = f".tokenmill-{label}-"
     # A new folder is staged beside its place, so that it arrives by one rename.
     staging = (folder if folder.is_dir() else folder.parent) / f"{prefix}{key}"
-    for left in (p for at in (folder, folder.parent) for p in at.glob(f"{glob.escape(prefix)}*")):
-        if left.name.startswith(staging.name):
-            staging = left if left.name == staging.name else staging
+    for left in [p for at in (folder, folder.parent) for p in at.glob(f"{glob.escape(prefix)}*")]:
+        if left.name == staging.name:
+            staging = left
         else:
-            discard(left)
+            _discard(left)
     return staging
 
 
-def discard(staging: Path) -> None:
+def run_export(
+    units: list[ExportUnit],
+    folder: Path,
+    tokenizer: Mapping[str, bytes],
+    replaced: Callable[[], list[Path]],
+    options: JobOptions,
+) -> list[Path] | None:
+    """Write the files and move them into `folder`, in place of those that `replaced` lists."""
+    if (options.share or 0) >= len(units):  # and the others may have published the files by now
+        return None
+    staging = Path(units[0].folder.location)
+    workers = min(len(units), options.workers_to_copy(sum(unit.size for unit in units)))
+    with Job(options, most_workers=workers) as job:
+        replaced()
+        units[0].reader.verify()  # a copy of damaged tokens would hide the damage
+        try:
+            records = job.run(
+                "Exporting", ExportUnit.write, units, lambda unit: unit.size, ExportUnit.committed
+            )
+            names = [name for record in records for name in record.sizes]
+            with suppress(FileNotFoundError):
+                staging = _take(staging)
+            if not all((staging / name).exists() for name in names):
+                if options.in_array:
+                    raise LeftToOtherShares
+                raise TokenmillError(f"Another export to {folder} has taken this one's place.")
+            for name, data in tokenizer.items():
+                LocalFolder(staging).write(TOKENIZER + name, data)
+            names[:0] = [TOKENIZER + name for name in tokenizer]
+            _publish(staging, folder, names, replaced())
+        except OSError:
+            if not options.in_array:
+                _discard(staging)  # a full disk gets its space back
+            raise
+        inner: Counter[tuple[str, int | None]] = Counter()
+        for unit, record in zip(units, records, strict=True):
+            inner[unit.reader.split, unit.eos_id] += record.inner_end_tokens
+        for (split, eos_id), count in (+inner).items():
+            warn(
+                f"The end token {eos_id} also occurs inside documents of the {split} split "
+                f"({count:,} in all), and this format cannot tell that from a document's end. "
+                "The megatron, datatrove and parquet formats can."
+            )
+        return [folder / name for name in names]
+    return None
+
+
+def _publish(staging: Path, folder: Path, names: list[str], replaced: list[Path]) -> None:
+    shutil.rmtree(staging / UNFINISHED)
+    if not folder.exists():
+        staging.rename(folder)
+        return
+    for path in replaced:  # all go first, so that old and new never pair up
+        path.unlink()
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(folder / name)
+    shutil.rmtree(staging)
+
+
+def _discard(staging: Path) -> None:
     with suppress(OSError):
         shutil.rmtree(_take(staging))
 
 
-def publish(staging: Path, folder: Path, names: Sequence[str], replaced: Sequence[Path]) -> bool:
-    """Put the files in place, in order. Return False if another process has taken them."""
-    try:
-        taken = _take(staging)
-    except FileNotFoundError:
-        return False
-    try:
-        if not all((taken / name).exists() for name in names):
-            return False
-        shutil.rmtree(taken / UNFINISHED)
-        if not folder.exists():
-            taken.rename(folder)
-            return True
-        for path in replaced:  # all go first, so that old and new never pair up
-            path.unlink()
-        for name in names:
-            (folder / name).parent.mkdir(exist_ok=True)
-            (taken / name).replace(folder / name)
-        return True
-    finally:
-        shutil.rmtree(taken, ignore_errors=True)
-
-
 def _take(staging: Path) -> Path:
-    """Rename the folder, so that a live export that uses it fails and never ends up short."""
-    return staging.rename(f"{staging}-{os.urandom(8).hex()}")
+    """Rename the folder, so that another export that uses it fails and never ends up short."""
+    return staging.rename(f"{staging}-{os.urandom(4).hex()}")

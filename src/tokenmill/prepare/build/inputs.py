@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
-from tokenmill.prepare.sources.units import Part, Unit, cut_into_units
+from tokenmill.prepare.sources.units import FileRange, Unit, cut_into_units
 
 VALIDATION = "validation"
 
@@ -48,7 +48,7 @@ class BuildInput:
     @property
     def in_order(self) -> bool:
         """Whether one process has to read the units one after another."""
-        unknown = any(file.stamp is None for file in self.files)
+        unknown = any(file.version is None for file in self.files)
         return self.in_memory or unknown or self.cap != SizeCap()
 
     @property
@@ -63,7 +63,9 @@ def _uncut(units: list[Unit]) -> list[Unit]:
     for unit in units:
         file = unit.parts[0].file
         if count := ranges.pop(file.name, 0):
-            whole.append(unit if count == 1 else Unit((Part(file, 0, None, file.size),), False))
+            whole.append(
+                unit if count == 1 else Unit((FileRange(file, 0, None, file.size),), False)
+            )
     return whole
 
 

@@ -1,24 +1,24 @@
 """Whether the sources still hold what a finished cache was built from."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from tokenmill.cache.commits import CommitRecord, added_or_removed, first_changed, read_commits
-from tokenmill.cache.manifest import Manifest, checksum, to_json
+from tokenmill.cache.manifest import Manifest
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput
 from tokenmill.prepare.build.tokenizing import UnitTokenizer
 from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.jobs.memos import SourceMemos
 from tokenmill.prepare.sources.units import Unit
-from tokenmill.storage.home import home
 
 _FileHash = tuple[str, int, str]  # as in `ShardInput.runs`
 
 
 @dataclass(frozen=True)
 class SourceComparison:
+    """Compares a build's sources with the hashes in a finished cache's commit records."""
+
     tokenizer: UnitTokenizer
     inputs: BuildInput
     job: Job
@@ -34,7 +34,7 @@ class SourceComparison:
             ]
         if moved := self._moved(commits):
             return [f"the source {moved} is now in another split"]
-        if (memo := self._memo(manifest)) and memo.is_file():
+        if SourceMemos(self.inputs.files, manifest.checksum).read("unchanged", bool):
             return []
         stored = [
             (file, count, digest)
@@ -53,24 +53,14 @@ class SourceComparison:
         return changed
 
     def remember(self, manifest: Manifest) -> None:
-        if memo := self._memo(manifest):
-            with suppress(OSError):  # it only saves time
-                memo.parent.mkdir(parents=True, exist_ok=True)
-                memo.touch()
-
-    def _memo(self, manifest: Manifest) -> Path | None:
-        if any(file.stamp is None for file in self.inputs.files):
-            return None
-        stamps = [(file.name, file.location, file.stamp) for file in self.inputs.files]
-        return home() / "unchanged" / checksum(to_json([manifest.checksum, stamps]))
+        SourceMemos(self.inputs.files, manifest.checksum).write("unchanged", True)
 
     def _moved(self, commits: list[CommitRecord]) -> str | None:
         """A dataset's card can give a file to another split without touching it."""
         splits = {file.name: file.split for file in self.inputs.files}
+        held_out = {VALIDATION} if self.tokenizer.held_out_from else set()
         for commit in commits:
-            stored = commit.shards.keys() - (
-                {VALIDATION} if self.tokenizer.held_out_from else set()
-            )
+            stored = commit.shards.keys() - held_out
             for name, _ in commit.records:
                 if name in splits and stored - {splits[name]}:
                     return name

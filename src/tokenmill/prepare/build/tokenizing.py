@@ -34,6 +34,8 @@ _OUTSIDE_KEYS = {"max_documents", "max_tokens", "shard_bytes", "config", "split"
 
 @dataclass(frozen=True, kw_only=True)
 class UnitTokenizer:
+    """Turns units into committed shards, alike in this process, in a worker and on Ray."""
+
     writer: CacheWriter
     converter: RecordConverter
     shard_bytes: int
@@ -60,9 +62,8 @@ class UnitTokenizer:
         for unit in (unit for unit in inputs.units if unit.split in caps):
             before: Counter[str] = Counter()
             for chunk in self.chunks(unit):
-                commits.append(
-                    last := self._commit(unit, chunk, before, cap := caps.pop(unit.split))
-                )
+                cap = caps.pop(unit.split)
+                commits.append(last := self._commit(unit, chunk, before, cap))
                 if last.capped:
                     break
                 before.update(dict(last.records))
@@ -169,7 +170,9 @@ class UnitTokenizer:
         return checksum(to_json([self._salt, unit.split, chunk.runs]))
 
     def _unit_key(self, unit: Unit) -> str:
-        parts = [(p.file.name, p.file.location, p.file.stamp, p.start, p.stop) for p in unit.parts]
+        parts = [
+            (p.file.name, p.file.location, p.file.version, p.start, p.stop) for p in unit.parts
+        ]
         return checksum(to_json([self._salt, self.shard_bytes, unit.split, parts]))
 
     @cached_property

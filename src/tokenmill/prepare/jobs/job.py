@@ -23,7 +23,6 @@ from tokenmill.prepare.jobs.executors.ray import RayExecutor
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.progress import Progress, ProgressEvent
 
-BYTES_FOR_A_WORKER = 2**27  # of ids to copy: one process is done with fewer before another starts
 _SECONDS_BETWEEN_CHECKS = 1
 _RECORD_READERS = 16  # in a bucket, each record is a request
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.prepare.jobs.executors.base import usable_cores
 
+_BYTES_FOR_A_WORKER = 2**28  # one process copies fewer before another has started
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions:
@@ -40,3 +42,7 @@ class JobOptions:
     def in_array(self) -> bool:
         """Whether other tasks of a job array do some of the units."""
         return (self.shares or 1) > 1
+
+    def workers_to_copy(self, size: int) -> int:
+        """The most workers that are worth starting to copy this many bytes of ids."""
+        return self.workers or size // _BYTES_FOR_A_WORKER

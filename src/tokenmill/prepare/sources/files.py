@@ -42,10 +42,6 @@ class SourceFile:
         )
 
     @property
-    def stamp(self) -> str | None:
-        return self.version
-
-    @property
     def in_memory(self) -> bool:
         """Whether it is an iterable, to be read in the calling process and perhaps only once."""
         return self.items is not None

@@ -180,6 +180,3 @@ def _group_ranges(file: SourceFile, sizes: list[int], unit_bytes: int) -> list[F
             parts.append(FileRange(file, start, stop, share, weight))
             start, weight, given = stop, 0, given + share
     return parts
-
-
-Part = FileRange
