@@ -10,11 +10,7 @@ import xxhash
 
 from tokenmill.prepare.frozen import BLOCK_BYTES
 from tokenmill.prepare.sources.content import READ_BYTES, Content
-from tokenmill.prepare.sources.records import (
-    Block,
-    ReadOptions,
-    Records,
-)
+from tokenmill.prepare.sources.records import Block, ReadOptions, Records
 from tokenmill.prepare.sources.values import gather, too_large
 
 

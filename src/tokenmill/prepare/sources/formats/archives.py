@@ -20,13 +20,7 @@ from tokenmill.prepare.sources.content import (
 )
 from tokenmill.prepare.sources.files import explain
 from tokenmill.prepare.sources.names import ARCHIVES, FORMATS, FileType, type_of, why_not_data
-from tokenmill.prepare.sources.records import (
-    BadFile,
-    BadRecord,
-    Block,
-    ReadOptions,
-    Records,
-)
+from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records
 from tokenmill.prepare.sources.splits import EVERYTHING, split_word
 from tokenmill.prepare.sources.units import reader_of
 from tokenmill.prepare.sources.values import empty_block

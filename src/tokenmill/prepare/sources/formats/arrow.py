@@ -15,11 +15,7 @@ from tokenmill.prepare.sources.content import (
     head_of,
     read_exactly,
 )
-from tokenmill.prepare.sources.records import (
-    BadFile,
-    Block,
-    ReadOptions,
-)
+from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather, matching, missing, too_large, wrong_type
 
 MOST_ROWS = 256  # turned into Python objects at once; sizes say little where values repeat

@@ -8,12 +8,7 @@ from io import BufferedReader
 from typing import Any
 
 from tokenmill.prepare.sources.content import READ_BYTES, Content
-from tokenmill.prepare.sources.records import (
-    BadFile,
-    BadRecord,
-    Block,
-    ReadOptions,
-)
+from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather, matching, missing, too_large, undecodable
 
 _HEADER_LINES = 20  # a title and empty rows may come first

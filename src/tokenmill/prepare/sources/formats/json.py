@@ -15,14 +15,7 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
 from tokenmill.prepare.sources.lines import line_blocks
-from tokenmill.prepare.sources.records import (
-    BadFile,
-    BadRecord,
-    Block,
-    ReadOptions,
-    Records,
-    Value,
-)
+from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
 from tokenmill.prepare.sources.values import (
     decoded,
     field_of,

@@ -9,11 +9,7 @@ import pyarrow.parquet as pq
 from tokenmill.prepare.frozen import ID_BYTES
 from tokenmill.prepare.sources.content import READ_BYTES, Content
 from tokenmill.prepare.sources.formats.arrow import MOST_ROWS, column_path, records_of
-from tokenmill.prepare.sources.records import (
-    BadFile,
-    Block,
-    ReadOptions,
-)
+from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather, too_large
 
 

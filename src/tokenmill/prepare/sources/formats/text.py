@@ -5,14 +5,7 @@ from io import BufferedReader
 
 from tokenmill.prepare.sources.content import Content, read_up_to
 from tokenmill.prepare.sources.lines import line_blocks, line_chunks
-from tokenmill.prepare.sources.records import (
-    BadFile,
-    BadRecord,
-    Block,
-    ReadOptions,
-    Records,
-    Value,
-)
+from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
 from tokenmill.prepare.sources.values import decoded, fields_of, gather, too_large
 
 
