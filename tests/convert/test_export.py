@@ -23,7 +23,8 @@ from support.token_files import (
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.cli import export, import_
+from tokenmill.cli.flags import with_flags
+from tokenmill.cli.making import export, import_
 
 pytestmark = pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")
 FORMATS = ("megatron", "raw", "llmc", "datatrove", "parquet")
@@ -245,8 +246,8 @@ def test_settings_that_cannot_work_are_refused(tmp_path, format, options, proble
 
 
 @pytest.mark.parametrize(
-    ("module", "function"), [(import_, tokenmill.import_tokens), (export, tokenmill.export_tokens)]
+    ("command", "function"), [(import_, tokenmill.import_tokens), (export, tokenmill.export_tokens)]
 )
-def test_each_flag_is_a_keyword_with_the_same_default(module, function):
-    flags, keywords = (inspect.signature(f).parameters for f in (module.command, function))
+def test_each_flag_is_a_keyword_with_the_same_default(command, function):
+    flags, keywords = (inspect.signature(f).parameters for f in (with_flags(command), function))
     assert {n: p.default for n, p in flags.items()} == {n: p.default for n, p in keywords.items()}

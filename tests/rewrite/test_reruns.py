@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 
 import fsspec
 import pytest
@@ -15,6 +14,8 @@ from support.caches import cache_of, sentences, snapshot, write_jsonl
 
 import tokenmill
 from tokenmill import TokenmillError
+from tokenmill.cli import making
+from tokenmill.cli.flags import with_flags
 from tokenmill.storage.home import home
 
 SETTINGS = {
@@ -195,7 +196,7 @@ def test_each_flag_is_a_keyword_with_the_same_default(command):
     def defaults(function):
         return {name: p.default for name, p in inspect.signature(function).parameters.items()}
 
-    flags = import_module(f"tokenmill.cli.{command}").command
+    flags = with_flags(getattr(making, command))
     assert defaults(flags) == defaults(getattr(tokenmill, command))
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import keyword
 import os
 import signal
 import sys
@@ -10,22 +11,23 @@ from typing import Annotated
 
 import typer
 
+from tokenmill.cli.flags import with_flags
 from tokenmill.errors import TokenmillError, TokenmillWarning, printable
 
-# Each is the function `command` of a module here, which imports what it needs only when it runs.
-COMMANDS = (
-    "build",
-    "info",
-    "verify",
-    "show",
-    "plan",
-    "report",
-    "train_tokenizer",
-    "dedup",
-    "reorder",
-    "import_",
-    "export",
-)
+# Each command's module here. A command imports what it needs only when it is asked for.
+COMMANDS = {
+    "build": "making",
+    "info": "checking",
+    "verify": "checking",
+    "show": "inspecting",
+    "plan": "inspecting",
+    "report": "inspecting",
+    "train-tokenizer": "making",
+    "dedup": "making",
+    "reorder": "making",
+    "import": "making",
+    "export": "making",
+}
 
 
 def create_app(wanted: str = "") -> typer.Typer:
@@ -42,10 +44,11 @@ def create_app(wanted: str = "") -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_own_flags)  # also keeps it a group of commands, even of one
-    modules = {module.rstrip("_").replace("_", "-"): module for module in COMMANDS}
     # Setting up a command's flags takes time, so only the one that is asked for is set up.
-    for name in [wanted] if wanted in modules else modules:
-        app.command(name)(importlib.import_module(f"tokenmill.cli.{modules[name]}").command)
+    for name in [wanted] if wanted in COMMANDS else COMMANDS:
+        module = importlib.import_module(f"tokenmill.cli.{COMMANDS[name]}")
+        command = getattr(module, name.replace("-", "_") + "_" * keyword.iskeyword(name))
+        app.command(name)(with_flags(command))
     return app
 
 

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from tokenmill.cli import options
-from tokenmill.cli.options import flag, switch
+from tokenmill.cli.flags import StorageOptions, flag, switch, with_parameters
 
 
 def _recipe_value(text: str) -> Any:
@@ -64,7 +63,7 @@ _FLAGS: dict[str, Any] = {
     "allow_code": Annotated[
         bool | None, switch("--allow-code", "Run the Python code that the recipe names.")
     ],
-    "storage_options": options.StorageOptions,
+    "storage_options": StorageOptions,
 }
 
 
@@ -80,6 +79,4 @@ def with_run_flags(command: Callable[..., None]) -> Callable[..., None]:
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
         for name, kind in _FLAGS.items()
     ]
-    vars(with_given)["__signature__"] = inspect.Signature([*own, *added])
-    with_given.__annotations__ = {each.name: each.annotation for each in [*own, *added]}
-    return with_given
+    return with_parameters(with_given, [*own, *added])

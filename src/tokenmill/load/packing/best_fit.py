@@ -55,10 +55,6 @@ class _BestFitPacker(Packer):
         return load_index(self._corpus, name, self._plan, self._block)
 
     @property
-    def num_rows(self) -> int:
-        return self._index.totals["rows"]
-
-    @property
     def num_tokens(self) -> int:
         return self.store.num_tokens
 

@@ -65,18 +65,6 @@ class _CustomPacker(Packer):
         return load_index(corpus, label, self._plan, BLOCK_DOCUMENTS)
 
     @property
-    def num_rows(self) -> int:
-        return self._index.totals["rows"]
-
-    @property
-    def num_tokens(self) -> int:
-        return self._index.totals["tokens"]
-
-    @property
-    def discarded_tokens(self) -> int:
-        return self._index.totals["discarded"]
-
-    @property
     def rows_digest(self) -> int:
         return self._index.totals["digest"]
 

@@ -90,13 +90,13 @@ class Packer(ABC):
         self.seq_len = seq_len
 
     @property
-    @abstractmethod
-    def num_rows(self) -> int: ...
+    def num_rows(self) -> int:
+        return self._index.totals["rows"]
 
     @property
-    @abstractmethod
     def num_tokens(self) -> int:
         """Positions in all the rows that are not padding."""
+        return self._index.totals["tokens"]
 
     @property
     @abstractmethod
@@ -114,7 +114,7 @@ class Packer(ABC):
 
     @property
     def discarded_tokens(self) -> int:
-        return 0
+        return self._index.totals["discarded"]  # 0 if the index has no such total
 
     @abstractmethod
     def pieces(self, rows: Ints) -> Pieces:

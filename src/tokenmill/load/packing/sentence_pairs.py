@@ -68,14 +68,6 @@ class _PairPacker(Packer):
         name = "-".join(map(str, ["pairs", self.seq_len, *astuple(self._options)]))
         return load_index(self._corpus, name, self._plan, _BLOCK_DOCUMENTS)
 
-    @property
-    def num_rows(self) -> int:
-        return self._index.totals["rows"]
-
-    @property
-    def num_tokens(self) -> int:
-        return self._index.totals["tokens"]
-
     def pieces(self, rows: Ints) -> Pieces:
         first = self._index.columns["offsets"][rows]
         lengths = np.stack(

@@ -30,10 +30,6 @@ class _SplitPacker(Packer):
         return load_index(self._corpus, f"split-{self.seq_len}", self._plan)
 
     @property
-    def num_rows(self) -> int:
-        return self._index.totals["rows"]
-
-    @property
     def num_tokens(self) -> int:
         further_rows = self.num_rows - self.store.num_documents
         return self.store.num_tokens + further_rows * (self.seq_len - self._text)

@@ -37,10 +37,6 @@ class _TruncatePacker(Packer):
     def num_tokens(self) -> int:
         return self.store.num_tokens - self.discarded_tokens
 
-    @property
-    def discarded_tokens(self) -> int:
-        return self._index.totals["discarded"]
-
     def pieces(self, rows: Ints) -> Pieces:
         begin, end = self.store.spans(rows)
         cut = end - begin > self.seq_len

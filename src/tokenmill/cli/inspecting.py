@@ -1,14 +1,74 @@
-"""`tokenmill show`."""
+"""The commands that look at a run: `plan`, `report` and `show`."""
 
+import dataclasses
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from tokenmill.cli.options import flag, switch
+from tokenmill.cli.flags import Json, flag, switch
 from tokenmill.cli.run_flags import Colour, Target, with_run_flags
-from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.errors import TokenmillError, printable, whole_number
+
+
+@with_run_flags
+def plan(
+    target: Target,
+    as_json: Json = False,
+    compare: Annotated[
+        bool,
+        switch(
+            "--compare/--no-compare", "Compare the packings, with an index for each. [default: on]"
+        ),
+    ] = True,
+    colour: Colour = None,
+    **flags: Any,
+) -> None:
+    """Count a run's steps, tokens, padding and epochs.
+
+    The figures are exact. This also builds the indexes that the run needs. Flags replace a
+    recipe's keys.
+
+    \b
+    Examples:
+      tokenmill plan run.toml
+      tokenmill plan caches/web --seq-len 2048 --global-batch-size 512 --json
+    """
+    from tokenmill.report.plan import make_plan
+    from tokenmill.report.tables import plan_lines
+    from tokenmill.report.target import InspectedRun
+    from tokenmill.report.terminal import Terminal
+
+    plan = make_plan(InspectedRun(target, flags), compare=compare)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(plan), indent=2))
+    else:
+        print("\n".join(plan_lines(plan, Terminal(colour))))
+
+
+@with_run_flags
+def report(
+    target: Target,
+    out: Annotated[Path, flag("The file to write.", "FILE")] = Path("report.html"),
+    **flags: Any,
+) -> None:
+    """Picture a run in one HTML file that works offline.
+
+    The page holds samples of the corpus. Flags replace a recipe's keys.
+
+    \b
+    Example:
+      tokenmill report run.toml --out report.html
+    """
+    from tokenmill.report.page import write_report
+    from tokenmill.report.target import InspectedRun
+
+    if out.exists() and out.suffix.lower() not in (".html", ".htm"):
+        raise TokenmillError(f"{out} exists, and is not a page. Name an .html file with --out.")
+    write_report(InspectedRun(target, flags), out)
+    print(printable(str(out)))
 
 
 def _rows(text: str) -> list[int]:
@@ -20,7 +80,7 @@ def _rows(text: str) -> list[int]:
 
 
 @with_run_flags
-def command(
+def show(
     target: Target,
     step: Annotated[int | None, flag("The step whose batch to show.", "N")] = None,
     rows: Annotated[

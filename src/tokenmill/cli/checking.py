@@ -1,10 +1,37 @@
-"""`tokenmill verify`."""
+"""The commands that look at a cache: `info` and `verify`."""
 
-from tokenmill.cli import options
+import json
+
+from tokenmill.cli.flags import CachePath, Json, StorageOptions
 from tokenmill.errors import TokenmillError, printable
 
 
-def command(cache: options.CachePath, storage_options: options.StorageOptions = None) -> None:
+def info(
+    cache: CachePath,
+    as_json: Json = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Describe a cache.
+
+    This lists its splits, what was dropped and why, its tokenizer and its settings.
+
+    \b
+    Example:
+      tokenmill info caches/web
+    """
+    from tokenmill.cache.manifest import read_manifest
+    from tokenmill.cache.summary import summarize
+    from tokenmill.storage.locations import open_folder
+
+    folder = open_folder(cache, storage_options)
+    manifest = read_manifest(folder)
+    if as_json:
+        print(json.dumps(json.loads(manifest.encode()), indent=2))
+    else:
+        print(summarize(folder.location, manifest, details=True))
+
+
+def verify(cache: CachePath, storage_options: StorageOptions = None) -> None:
     """Check every file of a cache against its checksum.
 
     If any are damaged, this names them and exits with status 1.

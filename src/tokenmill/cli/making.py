@@ -1,0 +1,122 @@
+"""The commands that make something. Each has its function's keywords as flags."""
+
+from typing import Any
+
+import tokenmill
+from tokenmill.cli.flags import flags_of
+from tokenmill.errors import printable
+
+
+@flags_of("build")
+def build(**keywords: Any) -> None:
+    """Tokenize sources into a cache.
+
+    Run it again to go on after an interruption. A finished cache of the same input is reused.
+
+    \b
+    Examples:
+      tokenmill build data --out caches/web --tokenizer openai-community/gpt2
+      tokenmill build 'data/*.jsonl.gz' --out caches/web --tokenizer bytes \\
+          --clean min-length:200 --validation-fraction 0.001
+    """
+    _print_summary(tokenmill.build(**keywords), keywords)
+
+
+@flags_of("dedup")
+def dedup(**keywords: Any) -> None:
+    """Copy a cache without its repeated text.
+
+    Duplicate documents go, and with --min-span repeated spans too. The first copy stays, and other
+    splits are not changed. Run it again to go on after an interruption.
+
+    \b
+    Examples:
+      tokenmill dedup caches/web --out caches/unique --min-span 50
+      tokenmill dedup caches/web --out caches/clean --against caches/eval
+    """
+    _print_summary(tokenmill.dedup(**keywords), keywords)
+
+
+@flags_of("reorder")
+def reorder(**keywords: Any) -> None:
+    """Copy a cache in another order.
+
+    A loader with shuffle=False reads the result as a curriculum. Run it again to go on after an
+    interruption.
+
+    \b
+    Examples:
+      tokenmill reorder caches/web --out caches/short-first --by length
+      tokenmill reorder caches/web --out caches/rows --seq-len 128 --by unigram
+    """
+    _print_summary(tokenmill.reorder(**keywords), keywords)
+
+
+@flags_of("import_tokens")
+def import_(**keywords: Any) -> None:
+    """Make a cache of another tool's token files.
+
+    Run it again to go on after an interruption. A finished cache of the same input is reused.
+
+    \b
+    Examples:
+      tokenmill import web_text_document --format megatron --out caches/web
+      tokenmill import nanogpt --format raw --eos-id 50256 --out caches/owt
+    """
+    _print_summary(tokenmill.import_tokens(**keywords), keywords)
+
+
+@flags_of("export_tokens")
+def export(**keywords: Any) -> None:
+    """Write a cache in another tool's format.
+
+    The files appear once all are whole, and are listed on standard output. Run it again to
+    go on after an interruption.
+
+    \b
+    Examples:
+      tokenmill export caches/web --format megatron --out web_text_document
+      tokenmill export caches/web --format parquet --out rows --seq-len 2048
+    """
+    paths = tokenmill.export_tokens(**keywords)
+    print(
+        _share_done(keywords, "export") if paths is None else printable("\n".join(map(str, paths)))
+    )
+
+
+@flags_of("train_tokenizer")
+def train_tokenizer(**keywords: Any) -> None:
+    """Train a tokenizer on a sample of the sources.
+
+    The folder loads in `build` and in transformers' AutoTokenizer.
+
+    \b
+    Examples:
+      tokenmill train-tokenizer data --out tokenizers/web --vocab-size 50000
+      tokenmill train-tokenizer data --out tokenizers/bert --model wordpiece \\
+          --normalize nfkc,lowercase,strip-accents
+    """
+    report, model = tokenmill.train_tokenizer(**keywords), keywords["model"]
+    print(printable(f"{report.folder}: {model}, {report.vocab_size:,} ids"))
+    print(f"  trained on {report.documents:,} documents")
+    print(
+        f"  on {report.held_out_documents:,} held out: {report.tokens_per_character:.4f} tokens a "
+        f"character, {report.unknown_share:.3%} of them unknown"
+    )
+    for reason, count in report.dropped.items():
+        print(printable(f"  dropped {count:,}: {reason}"))
+
+
+def _print_summary(cache: "tokenmill.Cache | None", keywords: dict[str, Any]) -> None:
+    from tokenmill.cache.reader import open_reader
+    from tokenmill.cache.summary import summarize
+
+    if cache is None:
+        print(_share_done(keywords, "cache"))
+    else:
+        print(summarize(open_reader(cache).location, open_reader(cache).manifest))
+
+
+def _share_done(keywords: dict[str, Any], what: str) -> str:
+    share, shares = keywords["share"], keywords["shares"]
+    return f"Share {share} is done. The last of the {shares} shares finishes the {what}."
