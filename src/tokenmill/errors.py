@@ -2,23 +2,54 @@
 
 import importlib
 import operator
+import sys
 import warnings
 from collections.abc import Collection, Mapping
 from numbers import Real
 from types import ModuleType
 from typing import Any
 
+from tokenmill.option_names import as_flags, as_keywords
 
-class TokenmillError(Exception):
+
+class _NamesOptions(Exception):
+    """Its text names options as Python's keywords, and the command line asks for them as flags."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self._written = written = str(self)
+        # The message may quote the exception that is being handled, whose text is left as it is.
+        parts, quoted = [written], str(cause := sys.exception())
+        if isinstance(cause, _NamesOptions):
+            self._written = written.replace(quoted, cause._written)
+        is_prose = type(cause).__module__.startswith("tokenmill.")  # such as a BadFile's
+        if "--" in quoted and (isinstance(cause, _NamesOptions) or not is_prose):
+            parts = written.split(quoted)
+        if "--" in written:
+            self.args = (quoted.join(map(as_keywords, parts)),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Both wordings come back from a worker as they were made."""
+        return type(self).__new__, (type(self),), vars(self) | {"args": self.args}
+
+
+class TokenmillError(_NamesOptions):
     """Base of every error that a user can cause. It says what is wrong, where, and what to do."""
 
 
-class TokenmillWarning(UserWarning):
+class TokenmillWarning(_NamesOptions, UserWarning):
     """Category of every warning that tokenmill gives."""
 
 
+def for_command_line(problem: object, keywords: Collection[str]) -> str:
+    """The text of an error or a warning, with the flags of a command that takes those keywords."""
+    if isinstance(problem, _NamesOptions):
+        problem = as_flags(problem._written, keywords)
+    return printable(str(problem))
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, TokenmillWarning, stacklevel=3)
+    warnings.warn(TokenmillWarning(message), stacklevel=3)
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:

@@ -120,13 +120,13 @@ def test_a_bad_line_is_named_or_counted(tmp_path):
     lines = [json.dumps({"text": text}) for text in TEXTS[:100]]
     lines[40] = lines[40][:-3]
     (source := tmp_path / "a.jsonl").write_text("\n".join(lines))
-    with pytest.raises(TokenmillError, match=r"a\.jsonl, line 41: .*--on-error skip"):
+    with pytest.raises(TokenmillError, match=r"a\.jsonl, line 41: .*on_error='skip'"):
         build(source, tmp_path / "out", shard_bytes=1500)
     with pytest.warns(TokenmillWarning, match="record 41 of a.jsonl"):
         cache = build(source, tmp_path / "out", shard_bytes=1500, on_error="skip")
     assert texts_of(cache) == TEXTS[:40] + TEXTS[41:100]
     assert manifest(tmp_path / "out")["dropped"] == {"bad record": 1}
-    with pytest.raises(TokenmillError, match="--on-error skip"):
+    with pytest.raises(TokenmillError, match="on_error='skip'"):
         build(source, tmp_path / "out", shard_bytes=1500)
 
 
@@ -173,16 +173,16 @@ print(len(tokenmill.build({str(data)!r}, "out", tokenizer="bytes", workers=2, sh
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"tokenizer": None}, "--tokenizer"),
+        ({"tokenizer": None}, "tokenizer="),
         ({"workers": 0}, "workers must be"),
         ({"validation_fraction": 1}, "validation_fraction"),
         ({"validation_fraction": float("nan")}, "validation_fraction"),
-        ({"validation_fraction": 0.999999}, "lower --validation-fraction"),
+        ({"validation_fraction": 0.999999}, "lower validation_fraction="),
         ({"max_documents": 0}, "max_documents"),
-        ({"max_tokens": 1}, "--max-tokens"),
+        ({"max_tokens": 1}, "max_tokens="),
         ({"on_error": "ignore"}, "stop, skip"),
         ({"executor": "spark"}, "local, ray"),
-        ({"share": 1}, "--shares"),
+        ({"share": 1}, "shares="),
         ({"share": 2, "shares": 2}, "count from 0"),
         ({"share": 0, "shares": 2, "max_documents": 5}, "in order"),
         ({"text_field": "body", "on_error": "skip"}, "no document.*text"),

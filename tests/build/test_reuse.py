@@ -56,7 +56,7 @@ def test_an_edit_that_keeps_size_and_date_is_seen(data, out):
     stat = path.stat()
     path.write_bytes(path.read_bytes().replace(b"mill", b"hill", 1))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    with pytest.raises(TokenmillError, match=r"b\.jsonl has changed.*--overwrite"):
+    with pytest.raises(TokenmillError, match=r"b\.jsonl has changed.*overwrite=True"):
         build(data, out)
     assert written(out) == before
     build(data, out, overwrite=True)
@@ -155,7 +155,7 @@ def test_overwrite_redoes_only_what_is_damaged(data, out, pattern, redone):
 @pytest.mark.parametrize("name", ["manifest.json", "receipts.json"])
 def test_overwrite_replaces_damaged_records(data, out, name):
     (out / name).write_text("{")
-    with pytest.raises(TokenmillError, match=f"{name}.*--overwrite"):
+    with pytest.raises(TokenmillError, match=f"{name}.*overwrite=True"):
         build(data, out)
     build(data, out, overwrite=True)
     assert same_as_fresh(data, out)

@@ -210,5 +210,5 @@ def test_a_wrong_step_is_refused_before_any_work(build, tmp_path, clean, message
 
 
 def test_ready_made_ids_are_not_cleaned(build):
-    with pytest.raises(TokenmillError, match="Leave out --clean"):
+    with pytest.raises(TokenmillError, match="Leave out clean="):
         build([{"ids": [1]}], "lowercase", ids_field="ids")

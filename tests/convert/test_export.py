@@ -105,9 +105,9 @@ def test_boundaries_are_never_lost_in_silence(tmp_path, format):
 
     bare = cache_of(tmp_path / "bare", [[1, 2], [3, EOS], [4]], size=10)
     for options in ({}, {"add_eos": True}, {"eos_id": EOS}):
-        with pytest.raises(TokenmillError, match="--add-eos"):
+        with pytest.raises(TokenmillError, match="add_eos=True"):
             stream(bare, **options)
-    with pytest.raises(TokenmillError, match="--add-eos with --eos-id"):
+    with pytest.raises(TokenmillError, match="add_eos=True with eos_id="):
         stream(cache_of(tmp_path / "two", [[1, 2], [3]]))
     assert stream(bare, add_eos=False) == [1, 2, 3, EOS, 4]
     ended = {"raw": [1, 2, EOS, 3, EOS, 4, EOS], "llmc": [EOS, 1, 2, EOS, 3, EOS, 4]}
@@ -158,7 +158,7 @@ def test_only_overwrite_replaces_and_only_an_exports_files(tmp_path, built, form
         put(folder / "data/notes.txt", b"mine")
     exported(built, out, format, **({"file_tokens": 500} if format in SEVERAL else {}))
     before = snapshot(out)
-    with pytest.raises(TokenmillError, match=r"already there.*--overwrite"):
+    with pytest.raises(TokenmillError, match=r"already there.*overwrite=True"):
         exported(built, out, format)
     assert snapshot(out) == before
     exported(built, out, format, overwrite=True)
@@ -229,12 +229,12 @@ def test_a_killed_command_leaves_nothing_that_looks_finished(tmp_path):
         ("mistral", {}, "must be one of"),
         ("raw", {"dtype": "uint16"}, "do not fit in uint16"),
         ("llmc", {"dtype": "int64"}, "must be one of uint16, uint32"),
-        ("raw", {"seq_len": 8}, "--format parquet"),
-        ("parquet", {"packing": "best_fit"}, "--seq-len"),
+        ("raw", {"seq_len": 8}, "format='parquet'"),
+        ("parquet", {"packing": "best_fit"}, "seq_len="),
         ("parquet", {"seq_len": 0}, "seq_len"),
-        ("raw", {"file_tokens": 5}, "--file-tokens"),
+        ("raw", {"file_tokens": 5}, "file_tokens="),
         ("raw", {"eos_id": 1}, "end token is 9"),
-        ("megatron", {"line_ends": True}, "made with --line-ends"),
+        ("megatron", {"line_ends": True}, "made with line_ends=True"),
         ("raw", {"split": "test"}, "no split 'test'"),
     ],
 )

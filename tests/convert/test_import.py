@@ -68,7 +68,7 @@ def test_an_index_needs_neither_tokenizer_nor_end_token(tmp_path, format):
     assert lists(cache) == [[5, 6], [7, EOS, 300], [1]]
     assert (cache.vocab_size, cache.eos_id, cache.origin(2).record) == (301, None, 5)
     assert reader_of(cache).manifest.dropped == {"empty": 2}
-    with pytest.raises(TokenmillError, match="--tokenizer"):
+    with pytest.raises(TokenmillError, match="tokenizer="):
         cache.decode(cache[0])
     ended = imported(tmp_path / "in", tmp_path / "ended", format, eos_id=1, add_eos=True)
     assert lists(ended) == [[5, 6, 1], [7, EOS, 300, 1], [1]]
@@ -77,7 +77,7 @@ def test_an_index_needs_neither_tokenizer_nor_end_token(tmp_path, format):
 @pytest.mark.parametrize("format", ["raw", "llmc"])
 def test_without_an_index_the_end_token_must_be_named_and_occur(tmp_path, format):
     source, out = save(format, tmp_path / "in", DOCUMENTS), tmp_path / "out"
-    with pytest.raises(TokenmillError, match="Pass --eos-id"):
+    with pytest.raises(TokenmillError, match="Pass eos_id="):
         imported(source, out, format)
     with pytest.raises(TokenmillError, match=r"corpus\.bin: the end token 3 never occurs"):
         imported(source, out, format, eos_id=3)
@@ -176,7 +176,7 @@ def test_numpys_own_files_are_read_by_their_header(tmp_path, dtype):
 
 def test_a_raw_files_width_is_never_misread_in_silence(tmp_path):
     source = save("raw", tmp_path / "in", DOCUMENTS, wide=True)
-    with pytest.raises(TokenmillError, match=r"corpus\.bin: .*--dtype uint32"):
+    with pytest.raises(TokenmillError, match=r"corpus\.bin: .*dtype='uint32'"):
         imported(source, tmp_path / "out", "raw", eos_id=EOS)
     assert lists(imported(source, tmp_path / "out", "raw", eos_id=EOS, dtype="uint32")) == DOCUMENTS
     narrow = save_raw(tmp_path / "narrow.bin", flat(DOCUMENTS) * 2)
@@ -200,11 +200,11 @@ def test_a_nanogpt_folder_gives_two_splits_and_nothing_else(tmp_path):
 
 
 def test_padding_does_not_become_text_in_silence(tmp_path):
-    for name, mask in {"a": [1, 1, 1], "b": [1, 1, 0]}.items():
-        table = pa.table({"input_ids": [[5, EOS, EOS]], "attention_mask": [mask]})
-        pq.write_table(table, tmp_path / f"{name}.parquet")
+    rows = {name: [[5, EOS, EOS]] for name in ("input_ids", "labels", "position_ids")}
+    pq.write_table(pa.table(rows | {"attention_mask": [[1, 1, 0]]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table(rows), tmp_path / "b.parquet")
     with pytest.warns(TokenmillWarning, match=r"b\.parquet .* padding becomes tokens"):
-        imported(tmp_path, tmp_path / "out", "parquet")
+        assert lists(imported(tmp_path, tmp_path / "out", "parquet")) == [[5, EOS], [5, EOS, EOS]]
 
 
 def test_loss_masks_are_not_lost_in_silence(tmp_path):
@@ -254,7 +254,7 @@ def test_reuse_follows_the_content(tmp_path, monkeypatch):
     with pytest.raises(TokenmillError, match="add_eos was not set"):
         imported(source, out, "megatron", add_eos=True, **options)
     edited = [*DOCUMENTS[:-1], [*DOCUMENTS[-1][:-2], 1, EOS]]
-    with pytest.raises(TokenmillError, match=r"corpus\.bin has changed.*--overwrite"):
+    with pytest.raises(TokenmillError, match=r"corpus\.bin has changed.*overwrite=True"):
         imported(save("megatron", source, edited), out, "megatron", **options)
     assert lists(imported(source, out, "megatron", overwrite=True, **options)) == edited
     assert len(commands.written(out) - first) == 1

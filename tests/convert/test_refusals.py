@@ -67,12 +67,12 @@ def test_another_format_is_refused(tmp_path, written, claimed):
     readable = {("megatron", "raw"), ("datatrove", "raw"), ("mistral", "parquet")}
     if written == claimed:
         refused(source, claimed, r"holds the id .* 0 to 259", tokenizer="bytes")
-        refused(source, claimed, "--max-document-tokens", max_document_tokens=20)
+        refused(source, claimed, "max_document_tokens=", max_document_tokens=20)
     elif (written, claimed) in readable:
         with pytest.warns(match="Passed over"):
             assert lists(imported(source, tmp_path / "out", claimed, eos_id=EOS)) == DOCUMENTS
     else:
-        refused(source, claimed, "--format")
+        refused(source, claimed, "format=")
 
 
 @pytest.mark.parametrize("format", ["megatron", "datatrove", "mistral"])
@@ -128,7 +128,7 @@ def test_what_is_not_tokens_is_refused(tmp_path):
     refused(save_parquet(tmp_path / "a.parquet", [None, []]), "parquet", "no tokens")
     refused(put(tmp_path / "a.bin", b""), "raw", "empty")
     refused(put(tmp_path / "a.bin.gz", b"\x1f\x8b\x09\0"), "raw", "Decompress")
-    refused(save_parquet(tmp_path / "b.parquet", DOCUMENTS), "raw", "--format parquet")
+    refused(save_parquet(tmp_path / "b.parquet", DOCUMENTS), "raw", "format='parquet'")
     for values in (np.array([1.0]), np.array([{}]), np.asfortranarray([[1, 2], [3, EOS]])):
         np.save(tmp_path / "a.npy", values)
         refused(tmp_path / "a.npy", "raw", "not a stream of whole numbers")
@@ -147,11 +147,11 @@ def test_a_broken_link_is_not_passed_over(tmp_path):
         ({"eos_id": -1}, "eos_id"),
         ({"eos_id": "<eos>"}, "eos_id"),
         ({"eos_id": 2**31}, "below"),
-        ({"eos_id": None, "add_eos": True}, "--add-eos needs"),
-        ({"vocab_size": 5}, "below --vocab-size"),
-        ({"vocab_size": 260, "tokenizer": "bytes"}, "Leave out --vocab-size"),
+        ({"eos_id": None, "add_eos": True}, "add_eos=True needs"),
+        ({"vocab_size": 5}, "below vocab_size="),
+        ({"vocab_size": 260, "tokenizer": "bytes"}, "Leave out vocab_size="),
         ({"eos_id": 999, "tokenizer": "bytes"}, "no id 999"),
-        ({"dtype": "uint16"}, "only for --format raw"),
+        ({"dtype": "uint16"}, "only for format='raw'"),
         ({"split": "test"}, "no split 'test'"),
         ({"shard_tokens": 0}, "shard_tokens"),
     ],

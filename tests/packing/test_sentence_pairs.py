@@ -123,7 +123,7 @@ def test_a_built_cache_is_cut_at_its_lines(tmp_path):
 
 
 def test_a_cache_that_cannot_give_pairs_is_refused(tmp_path):
-    with pytest.raises(TokenmillError, match="--line-ends"):
+    with pytest.raises(TokenmillError, match="line_ends=True"):
         pairs(stored(tmp_path, numbered([9], encoder=True), encoder=True), 8)
     with pytest.raises(TokenmillError, match="CLS and SEP"):
         pairs(stored(tmp_path, numbered([9]), line_ends=[[9]]), 8)

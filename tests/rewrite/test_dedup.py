@@ -305,7 +305,7 @@ def test_a_real_tokenizer_keeps_characters_whole_and_lines_usable(tmp_path, hub)
         ({"min_span": 0}, "min_span must be a whole number of at least 1"),
         ({"min_span": 2**21}, "at most 1,048,576"),
         ({"memory": "lots"}, "size such as 500MB"),
-        ({"memory": "64 B", "min_span": 5}, "needs at least .* Raise --memory"),
+        ({"memory": "64 B", "min_span": 5}, "needs at least .* Raise memory="),
         ({"against_splits": True}, "no split but 'train'"),
         ({"against": "nowhere"}, "no cache at"),
         ({"against": 7}, "path or a URL"),

@@ -131,14 +131,14 @@ def test_other_splits_are_copied(text, tmp_path):
     ("options", "message"),
     [
         ({"by": "size"}, "by must be one of random, length"),
-        ({"by": "length", "seed": 1}, "only for --by random"),
-        ({"by": "length", "token": "."}, "only for --by count"),
+        ({"by": "length", "seed": 1}, "only for by='random'"),
+        ({"by": "length", "token": "."}, "only for by='count'"),
         ({"by": "length", "seq_len": 8}, "equally long"),
         ({"by": "random", "seq_len": 0}, "seq_len must be"),
-        ({"by": "count"}, "either --token TEXT or --token-id N"),
+        ({"by": "count"}, "either token=TEXT or token_id=N"),
         ({"by": "count", "token": "ab"}, r"not one token .* 97 \('a'\), 98 \('b'\)"),
         ({"by": "count", "token": ""}, "no ids"),
-        ({"by": "count", "token": 46}, "Pass --token-id"),
+        ({"by": "count", "token": 46}, "Pass token_id="),
         ({"by": "count", "token_id": 260}, "ids end at 259"),
     ],
 )

@@ -144,7 +144,9 @@ def test_a_finished_output_is_reused_or_refused(command, expected, tmp_path):
     assert renames(lambda: run(command, moved, out)) == []
     assert snapshot(out) == expected
 
-    with pytest.raises(TokenmillError, match=rf"{next(iter(OTHER[command]))} was .* --overwrite"):
+    with pytest.raises(
+        TokenmillError, match=rf"{next(iter(OTHER[command]))} was .* overwrite=True"
+    ):
         run(command, moved, out, **OTHER[command])
     renamed = build(tmp_path, "renamed.jsonl")  # the same tokens, from another origin
     with pytest.raises(TokenmillError, match="input_checksum was"):
@@ -165,14 +167,14 @@ def test_an_unfinished_run_can_be_overwritten_with_other_settings(
 def test_nothing_is_written_in_the_input(command, source, tmp_path):
     (tmp_path / "link").symlink_to(source)
     for out in source, source / "inner/out", tmp_path / "link", f"{source}/../cache/":
-        with pytest.raises(TokenmillError, match="--out is, or lies inside"):
+        with pytest.raises(TokenmillError, match="out= is, or lies inside"):
             run(command, source, out, overwrite=True)
-    with pytest.raises(TokenmillError, match="--spill-dir is, or lies inside"):
+    with pytest.raises(TokenmillError, match="spill_dir= is, or lies inside"):
         run(command, source, tmp_path / "out", spill_dir=source)
 
 
 def test_an_evaluation_cache_is_an_input_too(source, tmp_path):
-    with pytest.raises(TokenmillError, match="--out is, or lies inside"):
+    with pytest.raises(TokenmillError, match="out= is, or lies inside"):
         run("dedup", build(tmp_path), source, against=source, overwrite=True)
 
 
@@ -186,7 +188,7 @@ def test_a_flipped_byte_in_the_input_is_not_copied(command, tmp_path):
 
 def test_a_spill_folder_that_cannot_be_written_is_named(command, source, expected, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(TokenmillError, match="--spill-dir"):
+    with pytest.raises(TokenmillError, match="spill_dir="):
         run(command, source, tmp_path / "out", spill_dir=tmp_path / "file")
     run(command, source, tmp_path / "out")
     assert snapshot(tmp_path / "out") == expected
@@ -221,5 +223,5 @@ def test_both_caches_may_be_at_urls(command, source, expected):
     }
     assert found == {name: data for name, data in expected.items() if data is not None}
     assert not list(home().glob("*spill*"))
-    with pytest.raises(TokenmillError, match="--out is, or lies inside"):
+    with pytest.raises(TokenmillError, match="out= is, or lies inside"):
         run(command, f"memory:/{root}/in", f"memory:/{root}/in/out")

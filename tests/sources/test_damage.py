@@ -115,9 +115,9 @@ def test_a_git_lfs_pointer(tmp_path, build, suffix):
 def test_a_wrong_extension(tmp_path, build, real, named, advice):
     path = save(tmp_path / f"a.{named}", encoded(real, TEXTS))
     message = build.error(path, on_error="skip")
-    assert path.name in message and ("--format" in message or "extension" in message)
-    assert not advice or f"--format {advice}" in message
-    if "--format" in message and named != "tar":  # there it is the format of the members
+    assert path.name in message and ("format=" in message or "extension" in message)
+    assert not advice or f"format='{advice}'" in message
+    if "format=" in message and named != "tar":  # there it is the format of the members
         assert build.texts(path, format=real) == TEXTS
 
 
@@ -158,7 +158,7 @@ def test_the_size_limit_can_be_raised_or_skipped(tmp_path, build, suffix):
     texts = ["a", "é" * 1500, "b"]
     path = save(tmp_path / f"a.{suffix}", texts)
     message = build.error(path, max_document_bytes=2000)
-    assert path.name in message and " 2: " in message and "--max-document-bytes" in message
+    assert path.name in message and " 2: " in message and "max_document_bytes=" in message
     assert build.texts(path, max_document_bytes=2000, on_error="skip") == ["a", "b"]
     assert build.texts(path, max_document_bytes=4000) == texts
 
@@ -177,16 +177,16 @@ def test_the_nesting_limit_is_exact_and_can_be_raised(tmp_path, build, template)
         return save(tmp_path / "a.json", template % record)
 
     assert len(build(nested(127))) == 1
-    assert "--max-depth" in build.error(nested(128))
+    assert "max_depth=" in build.error(nested(128))
     assert len(build(nested(511), max_depth=512)) == 1
-    assert "--max-depth" in build.error(nested(1_000_000), max_depth=512)
+    assert "max_depth=" in build.error(nested(1_000_000), max_depth=512)
 
 
 def test_archives_nest_only_so_deep(tmp_path, build):
     data = tar({"a.txt": b"deep"})
     for _ in range(4):
         data = tar({"inner.tar": data})
-    assert "--max-depth" in build.error(save(tmp_path / "a.tar", data))
+    assert "max_depth=" in build.error(save(tmp_path / "a.tar", data))
     assert build.texts(tmp_path, max_depth=160) == ["deep"]
 
 

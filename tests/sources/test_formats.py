@@ -71,7 +71,7 @@ def test_a_missing_field_is_answered_with_the_fields_that_are_there(tmp_path, bu
     path = save(tmp_path / f"data.{suffix}", [{"content": "hello", "url": "u"}])
     for on_error in ("stop", "skip"):
         message = build.error(path, on_error=on_error)
-        assert all(part in message for part in (path.name, "'content'", "'url'", "--text-field"))
+        assert all(part in message for part in (path.name, "'content'", "'url'", "text_field="))
     assert build.texts(path, text_field="content") == ["hello"]
 
 
@@ -86,7 +86,7 @@ def test_a_field_that_is_not_a_string_is_refused(tmp_path, build, suffix, value)
 def test_letter_case_matters_only_when_it_tells_columns_apart(tmp_path, build, suffix):
     assert build.texts(save(tmp_path / f"TRAIN.{suffix.upper()}", [{"Text": "a"}])) == ["a"]
     assert build.texts(save(tmp_path / f"b.{suffix}", [{"Text": "a", "text": "b"}])) == ["b"]
-    assert "--text-field" in build.error(
+    assert "text_field=" in build.error(
         save(tmp_path / f"c.{suffix}", [{"Text": "a", "TEXT": "b"}])
     )
 

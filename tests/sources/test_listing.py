@@ -75,8 +75,8 @@ def test_format_is_for_files_whose_names_do_not_tell(tmp_path, build):
     save(tmp_path / "part-00000", encoded("jsonl", ["a"]))
     save(tmp_path / "part-00001.gz", encoded("jsonl.gz", ["b"]))
     lay_out(tmp_path, "_SUCCESS", "get.py")
-    assert "--format" in build.error(tmp_path / "part-00000")
-    assert "--format" in build.error(tmp_path / "*0")
+    assert "format=" in build.error(tmp_path / "part-00000")
+    assert "format=" in build.error(tmp_path / "*0")
     assert build.texts(tmp_path, format="jsonl") == ["a", "b"]
 
 
@@ -306,8 +306,8 @@ def test_a_source_in_memory_is_reused_by_its_content_or_its_id(tmp_path):
         raise AssertionError("the source was read")
 
     assert build(dataset("a"), "x") == build(iter(["a"]), "x") == ["a"]
-    with pytest.raises(TokenmillError, match="--overwrite"):
+    with pytest.raises(TokenmillError, match="overwrite=True"):
         build(iter(["b"]), "x")
     assert build(iter(["a"]), "y", source_id="v1") == build(untouched(), "y", source_id="v1")
-    with pytest.raises(TokenmillError, match="--overwrite"):
+    with pytest.raises(TokenmillError, match="overwrite=True"):
         build(iter(["b"]), "y", source_id="v2")

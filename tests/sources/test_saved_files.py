@@ -67,7 +67,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, build, suffix, 
     data, options = CLEAN[suffix]
     path = save(tmp_path / f"a.{suffix}", data.decode().encode(encoding))
     message = build.error(path, **options)
-    assert path.name in message and "--encoding" in message
+    assert path.name in message and "encoding=" in message
     assert build.texts(path, encoding=encoding, **options) == TEXTS
 
 
@@ -81,7 +81,7 @@ def test_invalid_bytes_spoil_only_their_own_record(tmp_path, build, suffix):
         data = encoded(suffix, [text.encode("cp1252") for text in TEXTS])
     path = save(tmp_path / f"a.{suffix}", data)
     message = build.error(path, **options)
-    assert f" {3 if suffix == 'text' else 2}: " in message and "--encoding" in message
+    assert f" {3 if suffix == 'text' else 2}: " in message and "encoding=" in message
     assert build.texts(path, on_error="skip", **options) == [TEXTS[0], TEXTS[2]]
     assert build.texts(path, encoding="cp1252", **options)[1].startswith("café")
 
@@ -89,7 +89,7 @@ def test_invalid_bytes_spoil_only_their_own_record(tmp_path, build, suffix):
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf16_with_no_mark_does_not_pass_for_utf8(tmp_path, build, encoding):
     path = save(tmp_path / "a.txt", "only ASCII in here".encode(encoding))
-    assert f"--encoding {encoding}" in build.error(path, on_error="skip")
+    assert f"encoding='{encoding}'" in build.error(path, on_error="skip")
 
 
 def test_a_file_that_is_marked_as_utf8_is_read_as_that(tmp_path, build):
@@ -115,7 +115,7 @@ def test_line_41_is_cut_short(tmp_path, build, suffix, shard_bytes):
     data = COMPRESSORS.get(compression, bytes)(b"\n".join(rows))
     path = save(tmp_path / f"data.{suffix}", data)
     message = build.error(path, shard_bytes=shard_bytes)
-    assert path.name in message and "line 41" in message and "--on-error skip" in message
+    assert path.name in message and "line 41" in message and "on_error='skip'" in message
     del texts[39 if format == "csv" else 40]
     assert build.texts(path, on_error="skip", shard_bytes=shard_bytes) == texts
     assert build.manifest["dropped"] == {"bad record": 1}
@@ -259,7 +259,7 @@ def test_cells_survive_wherever_a_table_is_cut(tmp_path, monkeypatch, pairs, pie
 
 def test_tsv_whose_quotes_are_text(tmp_path, build):
     path = save(tmp_path / "a.tsv", 'id\ttext\n1\t"Yes," she said\n2\t"No\n')
-    assert "--format tsv-unquoted" in build.error(path)
+    assert "format='tsv-unquoted'" in build.error(path)
     assert build.texts(path, format="tsv-unquoted") == ['"Yes," she said', '"No']
 
 
@@ -298,7 +298,7 @@ def test_members_are_read_by_their_names_and_clutter_is_counted(tmp_path, build,
 
 def test_an_archive_never_mixes_splits_silently(tmp_path, build):
     path = save(tmp_path / "a.zip", zipped({"wiki.test.raw": b"a", "wiki.train.raw": b"b"}))
-    assert "--split all" in build.error(path)
+    assert "split='all'" in build.error(path)
     assert build.texts(path, split="all") == ["a", "b"]
     rows = encoded("jsonl", ["a"])
-    assert "--split all" in build.error(save(path, zipped({"0.jsonl": rows, "test.jsonl": rows})))
+    assert "split='all'" in build.error(save(path, zipped({"0.jsonl": rows, "test.jsonl": rows})))

@@ -58,7 +58,7 @@ def test_any_file_may_name_the_end_token(tmp_path, files):
 @pytest.mark.parametrize("files", [{}, {"config": {"eos_token_id": 4}}])
 def test_the_end_token_is_never_guessed(tmp_path, files):
     save(tmp_path, word_spec(), **files)
-    with pytest.raises(TokenmillError, match=r"--eos TOKEN.*'</s>'"):
+    with pytest.raises(TokenmillError, match=r"eos=TOKEN.*'</s>'"):
         load_tokenizer(tmp_path)
     assert load_tokenizer(tmp_path, eos="</s>").vocabulary.after == (2,)
     assert load_tokenizer(tmp_path, add_eos=False).vocabulary.after == ()
@@ -162,7 +162,7 @@ def test_the_hub_is_asked_again_after_ten_minutes_or_once_its_files_are_gone(tmp
     assert load_tokenizer("some/name").vocabulary.eos_id == 2
 
 
-@pytest.mark.parametrize(("status", "message"), [(404, "--eos"), (503, "503 for tokenizer_config")])
+@pytest.mark.parametrize(("status", "message"), [(404, "eos="), (503, "503 for tokenizer_config")])
 def test_an_outage_of_the_hub_is_not_a_missing_file(tmp_path, monkeypatch, status, message):
     import huggingface_hub
 
@@ -231,7 +231,7 @@ def test_other_mistakes_say_what_to_do(tmp_path):
         with pytest.raises(TokenmillError, match=message):
             load_tokenizer(spec, **options)
     save(tmp_path, word_spec(normalizer={"type": "Unheard"}))
-    with pytest.raises(TokenmillError, match="leave out --add-bos"):
+    with pytest.raises(TokenmillError, match="leave out add_bos=True"):
         load_tokenizer(tmp_path, eos="</s>", add_bos=True)
     with pytest.raises(TokenmillError, match="cannot load"):
         Encoder(load_tokenizer(tmp_path, eos="</s>"))

@@ -125,7 +125,7 @@ def test_other_splits_and_dropped_records_are_not_trained_on(tmp_path):
     write_jsonl(tmp_path / "data/train.jsonl", ["a b", "b a", "a a", "far too long", "", {"x": 1}])
     write_jsonl(tmp_path / "data/test.jsonl", [f"secret {i}" for i in range(9)])
     options = {"model": "word", "vocab_size": 10, "clean": "max-length:9", "progress": False}
-    with pytest.raises(TokenmillError, match=r"train.jsonl, line 6: .*--on-error skip"):
+    with pytest.raises(TokenmillError, match=r"train.jsonl, line 6: .*on_error='skip'"):
         train_tokenizer(tmp_path / "data", tmp_path / "out", **options)
     with pytest.warns(TokenmillWarning, match="only 9"):
         report = train_tokenizer(tmp_path / "data", tmp_path / "out", on_error="skip", **options)
@@ -156,7 +156,7 @@ def test_a_sample_of_uneven_texts_does_not_depend_on_their_order():
         ({"special_token": {"end": "<end>"}}, "eos"),
         ({"special_token": "pad="}, "two or more"),
         ({"clean": "tokens-per-character:0.3"}, "needs a tokenizer"),
-        ({"texts": ["one"]}, "--documents paragraph"),
+        ({"texts": ["one"]}, "documents='paragraph'"),
         ({"out": "data.jsonl"}, "must be a folder"),
     ],
 )

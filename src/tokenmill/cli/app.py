@@ -1,6 +1,7 @@
 """The `tokenmill` command. Results go to standard output; all else goes to standard error."""
 
 import importlib
+import inspect
 import io
 import keyword
 import os
@@ -12,7 +13,7 @@ from typing import Annotated
 import typer
 
 from tokenmill.cli.flags import with_flags
-from tokenmill.errors import TokenmillError, TokenmillWarning, printable
+from tokenmill.errors import TokenmillError, TokenmillWarning, for_command_line, printable
 
 # Each command's module here. A command imports what it needs only when it is asked for.
 COMMANDS = {
@@ -70,17 +71,20 @@ def _own_flags(
 
 
 def main() -> None:
+    keywords: set[str] = set()  # of the command that runs
     warnings.simplefilter("always", TokenmillWarning)
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
+    warnings.formatwarning = lambda text, *_, **__: f"warning: {for_command_line(text, keywords)}\n"
     # A scheduler's SIGTERM gets the same orderly end as Ctrl-C.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no command multiplies matrices
     if isinstance(sys.stdout, io.TextIOWrapper):  # what its encoding lacks is spelled out
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        create_app("".join(sys.argv[1:2]))(prog_name="tokenmill")
+        app = create_app("".join(sys.argv[1:2]))
+        keywords.update(inspect.signature(app.registered_commands[0].callback or main).parameters)
+        app(prog_name="tokenmill")
     except TokenmillError as error:
-        sys.exit(f"error: {printable(str(error))}")
+        sys.exit(f"error: {for_command_line(error, keywords)}")
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}." if error.filename else str(error)
         sys.exit(f"error: {printable(problem)}")

@@ -238,7 +238,7 @@ def _evaluation_splits(
             raise TokenmillError(
                 f"The cache at {cache.location} has another tokenizer, so its "
                 "ids cannot be compared. Build it with "
-                f"--tokenizer {source.location}."
+                f"--tokenizer {source.location!r}."
             )
     # SpillFolder files are numbered in this order, which a rerun must find again.
     return sorted(splits, key=lambda cache: cache.fingerprint)

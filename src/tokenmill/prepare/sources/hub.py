@@ -47,7 +47,9 @@ def pin(locations: list[str], options: ReadOptions) -> tuple[list[str], str | No
         match = _parse(url)
         own = match["revision"] and unquote(match["revision"])
         if own and revision and own != revision:
-            raise TokenmillError(f"{url} and --revision {revision} disagree. Leave one out.")
+            raise TokenmillError(
+                f"--revision {revision!r} disagrees with the URL, {url}. Leave one out."
+            )
         key = (match["repo"], own or revision)
         if key not in commits:
             commits[key] = _commit(*key, options.storage_options)
