@@ -1,5 +1,6 @@
 """A cache's manifest, for people to read."""
 
+from tokenmill.cache.format import PADDING
 from tokenmill.cache.manifest import Manifest
 from tokenmill.errors import counted, printable
 
@@ -7,7 +8,8 @@ from tokenmill.errors import counted, printable
 def headline(manifest: Manifest) -> str:
     documents = counted(sum(split.documents for split in manifest.splits.values()), "document")
     tokens = counted(sum(split.tokens for split in manifest.splits.values()), "token")
-    return f"The cache is ready: {documents}, {tokens}, {sum(manifest.dropped.values()):,} dropped"
+    dropped = sum(count for reason, count in manifest.dropped.items() if reason != PADDING)
+    return f"The cache is ready: {documents}, {tokens}, {dropped:,} dropped"
 
 
 def summarize(location: str, manifest: Manifest, *, details: bool = False) -> str:

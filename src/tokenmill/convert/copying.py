@@ -1,5 +1,6 @@
 """An import's second pass, which copies the input into the shards that the scan found."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -9,9 +10,9 @@ import numpy as np
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord, added_or_removed, first_changed, read_commits
 from tokenmill.cache.documents import ORIGINS, Documents
-from tokenmill.cache.format import KEY_VERSION
+from tokenmill.cache.format import KEY_VERSION, PADDING
 from tokenmill.cache.manifest import Manifest, checksum, to_json
-from tokenmill.convert.inputs import RawDocuments, TokenInput, with_end_token
+from tokenmill.convert.inputs import PADDING_COUNTS, RawDocuments, TokenInput, with_end_token
 from tokenmill.convert.scanning import InputScanner, ScannedShard
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.jobs.executors.base import emit
@@ -50,7 +51,7 @@ class InputCopier:
             shards=shards,
             records=[(shard.file, shard.records)],
             digests=[shard.digest],
-            dropped={"empty": empty} if empty else {},
+            dropped=dict(+Counter({"empty": empty, PADDING: shard.padding})),
         )
         self.writer.commit(commit)
         emit(ProgressEvent(0, shard.tokens))
@@ -73,6 +74,7 @@ class InputCopier:
     def _documents(self, run: RawDocuments, first_record: int) -> Documents:
         vocabulary = self.writer.spec.vocabulary
         columns = {**run.columns, ORIGINS: np.arange(len(run)) + first_record}
+        columns.pop(PADDING_COUNTS, None)
         tokens = run.tokens.astype(vocabulary.dtype, copy=False)
         documents = Documents(tokens, run.lengths, columns).where(run.lengths > 0)
         # A document's last line ends where its end token begins.

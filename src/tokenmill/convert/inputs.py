@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.documents import LINE_ENDS, Documents
+from tokenmill.cache.documents import LINE_ENDS, Column, Documents
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.content import signature_of
 from tokenmill.prepare.sources.files import SourceFile
@@ -16,6 +16,8 @@ from tokenmill.prepare.sources.files import SourceFile
 BLOCK_TOKENS = 2**21
 BLOCK_RECORDS = 2**18
 _POINTER_BYTES = 1024
+
+PADDING_COUNTS = Column("padding_counts", "document")  # tokens that the reader has left out
 
 Ids: TypeAlias = NDArray[np.integer[Any]]
 

@@ -15,12 +15,20 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.format import KEY_VERSION
 from tokenmill.cache.manifest import checksum
-from tokenmill.convert.inputs import ImportOptions, InputPosition, RawDocuments, TokenInput, refusal
+from tokenmill.convert.inputs import (
+    PADDING_COUNTS,
+    ImportOptions,
+    InputPosition,
+    RawDocuments,
+    TokenInput,
+    refusal,
+)
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.memos import SourceMemos
 from tokenmill.prepare.jobs.progress import ProgressEvent
+
+_MEMO_VERSION = 2  # raise it when a file that is untouched would be read differently
 
 
 class ScannedShard(msgspec.Struct, kw_only=True):
@@ -34,6 +42,7 @@ class ScannedShard(msgspec.Struct, kw_only=True):
     opened: bool = True  # every document starts with the template's first ids
     closed: bool = True  # every document ends with its last ids
     has_eos: bool = False
+    padding: int = 0  # tokens that were left out
 
     @property
     def records(self) -> int:
@@ -73,7 +82,7 @@ class InputScanner:
         return shards
 
     def memos(self, source: TokenInput) -> SourceMemos:
-        return SourceMemos(source.files, [KEY_VERSION, self])
+        return SourceMemos(source.files, [_MEMO_VERSION, self])
 
     def cut(self, source: TokenInput, start: InputPosition) -> Iterator[Iterator[RawDocuments]]:
         """Each shard's runs, from the start of a shard on. The input alone decides the cuts."""
@@ -105,6 +114,7 @@ class InputScanner:
             hashes[1].update(np.ascontiguousarray(run.lengths).data)
             for column, values in run.columns.items():
                 hashes[2].update((values + shard.tokens if column.kind == "marks" else values).data)
+            shard.padding += int(np.sum(run.columns.get(PADDING_COUNTS, 0)))
             shard.stop = shard.stop.after(run)
             yield run
         shard.digest = checksum(b"".join(digest.digest() for digest in hashes))

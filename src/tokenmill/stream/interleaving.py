@@ -132,6 +132,6 @@ def _records_of_slice(read: Callable[[], Records], own: slice, index: int, count
     chosen = slice(held.start, held.stop, held.step)
     values, numbers = records.values[chosen], records.numbers[chosen]
     if index:
-        return Records(values, numbers)
+        return Records(values, numbers, held_out=records.held_out)
     # The first slice also reports what the block as a whole left out.
     return replace(records, values=values, numbers=numbers, fields=None)

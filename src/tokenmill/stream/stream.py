@@ -61,6 +61,7 @@ class Stream(Dataset):
         allow_special: bool = False,
         reference_engine: bool = False,
         validation_fraction: float = 0.0,
+        validation_key: str | None = None,
         on_error: Literal["stop", "skip"] = "stop",
         max_document_bytes: int = ReadOptions.max_document_bytes,
         max_depth: int = ReadOptions.max_depth,

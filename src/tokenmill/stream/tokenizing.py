@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenmill.cache.documents import Documents
 from tokenmill.errors import TokenmillError, printable
-from tokenmill.prepare.cleaning.drops import BAD
+from tokenmill.prepare.cleaning.drops import BAD, count_drops
 from tokenmill.stream.frozen import EpochCursor, group_bytes
 from tokenmill.stream.inputs import StreamInput
 from tokenmill.stream.interleaving import RecordSlice
@@ -71,5 +71,4 @@ def _convert(
             f"A bad record of {part.file.location} was left out: {bad.problem}. "
             "The stream's `dropped` counts it and any others."
         )
-    dropped = Counter(drop.reason for drop in drops)
-    return documents.where(held_out == inputs.config.held_out), dropped, warnings
+    return documents.where(held_out == inputs.config.held_out), count_drops(drops), warnings

@@ -14,6 +14,7 @@ from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     BLOCK_TOKENS,
+    PADDING_COUNTS,
     ImportOptions,
     InputPosition,
     RawDocuments,
@@ -29,6 +30,7 @@ from tokenmill.errors import warn
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.padding import MASK, attended, mask_name
 
 if TYPE_CHECKING:
     from tokenmill.load.loader import Loader
@@ -41,8 +43,8 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     for file in found:
         check_fetched(file)
         with file.open() as stream:
-            padded = _may_be_padded(pq.ParquetFile(stream))
-        if padded:
+            names = pq.ParquetFile(stream).schema_arrow.names
+        if set(_ROW_COLUMNS) <= set(names) and MASK not in names:
             warn(
                 f"{file.name} seems to hold packed rows, or padded ones. Each row becomes one "
                 "document, and any padding becomes tokens. Import the documents that it was made "
@@ -50,17 +52,6 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
             )
             break
     return [TokenInput([file], partial(read, file, options)) for file in found]
-
-
-def _may_be_padded(reader: Any) -> bool:
-    """It has the columns of our own packed rows, or its footer shows a 0 in the attention mask."""
-    groups = map(reader.metadata.row_group, range(reader.num_row_groups))
-    return set(_ROW_COLUMNS) <= set(reader.schema_arrow.names) or any(
-        column.statistics is not None and column.statistics.min == 0
-        for group in groups
-        for column in map(group.column, range(group.num_columns))
-        if column.path_in_schema.startswith("attention_mask.")
-    )
 
 
 def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iterator[RawDocuments]:
@@ -71,6 +62,8 @@ def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iter
             stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
         leaf = _leaf(file, reader, options.ids_field)
+        names = reader.schema_arrow.names
+        mask = mask_name(options.ids_field, names) or ""
         groups = [reader.metadata.row_group(n) for n in range(reader.num_row_groups)]
         if sum(group.num_rows for group in groups) != reader.metadata.num_rows:
             raise damaged(file, "its row groups do not add up to its rows")
@@ -84,11 +77,12 @@ def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iter
             for batch in reader.iter_batches(
                 max(1, min(BLOCK_RECORDS, BLOCK_TOKENS // 4 // max(mean, 1))),
                 row_groups=[number],
-                columns=[options.ids_field],
+                columns=[options.ids_field, mask] if mask in names else [options.ids_field],
                 use_threads=False,
             ):
-                if len(column := batch.column(0)[skip:]):
-                    yield _run(file, column, options)
+                if skip < len(batch):
+                    run = _run(file, batch.column(options.ids_field), options)
+                    yield (_without_padding(run, batch, mask) if mask in names else run)[skip:]
                 rows, skip = rows - len(batch), max(skip - len(batch), 0)
             if rows:
                 raise damaged(file, f"row group {number} does not hold the rows that it lists")
@@ -118,6 +112,28 @@ def _run(file: SourceFile, column: Any, options: ImportOptions) -> RawDocuments:
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
     check_length(file, int(lengths.max()), options)
     return RawDocuments(tokens.to_numpy(), lengths, file=file)
+
+
+def _without_padding(run: RawDocuments, batch: Any, name: str) -> RawDocuments:
+    """The rows without the tokens that their mask hides. A null mask hides none."""
+    import pyarrow.compute as pc
+
+    masks, shown = batch.column(name), None
+    if masks.null_count == len(masks):
+        return run
+    has_mask = masks.is_valid().to_numpy(zero_copy_only=False)
+    if hasattr(masks.type, "value_type") and not pa.types.is_dictionary(masks.type):
+        lengths = pc.list_value_length(masks).drop_null().to_numpy()
+        if np.array_equal(lengths, run.lengths[has_mask]):
+            shown = attended(masks.flatten().to_numpy(zero_copy_only=False), int(lengths.sum()))
+    if shown is None:
+        raise refusal(run.file, f"a row's {name} is not a 0 or 1 for each of its ids")
+    if shown.all():
+        return run
+    hidden = np.zeros(len(run.tokens), bool)
+    hidden[np.repeat(has_mask, run.lengths)] = ~shown
+    kept = run.without_tokens(hidden)
+    return kept.with_column(PADDING_COUNTS, run.lengths - kept.lengths)
 
 
 def write(unit: ExportUnit) -> None:

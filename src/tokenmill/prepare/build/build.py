@@ -38,6 +38,7 @@ def build(
     reference_engine: bool = False,
     line_ends: bool = False,
     validation_fraction: float = 0.0,
+    validation_key: str | None = None,
     max_documents: int | None = None,
     max_tokens: int | None = None,
     on_error: Literal["stop", "skip"] = "stop",
@@ -63,7 +64,8 @@ def build(
         out: The cache's folder or URL.
         tokenizer: A Hub name, a folder, a tokenizer's file, a tokenizer object, or `"bytes"`.
         text_field: The field or column that holds the text. Dots reach into nested ones.
-        ids_field: The field that holds ready-made ids, to be stored in place of text.
+        ids_field: The field that holds ready-made ids, to be stored in place of text. Padding
+            that an `attention_mask` beside it shows is dropped.
         vocab_size: For ready-made ids with no tokenizer. By default, the largest id plus one.
         format: The files' format, when their names don't tell.
         encoding: The files' text encoding.
@@ -82,6 +84,8 @@ def build(
         reference_engine: Tokenize with the tokenizer's own library, never a faster engine.
         line_ends: Also store where lines end, which `SentencePairs` needs.
         validation_fraction: The share of documents to hold out, chosen by a hash of their text.
+        validation_key: The field to hash in place of the text, as it is before any cleaning: a
+            URL, a repository, or the text field itself. Dots reach into nested ones.
         max_documents: Keep only this many documents from the start of each source split.
         max_tokens: The same, for as many whole documents as fit in this many tokens.
         on_error: Stop at a record that cannot be read, or skip and count it.
@@ -102,7 +106,10 @@ def build(
     folder = open_folder(out, storage_options)
     listing = list_sources(source, options.reading)
     inputs = BuildInput.of(listing, options)
-    manifest = run_build(options, inputs, folder, options.stored() | {"revision": listing.revision})
+    # The first release stored padding. This setting keeps such a cache from being reused.
+    padding = "dropped" if inputs.starts_padded(options.reading) else None
+    settings = options.stored() | {"revision": listing.revision, "padding": padding}
+    manifest = run_build(options, inputs, folder, settings)
     if manifest is None:
         return None
     if skipped := manifest.dropped.get(BAD):

@@ -4,12 +4,13 @@ Each field is filled from the keyword of the same name, and is read where it is 
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
 
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.cleaning.pipeline import Cleaning
+from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.sources.records import ReadOptions
@@ -30,11 +31,15 @@ class DocumentConfig:
     allow_special: bool
     reference_engine: bool
     validation_fraction: float
+    validation_key: str | None
     line_ends: bool = False
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
         cleaning = Cleaning.of(keywords["clean"])
+        if (key := keywords["validation_key"]) is not None:
+            by_key = ValidationKey(key, keywords["validation_fraction"])
+            cleaning = replace(cleaning, validation_key=by_key)
         reading = from_keywords(ReadOptions, keywords, whole_records=cleaning.reads_fields)
         return from_keywords(cls, keywords, reading=reading, cleaning=cleaning)
 
@@ -61,6 +66,10 @@ class DocumentConfig:
             raise TokenmillError(
                 f"validation_fraction must be from 0 up to but not 1, not {fraction!r}."
             )
+        if (key := self.validation_key) is not None and not (isinstance(key, str) and key):
+            raise TokenmillError(f"validation_key must name a field, not {key!r}.")
+        if key and not fraction:
+            raise TokenmillError("--validation-key needs a --validation-fraction above 0.")
 
     def check_splits(self, splits: Collection[str]) -> None:
         if self.validation_fraction and "validation" in splits:
@@ -82,6 +91,7 @@ class DocumentConfig:
             "clean": self.cleaning.identity or None,
             "allow_special": bool(self.allow_special) or None,
             "validation_fraction": float(self.validation_fraction) or None,
+            "validation_key": self.validation_key,
         }
 
 

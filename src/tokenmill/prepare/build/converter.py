@@ -7,12 +7,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.cleaning.drops import Drop, usable_records
+from tokenmill.prepare.cleaning.validation import is_held_out
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions
 from tokenmill.prepare.sources.units import Unit
@@ -70,7 +70,7 @@ class RecordConverter:
         `reference` and `line_ends` turn on what the config leaves off.
         """
         check = self._checked_ids if self.config.reading.ids else None
-        values, numbers, drops = usable_records(blocks, first_record, check)
+        values, numbers, by_key, drops = usable_records(blocks, first_record, check)
         origins = np.array(numbers, np.int64)
         if self.tokenizer and not self.config.reading.ids:
             reference = reference or bool(self.config.reference_engine)
@@ -97,9 +97,8 @@ class RecordConverter:
             cut = ~cutoff.keeps(values, own_tokens)
             drops += [Drop(record, cutoff.identity) for record in origins[cut].tolist()]
             kept &= ~cut
-        return ConvertedRecords(
-            documents.where(kept), self._held_out(values)[kept], sorted(drops, key=itemgetter(0))
-        )
+        held_out = np.array(self._held_out(values, by_key), bool)[kept]
+        return ConvertedRecords(documents.where(kept), held_out, sorted(drops, key=itemgetter(0)))
 
     def _checked_ids(self, value: Any) -> Any:
         ids, size = np.asarray(value), self.vocabulary.size
@@ -111,20 +110,18 @@ class RecordConverter:
             "check --tokenizer or --vocab-size"
         )
 
-    def _held_out(self, values: list[Any]) -> NDArray[np.bool_]:
-        """Chosen by a hash of the text, so that copies of a document land on one side."""
-        if not (fraction := float(self.config.validation_fraction)):
-            return np.zeros(len(values), bool)
-        contents = (
-            v.astype("<u4").tobytes() if self.config.reading.ids else v.encode() for v in values
-        )
-        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64, len(values))
-        return hashes < np.uint64(int(fraction * 2**64))
+    def _held_out(self, values: list[Any], by_key: list[bool]) -> list[bool]:
+        """Without a key, by a hash of the text, so that copies of a document land on one side."""
+        fraction, ids = float(self.config.validation_fraction), self.config.reading.ids
+        if not fraction or self.config.validation_key:
+            return by_key
+        contents = (v.astype("<u4").tobytes() if ids else v.encode() for v in values)
+        return [is_held_out(content, fraction) for content in contents]
 
 
 def _largest_id(options: ReadOptions, units: Sequence[Unit], job: Job) -> int:
     def largest_in(unit: Unit) -> int:
-        rows = (ids for block in unit.blocks(options) for ids in usable_records([block])[0])
+        rows = (ids for block in unit.blocks(options) for ids in usable_records([block]).values)
         return max((top for ids in rows if 0 <= (top := int(np.max(ids))) < MOST_IDS), default=0)
 
     found = job.map("Finding the largest id", largest_in, units, lambda unit: unit.size)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
+from tokenmill.prepare.sources.padding import PaddedIds
+from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.units import FileRange, Unit, cut_into_units
 
 VALIDATION = "validation"
@@ -50,6 +52,13 @@ class BuildInput:
         """Whether one process has to read the units one after another."""
         unknown = any(file.version is None for file in self.files)
         return self.in_memory or unknown or self.cap != SizeCap()
+
+    def starts_padded(self, options: ReadOptions) -> bool:
+        """Whether the first block of the first file holds ids with padding."""
+        if not options.ids or self.in_memory:
+            return False
+        values = next(self.units[0].blocks(options)).records().values
+        return any(isinstance(value, PaddedIds) for value in values)
 
     @property
     def main_split(self) -> str:

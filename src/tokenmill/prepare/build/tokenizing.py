@@ -20,7 +20,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather
 from tokenmill.prepare.build.converter import ConvertedRecords, RecordConverter
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
-from tokenmill.prepare.cleaning.drops import Drop
+from tokenmill.prepare.cleaning.drops import Drop, count_drops
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.records import ReadOptions
@@ -124,7 +124,7 @@ class UnitTokenizer:
                 converted = self.converter.convert(blocks, first_record, reference=reference)
                 (documents, held_out, drops), capped = _fit(converted, cap)
                 first_record += sum(block.count for block in blocks)
-                dropped.update(drop.reason for drop in drops)
+                dropped.update(count_drops(drops))
                 for drop in drops:
                     if drop.problem and not self.options.skip:
                         raise self._bad_record(unit, chunk, before, drop)

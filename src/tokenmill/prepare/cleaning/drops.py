@@ -1,42 +1,72 @@
 """Sorting records into those that can become documents and those that are dropped."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from tokenmill.cache.format import PADDING
+from tokenmill.prepare.sources.padding import PaddedIds
 from tokenmill.prepare.sources.records import BadRecord, Block
 
 BAD = "bad record"
 
 
 class Drop(NamedTuple):
-    """A record that gives no document."""
+    """A record that gives no document, or the padding of one that does."""
 
     record: int
     reason: str
     problem: str | None = None  # what is wrong with a bad record
+    amount: int = 1
+
+
+class UsableRecords(NamedTuple):
+    values: list[Any]  # texts or ids
+    numbers: list[int]
+    held_out: list[bool]  # by `validation_key`
+    drops: list[Drop]
+
+
+def is_usable(value: Any) -> bool:
+    """Whether a record's value is neither bad, null, empty nor blank."""
+    if value is None or isinstance(value, BadRecord):
+        return False
+    return bool(len(value)) and not (type(value) is str and value.isspace())
 
 
 def usable_records(
     blocks: Iterable[Block], first: int = 0, check: Callable[[Any], Any] | None = None
-) -> tuple[list[Any], list[int], list[Drop]]:
-    """The texts or ids, their records' numbers from `first` on, and the drops.
+) -> UsableRecords:
+    """Sort some blocks' records, numbering them from `first` on.
 
-    `check` returns each value as it is to be used, or a `BadRecord`.
+    `check` returns each usable value as it is to be stored, or a `BadRecord`.
     """
-    values, numbers, drops = [], [], []
+    values, numbers, held_out, drops = found = UsableRecords([], [], [], [])
     for block in blocks:
         records = block.records()
-        for number, found in zip(records.numbers, records.values, strict=True):
-            if isinstance(found, BadRecord):
-                drops.append(Drop(first + number, BAD, found.problem))
-            elif found is None or not len(found) or (type(found) is str and found.isspace()):
-                drops.append(Drop(first + number, "empty"))
-            elif isinstance(value := check(found) if check else found, BadRecord):
-                drops.append(Drop(first + number, BAD, value.problem))
-            else:
+        for number, given in zip(records.numbers, records.values, strict=True):
+            value: Any = given
+            if isinstance(given, PaddedIds):
+                drops.append(Drop(first + number, PADDING, amount=given.padding))
+                value = given.ids
+            if check and is_usable(value):
+                value = check(value)
+            if is_usable(value):
                 values.append(value)
                 numbers.append(first + number)
+                held_out.append(number in records.held_out)
+            elif isinstance(value, BadRecord):
+                drops.append(Drop(first + number, BAD, value.problem))
+            else:
+                drops.append(Drop(first + number, "empty"))
         drops += [Drop(first + number, reason) for number, reason in records.dropped]
         drops += [Drop(first, "not text, in an archive")] * records.passed_over
         first += block.count
-    return values, numbers, drops
+    return found
+
+
+def count_drops(drops: Iterable[Drop]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for drop in drops:
+        counts[drop.reason] += drop.amount
+    return counts

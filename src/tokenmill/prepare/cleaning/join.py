@@ -37,6 +37,7 @@ class JoinStep:
     """Makes one record of every `size` that have text, with the number and fields of the first.
 
     Groups are counted from the start of a file, so each file must be read whole and in order.
+    Under `validation_key` a group also ends where the side changes, so that no record leaks.
     """
 
     identity: str
@@ -50,6 +51,7 @@ class JoinStep:
     def _file(self, blocks: Iterable[Block]) -> Iterator[Block]:
         waiting: list[_OpenBlock] = []  # from the block in which the open group starts
         group: list[str] = []
+        held_out = False  # the open group's side
         for block in blocks:
             if waiting:
                 waiting[0].digest.update(block.digest())
@@ -58,11 +60,12 @@ class JoinStep:
             for number, value, fields in records.rows():
                 if not has_text(value):
                     current.rows.append((number, value, fields))
-                elif 0 < len(group) < self.size:
+                elif 0 < len(group) < self.size and held_out == (number in records.held_out):
                     group.append(value)
                 else:
                     group = current.groups[number] = [value]
                     current.rows.append((number, None, fields))
+                    held_out = number in records.held_out
             waiting.append(current)
             is_open = 0 < len(group) < self.size
             if not is_open or current.groups:

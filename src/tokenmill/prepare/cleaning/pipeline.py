@@ -15,6 +15,7 @@ from tokenmill.prepare.cleaning.function import CleaningFunction, named_function
 from tokenmill.prepare.cleaning.join import JoinStep
 from tokenmill.prepare.cleaning.step import FieldFilter, RecordStep, number_or_nan, within_length
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS, electra_lines
+from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.sources.records import Block, ReadOptions
 
 Clean: TypeAlias = str | CleaningFunction | Sequence[str | CleaningFunction] | None
@@ -48,6 +49,7 @@ class Cleaning:
 
     steps: tuple[Step, ...] = ()
     cutoff: Cutoff | None = None  # it needs the tokens, so whoever makes them applies it
+    validation_key: ValidationKey | None = None  # it sees the records before any step does
 
     @classmethod
     def of(cls, clean: Clean) -> "Cleaning":
@@ -66,13 +68,15 @@ class Cleaning:
 
     @property
     def reads_fields(self) -> bool:
-        return any(step.reads_fields for step in self.steps)
+        return bool(self.validation_key) or any(step.reads_fields for step in self.steps)
 
     @property
     def needs_whole_files(self) -> bool:
         return any(isinstance(step, JoinStep) for step in self.steps)
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
+        if self.validation_key:
+            blocks = self.validation_key.blocks(blocks)
         for step in self.steps:
             blocks = step.blocks(blocks, options)
         return iter(blocks)

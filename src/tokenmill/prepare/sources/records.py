@@ -2,7 +2,7 @@
 
 import codecs
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.prepare.sources.names import parse_format
+from tokenmill.prepare.sources.padding import PaddedIds
 from tokenmill.storage.folder import StorageOptions
 
 # The JSON parsers recurse, and must stay clear of Python's own limit.
@@ -86,7 +87,7 @@ class BadFile(Exception):
     """A fault of a whole file, which cannot be skipped. `SourceFile.open` adds its name."""
 
 
-Value: TypeAlias = str | list[int] | NDArray[np.integer[Any]] | BadRecord | None
+Value: TypeAlias = str | list[int] | NDArray[np.integer[Any]] | PaddedIds | BadRecord | None
 Fields: TypeAlias = dict[str, Any] | None
 Row: TypeAlias = tuple[int, Value, Fields]  # a record's number, value and fields
 
@@ -100,6 +101,7 @@ class Records:
     fields: list[Fields] | None = None  # only with `whole_records`
     passed_over: int = 0  # members of an archive that are not data, such as images
     dropped: Sequence[tuple[int, str]] = ()  # by cleaning: each record's number and the reason
+    held_out: Container[int] = ()  # the numbers of those that `validation_key` holds out
 
     def rows(self) -> Iterator[Row]:
         fields = self.fields or [None] * len(self.values)
@@ -107,7 +109,8 @@ class Records:
 
     def with_rows(self, rows: Sequence[Row], dropped: Sequence[tuple[int, str]] = ()) -> "Records":
         numbers, values, fields = map(list, zip(*rows, strict=True) if rows else [()] * 3)
-        return Records(values, numbers, fields, self.passed_over, [*self.dropped, *dropped])
+        dropped = [*self.dropped, *dropped]
+        return Records(values, numbers, fields, self.passed_over, dropped, self.held_out)
 
 
 @dataclass

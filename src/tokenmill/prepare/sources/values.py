@@ -9,6 +9,7 @@ import xxhash
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
+from tokenmill.prepare.sources.padding import PaddedIds, attended, mask_name
 from tokenmill.prepare.sources.records import BadRecord, Block, Fields, ReadOptions, Records, Value
 
 
@@ -77,7 +78,8 @@ def value_of(record: Any, options: ReadOptions) -> Value:
     if options.ids:
         ids = _ids(value)
         if ids is not None:
-            return too_large(options) if ID_BYTES * len(ids) > options.max_document_bytes else ids
+            fits = ID_BYTES * len(ids) <= options.max_document_bytes
+            return _without_padding(ids, record, options) if fits else too_large(options)
     elif isinstance(value, str):
         return _text(str(value), options)
     elif isinstance(value, bytes):
@@ -131,6 +133,19 @@ def _ids(value: Any) -> Ints | None:
     return ids.astype(np.int64) if ids.ndim == 1 and ids.dtype.kind in "iu" else None
 
 
+def _without_padding(ids: Ints, record: Any, options: ReadOptions) -> Value:
+    beside, name = record, options.field
+    if isinstance(record, Mapping) and "." in name and not matching(name, record):
+        parent, _, name = name.rpartition(".")
+        beside = field_of(record, ReadOptions(text_field=parent))
+    mask = beside.get(mask_name(name, beside)) if isinstance(beside, Mapping) else None
+    if mask is None:
+        return ids
+    if (kept := attended(mask, len(ids))) is None:
+        return BadRecord(f"its {mask_name(name)} is not a 0 or 1 for each of its {len(ids):,} ids")
+    return ids if kept.all() else PaddedIds(ids[kept], len(ids) - int(kept.sum()))
+
+
 def fields_of(record: Any, value: Value, options: ReadOptions) -> Fields:
     if isinstance(value, BadRecord):
         return None
@@ -168,7 +183,10 @@ def gather(
 def _block_of(records: Records, size: int, noun: str = "record") -> Block:
     """A block of records that are parsed already."""
     numbers = list(records.numbers)
-    values = [{PROBLEM_KEY: v.problem} if isinstance(v, BadRecord) else v for v in records.values]
+    values: list[Any] = [
+        {PROBLEM_KEY: v.problem} if isinstance(v, BadRecord) else v for v in records.values
+    ]
+    values = [[v.ids, v.padding] if isinstance(v, PaddedIds) else v for v in values]
     plain = [values, numbers, ascii(records.fields), records.passed_over]
     packed = msgspec.msgpack.encode(plain, enc_hook=lambda ids: ids.astype("<i8").tobytes())
     count = numbers[-1] + 1 if numbers else 0

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import xxhash
 
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.cleaning.drops import usable_records
+from tokenmill.prepare.cleaning.drops import count_drops, usable_records
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.records import ReadOptions
@@ -24,13 +24,13 @@ def read_texts(
     for file in files:
         first = 1
         for block in cleaning.blocks(FileRange(file, 0, None, file.size).blocks(options), options):
-            texts, _, drops = usable_records([block], first)
+            texts, _, _, drops = usable_records([block], first)
             if not options.skip and (bad := next((drop for drop in drops if drop.problem), None)):
                 raise TokenmillError(
                     f"{file.location}, {block.noun} {bad.record}: {bad.problem}. "
                     "Repair it, or pass --on-error skip to leave out bad records."
                 )
-            dropped.update(drop.reason for drop in drops)
+            dropped.update(count_drops(drops))
             yield from texts
             first += block.count
 

@@ -15,6 +15,7 @@ from tokenmill.prepare.sources.content import (
     head_of,
     read_exactly,
 )
+from tokenmill.prepare.sources.padding import mask_name
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather, matching, missing, too_large, wrong_type
 
@@ -39,9 +40,9 @@ def _batches(stream: BufferedReader, options: ReadOptions) -> Iterator[pa.Record
         # With short reads, pyarrow would take a stream cut between two batches for a whole one.
         source = SimpleNamespace(read=partial(read_exactly, stream), closed=False)
         file = batches = pa.ipc.open_stream(pa.PythonFile(source, mode="r"), options=_ONE_THREAD)
-    name = column_path(file.schema, options)[0]
+    names = list({path[0] for path in needed_paths(file.schema, options)})
     for batch in batches:
-        needed = batch if options.whole_records else batch.select([name])
+        needed = batch if options.whole_records else batch.select(names)
         _validate(needed)
         yield needed
     if file is batches and head_of(stream).startswith(_MESSAGE_MARK):  # streams joined by `cat`
@@ -82,21 +83,42 @@ def column_path(schema: pa.Schema, options: ReadOptions) -> list[str]:
     return path
 
 
+def needed_paths(schema: pa.Schema, options: ReadOptions) -> list[list[str]]:
+    """The path of the field and, for ids that have one, that of their attention mask."""
+    *parents, name = path = column_path(schema, options)
+    if not options.ids:
+        return [path]
+    level = schema
+    for parent in parents:
+        level = level.field(parent).type
+    beside = [field.name for field in level]
+    mask = mask_name(name, beside)
+    return [path, [*parents, mask]] if mask and mask in beside else [path]
+
+
 def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Iterator[Any]:
     """The field's bare value in each row, or with `whole_records` the row as a dict."""
     for batch in batches:
-        first, *rest = column_path(batch.schema, options)
-        column = batch.column(first)
-        for name in rest:
-            column = column.flatten()[column.type.get_field_index(name)]
+        column, *masks = (_column(batch, path) for path in needed_paths(batch.schema, options))
         rows = max(1, min(MOST_ROWS, len(column) * READ_BYTES // max(column.nbytes, 1)))
         for start in range(0, len(column), rows):
             if options.whole_records:
                 columns = map(_python_values, batch.slice(start, rows).columns)
                 for row in zip(*columns, strict=True):
                     yield dict(zip(batch.schema.names, row, strict=True))
+            elif masks:
+                both = (_values(each.slice(start, rows), options) for each in (column, *masks))
+                for ids, mask in zip(*both, strict=True):
+                    yield {options.field: ids, mask_name(options.field): mask}
             else:
                 yield from _values(column.slice(start, rows), options)
+
+
+def _column(batch: pa.RecordBatch, path: list[str]) -> pa.Array:
+    column = batch.column(path[0])
+    for name in path[1:]:
+        column = column.flatten()[column.type.get_field_index(name)]
+    return column
 
 
 def _values(column: pa.Array, options: ReadOptions) -> Iterator[Any]:

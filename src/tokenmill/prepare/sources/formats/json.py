@@ -15,6 +15,7 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
 from tokenmill.prepare.sources.lines import line_blocks
+from tokenmill.prepare.sources.padding import MASK
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
 from tokenmill.prepare.sources.values import (
     decoded,
@@ -26,6 +27,7 @@ from tokenmill.prepare.sources.values import (
     value_of,
 )
 
+_MASK = MASK.encode()
 _QUOTE = ord('"')
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
 _STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
@@ -65,7 +67,7 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
     decode, wanted = _strict(options.field if quick else "", options.ids)
     longest, shallow = options.max_document_bytes, 2 * options.max_depth
     for number, line in enumerate(lines):
-        if quick and len(line) <= longest:
+        if quick and len(line) <= longest and not (options.ids and _MASK in line):
             try:
                 value = wanted(decode(line))
             except (ValueError, RecursionError):

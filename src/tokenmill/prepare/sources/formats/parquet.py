@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from tokenmill.prepare.frozen import ID_BYTES
 from tokenmill.prepare.sources.content import READ_BYTES, Content
-from tokenmill.prepare.sources.formats.arrow import MOST_ROWS, column_path, records_of
+from tokenmill.prepare.sources.formats.arrow import MOST_ROWS, needed_paths, records_of
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather, too_large
 
@@ -20,10 +20,10 @@ class _ParquetColumn:
             stream, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         self.metadata = self.reader.metadata
-        self.column = ".".join(column_path(self.reader.schema_arrow, options))
+        self.columns = [".".join(path) for path in needed_paths(self.reader.schema_arrow, options)]
         paths = [self.metadata.schema.column(n).path for n in range(self.metadata.num_columns)]
         self._leaves = [
-            n for n, path in enumerate(paths) if f"{path}.".startswith(f"{self.column}.")
+            n for n, path in enumerate(paths) if f"{path}.".startswith(f"{self.columns[0]}.")
         ]
 
     def expanded(self, group: int) -> int:
@@ -54,7 +54,7 @@ def _records(content: Content, options: ReadOptions) -> Iterator[Any]:
         batches = file.reader.iter_batches(
             max(1, min(MOST_ROWS, READ_BYTES // max(average, 1))),
             row_groups=[group],
-            columns=None if options.whole_records else [file.column],
+            columns=None if options.whole_records else file.columns,
             use_threads=False,
         )
         for record in records_of(batches, options):
