@@ -233,7 +233,7 @@ def test_bombs_are_refused_without_being_expanded(tmp_path):
                 tokenmill.build(path, sys.argv[1] + "-" + path.name, tokenizer="bytes", workers=1,
                                 max_document_bytes=2**22, reference_engine=True)
             except tokenmill.TokenmillError as error:
-                print(path.name in str(error), bool(re.search("max-document|too long", str(error))))
+                print(path.name in str(error), bool(re.search("max_document|too long", str(error))))
         status = pathlib.Path("/proc/self/status")
         print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1] if status.exists() else 0)
     """
