@@ -1,6 +1,6 @@
 """Shuffled batches from stored tokens, on one core. Peers also get workers, on every core.
 
-Sections: shuffled, resume, masked, mixture, cold, start, scale.
+Sections: shuffled, resume, masked, mixture, checksums, cold, start, scale.
 """
 
 import itertools
@@ -41,9 +41,16 @@ def in_workers(data, workers, **options):
     return endless(lambda: loader)
 
 
-def ours(caches, rows, length, packing="concat", masked=False, cold=False):
+def ours(
+    caches, rows, length, packing="concat", masked=False, cold=False, new_pages=False, checked=True
+):
     import tokenmill
+    from tokenmill.cache import paged_array
 
+    if new_pages:  # as on a corpus that is too large for any page of tokens or ends to be kept
+        paged_array.MEMORY_BYTES = 0
+    if not checked:
+        caches = tokenmill.open_cache(caches, verify_checksums=False)
     if isinstance(caches, list):
         weights = {str(number): number + 1 for number in range(len(caches))}
         caches = tokenmill.Mixture(dict(zip(weights, caches, strict=True)), weights)
@@ -275,6 +282,21 @@ def mixture(bench):
         bench.target("20 sources over one cache", many / one, at_least=0.5)
 
 
+def checksums(bench):
+    cache, timed = bench.cache("code"), Timer(bench)
+    flat, grain = flat_file(bench, cache), bench.peer("grain")
+    for rows, length in SHAPES:
+        new_pages = ours, cache, rows, length, "concat", False, False, True
+        contenders = {
+            "checked": timed(*new_pages, True),
+            "verify_checksums=False": timed(*new_pages, False),
+            "Grain, ids only": timed(with_grain, flat, rows, length, python=grain),
+        }
+        title = f"The code with every page new, {rows} rows of {length:,}"
+        checked, _, theirs = bench.compare(title, "M tokens/s", contenders).values()
+        bench.target("checked, over Grain", checked / theirs, at_least=1)
+
+
 def cold(bench):
     def evict():
         for path in [flat, *Path(cache).rglob("*.ds*")]:
@@ -314,13 +336,12 @@ def scale(bench):
     }
     contenders = {name: timed(ours, cache, 32, 2048) for name, cache in caches.items()}
     found = bench.compare("Other corpora, 32 rows of 2,048", "M tokens/s", contenders)
-    print("Memory includes the mapped pages of the cache, which the system can take back.\n")
     for name in list(caches)[1:]:
         bench.target(f"{name}, over prose", found[name] / found["prose"], at_least=1)
 
 
 def main(bench):
-    for section in (shuffled, resume, masked, mixture, cold, start, scale):
+    for section in (shuffled, resume, masked, mixture, checksums, cold, start, scale):
         if bench.wants(section.__name__):
             section(bench)
 

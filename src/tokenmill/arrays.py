@@ -24,3 +24,8 @@ def bounds_of(lengths: NDArray[np.integer[Any]]) -> Ints:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Every `range(start, start + length)`, one after another."""
     return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
+
+
+def ascends(values: Ints) -> bool:
+    """Whether no value is less than the one before it."""
+    return not (values[1:] < values[:-1]).any()

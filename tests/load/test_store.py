@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 import xxhash
 from hypothesis import given
@@ -16,8 +17,9 @@ from support.caches import cache_of
 from support.rows import joined, numbered, stored, varied, whole_run
 
 from tokenmill import Loader, MaskedLM, Mixture, TokenmillError
-from tokenmill.cache import columns
-from tokenmill.cache.format import ENDS, TOKENS, shard_row
+from tokenmill.cache import checked_files
+from tokenmill.cache.format import EMPTY_CHECKSUM, ENDS, PAGES, TOKENS, shard_row
+from tokenmill.cache.pages import page_checksums
 from tokenmill.cache.reader import reader_of
 from tokenmill.cache.shards import ShardTable
 from tokenmill.cache.store import TokenStore
@@ -63,15 +65,12 @@ print(*sys.modules)
     assert not imported & {"pyarrow", "tokenizers", "gigatoken", "fsspec", "torch", "rich"}
 
 
-def test_the_number_of_maps_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(columns, "_MOST_MAPS", 6)
-    monkeypatch.setattr(columns, "_maps", type(columns._maps)())
+def test_the_number_of_open_files_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(checked_files, "OPEN_FILES", checked_files.Quota(6))
     sources = {name: stored(tmp_path, numbered([8] * 20), per_shard=1) for name in "ab"}
     loader = Loader(Mixture(sources), seq_len=8, global_batch_size=4, steps=10)
     assert sorted(joined(loader)["input_ids"].ravel()) == sorted(2 * list(range(10, 170)))
-    if os.path.exists("/proc/self/maps"):
-        with open("/proc/self/maps") as maps:
-            assert 0 < maps.read().count(str(tmp_path)) <= 6
+    assert 0 < sum(str(tmp_path) in file.path for file in psutil.Process().open_files()) <= 6
 
 
 def test_more_than_two_to_the_32_tokens(tmp_path):
@@ -79,16 +78,20 @@ def test_more_than_two_to_the_32_tokens(tmp_path):
     rows = np.zeros(2, shard_row())
     rows["documents"], rows["tokens"], rows["checksums"] = 2, 2**32 + 8, [[1], [2]]
     ends = np.array([2**32, 2**32 + 8])
-    rows["checksums"][:, 1] = xxhash.xxh3_64_intdigest(ends.data)
+    last = page_checksums(np.arange(1, 9, dtype="<u2").tobytes())
+    checksums = page_checksums(bytes(2**14)) * 2**19 + last + page_checksums(ends.tobytes())
+    pages = ends[:1].tobytes() + np.array(checksums, "<u4").tobytes()
+    rows["checksums"][:, 2:] = EMPTY_CHECKSUM, EMPTY_CHECKSUM, xxhash.xxh3_64_intdigest(pages)
     table = ShardTable("train", rows, np.dtype("<u2"))
     (tmp_path / "train").mkdir()
     for shard in range(2):
         ends.tofile(tmp_path / table.file(shard, ENDS).name)
+        (tmp_path / table.file(shard, PAGES).name).write_bytes(pages)
         with open(tmp_path / table.file(shard, TOKENS).name, "wb") as file:
             file.seek(2 * 2**32)
             file.write(np.arange(1, 9, dtype="<u2").tobytes())
     huge = stored(tmp_path, [[1]], pad_id=9)
-    reader_of(huge).store = TokenStore(table, columns.MappedColumns(LocalFolder(tmp_path), table))
+    reader_of(huge).store = TokenStore.open(LocalFolder(tmp_path), table)
     for packing in ("concat", "best_fit", "split"):
         loader = whole_run(huge, 8, packing=packing, shuffle=True, index_dir=tmp_path / "index")
         assert loader.counts().rows == 2**30 + 2
@@ -138,10 +141,11 @@ def test_a_loader_in_use_survives_a_new_process(cache, method, tmp_path, monkeyp
 def test_a_short_or_missing_shard_is_an_error(tmp_path):
     cache = cache_of(tmp_path, numbered([16] * 4), per_shard=1)
     short, missing, *_ = tmp_path.rglob("*.ds")
+    sound = short.read_bytes()
     os.truncate(short, 30)
     with pytest.raises(TokenmillError, match=short.name):
         list(whole_run(cache, 8))
-    os.truncate(short, 32), missing.unlink()
+    short.write_bytes(sound), missing.unlink()
     with pytest.raises(TokenmillError, match=missing.name):
         list(whole_run(tmp_path, 8))
 

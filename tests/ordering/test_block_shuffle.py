@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support.rows import FIRST, joined, numbered, stored
 
 from tokenmill import BlockShuffle, Loader, TokenmillError
-from tokenmill.cache.columns import MappedColumns
+from tokenmill.cache.paged_array import PagedArray
 from tokenmill.load.ordering.block_shuffle import BlockOrder
 from tokenmill.randomness import key_for
 
@@ -31,14 +31,15 @@ def test_each_epoch_is_new_and_a_batch_spans_the_data():
 @pytest.mark.parametrize("world_size", [1, 4])
 def test_ranks_read_whole_blocks_and_each_token_once(tmp_path, monkeypatch, world_size):
     cache = stored(tmp_path, numbered([100] * 512))
-    requests, copy = [], MappedColumns.copy
+    requests, copy = [], PagedArray.copy
 
-    def record(self, column, shards, starts, lengths, out, places):
-        gaps = np.flatnonzero(starts[1:] != (starts + lengths)[:-1]) + 1
-        requests.extend(np.add.reduceat(lengths, np.append(0, gaps)).tolist())
-        copy(self, column, shards, starts, lengths, out, places)
+    def record(self, shards, starts, lengths, out, places):
+        order = starts.argsort()
+        gaps = np.flatnonzero(starts[order][1:] != (starts + lengths)[order][:-1]) + 1
+        requests.extend(np.add.reduceat(lengths[order], np.append(0, gaps)).tolist())
+        copy(self, shards, starts, lengths, out, places)
 
-    monkeypatch.setattr(MappedColumns, "copy", record)
+    monkeypatch.setattr(PagedArray, "copy", record)
     shuffle = BlockShuffle(block_tokens=256, window_blocks=3)
     loader = Loader(cache, seq_len=8, global_batch_size=8, shuffle=shuffle)
     ranks = [loader.for_rank(rank, world_size) for rank in range(world_size)]

@@ -9,9 +9,10 @@ from support.rows import numbered, stored, traced, varied, whole_run
 
 import tokenmill
 from tokenmill import TokenmillError
+from tokenmill.cache import index
 from tokenmill.cache.reader import reader_of
 from tokenmill.cache.store import TokenStore
-from tokenmill.load.packing import best_fit, index
+from tokenmill.load.packing import best_fit
 from tokenmill.load.packing.packer import Corpus
 
 
@@ -76,14 +77,21 @@ def test_index_files_follow_the_umask(cache, tmp_path):
     assert modes == {0o664, 0o775}
 
 
-def test_an_unusable_index_says_what_to_do(cache, tmp_path):
+def test_only_a_damaged_block_is_planned_again(cache, tmp_path, planned):
     rows = traced(load(cache, tmp_path / "index"))
-    (members,) = (tmp_path / "index").rglob("members")
+    sound = snapshot(tmp_path / "index")
+    (members,) = (tmp_path / "index").rglob("2.members")
     members.write_bytes(members.read_bytes()[:-4])
-    with pytest.raises(TokenmillError, match=r"members has the wrong size.*delete"):
-        load(cache, tmp_path / "index")
-    shutil.rmtree(members.parent)
     assert traced(load(cache, tmp_path / "index")) == rows
+    assert snapshot(tmp_path / "index") == sound
+    assert planned["count"] == 5 + 1
+    loader = load(cache, tmp_path / "index")
+    shutil.rmtree(members.parent)
+    assert traced(loader) == rows
+
+
+def test_an_unusable_index_says_what_to_do(cache, tmp_path):
+    (members := tmp_path / "a file").touch()
     with pytest.raises(TokenmillError, match="index_dir="):
         load(cache, members)
 

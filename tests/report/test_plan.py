@@ -171,7 +171,7 @@ def test_an_endless_run_has_the_figures_of_an_epoch(folder):
 
 
 def test_plan_builds_the_index_that_many_ranks_refuse_to(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.load.packing.index._MANY_DOCUMENTS", 1)
+    monkeypatch.setattr("tokenmill.cache.index._MANY_DOCUMENTS", 1)
     monkeypatch.setenv("RANK", "9")
     monkeypatch.setenv("WORLD_SIZE", "16")
     keys = {"seq_len": SEQ_LEN, "global_batch_size": 16, "steps": 3, "packing": "best_fit"}

@@ -14,6 +14,7 @@ from support.object_stores import KEY, SECRET, STORES, Proxy, client, options, s
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.storage import retries
+from tokenmill.storage.locations import open_folder
 
 TEXTS = sentences(9000)
 SETTINGS = {"tokenizer": "bytes", "shard_bytes": 600_000, "line_ends": True, "add_bos": True}
@@ -203,3 +204,13 @@ def test_block_shuffle_reads_each_byte_about_once_in_few_requests(store, tmp_pat
         remote |= {"global_batch_size": 256, "seq_len": 64}
         with pytest.warns(TokenmillWarning, match="is slow.*BlockShuffle"):
             tokenmill.Loader(url, rank=0, **remote)[0]
+
+
+def test_a_store_that_refuses_conditional_writes(store, local):
+    out = f"s3://corpus/{uuid.uuid4().hex}"
+    with Proxy(store.port, conditional_writes=False) as proxy:
+        through = options(proxy.port)
+        tokenmill.build(local / "data", out, workers=1, storage_options=through, **SETTINGS)
+        assert proxy.spoiled == [501]
+        assert not open_folder(out, through).write("manifest.json", b"other", replace=False)
+    assert store.download(out) == files_of(local / "cache")

@@ -86,9 +86,10 @@ class Proxy(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, upstream, *, every=0, delay=0.0):
+    def __init__(self, upstream, *, every=0, delay=0.0, conditional_writes=True):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.upstream, self.every, self.delay = upstream, every, delay
+        self.conditional_writes = conditional_writes
         self.faults = itertools.cycle([503, "cut", 429, "drop", "trim", 500, "stall"])
         self.numbers, self.log, self.spoiled = itertools.count(1), [], []
         self.port = self.server_address[1]
@@ -118,6 +119,9 @@ class _Forward(BaseHTTPRequestHandler):
         time.sleep(1.5 if fault == "stall" else proxy.delay)
         if isinstance(fault, int):
             return self.answer(fault, [], b"")
+        if "If-None-Match" in self.headers and not proxy.conditional_writes:
+            proxy.spoiled.append(501)
+            return self.answer(501, [], b"<Error><Code>NotImplemented</Code></Error>")
         upstream = http.client.HTTPConnection("127.0.0.1", proxy.upstream)
         upstream.request(self.command, self.path, body, dict(self.headers))
         response = upstream.getresponse()

@@ -1,16 +1,16 @@
-"""Copying many ranges out of many arrays, at about the speed of memory."""
+"""Copying many ranges out of an array, at about the speed of memory."""
 
-from collections.abc import Iterable
 from functools import lru_cache
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, Tokens
+from tokenmill.arrays import Ints
 
 _LONG = 384  # from this mean length up, a Python loop costs less than NumPy's second copy
+_TOKENS_AT_ONCE = 2**17  # in that copy, so that it stays in the processor's cache
 
 
 def runs(values: NDArray[Any]) -> tuple[list[int], list[int]]:
@@ -22,69 +22,38 @@ def runs(values: NDArray[Any]) -> tuple[list[int], list[int]]:
 
 
 def copy_ranges(
-    arrays: Iterable[Tokens],
-    bounds: list[int],
-    starts: Ints,
-    lengths: Ints,
-    out: Tokens,
-    places: Ints,
+    array: NDArray[Any], starts: Ints, lengths: Ints, out: NDArray[Any], places: Ints
 ) -> None:
-    """Copy ranges, none empty, into `out`. Those between two bounds come from the same array."""
-    copy = _one_by_one if lengths.sum() >= _LONG * len(lengths) else _in_tiles
-    copy(arrays, bounds, starts, lengths, out, places)
-
-
-def _one_by_one(
-    arrays: Iterable[Tokens],
-    bounds: list[int],
-    starts: Ints,
-    lengths: Ints,
-    out: Tokens,
-    places: Ints,
-) -> None:
-    edges = np.array([starts, starts + lengths, places, places + lengths]) * out.itemsize
-    left, target = zip(*edges.tolist(), strict=True), out.data.cast("B")
-    for array, (low, high) in zip(arrays, pairwise(bounds), strict=True):
-        source = array.data.cast("B")
-        for start, stop, place, end in islice(left, high - low):
-            target[place:end] = source[start:stop]
-
-
-def _in_tiles(
-    arrays: Iterable[Tokens],
-    bounds: list[int],
-    starts: Ints,
-    lengths: Ints,
-    out: Tokens,
-    places: Ints,
-) -> None:
-    """NumPy moves ranges of one width in a single call, so cover each range with a few widths.
-
-    The longest ranges, usually whole rows, are one tile each. Any other is two tiles, which may
-    overlap, of the largest power of two that fits.
-    """
-    owners = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-    longest = int(lengths.max())
-    widths = np.where(lengths < longest, 2 ** (np.frexp(lengths)[1].astype(np.int64) - 1), longest)
-    groups = owners * (longest + 1) + widths
+    """Copy ranges of an array, none empty, to places in `out`."""
+    if lengths.sum() >= _LONG * len(lengths):
+        edges = np.array([starts, starts + lengths, places, places + lengths]) * out.itemsize
+        read, written = array.data.cast("B"), out.data.cast("B")
+        for start, stop, place, end in zip(*edges.tolist(), strict=True):
+            written[place:end] = read[start:stop]
+        return
+    # NumPy moves ranges of one width in a single call, so cover each range with a few widths. The
+    # longest, usually whole rows, are one tile each. Any other is two tiles, which may overlap, of
+    # the largest power of two that fits.
+    longest, widths = int(lengths.max()), lengths
     if lengths.min() < longest:
+        powers = 2 ** (np.frexp(lengths)[1].astype(np.int64) - 1)
+        widths = np.where(lengths < longest, powers, longest)
         twice = np.flatnonzero(widths < lengths)
         rest = (lengths - widths)[twice]
-        groups = np.concatenate([groups, groups[twice]])
-        order = np.argsort(groups, kind="stable")
+        widths = np.concatenate([widths, widths[twice]])
+        order = np.argsort(widths, kind="stable")
         starts = np.concatenate([starts, starts[twice] + rest])[order]
         places = np.concatenate([places, places[twice] + rest])[order]
-        groups = groups[order]
-    arrays, current = iter(arrays), -1
-    kinds, edges = runs(groups)
-    for kind, (low, high) in zip(kinds, pairwise(edges), strict=True):
-        owner, width = divmod(kind, longest + 1)
-        if owner != current:
-            array, current = next(arrays), owner
-        _tiles(out, width)[places[low:high]] = _tiles(array, width)[starts[low:high]]
+        widths = widths[order]
+    distinct, bounds = runs(widths)
+    for width, (low, high) in zip(distinct, pairwise(bounds), strict=True):
+        source, target = _tiles(array, width), _tiles(out, width)
+        for first in range(low, high, step := max(_TOKENS_AT_ONCE // width, 1)):
+            some = slice(first, min(first + step, high))
+            target[places[some]] = source[starts[some]]
 
 
-def _tiles(array: Tokens, width: int) -> NDArray[np.void]:
+def _tiles(array: NDArray[Any], width: int) -> NDArray[np.void]:
     """A view whose item i is `array[i : i + width]`."""
     size = array.itemsize
     return np.ndarray(len(array) - width + 1, _opaque(width * size), array, 0, (size,))

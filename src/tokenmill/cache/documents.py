@@ -105,9 +105,8 @@ class Documents:
 
         def copied(values: Values) -> Values:
             out = np.empty(lengths.sum(), values.dtype)
-            if len(filled):
-                source = [np.ascontiguousarray(values)], [0, len(filled)]
-                copy_ranges(*source, starts[filled], lengths[filled], out, places[filled])
+            source = np.ascontiguousarray(values)
+            copy_ranges(source, starts[filled], lengths[filled], out, places[filled])
             return out
 
         def moved(marks: Ints) -> Values:

@@ -75,6 +75,7 @@ class DamagedCache(TokenmillError):
             f"{folder.locate(name)} {problem}. The cache is damaged, or was overwritten after it "
             "was opened. Copy it again, or repeat its build with --overwrite."
         )
+        self.folder, self.name = folder, name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenmillError, self.args

@@ -31,9 +31,9 @@ class PageTable:
 
     def __init__(self, data: bytes, sizes: Mapping[StoredColumn, int]) -> None:
         self.first_ends = np.frombuffer(data, "<i8", page_count(sizes[ENDS]))
-        checksums = np.frombuffer(data, "<u4", offset=self.first_ends.nbytes)
-        bounds = np.cumsum([page_count(size) for size in sizes.values()])
-        self.checksums = dict(zip(sizes, np.split(checksums, bounds[:-1]), strict=True))
+        rest, self.checksums = memoryview(data)[self.first_ends.nbytes :].cast("I"), {}
+        for column, size in sizes.items():
+            self.checksums[column], rest = rest[: page_count(size)], rest[page_count(size) :]
 
 
 class PageHasher:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tokenmill.arrays import Tokens
-from tokenmill.cache.columns import MappedColumns
 from tokenmill.cache.format import SOURCES, TOKENIZER
 from tokenmill.cache.manifest import DamagedCache, Manifest, read_listed, read_manifest
 from tokenmill.cache.origins import Origin, SourceTable
@@ -18,7 +17,6 @@ from tokenmill.cache.store import TokenStore
 from tokenmill.cache.verify import find_damage
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder, Location, StorageOptions
-from tokenmill.storage.local import LocalFolder
 from tokenmill.storage.locations import open_folder
 
 if TYPE_CHECKING:
@@ -42,8 +40,10 @@ class Cache:
         mask_id (int | None): The mask token, likewise.
     """
 
-    def __init__(self, folder: Folder, manifest: Manifest, split: str) -> None:
-        self._reader = CacheReader(folder, manifest, split)
+    def __init__(
+        self, folder: Folder, manifest: Manifest, split: str, verify_checksums: bool = True
+    ) -> None:
+        self._reader = CacheReader(folder, manifest, split, verify_checksums)
         self.split = split
         self.splits = tuple(manifest.splits)
         self.num_tokens = manifest.splits[split].tokens
@@ -103,13 +103,16 @@ class CacheReader:
     A function that takes a user's `Cache` or path calls `open_reader` once, and passes readers on.
     """
 
-    def __init__(self, folder: Folder, manifest: Manifest, split: str) -> None:
+    def __init__(
+        self, folder: Folder, manifest: Manifest, split: str, verify_checksums: bool = True
+    ) -> None:
         if split not in manifest.splits:
             raise TokenmillError(
                 f"The cache at {folder.location} has no split {split!r}. "
                 f"Its splits are: {', '.join(manifest.splits)}."
             )
         self.location = folder.location
+        self.verify_checksums = verify_checksums
         self.columns = manifest.columns
         self.folder = folder
         self.manifest = manifest
@@ -120,10 +123,10 @@ class CacheReader:
         self.fingerprint = manifest.splits[split].fingerprint
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheReader, (self.folder, self.manifest, self.split)
+        return CacheReader, (self.folder, self.manifest, self.split, self.verify_checksums)
 
     def with_split(self, split: str) -> "CacheReader":
-        return CacheReader(self.folder, self.manifest, split)
+        return CacheReader(self.folder, self.manifest, split, self.verify_checksums)
 
     def other_splits(self) -> list["CacheReader"]:
         return [self.with_split(name) for name in self.manifest.splits if name != self.split]
@@ -139,11 +142,7 @@ class CacheReader:
     @cached_property
     def store(self) -> TokenStore:
         table = ShardTable.read(self.folder, self.manifest, self.split)
-        if isinstance(self.folder, LocalFolder):
-            return TokenStore(table, MappedColumns(self.folder, table))
-        from tokenmill.cache.remote_columns import RemoteColumns
-
-        return TokenStore(table, RemoteColumns(self.folder, table))
+        return TokenStore.open(self.folder, table, verify=self.verify_checksums)
 
     @cached_property
     def sources(self) -> SourceTable:
@@ -189,11 +188,25 @@ def open_reader(
 
 
 def open_cache(
-    path: Location, split: str | None = None, *, storage_options: StorageOptions = None
+    path: Location,
+    split: str | None = None,
+    *,
+    storage_options: StorageOptions = None,
+    verify_checksums: bool = True,
 ) -> Cache:
-    """Open a split of the cache at a path or URL: by default `train`, or else the only one."""
+    """Open a split of the cache at a path or URL: by default `train`, or else the only one.
+
+    Args:
+        path: The cache's folder or URL.
+        split: The split to read.
+        storage_options: fsspec's options for a URL.
+        verify_checksums: Check each page of tokens as it is read. False is faster on a large local
+            cache, and serves damaged tokens without a word.
+    """
+    if not isinstance(verify_checksums, bool):
+        raise TokenmillError(f"verify_checksums must be True or False, not {verify_checksums!r}.")
     folder = open_folder(path, storage_options)
     manifest = read_manifest(folder)
     if split is None:
         split = next(iter(manifest.splits)) if len(manifest.splits) == 1 else "train"
-    return Cache(folder, manifest, split)
+    return Cache(folder, manifest, split, verify_checksums)

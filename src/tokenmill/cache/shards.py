@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.arrays import Ints
 from tokenmill.cache import format
 from tokenmill.cache.format import FINGERPRINT_BASE, FINGERPRINT_PRIME, PAGES, StoredColumn
 from tokenmill.cache.manifest import Manifest, checksum, read_listed
@@ -71,6 +72,11 @@ class ShardTable:
             for column in self.columns
             if column is not PAGES
         }
+
+    def lengths(self, column: StoredColumn) -> Ints:
+        """How many values of a counted column each shard has."""
+        absent = self.rows["checksums"][:, self.columns.index(column)] == format.EMPTY_CHECKSUM
+        return np.where(absent, 0, self.rows[str(column.counted_by)].astype(np.int64))
 
     def files(self) -> Iterator[ShardFile]:
         """Every file of the split. An empty column has none."""

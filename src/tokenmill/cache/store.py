@@ -1,52 +1,77 @@
 """A split as one stream of tokens, whatever shards it is cut into."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, Tokens, bounds_of, ranges
-from tokenmill.cache.columns import Columns, MemoryColumns
-from tokenmill.cache.copying import runs
+from tokenmill.arrays import Ints, Tokens, ascends, bounds_of, ranges, starts_of
+from tokenmill.cache import format
+from tokenmill.cache.checked_files import TABLE_BYTES, BoundedDict, FileReader, PagedFile
 from tokenmill.cache.documents import Column, Documents
-from tokenmill.cache.format import (
-    ENDS,
-    LINES,
-    ORIGINS,
-    STORED_COLUMNS,
-    TOKENS,
-    StoredColumn,
-    shard_row,
-)
+from tokenmill.cache.format import ENDS, LINES, ORIGINS, PAGES, TOKENS, StoredColumn
+from tokenmill.cache.manifest import DamagedCache
+from tokenmill.cache.paged_array import MemoryArray, PagedArray
+from tokenmill.cache.pages import PageTable
 from tokenmill.cache.shards import ShardTable
+from tokenmill.storage.folder import Folder
 
 
 class TokenStore:
     """Whole-array reads. Offsets count tokens from the start of the split."""
 
-    def __init__(self, table: ShardTable, columns: Columns) -> None:
-        self._table = table
-        self._columns = columns
+    def __init__(
+        self,
+        table: ShardTable,
+        arrays: Mapping[StoredColumn, PagedArray | MemoryArray],
+        *,
+        remote: bool = False,
+    ) -> None:
+        self._arrays = arrays
         self._first_token = bounds_of(table.rows["tokens"])
         self._first_document = bounds_of(table.rows["documents"])
+        self._first_record = table.rows["first_record"].astype(np.int64)
         self.num_tokens = int(self._first_token[-1])
         self.num_documents = int(self._first_document[-1])
         self.dtype = table.token_type
-        self.remote = columns.remote
+        self.remote = remote  # reads wait on a network
+
+    @classmethod
+    def open(cls, folder: Folder, table: ShardTable, *, verify: bool = True) -> "TokenStore":
+        """A store of shard files. Without `verify`, pages of tokens are not checked."""
+        reader, arrays = FileReader(folder), {}
+        files = _ShardFiles(folder, table, verify)
+        for slot, column in enumerate(table.columns):
+            if column.counted_by:
+                arrays[column] = PagedArray(
+                    reader,
+                    partial(files.describe, slot),
+                    table.lengths(column),
+                    np.dtype(column.dtype or table.token_type),
+                    per_token=column.counted_by == "tokens",
+                    checked=verify or column is not TOKENS,
+                )
+        return cls(table, arrays, remote=reader.remote)
 
     @classmethod
     def of(cls, documents: Documents) -> "TokenStore":
         """A store of documents that are in memory."""
-        rows = np.zeros(1, shard_row())
+        rows = np.zeros(1, format.shard_row())
         rows["documents"], rows["tokens"] = len(documents), len(documents.tokens)
-        return cls(ShardTable("", rows, documents.tokens.dtype), MemoryColumns(documents))
+        values = {TOKENS: documents.tokens, ENDS: np.cumsum(documents.lengths)}
+        for stored in format.STORED_COLUMNS:
+            if stored.column:
+                values[stored] = documents.columns.get(stored.column, np.empty(0, stored.dtype))
+        arrays = {stored: MemoryArray.of(each) for stored, each in values.items()}
+        return cls(ShardTable("", rows, documents.tokens.dtype), arrays)
 
     def read(self, start: int, stop: int, column: StoredColumn = TOKENS) -> Tokens:
         """One range of the tokens, or of another per-token column, as a fresh array."""
-        out = np.empty(stop - start, column.dtype or self.dtype)
-        self.copy(np.array([start]), np.array([stop - start]), out, np.zeros(1, np.int64), column)
-        return out
+        shards, lows, highs = _shares(self._first_token, start, stop)
+        return self._joined(column, shards, lows, highs - lows)
 
     def copy(
         self, starts: Ints, lengths: Ints, out: Tokens, places: Ints, column: StoredColumn = TOKENS
@@ -61,60 +86,51 @@ class TokenStore:
         apart = np.flatnonzero((starts[1:] != ends[:-1]) | (shifts[1:] != shifts[:-1]))
         firsts, lasts = np.concatenate([[0], apart + 1]), np.concatenate([apart, [-1]])
         starts, ends, shifts = starts[firsts], ends[lasts], shifts[firsts]
-        if not _ascends(starts):
-            order = starts.argsort()
-            starts, ends, shifts = starts[order], ends[order], shifts[order]
-
         shards = _shards_of(self._first_token, starts)
         if (ends > self._first_token[shards + 1]).any():
             count = _shards_of(self._first_token, ends - 1) - shards + 1
             whole, shards = np.repeat(np.arange(len(shards)), count), ranges(shards, count)
-            order = shards.argsort(kind="stable")
-            whole, shards = whole[order], shards[order]
             starts = np.maximum(starts[whole], self._first_token[shards])
             ends, shifts = np.minimum(ends[whole], self._first_token[shards + 1]), shifts[whole]
         within = starts - self._first_token[shards]
-        self._columns.copy(column, shards, within, ends - starts, out, starts + shifts)
+        self._arrays[column].copy(shards, within, ends - starts, out, starts + shifts)
 
     def spans(self, documents: Ints) -> tuple[Ints, Ints]:
         """Where the given documents start and end."""
-        shards, within = _locate(self._first_document, documents)
+        shards, within = locate(self._first_document, documents)
         both = within.repeat(2)
         both[::2] -= within > 0
-        ends = self._look_up(ENDS, shards.repeat(2), both, search=False)
-        first = self._first_token[shards]
+        ends, first = self._arrays[ENDS].take(shards.repeat(2), both), self._first_token[shards]
         return first + ends[::2] * (within > 0), first + ends[1::2]
 
     def ends(self, documents: Ints) -> Ints:
         """Where the given documents end."""
-        shards, within = _locate(self._first_document, documents)
-        return self._look_up(ENDS, shards, within, search=False) + self._first_token[shards]
+        shards, within = locate(self._first_document, documents)
+        return np.asarray(self._first_token[shards] + self._arrays[ENDS].take(shards, within))
 
     def documents_at(self, offsets: Ints) -> Ints:
         """The document that holds each of the given tokens."""
-        shards, within = _locate(self._first_token, offsets)
-        found = self._look_up(ENDS, shards, within, search=True)
-        return found + self._first_document[shards]
+        shards, within = locate(self._first_token, offsets)
+        return self._first_document[shards] + self._arrays[ENDS].search(shards, within)
 
     def origins(self, documents: Ints) -> Ints:
         """Each document's source record, counted from 0 through all the source files."""
-        shards, within = _locate(self._first_document, documents)
-        records = self._look_up(ORIGINS, shards, within, search=False)
-        return records + self._table.rows["first_record"][shards].astype(np.int64)
+        shards, within = locate(self._first_document, documents)
+        return np.asarray(self._first_record[shards] + self._arrays[ORIGINS].take(shards, within))
 
     def bounds(self, start: int, stop: int) -> Ints:
         """Where the documents from `start` to `stop` begin, and where the last one ends."""
-        parts = self._parts(ENDS, self._first_document, max(start - 1, 0), stop)
-        ends = [array[low:high] + self._first_token[shard] for shard, array, low, high in parts]
-        return np.concatenate([np.zeros(int(start == 0), np.int64), *ends])
+        shards, lows, highs = _shares(self._first_document, max(start - 1, 0), stop)
+        ends = self._offsets(ENDS, shards, lows, highs - lows)
+        return np.append(0, ends) if start == 0 else ends
 
     def line_ends(self, start: int, stop: int, column: StoredColumn = LINES) -> Ints:
         """The line ends, or other marks, above token offset `start` and up to `stop`."""
-        found = [np.empty(0, np.int64)]
-        for shard, lines, *within in self._parts(column, self._first_token, start, stop):
-            low, high = lines.searchsorted(within, side="right")
-            found.append(lines[low:high] + self._first_token[shard])
-        return np.concatenate(found)
+        shards, lows, highs = _shares(self._first_token, start, stop)
+        marked = self._arrays[column].lengths[shards] > 0
+        shards, edges = shards[marked], np.stack([lows, highs], 1)[marked].ravel()
+        lows, highs = self._arrays[column].search(shards.repeat(2), edges).reshape(-1, 2).T
+        return self._offsets(column, shards, lows, highs - lows)
 
     def documents(self, start: int, stop: int, columns: Sequence[Column] = ()) -> Documents:
         """A run of whole documents, with the given stored columns."""
@@ -126,7 +142,7 @@ class TokenStore:
 
     def _between(self, bounds: Ints, owners: Ints, columns: Sequence[Column]) -> Documents:
         first, last = int(bounds[0]), int(bounds[-1])
-        stored_as = {stored.column: stored for stored in STORED_COLUMNS}
+        stored_as = {stored.column: stored for stored in self._arrays}
 
         def values(column: Column) -> NDArray[Any]:
             stored = stored_as[column]
@@ -136,40 +152,71 @@ class TokenStore:
                 return self.line_ends(first, last, stored) - first
             if stored is ORIGINS:
                 return self.origins(owners)
-            return self._look_up(stored, *_locate(self._first_document, owners), search=False)
+            return self._arrays[stored].take(*locate(self._first_document, owners))
 
         return Documents(self.read(first, last), np.diff(bounds), {c: values(c) for c in columns})
 
-    def _look_up(self, column: StoredColumn, shards: Ints, within: Ints, *, search: bool) -> Ints:
-        if _ascends(shards):
-            return self._columns.look_up(column, *runs(shards), within, search=search)
-        order, answers = shards.argsort(kind="stable"), np.empty_like(within)
-        answers[order] = self._look_up(column, shards[order], within[order], search=search)
-        return answers
+    def _offsets(self, column: StoredColumn, shards: Ints, starts: Ints, counts: Ints) -> Ints:
+        """Ranges of a column whose values count from their shard's start, as offsets."""
+        within: Ints = self._joined(column, shards, starts, counts)
+        return within + self._first_token[shards].repeat(counts)
 
-    def _parts(
-        self, column: StoredColumn, firsts: Ints, start: int, stop: int
-    ) -> Iterator[tuple[int, NDArray[Any], int, int]]:
-        """The shards that a range touches, each with its column and its part of the range."""
-        first, last = _shards_of(firsts, np.array([start, stop - 1])).tolist()
-        shards = range(first, last + 1) if start < stop else range(0)
-        for shard, array in zip(shards, self._columns.arrays(shards, column), strict=True):
-            low, high = firsts[shard : shard + 2].tolist()
-            yield shard, array, max(start, low) - low, min(stop, high) - low
+    def _joined(
+        self, column: StoredColumn, shards: Ints, starts: Ints, counts: Ints
+    ) -> NDArray[Any]:
+        """A range of each of some shards, one after another."""
+        out, some = np.empty(counts.sum(), column.dtype or self.dtype), counts > 0
+        if len(out):
+            places = starts_of(counts[some])
+            self._arrays[column].copy(shards[some], starts[some], counts[some], out, places)
+        return out
 
 
-def _shards_of(firsts: Ints, indices: Ints) -> Ints:
-    if len(indices) > 8 * len(firsts) and _ascends(indices):  # search for the fewer things
-        bounds = indices.searchsorted(firsts)
-        return np.arange(len(firsts) - 1).repeat(bounds[1:] - bounds[:-1])
-    return firsts.searchsorted(indices, side="right") - 1
+class _ShardFiles:
+    """Each shard's files with their pages' checksums, which are read on first use."""
+
+    def __init__(self, folder: Folder, table: ShardTable, verify: bool) -> None:
+        self._folder, self._table, self._verify = folder, table, verify
+        self._known: BoundedDict[int, dict[int, PagedFile]] = BoundedDict()
+
+    def describe(self, slot: int, shard: int) -> PagedFile:
+        return (self._known.get(shard) or self._read(shard))[slot]
+
+    def _read(self, shard: int) -> dict[int, PagedFile]:
+        files = {column: self._table.file(shard, column) for column in self._table.columns}
+        own, folder = files.pop(PAGES), self._folder
+        data = FileReader(folder).read(PagedFile(own.name, own.size, None), 0, own.size)
+        if xxhash.xxh3_64_intdigest(data) != own.checksum:
+            raise DamagedCache(folder, own.name, "does not match its checksum")
+        pages = PageTable(data, {column: file.size for column, file in files.items()})
+        described = {
+            self._table.columns.index(column): PagedFile(
+                file.name,
+                file.size,
+                pages.checksums[column] if self._verify or column is not TOKENS else None,
+                pages.first_ends if column is ENDS else None,
+            )
+            for column, file in files.items()
+        }
+        return self._known.add(shard, described, TABLE_BYTES, own.size + 2**11)
 
 
-def _locate(firsts: Ints, indices: Ints) -> tuple[Ints, Ints]:
+def locate(firsts: Ints, indices: Ints) -> tuple[Ints, Ints]:
     """Each index's shard, and its place there."""
     shards = _shards_of(firsts, indices)
     return shards, indices - firsts[shards]
 
 
-def _ascends(values: Ints) -> bool:
-    return not (values[1:] < values[:-1]).any()
+def _shards_of(firsts: Ints, indices: Ints) -> Ints:
+    if len(indices) > 8 * len(firsts) and ascends(indices):  # search for the fewer things
+        bounds = indices.searchsorted(firsts)
+        return np.arange(len(firsts) - 1).repeat(bounds[1:] - bounds[:-1])
+    return firsts.searchsorted(indices, side="right") - 1
+
+
+def _shares(firsts: Ints, start: int, stop: int) -> tuple[Ints, Ints, Ints]:
+    """The shards that a range touches, and where it starts and stops within each."""
+    first, last = firsts.searchsorted([start, stop - 1], side="right").tolist()
+    shards = np.arange(first - 1, last if start < stop else 0)
+    lows = firsts[shards]
+    return shards, np.maximum(start - lows, 0), np.minimum(stop, firsts[shards + 1]) - lows

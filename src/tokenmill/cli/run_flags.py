@@ -59,6 +59,9 @@ _FLAGS: dict[str, Any] = {
         bool | None, flag("Leave out a last batch that is not full. [default: on]")
     ],
     "split": Annotated[str | None, flag("The cache's split. [default: train]", "NAME")],
+    "verify_checksums": Annotated[
+        bool | None, flag("Check tokens as they are read. [default: on]")
+    ],
     "index_dir": Annotated[str | None, flag("Where packing indexes are kept.", "FOLDER")],
     "allow_code": Annotated[
         bool | None, switch("--allow-code", "Run the Python code that the recipe names.")

@@ -48,7 +48,9 @@ class RunConfig:
         epochs, steps = _run_length(given["epochs"], given["steps"])
         batch_sizes, index_dir = batch_sizes_of(given["global_batch_size"]), given["index_dir"]
         return cls(
-            data=_open(given["data"], given["split"], given["storage_options"]),
+            data=_open(
+                given["data"], given["split"], given["storage_options"], given["verify_checksums"]
+            ),
             seq_len=whole_number("seq_len", given["seq_len"], least=2),
             batch_sizes=batch_sizes,
             packing=_packing(given["packing"]),
@@ -84,18 +86,21 @@ class RunConfig:
         return {"seq_len": self.seq_len, "packing": packing, "shuffle": shuffle, "seed": self.seed}
 
 
-def _open(data: Any, split: str | None, storage_options: StorageOptions) -> Cache | Dataset:
+def _open(
+    data: Any, split: str | None, storage_options: StorageOptions, verify: bool
+) -> Cache | Dataset:
     if isinstance(data, str) or hasattr(data, "__fspath__"):
-        return open_cache(data, split, storage_options=storage_options)
+        return open_cache(data, split, storage_options=storage_options, verify_checksums=verify)
     if not isinstance(data, Cache | Dataset):
         raise TokenmillError(
             "A loader reads a cache, a cache's path or URL, a Mixture or a Stream, "
             f"not a {type(data).__name__}."
         )
-    if storage_options or split not in (None, getattr(data, "split", None)):
+    if storage_options or verify is not True or split not in (None, getattr(data, "split", None)):
         raise TokenmillError(
-            "split= and storage_options= go with a cache's path or URL, and this data is already "
-            "open. Pass them where it is opened, as in open_cache(path, split=...)."
+            "split=, storage_options= and verify_checksums= go with a cache's path or URL, and "
+            "this data is already open. Pass them where it is opened, as in "
+            "open_cache(path, split=...)."
         )
     return data
 

@@ -43,6 +43,7 @@ class Loader:
         world_size: The number of data-parallel ranks. By default, `WORLD_SIZE`.
         split: The split to open, when `data` is a path or URL.
         storage_options: For fsspec, when `data` is a URL.
+        verify_checksums: Check tokens as they are read, when `data` is a path or URL.
         index_dir: Where packing indexes are kept. By default, in the user's cache directory.
     """
 
@@ -66,6 +67,7 @@ class Loader:
         world_size: int | None = None,
         split: str | None = None,
         storage_options: StorageOptions = None,
+        verify_checksums: bool = True,
         index_dir: Location | None = None,
     ) -> None:
         self._cursor = RunCursor(RunConfig.of(locals()), rank, world_size)

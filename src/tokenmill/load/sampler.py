@@ -9,19 +9,18 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.documents import LINE_ENDS
+from tokenmill.cache.index import index_folder
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.gather import RowSelection, StepGroup
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.state import LoaderState
-from tokenmill.storage.home import home
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from tokenmill.load.config import RunConfig
 
-_INDEX_FORMAT = 1
 
 # Given the size of a global batch, the rows of it to build.
 Pick: TypeAlias = Callable[[int], Sequence[int]]
@@ -127,12 +126,11 @@ class SequentialSampler(RowSampler):
 
 def pack(reader: CacheReader, packing: BasePacking, config: "RunConfig") -> Packer:
     """A cache's rows at a run's length, with any index in the run's folder for those."""
-    indexes = config.index_dir or home() / "indexes"
     corpus = Corpus(
         store=reader.store,
         vocabulary=reader.vocabulary,
         has_line_ends=LINE_ENDS in reader.columns,
-        index_folder=indexes / f"v{_INDEX_FORMAT}-{reader.fingerprint}",
+        index_folder=index_folder(config.index_dir, reader.fingerprint),
         ranks=config.processes,
     )
     packer = packing._pack(corpus, config.seq_len)

@@ -22,6 +22,7 @@ class Bucket(Folder):
         self._url, self._query = base.rstrip("/"), mark + query
         self._options = options_for(url, storage_options)
         self._connection: tuple[int, Any, str] | None = None
+        self._can_create = True  # whether the store takes `If-None-Match`
         self.location = display(self._url)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,10 +77,16 @@ class Bucket(Folder):
 
     def publish(self, scratch: IO[bytes], name: str, *, replace: bool = True) -> bool:
         def put(fs: Any, path: str) -> bool:
+            create = not replace and self._can_create
+            if not (replace or create) and _unless_missing(fs.info, path):
+                return False
             scratch.seek(0)
             try:
-                fs.pipe_file(path, scratch.read(), mode="overwrite" if replace else "create")
+                fs.pipe_file(path, scratch.read(), mode="create" if create else "overwrite")
             except OSError as error:
+                if create and http_status(error) == 501:  # as on a disk without hard links
+                    self._can_create = False
+                    return put(fs, path)
                 if http_status(error) == 409:
                     raise ConnectionError("another conditional write was in flight") from None
                 if not isinstance(error, FileExistsError) and http_status(error) != 412:

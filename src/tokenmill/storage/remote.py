@@ -1,5 +1,6 @@
 """Files at fsspec URLs: retried, and shown in messages without their credentials."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
@@ -24,6 +25,7 @@ _PACKAGES = {
 # What identifies a version of a file, best first, under each file system's name for it.
 _VERSION_KEYS = ("blob_id", "ETag", "generation", "etag", "Last-Modified", "mtime", "created")
 _STALL_SECONDS = 60
+_GCS_GRPC = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"  # gcsfs's own switch, obeyed if the user sets it
 
 
 def is_url(location: object) -> bool:
@@ -123,6 +125,13 @@ def filesystem(url: str, storage_options: StorageOptions = None) -> tuple[Any, s
             return attempt(
                 lambda: fsspec.filesystem(protocol, **options), "open", url, options
             ), url
+        if package == "gcsfs" and _GCS_GRPC not in os.environ:
+            # gcsfs's default class asks about each bucket over gRPC, which then aborts any forked
+            # child that reads. Its base class speaks only HTTP.
+            plain = module.core.GCSFileSystem
+            options = plain._get_kwargs_from_urls(url) | options  # as `url_to_fs` does
+            fs = attempt(lambda: plain(**options), "open", url, options)
+            return fs, fs._strip_protocol(url)
     fs, path = attempt(lambda: fsspec.url_to_fs(url, **options), "open", url, options)
     return fs, path
 

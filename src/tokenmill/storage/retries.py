@@ -51,9 +51,9 @@ def retrying(action: Callable[[], T]) -> T:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether it is a time-out, a 5xx, a 429, a dropped connection or a short body."""
+    """Whether it is a time-out, a 5xx but 501, a 429, a dropped connection or a short body."""
     if status := http_status(error):
-        return status >= 500 or status in (408, 429)
+        return (status >= 500 and status != 501) or status in (408, 429)
     names = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
     if names & _PERMANENT_CLASSES:
         return False

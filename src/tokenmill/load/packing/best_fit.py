@@ -18,10 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, ranges, starts_of
+from tokenmill.cache.index import Index
 from tokenmill.errors import whole_number
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing.bins import best_fit_decreasing
-from tokenmill.load.packing.index import Index, load_index
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces
 
 
@@ -52,7 +52,7 @@ class _BestFitPacker(Packer):
     @cached_property
     def _index(self) -> Index:
         name = f"best-fit-{self.seq_len}-{self._max_pieces}"
-        return load_index(self._corpus, name, self._plan, self._block)
+        return self._corpus.index(name, self._plan, self._block)
 
     @property
     def num_tokens(self) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tokenmill.arrays import Ints, ranges, starts_of
-from tokenmill.load.packing.index import Index, load_index
+from tokenmill.cache.index import Index
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals, TokenSpans
 
 
@@ -42,7 +42,7 @@ class ConcatPacker(Packer):
     @cached_property
     def _index(self) -> Index:
         name = f"concat-{self.seq_len}-{self._stride}-{self._skip}"
-        return load_index(self._corpus, name, self._count_cuts)
+        return self._corpus.index(name, self._count_cuts)
 
     @property
     def num_rows(self) -> int:

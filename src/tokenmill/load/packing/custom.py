@@ -17,9 +17,9 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from tokenmill.arrays import Ints, ranges, starts_of
+from tokenmill.cache.index import Index
 from tokenmill.errors import TokenmillError
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
-from tokenmill.load.packing.index import Index, load_index
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
 
 _PROBED_DOCUMENTS = 2**12
@@ -62,7 +62,7 @@ class _CustomPacker(Packer):
             except OSError:  # it was typed at a prompt, so a change could not be told
                 corpus = replace(corpus, index_folder=None)
         label = f"custom-{self.seq_len}-{name.hexdigest()}"
-        return load_index(corpus, label, self._plan, BLOCK_DOCUMENTS)
+        return corpus.index(label, self._plan, BLOCK_DOCUMENTS)
 
     @property
     def rows_digest(self) -> int:

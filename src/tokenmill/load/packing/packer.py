@@ -3,18 +3,17 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
+from tokenmill.cache.index import BlockPlanner, Index, load_index
 from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
+from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.tokenization.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from tokenmill.load.packing.index import Index
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +25,11 @@ class Corpus:
     has_line_ends: bool = False
     index_folder: Path | None = None  # for this corpus alone; None keeps any index in memory
     ranks: int = 1  # how many processes are packing it at once
+
+    def index(self, name: str, plan: BlockPlanner, block_documents: int = BLOCK_DOCUMENTS) -> Index:
+        """The index of this name, which must include every setting that `plan` depends on."""
+        folder = self.index_folder and self.index_folder / name
+        return load_index(folder, self.store.num_documents, plan, block_documents, ranks=self.ranks)
 
     def encoder_template(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The ids around every row, if documents run from CLS to SEP. Other models need none."""
@@ -100,7 +104,7 @@ class Packer(ABC):
 
     @property
     @abstractmethod
-    def _index(self) -> "Index":
+    def _index(self) -> Index:
         """What is worked out from every document's length. It is built on first use."""
 
     @property

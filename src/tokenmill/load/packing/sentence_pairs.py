@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from tokenmill.arrays import Ints
+from tokenmill.cache.index import Index
 from tokenmill.errors import TokenmillError, share, whole_number
 from tokenmill.load.frozen import SHORTEST_PAIR
-from tokenmill.load.packing.index import Index, load_index
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
 from tokenmill.randomness import below, hashes, key_for, threshold
 
@@ -66,7 +66,7 @@ class _PairPacker(Packer):
     @cached_property
     def _index(self) -> Index:
         name = "-".join(map(str, ["pairs", self.seq_len, *astuple(self._options)]))
-        return load_index(self._corpus, name, self._plan, _BLOCK_DOCUMENTS)
+        return self._corpus.index(name, self._plan, _BLOCK_DOCUMENTS)
 
     def pieces(self, rows: Ints) -> Pieces:
         first = self._index.columns["offsets"][rows]

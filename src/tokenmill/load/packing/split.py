@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.load.packing.index import Index, load_index
+from tokenmill.cache.index import Index
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces
 
 
@@ -27,7 +27,7 @@ class _SplitPacker(Packer):
 
     @cached_property
     def _index(self) -> Index:
-        return load_index(self._corpus, f"split-{self.seq_len}", self._plan)
+        return self._corpus.index(f"split-{self.seq_len}", self._plan)
 
     @property
     def num_tokens(self) -> int:

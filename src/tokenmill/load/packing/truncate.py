@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.load.packing.index import Index, load_index
+from tokenmill.cache.index import Index
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
 
 
@@ -27,7 +27,7 @@ class _TruncatePacker(Packer):
 
     @cached_property
     def _index(self) -> Index:
-        return load_index(self._corpus, f"truncate-{self.seq_len}", self._count)
+        return self._corpus.index(f"truncate-{self.seq_len}", self._count)
 
     @property
     def num_rows(self) -> int:

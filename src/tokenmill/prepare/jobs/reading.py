@@ -28,7 +28,7 @@ def read_in_blocks(
 
     With `seq_len`, the documents are the rows of that length that the split is cut into.
     """
-    store = copy.copy(reader).store  # the pages that a copy has mapped leave memory with it
+    store = copy.copy(reader).store  # the pages that a copy keeps leave memory with it
 
     def begun_before(offset: int) -> int:
         if seq_len:

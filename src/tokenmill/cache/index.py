@@ -1,0 +1,258 @@
+"""Derived indexes: arrays worked out from a cache's documents, such as the rows of a packing.
+
+An index is a folder, named by all that decides it, and is planned a block of documents at a time:
+
+    N.COLUMN      block N's part of a column
+    N.json        its totals, and the checksum and first value of each page of those files
+    blocks.json   every block's totals and lengths; written last
+
+Each JSON file starts with a line that is its checksum. Whatever is missing or damaged is planned
+again, even while the index is in use, so the folder is always safe to delete. Processes that build
+it at once write the same bytes under the same names, and need no lock.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tokenmill.arrays import Ints, bounds_of
+from tokenmill.cache.checked_files import TABLE_BYTES, BoundedDict, FileReader, PagedFile
+from tokenmill.cache.format import PAGE_BYTES
+from tokenmill.cache.manifest import DamagedCache, checksum, to_json
+from tokenmill.cache.paged_array import PagedArray
+from tokenmill.cache.pages import page_checksums
+from tokenmill.cache.store import locate
+from tokenmill.errors import TokenmillError
+from tokenmill.storage.home import home
+from tokenmill.storage.local import LocalFolder, atomic_write
+
+T = TypeVar("T")
+
+_VERSION = 2  # raise it when the files or any index's content change
+_MANY_RANKS = 8
+_MANY_DOCUMENTS = 100_000_000
+_BLOCKS = "blocks.json"
+
+
+class Index(NamedTuple):
+    """Columns of whole numbers and their totals, for a block of documents or for them all."""
+
+    columns: Mapping[str, "NDArray[Any] | IndexColumn"]
+    totals: Mapping[str, int]  # added up over the blocks
+
+
+# From a block's first document, its last one's successor, and the totals of the earlier blocks.
+BlockPlanner: TypeAlias = Callable[[int, int, Mapping[str, int]], Index]
+
+
+def index_folder(index_dir: Path | None, fingerprint: str) -> Path:
+    """The folder for the indexes of the documents that have this fingerprint."""
+    return (index_dir or home() / "indexes") / f"v{_VERSION}-{fingerprint}"
+
+
+def load_index(
+    folder: Path | None, documents: int, plan: BlockPlanner, block_documents: int, *, ranks: int = 1
+) -> Index:
+    """The index in a folder, built first if need be. With no folder, it is built in memory.
+
+    `ranks` is how many processes would be waiting for the same index.
+    """
+    starts = range(0, documents, block_documents)
+
+    def plan_block(number: int, before: Mapping[str, int]) -> Index:
+        return plan(starts[number], min(starts[number] + block_documents, documents), before)
+
+    totals: Counter[str] = Counter()
+    if folder is None:
+        parts = []
+        for number in range(len(starts)):
+            columns, own = plan_block(number, totals.copy())
+            parts.append(columns)
+            totals.update({name: int(count) for name, count in own.items()})
+        names = parts[0] if parts else ()
+        return Index({name: np.concatenate([p[name][:] for p in parts]) for name in names}, totals)
+
+    files = _IndexFiles(folder, plan_block, block_documents)
+    if not files.open():
+        if ranks > _MANY_RANKS and documents > _MANY_DOCUMENTS:
+            raise TokenmillError(
+                f"This packing needs an index of {documents:,} documents, and {ranks} ranks would "
+                "all wait to build it. Run `tokenmill plan` with the same settings first, with an "
+                f"index folder that every rank can read. It goes in {folder}."
+            )
+        files.build(len(starts))
+    stored = files.blocks[0].columns if files.blocks else ()
+    return Index({name: IndexColumn(files, name) for name in stored}, files.totals(len(starts)))
+
+
+class _Extent(NamedTuple):
+    dtype: str
+    length: int
+    first_value: int
+
+
+class _Block(msgspec.Struct):
+    totals: dict[str, int]
+    columns: dict[str, _Extent]
+    pages_checksum: str
+
+
+_Pages: TypeAlias = dict[str, tuple[list[int], list[int]]]  # checksums and first values, by column
+
+
+class _IndexFiles:
+    """An index's folder: reading its files, and writing those that are missing or damaged."""
+
+    def __init__(
+        self, path: Path, plan: Callable[[int, Mapping[str, int]], Index], block_documents: int
+    ) -> None:
+        self._path, self._plan = path, plan
+        self._identity = [*path.parts[-2:], block_documents]
+        self._described: BoundedDict[int, dict[str, PagedFile]] = BoundedDict()
+        self.reader = FileReader(LocalFolder(path))
+        self.blocks: list[_Block] = []
+
+    def open(self) -> bool:
+        self.blocks = self._read(_BLOCKS, list[_Block]) or []
+        return bool(self.blocks)
+
+    def build(self, count: int) -> None:
+        """Plan the blocks that no earlier or other builder has stored."""
+        totals: Counter[str] = Counter()
+        for number in range(count):
+            stored = self._read(f"{number}.json", tuple[_Block, _Pages])
+            self.blocks.append((stored or self._write_block(number, totals.copy()))[0])
+            totals.update(self.blocks[-1].totals)
+        self._write_json(_BLOCKS, self.blocks)
+
+    def totals(self, blocks: int) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for block in self.blocks[:blocks]:
+            totals.update(block.totals)
+        return totals
+
+    def describe(self, column: str, number: int) -> PagedFile:
+        if not (files := self._described.get(number)):
+            block, files = self.blocks[number], {}
+            stored = self._read(f"{number}.json", tuple[_Block, _Pages])
+            pages = stored[1] if stored and stored[0] == block else self._rebuild(number)
+            for name, (dtype, length, _) in block.columns.items():
+                checksums, first_values = (np.array(each, np.int64) for each in pages[name])
+                size = length * np.dtype(dtype).itemsize
+                files[name] = PagedFile(f"{number}.{name}", size, checksums.data, first_values)
+            cost = sum(file.size for file in files.values()) // (PAGE_BYTES // 16) + 2**11
+            self._described.add(number, files, TABLE_BYTES, cost)
+        return files[column]
+
+    def repairing(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Call `read`, and plan again each block in which it finds damage."""
+        rebuilt: set[int] = set()
+        while True:
+            try:
+                return read(*arguments)
+            except DamagedCache as damage:
+                if damage.folder is not self.reader.folder:  # the cache, read to plan a block
+                    raise
+                number = int(damage.name.partition(".")[0])
+                if number in rebuilt:
+                    raise self._unusable(f"{damage.name} was damaged again once rebuilt") from None
+            rebuilt.add(number)
+            self._rebuild(number)
+
+    def _rebuild(self, number: int) -> _Pages:
+        return self._write_block(number, self.totals(number), self.blocks[number])[1]
+
+    def _write_block(
+        self, number: int, before: Mapping[str, int], expected: _Block | None = None
+    ) -> tuple[_Block, _Pages]:
+        columns, totals = self._plan(number, before)
+        arrays = {name: np.ascontiguousarray(values[:]) for name, values in columns.items()}
+        pages = {
+            name: (page_checksums(a.data.cast("B")), a[:: PAGE_BYTES // a.itemsize].tolist())
+            for name, a in arrays.items()
+        }
+        block = _Block(
+            {name: int(count) for name, count in totals.items()},
+            {name: _Extent(a.dtype.str, len(a), int(a[:1].sum())) for name, a in arrays.items()},
+            checksum(to_json(pages)),
+        )
+        if expected not in (None, block):
+            raise self._unusable("it was damaged, and its packing now gives other rows than before")
+        for name, array in arrays.items():
+            self._write(f"{number}.{name}", array.data)
+        self._write_json(f"{number}.json", (block, pages))
+        return block, pages
+
+    def _read(self, name: str, kind: type[T]) -> T | None:
+        with self._explaining():
+            stated, _, body = (self.reader.folder.read(name) or b"").partition(b"\n")
+        return msgspec.json.decode(body, type=kind) if stated == self._seal(name, body) else None
+
+    def _write_json(self, name: str, value: object) -> None:
+        body = to_json(value)
+        self._write(name, b"\n".join([self._seal(name, body), body]))
+
+    def _write(self, name: str, data: bytes | memoryview) -> None:
+        # Nothing is synced, since the checksums find what a power cut has damaged.
+        with self._explaining(), atomic_write(self._path / name, durable=False) as file:
+            file.write(data)
+
+    def _seal(self, name: str, body: bytes) -> bytes:
+        """The checksum covers the file's place too, so that another index's file is refused."""
+        return checksum(to_json([*self._identity, name]) + body).encode()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._unusable(str(error)) from None
+
+    def _unusable(self, problem: str) -> TokenmillError:
+        return TokenmillError(
+            f"The index at {self._path} cannot be used: {problem}. It is safe to delete that "
+            "folder. To keep indexes elsewhere, pass index_dir=."
+        )
+
+
+class IndexColumn:
+    """A column of a stored index, with the few methods of a NumPy array that look values up."""
+
+    def __init__(self, files: _IndexFiles, name: str) -> None:
+        types, lengths, first_values = zip(*(b.columns[name] for b in files.blocks), strict=True)
+        counts, describe = np.array(lengths, np.int64), partial(files.describe, name)
+        self._array = PagedArray(files.reader, describe, counts, np.dtype(types[0]))
+        self._repairing = files.repairing
+        self._firsts = bounds_of(counts)
+        self._filled = np.flatnonzero(counts)
+        self._first_values = np.array(first_values, np.int64)[self._filled]
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, at: ArrayLike | slice) -> NDArray[Any]:
+        places = np.arange(*at.indices(len(self))) if isinstance(at, slice) else np.asarray(at)
+        flat = places.ravel()
+        if len(flat) and flat.min() < 0:
+            flat = np.where(flat < 0, flat + len(self), flat)
+        values = self._repairing(self._array.take, *locate(self._firsts, flat))
+        return values.reshape(places.shape)
+
+    def take(self, at: Ints, mode: Literal["clip"]) -> NDArray[Any]:
+        return self[at.clip(0, len(self) - 1)]
+
+    def searchsorted(self, values: ArrayLike, side: Literal["left", "right"] = "left") -> Ints:
+        asked = np.asarray(values, np.int64)
+        if not len(self):
+            return np.zeros_like(asked)
+        flat = asked.ravel() - (side == "left")
+        blocks = self._filled[np.maximum(self._first_values.searchsorted(flat, "right") - 1, 0)]
+        found = self._firsts[blocks] + self._repairing(self._array.search, blocks, flat)
+        return found.reshape(asked.shape)

@@ -1,0 +1,256 @@
+"""An array that is stored as a series of files, and is read many ranges at a time.
+
+A small local array keeps each page in memory once it is checked, and later reads touch no file.
+Any other is read and checked anew each time, so memory stays level.
+"""
+
+import time
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.arrays import Ints, ascends, bounds_of, ranges
+from tokenmill.cache.checked_files import FileReader, PagedFile, Requests
+from tokenmill.cache.copying import copy_ranges, runs
+from tokenmill.cache.format import PAGE_BYTES
+from tokenmill.errors import warn
+from tokenmill.storage.bucket import CONCURRENT_REQUESTS, concurrently
+
+# An array is kept in memory if all that the process keeps then stays within this. Tokens stop at
+# half of it, since a page of document ends or of an index serves many more rows.
+MEMORY_BYTES = 256 * 2**20
+
+_SCATTERED = 8  # ranges; fewer are part of a scan, which will not come back
+# Neighbouring ranges join up to the first size, and a longer range is cut at the second.
+_LOCAL_BYTES, _REMOTE_BYTES = (2**18, 2**20), (2**21, 2**24)
+_UNCHECKED_BYTES = 256  # what a local read is rounded to if it needs no whole pages
+_SLOW_TOKENS_A_SECOND = 2e6
+
+_in_memory: "weakref.WeakValueDictionary[int, NDArray[Any]]" = weakref.WeakValueDictionary()
+
+
+class MemoryArray:
+    """The files' values at known places of one array. Each call names a file for each item."""
+
+    def __init__(self, values: NDArray[Any], firsts: Ints, lengths: Ints) -> None:
+        self.values, self.firsts, self.lengths = values, firsts, lengths
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "MemoryArray":
+        return cls(values, np.zeros(1, np.int64), np.array([len(values)]))
+
+    def copy(
+        self, files: Ints, starts: Ints, lengths: Ints, out: NDArray[Any], places: Ints
+    ) -> None:
+        """Copy ranges, none empty and each within its file, to places in `out`."""
+        copy_ranges(self.values, self.firsts[files] + starts, lengths, out, places)
+
+    def take(self, files: Ints, indices: Ints) -> NDArray[Any]:
+        return self.values.take(self.firsts[files] + indices)
+
+    def search(self, files: Ints, values: Ints) -> Ints:
+        """For each value, how many of its file's ascending values are no greater."""
+        order = slice(None) if ascends(files) else files.argsort(kind="stable")
+        (touched, bounds), values = runs(files[order]), values[order]
+        found, answers = np.empty((2, len(values)), np.int64)
+        for file, (low, high) in zip(touched, pairwise(bounds), strict=True):
+            held = self.values[self.firsts[file] : self.firsts[file] + self.lengths[file]]
+            found[low:high] = held.searchsorted(values[low:high], "right")
+        answers[order] = found
+        return answers
+
+
+class PagedArray:
+    """Has the methods of `MemoryArray`, and reads what they need from the files."""
+
+    def __init__(
+        self,
+        reader: FileReader,
+        describe: Callable[[int], PagedFile],
+        lengths: Ints,
+        dtype: np.dtype[Any],
+        *,
+        per_token: bool = False,
+        checked: bool = True,
+    ) -> None:
+        """`describe` is called for every read, with the number of a file."""
+        self.lengths, self._dtype, self._per_token = lengths, dtype, per_token
+        self._reader, self._describe = reader, describe
+        self._joined, self._longest = _REMOTE_BYTES if reader.remote else _LOCAL_BYTES
+        self._unit = PAGE_BYTES if checked or reader.remote else _UNCHECKED_BYTES
+        self._per_page = PAGE_BYTES // dtype.itemsize
+        self._first_page = bounds_of(-(-lengths // self._per_page))
+        self._memory: tuple[MemoryArray, NDArray[np.bool_]] | None = None  # and its loaded pages
+        self._whole: MemoryArray | None = None  # once every page is loaded
+        self._warned = False
+
+    def copy(
+        self, files: Ints, starts: Ints, lengths: Ints, out: NDArray[Any], places: Ints
+    ) -> None:
+        keep = len(starts) >= _SCATTERED
+        if memory := self._whole or (keep and self._load(files, starts, lengths)):
+            memory.copy(files, starts, lengths, out, places)
+        else:
+            self._copy_from_files(files, starts, lengths, out, places)
+
+    def take(self, files: Ints, indices: Ints) -> NDArray[Any]:
+        out = np.empty(len(indices), self._dtype)
+        if not len(indices):
+            return out
+        if memory := self._whole or self._load(files, indices, 1):
+            return memory.take(files, indices)
+        firsts = np.flatnonzero(np.append(True, (np.diff(indices) != 1) | (np.diff(files) != 0)))
+        lengths = np.diff(firsts, append=len(indices))
+        self._copy_from_files(files[firsts], indices[firsts], lengths, out, firsts)
+        return out
+
+    def search(self, files: Ints, values: Ints) -> Ints:
+        if not len(values):
+            return values
+        if self._whole:
+            return self._whole.search(files, values)
+        touched = np.unique(files)
+        if memory := self._load(touched, np.zeros_like(touched), self.lengths[touched]):
+            return memory.search(files, values)
+        self._describe_all(touched)
+        order = np.lexsort((values, files))
+        pages, answers = self._pages_of(files[order], values[order]), np.empty_like(values)
+        asked, found = values[order].tolist(), [0] * len(values)
+
+        starts = pages * PAGE_BYTES
+        requests, bounds, _ = self._requests(files[order], starts, starts + PAGE_BYTES)
+        code: Any = self._dtype.char
+
+        def answer(results: Iterator[tuple[int, bytes]]) -> None:
+            for request, data in results:
+                held = memoryview(data).cast(code)
+                before = requests.starts[request] // held.itemsize
+                for item in range(bounds[request], bounds[request + 1]):
+                    found[item] = before + bisect_right(held, asked[item])
+
+        self._reader.read_all(requests, answer, keep=True)
+        answers[order] = found
+        return answers
+
+    def _pages_of(self, files: Ints, values: Ints) -> Ints:
+        """The last page of its file that starts at or below each value. The files ascend."""
+        touched, bounds = runs(files)
+        after = np.empty_like(values)
+        for number, (low, high) in zip(touched, pairwise(bounds), strict=True):
+            file, asked = self._describe(number), values[low:high]
+            if file.first_values is not None:
+                after[low:high] = file.first_values.searchsorted(asked, "right")
+                continue
+
+            def first_value(at: int, file: PagedFile = file) -> int:
+                return int(
+                    np.frombuffer(self._reader.read(file, at, at + PAGE_BYTES), self._dtype)[0]
+                )
+
+            offsets = range(0, file.size, PAGE_BYTES)
+            after[low:high] = [bisect_right(offsets, value, key=first_value) for value in asked]
+        return np.maximum(after - 1, 0)
+
+    def _load(self, files: Ints, starts: Ints, lengths: Ints | int) -> MemoryArray | None:
+        """Bring some ranges into memory, if the array may be kept there."""
+        if not (kept := self._memory or self._reserve()):
+            return None
+        memory, loaded = kept
+        lows = starts // self._per_page
+        pages = ranges(
+            self._first_page[files] + lows, -(-(starts + lengths) // self._per_page) - lows
+        )
+        if len(missing := pages[~loaded[pages]]):
+            missing = np.unique(missing)
+            files = self._first_page.searchsorted(missing, "right") - 1
+            starts = (missing - self._first_page[files]) * self._per_page
+            lengths = np.minimum(self.lengths[files] - starts, self._per_page)
+            self._copy_from_files(files, starts, lengths, memory.values, missing * self._per_page)
+            loaded[missing] = True
+            if loaded.all():
+                self._whole = memory
+        return memory
+
+    def _reserve(self) -> tuple[MemoryArray, NDArray[np.bool_]] | None:
+        pages = int(self._first_page[-1])
+        room = MEMORY_BYTES // (2 if self._per_token else 1) - pages * PAGE_BYTES
+        if self._reader.remote or room < 0:
+            return None
+        others = (reference() for reference in _in_memory.valuerefs())
+        if sum(other.nbytes for other in others if other is not None) > room:
+            return None
+        values = np.empty(pages * self._per_page, self._dtype)
+        _in_memory[id(values)] = values
+        memory = MemoryArray(values, self._first_page * self._per_page, self.lengths)
+        self._memory = memory, np.zeros(pages, bool)
+        return self._memory
+
+    def _copy_from_files(
+        self, files: Ints, starts: Ints, lengths: Ints, out: NDArray[Any], places: Ints
+    ) -> None:
+        began, width, unit = time.monotonic(), self._dtype.itemsize, self._unit
+        longest = self._longest // width
+        if lengths.max() > longest:
+            parts = -(-lengths // longest)
+            whole, skipped = np.arange(len(parts)).repeat(parts), ranges(0 * parts, parts) * longest
+            files, starts, places = files[whole], starts[whole] + skipped, places[whole] + skipped
+            lengths = np.minimum(lengths[whole] - skipped, longest)
+        if not ascends(line := self._first_page[files] * self._per_page + starts):
+            order = line.argsort()
+            files, starts, lengths, places = (a[order] for a in (files, starts, lengths, places))
+        lows, highs = starts * width, (starts + lengths) * width
+        requests, bounds, origins = self._requests(
+            files, lows // unit * unit, -(-highs // unit) * unit
+        )
+        edges = np.array(
+            [lows - origins, highs - origins, places * width, (places + lengths) * width]
+        )
+        (low, high, place, end), target = edges.tolist(), out.data.cast("B")
+
+        def fill(results: Iterator[tuple[int, bytes]]) -> None:
+            for request, data in results:
+                source = memoryview(data)
+                for i in range(bounds[request], bounds[request + 1]):
+                    target[place[i] : end[i]] = source[low[i] : high[i]]
+
+        self._describe_all(files)
+        self._reader.read_all(requests, fill, keep=not self._per_token)
+        if self._reader.remote and self._per_token:
+            self._warn_if_slow(len(requests.files), int(lengths.sum()), time.monotonic() - began)
+
+    def _requests(self, files: Ints, lows: Ints, highs: Ints) -> tuple[Requests, list[int], Ints]:
+        """Join ranges of bytes that touch. They ascend by file, and then by start.
+
+        Also returns the bounds of each request's ranges, and each range's request's start.
+        """
+        shifts = files * (int(highs.max()) + 1)  # sets the files apart on one line
+        line = shifts + lows
+        apart = np.append(True, line[1:] > np.maximum.accumulate(shifts + highs)[:-1])
+        into_run = line - np.maximum.accumulate(line * apart)
+        apart[1:] |= np.diff(into_run // self._joined) != 0
+        firsts = np.flatnonzero(apart)
+        fields = files[firsts], lows[firsts], np.maximum.reduceat(highs, firsts)
+        bounds = np.append(firsts, len(lows))
+        requests = Requests(self._describe, *(field.tolist() for field in fields))
+        return requests, bounds.tolist(), lows[firsts].repeat(np.diff(bounds))
+
+    def _describe_all(self, files: Ints) -> None:
+        """Fetch a bucket's page tables first, or each request for a file would fetch its own."""
+        if self._reader.remote:
+            concurrently(self._describe, np.unique(files).tolist())
+
+    def _warn_if_slow(self, requests: int, tokens: int, seconds: float) -> None:
+        scattered = requests >= CONCURRENT_REQUESTS and tokens < requests * 2 * PAGE_BYTES
+        if scattered and tokens < seconds * _SLOW_TOKENS_A_SECOND and not self._warned:
+            self._warned = True
+            warn(
+                f"Reading {self._reader.folder.location} is slow: {tokens / seconds:,.0f} tokens a "
+                f"second, at {tokens // requests:,} a request. If training waits for it, use "
+                'shuffle=tokenmill.BlockShuffle() with packing="concat" for few large reads, '
+                "or copy the cache to a local disk."
+            )
