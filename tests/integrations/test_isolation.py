@@ -1,0 +1,346 @@
+"""The Trainer gives each model a form in which packed documents are isolated, or refuses it.
+
+The judge is independent of the Trainer's probe: it edits a document in the cache, and compares
+each document's logits with those that the model gives it alone.
+"""
+
+import collections
+import copy
+import os
+import random
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from support.families import DECODERS, ENCODERS, FLASH, flash_stand_in, tiny
+from support.rows import stored
+from support.trainer_job import arguments, logged
+
+import tokenmill
+from tokenmill import CausalLM, MaskedLM, TokenmillError, TokenmillWarning
+from tokenmill.integrations.torch import dataloader, isolates_documents
+from tokenmill.integrations.transformers import Trainer
+
+pytestmark = pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")
+
+LENGTHS = [19, 6, 2, 21, 37, 11, 30, 5, 9]
+MASKED = {"objective": MaskedLM(probability=0.4, mask_id=3), "packing": "best_fit"}
+EVERY_FAMILY = os.environ.get("TOKENMILL_EVERY_FAMILY")
+
+ISOLATED = "llama gpt2 gpt_neo opt falcon gemma3_text mixtral deepseek_v3 deepseek_v32 roberta"
+REFUSED = "mpt bloom mamba rwkv recurrent_gemma bamba qwen3_next lfm2 bart xlm"
+
+
+@pytest.fixture(autouse=True)
+def no_kernels_from_the_hub(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def flash():
+    with flash_stand_in():
+        yield
+
+
+@pytest.fixture(scope="module")
+def caches(tmp_path_factory):
+    """Two caches that differ in their first document."""
+    draw = np.random.default_rng(0)
+    documents = [draw.integers(5, 100, length).tolist() for length in LENGTHS]
+    edited = [draw.integers(5, 100, LENGTHS[0]).tolist(), *documents[1:]]
+    folder = tmp_path_factory.mktemp("isolation")
+    return [stored(folder, ids, size=100) for ids in (documents, edited)]
+
+
+def loader_of(cache, **options):
+    """One step, which holds every document."""
+    usual = {"seq_len": 48, "global_batch_size": 4, "shuffle": False, "drop_last": False}
+    return tokenmill.Loader(cache, **usual | options)
+
+
+def trainer_of(model, out, kind=Trainer, **options):
+    rows = {"per_device_train_batch_size": 3, "per_device_eval_batch_size": 4}
+    return kind(model, arguments(out, **rows, lr_scheduler_type="constant"), **options)
+
+
+def pieces(loader):
+    """Each piece's document, and its place among the batch's tokens."""
+    for row, held in enumerate(loader.trace(0)):
+        start = row * loader.seq_len
+        for piece in held:
+            yield piece.document, slice(start, start := start + piece.length)
+
+
+def predicted(model, out, loader):
+    logits = trainer_of(model, out).predict(loader).predictions
+    logits = logits[0] if isinstance(logits, tuple) else logits
+    assert logits.shape[:2] == loader[0]["input_ids"].shape
+    return torch.from_numpy(logits).flatten(0, 1)
+
+
+@torch.no_grad()
+def assert_isolated(model, out, caches, **options):
+    loaders = [loader_of(cache, **options) for cache in caches]
+    packed, edited = (predicted(model, out, loader) for loader in loaders)
+    ids = torch.from_numpy(loaders[0][0]["input_ids"]).flatten()
+    rounding = 1e-5 * packed.abs().max()
+    for document, place in pieces(loaders[0]):
+        assert ((packed[place] - edited[place]).abs().max() > rounding) == (document == 0)
+        alone = model(input_ids=ids[place][None]).logits[0]
+        assert (packed[place] - alone).abs().max() <= rounding
+
+
+def outcome(model, out, caches, **options):
+    try:
+        assert_isolated(model, out, caches, **options)
+    except TokenmillError as error:
+        assert 'packing="split"' in str(error)
+        return "refused"
+    return "isolated"
+
+
+@pytest.mark.parametrize("layout", ["transformers", "varlen"])
+@pytest.mark.parametrize("family", f"{ISOLATED} {REFUSED}".split())
+def test_a_decoder_is_isolated_or_refused(caches, tmp_path, family, layout):
+    expected = "isolated" if family in ISOLATED.split() else "refused"
+    assert outcome(tiny(family), tmp_path, caches, layout=layout) == expected
+
+
+@pytest.mark.parametrize("layout", ["transformers", "varlen"])
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [("llama", "isolated"), ("gemma3_text", "isolated"), ("gpt2", "isolated"), ("lfm2", "refused")],
+)
+def test_a_decoder_with_flash_attention(caches, tmp_path, flash, family, expected, layout):
+    model = tiny(family, attention=FLASH, sliding_window=8)
+    assert outcome(model, tmp_path, caches, layout=layout) == expected
+
+
+@pytest.mark.parametrize("layout", ["transformers", "varlen"])
+@pytest.mark.parametrize(
+    ("family", "attention", "expected"),
+    [
+        ("bert", "sdpa", "isolated"),
+        ("bert", FLASH, "isolated"),
+        ("roberta", "eager", "isolated"),
+        ("roberta", FLASH, "isolated"),
+        ("modernbert", FLASH, "isolated"),
+        ("fnet", "eager", "refused"),
+    ],
+)
+def test_an_encoder_is_isolated_or_refused(
+    caches, tmp_path, flash, family, attention, expected, layout
+):
+    model = tiny(family, encoder=True, attention=attention)
+    assert outcome(model, tmp_path, caches, layout=layout, **MASKED) == expected
+
+
+@pytest.mark.skipif(not EVERY_FAMILY, reason="takes minutes; `make families` runs it")
+@pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("attention", [None, FLASH])
+@pytest.mark.parametrize("encoder", [False, True], ids=["decoders", "encoders"])
+def test_every_family(caches, tmp_path, encoder, attention):
+    found = collections.defaultdict(list)
+    for family in ENCODERS if encoder else DECODERS:
+        with flash_stand_in() if attention else torch.no_grad():
+            result = family_outcome(family, encoder, attention, tmp_path, caches)
+        found[result].append(family)
+    for result, families in sorted(found.items()):
+        print(f"\n{len(families)} {result}: {' '.join(families)}")
+    assert found["isolated"] and not found["WRONG"]
+
+
+def family_outcome(family, encoder, attention, out, caches):
+    try:
+        model = tiny(family, encoder=encoder, attention=attention)
+        if attention and not model._supports_flash_attn:
+            return "without FlashAttention"
+        model(input_ids=torch.arange(5, 53)[None])
+    except Exception:
+        return "not built"
+    try:
+        return outcome(model, out, caches, **MASKED if encoder else {})
+    except AssertionError:
+        return "WRONG"
+    except Exception:
+        return "failing on the loader's batches"
+
+
+@pytest.mark.parametrize(
+    ("family", "attention", "options"),
+    [
+        ("llama", FLASH, {}),
+        ("llama", FLASH, {"objective": CausalLM(isolate_documents=False)}),
+        ("roberta", FLASH, MASKED),
+        ("roberta", "sdpa", MASKED | {"layout": "varlen"}),
+        ("roberta", "sdpa", MASKED | {"position_offset": 2}),
+        ("roberta", "sdpa", {"objective": MASKED["objective"], "layout": "varlen"}),
+        ("mamba", None, {"packing": "split", "global_batch_size": 9}),
+        ("bloom", None, {"objective": CausalLM(isolate_documents=False)}),
+    ],
+)
+def test_a_step_is_a_step_on_separate_documents(
+    caches, tmp_path, flash, family, attention, options
+):
+    encoder = isinstance(options.get("objective"), MaskedLM)
+    model = tiny(family, encoder=encoder, attention=attention, initializer_range=0.2)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0
+    twin, loader = copy.deepcopy(model), loader_of(caches[0], **options)
+    (trainer := trainer_of(model, tmp_path, train_dataset=loader)).train()
+
+    batch = {k: torch.from_numpy(loader[0][k]).flatten() for k in ("input_ids", "labels")}
+    lengths = np.diff(loader_of(caches[0], **options | {"layout": "varlen"})[0]["cu_seq_lens_q"])
+    total = 0
+    for ids, labels in zip(*(array.split(list(lengths)) for array in batch.values()), strict=True):
+        logits = twin(input_ids=ids[None]).logits[0]
+        logits, labels = (logits, labels) if encoder else (logits[:-1], labels[1:])
+        total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+    (loss := total / (batch["labels"] != -100).sum()).backward()
+    torch.optim.SGD(twin.parameters(), lr=0.1).step()
+    assert logged(trainer)[1] == pytest.approx(loss.item(), rel=1e-5)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_a_refusal_comes_before_the_first_step_and_can_be_overruled(caches, tmp_path):
+    trainer = trainer_of(tiny("mpt"), tmp_path, train_dataset=loader_of(caches[0]))
+    with pytest.raises(TokenmillError, match=r"MptForCausalLM.*check_isolation=False"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+    options = {"train_dataset": loader_of(caches[0]), "check_isolation": False}
+    assert trainer_of(tiny("mpt"), tmp_path, **options).train().global_step == 1
+
+
+@pytest.mark.parametrize("keeps_positions", [True, False])
+def test_the_probe_goes_through_a_subclasss_compute_loss(caches, tmp_path, keeps_positions):
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, **options):
+            kept = {k: v for k, v in inputs.items() if keeps_positions or k != "position_ids"}
+            return super().compute_loss(model, kept, **options)
+
+    trainer = trainer_of(tiny("llama"), tmp_path, Own, train_dataset=loader_of(caches[0]))
+    if keeps_positions:
+        assert trainer.train().global_step == 1
+    else:
+        with pytest.raises(TokenmillError, match="see each other"):
+            trainer.train()
+
+
+def test_a_model_that_starts_at_zero_is_judged_once_it_has_learnt(caches, tmp_path):
+    model = tiny("bloom", tie_word_embeddings=False, initializer_range=0.2)
+    torch.nn.init.zeros_(model.lm_head.weight)
+    loader = loader_of(caches[0], steps=9)
+    with pytest.raises(TokenmillError, match="start at zero"):
+        isolates_documents(model, next(iter(dataloader(loader))))
+    trainer = trainer_of(model, tmp_path, train_dataset=loader_of(caches[0], steps=9))
+    with (
+        pytest.warns(TokenmillWarning, match="Cannot tell yet"),
+        pytest.raises(TokenmillError, match="see each other"),
+    ):
+        trainer.train()
+    assert trainer.state.global_step == 1
+
+
+def test_a_model_that_returns_only_its_loss_trains_with_a_warning(caches, tmp_path):
+    class LossOnly(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny("llama")
+
+        def forward(self, **batch):
+            return {"loss": self.inner(**batch).loss}
+
+    trainer = trainer_of(LossOnly(), tmp_path, train_dataset=loader_of(caches[0], steps=3))
+    with pytest.warns(TokenmillWarning, match="returns no logits") as caught:
+        assert trainer.train().global_step == 3
+    assert [w.category for w in caught].count(TokenmillWarning) == 1
+
+
+def test_a_mask_that_replaces_a_sliding_window_is_pointed_out(caches, tmp_path):
+    trainer = trainer_of(tiny("modernbert", encoder=True, local_attention=8), tmp_path)
+    with pytest.warns(TokenmillWarning, match="sliding window"):
+        trainer.evaluate(loader_of(caches[0], **MASKED))
+
+
+def test_positions_that_contradict_the_model_are_pointed_out(caches, tmp_path):
+    trainer = trainer_of(tiny("roberta", encoder=True, max_position_embeddings=49), tmp_path)
+    with pytest.warns(TokenmillWarning, match="counts positions from 2"):
+        trainer.evaluate(loader_of(caches[0], **MASKED, position_offset=0))
+    with pytest.raises(TokenmillError, match="seq_len of at most 47"):
+        trainer.evaluate(loader_of(caches[0], **MASKED))
+
+
+def first_batch(cache, **options):
+    return next(iter(dataloader(loader_of(cache, **options))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("family", "attention", "options", "expected"),
+    [
+        ("llama", "sdpa", {}, True),
+        ("llama", FLASH, {}, False),
+        ("llama", FLASH, {"global_batch_size": 1}, True),
+        ("llama", FLASH, {"layout": "varlen"}, True),
+        ("qwen3_moe", "sdpa", {}, True),
+        ("qwen3_moe", "sdpa", {"layout": "varlen"}, True),
+        ("mpt", None, {"layout": "varlen"}, False),
+        ("falcon_h1", None, {}, False),
+        ("bert", "sdpa", MASKED, True),
+        ("bert", FLASH, MASKED, False),
+        ("bert", "sdpa", MASKED | {"layout": "varlen"}, False),
+        ("bert", FLASH, MASKED | {"layout": "varlen"}, True),
+        ("bert", "sdpa", {"objective": MASKED["objective"]}, False),
+    ],
+)
+def test_the_check_for_other_loops(caches, flash, family, attention, options, expected, dtype):
+    model = tiny(family, encoder=family == "bert", attention=attention).to(dtype)
+    assert isolates_documents(model, first_batch(caches[0], **options)) is expected
+
+
+def test_the_check_sees_a_cache_that_was_left_on(caches):
+    assert not isolates_documents(tiny("llama"), loader_of(caches[0])[0])
+
+
+@pytest.mark.parametrize("masks", [True, False])
+def test_the_check_calls_a_model_of_ones_own(caches, masks):
+    table = torch.nn.Embedding(100, 8)
+
+    def forward(batch):
+        segments, vectors = batch["inputs_segmentation"], table(batch["inputs"])
+        seen = ((segments[:, :, None] == segments[:, None]) | (not masks)).tril()
+        return torch.nn.functional.scaled_dot_product_attention(vectors, vectors, vectors, seen)
+
+    batch = first_batch(caches[0], layout="shifted")
+    assert isolates_documents(table, batch, forward=forward) is masks
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gpt2", {}),
+        ("rwkv", {"rescale_every": 1}),
+        ("reformer", {"attn_layers": ["lsh"], "lsh_attn_chunk_length": 8, "num_buckets": 2}),
+        ("big_bird", {"block_size": 8}),
+    ],
+)
+def test_the_check_leaves_no_trace(caches, family, options):
+    def state():
+        settings = [(m.training, vars(m).get("attention_type")) for m in model.modules()]
+        generators = torch.get_rng_state().tolist(), random.getstate(), str(np.random.get_state())
+        tensors = [t.tolist() for t in (*model.state_dict().values(), batch["input_ids"])]
+        return settings, generators, tensors, [p.grad for p in model.parameters()]
+
+    model, batch = tiny(family, **options).train(), first_batch(caches[0])
+    model.get_input_embeddings().eval()
+    before = state()
+    isolates_documents(model, batch)
+    assert state() == before
+
+
+def test_the_check_names_what_it_takes(caches):
+    with pytest.raises(TokenmillError, match="one of its batches"):
+        isolates_documents(tiny("llama"), loader_of(caches[0]))
