@@ -72,9 +72,13 @@ def pieces(loader):
             yield piece.document, slice(start, start := start + piece.length)
 
 
+def run_alone(model, ids):
+    return model(input_ids=ids[None], use_cache=False).logits[0]
+
+
 def predicted(model, out, loader):
     logits = trainer_of(model, out).predict(loader).predictions
-    logits = logits[0] if isinstance(logits, tuple) else logits
+    logits = next(x for x in logits if x.ndim == 3) if isinstance(logits, tuple) else logits
     assert logits.shape[:2] == loader[0]["input_ids"].shape
     return torch.from_numpy(logits).flatten(0, 1)
 
@@ -87,8 +91,8 @@ def assert_isolated(model, out, caches, **options):
     rounding = 1e-5 * packed.abs().max()
     for document, place in pieces(loaders[0]):
         assert ((packed[place] - edited[place]).abs().max() > rounding) == (document == 0)
-        alone = model(input_ids=ids[place][None]).logits[0]
-        assert (packed[place] - alone).abs().max() <= rounding
+        alone = run_alone(model, ids[place])
+        assert (packed[place] - alone).abs().max() <= 10 * rounding  # other shapes, other sums
 
 
 def outcome(model, out, caches, **options):
@@ -110,7 +114,13 @@ def test_a_decoder_is_isolated_or_refused(caches, tmp_path, family, layout):
 @pytest.mark.parametrize("layout", ["transformers", "varlen"])
 @pytest.mark.parametrize(
     ("family", "expected"),
-    [("llama", "isolated"), ("gemma3_text", "isolated"), ("gpt2", "isolated"), ("lfm2", "refused")],
+    [
+        ("llama", "isolated"),
+        ("gemma3_text", "isolated"),
+        ("gpt2", "isolated"),
+        ("lfm2", "refused"),  # its convolutions leak
+        ("mbart", "refused"),  # its attention is isolated, but its positions run on
+    ],
 )
 def test_a_decoder_with_flash_attention(caches, tmp_path, flash, family, expected, layout):
     model = tiny(family, attention=FLASH, sliding_window=8)
@@ -126,6 +136,7 @@ def test_a_decoder_with_flash_attention(caches, tmp_path, flash, family, expecte
         ("roberta", "eager", "isolated"),
         ("roberta", FLASH, "isolated"),
         ("modernbert", FLASH, "isolated"),
+        ("megatron-bert", "eager", "isolated"),
         ("fnet", "eager", "refused"),
     ],
 )
@@ -137,7 +148,6 @@ def test_an_encoder_is_isolated_or_refused(
 
 
 @pytest.mark.skipif(not EVERY_FAMILY, reason="takes minutes; `make families` runs it")
-@pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("attention", [None, FLASH])
 @pytest.mark.parametrize("encoder", [False, True], ids=["decoders", "encoders"])
@@ -157,15 +167,16 @@ def family_outcome(family, encoder, attention, out, caches):
         model = tiny(family, encoder=encoder, attention=attention)
         if attention and not model._supports_flash_attn:
             return "without FlashAttention"
-        model(input_ids=torch.arange(5, 53)[None])
+        run_alone(model, ids := torch.arange(5, 53))
+        model(input_ids=ids[None], labels=ids[None], use_cache=False)
     except Exception:
         return "not built"
     try:
         return outcome(model, out, caches, **MASKED if encoder else {})
+    except TokenmillWarning as warning:
+        return f"warned of ({str(warning)[:15]}...)"
     except AssertionError:
         return "WRONG"
-    except Exception:
-        return "failing on the loader's batches"
 
 
 @pytest.mark.parametrize(
@@ -196,7 +207,7 @@ def test_a_step_is_a_step_on_separate_documents(
     lengths = np.diff(loader_of(caches[0], **options | {"layout": "varlen"})[0]["cu_seq_lens_q"])
     total = 0
     for ids, labels in zip(*(array.split(list(lengths)) for array in batch.values()), strict=True):
-        logits = twin(input_ids=ids[None]).logits[0]
+        logits = run_alone(twin, ids)
         logits, labels = (logits, labels) if encoder else (logits[:-1], labels[1:])
         total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
     (loss := total / (batch["labels"] != -100).sum()).backward()
@@ -225,7 +236,7 @@ def test_the_probe_goes_through_a_subclasss_compute_loss(caches, tmp_path, keeps
     if keeps_positions:
         assert trainer.train().global_step == 1
     else:
-        with pytest.raises(TokenmillError, match="see each other"):
+        with pytest.raises(TokenmillError, match="does not keep"):
             trainer.train()
 
 
@@ -238,7 +249,7 @@ def test_a_model_that_starts_at_zero_is_judged_once_it_has_learnt(caches, tmp_pa
     trainer = trainer_of(model, tmp_path, train_dataset=loader_of(caches[0], steps=9))
     with (
         pytest.warns(TokenmillWarning, match="Cannot tell yet"),
-        pytest.raises(TokenmillError, match="see each other"),
+        pytest.raises(TokenmillError, match="does not keep"),
     ):
         trainer.train()
     assert trainer.state.global_step == 1
@@ -263,6 +274,14 @@ def test_a_mask_that_replaces_a_sliding_window_is_pointed_out(caches, tmp_path):
     trainer = trainer_of(tiny("modernbert", encoder=True, local_attention=8), tmp_path)
     with pytest.warns(TokenmillWarning, match="sliding window"):
         trainer.evaluate(loader_of(caches[0], **MASKED))
+
+
+@pytest.mark.parametrize("family", ["roberta", "mpnet", "nystromformer", "bert"])
+def test_positions_start_where_the_models_own_do(caches, tmp_path, family):
+    model = tiny(family, encoder=True, num_landmarks=48, segment_means_seq_len=48)
+    loader = loader_of(caches[0], objective=MASKED["objective"])
+    alone = run_alone(model, torch.from_numpy(loader[0]["input_ids"][0]))
+    torch.testing.assert_close(predicted(model, tmp_path, loader)[:48], alone)
 
 
 def test_positions_that_contradict_the_model_are_pointed_out(caches, tmp_path):
@@ -291,13 +310,14 @@ def first_batch(cache, **options):
         ("falcon_h1", None, {}, False),
         ("bert", "sdpa", MASKED, True),
         ("bert", FLASH, MASKED, False),
-        ("bert", "sdpa", MASKED | {"layout": "varlen"}, False),
+        ("bert", "sdpa", MASKED | {"layout": "varlen"}, True),
+        ("megatron-bert", "eager", MASKED | {"layout": "varlen"}, False),
         ("bert", FLASH, MASKED | {"layout": "varlen"}, True),
         ("bert", "sdpa", {"objective": MASKED["objective"]}, False),
     ],
 )
 def test_the_check_for_other_loops(caches, flash, family, attention, options, expected, dtype):
-    model = tiny(family, encoder=family == "bert", attention=attention).to(dtype)
+    model = tiny(family, encoder="objective" in options, attention=attention).to(dtype)
     assert isolates_documents(model, first_batch(caches[0], **options)) is expected
 
 

@@ -18,7 +18,7 @@ _CHECK = "_check_and_adjust_attn_implementation"  # which looks for the package 
 # Each family has its own words for its sizes.
 _SIZES = {
     300: "vocab_size vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab",
-    128: "max_position_embeddings n_positions max_seq_len max_target_positions context_length",
+    256: "max_position_embeddings n_positions max_seq_len max_target_positions context_length",
     64: "mamba_d_ssm d_inner attention_hidden_size",
     32: """hidden_size d_model n_embd emb_dim embedding_size embedding_dim word_embed_proj_dim dim
         intermediate_size ffn_dim n_inner dff d_ff hidden_dim decoder_ffn_dim encoder_ffn_dim
@@ -65,6 +65,7 @@ SPECIAL = {
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note": {"vision_config": None, "audio_config": None},
     "dots3_note_text": _DOTS,
+    "esm": {"vocab_size": 300, "pad_token_id": 1},
     "falcon_h1": _MAMBA,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 2},
@@ -118,28 +119,29 @@ def tiny(family, *, encoder=False, attention=None, **options):
     return auto.from_config(kind(**options), attn_implementation=attention).eval()
 
 
-def _attend(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
+def _attend(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0):
     """`flash_attn_func`, for arrays of (rows, tokens, heads, width)."""
     places = torch.arange(q.shape[1], device=q.device)
     behind = places[:, None] - places
     left, right = (len(places) if side < 0 else side for side in window_size)
     seen = (behind <= left) & (-behind <= (0 if causal else right))
-    q, k, v = (array.transpose(1, 2) for array in (q, k, v))
-    return torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, seen, dropout_p, scale=softmax_scale, enable_gqa=True
-    ).transpose(1, 2).contiguous()
+    k, v = (array.repeat_interleave(q.shape[2] // k.shape[2], 2) for array in (k, v))
+    scores = torch.einsum("rqhw,rkhw->rhqk", q, k) * (softmax_scale or q.shape[3] ** -0.5)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    weights = scores.where(seen, -torch.inf).softmax(3)
+    return torch.einsum("rhqk,rkhw->rqhw", weights, v).contiguous()
 
 
 def _attend_varlen(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-    dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1),
+    softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
 ):  # fmt: skip
     """`flash_attn_varlen_func`: each segment alone."""
     lengths = cu_seqlens_q.diff().tolist()
     assert cu_seqlens_q.dtype == torch.int32 and cu_seqlens_q.equal(cu_seqlens_k)
     assert max_seqlen_q == max_seqlen_k == max(lengths)
     segments = zip(*(array[None].split(lengths, 1) for array in (q, k, v)), strict=True)
-    options = dropout_p, softmax_scale, causal, window_size
+    options = softmax_scale, causal, window_size, softcap
     return torch.cat([_attend(*segment, *options)[0] for segment in segments])
 
 
@@ -150,6 +152,7 @@ def flash_stand_in(dense=_attend, varlen=_attend_varlen):
     with (
         mock.patch.object(transformers.PreTrainedModel, _CHECK, lambda _, name, *a, **k: name or "eager"),
         mock.patch.object(flash, "_lazy_imports", return_value=functions),
+        mock.patch("transformers.integrations.flash_attention.get_target_dtype", lambda *_: None),
         mock.patch.object(flash, "_loaded_implementation", None),
     ):
         yield

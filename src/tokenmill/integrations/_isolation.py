@@ -10,6 +10,7 @@ outputs of the second must not move:
   attention over a whole flat batch, which sees the same documents in either order.
 """
 
+import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -59,7 +60,7 @@ def isolates(
         return output.reshape(2, pair, -1)[:, first:].to("cpu", torch.float32, copy=True)
 
     with _evaluating(model):
-        usual, *others = map(second_documents, (tokens, tokens, traded, edited, own_edited))
+        usual, *others = [second_documents(t) for t in (tokens, tokens, traded, edited, own_edited)]
     if usual.isnan().any():
         raise InconclusiveProbe("its outputs are NaN")
     # How far each token's outputs moved. Those that are always -inf give NaN here.
@@ -77,11 +78,14 @@ def isolates(
     return True
 
 
-def breaks_flash_attention(model: torch.nn.Module, batch: Batch) -> bool:
-    """FlashAttention reads a mask as the places of padding, so a 4-D one can crash the device."""
-    configs = (vars(module).get("config") for module in model.modules())
-    names = (str(getattr(config, "_attn_implementation", "")) for config in configs)
-    return has_block_mask(batch) and any("flash" in name for name in names)
+def cannot_take(model: torch.nn.Module, batch: Batch) -> bool:
+    """Whether a transformers model is known to misread a batch. Trying could crash the device."""
+    parts: list[Any] = [m for m in model.modules() if hasattr(type(m), "main_input_name")]
+    if has_block_mask(batch):  # FlashAttention takes any mask for the places of padding
+        return any("flash" in str(part.config._attn_implementation) for part in parts)
+    if parts and "cu_seq_lens_q" in batch:  # BART would number a flat batch from end to end
+        return not any("position_ids" in inspect.signature(p.forward).parameters for p in parts)
+    return False
 
 
 def _probe_batch(like: Batch, tokens: torch.Tensor, first: int, offset: int, rows: int) -> Batch:

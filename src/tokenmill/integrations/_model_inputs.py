@@ -1,5 +1,6 @@
 """What the Trainer changes in a batch for its model: the first position, and the form."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from enum import IntEnum
@@ -9,9 +10,10 @@ import torch
 
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.integrations._forms import as_rows, as_varlen, has_block_mask
-from tokenmill.integrations._isolation import InconclusiveProbe, breaks_flash_attention, isolates
+from tokenmill.integrations._isolation import InconclusiveProbe, cannot_take, isolates
 from tokenmill.load.batching.objective import IGNORED, Batch
 
+Forward = Callable[[Batch], Any]
 Form = Callable[[Batch, int], Batch]  # takes a batch and its number of rows
 
 
@@ -21,30 +23,45 @@ class _Verdict(IntEnum):
     ISOLATES = 2
 
 
-class FormChooser:
-    """Finds the form of a batch in which a model isolates its documents, or refuses the model.
+class ModelInputs:
+    """Fits batches to a model, or refuses a model that would mix packed documents.
 
     Every rank must call it in step, since they may share the model's weights.
     """
 
-    def __init__(self, add_over_ranks: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._add_over_ranks = add_over_ranks
+    def __init__(self, add_over_ranks: Callable[[torch.Tensor], torch.Tensor], check: bool) -> None:
+        self._add_over_ranks, self._check = add_over_ranks, check
+        self._offsets: dict[Hashable, int] = {}
         self._chosen: dict[Hashable, Form] = {}
         self._tries: Counter[Hashable] = Counter()
 
-    def choose(self, model: torch.nn.Module, forward: Callable[[Batch], Any], batch: Batch) -> Form:
+    def fitting(
+        self, model: torch.nn.Module, forward: Forward, batch: Batch, seq_len: int, given: int | None
+    ) -> Callable[[Batch], Batch]:
+        """What makes the model's inputs from this batch's rows. `given` is their position_offset."""
+        if (key := (weakref.ref(model), seq_len, given)) not in self._offsets:
+            self._offsets[key] = _missing_offset(model, seq_len, given)
+        offset = self._offsets[key]
+
+        def renumbered(part: Batch) -> Batch:
+            return part | {"position_ids": part["position_ids"] + offset} if offset else part
+
+        form = self._choose(model, forward, renumbered(batch)) if self._check else _as_given
+        return lambda part: form(renumbered(part), part["input_ids"].numel() // seq_len)
+
+    def _choose(self, model: torch.nn.Module, forward: Forward, batch: Batch) -> Form:
         attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
-        kind = id(model), attention, tuple(batch), has_block_mask(batch)
+        kind = weakref.ref(model), attention, tuple(batch), has_block_mask(batch)
         if kind in self._chosen:
             return self._chosen[kind]
         if not self._add_over_ranks(_needs_isolation(batch).int()):
-            return as_given
+            return _as_given
         self._tries[kind] += 1
         if self._tries[kind].bit_count() > 1:  # a model that starts at zero can be judged later
-            return as_given
+            return _as_given
 
         verdicts, reasons = [], []
-        for form in (as_given, _in_other_layout):
+        for form in (_as_given, _in_other_layout):
             verdict, reason = _judge(model, forward, batch, form)
             votes = torch.nn.functional.one_hot(torch.tensor(verdict), len(_Verdict))
             verdicts.append(_Verdict(int(self._add_over_ranks(votes).argmax())))
@@ -55,7 +72,7 @@ class FormChooser:
         name = type(model).__name__ + (f", with {attention} attention," if attention else "")
         if _Verdict.LEAKS in verdicts:
             raise TokenmillError(
-                f"{name} lets the documents of a packed row see each other, in every layout. Give "
+                f"{name} does not keep the documents of a packed row apart, in any layout. Give "
                 'each its own row with packing="split" and layout="transformers", or train on '
                 "unbroken rows with isolate_documents=False in the loader's objective. To train "
                 "on these batches anyway, pass the Trainer check_isolation=False."
@@ -65,10 +82,10 @@ class FormChooser:
                 f"Cannot tell yet whether {name} keeps packed documents apart: {reasons[0]}. It "
                 "gets the loader's batches as they are. check_isolation=False turns this check off."
             )
-        return as_given
+        return _as_given
 
 
-def as_given(batch: Batch, rows: int) -> Batch:
+def _as_given(batch: Batch, rows: int) -> Batch:
     return batch
 
 
@@ -87,20 +104,18 @@ def _needs_isolation(batch: Batch) -> torch.Tensor:
     return (follows_another & scored[:, 1:]).any()
 
 
-def _judge(
-    model: torch.nn.Module, forward: Callable[[Batch], Any], batch: Batch, form: Form
-) -> tuple[_Verdict, str]:
+def _judge(model: torch.nn.Module, forward: Forward, batch: Batch, form: Form) -> tuple[_Verdict, str]:
     """The verdict, and if it is unknown, why."""
-    if form is as_given and breaks_flash_attention(model, batch):
-        return _Verdict.LEAKS, ""
 
     def in_form(probe: Batch) -> Any:
-        if breaks_flash_attention(model, probe := form(probe, 2)):
-            raise InconclusiveProbe("FlashAttention takes no 4-D mask")
+        if cannot_take(model, probe := form(probe, 2)):
+            raise _Misread
         return forward(probe)
 
     try:
         isolated = isolates(model, in_form, batch, rows=1 if "cu_seq_lens_q" in batch else 2)
+    except _Misread:
+        isolated = False
     except InconclusiveProbe as error:
         return _Verdict.UNKNOWN, str(error)
     except Exception as error:  # models reject a form that they do not know in many ways
@@ -111,7 +126,7 @@ def _judge(
 def _warn_of_lost_window(model: torch.nn.Module, batch: Batch, form: Form) -> None:
     config = getattr(model, "config", None)
     encoder = "use_cache" not in batch
-    masked = encoder and ("cu_seq_lens_q" not in batch) == (form is as_given)
+    masked = encoder and ("cu_seq_lens_q" not in batch) == (form is _as_given)
     if masked and (window := getattr(config, "sliding_window", None)):
         warn(
             f"The mask that isolates documents replaces the model's sliding window of {window}, so "
@@ -120,28 +135,37 @@ def _warn_of_lost_window(model: torch.nn.Module, batch: Batch, form: Form) -> No
         )
 
 
-def position_offset(model: torch.nn.Module, given: int | None, seq_len: int) -> int:
-    """What to add to the positions of a loader that was given this `position_offset`.
-
-    RoBERTa and its kin keep a position for padding, at the pad id, and count from the next.
-    """
+def _missing_offset(model: torch.nn.Module, seq_len: int, given: int | None) -> int:
+    """What to add to the positions of a loader that was given this `position_offset`."""
     for module in model.modules():
-        table, pad = getattr(module, "position_embeddings", None), vars(module).get("padding_idx")
-        if pad is not None and getattr(table, "padding_idx", None) == pad:
+        if first := _first_position(module):
             break
     else:
         return 0
-    first, name = int(pad) + 1, type(model).__name__
-    if given is not None:
-        if given != first:
-            warn(
-                f"The loader has position_offset={given}, but {name} counts positions from "
-                f"{first} when it is given none. Leave it out, and the Trainer takes the model's."
-            )
-        return 0
-    if (size := getattr(table, "num_embeddings", None)) and seq_len + first > size:
+    name, size = type(model).__name__, getattr(module.position_embeddings, "num_embeddings", None)
+    if given not in (None, first):
+        warn(
+            f"The loader has position_offset={given}, but {name} counts positions from {first} "
+            "when it is given none. Leave it out, and the Trainer takes the model's."
+        )
+    if given is None and size and seq_len + first > size:
         raise TokenmillError(
             f"{name} has {size} positions and counts from {first}, so rows of {seq_len} tokens do "
             f"not fit. Use a seq_len of at most {size - first}, or raise max_position_embeddings."
         )
-    return first
+    return first if given is None else 0
+
+
+def _first_position(module: torch.nn.Module) -> int:
+    """Where a transformers module of embeddings starts to count, and 0 for other modules."""
+    table, pad = getattr(module, "position_embeddings", None), vars(module).get("padding_idx")
+    if table is None:
+        return 0
+    if pad is not None and getattr(table, "padding_idx", None) == pad:
+        return int(pad) + 1  # RoBERTa and its kin keep the pad id as the position of padding
+    defaults = dict(module.named_buffers(recurse=False)).get("position_ids")
+    return 0 if defaults is None else int(defaults.min())
+
+
+class _Misread(Exception):
+    """The model is known to misread the form."""
