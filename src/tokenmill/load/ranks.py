@@ -1,6 +1,7 @@
 """Which slice of each global batch a process takes."""
 
 import os
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -29,12 +30,12 @@ class Ranks(NamedTuple):
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
-    """The given ranks. What is left out comes from the environment."""
-    given = rank is not None and world_size is not None
+    """The given ranks. What is left out comes from a running framework, or the environment."""
     if world_size == 1 and rank is None:
         return Ranks(0, 1)
-    rank = _variable("RANK") if rank is None else rank
-    world_size = _variable("WORLD_SIZE") if world_size is None else world_size
+    source = None
+    if rank is None or world_size is None:
+        rank, world_size, source = _fill_in(rank, world_size)
     if world_size is None:
         _refuse_other_launchers()
         world_size = 1
@@ -47,11 +48,11 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
             f"rank={rank} does not fit world_size={world_size}: ranks count from 0. "
             "Pass this process's data-parallel rank= and world_size=."
         )
-    if not given and world_size > 1:
+    if source and world_size > 1:
         import logging
 
         logging.getLogger("tokenmill").info(
-            "Loading as rank %d of %d, from RANK and WORLD_SIZE.", rank, world_size
+            "Loading as rank %d of %d, from %s.", rank, world_size, source
         )
     return Ranks(rank, world_size)
 
@@ -59,7 +60,70 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
 def likely_world_size(world_size: int | None) -> int:
     """For use before the ranks are checked."""
     text = os.environ.get("WORLD_SIZE", "")
-    return world_size or (int(text) if text.isdecimal() else 1)
+    sizes = [ranks.world_size for ranks in framework_ranks().values()]
+    return world_size or max([*sizes, int(text) if text.isdecimal() else 1])
+
+
+def framework_ranks() -> dict[str, Ranks]:
+    """The ranks in each framework that runs on several processes. It imports and starts none."""
+    found = {"torch.distributed": _torch_ranks(), "JAX": _jax_ranks()}
+    return {name: ranks for name, ranks in found.items() if ranks and ranks.world_size > 1}
+
+
+def data_parallel(ranks: Ranks) -> Ranks:
+    """Under Accelerate, neighbours that split a model or a sequence read the same rows."""
+    state = sys.modules.get("accelerate.state")
+    started = state is not None and hasattr(state, "AcceleratorState") and state.is_initialized()
+    mesh = getattr(state.AcceleratorState(), "parallelism_config", None) if started else None
+    sharing = mesh.tp_size * mesh.cp_size if mesh else 1
+    return Ranks(ranks.rank // sharing, ranks.world_size // sharing)
+
+
+def _fill_in(rank: int | None, world_size: int | None) -> tuple[int | None, int | None, str]:
+    """The ranks as far as anything tells them, and what told them."""
+    variables = (
+        _variable("RANK") if rank is None else None,
+        _variable("WORLD_SIZE") if world_size is None else None,
+    )
+    filled = (variables[0] if rank is None else rank, variables[1] if world_size is None else world_size)
+    frameworks = framework_ranks()
+    if not frameworks:
+        return *filled, "RANK and WORLD_SIZE"
+    (name, ranks), *others = frameworks.items()
+    claims = [f"{other} makes it rank {its[0]} of {its[1]}" for other, its in others if its != ranks]
+    for variable, value, expected in zip(("RANK", "WORLD_SIZE"), variables, ranks, strict=True):
+        if value not in (None, expected):
+            claims.append(f"{variable} is {value}")
+    own = data_parallel(ranks)
+    if rank in (None, own.rank) and world_size in (None, own.world_size):
+        filled = own
+    elif None in filled:
+        claims.append(f"the loader has rank={rank} and world_size={world_size}")
+    if claims:
+        raise TokenmillError(
+            f"{name} makes this process rank {ranks.rank} of {ranks.world_size}, but "
+            f"{' and '.join(claims)}, so rows could be lost or repeated. Pass both the "
+            "data-parallel rank= and world_size=; world_size=1 if this process is to read everything."
+        )
+    return *filled, name
+
+
+def _torch_ranks() -> Ranks | None:
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not hasattr(dist, "get_world_size") or not dist.is_initialized():
+        return None
+    return Ranks(dist.get_rank(), dist.get_world_size())
+
+
+def _jax_ranks() -> Ranks | None:
+    """`jax.process_index()` would start the backends, so until they run this asks the client."""
+    jax, bridge = sys.modules.get("jax"), sys.modules.get("jax._src.xla_bridge")
+    if jax is None or bridge is None or not hasattr(jax, "distributed"):
+        return None
+    if bridge.backends_are_initialized():
+        return Ranks(jax.process_index(), jax.process_count())
+    state = sys.modules["jax._src.distributed"].global_state
+    return None if state.client is None else Ranks(state.process_id, state.num_processes)
 
 
 def _variable(name: str) -> int | None:
