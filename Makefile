@@ -3,7 +3,7 @@ TOKENIZER ?= bytes
 BIN := .venv/bin
 JOBS ?= building loading packing streaming adapters remote rewrite seeing agreement chart
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test families lint docs bench
 
 demo: .venv/has-core
 	$(BIN)/python examples/demo.py --tokenizer "$(TOKENIZER)" $(if $(DATA),--data "$(DATA)")
@@ -12,6 +12,10 @@ demo: .venv/has-core
 test: .venv/has-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile -m "not alone"
 	$(BIN)/pytest -m alone
+
+# Every family of decoders and encoders in transformers, under the Trainer.
+families: .venv/has-test
+	TOKENMILL_EVERY_FAMILY=1 $(BIN)/pytest -s tests/integrations/test_isolation.py -k every_family
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check

@@ -8,11 +8,13 @@ import collections
 import copy
 import os
 import random
+from contextlib import nullcontext
 
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from support.caches import sentences, write_jsonl
 from support.families import DECODERS, ENCODERS, FLASH, flash_stand_in, tiny
 from support.rows import stored
 from support.trainer_job import arguments, logged
@@ -364,3 +366,36 @@ def test_the_check_leaves_no_trace(caches, family, options):
 def test_the_check_names_what_it_takes(caches):
     with pytest.raises(TokenmillError, match="one of its batches"):
         isolates_documents(tiny("llama"), loader_of(caches[0]))
+
+
+def test_an_objectives_own_mask_is_never_dropped(caches, tmp_path, flash):
+    class HalfHidden(MaskedLM):
+        def __call__(self, rows):
+            mask = np.zeros((len(rows.tokens), 1, 48, 48), np.float32)
+            mask[..., 24:] = -1e9
+            return super().__call__(rows) | {"attention_mask": mask}
+
+    loader = loader_of(caches[0], objective=HalfHidden(mask_id=3))
+    with pytest.raises(TokenmillError, match="does not keep"):
+        trainer_of(tiny("bert", encoder=True, attention=FLASH), tmp_path).evaluate(loader)
+
+
+@pytest.mark.parametrize(
+    ("name", "warns"),
+    [
+        ("FacebookAI/roberta-base", True),
+        ("FacebookAI/xlm-roberta-base", True),
+        ("google-bert/bert-base-uncased", False),
+    ],
+)
+def test_a_loader_on_robertas_tokenizer_asks_for_an_offset(tmp_path, hub, monkeypatch, name, warns):
+    monkeypatch.undo()
+    source = write_jsonl(tmp_path / "a.jsonl", sentences(40))
+    cache = tokenmill.build(source, tmp_path / "cache", tokenizer=hub(name), workers=1)
+    with pytest.warns(TokenmillWarning, match="position_offset=2") if warns else nullcontext():
+        loader = loader_of(cache, objective=MaskedLM())
+    assert loader[0]["position_ids"].min() == 0
+    for offset in (0, 2):
+        loader = loader_of(cache, objective=MaskedLM(), position_offset=offset)
+        assert loader[0]["position_ids"].min() == offset
+    loader_of(cache)  # a decoder may use any tokenizer

@@ -63,3 +63,8 @@ def test_what_cannot_be_a_global_array_is_refused_at_once(notes):
 def test_the_example_learns_the_same_on_one_process_and_two(notes):
     one, two = (losses_in(process["example"][0]) for process in notes[:2])
     assert one[12] < one[1] - 1 and two == pytest.approx(one, abs=3e-4)
+
+
+def test_a_bare_loader_takes_jaxs_ranks_and_starts_no_backend(notes, prose):
+    for process, ranks in zip(notes, [(0, 1), (0, 2), (1, 2)], strict=True):
+        assert process["bare"] == all_plain([loader_of(prose).for_rank(*ranks)[0]]) * 2

@@ -150,7 +150,9 @@ def flash_stand_in(dense=_attend, varlen=_attend_varlen):
     """transformers' own dispatch then chooses between these two functions."""
     functions = dense, varlen, None, flash._pad_input, flash._unpad_input
     with (
-        mock.patch.object(transformers.PreTrainedModel, _CHECK, lambda _, name, *a, **k: name or "eager"),
+        mock.patch.object(
+            transformers.PreTrainedModel, _CHECK, lambda _, name, *a, **k: name or "eager"
+        ),
         mock.patch.object(flash, "_lazy_imports", return_value=functions),
         mock.patch("transformers.integrations.flash_attention.get_target_dtype", lambda *_: None),
         mock.patch.object(flash, "_loaded_implementation", None),

@@ -93,4 +93,8 @@ if __name__ == "__main__":
     jax.config.update("jax_disable_most_optimizations", True)  # compiles sooner
     if processes > 1:
         join(process, processes, port)
+    for started in (False, True):
+        Journal(folder, process).note("bare", plain(tokenmill.Loader(cache, **SHIFTED)[0]))
+        assert xla_bridge.backends_are_initialized() == started
+        jax.devices()
     main(Journal(folder, process), cache)

@@ -45,5 +45,14 @@ def has_block_mask(batch: Batch) -> bool:
     return "attention_mask" in batch and batch["attention_mask"].ndim == 4
 
 
+def has_both_layouts(batch: Batch) -> bool:
+    """False if an objective has added a mask of its own, or arrays of another shape."""
+    positions, mask = batch["position_ids"], batch.get("attention_mask")
+    arrays = (v for k, v in batch.items() if v is not mask and not k.startswith("cu_seq_lens_"))
+    if any(torch.is_tensor(array) and array.shape != positions.shape for array in arrays):
+        return False
+    return mask is None or (mask.ndim == 4 and mask[:1].equal(block_mask(positions[:1])))
+
+
 def _reshaped(batch: Batch, rows: int) -> Batch:
     return {k: v.reshape(rows, -1) if torch.is_tensor(v) else v for k, v in batch.items()}

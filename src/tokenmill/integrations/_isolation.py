@@ -23,6 +23,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.integrations._forms import block_mask, has_block_mask, segment_keys
 from tokenmill.load.batching.objective import Batch
 
+Forward = Callable[[Batch], Any]
+
 _PAIR_TOKENS = 32
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
 
@@ -31,9 +33,7 @@ class InconclusiveProbe(TokenmillError):
     """The model's outputs cannot show whether it isolates."""
 
 
-def isolates(
-    model: torch.nn.Module, forward: Callable[[Batch], Any], like: Batch, *, rows: int
-) -> bool:
+def isolates(model: torch.nn.Module, forward: Forward, like: Batch, *, rows: int) -> bool:
     """Whether `forward` isolates documents, in batches of 1 or 2 rows with the keys of `like`.
 
     It makes five passes whatever they show, so that ranks that share a model keep in step.
@@ -115,8 +115,9 @@ def _token_outputs(output: Any, tokens: int) -> torch.Tensor | None:
     if isinstance(output, torch.Tensor):
         fits = output.ndim and tokens in (output.shape[0], output.shape[:2].numel())
         return output if fits and output.is_floating_point() else None
-    parts = output.values() if isinstance(output, Mapping) else output
-    parts = [getattr(output, "logits", None), *parts] if isinstance(output, Mapping | tuple | list) else []
+    parts = [output.get("logits"), *output.values()] if isinstance(output, Mapping) else output
+    if not isinstance(parts, tuple | list):
+        parts = [parts.logits] if hasattr(parts, "logits") else []
     found = (_token_outputs(part, tokens) for part in parts)
     return next((tensor for tensor in found if tensor is not None), None)
 
@@ -124,9 +125,9 @@ def _token_outputs(output: Any, tokens: int) -> torch.Tensor | None:
 @contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     """No dropout, gradients or compiling. Afterwards each module is in the mode that it had."""
-    modes = {module: module.training for module in model.modules()}
+    modes: dict[Any, bool] = {module: module.training for module in model.modules()}
     # BigBird gives up sparse attention for good when it meets a short row.
-    sparse: list[Any] = [m for m in modes if vars(m).get("attention_type") == "block_sparse"]
+    sparse = [m for m in modes if vars(m).get("attention_type") == "block_sparse"]
     try:
         for module in modes:
             module.training = False  # not eval(), in which some adapters merge their weights

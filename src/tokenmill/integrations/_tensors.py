@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tokenmill.integrations._forms import varlen_keys
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.batching.rows import IGNORED
 
@@ -43,10 +44,4 @@ def _flat_part(batch: Batch, start: int, stop: int) -> Batch:
     """Every row starts a segment, so this cuts none."""
     bounds = batch["cu_seq_lens_q"]
     bounds = bounds[(start <= bounds) & (bounds <= stop)] - start
-    longest = int(bounds.diff().max())
-    return _part(batch, np.s_[:, start:stop]) | {
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds.clone(),
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
+    return _part(batch, np.s_[:, start:stop]) | varlen_keys(bounds)

@@ -2,7 +2,7 @@
 
 # ruff: noqa: E402
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
@@ -12,7 +12,7 @@ from tokenmill.errors import TokenmillError, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader
-from tokenmill.load.ranks import Ranks
+from tokenmill.load.ranks import Ranks, accelerate_state, data_parallel
 from tokenmill.load.run import Run
 
 require("torch", extra="torch", purpose="Training with PyTorch")
@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 import torch.utils.data
 
-from tokenmill.integrations import _tensors
+from tokenmill.integrations import _isolation, _tensors
 
-__all__ = ["DataLoader", "dataloader"]
+__all__ = ["DataLoader", "dataloader", "isolates_documents"]
 
 
 def dataloader(
@@ -67,6 +67,38 @@ def dataloader(
     return DataLoader(loader, group, None if device is None else torch.device(device), options)
 
 
+def isolates_documents(
+    model: torch.nn.Module, batch: Batch, *, forward: Callable[[Batch], Any] | None = None
+) -> bool:
+    """Whether a model keeps packed documents apart, in batches of the same form as this one.
+
+    It runs the model on five tiny batches, and leaves it, its mode and the random generators as
+    they were. If ranks share the model's weights, every rank must call it. Outputs that cannot
+    tell, as those of layers that start at zero, raise an error.
+
+    Args:
+        model: The model as the loop runs it, with the same attention and precision.
+        batch: A batch as the model gets it, on its device. Only its form matters, not its text.
+        forward: Takes a batch and returns logits, alone or in a dict or tuple. By default it is
+            `model(**batch)`.
+    """
+    if not isinstance(batch, Mapping) or not batch.keys() & {"position_ids", "inputs_position"}:
+        raise TokenmillError(
+            "isolates_documents() takes the model and, from a dataloader, one of its batches with "
+            f"its positions, not this {type(batch).__name__}."
+        )
+    batch = _tensors.as_tensors(batch)
+    if forward is None and _isolation.cannot_take(model, batch):
+        return False
+    rows = min(len(batch["input_ids" if "input_ids" in batch else "inputs"]), 2)
+    try:
+        return _isolation.isolates(model, forward or (lambda b: model(**b)), batch, rows=rows)
+    except _isolation.InconclusiveProbe as error:
+        raise TokenmillError(
+            f"Cannot tell whether {type(model).__name__} keeps packed documents apart: {error}."
+        ) from None
+
+
 class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
     """What `dataloader` returns. Each loop runs an ordinary `DataLoader` from the start step."""
 
@@ -88,7 +120,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         self._find_ranks()
-        ranks, accelerate = self._cursor.ranks, _accelerate_state()
+        ranks, accelerate = self._cursor.ranks, accelerate_state()
         device = self._device or (accelerate and accelerate.device)
 
         def produce(run: Run, steps: Iterable[int]) -> Iterator[Batch]:
@@ -114,10 +146,20 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
                 f"Counting the tokens of {world_size} ranks needs a process group. "
                 "Call torch.distributed.init_process_group() first."
             )
-        total = count.cuda() if dist.get_backend(self._group) == "nccl" else count
+        total = count.to(_collective_device(self._group, count.device))
         dist.all_reduce(total, group=self._group)
         # Ranks that hold the same rows, as tensor-parallel ones do, have each counted them.
         return total.to(count.device) * world_size // dist.get_world_size(self._group)
+
+    @property
+    def batch_size(self) -> int:
+        """This rank's rows in the largest step. Accelerate fills DeepSpeed's config from it."""
+        loader = self.loader
+        return max(self._cursor.run.config.batch_sizes.values()) // loader.world_size
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        """PyTorch's constructor sets it, and PyTorch refuses any later change."""
 
     @property
     def use_stateful_dataloader(self) -> bool:
@@ -139,9 +181,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
             ranks = dist.get_rank(self._group), dist.get_world_size(self._group)
             bind(self._cursor, *ranks, "group=")
         elif self._cursor.given_ranks == (None, None) and _distributed():
-            mesh = getattr(_accelerate_state(), "parallelism_config", None)
-            sharing = mesh.tp_size * mesh.cp_size if mesh else 1  # neighbours with the same rows
-            ranks = dist.get_rank() // sharing, dist.get_world_size() // sharing
+            ranks = data_parallel(Ranks(dist.get_rank(), dist.get_world_size()))
             bind(self._cursor, *ranks, "the process group")
 
     def _read(self, batches: "_Batches") -> Iterator[Batch]:
@@ -220,11 +260,11 @@ def _refuse_rereading() -> NoReturn:
     )
 
 
+def _collective_device(group: "dist.ProcessGroup | None", preferred: torch.device) -> torch.device:
+    """A device that the group can reduce on. A backend's name may be "undefined", or a list."""
+    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return preferred if preferred.type in kinds else torch.device(kinds[0])
+
+
 def _distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def _accelerate_state() -> Any:
-    """The state of this process's `Accelerator`, if it has made one."""
-    state = sys.modules.get("accelerate.state")
-    return state.AcceleratorState() if state and state.is_initialized() else None

@@ -7,7 +7,7 @@ inside the step, so the global batch is the loader's on any number of processes,
 # ruff: noqa: E402
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,10 @@ for _package in ("torch", "accelerate", "transformers"):
 
 import torch
 import transformers
+from accelerate.utils import recursively_apply
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
 
+from tokenmill.integrations._model_inputs import ModelInputs
 from tokenmill.integrations._tensors import count_scored
 from tokenmill.integrations.torch import DataLoader, dataloader
 
@@ -36,6 +38,9 @@ class Trainer(transformers.Trainer):
     The loader sets the global batch, the order and the length of the run.
     `per_device_train_batch_size` only bounds the rows of a forward pass. The loss is the mean over
     the scored tokens of the global batch, so `compute_loss` must return the mean over its own.
+
+    Before the first packed batch it tries the model on tiny ones. The model then gets the layout in
+    which it keeps documents apart, or is refused. `check_isolation=False` skips this.
     """
 
     loss_is_scaled_for_ga = False
@@ -45,6 +50,7 @@ class Trainer(transformers.Trainer):
         model: Any = None,
         args: transformers.TrainingArguments | None = None,
         *more: Any,
+        check_isolation: bool = True,
         **options: Any,
     ) -> None:
         given = args or transformers.TrainingArguments()
@@ -56,6 +62,7 @@ class Trainer(transformers.Trainer):
         self._checkpoint: str | None = None
         self._drawn_for: int | None = None  # the optimizer step that last drew a batch
         self._evaluated: list[torch.Tensor] | None = None
+        self._model_inputs = ModelInputs(self._add_over_ranks, check_isolation)
         if options.get("data_collator") and isinstance(self.train_dataset, Loader):
             warn("A loader's batches skip data_collator. For masks, pass it objective=MaskedLM().")
 
@@ -100,7 +107,8 @@ class Trainer(transformers.Trainer):
         always_sync = gradients.plugin_kwargs.get("sync_each_batch") or self.is_deepspeed_enabled
         # The ranks' gradients and losses are averaged.
         rank_share = self._data.scored_tokens(inputs).clamp(min=1) / self._data.loader.world_size
-        parts = self._data.micro_batches(inputs, rows=self._train_batch_size)
+        fit = self._fitting(model, inputs, self._data.loader)
+        parts = [fit(p) for p in self._data.micro_batches(inputs, rows=self._train_batch_size)]
         total = torch.zeros((), device=self.args.device)
         for part in parts:
             count, is_last = count_scored(part), part is parts[-1]
@@ -124,7 +132,7 @@ class Trainer(transformers.Trainer):
         if not isinstance(dataloader, DataLoader):
             self._evaluated = None
             return super().evaluation_loop(dataloader, *options)
-        rows, self._evaluated = self.args.eval_batch_size, []
+        rows, self._evaluated, self._eval_data = self.args.eval_batch_size, [], dataloader
         parts: Any = (p for batch in dataloader for p in dataloader.micro_batches(batch, rows=rows))
         output = super().evaluation_loop(parts, *options)
         metrics = output.metrics or {}
@@ -135,11 +143,48 @@ class Trainer(transformers.Trainer):
         return output._replace(metrics=metrics, num_samples=rows)
 
     def prediction_step(self, model: Any, inputs: Batch, *more: Any, **options: Any) -> Any:
-        loss, *rest = super().prediction_step(model, inputs, *more, **options)
-        if self._evaluated is not None and loss is not None:
-            count = count_scored(inputs).float()
+        if self._evaluated is None:
+            return super().prediction_step(model, inputs, *more, **options)
+        fitted = self._fitting(model, inputs, self._eval_data.loader)(inputs)
+        count, shape = count_scored(inputs).float(), fitted["input_ids"].shape
+
+        def in_loaders_layout(array: torch.Tensor) -> torch.Tensor:
+            per_token = array.shape[:2] == shape
+            return (
+                array.reshape(inputs["input_ids"].shape + array.shape[2:]) if per_token else array
+            )
+
+        loss, *rest = super().prediction_step(model, fitted, *more, **options)
+        if loss is not None:
             self._evaluated.append(torch.stack([loss.where(count > 0, 0) * count, count]))
-        return loss, *rest
+        return loss, *recursively_apply(in_loaders_layout, rest)
+
+    def _fitting(self, model: Any, batch: Batch, loader: Loader) -> Callable[[Batch], Batch]:
+        """What makes the model's inputs from this batch, or from some of its rows."""
+        shape = loader.seq_len, cursor_of(loader).run.config.position_offset
+        return self._model_inputs.fitting(self.model, self._probe_forward(model), batch, *shape)
+
+    def _probe_forward(self, model: Any) -> Callable[[Batch], Any]:
+        """The path that a batch takes to the model's outputs."""
+        inner: Any = self.model
+        own_loss = type(self).compute_loss is not transformers.Trainer.compute_loss
+        # A model's hooks should not count the probe as data, but sharded weights need theirs.
+        whole = model is inner or isinstance(model, torch.nn.parallel.DistributedDataParallel)
+        sharded = self.is_fsdp_enabled or self.is_distributed_loading_by_transformers or not whole
+
+        def forward(batch: Batch) -> Any:
+            batch = self._prepare_inputs(batch)
+            with self.compute_loss_context_manager():
+                if own_loss:
+                    return self.compute_loss(model, batch, return_outputs=True)[1]
+                if self.compute_loss_func or self.label_smoother:
+                    del batch["labels"]
+                return (model if sharded else inner.forward)(**batch)
+
+        return forward
+
+    def _add_over_ranks(self, values: torch.Tensor) -> Any:
+        return self.accelerator.reduce(values.to(self.args.device), "sum")
 
     def _validate_args(self) -> None:
         loader = self.train_dataset

@@ -32,7 +32,7 @@ class RunConfig:
     transforms: tuple[Transform, ...]
     objective: Objective
     layout: str
-    position_offset: int
+    position_offset: int | None  # None if it was not given: 0, but the Trainer asks its model
     shuffle: bool | BlockShuffle
     seed: int
     epochs: int | None
@@ -47,6 +47,7 @@ class RunConfig:
         """The config that a loader's keywords describe."""
         epochs, steps = _run_length(given["epochs"], given["steps"])
         batch_sizes, index_dir = batch_sizes_of(given["global_batch_size"]), given["index_dir"]
+        offset = given["position_offset"]
         return cls(
             data=_open(
                 given["data"], given["split"], given["storage_options"], given["verify_checksums"]
@@ -57,7 +58,9 @@ class RunConfig:
             transforms=_transforms(given["transforms"]),
             objective=_objective(given["objective"]),
             layout=one_of("layout", given["layout"], LAYOUTS),
-            position_offset=whole_number("position_offset", given["position_offset"], least=0),
+            position_offset=None
+            if offset is None
+            else whole_number("position_offset", offset, least=0),
             shuffle=_shuffle(given["shuffle"]),
             seed=whole_number("seed", given["seed"], least=0),
             epochs=epochs,

@@ -4,13 +4,13 @@ import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, TypeVar
 
 from tokenmill.errors import TokenmillError, TokenmillWarning, whole_number
 from tokenmill.load.config import RunConfig
-from tokenmill.load.ranks import Ranks, find_ranks, likely_world_size
+from tokenmill.load.ranks import Ranks, find_ranks, framework_ranks, likely_world_size
 from tokenmill.load.run import Run
 from tokenmill.load.state import LoaderState
 
@@ -20,6 +20,9 @@ T = TypeVar("T")
 class RunCursor:
     """A run, the ranks that read it, and the step that comes next."""
 
+    _ranks: Ranks | None
+    _frameworks: dict[str, Ranks]  # what they said when the ranks were found
+
     def __init__(self, config: RunConfig, rank: int | None, world_size: int | None) -> None:
         _check_ranks(rank, world_size, config)
         self.run = Run(replace(config, processes=likely_world_size(world_size)))
@@ -27,18 +30,24 @@ class RunCursor:
         self.step = self._start = 0
         self._moves = 0  # seeks and loads, which a running loop follows
 
-    @cached_property
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has no process group, so it takes the ranks along."""
+        with suppress(TokenmillError):  # a copy may be about to get ranks of its own
+            self._follow_frameworks()
+        return vars(self)
+
+    @property
     def ranks(self) -> Ranks:
         """The environment is read at first use, since an adapter may rebind the ranks till then."""
-        ranks = find_ranks(*self.given_ranks)
-        ranks.check_divides(self.run.config.batch_sizes.values())
-        return ranks
+        self._follow_frameworks()
+        self._ranks = self._ranks or self._find_ranks()
+        return self._ranks
 
     def bind(self, rank: int | None, world_size: int | None) -> None:
         _check_ranks(rank, world_size, self.run.config)
         self.run = self.run.for_ranks(rank, world_size)
         self.given_ranks = rank, world_size
-        vars(self).pop("ranks", None)
+        self._ranks, self._frameworks = None, {}
 
     def seek(self, step: int) -> None:
         at_end = whole_number("step", step, least=0) == self.run.steps
@@ -54,7 +63,7 @@ class RunCursor:
                 f"The state is at step {saved.step:,}, past the end of this run's {run.steps:,} "
                 "steps. Raise steps= or epochs=."
             )
-        self.run = run.for_ranks(*self.given_ranks)
+        self.run = run.for_ranks(*self._ranks or self.given_ranks)
         self.seek(saved.step)
 
     def loop(self, produce: Callable[[Run, Iterable[int]], Iterable[T]]) -> Iterator[T]:
@@ -69,6 +78,18 @@ class RunCursor:
             )
         self.step = self._start
         return self._hand_out(produce)
+
+    def _find_ranks(self) -> Ranks:
+        ranks = find_ranks(*self.given_ranks)
+        ranks.check_divides(self.run.config.batch_sizes.values())
+        return ranks
+
+    def _follow_frameworks(self) -> None:
+        """A process group may start after a first look at a batch, or be another process's."""
+        frameworks = framework_ranks() if None in self.given_ranks else {}
+        if frameworks and frameworks != self._frameworks:
+            ranks = self._find_ranks()
+            self.run, self._ranks, self._frameworks = self.run.for_ranks(*ranks), ranks, frameworks
 
     def _hand_out(self, produce: Callable[[Run, Iterable[int]], Iterable[T]]) -> Iterator[T]:
         moves = None

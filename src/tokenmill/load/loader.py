@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from tokenmill.cache.reader import Cache
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import Transform
 from tokenmill.load.config import RunConfig
@@ -15,6 +15,7 @@ from tokenmill.load.packing.packer import BasePacking, Counts
 from tokenmill.load.run import Piece, Usage, Use
 from tokenmill.load.sampler import Dataset
 from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 
 class Loader:
@@ -32,7 +33,8 @@ class Loader:
         transforms: Functions that edit each batch's `Rows`, in this order.
         objective: `CausalLM()`, the default, `MaskedLM()` or an `Objective` of your own.
         layout: `"transformers"`, `"varlen"` or `"shifted"`.
-        position_offset: The first position of a segment. RoBERTa's is 2.
+        position_offset: The first position of a segment; RoBERTa's is 2. Left out, it is 0, and the
+            Trainer adds its model's.
         shuffle: True for a new order of all rows in each epoch, False for the stored order, or a
             `BlockShuffle`.
         seed: Decides the order and the masks.
@@ -57,7 +59,7 @@ class Loader:
         transforms: Sequence[Transform] = (),
         objective: Objective | None = None,
         layout: str = "transformers",
-        position_offset: int = 0,
+        position_offset: int | None = None,
         shuffle: bool | BlockShuffle = True,
         seed: int = 0,
         epochs: int | None = 1,
@@ -71,6 +73,17 @@ class Loader:
         index_dir: Location | None = None,
     ) -> None:
         self._cursor = RunCursor(RunConfig.of(locals()), rank, world_size)
+        context, objective = self._cursor.run.batcher.context, self._cursor.run.config.objective
+        if (
+            position_offset is None
+            and objective.bidirectional
+            and _like_roberta(context.vocabulary)
+        ):
+            warn(
+                "This tokenizer is laid out as RoBERTa's, whose models count positions from 2, but "
+                "the loader counts from 0. Pass position_offset=2, or 0 if the model starts there. "
+                "tokenmill's Trainer needs neither, since it asks the model."
+            )
 
     @property
     def rank(self) -> int:
@@ -173,6 +186,11 @@ class Loader:
         other = copy.copy(self)
         other._cursor.bind(rank, world_size)
         return other
+
+
+def _like_roberta(ids: Vocabulary) -> bool:
+    """In fairseq's order `<s>` and `<pad>` come first. CamemBERT has its own `<s>`, further on."""
+    return ids.pad_id == 1 and ids.mask_id is not None and not {0, 5}.isdisjoint(ids.before)
 
 
 def cursor_of(loader: object, who: str = "This takes") -> RunCursor:

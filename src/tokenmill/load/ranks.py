@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenmill.errors import TokenmillError, whole_number
 
@@ -72,11 +72,15 @@ def framework_ranks() -> dict[str, Ranks]:
 
 def data_parallel(ranks: Ranks) -> Ranks:
     """Under Accelerate, neighbours that split a model or a sequence read the same rows."""
-    state = sys.modules.get("accelerate.state")
-    started = state is not None and hasattr(state, "AcceleratorState") and state.is_initialized()
-    mesh = getattr(state.AcceleratorState(), "parallelism_config", None) if started else None
+    mesh = getattr(accelerate_state(), "parallelism_config", None)
     sharing = mesh.tp_size * mesh.cp_size if mesh else 1
     return Ranks(ranks.rank // sharing, ranks.world_size // sharing)
+
+
+def accelerate_state() -> Any:
+    """The state of this process's `Accelerator`, if it has made one."""
+    state = sys.modules.get("accelerate.state")
+    return state.AcceleratorState() if state and state.is_initialized() else None
 
 
 def _fill_in(rank: int | None, world_size: int | None) -> tuple[int | None, int | None, str]:
@@ -85,12 +89,17 @@ def _fill_in(rank: int | None, world_size: int | None) -> tuple[int | None, int 
         _variable("RANK") if rank is None else None,
         _variable("WORLD_SIZE") if world_size is None else None,
     )
-    filled = (variables[0] if rank is None else rank, variables[1] if world_size is None else world_size)
+    filled = (
+        variables[0] if rank is None else rank,
+        variables[1] if world_size is None else world_size,
+    )
     frameworks = framework_ranks()
     if not frameworks:
         return *filled, "RANK and WORLD_SIZE"
     (name, ranks), *others = frameworks.items()
-    claims = [f"{other} makes it rank {its[0]} of {its[1]}" for other, its in others if its != ranks]
+    claims = [
+        f"{other} makes it rank {its[0]} of {its[1]}" for other, its in others if its != ranks
+    ]
     for variable, value, expected in zip(("RANK", "WORLD_SIZE"), variables, ranks, strict=True):
         if value not in (None, expected):
             claims.append(f"{variable} is {value}")
@@ -103,7 +112,7 @@ def _fill_in(rank: int | None, world_size: int | None) -> tuple[int | None, int 
         raise TokenmillError(
             f"{name} makes this process rank {ranks.rank} of {ranks.world_size}, but "
             f"{' and '.join(claims)}, so rows could be lost or repeated. Pass both the "
-            "data-parallel rank= and world_size=; world_size=1 if this process is to read everything."
+            "data-parallel rank= and world_size=; world_size=1 to read everything."
         )
     return *filled, name
 

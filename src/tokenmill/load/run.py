@@ -76,7 +76,7 @@ class Run:
             seq_len=config.seq_len,
             packing=config.packing,
             layout=config.layout,
-            position_offset=config.position_offset,
+            position_offset=config.position_offset or 0,
             seed=config.seed,
             vocabulary=self.sampler.vocabulary,
             read_word_starts=self.sampler.word_starts,
