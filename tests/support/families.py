@@ -34,8 +34,8 @@ _SIZES = {
     4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers
         num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num""",
     2: """num_attention_heads num_key_value_heads n_head n_heads num_heads num_kv_heads
-        decoder_attention_heads encoder_attention_heads attention_heads num_experts_per_tok moe_k num_experts_per_token
-       
+        decoder_attention_heads encoder_attention_heads attention_heads num_experts_per_tok moe_k
+        num_experts_per_token
         moe_topk linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads o_groups
         num_decoder_attention_heads num_encoder_attention_heads swa_num_key_value_heads
         swa_num_attention_heads""",
