@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 
 import pytest
 from support.caches import sentences
-from support.commands import run
 from support.seeing import command, recipe, text_cache
 
 import tokenmill
@@ -188,5 +187,5 @@ def test_a_packing_that_cannot_make_such_rows_is_not_compared(folder):
 
 
 def test_a_cache_needs_the_flags(folder):
-    refused = run("plan", folder / "web", "--seq-len", 8, ok=False)
-    assert "needs --global-batch-size N" in refused.stderr
+    with pytest.raises(tokenmill.TokenmillError, match="needs --global-batch-size N"):
+        command("plan", folder / "web", "--seq-len", 8)

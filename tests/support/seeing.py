@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 import tokenmill
 from support.caches import write_jsonl
 from tokenmill.cli.app import create_app
+from tokenmill.errors import for_command_line
 
 HOSTILE_TEXTS = [
     "<script>document.title = 'taken'</script> & <b>bold</b> </div></details>",
@@ -23,8 +24,12 @@ HOSTILE_SOURCE = "<i>$\\frac{$</i>\x1b[5m水"
 
 
 def command(*words, **how):
-    """The output of a command. A TokenmillError is raised."""
-    result = CliRunner().invoke(create_app(), list(map(str, words)), catch_exceptions=False, **how)
+    """The output of a command. A TokenmillError is raised, in the words that it prints."""
+    try:
+        result = CliRunner().invoke(create_app(), [*map(str, words)], catch_exceptions=False, **how)
+    except tokenmill.TokenmillError as error:
+        error.args = (for_command_line(error, ()),)
+        raise
     assert result.exit_code == 0, result.output
     return result.stdout
 
