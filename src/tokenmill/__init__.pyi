@@ -19,6 +19,7 @@ from .load.packing.custom import Packing as Packing
 from .load.packing.sentence_pairs import SentencePairs as SentencePairs
 from .load.packing.windows import Windows as Windows
 from .load.recipe import load_recipe as load_recipe
+from .prepare.annotate.annotate import annotate as annotate
 from .prepare.build.build import build as build
 from .prepare.cleaning.function import CleaningFunction as CleaningFunction
 from .prepare.dedup.dedup import dedup as dedup

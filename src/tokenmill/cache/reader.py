@@ -1,7 +1,7 @@
 """Opening a finished cache. Reading takes no lock and writes nothing."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tokenmill.arrays import Tokens
+from tokenmill.cache.attributes.index import read_additions
+from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.format import SOURCES, TOKENIZER
 from tokenmill.cache.manifest import DamagedCache, Manifest, read_listed, read_manifest
 from tokenmill.cache.origins import Origin, SourceTable
@@ -20,6 +22,8 @@ from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from tokenmill.tokenization.tokenizer import Tokenizer
 
 
@@ -41,9 +45,14 @@ class Cache:
     """
 
     def __init__(
-        self, folder: Folder, manifest: Manifest, split: str, verify_checksums: bool = True
+        self,
+        folder: Folder,
+        manifest: Manifest,
+        split: str,
+        verify_checksums: bool = True,
+        attributes_folder: Folder | None = None,
     ) -> None:
-        self._reader = CacheReader(folder, manifest, split, verify_checksums)
+        self._reader = CacheReader(folder, manifest, split, verify_checksums, attributes_folder)
         self.split = split
         self.splits = tuple(manifest.splits)
         self.num_tokens = manifest.splits[split].tokens
@@ -79,6 +88,12 @@ class Cache:
         number = self._reader.store.origins(self._checked(index))[0]
         return self._reader.sources.origin(int(number))
 
+    def attributes(self, names: str | Sequence[str] | None = None) -> "pa.Table":
+        """The named attributes, or all, as a `pyarrow.Table` with a row for each document."""
+        attributes = self._reader.attributes
+        names = attributes.names if names is None else [names] if isinstance(names, str) else names
+        return attributes.read(names, 0, len(self))
+
     def decode(self, ids: ArrayLike) -> str:
         """The text of some ids, including that of special tokens."""
         array = np.asarray(ids).ravel()
@@ -104,7 +119,12 @@ class CacheReader:
     """
 
     def __init__(
-        self, folder: Folder, manifest: Manifest, split: str, verify_checksums: bool = True
+        self,
+        folder: Folder,
+        manifest: Manifest,
+        split: str,
+        verify_checksums: bool = True,
+        attributes_folder: Folder | None = None,
     ) -> None:
         if split not in manifest.splits:
             raise TokenmillError(
@@ -115,6 +135,7 @@ class CacheReader:
         self.verify_checksums = verify_checksums
         self.columns = manifest.columns
         self.folder = folder
+        self.attributes_folder = attributes_folder  # holds more attributes, outside the cache
         self.manifest = manifest
         self.split = split
         self.vocabulary = manifest.vocabulary
@@ -123,10 +144,15 @@ class CacheReader:
         self.fingerprint = manifest.splits[split].fingerprint
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheReader, (self.folder, self.manifest, self.split, self.verify_checksums)
+        options = self.verify_checksums, self.attributes_folder
+        return CacheReader, (self.folder, self.manifest, self.split, *options)
 
     def with_split(self, split: str) -> "CacheReader":
-        return CacheReader(self.folder, self.manifest, split, self.verify_checksums)
+        options = self.verify_checksums, self.attributes_folder
+        return CacheReader(self.folder, self.manifest, split, *options)
+
+    def with_attributes_folder(self, folder: Folder) -> "CacheReader":
+        return CacheReader(self.folder, self.manifest, self.split, self.verify_checksums, folder)
 
     def other_splits(self) -> list["CacheReader"]:
         return [self.with_split(name) for name in self.manifest.splits if name != self.split]
@@ -138,6 +164,11 @@ class CacheReader:
         """Read every file of every split, and raise an error for the first damaged one."""
         for name, problem in find_damage(self.folder, self.manifest, thorough=True).items():
             raise DamagedCache(self.folder, name, problem)
+
+    @property
+    def attributes(self) -> AttributeReader:
+        """The attributes as they are now. Each use looks for new ones, so hold on to the result."""
+        return AttributeReader(self)
 
     @cached_property
     def store(self) -> TokenStore:
@@ -179,11 +210,20 @@ def open_reader(
     cache: Cache | CacheReader | Location,
     split: str | None = None,
     storage_options: StorageOptions = None,
+    attributes_dir: Location | None = None,
 ) -> CacheReader:
     """The reader of whatever a user gave. Without `split`, an open cache keeps its own."""
     if not isinstance(cache, Cache | CacheReader):
         cache = open_cache(cache, split, storage_options=storage_options)
     reader = cache._reader if isinstance(cache, Cache) else cache
+    if attributes_dir is not None:
+        elsewhere = open_folder(attributes_dir, storage_options)
+        if next(read_additions(elsewhere, reader.manifest), None) is None:
+            raise TokenmillError(
+                f"{elsewhere.location} holds no attributes of the cache at {reader.location}. "
+                "Check the path. If the cache was rebuilt since, annotate it again."
+            )
+        reader = reader.with_attributes_folder(elsewhere)
     return reader if split is None or split == reader.split else reader.with_split(split)
 
 
@@ -191,6 +231,7 @@ def open_cache(
     path: Location,
     split: str | None = None,
     *,
+    attributes_dir: Location | None = None,
     storage_options: StorageOptions = None,
     verify_checksums: bool = True,
 ) -> Cache:
@@ -199,6 +240,7 @@ def open_cache(
     Args:
         path: The cache's folder or URL.
         split: The split to read.
+        attributes_dir: A folder or URL where `annotate` has put more of its attributes.
         storage_options: fsspec's options for a URL.
         verify_checksums: Check each page of tokens as it is read. False is faster on a large local
             cache, and serves damaged tokens without a word.
@@ -209,4 +251,5 @@ def open_cache(
     manifest = read_manifest(folder)
     if split is None:
         split = next(iter(manifest.splits)) if len(manifest.splits) == 1 else "train"
-    return Cache(folder, manifest, split, verify_checksums)
+    reader = CacheReader(folder, manifest, split, verify_checksums)
+    return open_reader(reader, None, storage_options, attributes_dir).as_cache()

@@ -24,6 +24,7 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True):
     lines: int
     checksums: tuple[int, ...]
     partial: str  # its share of the fingerprint
+    attributes: str = ""  # the checksum of its staged attributes, if it has any
 
 
 class ShardFile(NamedTuple):

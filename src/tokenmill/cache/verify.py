@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
+from tokenmill.cache.attributes.index import INDEX
+from tokenmill.cache.attributes.upkeep import damaged_attributes
 from tokenmill.cache.manifest import Manifest, checksum
 from tokenmill.cache.shards import ShardFile, ShardTable, table_name
 from tokenmill.storage.folder import Folder
@@ -13,14 +15,26 @@ _READERS = 8
 _READ_BYTES = 4 * 2**20
 
 
-def find_damage(folder: Folder, manifest: Manifest, *, thorough: bool) -> dict[str, str]:
-    """Each damaged file with its problem. Shards are read only if `thorough`; else sizes do."""
+def find_damage(
+    folder: Folder,
+    manifest: Manifest,
+    *,
+    thorough: bool,
+    added: bool = False,
+    elsewhere: Folder | None = None,
+) -> dict[str, str]:
+    """Each damaged file with its problem. Shards are read only if `thorough`; else sizes do.
+
+    With `added`, this covers what `annotate` wrote, in the cache and in the folder `elsewhere`.
+    """
     damage = {}
     for name, expected in manifest.files.items():
         if (data := folder.read(name)) is None:
             damage[name] = "is missing"
         elif checksum(data) != expected:
             damage[name] = "does not match its checksum"
+    if INDEX not in damage:
+        damage |= damaged_attributes(folder, manifest, elsewhere, thorough=thorough, added=added)
     splits = [split for split in manifest.splits if table_name(split) not in damage]
     return damage | damaged_shards(folder, shard_files(folder, manifest, splits), thorough=thorough)
 

@@ -24,6 +24,7 @@ COMMANDS = {
     "plan": "inspecting",
     "report": "inspecting",
     "train-tokenizer": "making",
+    "annotate": "making",
     "dedup": "making",
     "reorder": "making",
     "import": "making",

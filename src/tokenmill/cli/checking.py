@@ -2,7 +2,7 @@
 
 import json
 
-from tokenmill.cli.flags import CachePath, Json, StorageOptions
+from tokenmill.cli.flags import AttributesDir, CachePath, Json, StorageOptions
 from tokenmill.errors import TokenmillError, printable
 
 
@@ -31,7 +31,9 @@ def info(
         print(summarize(folder.location, manifest, details=True))
 
 
-def verify(cache: CachePath, storage_options: StorageOptions = None) -> None:
+def verify(
+    cache: CachePath, attributes_dir: AttributesDir = None, storage_options: StorageOptions = None
+) -> None:
     """Check every file of a cache against its checksum.
 
     If any are damaged, this names them and exits with status 1.
@@ -41,14 +43,21 @@ def verify(cache: CachePath, storage_options: StorageOptions = None) -> None:
       tokenmill verify caches/web
     """
     from tokenmill.cache.manifest import read_manifest
+    from tokenmill.cache.reader import CacheReader, open_reader
     from tokenmill.cache.verify import find_damage
     from tokenmill.storage.locations import open_folder
 
     folder = open_folder(cache, storage_options)
-    if damage := find_damage(folder, read_manifest(folder), thorough=True):
+    manifest, elsewhere = read_manifest(folder), None
+    if attributes_dir is not None:
+        reader = CacheReader(folder, manifest, next(iter(manifest.splits)))
+        elsewhere = open_reader(reader, None, storage_options, attributes_dir).attributes_folder
+    if damage := find_damage(folder, manifest, thorough=True, added=True, elsewhere=elsewhere):
         lines = "".join(f"\n  {name} {problem}" for name, problem in damage.items())
         raise TokenmillError(
             f"The cache at {folder.location} is damaged:{lines}\nCopy these files again, or "
             "repeat the build with --overwrite, which redoes only the damaged shards."
+            + " For an attribute that was added, repeat `tokenmill annotate --overwrite`."
+            * any(name.endswith(".parquet") for name in damage)
         )
     print(printable(f"{folder.location} is sound: every file matches its checksum."))

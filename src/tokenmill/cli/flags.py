@@ -14,10 +14,11 @@ import tokenmill
 
 Command: TypeAlias = Callable[..., None]
 
-_PYTHON_ONLY = {"source_id"}
+_PYTHON_ONLY = {"source_id", "version"}
 _ARGUMENTS = {
     "source": (list[str], "Files, folders, globs or URLs to read."),
     "cache": (str, "A cache's folder or URL."),
+    "attributes": (list[str], "Parquet or JSON Lines files, or function:FILE.py:NAME@VERSION."),
 }
 _PACKING = Literal["concat", "best_fit", "split", "truncate"]
 
@@ -41,6 +42,7 @@ def switch(names: str, help: str) -> Any:
 
 
 CachePath = Annotated[str, Argument(metavar="CACHE", help=_ARGUMENTS["cache"][1])]
+AttributesDir = Annotated[str | None, flag("Where `annotate` has put more attributes.", "DIR")]
 Json = Annotated[bool, switch("--json", "Print JSON, for programs.")]
 StorageOptions = Annotated[
     Any, Option(parser=_json_object, metavar="JSON", help="fsspec's options for URLs.")

@@ -22,6 +22,25 @@ def build(**keywords: Any) -> None:
     _print_summary(tokenmill.build(**keywords), keywords)
 
 
+@flags_of("annotate")
+def annotate(**keywords: Any) -> None:
+    """Add attributes to a cache.
+
+    They come from files, joined on keys or in the order of the documents, or from your function
+    over a list of texts. The tokens and the fingerprint don't change.
+
+    \b
+    Examples:
+      tokenmill annotate caches/web scores.parquet --on id
+      tokenmill annotate caches/web function:rules.py:capitals@1
+    """
+    cache = tokenmill.annotate(**keywords)
+    if cache is None:
+        print(_share_done(keywords, "attributes"))
+    else:
+        _print_summary(cache, keywords)
+
+
 @flags_of("dedup")
 def dedup(**keywords: Any) -> None:
     """Copy a cache without its repeated text.
@@ -114,7 +133,10 @@ def _print_summary(cache: "tokenmill.Cache | None", keywords: dict[str, Any]) ->
     if cache is None:
         print(_share_done(keywords, "cache"))
     else:
-        print(summarize(open_reader(cache).location, open_reader(cache).manifest))
+        reader = open_reader(cache)
+        print(summarize(reader.location, reader.manifest))
+        if names := reader.attributes.stored_names:
+            print(printable(f"  attributes: {', '.join(names)}"))
 
 
 def _share_done(keywords: dict[str, Any], what: str) -> str:

@@ -28,6 +28,9 @@ class Bucket(Folder):
     def __reduce__(self) -> tuple[Any, ...]:
         return Bucket, (self._url + self._query, self._options)
 
+    def child(self, name: str) -> "Bucket":
+        return Bucket(f"{self._url}/{name}{self._query}", self._options)
+
     def read(self, name: str) -> bytes | None:
         return self._request("read", name, lambda fs, path: _unless_missing(fs.cat_file, path))
 

@@ -44,6 +44,10 @@ class Folder(ABC):
     def delete(self, names: Iterable[str]) -> None:
         """Remove those of the files that exist."""
 
+    @abstractmethod
+    def child(self, name: str) -> "Folder":
+        """A folder inside this one, which need not exist."""
+
     def sizes_of(self, names: Collection[str]) -> dict[str, int]:
         """The sizes of those of the files that exist, and perhaps of others."""
         return self.sizes()

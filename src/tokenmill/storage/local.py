@@ -58,6 +58,9 @@ class LocalFolder(Folder):
     def __init__(self, path: Location) -> None:
         self.location = os.path.abspath(os.path.expanduser(path))
 
+    def child(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.locate(name))
+
     def open(self, name: str) -> IO[bytes]:
         return open(self.locate(name), "rb")
 

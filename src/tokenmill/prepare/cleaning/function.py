@@ -72,7 +72,12 @@ def _apply(
 
 
 def named_function(reference: str) -> CleaningFunction:
-    """The function that `FILE.py:NAME@VERSION` or `MODULE:NAME@VERSION` names."""
+    function, name, version = referenced_function(reference)
+    return CleaningFunction(function, name=name, version=version)
+
+
+def referenced_function(reference: str) -> tuple[Callable[[Any], Any], str, str]:
+    """The function, name and version of `FILE.py:NAME@VERSION` or `MODULE:NAME@VERSION`."""
     if not (match := _REFERENCE.fullmatch(reference)):
         raise TokenmillError("Write function:FILE.py:NAME@VERSION or function:MODULE:NAME@VERSION.")
     place, name, version = match.groups()
@@ -82,7 +87,7 @@ def named_function(reference: str) -> CleaningFunction:
         raise TokenmillError(f"Cannot read {place}: {error.strerror}.") from None
     _load(place, source, name)
     # The file's source travels to the workers, which may be on other machines.
-    return CleaningFunction(partial(_call, place, source, name), name=name, version=version)
+    return partial(_call, place, source, name), name, version
 
 
 def _call(place: str, source: bytes | None, name: str, record: dict[str, Any]) -> Any:

@@ -1,0 +1,1 @@
+"""Attributes: a value for each document, kept as Parquet beside the tokens."""

@@ -1,0 +1,137 @@
+"""Which attributes a cache has, and which files hold them.
+
+    attributes.json                                    those that the cache was made with
+    attributes/SPLIT/NAME/FIRST-CHECKSUM.parquet       `document` and NAME, from document FIRST on
+    attributes/added/MANIFEST-NUMBER.json              what each `annotate` added or replaced
+
+The manifest lists the first. The last are named by the manifest's checksum, so a rebuilt cache
+never finds an earlier one's. They are numbered from 0 and created only if absent, so columns arrive
+together, writers need no lock, and readers no listing. `attributes/` may be any other folder too.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple, TypeAlias
+
+import msgspec
+
+from tokenmill.cache.manifest import Manifest, checksum, read_listed, to_json
+from tokenmill.errors import TokenmillError
+from tokenmill.storage.folder import Folder
+
+INDEX = "attributes.json"
+FOLDER = "attributes"
+ADDED = "added"
+BUILT_IN = {"document": "int64", "tokens": "int64", "file": "string", "record": "int64"}
+OURS = re.compile(rf"{ADDED}/[0-9a-f]{{32}}-\d+\.json|[^/]+/[^/]+/\d{{12}}-[0-9a-f]{{32}}\.parquet")
+
+
+class AttributeFile(msgspec.Struct, frozen=True):
+    documents: int
+    size: int
+    checksum: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+
+
+class StoredAttribute(msgspec.Struct, frozen=True):
+    """One attribute of one split."""
+
+    split: str
+    name: str
+    type: str  # as `types.type_name` writes it
+    files: list[AttributeFile]
+    made_by: str = ""  # identifies an annotator and its input, so that a rerun finds its result
+
+    def paths(self) -> Iterator[tuple[str, AttributeFile]]:
+        first = 0
+        for file in self.files:
+            yield file_name(self.split, self.name, first, file.checksum), file
+            first += file.documents
+
+
+class _Addition(msgspec.Struct, frozen=True):
+    attributes: list[StoredAttribute]
+    checksum: str
+
+
+class LocatedAttribute(NamedTuple):
+    folder: Folder
+    stored: StoredAttribute
+
+
+# By split and by name in lower case, since SQL and some file systems ignore letter case.
+AttributeIndex: TypeAlias = dict[tuple[str, str], LocatedAttribute]
+
+
+class DamagedAttribute(TokenmillError):
+    def __init__(self, folder: Folder, name: str, problem: str) -> None:
+        super().__init__(
+            f"{folder.locate(name)} {problem}. The attribute is damaged, or was replaced while it "
+            "was read. Copy the file again, or repeat the command that made it with --overwrite."
+        )
+        self.location, self.problem = folder.locate(name), problem
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TokenmillError, self.args
+
+
+def column_folder(split: str, name: str) -> str:
+    plain = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:100]
+    return f"{split}/{plain if plain == name else f'{plain}-{checksum(name.encode())[:8]}'}/"
+
+
+def file_name(split: str, name: str, first: int, file_checksum: str) -> str:
+    return f"{column_folder(split, name)}{first:012}-{file_checksum}.parquet"
+
+
+def addition_name(manifest: Manifest, number: int) -> str:
+    return f"{ADDED}/{manifest.checksum}-{number}.json"
+
+
+def encode_addition(attributes: list[StoredAttribute]) -> bytes:
+    return to_json(_Addition(attributes, checksum(to_json(attributes))))
+
+
+def read_additions(folder: Folder, manifest: Manifest) -> Iterator[list[StoredAttribute]]:
+    """What has been added to this cache in a folder of attributes, oldest first."""
+    for number in itertools.count():
+        if (data := folder.read(name := addition_name(manifest, number))) is None:
+            return
+        try:
+            addition = msgspec.json.decode(data, type=_Addition)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise DamagedAttribute(folder, name, "cannot be parsed") from None
+        if addition.checksum != checksum(to_json(addition.attributes)):
+            raise DamagedAttribute(folder, name, "does not match its checksum")
+        yield addition.attributes
+
+
+def located(folder: Folder, attributes: list[StoredAttribute]) -> AttributeIndex:
+    return {(each.split, each.name.lower()): LocatedAttribute(folder, each) for each in attributes}
+
+
+def read_own(cache: Folder, manifest: Manifest) -> list[StoredAttribute]:
+    """The attributes that a cache was made with."""
+    data = read_listed(cache, manifest, INDEX) if INDEX in manifest.files else b"[]"
+    return msgspec.json.decode(data, type=list[StoredAttribute])
+
+
+def read_index(
+    cache: Folder, manifest: Manifest, elsewhere: Folder | None = None
+) -> AttributeIndex:
+    """The stored attributes of every split. A later one hides an earlier one of the same name."""
+    own = cache.child(FOLDER)
+    index = located(own, read_own(cache, manifest))
+    for folder in filter(None, (own, elsewhere)):
+        for attributes in read_additions(folder, manifest):
+            index |= located(folder, attributes)
+    return index
+
+
+def read_file(folder: Folder, name: str, file: AttributeFile) -> bytes:
+    """A whole file, checked. Parquet's own checksums leave out its headers and its footer."""
+    if (data := folder.read(name)) is None:
+        raise DamagedAttribute(folder, name, "is missing")
+    if checksum(data) != file.checksum:
+        raise DamagedAttribute(folder, name, "does not match its checksum")
+    return data

@@ -1,0 +1,1 @@
+"""Adding attributes to a finished cache."""

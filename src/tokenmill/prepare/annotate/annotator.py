@@ -1,0 +1,151 @@
+"""The interface of whatever makes attributes, and the job that it runs in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from tokenmill.cache.attributes import staging
+from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
+from tokenmill.cache.attributes.reader import AttributeReader
+from tokenmill.cache.commits import CommitLog
+from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.reader import CacheReader
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.jobs.progress import ProgressEvent
+from tokenmill.prepare.jobs.reading import NumberedDocuments, read_in_blocks
+from tokenmill.prepare.jobs.spill import SpillFolder
+from tokenmill.storage.folder import UNFINISHED, StorageOptions
+
+# For each split, tables of one schema that together have a row for each document, in order.
+Annotations: TypeAlias = Mapping[CacheReader, Iterable[pa.Table]]
+# Gives a list or an array for each attribute, by name.
+BatchFunction: TypeAlias = Callable[[CacheReader, NumberedDocuments], Mapping[str, Any]]
+
+_LEAST_UNIT, _MOST_UNIT = 2**21, 2**26  # tokens
+
+
+class Annotator(ABC):
+    """Makes attributes. `annotate` checks their names and lengths, and stores them together."""
+
+    _names: Sequence[str] = ()  # those known beforehand, so that a clash is refused before the work
+    _one_pass = False  # it can run as a job array
+
+    def _identity(self, splits: Sequence[CacheReader]) -> Any:
+        """JSON of all that decides the result, beside the tokens. None lets no work be reused.
+
+        It must hold the digest of any attribute that is read.
+        """
+        return None
+
+    @abstractmethod
+    def _annotate(self, run: "AnnotationJob") -> Annotations:
+        """Do the work. The tables may be read lazily, from the spill."""
+
+    def _summary(self, results: Mapping[CacheReader, AttributeReader]) -> str | None:
+        """What was found, to be printed once the attributes are stored."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotationJob:
+    """A running `annotate`. Its log and its spill are its own, and last until it has finished."""
+
+    job: Job
+    splits: Sequence[CacheReader]  # of one cache or several
+    log: CommitLog
+    spill: SpillFolder
+    cleanup: ExitStack  # closed once the tables have been read
+    storage_options: StorageOptions
+    check_names: Callable[[Sequence[str]], None]  # refuses those that cannot be added
+
+    def spans(self, reader: CacheReader) -> list[range]:
+        """A split's tokens, in units for `read_in_blocks`. They depend only on its size."""
+        tokens = range(reader.num_tokens)
+        step = min(max(len(tokens) // 256, _LEAST_UNIT), _MOST_UNIT)
+        return [tokens[start : start + step] for start in tokens[::step]]
+
+    def map_batches(self, label: str, function: BatchFunction) -> Annotations:
+        """A resumable pass that calls a function on each batch of documents, in the workers."""
+        units = [
+            (checksum(to_json([label, number, span.start, span.stop])), reader, span)
+            for number, reader in enumerate(self.splits)
+            for span in self.spans(reader)
+        ]
+        records = self.job.run(
+            label,
+            partial(_annotate_span, self.log, function, self.check_names),
+            units,
+            lambda unit: len(unit[2]) * unit[1].vocabulary.dtype.itemsize,
+            lambda unit: self.log.read(unit[0], tuple[int, str]),
+        )
+        runs: dict[CacheReader, list[staging.StagedRun]] = {reader: [] for reader in self.splits}
+        for (key, reader, _), (first, staged) in zip(units, records, strict=True):
+            tables = partial(self._staged, key, staged)
+            runs[reader].append(staging.StagedRun(tables, partial(place_of, reader, first)))
+        schema = staging.common_schema(run for own in runs.values() for run in own)
+        return {reader: staging.with_schema(own, schema) for reader, own in runs.items()}
+
+    def _staged(self, key: str, staged: str) -> list[pa.Table]:
+        try:
+            return staging.read_staged(self.log.folder, staged)
+        except staging.StagingLost:
+            self.log.folder.delete([f"{UNFINISHED}/{key}.json"])
+            raise
+
+
+def place_of(reader: CacheReader, first: int, row: int) -> str:
+    """A document, for a message."""
+    file, record = reader.as_cache().origin(first + row)
+    return f"Document {first + row:,} of the {reader.split} split ({file}, record {record})"
+
+
+def table_of(columns: Mapping[str, Any], reader: CacheReader, first: int, count: int) -> pa.Table:
+    """Lists or arrays with a value for each of `count` documents from `first` on, checked."""
+    arrays = {}
+    for name, values in columns.items():
+        if isinstance(values, str | bytes | Mapping | set) or not _has_length(values):
+            raise TokenmillError(
+                f"The attribute {name!r} needs a list or an array with a value for each document, "
+                f"not a value of type {type(values).__name__}."
+            )
+        if len(values) != count:
+            raise TokenmillError(
+                f"The attribute {name!r} has {len(values):,} values for {count:,} documents of the "
+                f"{reader.split} split. Give one for each document, in order, or a table with keys "
+                "to join with --on. A build leaves out empty, filtered and held-out records."
+            )
+        try:
+            arrays[name] = as_attribute(name, values)
+        except UnfitValue as unfit:
+            raise unfit.at(place_of(reader, first, unfit.row)) from None
+    return pa.table(arrays)
+
+
+def _has_length(values: Any) -> bool:
+    return hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
+
+
+def _annotate_span(
+    log: CommitLog,
+    function: BatchFunction,
+    check_names: Callable[[Sequence[str]], None],
+    unit: tuple[str, CacheReader, range],
+) -> None:
+    key, reader, span = unit
+    tables, first = list[pa.Table](), 0
+    for batch in read_in_blocks(reader, span):
+        columns, tokens = function(reader, batch), batch.documents.tokens
+        if not tables:
+            if not span.start:  # or a clash would show only after all the work
+                check_names(list(columns))
+            first = batch.first
+        tables.append(table_of(columns, reader, batch.first, len(batch.documents)))
+        emit(ProgressEvent(tokens.nbytes, len(tokens)))
+    log.write(key, (first, staging.stage(log.folder, tables)))
