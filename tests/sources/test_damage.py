@@ -243,3 +243,35 @@ def test_bombs_are_refused_without_being_expanded(tmp_path):
     *verdicts, peak_kilobytes = output.splitlines()
     assert verdicts == ["True True"] * 11
     assert int(peak_kilobytes) < 250_000
+
+
+def test_a_value_that_is_stored_once_is_not_expanded_for_every_row_at_once(tmp_path):
+    """Each file holds 1 GB of text in a few kilobytes."""
+    value, rows = pa.array(["a" * 2**23]), 128
+    repeated = pa.DictionaryArray.from_arrays(pa.array([0] * rows, pa.int32()), value)
+    table = pa.table({"text": repeated})
+    plain = {"compression": "zstd", "row_group_size": rows, "store_schema": False}
+    save(tmp_path / "dictionary.parquet", parquet(table, dictionary_pagesize_limit=2**30, **plain))
+    views = value.cast(pa.string_view())
+    _, view, data = views.buffers()
+    buffers = [None, pa.py_buffer(view.to_pybytes()[:16] * rows), data]
+    views = pa.Array.from_buffers(pa.string_view(), rows, buffers)
+    for name, column in {"views": views, "dictionary": repeated}.items():
+        batch = pa.record_batch({"text": column})
+        with pa.ipc.new_stream(tmp_path / f"{name}.arrow", batch.schema) as writer:
+            writer.write_batch(batch)
+    script = """if True:
+        import pathlib, re, sys
+        from tokenmill.prepare.sources import listing, records, units
+        for whole in (False, True):
+            options = records.ReadOptions(whole_records=whole)
+            files = listing.list_sources(sys.argv[1], options).files
+            for unit in units.cut_into_units(files, 1, options):
+                print(len(next(unit.blocks(options)).records().values[0]))
+        status = pathlib.Path("/proc/self/status")
+        print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1] if status.exists() else 0)
+    """
+    output = subprocess.check_output([sys.executable, "-c", script, tmp_path], timeout=120)
+    *lengths, peak_kilobytes = map(int, output.split())
+    assert lengths == [2**23] * 6
+    assert peak_kilobytes < 700_000

@@ -9,9 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.prepare.sources.arguments import locations_or_items
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.listing import find, locations_or_items, merge
-from tokenmill.prepare.sources.local import Matches
+from tokenmill.prepare.sources.listing import check_shards, find, merge
+from tokenmill.prepare.sources.local import UNREADABLE, Matches
+from tokenmill.prepare.sources.names import TOOL_FOLDERS, without_codec
 from tokenmill.prepare.sources.splits import EVERYTHING, assign_splits
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.remote import display
@@ -34,9 +36,8 @@ class TokenFiles:
         self._sources, _ = locations_or_items(items, None)
         self._split = split
         self._storage_options = storage_options
-        found = [self._find(location, implied) for location in self._sources]
-        self._all_named = all(each.named for each in found)
-        files, passed_over, _ = merge([replace(each, store="") for each in found], for_import=True)
+        self._found = [self._find(location, implied) for location in self._sources]
+        files, passed_over, _ = merge(self._found, storage_options, for_import=True)
         self._files = {file.name: file for file in files}
         self._folded = {name.lower(): file for name, file in self._files.items()}
         self._unread = {name: why for name, why in passed_over.items() if why != "hidden"}
@@ -45,10 +46,12 @@ class TokenFiles:
     def take(self, *endings: str) -> list[SourceFile]:
         """The files with such names, each with its split. Files named outright may have any."""
         for name, reason in self._unread.items():
-            if name not in self._files and name.lower().endswith(endings):
+            if reason in UNREADABLE and name.lower().endswith(endings):
                 raise TokenmillError(f"Cannot import {name}: it is {reason}. Repair or remove it.")
-        files = [file for file in self._files.values() if file.name.lower().endswith(endings)]
-        if not files and self._all_named:
+        files = [
+            f for name, f in self._files.items() if without_codec(name).lower().endswith(endings)
+        ]
+        if not files and all(each.named for each in self._found):
             files = list(self._files.values())
         if not files:
             others = f", only such files as {min(self._files)}" if self._files else ""
@@ -59,7 +62,9 @@ class TokenFiles:
             )
         for file in files:
             del self._unread[file.name]
-        return assign_splits(files, self._split, (), None)
+        files = assign_splits(files, self._split, (), None)
+        check_shards(files, {}, self._found)
+        return files
 
     def beside(self, file: SourceFile, name: str) -> SourceFile | None:
         """The file of this name in the same folder as another, listed or not."""
@@ -95,4 +100,6 @@ def base_name(file: SourceFile) -> str:
 
 
 def _hidden(path: str) -> str | None:
-    return "hidden" if any(name.startswith(".") for name in path.split("/")) else None
+    *folders, _ = steps = path.lower().split("/")
+    hidden = any(step.startswith(".") for step in steps) or not TOOL_FOLDERS.isdisjoint(folders)
+    return "hidden" if hidden else None

@@ -1,7 +1,7 @@
 """The `clean` setting: steps, written as `NAME` or `NAME:ARGUMENT`, that run in the order given."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -73,6 +73,12 @@ class Cleaning:
     @property
     def needs_whole_files(self) -> bool:
         return any(isinstance(step, JoinStep) for step in self.steps)
+
+    def warnings(self, dropped: Mapping[str, int], *, kept: bool) -> list[str]:
+        """What a run's drops, and whether it kept any document, suggest is wrong with a step."""
+        functions = (step.function for step in self.steps if isinstance(step, RecordStep))
+        filters = (function for function in functions if isinstance(function, FieldFilter))
+        return [text for each in filters if (text := each.unmatched_pattern(dropped, kept))]
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
         if self.validation_key:

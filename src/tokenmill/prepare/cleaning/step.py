@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeGuard
 
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions, Records, Row, Value
-from tokenmill.prepare.sources.values import field_of
+from tokenmill.prepare.sources.values import reach
 
 _CONDITION = re.compile(r"([^=!<>]+)(==?|!=|[<>]=?)(.*)", re.DOTALL)
+_PATTERN = re.compile(r"[*\\]|^[\^%]|[$%]$|\[.+\]|\?(?!\w+=)")  # of a shell, a regex or SQL
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -79,7 +80,7 @@ class FieldFilter:
         self.identity = f"keep:{self._where.field}{self._sign}{'|'.join(sorted(self._choices))}"
 
     def __call__(self, text: str, fields: dict[str, Any], _: ReadOptions) -> str | Dropped | None:
-        value = field_of(fields, self._where)
+        value = reach(fields, self._where)
         # What JSON leaves out is null in Parquet and empty in CSV. All must give the same cache.
         if value is None or isinstance(value, BadRecord) or (isinstance(value, str) and not value):
             return Dropped(f"no field {self._where.field}")
@@ -88,6 +89,18 @@ class FieldFilter:
         else:
             met = self._is_choice(value) == (self._sign == "=")
         return text if met else None
+
+    def unmatched_pattern(self, dropped: Mapping[str, int], kept: bool) -> str | None:
+        """A warning, unless the drops show that each value that looks like a pattern matched."""
+        patterns = sorted(filter(_PATTERN.search, self._choices))
+        matched = kept if self._sign == "=" else bool(dropped.get(self.identity))
+        if not patterns or (matched and len(self._choices) == 1):
+            return None
+        return (
+            f"In {self.identity!r}, {patterns[0]!r} looks like a pattern, but values are compared "
+            f"literally{'' if matched else ', and it has matched no record'}. To filter by a "
+            "pattern, write a cleaning function."
+        )
 
     def _is_choice(self, value: Any) -> bool:
         if isinstance(value, list):

@@ -11,7 +11,7 @@ import xxhash
 
 from tokenmill.prepare.cleaning.drops import is_usable
 from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions, Records
-from tokenmill.prepare.sources.values import field_of
+from tokenmill.prepare.sources.values import reach
 
 
 def is_held_out(content: bytes, fraction: float) -> bool:
@@ -34,7 +34,7 @@ class ValidationKey:
         for index, (number, value, fields) in enumerate(records.rows()):
             if not is_usable(value):  # it is counted as what it is
                 continue
-            if not (key := _key_bytes(field_of(fields or {}, where))):
+            if not (key := _key_bytes(reach(fields or {}, where))):
                 names = ", ".join(repr(name) for name in list(fields or ())[:30])
                 values[index] = BadRecord(
                     f"it has no value of {self.field!r} to choose its split by (its fields are "

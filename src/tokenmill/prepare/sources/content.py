@@ -132,9 +132,10 @@ def signature_of(stream: BufferedReader) -> str | None:
 def open_content(stream: BufferedReader, kind: FileType, options: ReadOptions) -> Content:
     """Decompress a file, check it against its name, and convert text to UTF-8."""
     found = signature_of(stream)
-    if kind.compression:
-        if kind.format and FORMATS[kind.format].seeks:
-            raise BadFile(f"{kind.format} cannot be read through {kind.compression}. Decompress it")
+    if kind.format and FORMATS[kind.format].seeks and found in COMPRESSION_SUFFIXES:
+        raise BadFile(f"{kind.format} cannot be read through {found}. Decompress it")
+    # Parquet and Arrow compress their own pages, and may be named after that codec.
+    if kind.compression and not (found and found == kind.format):
         if not head_of(stream):
             raise BadFile(f"it is empty, which {kind.compression} data never is. Fetch it again")
         if found != kind.compression:

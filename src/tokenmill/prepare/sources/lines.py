@@ -1,11 +1,13 @@
 """Whole lines in chunks of about 1 MB, from a file or a byte range of it."""
 
 import io
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from io import BufferedReader
 
+import numpy as np
 import xxhash
 
 from tokenmill.prepare.frozen import BLOCK_BYTES
@@ -13,14 +15,44 @@ from tokenmill.prepare.sources.content import READ_BYTES, Content
 from tokenmill.prepare.sources.records import Block, ReadOptions, Records
 from tokenmill.prepare.sources.values import gather, too_large
 
+# A run of blank lines, and the line after it. Spaces are text only where each line is a document.
+_AFTER_EMPTY = re.compile(rb"([\r\n]*)([^\r\n]*)")
+_AFTER_BLANK = re.compile(rb"(\s*[\r\n]|)([^\r\n]*)")
+_SHORT_LINE = 8  # bytes; where lines are shorter on average, most are probably blank
 
-def _split(data: bytes) -> list[bytes]:
-    """The lines, with their LF, CRLF or CR. `readlines` is much faster, but knows only LF."""
-    return data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
+
+def count_line_ends(data: bytes | bytearray) -> int:
+    """The number of LFs, CRLFs and CRs."""
+    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
 
 
-def line_chunks(content: Content, limit: int) -> Iterator[list[bytes] | None]:
-    """The lines that start in the range. None stands for one that was too long to hold."""
+def _count(data: bytes) -> int:
+    # For a whole chunk NumPy is several times as fast as `bytes.count`.
+    ends = (
+        count_line_ends(data) if b"\r" in data else np.count_nonzero(np.frombuffer(data, "B") == 10)
+    )
+    return int(ends) + (not data.endswith((b"\n", b"\r")))
+
+
+def numbered_lines(data: bytes, *, keep_spaces: bool = False) -> Iterable[tuple[int, bytes]]:
+    """A chunk's lines, each after its number. Blank lines and line ends may be left out."""
+    if _count(data) * _SHORT_LINE > len(data):
+        return _filled_lines(data, _AFTER_EMPTY if keep_spaces else _AFTER_BLANK)
+    # `readlines` is much faster, but knows only LF.
+    lines = data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
+    return enumerate(lines)
+
+
+def _filled_lines(data: bytes, pattern: re.Pattern[bytes]) -> Iterator[tuple[int, bytes]]:
+    number = 0
+    for gap, line in pattern.findall(data):
+        number += 1 if len(gap) == 1 else count_line_ends(gap)
+        if line:
+            yield number, line
+
+
+def line_chunks(content: Content, limit: int) -> Iterator[tuple[bytes | None, int]]:
+    """The lines that start in the range, and how many. None is a line too long to hold."""
     stream, left = content.stream, sys.maxsize
     if content.stop is not None:
         if content.start:
@@ -28,24 +60,22 @@ def line_chunks(content: Content, limit: int) -> Iterator[list[bytes] | None]:
             _skip_line(stream, content.stop - content.start + 1)
         left = content.stop - stream.tell()
     while left > 0 and (data := stream.read(min(left, BLOCK_BYTES))):
-        lines = _split(data)
-        last = [lines.pop()]  # in pieces, until it ends or is too long
-        size = len(last[0])
-        while not last[-1].endswith(b"\n") and size <= limit + 1:
+        start = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1  # of an unfinished line
+        pieces, size = [data], len(data) - start
+        while not pieces[-1].endswith(b"\n") and size <= limit + 1:
             if not (piece := stream.readline(min(BLOCK_BYTES, limit + 2))):
                 break
-            last.append(piece)
+            pieces.append(piece)
             size += len(piece)
-        left -= len(data) - len(last[0]) + size
-        if last[-1].endswith(b"\n") or size <= limit + 1:
-            lines += _split(b"".join(last))
-            last.clear()
-            yield lines
+        left -= start + size
+        whole = pieces[-1].endswith(b"\n") or size <= limit + 1
+        data = b"".join(pieces) if whole else data[:start]
+        pieces.clear()
+        if data:
+            yield data, _count(data)
+        if whole:
             continue
-        last.clear()
-        if lines:
-            yield lines
-        yield None  # before the rest is read: most callers stop here
+        yield None, 1  # before the rest is read: most callers stop here
         left -= _skip_line(stream, left)
 
 
@@ -59,17 +89,12 @@ def _skip_line(stream: BufferedReader, most: int) -> int:
 
 
 def line_blocks(
-    content: Content,
-    options: ReadOptions,
-    parse: Callable[[list[bytes], ReadOptions], Records],
+    content: Content, options: ReadOptions, parse: Callable[[bytes, ReadOptions], Records]
 ) -> Iterator[Block]:
     """Blocks with a record for each line, parsed only when they are asked for."""
-    for lines in line_chunks(content, options.max_document_bytes):
-        if lines is None:
+    for data, count in line_chunks(content, options.max_document_bytes):
+        if data is None:
             yield from gather([too_large(options)], options, "line")
-            continue
-        checksum = xxhash.xxh3_128()
-        for line in lines:
-            checksum.update(line)
-        size = sum(map(len, lines))
-        yield Block(len(lines), size, checksum.digest(), partial(parse, lines, options), "line")
+        else:
+            digest = xxhash.xxh3_128_digest(data)
+            yield Block(count, len(data), digest, partial(parse, data, options), "line")

@@ -1,25 +1,28 @@
 """From what the user names to a sorted list of the files to read."""
 
-import itertools
 import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tokenmill.errors import TokenmillError, printable, warn
 from tokenmill.prepare.sources import hub, local, urls
+from tokenmill.prepare.sources.arguments import files_in_memory, locations_or_items
 from tokenmill.prepare.sources.files import SourceFile, storable
-from tokenmill.prepare.sources.formats.memory import OneShotIterator
-from tokenmill.prepare.sources.local import Judge, Matches
-from tokenmill.prepare.sources.names import type_of, why_not_data
+from tokenmill.prepare.sources.local import WILDCARD, Judge, Matches
+from tokenmill.prepare.sources.membership.census import not_corpus
+from tokenmill.prepare.sources.membership.following import follow_catalogs
+from tokenmill.prepare.sources.membership.shards import shard_problem
+from tokenmill.prepare.sources.names import type_of, why_not_data, without_codec
 from tokenmill.prepare.sources.records import ReadOptions
-from tokenmill.prepare.sources.selection import not_corpus
 from tokenmill.prepare.sources.splits import assign_splits, choose_split
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.remote import display, is_url
+
+_SAME_FILE = "the same file as"
 
 
 class Listing(NamedTuple):
@@ -40,21 +43,24 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
     if config is not None and (len(locations) != 1 or not (on_hub or os.path.isdir(locations[0]))):
         raise TokenmillError("--config is only for one Hub dataset, or a folder that copies one.")
     if not locations:
-        return Listing(choose_split(_in_memory(items, options.source_id), split))
+        return Listing(choose_split(files_in_memory(items, options.source_id), split))
     if options.source_id is not None:
         raise TokenmillError("source_id is only for an iterable. Files are known by their content.")
 
     locations, commit = hub.pin(locations, options)
     whole = len(locations) == 1 and (config is not None or hub.is_whole_dataset(locations[0]))
     if whole and (files := hub.dataset_files(locations[0], options)):
-        return Listing(choose_split(files, split), revision=commit)
+        files = choose_split(files, split)
+        if not on_hub:
+            check_shards(files, {}, [Matches(locations[0], False, files, whole=True)])
+        return Listing(files, revision=commit)
     try:
         found = [find(location, options.storage_options) for location in locations]
     except local.NoMatch as error:
         advice = " If the list holds documents, pass iter(texts)." * isinstance(source, list)
         raise TokenmillError(f"{error}{advice}") from None
     _keep_data(found, options)
-    files, passed_over, _ = merge(found)
+    files, passed_over, _ = merge(found, options.storage_options)
     if not files:
         some = "; ".join(f"{name} ({why})" for name, why in list(passed_over.items())[:5])
         raise TokenmillError(
@@ -62,26 +68,43 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
             + (f" Passed over: {some}. Name a file itself, or pass --format." if some else "")
         )
     _check_names(files, options)
-    return Listing(assign_splits(files, split, passed_over, options.format), passed_over, commit)
+    files = assign_splits(files, split, passed_over, options.format)
+    check_shards(files, passed_over, found)
+    return Listing(files, passed_over, commit)
 
 
 def find(location: str, storage_options: StorageOptions, judge: Judge = why_not_data) -> Matches:
-    if is_url(location):
-        return urls.find(location, storage_options, judge)
-    return local.find(location, judge)
+    """The files that a path, a glob or a URL stands for."""
+    found = (
+        urls.find(location, storage_options, judge)
+        if is_url(location)
+        else local.find(location, judge)
+    )
+    wildcard = WILDCARD.search(location)  # or a bracket in a folder's own name
+    literal = not wildcard or found.root.endswith(location[wildcard.start() :].rstrip("/"))
+    found.whole = literal and not found.named
+    return found
 
 
-def merge(found: list[Matches], *, for_import: bool = False) -> Listing:
+def merge(
+    found: list[Matches], storage_options: StorageOptions, *, for_import: bool = False
+) -> Listing:
     """Each file once, in order, named from the common parent of the sources on its store.
 
     Both orders were released, so neither can change. Text is sorted by character, with part-10
     before part-2, and of several ways to a file the direct one counts. An import sorts by number,
     with part-2 before part-10, and the last way counts.
     """
+    for store, parent in _parents(found).items():
+        own = [each for each in found if each.store == store]
+        follow_catalogs(own, parent, storage_options, "parquet" if for_import else None)
+    if for_import:  # it names files from one parent, whatever their stores
+        found = [replace(each, store="") for each in found]
+    parents = _parents(found)
     passed_over: dict[str, str] = {}
     named: list[tuple[str, SourceFile]] = []
-    for each, parent in zip(found, _parents(found), strict=True):
-        cut = len(parent.rstrip("/")) + 1
+    for each in found:
+        cut = len(parents[each.store].rstrip("/")) + 1
         passed_over |= {storable(path[cut:]): why for path, why in each.passed_over.items()}
         named += [(storable(file.name[cut:]), file) for file in each.files]
     if for_import:
@@ -90,7 +113,7 @@ def merge(found: list[Matches], *, for_import: bool = False) -> Listing:
     seen: dict[str, str] = {}
     for name, file in sorted(named, key=lambda pair: (pair[1].name != pair[1].target, pair[0])):
         if file.target in seen:
-            passed_over[name] = f"the same file as {seen[file.target]}"
+            passed_over[name] = f"{_SAME_FILE} {seen[file.target]}"
         elif name in files:
             raise TokenmillError(
                 f"{files[name].location} and {file.location} would both be called {name} in the "
@@ -102,10 +125,27 @@ def merge(found: list[Matches], *, for_import: bool = False) -> Listing:
     return Listing([files[n] for n in sorted(files, key=_by_number if for_import else str)], unread)
 
 
-def _parents(found: list[Matches]) -> list[str]:
+def _parents(found: list[Matches]) -> dict[str, str]:
     stores = {each.store for each in found}
-    common = {s: posixpath.commonpath([m.root for m in found if m.store == s]) for s in stores}
-    return [common[each.store] for each in found]
+    return {s: posixpath.commonpath([m.root for m in found if m.store == s]) for s in stores}
+
+
+def check_shards(
+    files: list[SourceFile], passed_over: Mapping[str, str], found: list[Matches]
+) -> None:
+    """Refuse a folder that lacks numbered shards. A glob or a list only gets a warning."""
+    copies = [name for name, why in passed_over.items() if why.startswith(_SAME_FILE)]
+    whole = {file.target for each in found if each.whole for file in each.files}
+    # The user cannot repair a folder on the Hub.
+    in_folders = [f.name for f in files if f.target in whole and not hub.is_dataset(f.address)]
+    if problem := shard_problem([file.name for file in files] + copies):
+        if in_folders and shard_problem(in_folders + copies):
+            raise TokenmillError(
+                f"{printable(problem)}. Repair the folder. To read some shards on purpose, name "
+                "them or match them with a glob."
+            )
+        if len(found) > 1 or not found[0].named:
+            warn(f"{printable(problem)}. Only what was named is read.")
 
 
 def _by_number(name: str) -> list[Any]:
@@ -114,7 +154,9 @@ def _by_number(name: str) -> list[Any]:
 
 def _keep_data(found: list[Matches], options: ReadOptions) -> None:
     """Pass over all that is not the corpus."""
-    for each, parent in zip(found, _parents(found), strict=True):
+    parents = _parents(found)
+    for each in found:
+        parent = parents[each.store]
         sizes = {file.name[len(each.root) :]: file.size for file in each.files}
         reasons = {} if each.named else not_corpus(sizes, options.format)
         # A shell has turned `data/*` into names, the README's and `_temporary` among them.
@@ -138,11 +180,15 @@ def _check_names(files: list[SourceFile], options: ReadOptions) -> None:
     if empty:  # an empty text file is an empty document, and is counted as one
         warn(printable(f"Data files with no bytes in them: {len(empty):,}, such as {empty[0]}."))
     names = {file.name for file in files}
-    if twins := [n for n in names if n.rpartition(".")[0] in names and type_of(n).compression]:
+    if twins := [n for n in names if n.rpartition(".")[0] in names and _compressed(n)]:
         warn(
             f"Files that are read both compressed and not: {len(twins):,}, such as "
             f"{printable(min(twins))}. If they are copies, choose one kind with a glob."
         )
+
+
+def _compressed(name: str) -> bool:
+    return bool(type_of(name).compression) or without_codec(name) != name
 
 
 def report_passed_over(listing: Listing) -> None:
@@ -151,63 +197,3 @@ def report_passed_over(listing: Listing) -> None:
         rest = Counter(list(passed.values())[8:]).most_common(8)
         named += [f"{count:,} more ({reason})" for reason, count in rest]
         warn(printable(f"Passed over, and not read ({len(passed):,}): {'; '.join(named)}."))
-
-
-def locations_or_items(source: Any, source_id: str | None) -> tuple[list[str], Any]:
-    """A source as paths and URLs, or else as an iterable of documents."""
-    if isinstance(source, str | os.PathLike):
-        source = (source,)
-    elif isinstance(source, bytes) or not (
-        isinstance(source, Iterable) or hasattr(source, "__getitem__")
-    ):
-        raise TokenmillError(
-            "A source is a path, a glob, a URL, a list of those, or an iterable of documents, "
-            f"not a value of type {type(source).__name__}."
-        )
-    elif isinstance(source, Set) and all(isinstance(item, str | os.PathLike) for item in source):
-        source = sorted(source, key=os.fspath)  # a set's own order differs from run to run
-    elif isinstance(source, Iterator):
-        first = list(itertools.islice(source, 1))
-        if first and isinstance(first[0], str) and os.path.isfile(first[0]):
-            warn(
-                f"The iterator gives a file's name, {first[0]!r}, which is taken for a document's "
-                "text. To read the files, pass list(names)."
-            )
-        paths = first and isinstance(first[0], os.PathLike)  # such as Path.glob gives
-        source = (tuple if paths else OneShotIterator)(itertools.chain(first, source))
-    if isinstance(source, list | tuple):
-        if not source:
-            raise TokenmillError("The list of sources is empty.")
-        named = all(isinstance(item, str | os.PathLike) for item in source)
-        if named and (isinstance(source, tuple) or (source_id is None and _are_locations(source))):
-            return [os.fsdecode(item).removeprefix("file://") for item in source], None
-    return [], source
-
-
-def _are_locations(items: list[Any]) -> bool:
-    """Whether a list holds paths. It is text only if it has spaces and could name no file."""
-
-    def could_name_a_file(item: str) -> bool:
-        if len(item) > 1024 or "\n" in item:
-            return False
-        kind = type_of(item)
-        data = kind.format is not None and not kind.code
-        return data or os.path.lexists(item) or (is_url(item) and " " not in item)
-
-    named = any(not isinstance(item, str) or could_name_a_file(item) for item in items)
-    return named or all(len(item.split()) <= 1 for item in items)
-
-
-def _in_memory(items: Any, source_id: str | None) -> list[SourceFile]:
-    if source_id is not None and (not isinstance(source_id, str) or not source_id):
-        raise TokenmillError(f"source_id must be a string that is not empty, not {source_id!r}.")
-    splits = {"train": items}
-    if isinstance(items, Mapping):
-        if not items or not all(hasattr(value, "features") for value in items.values()):
-            raise TokenmillError("A dict is not a source. Pass a list of dicts, or a DatasetDict.")
-        splits = {str(name): value for name, value in items.items()}
-    names = {split: f"<{split}>" if len(splits) > 1 else "<iterable>" for split in splits}
-    return [
-        SourceFile(names[split], names[split], 0, source_id, split=split, items=splits[split])
-        for split in sorted(splits)
-    ]

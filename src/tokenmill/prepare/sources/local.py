@@ -13,6 +13,7 @@ from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.names import is_cache, type_of
 
 WILDCARD = re.compile(r"[*?\[]")
+UNREADABLE = _BROKEN, _IRREGULAR = "a broken link", "not a regular file"
 
 Judge: TypeAlias = Callable[[str], str | None]  # why a path is to be passed over, if it is
 
@@ -30,6 +31,7 @@ class Matches:
     files: list[SourceFile] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)  # path -> reason
     store: str = ""  # a URL's protocol and host
+    whole: bool = False  # everything under the root, with no glob
 
 
 def find(source: str, judge: Judge) -> Matches:
@@ -117,12 +119,12 @@ class _FolderWalk:
             kind = type_of(path)
             if kind.format and not kind.code:  # data that should be there
                 raise
-            found.passed_over[path] = "a broken link"
+            found.passed_over[path] = _BROKEN
             return
         if stat.S_ISREG(status.st_mode):
             found.files.append(SourceFile.on_disk(path, real, status))
         elif not stat.S_ISDIR(status.st_mode):
-            found.passed_over[path] = "not a regular file"
+            found.passed_over[path] = _IRREGULAR
         elif real in self._walked:
             found.passed_over[path] = "a second way to a folder that is read"
         else:

@@ -64,7 +64,9 @@ _HOUSEKEEPING = re.compile(
     |thumbs\.db|desktop\.ini|~\$.*|.*~|.*\.(md5|sha\d+|lock)""",
     re.VERBOSE,
 )
-_TOOL_FOLDERS = {"_temporary", "_delta_log", "__pycache__", "__macosx"}
+TOOL_FOLDERS = {"_temporary", "_delta_log", "__pycache__", "__macosx"}
+# pandas' users name the codec of the pages after the format, as in `df.parquet.gzip`.
+_PARQUET_CODEC = re.compile(r"(?<=\.parquet)\.(gz|gzip|zst|zstd|snappy|lz4|br|brotli)$", re.I)
 _SHARD_NUMBER = re.compile(r"[-._]\d+(-of-\d+)?$")
 
 
@@ -87,9 +89,13 @@ def parse_format(spelling: object) -> FileType:
     return FileType(_FORMATS[name], _COMPRESSIONS.get(suffix))
 
 
+def without_codec(name: str) -> str:
+    return _PARQUET_CODEC.sub("", name)
+
+
 def type_of(path: str, chosen: str | None = None) -> FileType:
     """The type that a file's name gives, unless `--format` has chosen another."""
-    name = path.rpartition("/")[2].lower()
+    name = without_codec(path.rpartition("/")[2].lower())
     stem, dot, suffix = _SHARD_NUMBER.sub("", name).rpartition(".")
     if suffix in _SHORT_FORMS:
         return type_of(f"{stem}.{_SHORT_FORMS[suffix]}", chosen)
@@ -117,6 +123,6 @@ def why_not_data(path: str) -> str | None:
     *folders, name = path.lower().split("/")
     if any(step.startswith(".") and step not in (".", "..") for step in (*folders, name)):
         return "hidden"
-    if _HOUSEKEEPING.fullmatch(name) or not _TOOL_FOLDERS.isdisjoint(folders):
+    if _HOUSEKEEPING.fullmatch(name) or not TOOL_FOLDERS.isdisjoint(folders):
         return "describes the data, or was left by a tool"
     return "not text" if _BINARY.search(name) else None

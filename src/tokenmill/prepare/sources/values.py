@@ -1,6 +1,8 @@
 """From a parsed record to its text or ids, by the same rules in every format."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -11,6 +13,11 @@ from tokenmill.arrays import Ints
 from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
 from tokenmill.prepare.sources.padding import PaddedIds, attended, mask_name
 from tokenmill.prepare.sources.records import BadRecord, Block, Fields, ReadOptions, Records, Value
+
+# Takes NaN, lone surrogates, raw control characters and, as floats, absurdly long numbers.
+TOLERANT_JSON = json.JSONDecoder(
+    strict=False, parse_int=lambda n: int(n) if len(n) < 99 else float(n)
+)
 
 
 def too_large(options: ReadOptions) -> BadRecord:
@@ -68,6 +75,46 @@ def field_of(record: Mapping[Any, Any], options: ReadOptions) -> Any:
             return missing([f"{prefix}{name}" for name in names] or record, options)
         found = found[name]
     return found
+
+
+def unnested(record: Any, options: ReadOptions) -> list[Any]:
+    """The record as plain mappings down to a dotted field: one for each element of a list.
+
+    JSON text and Arrow's maps on the way are opened.
+    """
+    dotted = "." in options.field and isinstance(record, Mapping)
+    if dotted and isinstance(field_of(record, options), BadRecord):
+        with suppress(RecursionError):
+            return list(_unnest(record, options.field.split(".")))
+    return [record]
+
+
+def _unnest(value: Any, steps: list[str]) -> Iterator[Any]:
+    if steps and isinstance(value, str | bytes):
+        with suppress(ValueError):
+            parsed = TOLERANT_JSON.decode(value if isinstance(value, str) else value.decode())
+            value = parsed if isinstance(parsed, dict | list | None) else value
+        if isinstance(value, str | bytes) and not value.strip():  # an empty cell
+            value = None
+    if steps and isinstance(value, np.ndarray):  # a list in a data frame
+        value = value.tolist()
+    if steps and isinstance(value, list):
+        if not value:
+            yield None
+        elif all(isinstance(item, tuple) and len(item) == 2 for item in value):
+            yield from _unnest({str(key): item for key, item in value}, steps)
+        else:
+            yield from (each for item in value for each in _unnest(item, steps))
+    elif steps and isinstance(value, Mapping) and (name := matching(steps[0], value)):
+        yield from ({**value, name: each} for each in _unnest(value[name], steps[1:]))
+    else:
+        yield value
+
+
+def reach(record: Mapping[Any, Any], options: ReadOptions) -> Any:
+    """Like `field_of`, but also through JSON text, maps and lists. Several values give a list."""
+    found = [field_of(each, options) for each in unnested(record, options)]
+    return found[0] if len(found) == 1 else [v for v in found if not isinstance(v, BadRecord)]
 
 
 def value_of(record: Any, options: ReadOptions) -> Value:
@@ -161,6 +208,8 @@ def gather(
     fields: list[Fields] = []
     first = size = 0
     oversized = too_large(options)
+    if "." in options.field and not numbered:
+        records = (each for record in records for each in unnested(record, options))
     for number, record in records if numbered else enumerate(records):
         value = value_of(record, options)
         values.append(value)

@@ -1,15 +1,19 @@
 """Tar and zip archives, member by member in stored order. Nothing is written to disk."""
 
+import copy
 import io
+import itertools
 import tarfile
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from io import BufferedReader
-from typing import IO
+from typing import IO, TypeAlias
 
 from tokenmill.errors import TokenmillError
+from tokenmill.prepare.frozen import FILE_BYTES
 from tokenmill.prepare.sources.content import (
     READ_BYTES,
     Content,
@@ -19,13 +23,21 @@ from tokenmill.prepare.sources.content import (
     read_up_to,
 )
 from tokenmill.prepare.sources.files import explain
+from tokenmill.prepare.sources.membership.catalogs import outdates_members
+from tokenmill.prepare.sources.membership.census import Census
+from tokenmill.prepare.sources.membership.shards import shard_problem
 from tokenmill.prepare.sources.names import ARCHIVES, FORMATS, FileType, type_of, why_not_data
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records
-from tokenmill.prepare.sources.splits import EVERYTHING, split_word
+from tokenmill.prepare.sources.splits import EVERYTHING, split_word, unclear_split
 from tokenmill.prepare.sources.units import reader_of
 from tokenmill.prepare.sources.values import empty_block
 
 _LEVELS_PER_ARCHIVE = 32  # of `max_depth`: each one holds a decompressor and its buffers
+_LOOK_AHEAD_BYTES = 2**24  # of members that are held in memory to learn what the archive holds
+_MOST_NAMES = 2**15  # that are compared with each other
+_KEEP_APART = "Unpack it to keep splits apart, or pass --split all to train on everything"
+
+_Member: TypeAlias = tuple[str, int, IO[bytes] | None]  # name, size and, unless a link, content
 
 
 class _StrictTarInfo(tarfile.TarInfo):
@@ -52,27 +64,101 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
             f"archives nest more than {content.depth} deep. "
             f"Raise --max-depth by {_LEVELS_PER_ARCHIVE} for each further level"
         )
-    splits: dict[str, str] = {}
-    for name, member in (_zip_members if content.format == "zip" else _tar_members)(content.stream):
-        if member is None or why_not_data(name):
+    about_members = options.format and type_of("", options.format).format not in ARCHIVES
+    format = options.format if about_members else None
+    members = (_zip_members if content.format == "zip" else _tar_members)(content.stream)
+    for name, member in _corpus(members, format, options):
+        if member is None:
             yield empty_block(options, passed_over=1)
             continue
-        kind = _type_of_member(name, options)
-        if options.split != EVERYTHING:
-            _check_split(name, kind, splits)
-        try:
+        kind = type_of(name, format)
+        kind = kind._replace(format=kind.format or "text")
+        with _naming(name):
             for block in _read_member(member, kind, content, options):
                 yield replace(block, noun="record", content=partial(_name_problems, block, name))
-        except TokenmillError:
-            raise
-        except Exception as error:
-            raise BadFile(f"in its member {name!r}, {explain(error)}") from error
 
 
-def _type_of_member(name: str, options: ReadOptions) -> FileType:
-    about_members = options.format and type_of("", options.format).format not in ARCHIVES
-    kind = type_of(name, options.format if about_members else None)
-    return kind._replace(format=kind.format or "text")
+@contextmanager
+def _naming(member: str) -> Iterator[None]:
+    try:
+        yield
+    except TokenmillError:
+        raise
+    except Exception as error:
+        raise BadFile(f"in its member {member!r}, {explain(error)}") from error
+
+
+def _corpus(
+    members: Iterator[_Member], format: str | None, options: ReadOptions
+) -> Iterator[tuple[str, IO[bytes] | None]]:
+    """Each member's name, and its content if a folder's rules make it part of the corpus.
+
+    Those rules look at all files, and a tar can only be read once. So its first members decide,
+    and it is refused if the rest would have changed that.
+    """
+    census = Census(format)
+    members = _counted(members, census)
+    first: list[_Member] = []
+    room = _LOOK_AHEAD_BYTES
+    for name, size, file in members:
+        if (room := room - FILE_BYTES - (size if file else 0)) < 0:
+            first.append((name, size, file))
+            break
+        with _naming(name):
+            first.append((name, size, file and io.BytesIO(file.read())))
+    early = copy.deepcopy(census)
+    verdicts: dict[FileType, bool] = {}
+    splits: dict[str, str] = {}
+    names = [name for name, _, file in first if file and _is_read(type_of(name), early)]
+    _check_names(names, early, options)
+    for index, (name, _, file) in enumerate(itertools.chain(first, members)):
+        named = type_of(name)
+        if file and named not in verdicts:
+            verdicts[named] = _is_read(named, early)
+        if not (file and verdicts[named]):
+            yield name, None
+            continue
+        if index >= len(first) and len(names) < _MOST_NAMES:
+            names.append(name)
+        if options.split != EVERYTHING and not early.is_source_tree:
+            _check_split(name, type_of(name, format), splits)
+        yield name, file
+    _check_names(names, census, options)
+    for named, verdict in verdicts.items():
+        if _is_read(named, census) != verdict:
+            raise BadFile(
+                f"its first members and its later ones disagree on whether {census.types[named]!r} "
+                "is part of the corpus. Unpack it, or name the members' format with --format"
+            )
+
+
+def _counted(members: Iterator[_Member], census: Census) -> Iterator[_Member]:
+    """The members, without the content of those that are never data."""
+    for name, size, file in members:
+        with _naming(name):
+            outdating = file and outdates_members(name, partial(file.read, _LOOK_AHEAD_BYTES))
+        if outdating:
+            raise BadFile(f"its member {name!r} says which of the others count. Unpack it first")
+        if file and not why_not_data(name):
+            census.add(name, size)
+            yield name, size, file
+        else:
+            yield name, size, None
+
+
+def _is_read(named: FileType, census: Census) -> bool:
+    # Unlike a folder, an archive in which no name tells a format is read, as text.
+    return not census.why_not(named) or not any(each.format for each in census.types)
+
+
+def _check_names(names: list[str], census: Census, options: ReadOptions) -> None:
+    if problem := shard_problem(names, gaps=False):  # other archives may hold the other shards
+        raise BadFile(f"{problem}. Unpack it, and remove those that do not belong")
+    # Books have all kinds of titles, so most members must be data or say train.
+    telling = sum("train" in name.lower() or type_of(name).format != "text" for name in names)
+    checked = options.split != EVERYTHING and not census.is_source_tree
+    if checked and 3 * telling >= len(names) and (doubt := unclear_split(names)):
+        raise BadFile(f"its member {doubt}. {_KEEP_APART}")
 
 
 def _read_member(
@@ -101,17 +187,14 @@ def _name_problems(block: Block, member: str) -> Records:
 
 def _check_split(name: str, kind: FileType, first: dict[str, str]) -> None:
     """Refuse an archive that mixes splits. `first` holds the first member of each so far."""
-    unnamed = None if kind.format in ("text", *ARCHIVES) else "train"
+    unnamed = None if kind.format in (None, "text", *ARCHIVES) else "train"
     if not kind.code and (word := split_word(name) or unnamed):
         first.setdefault(word, name)
     if len(first) > 1 and "train" in first:
-        raise BadFile(
-            f"it mixes splits: {' and '.join(map(repr, first.values()))}. "
-            "Unpack it to keep them apart, or pass --split all to train on everything"
-        )
+        raise BadFile(f"it mixes splits: {' and '.join(map(repr, first.values()))}. {_KEEP_APART}")
 
 
-def _tar_members(stream: BufferedReader) -> Iterator[tuple[str, IO[bytes] | None]]:
+def _tar_members(stream: BufferedReader) -> Iterator[_Member]:
     if not head_of(stream):
         raise EOFError
     while head_of(stream):  # archives joined by `cat`
@@ -121,13 +204,13 @@ def _tar_members(stream: BufferedReader) -> Iterator[tuple[str, IO[bytes] | None
                 if info.size < 0:
                     raise tarfile.ReadError("a member has a negative size")
                 if not info.isdir():
-                    yield info.name, archive.extractfile(info) if info.isreg() else None
+                    yield info.name, info.size, archive.extractfile(info) if info.isreg() else None
         # Reading the padding also reaches the checksum of any compression.
         while (head := head_of(stream)) and not head[0]:
             stream.read(len(head) - len(head.lstrip(b"\0")))
 
 
-def _zip_members(stream: BufferedReader) -> Iterator[tuple[str, IO[bytes] | None]]:
+def _zip_members(stream: BufferedReader) -> Iterator[_Member]:
     with zipfile.ZipFile(stream) as archive:
         for info in archive.infolist():
             if info.flag_bits & 1:
@@ -141,4 +224,5 @@ def _zip_members(stream: BufferedReader) -> Iterator[tuple[str, IO[bytes] | None
             if not info.is_dir():
                 with archive.open(info) as member:
                     is_link = info.external_attr >> 28 == 0o12
-                    yield info.filename.replace("\\", "/"), None if is_link else member
+                    name = info.filename.replace("\\", "/")
+                    yield name, info.file_size, None if is_link else member

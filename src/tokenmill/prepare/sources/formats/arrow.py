@@ -1,11 +1,13 @@
 """Arrow files and streams, and any Arrow batches as records: also Parquet's and a table's."""
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from io import BufferedReader
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.prepare.sources.content import (
@@ -19,8 +21,10 @@ from tokenmill.prepare.sources.padding import mask_name
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather, matching, missing, too_large, wrong_type
 
-MOST_ROWS = 256  # turned into Python objects at once; sizes say little where values repeat
+_MOST_ROWS = 256  # decoded at once
+_MOST_BYTES = 2**27  # decoded at once, even if every row repeats the longest value
 _PLAIN = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_VIEWS = (pa.string_view(), pa.binary_view())
 _FILE_MARK = b"ARROW1\0\0"
 _MESSAGE_MARK = b"\xff\xff\xff\xff"
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -60,33 +64,48 @@ def _validate(batch: pa.RecordBatch) -> None:
 
 
 def column_path(schema: pa.Schema, options: ReadOptions) -> list[str]:
-    """The names that lead to the field, as this file spells them."""
+    """The names that lead to the field, as this file spells them.
+
+    They end early at JSON text, a map or a list, which only each row can lead on from.
+    """
     path: list[str] = []
+    kind = pa.null()
     level = {field.name: field.type for field in schema}
     whole = matching(options.field, level)
     for step in [whole] if whole else options.field.split("."):
+        if _may_nest(kind):
+            return path
         name = matching(step, level)
         if name is None:
             names = [".".join([*path, name]) for name in level] or schema.names
             raise BadFile(missing(names, options).problem)
+        if not path and schema.names.count(name) > 1:
+            raise BadFile(f"it has more than one column {name!r}. Rename one")
         path.append(name)
         kind = level[name]
         level = {field.name: field.type for field in kind} if pa.types.is_struct(kind) else {}
-    if schema.names.count(path[0]) > 1:
-        raise BadFile(f"it has more than one column {path[0]!r}. Rename one")
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     is_list = hasattr(kind, "value_type")
-    fits = is_list if options.ids else kind in (*_PLAIN, pa.string_view(), pa.binary_view())
+    fits = is_list if options.ids else kind in (*_PLAIN, *_VIEWS)
     if not fits and not pa.types.is_null(kind):
         ids = is_list and pa.types.is_integer(kind.value_type)
         raise BadFile(wrong_type(str(kind), schema.names, options, holds_ids=ids).problem)
     return path
 
 
+def _may_nest(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    return kind in (*_PLAIN, *_VIEWS) or hasattr(kind, "value_type") or pa.types.is_map(kind)
+
+
+def _ends_early(path: list[str], options: ReadOptions) -> bool:
+    return ".".join(path).count(".") < options.field.count(".")
+
+
 def needed_paths(schema: pa.Schema, options: ReadOptions) -> list[list[str]]:
     """The path of the field and, for ids that have one, that of their attention mask."""
     *parents, name = path = column_path(schema, options)
-    if not options.ids:
+    if not options.ids or _ends_early(path, options):
         return [path]
     level = schema
     for parent in parents:
@@ -96,13 +115,38 @@ def needed_paths(schema: pa.Schema, options: ReadOptions) -> list[list[str]]:
     return [path, [*parents, mask]] if mask and mask in beside else [path]
 
 
+def rows_at_once(average: int, longest: int) -> int:
+    """How many rows to decode together, given the bytes of a usual one and the most that one has.
+
+    A value that is stored once may be repeated in any number of rows.
+    """
+    return max(1, min(_MOST_ROWS, READ_BYTES // max(average, 1), _MOST_BYTES // max(longest, 1)))
+
+
+def _longest_shared(column: pa.Array) -> int:
+    """A bound on the bytes of a value that several rows can share."""
+    if column.type in _VIEWS and len(column):  # each view of 16 bytes starts with its length
+        views = np.frombuffer(column.buffers()[1], "i4", 4 * len(column), 16 * column.offset)
+        return int(views[::4].max())
+    shares = re.search("dictionary|view|run_end", str(column.type))
+    return int(column.get_total_buffer_size()) if shares else 0
+
+
 def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Iterator[Any]:
-    """The field's bare value in each row, or with `whole_records` the row as a dict."""
+    """The field's bare value in each row, or a dict if more of the row is needed."""
+    schema, paths = None, []
     for batch in batches:
-        column, *masks = (_column(batch, path) for path in needed_paths(batch.schema, options))
-        rows = max(1, min(MOST_ROWS, len(column) * READ_BYTES // max(column.nbytes, 1)))
+        if batch.schema != schema:
+            schema, paths = batch.schema, needed_paths(batch.schema, options)
+        column, *masks = (_column(batch, path) for path in paths)
+        as_dicts = options.whole_records or _ends_early(paths[0], options)
+        if as_dicts and not options.whole_records:
+            batch = batch.select(paths[0][:1])
+        decoded = batch.columns if as_dicts else [column]
+        average = sum(each.nbytes for each in decoded) // max(len(column), 1)
+        rows = rows_at_once(average, sum(map(_longest_shared, decoded)))
         for start in range(0, len(column), rows):
-            if options.whole_records:
+            if as_dicts:
                 columns = map(_python_values, batch.slice(start, rows).columns)
                 for row in zip(*columns, strict=True):
                     yield dict(zip(batch.schema.names, row, strict=True))
@@ -124,7 +168,7 @@ def _column(batch: pa.RecordBatch, path: list[str]) -> pa.Array:
 def _values(column: pa.Array, options: ReadOptions) -> Iterator[Any]:
     kind = column.type
     if pa.types.is_dictionary(kind):
-        # One at a time, since a long value may be repeated any number of times.
+        # One at a time, so that an oversized value is never copied.
         for index in column.indices.to_pylist():
             yield from (
                 [None] if index is None else _values(column.dictionary.slice(index, 1), options)

@@ -1,13 +1,14 @@
 """CSV and TSV. The header is the first row that names the field, and shows the separator."""
 
-import csv
+import importlib.util
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from io import BufferedReader
 from typing import Any
 
 from tokenmill.prepare.sources.content import READ_BYTES, Content
+from tokenmill.prepare.sources.lines import count_line_ends
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather, matching, missing, too_large, undecodable
 
@@ -16,10 +17,20 @@ _LONGEST_HEADER = 2**20
 _MOST_COLUMNS = 2**16
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
 _REST_OF_CELL = re.compile(rb'(?:[^"]++|"")*+"' + _LINE.pattern)
+_BLANK_LINES = re.compile(rb"[\r\n]*(?:\n|\r(?=[^\n]))")  # never half of a CRLF
 _IDS = re.compile(r"\[?\s*-?\d{1,18}(?:[,\s]+-?\d{1,18})*+\s*\]?", re.ASCII)
 
-# The limit is the whole process's, and far too low. Ours is checked as lines are fed in.
-csv.field_size_limit(2**31 - 1)
+
+def _own_csv_module() -> Any:
+    """A second instance of `csv`'s C module, whose limit on a cell is not the whole process's."""
+    spec: Any = importlib.util.find_spec("_csv")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(2**31 - 1)  # ours is checked as lines are fed in
+    return module
+
+
+csv = _own_csv_module()
 
 
 class _RowTooLarge(Exception):
@@ -76,6 +87,11 @@ class _LineFeeder:
         self.number += self._lines()
         self._row, self._pieces = self._end, 0
 
+    def skip_blank_lines(self) -> None:
+        if blank := _BLANK_LINES.match(self._data, self._end):
+            self.number += count_line_ends(blank[0])
+            self._row = self._end = blank.end()
+
     def take_back(self) -> None:
         """Go back to the second line of a row with an open quote. No line is read three times."""
         if self.number >= self._retried:
@@ -85,6 +101,11 @@ class _LineFeeder:
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     return gather(_rows(content, options), options, "row")
+
+
+def _column_name(names: Collection[str], options: ReadOptions) -> str | None:
+    """The field's column, or one that may hold it in JSON text."""
+    return matching(options.field, names) or matching(options.field.partition(".")[0], names)
 
 
 def _header(
@@ -100,7 +121,7 @@ def _header(
             dialect["skipinitialspace"] = 0 < line.count(separator) == line.count(separator + " ")
             cells = [cell.strip() for cell in next(csv.reader([line[:_LONGEST_HEADER]], **dialect))]
             filled = [cell for cell in cells if cell]
-            name = matching(options.field, dict.fromkeys(cells))
+            name = _column_name(dict.fromkeys(cells), options)
             # A title is narrower than the header. Under a row as wide, this one is data.
             if name and all(len(row) < len(filled) for row in earlier):
                 if cells.count(name) > 1:
@@ -123,10 +144,11 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
         header, dialect = _header(lines, content.format, options)
     except _RowTooLarge:
         raise BadFile(f"in its header, {too_large(options).problem}") from None
-    name = matching(options.field, header)
+    name = _column_name(header, options)
     if name is None:
         return
     column = header.index(name)
+    ids = options.ids and bool(matching(options.field, header))
     width = max(index for index, cell in enumerate(header) if cell) + 1
     reader = csv.reader(lines, strict=True, **dialect)
     while True:
@@ -149,6 +171,9 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
                 + (advice if dialect["delimiter"] == "\t" else "")
             )
             continue
+        if not row:
+            lines.start_row()
+            lines.skip_blank_lines()
         if not row or (row == header and width > 1):  # joined files repeat the header
             continue
         if not any(cell.strip() for cell in row):
@@ -160,12 +185,12 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
             )
         else:
             record: dict[str, Any] = dict(zip(header, row, strict=False))
-            record[name] = value = _cell(row[column], options)
+            record[name] = value = _cell(row[column], ids, options)
             yield value if isinstance(value, BadRecord) else record
 
 
-def _cell(text: str, options: ReadOptions) -> str | list[int] | BadRecord | None:
-    if options.ids:
+def _cell(text: str, ids: bool, options: ReadOptions) -> str | list[int] | BadRecord | None:
+    if ids:
         if _IDS.fullmatch(text := text.strip()):
             return [int(number) for number in re.findall(r"-?\d+", text)]
         return text if text.strip("[ ]") else None

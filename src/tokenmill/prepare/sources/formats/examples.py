@@ -113,8 +113,9 @@ def _parse(data: bytes | None, options: ReadOptions) -> dict[str, Any] | BadReco
     # TFDS joins the names of nested features with a slash.
     features = {entry.key.replace("/", "."): entry.feature for entry in entries}
     wanted = matching(options.field.replace("/", "."), features)
+    around = matching(options.field.partition(".")[0], features)  # it may hold JSON text
     record = {
-        name: _metadata(feature) if options.whole_records else None
+        name: _metadata(feature) if options.whole_records or name == around else None
         for name, feature in features.items()
         if name != wanted
     }

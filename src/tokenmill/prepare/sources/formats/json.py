@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from io import BufferedReader
 from itertools import chain
@@ -14,16 +15,18 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
-from tokenmill.prepare.sources.lines import line_blocks
+from tokenmill.prepare.sources.lines import line_blocks, numbered_lines
 from tokenmill.prepare.sources.padding import MASK
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
 from tokenmill.prepare.sources.values import (
+    TOLERANT_JSON,
     decoded,
-    field_of,
     fields_of,
     gather,
+    reach,
     too_large,
     undecodable,
+    unnested,
     value_of,
 )
 
@@ -32,8 +35,6 @@ _QUOTE = ord('"')
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
 _STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
 _ARRAY_OR_INDENTED = re.compile(rb'\s*((?P<array>\[)\s*([{\["]|null|\]\s*$|$)|\{\s*[\r\n]\s*")')
-# Takes NaN, lone surrogates, raw control characters and, as floats, absurdly long numbers.
-_TOLERANT = json.JSONDecoder(strict=False, parse_int=lambda n: int(n) if len(n) < 99 else float(n))
 
 
 def has_lines(content: Content, options: ReadOptions) -> bool:
@@ -45,7 +46,18 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
         found = _elements(content.stream, options.max_document_bytes, array=bool(shape["array"]))
         records = (too_large(options) if data is None else _record(data, options) for data in found)
         return gather(records, options)
-    return line_blocks(content, options, _parse_lines)
+    blocks = line_blocks(content, options, _parse_lines)
+    return map(_renumbered, blocks) if "." in options.field else blocks
+
+
+def _renumbered(block: Block) -> Block:
+    """The block with a number for each record, where a line held a list of them."""
+    records = block.records()
+    extra = np.cumsum(np.diff(np.array(records.numbers, int), prepend=-1) == 0)
+    if not extra.any():
+        return replace(block, content=records)
+    records = replace(records, numbers=(extra + records.numbers).tolist())
+    return replace(block, count=block.count + int(extra[-1]), content=records, noun="record")
 
 
 @cache
@@ -58,7 +70,7 @@ def _strict(field: str, ids: bool) -> tuple[Callable[[bytes], Any], Callable[[An
     return msgspec.json.Decoder(kind).decode, attrgetter(".".join(["value"] * len(steps)))
 
 
-def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
+def _parse_lines(data: bytes, options: ReadOptions) -> Records:
     values: list[Value] = []
     numbers = []
     fields = []
@@ -66,7 +78,7 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
     quick = not options.whole_records and not re.search(r'[\\"\x00-\x1f]', options.field)
     decode, wanted = _strict(options.field if quick else "", options.ids)
     longest, shallow = options.max_document_bytes, 2 * options.max_depth
-    for number, line in enumerate(lines):
+    for number, line in numbered_lines(data):
         if quick and len(line) <= longest and not (options.ids and _MASK in line):
             try:
                 value = wanted(decode(line))
@@ -83,10 +95,11 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
             record = too_large(options) if len(line) > longest else _record(line, options)
             if not isinstance(record, dict | BadRecord):
                 record = BadRecord('it is not a JSON object such as {"text": "..."}')
-            values.append(value_of(record, options))
-            numbers.append(number)
-            if options.whole_records:
-                fields.append(fields_of(record, values[-1], options))
+            for each in unnested(record, options):
+                values.append(value_of(each, options))
+                numbers.append(number)
+                if options.whole_records:
+                    fields.append(fields_of(each, values[-1], options))
     return Records(values, numbers, fields if options.whole_records else None)
 
 
@@ -101,10 +114,12 @@ def _record(data: bytes, options: ReadOptions) -> Any:
         text = decoded(data, options)
     try:
         if isinstance(text, str):
-            return _TOLERANT.decode(text)
+            return TOLERANT_JSON.decode(text)
         # Invalid bytes matter only in the wanted field, which then depends on how they are read.
-        one, other = (_TOLERANT.decode(data.decode(errors=how)) for how in ("replace", "ignore"))
-        if isinstance(one, dict) and field_of(one, options) == field_of(other, options):
+        one, other = (
+            TOLERANT_JSON.decode(data.decode(errors=how)) for how in ("replace", "ignore")
+        )
+        if isinstance(one, dict) and reach(one, options) == reach(other, options):
             return one
         return text
     except json.JSONDecodeError as error:

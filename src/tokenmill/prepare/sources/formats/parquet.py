@@ -1,5 +1,6 @@
 """Parquet, by row group, reading only the field's column."""
 
+import re
 from collections.abc import Iterator
 from io import BufferedReader
 from typing import Any
@@ -8,23 +9,30 @@ import pyarrow.parquet as pq
 
 from tokenmill.prepare.frozen import ID_BYTES
 from tokenmill.prepare.sources.content import READ_BYTES, Content
-from tokenmill.prepare.sources.formats.arrow import MOST_ROWS, needed_paths, records_of
+from tokenmill.prepare.sources.formats.arrow import needed_paths, records_of, rows_at_once
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather, too_large
 
+# A page header in Thrift's compact form: the type of a dictionary page, and then its size.
+_DICTIONARY_PAGE = re.compile(rb"\x15\x04\x15([\x80-\xff]{0,4}[\x00-\x7f])")
+_SMALL_CHUNK = 2**19  # too small for its longest value to be worth a look
+
 
 class _ParquetColumn:
+    """The field's column in a Parquet file, and what its footer tells of the sizes."""
+
     def __init__(self, stream: BufferedReader, options: ReadOptions) -> None:
         # With a buffer, a row group is read page by page and not whole.
         self.reader = pq.ParquetFile(
             stream, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        self.metadata = self.reader.metadata
+        self.metadata, self._stream = self.reader.metadata, stream
         self.columns = [".".join(path) for path in needed_paths(self.reader.schema_arrow, options)]
         paths = [self.metadata.schema.column(n).path for n in range(self.metadata.num_columns)]
         self._leaves = [
             n for n, path in enumerate(paths) if f"{path}.".startswith(f"{self.columns[0]}.")
         ]
+        self._decoded = range(len(paths)) if options.whole_records else self._leaves
 
     def expanded(self, group: int) -> int:
         """The field's bytes in a row group. A dictionary stores an id in less than its 4 bytes."""
@@ -32,6 +40,26 @@ class _ParquetColumn:
         return sum(
             max(chunk.total_uncompressed_size, ID_BYTES * chunk.num_values) for chunk in chunks
         )
+
+    def batch_rows(self, group: int) -> int:
+        row_group = self.metadata.row_group(group)
+        chunks = [row_group.column(n) for n in self._decoded]
+        size = sum(max(c.total_uncompressed_size, ID_BYTES * c.num_values) for c in chunks)
+        rows = max(row_group.num_rows, 1)
+        longest = sum(self._longest_shared(c) * max(c.num_values // rows, 1) for c in chunks)
+        return rows_at_once(size // rows, longest)
+
+    def _longest_shared(self, chunk: pq.ColumnChunkMetaData) -> int:
+        """A bound on the bytes of a value that is stored once for several rows."""
+        size: int = chunk.total_uncompressed_size
+        if not chunk.physical_type.endswith("BYTE_ARRAY"):
+            return 0
+        if size <= _SMALL_CHUNK or "DELTA_BYTE_ARRAY" in chunk.encodings:  # it shares prefixes
+            return size
+        self._stream.seek(chunk.dictionary_page_offset or chunk.data_page_offset)
+        if not (header := _DICTIONARY_PAGE.match(self._stream.read(8))):
+            return 0
+        return sum((byte & 127) << 7 * n for n, byte in enumerate(header[1])) >> 1
 
 
 def group_sizes(content: Content, options: ReadOptions) -> list[int]:
@@ -52,7 +80,7 @@ def _records(content: Content, options: ReadOptions) -> Iterator[Any]:
         if average > 2 * options.max_document_bytes + 2**14:
             raise BadFile(f"of a document in row group {group}, {too_large(options).problem}")
         batches = file.reader.iter_batches(
-            max(1, min(MOST_ROWS, READ_BYTES // max(average, 1))),
+            file.batch_rows(group),
             row_groups=[group],
             columns=None if options.whole_records else file.columns,
             use_threads=False,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from io import BufferedReader
 
 from tokenmill.prepare.sources.content import Content, read_up_to
-from tokenmill.prepare.sources.lines import line_blocks, line_chunks
+from tokenmill.prepare.sources.lines import line_blocks, line_chunks, numbered_lines
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
 from tokenmill.prepare.sources.values import decoded, fields_of, gather, too_large
 
@@ -31,10 +31,10 @@ def _whole(stream: BufferedReader, options: ReadOptions) -> str | BadRecord:
     return decoded(data, options)
 
 
-def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
+def _parse_lines(data: bytes, options: ReadOptions) -> Records:
     values: list[Value] = []
     numbers = []
-    for number, line in enumerate(lines):
+    for number, line in numbered_lines(data, keep_spaces=True):
         if line := line.rstrip(b"\r\n"):
             fits = len(line) <= options.max_document_bytes
             values.append(decoded(line, options) if fits else too_large(options))
@@ -46,15 +46,15 @@ def _parse_lines(lines: list[bytes], options: ReadOptions) -> Records:
 def _paragraphs(content: Content, options: ReadOptions) -> Iterator[tuple[int, str | BadRecord]]:
     """Each run of lines between blank ones, under the number of its first line."""
     held = bytearray()
-    first = 0
+    first = after = 0
     refused = False
-    chunks = line_chunks(content, options.max_document_bytes)
-    for number, line in enumerate(line for lines in chunks for line in lines or (None,)):
-        if line is not None and line.isspace():
+    for number, line in _lines_with_text(content, options):
+        if number > after:
             if held:
                 yield first, decoded(held[1:], options)
             held, refused = bytearray(), False
-        elif not refused:
+        after = number + 1
+        if not refused:
             first = first if held else number
             held += b"\n" + (line or b"").rstrip(b"\r\n")
             if line is None or len(held) - 1 > options.max_document_bytes:
@@ -62,3 +62,13 @@ def _paragraphs(content: Content, options: ReadOptions) -> Iterator[tuple[int, s
                 yield first, too_large(options)
     if held:
         yield first, decoded(held[1:], options)
+
+
+def _lines_with_text(content: Content, options: ReadOptions) -> Iterator[tuple[int, bytes | None]]:
+    first = 0
+    for data, count in line_chunks(content, options.max_document_bytes):
+        if data is None:
+            yield first, None
+        else:
+            yield from ((first + n, line) for n, line in numbered_lines(data) if not line.isspace())
+        first += count

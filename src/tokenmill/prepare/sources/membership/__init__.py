@@ -1,0 +1,1 @@
+"""Which of the files that were found belong to the corpus."""

@@ -1,0 +1,141 @@
+"""Finding the catalogs among and above the files that were found, and doing as they say."""
+
+import os
+import posixpath
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tokenmill.errors import TokenmillError, printable, warn
+from tokenmill.prepare.sources import hub
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.local import Matches
+from tokenmill.prepare.sources.membership.catalogs import (
+    CATALOGS,
+    CatalogFolder,
+    Members,
+    UnclearMembers,
+)
+from tokenmill.prepare.sources.names import type_of
+from tokenmill.storage import remote
+from tokenmill.storage.folder import StorageOptions
+
+ON_PURPOSE = "To read some files on purpose, name each as a source."
+
+
+def follow_catalogs(
+    found: list[Matches], parent: str, storage_options: StorageOptions, only: str | None = None
+) -> None:
+    """Pass over what the catalogs exclude, for sources on one store under a common `parent`.
+
+    Files that the user named one by one stay, with a warning. `only` is the one format to judge.
+    """
+    if len(found) == 1 and found[0].named:
+        return
+    seen = {path for each in found for path in (each.root, *each.passed_over)}
+    files = {f.name: f for each in found for f in each.files}
+    seen = {above for path in (*seen, *files) for above in _up_to(path, parent)}
+    whole = tuple(f"{each.root.rstrip('/')}/" for each in found if each.whole)
+    unnamed = {file.name for each in found if not each.named for file in each.files}
+    excluded: dict[str, str] = {}
+    splits: dict[str, str] = {}
+    for path, folder in _folders(files, seen, _table_root(parent), storage_options, only):
+        formats = {type_of(name).format for name in folder.files}
+        for marker, format, read in CATALOGS:
+            at = f"{path}/{marker}"
+            if format is None:  # a card is about a whole copy, and on the Hub `datasets` reads it
+                applies = at in seen and not hub.is_dataset(folder.address)
+                applies &= at.startswith(whole)
+            else:
+                applies = format in formats and (at in seen or _exists(folder, marker, at, whole))
+            if not applies:
+                continue
+            binding = at in seen or any(f.name in unnamed for f in folder.files.values())
+            if not (members := _members(folder, marker, read, binding)):
+                continue
+            if not binding:
+                for name in sorted(members.excluded)[:1]:
+                    warn(printable(f"{name} is read because it is named, but is {members.reason}."))
+                continue
+            for name in sorted(members.required):
+                if f"{path}/{name}".startswith(whole) and f"{path}/{name}" not in seen:
+                    raise TokenmillError(
+                        f"{remote.display(folder.address)} lacks {printable(name)}, which its "
+                        f"{marker} calls for. Fetch it again. {ON_PURPOSE}"
+                    )
+            if members.empty_splits and at.startswith(whole):
+                absent = printable(", ".join(sorted(members.empty_splits)))
+                where = remote.display(folder.address)
+                warn(f"{where} has no file of these splits of its {marker}: {absent}.")
+            excluded |= {f"{path}/{name}": members.reason for name in members.excluded}
+            splits |= {f"{path}/{name}": split for name, split in members.splits.items()}
+    for each in found:
+        each.passed_over |= {f.name: excluded[f.name] for f in each.files if f.name in excluded}
+        kept = (file for file in each.files if file.name not in excluded)
+        each.files = [replace(f, split=splits[f.name]) if f.name in splits else f for f in kept]
+
+
+def _members(
+    folder: CatalogFolder, marker: str, read: Callable[..., Members | None], binding: bool
+) -> Members | None:
+    try:
+        return read(folder)
+    except UnclearMembers as error:
+        problem = str(error)
+    except (ValueError, LookupError, TypeError, AttributeError, OSError, EOFError) as error:
+        problem = f"its {marker} cannot be read ({type(error).__name__}: {str(error)[:200]})"
+    where = remote.display(folder.address)
+    message = printable(f"It is unclear which files belong to {where}: {problem}.")
+    if binding:
+        raise TokenmillError(f"{message} {ON_PURPOSE}")
+    warn(f"{message} Those that are named are read whole.")
+    return None
+
+
+def _folders(
+    files: dict[str, SourceFile],
+    seen: set[str],
+    top: str,
+    storage_options: StorageOptions,
+    only: str | None,
+) -> Iterator[tuple[str, CatalogFolder]]:
+    """Each folder that has a README, or Arrow or Parquet files under it."""
+    wanted = {posixpath.dirname(path) for path in seen if path.endswith("/README.md")}
+    formats = {path: type_of(path).format for path in files}
+    tables = {
+        posixpath.dirname(p) for p, format in formats.items() if format in ("arrow", "parquet")
+    }
+    wanted |= {above for path in tables for above in _up_to(path, top)}
+    folders: dict[str, CatalogFolder] = {}
+    for path, file in files.items() if wanted else ():
+        if only in (None, formats[path]) and not remote.is_web(file.address):
+            for above in wanted.intersection(_up_to(path, top)) - {"/"}:
+                address = file.address.removesuffix(path[len(above) :])
+                folder = folders.setdefault(above, CatalogFolder(address, storage_options))
+                folder.files[path[len(above) + 1 :]] = file
+    yield from sorted(folders.items())
+
+
+def _table_root(path: str) -> str:
+    """The folder above any partitions, such as `lang=en`, and above Iceberg's `data`."""
+    while "=" in posixpath.basename(path):
+        path = posixpath.dirname(path)
+    return path.removesuffix("/data") or path
+
+
+def _up_to(path: str, top: str) -> Iterator[str]:
+    """A path and the folders above it, as far as `top`."""
+    while len(path) > len(top):
+        yield path
+        path = path.rpartition("/")[0]
+    yield top
+
+
+def _exists(folder: CatalogFolder, marker: str, path: str, whole: tuple[str, ...]) -> bool:
+    """Look for a catalog that the listing would not have shown. Each look at a URL is a request."""
+    address = f"{folder.address}/{marker}"
+    if not remote.is_url(address):
+        return os.path.exists(address)
+    if path.startswith(whole) or hub.is_dataset(address):
+        return False
+    fs, stored = remote.filesystem(address, folder.storage_options)
+    return bool(remote.attempt(lambda: fs.exists(stored), "list", address, folder.storage_options))

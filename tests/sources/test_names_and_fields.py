@@ -1,0 +1,192 @@
+"""Names that leave a split in doubt, lists of paths, and fields inside other fields."""
+
+import json
+import subprocess
+import sys
+import warnings
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.caches import texts_of
+from support.source_files import WITH_FIELDS, arrow, encoded, parquet, read_values, save, tar
+
+import tokenmill
+from tokenmill import TokenmillWarning
+from tokenmill.prepare.sources.listing import list_sources
+from tokenmill.prepare.sources.records import ReadOptions
+from tokenmill.prepare.sources.units import cut_into_units
+
+
+def members(names):
+    return {name: encoded("jsonl", [name]) if "json" in name else name.encode() for name in names}
+
+
+def lay_out(folder, names):
+    for name, data in members(names).items():
+        save(folder / name, data)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["heldout.jsonl", "train.jsonl"],
+        ["held_out.txt", "train.txt"],
+        ["Hold-Out/a.jsonl", "a.jsonl"],
+        ["owtvalidation.jsonl", "owttrain.jsonl"],
+        ["owtval.txt", "owttrain.txt"],
+        ["wikiTest_3.jsonl", "wikiTrain_10.jsonl"],
+        ["testset.jsonl", "corpus.jsonl"],
+        ["train/holdout.jsonl", "train/a.jsonl"],
+        ["train.dev_to.jsonl", "train.wiki.jsonl"],
+        ["test.dev_to.jsonl", "train.dev_to.jsonl"],
+        ["train_and_test/a.jsonl", "train/a.jsonl"],
+    ],
+)
+def test_a_near_miss_or_a_conflict_stops_the_build(tmp_path, build, names):
+    folder, archive = lay_out(tmp_path / "a", names), save(tmp_path / "a.tar", tar(members(names)))
+    for source in (folder, archive):
+        message = build.error(source)
+        assert names[0] in message and "split='all'" in message
+        assert sorted(build.texts(source, split="all")) == sorted(names)
+    assert build.texts(folder / names[0]) == names[:1]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"train": ["devices.jsonl", "invalidation.jsonl", "latest.jsonl", "train.jsonl"]},
+        {"train": ["contest.jsonl", "interval.jsonl", "medieval.jsonl", "protests.jsonl"]},
+        {"train": ["heldout-0.jsonl", "heldout-1.jsonl"]},
+        {"train": ["dev_to.train.jsonl"], "test": ["dev_to.test.jsonl"]},
+        {"train": ["training_data/train.jsonl"], "test": ["training_data/test.jsonl"]},
+        {"train": ["holdout.py", "tests/a.py", "train_test_split.py"]},
+        {
+            "train": ["data/train-00000-of-00001.jsonl"],
+            "heldout": ["data/heldout-00000-of-00001.jsonl"],
+        },
+    ],
+)
+def test_names_that_leave_no_doubt(tmp_path, build, layout):
+    lay_out(tmp_path, [name for names in layout.values() for name in names])
+    with warnings.catch_warnings(action="error"):
+        assert build.splits(tmp_path) == layout
+
+
+def test_a_name_against_its_folder_and_a_books_title_are_pointed_out(tmp_path, build):
+    with pytest.warns(TokenmillWarning, match=r"train/dev_to\.jsonl give different splits"):
+        build(lay_out(tmp_path / "a", ["train/a.jsonl", "train/dev_to.jsonl"]))
+    books = ["Emma.txt", "The Holdout.txt", "Ulysses.txt"]
+    with pytest.warns(TokenmillWarning, match="all are read as training data"):
+        assert build.texts(lay_out(tmp_path / "b", books)) == books
+
+
+def test_paths_with_spaces_in_a_list(tmp_path, build, monkeypatch):
+    monkeypatch.chdir(lay_out(tmp_path, ["My Data/a.txt"]))
+    for source in ("My Data/*", "My Data", "My D*", "My Data/?.*"):
+        assert build.texts([source]) == ["My Data/a.txt"]
+    for source in ("My Dta/*", "My Dta", "Your Data/raw", "a b/notes.md", "~/No Such", "C:\\a b"):
+        assert "No file or folder matches" in build.error([source])
+    assert "some more" in build.error(["My Data/*", "some more"])
+    for texts in (["Either/or, he said."], ["see src/main.py", "and then this"], ["a * b", "*"]):
+        assert build.texts(texts) == texts
+
+
+@pytest.mark.parametrize("suffix", WITH_FIELDS)
+def test_a_dot_reaches_into_json_text(tmp_path, build, suffix):
+    metas = [{"body": "a", "lang": "en"}, {"body": "b", "lang": "de"}, {"body": None}]
+    rows = [{"text": "x", "meta": json.dumps(meta)} for meta in metas]
+    path = save(tmp_path / f"a.{suffix}", rows)
+    assert build.texts(path, text_field="meta.body") == ["a", "b"]
+    assert build.texts(path, text_field="meta.body", clean="keep:meta.lang=de") == ["b"]
+    assert build.texts(path, clean="keep:meta.lang=de") == ["x"]
+    assert "'meta.lang'" in build.error(path, text_field="meta.bdy")
+
+
+@pytest.mark.parametrize("write", [parquet, arrow])
+def test_a_dot_reaches_into_arrows_maps_lists_and_json(tmp_path, build, write):
+    table = pa.table(
+        {
+            "map": pa.array([[("text", "a")], [], None], pa.map_(pa.string(), pa.string())),
+            "data": [[{"text": "b"}, {"text": "c"}], [], [{"text": "d"}]],
+            "json": pa.array(['{"text": "e"}', "null", None], pa.json_()),
+            "deep": [{"json": '{"text": "f"}'}, None, {"json": None}],
+        }
+    )
+    path = save(tmp_path / f"a.{write.__name__}", write(table))
+    expected = {"map": ["a"], "data": ["b", "c", "d"], "json": ["e"], "deep.json": ["f"]}
+    for column, texts in expected.items():
+        for source in (path, table):
+            assert build.texts(source, text_field=f"{column}.text") == texts
+    frame = pd.DataFrame(table.select(["data"]).to_pandas())
+    assert build.texts(frame, text_field="data.text") == expected["data"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_that_wraps_its_records(tmp_path, build, indent):
+    rows = [{"text": text, "keep": text != "b"} for text in "abcd"]
+    path = save(tmp_path / "a.json", json.dumps({"version": 1, "data": rows}, indent=indent))
+    cache = build(path, text_field="data.text", clean="keep:data.keep=true")
+    assert texts_of(cache) == ["a", "c", "d"]
+    assert [cache.origin(n).record for n in range(3)] == [1, 3, 4]
+    assert build.texts(path, text_field="data.text", clean="join:2") == ["a\nb", "c\nd"]
+
+
+@given(st.lists(st.lists(st.text("ab", min_size=1), max_size=3), min_size=1), st.integers(1, 99))
+def test_lists_in_lines_give_each_element_once(tmp_path, lists, unit_bytes):
+    rows = [{"data": [{"text": text} for text in texts]} for texts in lists]
+    path = save(tmp_path / "a.jsonl", rows)
+    values = read_values(path, unit_bytes=unit_bytes, text_field="data.text")
+    assert values == [text for texts in lists for text in texts or [None]]
+
+
+def test_a_pattern_that_never_matched_is_pointed_out(tmp_path, build):
+    rows = [{"text": f"text {n}", "url": f"https://site{n}/?p=1", "mark": "*"} for n in range(5)]
+    path = save(tmp_path / "a.jsonl", rows)
+    for step in ("keep:url!=*site3*", "keep:url!=%site3%", "keep:url!=^https"):
+        with pytest.warns(TokenmillWarning, match="looks like a pattern.*matched no record"):
+            assert len(build(path, clean=step)) == 5
+    with pytest.warns(TokenmillWarning, match="looks like a pattern"):
+        assert "gave no document" in build.error(path, clean="keep:url=*site3*")
+    stream = tokenmill.Stream(path, tokenizer="bytes", clean="keep:url!=*site3*")
+    with pytest.warns(TokenmillWarning, match="looks like a pattern"):
+        list(tokenmill.Loader(stream, seq_len=8, global_batch_size=1))
+    with warnings.catch_warnings(action="error"):
+        assert len(build(path, clean=["keep:mark=*", "keep:url!=https://site9/?p=1"])) == 5
+
+
+def test_reading_a_table_leaves_the_csv_module_alone(tmp_path):
+    path = save(tmp_path / "a.csv", ["a" * 200_000])
+    script = """if True:
+        import csv, sys, tokenmill
+        before = csv.field_size_limit()
+        cache = tokenmill.build(sys.argv[1], sys.argv[1] + ".cache", tokenizer="bytes", workers=1)
+        print(len(cache[0]), csv.field_size_limit() == before)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script, path]) == b"200001 True\n"
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["", "", "", " ", "a", " b"]), st.sampled_from("123"))),
+    st.integers(1, 99),
+)
+def test_runs_of_blank_lines_keep_the_lines_and_their_numbers(tmp_path, lines, unit_bytes):
+    data = "".join(text + {"1": "\n", "2": "\r\n", "3": "\r"}[end] for text, end in lines) + "z"
+    expected = [(n, line) for n, line in enumerate(data.splitlines()) if line]
+    options = ReadOptions(documents="line")
+    files = list_sources(save(tmp_path / "a.txt", data), options).files
+    found, first = [], 0
+    for block in (
+        b for unit in cut_into_units(files, unit_bytes, options) for b in unit.blocks(options)
+    ):
+        found += [(first + number, value) for number, value, _ in block.records().rows()]
+        first += block.count
+    assert found == expected
+
+
+def test_a_bad_row_after_blank_lines_has_its_line(tmp_path, build):
+    path = save(tmp_path / "a.csv", "id,text\r\n" + "\r\n" * 600_000 + "1,a,b\r\n")
+    assert "line 600002 has 3 cells" in build.error(path)
