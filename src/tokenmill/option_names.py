@@ -9,10 +9,13 @@ import re
 from collections.abc import Callable, Collection
 
 # These options take no value as flags.
-_SWITCHES = re.compile(r"overwrite|line_ends|add_[be]os|allow_special|reference_engine|shuffle")
+_SWITCHES = re.compile(
+    r"overwrite|line_ends|add_[be]os|allow_special|reference_engine|shuffle|drop_loss_mask"
+)
 # After these, a plain word is a value, as in `--on-error skip`, unless it is one of `_PROSE`.
 _NAMED_VALUES = re.compile(
     r"on_error|format|encoding|documents|split|config|revision|executor|by|dtype|packing|model"
+    r"|loss_on"
 )
 _PROSE = re.compile(r"and|or|is|are|to|for|with|as|in|if|of|must|needs?|takes|chooses|does|names")
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.caches import cache_of, snapshot
 
 from tokenmill.cache import format
-from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Column, Documents
+from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Column, Documents
 from tokenmill.cache.manifest import Manifest, Split, checksum, to_json
 from tokenmill.cache.reader import CacheReader, open_reader
 from tokenmill.cache.shards import ShardTable, fingerprint
@@ -19,8 +19,8 @@ from tokenmill.cache.writer import ShardWriter
 from tokenmill.storage.local import LocalFolder
 from tokenmill.tokenization.vocabulary import Vocabulary
 
-MASK = Column("loss_mask", "token", "?")
-STORED_MASK = format.StoredColumn(".mask", "tokens", "?", MASK, fingerprint_weight=3, version=2)
+WEIGHTS = Column("weights", "token", "<f2")
+STORED_WEIGHTS = format.StoredColumn(".weights", "tokens", "<f2", WEIGHTS, version=3)
 
 
 class LaterVocabulary(Vocabulary, frozen=True, kw_only=True):
@@ -29,7 +29,7 @@ class LaterVocabulary(Vocabulary, frozen=True, kw_only=True):
 
 class LaterManifest(Manifest, frozen=True, kw_only=True):
     vocabulary: LaterVocabulary
-    loss_mask: bool = False
+    weights: bool = False
 
 
 def small_cache(path):
@@ -39,7 +39,7 @@ def small_cache(path):
 def test_new_fields_and_columns_change_no_stored_byte(tmp_path, monkeypatch):
     small_cache(tmp_path / "now")
     monkeypatch.setattr("support.caches.Vocabulary", LaterVocabulary)
-    monkeypatch.setattr(format, "STORED_COLUMNS", [*format.STORED_COLUMNS, STORED_MASK])
+    monkeypatch.setattr(format, "STORED_COLUMNS", [*format.STORED_COLUMNS, STORED_WEIGHTS])
     for name, module in list(sys.modules.items()):
         if name.startswith("tokenmill.cache.") and vars(module).get("Manifest") is Manifest:
             monkeypatch.setattr(module, "Manifest", LaterManifest)
@@ -56,33 +56,29 @@ def test_a_new_field_is_in_keys_only_when_it_is_used_and_never_in_fingerprints()
     assert fingerprint([], used) == fingerprint([], now)
 
 
-def test_a_per_token_column_is_stored_by_listing_it(tmp_path):
+def test_every_column_is_stored_and_checked(tmp_path):
     documents = batch([[(i % 250, i % 3 == 0, i % 7 == 0) for i in range(n)] for n in (9, 40_000)])
     folder, vocabulary = LocalFolder(tmp_path), Vocabulary(size=256)
-    format.STORED_COLUMNS.append(STORED_MASK)
-    try:
-        with ShardWriter(folder, "train", vocabulary.dtype) as writer:
-            writer.add(documents[:1]), writer.add(documents[1:])
-            table = ShardTable.of("train", [(writer.commit(), 0)], vocabulary.dtype).rows.tobytes()
-        folder.write("train/shards.bin", table)
-        manifest = LaterManifest(
-            version=2,
-            settings={},
-            vocabulary=vocabulary,
-            dropped={},
-            line_ends=True,
-            loss_mask=True,
-            skipped=[],
-            splits={"train": Split(documents=2, tokens=40_009, shards=1, fingerprint="")},
-            files={"train/shards.bin": checksum(table)},
-        )
-        reader = CacheReader(folder, manifest, "train")
-        assert listed(reader.store.documents(0, 2, reader.columns)) == listed(documents)
-        (mask,) = tmp_path.glob("train/*.mask")
-        mask.write_bytes(bytes(40_009))
-        assert list(find_damage(folder, manifest, thorough=True)) == [f"train/{mask.name}"]
-    finally:
-        format.STORED_COLUMNS.remove(STORED_MASK)
+    with ShardWriter(folder, "train", vocabulary.dtype) as writer:
+        writer.add(documents[:1]), writer.add(documents[1:])
+        table = ShardTable.of("train", [(writer.commit(), 0)], vocabulary.dtype).rows.tobytes()
+    folder.write("train/shards.bin", table)
+    manifest = Manifest(
+        version=2,
+        settings={},
+        vocabulary=vocabulary,
+        dropped={},
+        line_ends=True,
+        loss_mask=True,
+        skipped=[],
+        splits={"train": Split(documents=2, tokens=40_009, shards=1, fingerprint="")},
+        files={"train/shards.bin": checksum(table)},
+    )
+    reader = CacheReader(folder, manifest, "train")
+    assert listed(reader.store.documents(0, 2, reader.columns)) == listed(documents)
+    (mask,) = tmp_path.glob("train/*.mask")
+    mask.write_bytes(bytes(40_009))
+    assert list(find_damage(folder, manifest, thorough=True)) == [f"train/{mask.name}"]
 
 
 def batch(documents):
@@ -90,7 +86,7 @@ def batch(documents):
     ids, mask, marked = np.array([t for d in documents for t in d], np.uint16).reshape(-1, 3).T
     columns = {ORIGINS: np.arange(len(documents)), LINE_ENDS: np.flatnonzero(marked) + 1}
     lengths = np.array([len(document) for document in documents], np.int64)
-    return Documents(ids, lengths, columns | {MASK: mask.astype(bool)})
+    return Documents(ids, lengths, columns | {LOSS_MASK: mask.astype(bool)})
 
 
 def listed(documents):
@@ -98,7 +94,9 @@ def listed(documents):
     marks = documents.columns[LINE_ENDS].tolist()
     assert marks == sorted(set(marks)) and all(0 < m <= len(documents.tokens) for m in marks)
     marked = np.isin(np.arange(len(documents.tokens)) + 1, marks).tolist()
-    flat = zip(documents.tokens.tolist(), documents.columns[MASK].tolist(), marked, strict=True)
+    flat = zip(
+        documents.tokens.tolist(), documents.columns[LOSS_MASK].tolist(), marked, strict=True
+    )
     both = zip(documents.columns[ORIGINS].tolist(), documents.lengths, strict=True)
     return [(origin, [next(flat) for _ in range(length)]) for origin, length in both]
 

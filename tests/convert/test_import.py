@@ -207,12 +207,15 @@ def test_padding_does_not_become_text_in_silence(tmp_path):
         assert lists(imported(tmp_path, tmp_path / "out", "parquet")) == [[5, EOS], [5, EOS, EOS]]
 
 
-def test_loss_masks_are_not_lost_in_silence(tmp_path):
+def test_a_loss_file_must_fit_its_tokens(tmp_path):
     save_datatrove(tmp_path / "in/a.ds", DOCUMENTS)
     save_datatrove(tmp_path / "in/idle-rank.ds", [])
+    put(tmp_path / "in/a.ds.loss", bytes(len(flat(DOCUMENTS)) - 1))
+    with pytest.raises(TokenmillError, match=r"a\.ds\.loss: it has \d+ bytes for"):
+        imported(tmp_path / "in", tmp_path / "out", "datatrove")
     put(tmp_path / "in/a.ds.loss", bytes(len(flat(DOCUMENTS))))
-    with pytest.warns(TokenmillWarning, match=r"a\.ds\.loss"):
-        assert lists(imported(tmp_path / "in", tmp_path / "out", "datatrove")) == DOCUMENTS
+    cache = imported(tmp_path / "in", tmp_path / "out", "datatrove")
+    assert lists(cache) == DOCUMENTS and not cache.loss_mask(0).any()
 
 
 def test_the_template_is_recorded_only_if_every_document_has_it(tmp_path):

@@ -8,14 +8,16 @@ import numpy as np
 import tokenmill
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord
-from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
+from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Documents
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.storage.local import LocalFolder
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 
-def cache_of(path, documents, *, per_shard=None, line_ends=None, tokenizer=None, **vocabulary):
+def cache_of(
+    path, documents, *, per_shard=None, line_ends=None, masks=None, tokenizer=None, **vocabulary
+):
     """A cache of exactly these ids, with `per_shard` documents in a shard.
 
     `line_ends` has, for each document, offsets from its start. Other keywords go to Vocabulary.
@@ -35,6 +37,8 @@ def cache_of(path, documents, *, per_shard=None, line_ends=None, tokenizer=None,
             starts = np.cumsum(lengths) - lengths
             lines = [start + end for i, start in enumerate(starts) for end in line_ends[first + i]]
             columns[LINE_ENDS] = np.array(lines, np.int64)
+        if masks is not None:
+            columns[LOSS_MASK] = np.concatenate(masks[first : first + per_shard])
         with ShardWriter(cache.folder, "train", ids.dtype) as writer:
             writer.add(Documents(np.concatenate(run), lengths, columns))
             shards = {"train": writer.commit()}

@@ -27,7 +27,7 @@ from tokenmill.storage.folder import UNFINISHED, Folder
 _SPEC = f"{UNFINISHED}/plan.json"
 _NOTICE = f"{UNFINISHED}/README"
 _OURS = re.compile(
-    rf"{re.escape(UNFINISHED)}/.*|[^/]+/(shards\.bin|[0-9a-f]{{32}}\.(ds|ds\.index|origins|lines|pages))"
+    rf"{re.escape(UNFINISHED)}/.*|[^/]+/(shards\.bin|[0-9a-f]{{32}}\.(ds|ds\.index|origins|lines|pages|mask))"
 )
 _HARMLESS = {".DS_Store", ".gitkeep", "lost+found"}
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from tokenmill.cache.format import RECEIPTS, SOURCES, TOKENIZER
+from tokenmill.cache.format import MASK, RECEIPTS, SOURCES, TOKENIZER, version_of
 from tokenmill.cache.manifest import Manifest, SkippedRecord, Split, checksum, read_listed, to_json
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.shards import Shard, ShardFile, ShardTable, fingerprint, table_name
@@ -111,9 +111,12 @@ def add_up(
 
     files = {TOKENIZER + name: data for name, data in tokenizer_files.items()}
     files |= {SOURCES: sources.encode(), RECEIPTS: to_json(commits)}
-    splits = {}
+    splits, loss_mask = {}, False
+    most_files = (len(shard.checksums) for shards in placed.values() for shard, _ in shards)
+    version = max(map(version_of, most_files), default=1)
     for split, shards in sorted(placed.items()):
-        table = ShardTable.of(split, shards, spec.vocabulary.dtype)
+        table = ShardTable.of(split, shards, spec.vocabulary.dtype, version)
+        loss_mask |= MASK in table.columns and bool(table.lengths(MASK).any())
         files[table_name(split)] = table.rows.tobytes()
         splits[split] = Split(
             documents=int(table.rows["documents"].sum()),
@@ -122,9 +125,11 @@ def add_up(
             fingerprint=fingerprint((shard for shard, _ in shards), spec.vocabulary),
         )
     manifest = Manifest(
+        version=version,
         settings=spec.settings,
         vocabulary=spec.vocabulary,
         line_ends=spec.line_ends,
+        loss_mask=loss_mask,
         splits=splits,
         dropped=dict(sorted((+dropped).items())),
         skipped=skipped,

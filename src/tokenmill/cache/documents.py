@@ -26,10 +26,12 @@ class Column(NamedTuple):
     name: str
     kind: Literal["token", "document", "marks"]
     dtype: str = "<i8"
+    default: int | None = None  # of a per-token column, for documents that come without it
 
 
 ORIGINS = Column("origins", "document")  # the number of each document's source record
 LINE_ENDS = Column("line_ends", "marks")
+LOSS_MASK = Column("loss_mask", "token", "u1", default=1)  # 1 for a token that is scored
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ class Documents:
 
     @staticmethod
     def concatenate(parts: Sequence["Documents"]) -> "Documents":
-        """One or more batches with the same columns, one after another."""
+        """One or more batches with the same columns, but for defaults, one after another."""
+        optional = {c for part in parts for c in part.columns if c.default is not None}
+        parts = [part.with_defaults(optional) for part in parts]
         if any(part.columns.keys() != parts[0].columns.keys() for part in parts):
             raise ValueError("Only batches with the same columns can be joined.")
         offsets = starts_of(np.array([len(part.tokens) for part in parts]))
@@ -93,6 +97,12 @@ class Documents:
 
     def with_column(self, column: Column, values: Values) -> Self:
         return replace(self, columns={**self.columns, column: values})
+
+    def with_defaults(self, columns: Iterable[Column]) -> Self:
+        """With those of some per-token columns that it lacks, each full of its default."""
+        lacking = (column for column in columns if column not in self.columns)
+        filled = {c: np.full(len(self.tokens), c.default, c.dtype) for c in lacking}
+        return replace(self, columns={**self.columns, **filled})
 
     def where(self, kept: NDArray[np.bool_]) -> Self:
         """The documents that a mask keeps."""

@@ -11,7 +11,7 @@ import numpy as np
 from tokenmill.cache import documents
 
 FORMAT = "tokenmill"
-VERSION = 1  # the newest that this release reads
+VERSION = 2  # the newest that this release reads
 KEY_VERSION = 1  # part of each commit record's key, whatever the cache's version
 
 MANIFEST = "manifest.json"
@@ -54,10 +54,18 @@ ENDS = StoredColumn(".ds.index", "documents")  # in tokens from the shard's star
 ORIGINS = StoredColumn(".origins", "documents", column=documents.ORIGINS)  # less `first_record`
 LINES = StoredColumn(".lines", "lines", column=documents.LINE_ENDS, fingerprint_weight=2)
 PAGES = StoredColumn(".pages", None, "u1")  # the checksums of the other files' pages
+# A column with a default has no file in a shard, and no part in a document's hash, where it holds
+# nothing else. So a mask that scores every token leaves a cache as it would be without one.
+MASK = StoredColumn(".mask", "tokens", "u1", documents.LOSS_MASK, fingerprint_weight=3, version=2)
 
 # In the order of their checksums. A new one goes last, under a new version, and the manifest gets
 # a flag with its column's name, as it has `line_ends`.
-STORED_COLUMNS = [TOKENS, ENDS, ORIGINS, LINES, PAGES]
+STORED_COLUMNS = [TOKENS, ENDS, ORIGINS, LINES, PAGES, MASK]
+
+
+def version_of(files: int) -> int:
+    """The first version whose shards have so many files."""
+    return STORED_COLUMNS[files - 1].version
 
 
 def stored_columns(version: int) -> list[StoredColumn]:

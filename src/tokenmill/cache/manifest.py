@@ -43,6 +43,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     skipped: list[SkippedRecord]  # the first few bad records
     files: dict[_FileName, str]  # the checksum of each file that is not a shard's
     checksum: str = ""  # of this record, with this field empty
+    loss_mask: bool = False
 
     @property
     def columns(self) -> tuple[Column, ...]:

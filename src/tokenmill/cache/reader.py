@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.arrays import Tokens
 from tokenmill.cache.attributes.index import read_additions
 from tokenmill.cache.attributes.reader import AttributeReader
-from tokenmill.cache.format import SOURCES, TOKENIZER
+from tokenmill.cache.format import MASK, SOURCES, TOKENIZER
 from tokenmill.cache.manifest import DamagedCache, Manifest, read_listed, read_manifest
 from tokenmill.cache.origins import Origin, SourceTable
 from tokenmill.cache.shards import ShardTable
@@ -82,6 +82,11 @@ class Cache:
             f"<Cache {self._reader.location!r}, split {self.split!r}: "
             f"{len(self):,} documents, {self.num_tokens:,} tokens>"
         )
+
+    def loss_mask(self, index: int) -> NDArray[np.bool_]:
+        """For each of a document's tokens, whether it is scored. With no stored mask, all are."""
+        starts, ends = self._reader.store.spans(self._checked(index))
+        return self._reader.store.read(int(starts[0]), int(ends[0]), MASK).astype(bool)
 
     def origin(self, index: int) -> Origin:
         """The source file of a document, and its line or row there, from 1."""

@@ -55,11 +55,20 @@ class ShardTable:
 
     @classmethod
     def of(
-        cls, split: str, shards: Sequence[tuple[Shard, int]], token_type: np.dtype[Any]
+        cls,
+        split: str,
+        shards: Sequence[tuple[Shard, int]],
+        token_type: np.dtype[Any],
+        version: int = 1,
     ) -> "ShardTable":
-        """The table of one or more shards, each given with its first record."""
-        rows = [(s.documents, s.tokens, s.lines, first, s.checksums) for s, first in shards]
-        return cls(split, np.array(rows, format.shard_row(len(rows[0][-1]))), token_type)
+        """The table of some shards, each given with its first record, in this version or later."""
+        files = max(len(format.stored_columns(version)), *(len(s.checksums) for s, _ in shards))
+        empty = (format.EMPTY_CHECKSUM,) * files
+        rows = [
+            (s.documents, s.tokens, s.lines, first, (*s.checksums, *empty)[:files])
+            for s, first in shards
+        ]
+        return cls(split, np.array(rows, format.shard_row(files)), token_type)
 
     def file(self, shard: int, column: StoredColumn) -> ShardFile:
         checksums = self.rows[shard]["checksums"]
@@ -97,7 +106,12 @@ def table_name(split: str) -> str:
 
 
 def shard_name(split: str, checksums: Sequence[int], column: StoredColumn) -> str:
-    """Named by the checksums of all the shard's files, so other content has another name."""
+    """Named by the checksums of all the shard's files, so other content has another name.
+
+    Later versions' files count only if the shard has them, so its name is the same in any table.
+    """
+    while format.version_of(len(checksums)) > 1 and checksums[-1] == format.EMPTY_CHECKSUM:
+        checksums = checksums[:-1]
     return f"{split}/{checksum(np.asarray(checksums, '<u8').tobytes())}{column.suffix}"
 
 

@@ -31,6 +31,7 @@ class TokenStore:
         remote: bool = False,
     ) -> None:
         self._arrays = arrays
+        self._stored = {column for column, array in arrays.items() if array.lengths.any()}
         self._first_token = bounds_of(table.rows["tokens"])
         self._first_document = bounds_of(table.rows["documents"])
         self._first_record = table.rows["first_record"].astype(np.int64)
@@ -68,6 +69,10 @@ class TokenStore:
         arrays = {stored: MemoryArray.of(each) for stored, each in values.items()}
         return cls(ShardTable("", rows, documents.tokens.dtype), arrays)
 
+    def has(self, column: StoredColumn) -> bool:
+        """Whether any shard stores the column. Where none is stored, reads give its default."""
+        return column in self._stored
+
     def read(self, start: int, stop: int, column: StoredColumn = TOKENS) -> Tokens:
         """One range of the tokens, or of another per-token column, as a fresh array."""
         shards, lows, highs = _shares(self._first_token, start, stop)
@@ -93,7 +98,7 @@ class TokenStore:
             starts = np.maximum(starts[whole], self._first_token[shards])
             ends, shifts = np.minimum(ends[whole], self._first_token[shards + 1]), shifts[whole]
         within = starts - self._first_token[shards]
-        self._arrays[column].copy(shards, within, ends - starts, out, starts + shifts)
+        self._copy(column, shards, within, ends - starts, out, starts + shifts)
 
     def spans(self, documents: Ints) -> tuple[Ints, Ints]:
         """Where the given documents start and end."""
@@ -142,7 +147,7 @@ class TokenStore:
 
     def _between(self, bounds: Ints, owners: Ints, columns: Sequence[Column]) -> Documents:
         first, last = int(bounds[0]), int(bounds[-1])
-        stored_as = {stored.column: stored for stored in self._arrays}
+        stored_as = {stored.column: stored for stored in format.STORED_COLUMNS}
 
         def values(column: Column) -> NDArray[Any]:
             stored = stored_as[column]
@@ -168,8 +173,21 @@ class TokenStore:
         out, some = np.empty(counts.sum(), column.dtype or self.dtype), counts > 0
         if len(out):
             places = starts_of(counts[some])
-            self._arrays[column].copy(shards[some], starts[some], counts[some], out, places)
+            self._copy(column, shards[some], starts[some], counts[some], out, places)
         return out
+
+    def _copy(
+        self, column: StoredColumn, shards: Ints, starts: Ints, counts: Ints, out: Any, places: Ints
+    ) -> None:
+        if column.column and (default := column.column.default) is not None:
+            held = self._arrays[column].lengths[shards] if self.has(column) else 0 * shards
+            if not held.all():
+                out[ranges(places[held == 0], counts[held == 0])] = default
+                shards, starts, counts, places = np.array([shards, starts, counts, places])[
+                    :, held > 0
+                ]
+        if len(shards):
+            self._arrays[column].copy(shards, starts, counts, out, places)
 
 
 class _ShardFiles:

@@ -37,6 +37,7 @@ def summarize(location: str, manifest: Manifest, *, details: bool = False) -> st
             f"  tokenizer: {ids.kind or 'none'}, {ids.size:,} ids as {ids.dtype.name}{specials}",
             f"  around each document: {list(ids.before)} before, {list(ids.after)} after",
             f"  line ends: {'stored' if manifest.line_ends else 'not stored'}",
+            *(["  loss masks: stored"] if manifest.loss_mask else []),
             f"  settings: {settings}",
             f"  format version: {manifest.version}",
         ]

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenmill.arrays import bounds_of
+from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache import format
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.format import ENDS, LINES, PAGES, TOKENS, StoredColumn
@@ -19,6 +19,8 @@ from tokenmill.cache.pages import PageHasher
 from tokenmill.cache.shards import Shard, extend_fingerprint, shard_name
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder
+
+_FILLED_AT_ONCE = 2**20
 
 
 class ShardWriter:
@@ -58,9 +60,13 @@ class ShardWriter:
         self._append(ENDS, ends)
         hashes = _hash_items(tokens, bounds)
         stored_as = {stored.column: stored for stored in format.STORED_COLUMNS}
-        for column, given in documents.columns.items():
+        begun = [s.column for s in self._files if s.column and s.column.default is not None]
+        for column, given in documents.with_defaults(begun).columns.items():
             stored = stored_as[column]
             values = np.ascontiguousarray(given, stored.dtype)
+            if column.default is not None:
+                hashes = self._add_optional(stored, values, bounds, written, hashes)
+                continue
             self._append(stored, values + written if column.kind == "marks" else values)
             if weight := stored.fingerprint_weight:
                 items = bounds if column.kind == "token" else np.arange(len(bounds))
@@ -70,6 +76,27 @@ class ShardWriter:
                 own = _hash_items(values, items)
                 hashes = [a + weight * b for a, b in zip(hashes, own, strict=True)]
         self._partial = extend_fingerprint(self._partial, hashes)
+
+    def _add_optional(
+        self,
+        stored: StoredColumn,
+        values: NDArray[Any],
+        bounds: Ints,
+        written: int,
+        hashes: list[int],
+    ) -> list[int]:
+        """Append a per-token column whose file begins once a value is not the default."""
+        default = stored.column and stored.column.default
+        unusual = values != default
+        if stored not in self._files and not unusual.any():
+            return hashes
+        for start in range(self._counts[stored], written, _FILLED_AT_ONCE):
+            size = min(_FILLED_AT_ONCE, written - start)
+            self._append(stored, np.full(size, default, stored.dtype))
+        self._append(stored, values)
+        weights = stored.fingerprint_weight * np.logical_or.reduceat(unusual, bounds[:-1])
+        parts = zip(hashes, weights.tolist(), _hash_items(values, bounds), strict=True)
+        return [a + weight * b for a, weight, b in parts]
 
     def commit(self) -> Shard | None:
         """Store the shard under its final name. Without documents there is no shard."""

@@ -46,11 +46,13 @@ class ExportDestination:
             )
         return cls(format, path)
 
-    def names(self, split: str, number: int, count: int, *, main: bool) -> dict[str, str]:
+    def names(
+        self, split: str, number: int, count: int, *, main: bool, masked: bool
+    ) -> dict[str, str]:
         """The names of a file, under "", and of its companions, under their suffixes."""
         return {
             companion: self._name(split, f"{number:05}", f"{count:05}", main, companion)
-            for companion in ("", *self.format.companions)
+            for companion in ("", *self.format.companions, *[self.format.loss_mask or ""] * masked)
         }
 
     def replaced(
@@ -72,7 +74,7 @@ class ExportDestination:
     def _existing(self, split: str) -> list[Path]:
         """The files of an earlier export of this split, however many there were."""
         found = set()
-        for companion in ("", *self.format.companions):
+        for companion in {"", *self.format.companions, self.format.loss_mask or ""}:
             for main in (True, False):
                 parent, _, name = self._name(split, "\0", "\0", main, companion).rpartition("/")
                 pattern = re.compile("[0-9]{5,}".join(map(re.escape, name.split("\0"))))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tokenmill.cache.documents import LINE_ENDS
+from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.convert.destination import ExportDestination
@@ -40,6 +40,7 @@ def export_tokens(
     eos_id: int | None = None,
     add_eos: bool | None = None,
     line_ends: bool = False,
+    drop_loss_mask: bool = False,
     seq_len: int | None = None,
     packing: Any = "concat",
     shuffle: bool = False,
@@ -69,6 +70,7 @@ def export_tokens(
         add_eos: Add the end token to each document that does not end in it. Raw and llm.c files
             have no other boundary, so they refuse such documents unless this is True or False.
         line_ends: Make each line one of Megatron's sequences, as its BERT reads them.
+        drop_loss_mask: Leave out the loss mask, which only datatrove and Parquet files can hold.
         seq_len: Write packed rows of this length to Parquet, in place of documents.
         packing: How those rows are filled, as for `Loader`.
         shuffle: Write those rows in a loader's shuffled order.
@@ -107,6 +109,14 @@ def export_tokens(
             "--seq-len, --packing, --shuffle and --seed are for packed rows, which need "
             "--format parquet and --seq-len, and take no --add-eos."
         )
+    masked = LOSS_MASK in splits[0].columns and not drop_loss_mask
+    if masked and target.loss_mask is None:
+        raise TokenmillError(
+            f"The cache has a loss mask, which {format} files cannot hold, so training on them "
+            "would score every token. Use --format datatrove or parquet, or pass --drop-loss-mask."
+        )
+    if drop_loss_mask and rows:
+        raise TokenmillError("Packed rows have a loader's labels. Leave out --drop-loss-mask.")
     if file_tokens is not None and (target.file_tokens is None or destination.stem is not None):
         raise TokenmillError(
             "--file-tokens is only for a folder of llmc, datatrove or parquet files."
@@ -121,6 +131,7 @@ def export_tokens(
     names = [each.split for each in splits]
     packed = rows and parquet.row_loader(splits[0], **rows, global_batch_size=1).state_dict()
     settings = [format, names, token_type.str, ends, bool(add_eos), bool(line_ends), file_tokens]
+    settings += ["loss mask"] * masked
     key = checksum(to_json([splits[0].manifest.checksum, settings, packed, destination.suffix]))
     label = checksum(os.fsencode(destination.folder / (destination.stem or format) / names[0]))
     staging = staging_folder(destination.folder, label[:12], key[:16])
@@ -140,9 +151,11 @@ def export_tokens(
                 eos_id=end,
                 add_eos=bool(add_eos),
                 format=target,
-                columns=(LINE_ENDS,) if line_ends else (),
+                columns=(LINE_ENDS,) * bool(line_ends) + (LOSS_MASK,) * masked,
                 folder=LocalFolder(staging),
-                names=destination.names(reader.split, number, len(spans), main=reader is splits[0]),
+                names=destination.names(
+                    reader.split, number, len(spans), main=reader is splits[0], masked=masked
+                ),
                 size=reader.num_tokens * token_type.itemsize // len(spans),
             )
             for number, span in enumerate(spans)

@@ -52,6 +52,7 @@ def import_tokens(
     documents: Literal["eos", "file"] = "eos",
     line_ends: bool = False,
     ids_field: str = "input_ids",
+    drop_loss_mask: bool = False,
     split: str | None = None,
     max_document_tokens: int = 2**27,
     shard_tokens: int = 2**26,
@@ -80,6 +81,7 @@ def import_tokens(
         documents: In raw and llm.c files, whether the end token or the file ends a document.
         line_ends: Keep the ends of Megatron's sequences as line ends, for `SentencePairs`.
         ids_field: The Parquet column that holds the ids.
+        drop_loss_mask: Score every token, whatever `labels` or datatrove's loss files say.
         split: The one split to read, or `"all"` to train on every file. By default, names such
             as `train.bin` and `val.bin` choose each file's split.
         max_document_tokens: A longer document is refused.
@@ -117,6 +119,7 @@ def import_tokens(
         whole_files=whole_files,
         line_ends=bool(line_ends),
         ids_field=ids_field,
+        drop_loss_mask=bool(drop_loss_mask),
         max_document_tokens=whole_number("max_document_tokens", max_document_tokens, least=1),
     )
     inputs = _READERS[format](files, options)

@@ -31,6 +31,7 @@ class ImportOptions:
     line_ends: bool
     ids_field: str
     max_document_tokens: int
+    drop_loss_mask: bool = False
 
 
 class InputPosition(NamedTuple):

@@ -92,6 +92,7 @@ class ExportFormat:
     companions: tuple[str, ...] = ()  # suffixes that take the place of the first one
     types: tuple[str, ...]  # narrowest first
     file_tokens: int | None = None  # None if a split is always one file
+    loss_mask: str | None = None  # the suffix of the file that holds it; "" for the main file
     indexed: bool = True  # else only the end token shows where documents end
 
 

@@ -28,7 +28,7 @@ from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.memos import SourceMemos
 from tokenmill.prepare.jobs.progress import ProgressEvent
 
-_MEMO_VERSION = 2  # raise it when a file that is untouched would be read differently
+_MEMO_VERSION = 3  # raise it when a file that is untouched would be read differently
 
 
 class ScannedShard(msgspec.Struct, kw_only=True):

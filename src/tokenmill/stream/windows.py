@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
 from tokenmill.load.config import RunConfig
@@ -101,6 +101,8 @@ class WindowBuilder:
         )
         digest = xxhash.xxh3_64(documents.tokens.data)
         digest.update(documents.lengths.astype("<i8").data)
+        if LOSS_MASK in documents.columns and not documents.columns[LOSS_MASK].all():
+            digest.update(documents.columns[LOSS_MASK].data)
         packer = self._run.packing._pack(corpus, self._run.seq_len)
         if packer.rows_digest:
             digest.update(str(packer.rows_digest).encode())

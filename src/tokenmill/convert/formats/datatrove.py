@@ -2,15 +2,18 @@
 
 NAME.ds           the tokens, uint16 or uint32
 NAME.ds.index     uint64: where each document ends, in tokens
+NAME.ds.loss      optional: a byte for each token, 1 if it is scored
 NAME.ds.metadata  optional lines of text: "TOKENIZER|BYTES IN A TOKEN", and the number of tokens
 """
 
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
+from tokenmill.cache.documents import LOSS_MASK
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     FileArray,
@@ -26,7 +29,6 @@ from tokenmill.convert.inputs import (
 )
 from tokenmill.convert.listing import TokenFiles, base_name
 from tokenmill.convert.outputs import ExportFormat, ExportUnit
-from tokenmill.errors import warn
 from tokenmill.prepare.sources.files import SourceFile
 
 _METADATA = re.compile(rb"[^\n]*\|([24])\s+[0-9]")
@@ -34,7 +36,6 @@ _METADATA = re.compile(rb"[^\n]*\|([24])\s+[0-9]")
 
 def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     found: dict[str, TokenInput] = {}
-    masks: list[SourceFile] = []
     for file in files.take(".ds", ".ds.index"):
         name = re.sub(r"(?i)\.index$", "", base_name(file))
         data, index = files.beside(file, name), files.beside(file, f"{name}.index")
@@ -46,10 +47,12 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
             )
         if data.name not in found:
             tokens, ends = _open(data, index, files.beside(file, f"{name}.metadata"))
-            found[data.name] = TokenInput([data, index], partial(_read, tokens, ends, options))
-            masks += filter(None, [files.beside(file, f"{name}.loss")])
-    if masks:
-        warn(f"A cache has no loss masks, so every token is scored, despite {masks[0].name}.")
+            loss = files.beside(file, f"{name}.loss")
+            if loss and not options.drop_loss_mask:
+                read = partial(_read_masked, tokens, ends, _open_mask(loss, tokens), options)
+                found[data.name] = TokenInput([data, index, loss], read)
+            else:
+                found[data.name] = TokenInput([data, index], partial(_read, tokens, ends, options))
     return list(found.values())
 
 
@@ -75,6 +78,32 @@ def _open(
     return tokens, ends
 
 
+def _open_mask(loss: SourceFile, tokens: FileArray) -> FileArray:
+    check_fetched(loss)
+    if loss.size != tokens.length:
+        raise refusal(
+            loss,
+            f"it has {loss.size:,} bytes for {tokens.length:,} tokens. Copy it again, or score "
+            "every token with --drop-loss-mask",
+        )
+    return FileArray(loss, np.dtype("u1"), 0, loss.size)
+
+
+def _read_masked(
+    tokens: FileArray,
+    ends: FileArray,
+    mask: FileArray,
+    options: ImportOptions,
+    start: InputPosition,
+) -> Iterator[RawDocuments]:
+    token = start.tokens
+    for run in _read(tokens, ends, options, start):
+        scored = mask.read(token, token := token + len(run.tokens))
+        if scored.max(initial=0) > 1:
+            raise damaged(mask.file, "it has bytes other than 0 and 1")
+        yield run.with_column(LOSS_MASK, scored)
+
+
 def _read(
     tokens: FileArray, ends: FileArray, options: ImportOptions, start: InputPosition
 ) -> Iterator[RawDocuments]:
@@ -89,10 +118,17 @@ def _read(
 
 def write(unit: ExportUnit) -> None:
     written = 0
-    with unit.create() as data, unit.create(".ds.index") as index:
+    with ExitStack() as files:
+        loss = files.enter_context(unit.create(".ds.loss")) if LOSS_MASK in unit.columns else None
+        data, index = (
+            files.enter_context(unit.create()),
+            files.enter_context(unit.create(".ds.index")),
+        )
         for run in unit.blocks():
             data.write(run.tokens.data)
             index.write((written + run.lengths.cumsum()).astype("<u8").data)
+            if loss:
+                loss.write(run.columns[LOSS_MASK].data)
             written += len(run.tokens)
     with unit.create(".ds.metadata") as metadata:  # a cache keeps its tokenizer's files, not a name
         metadata.write(f"Unknown Tokenizer|{unit.dtype.itemsize}\n{written}\n".encode())
@@ -104,6 +140,7 @@ EXPORT = ExportFormat(
     name="{folder}{split}_{number}",
     suffixes=(".ds",),
     companions=(".ds.index", ".ds.metadata"),
+    loss_mask=".ds.loss",
     types=("uint16", "uint32"),
     file_tokens=2**30,
 )

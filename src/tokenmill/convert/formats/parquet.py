@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.arrays import bounds_of
+from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
@@ -30,6 +31,7 @@ from tokenmill.errors import warn
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.labels import LABELS, MISMATCH, scored_by
 from tokenmill.prepare.sources.padding import MASK, attended, mask_name
 
 if TYPE_CHECKING:
@@ -64,6 +66,8 @@ def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iter
         leaf = _leaf(file, reader, options.ids_field)
         names = reader.schema_arrow.names
         mask = mask_name(options.ids_field, names) or ""
+        labelled = LABELS in names and options.ids_field != LABELS and not options.drop_loss_mask
+        columns = [options.ids_field, *[mask] * (mask in names), *[LABELS] * labelled]
         groups = [reader.metadata.row_group(n) for n in range(reader.num_row_groups)]
         if sum(group.num_rows for group in groups) != reader.metadata.num_rows:
             raise damaged(file, "its row groups do not add up to its rows")
@@ -77,11 +81,12 @@ def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iter
             for batch in reader.iter_batches(
                 max(1, min(BLOCK_RECORDS, BLOCK_TOKENS // 4 // max(mean, 1))),
                 row_groups=[number],
-                columns=[options.ids_field, mask] if mask in names else [options.ids_field],
+                columns=columns,
                 use_threads=False,
             ):
                 if skip < len(batch):
                     run = _run(file, batch.column(options.ids_field), options)
+                    run = _with_labels(run, batch.column(LABELS)) if labelled else run
                     yield (_without_padding(run, batch, mask) if mask in names else run)[skip:]
                 rows, skip = rows - len(batch), max(skip - len(batch), 0)
             if rows:
@@ -114,6 +119,25 @@ def _run(file: SourceFile, column: Any, options: ImportOptions) -> RawDocuments:
     return RawDocuments(tokens.to_numpy(), lengths, file=file)
 
 
+def _with_labels(run: RawDocuments, labels: Any) -> RawDocuments:
+    """The rows with the loss mask that their labels give. Null labels leave nothing out."""
+    import pyarrow.compute as pc
+
+    is_list = hasattr(labels.type, "value_field")
+    if not is_list or not pa.types.is_signed_integer(labels.type.value_type):
+        return run
+    masks, bounds = [], bounds_of(run.lengths).tolist()
+    values = labels.flatten().fill_null(-1).to_numpy()
+    if values.min(initial=0) >= 0:
+        return run
+    own = bounds_of(pc.list_value_length(labels).fill_null(0).to_numpy()).tolist()
+    for (start, stop), (low, high) in zip(pairwise(bounds), pairwise(own), strict=True):
+        if (scored := scored_by(values[low:high], run.tokens[start:stop])) is None:
+            raise refusal(run.file, f"in a row, {MISMATCH}. To ignore them, pass --drop-loss-mask")
+        masks.append(scored)
+    return run.with_column(LOSS_MASK, np.concatenate(masks).view(np.uint8))
+
+
 def _without_padding(run: RawDocuments, batch: Any, name: str) -> RawDocuments:
     """The rows without the tokens that their mask hides. A null mask hides none."""
     import pyarrow.compute as pc
@@ -137,13 +161,20 @@ def _without_padding(run: RawDocuments, batch: Any, name: str) -> RawDocuments:
 
 
 def write(unit: ExportUnit) -> None:
-    documents = ({"input_ids": _lists(b.tokens, bounds_of(b.lengths))} for b in unit.blocks())
+    documents = map(_columns, unit.blocks())
     tables = map(pa.table, _rows(unit, unit.rows) if unit.rows else documents)
     first = next(tables)
     options = {"compression": "zstd", "use_dictionary": False, "write_page_checksum": True}
     with unit.create() as file, pq.ParquetWriter(file, first.schema, **options) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
+
+
+def _columns(documents: Documents) -> dict[str, Any]:
+    arrays = {"input_ids": documents.tokens}
+    if LOSS_MASK in documents.columns:
+        arrays[LABELS] = np.where(documents.columns[LOSS_MASK], documents.tokens, -100)
+    return {name: _lists(array, bounds_of(documents.lengths)) for name, array in arrays.items()}
 
 
 def cut_rows(
@@ -195,6 +226,7 @@ EXPORT = ExportFormat(
     write=write,
     name="data/{split}-{number}-of-{count}",
     suffixes=(".parquet",),
+    loss_mask="",
     types=("int32", "int64"),
     file_tokens=2**27,
 )

@@ -10,10 +10,12 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, ranges
+from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError
-from tokenmill.load.packing.packer import Packer
+from tokenmill.load.packing.packer import Packer, TokenSpans
 
 # A list of places takes four times the memory of their tokens, so few are listed at a time.
 _PLACES_AT_ONCE = 2**17
@@ -75,6 +77,9 @@ class TokenGrid:
         self.positions = np.concatenate(group.positions)
         count, self._width = len(self.positions), seq_len + next_token
         self.tokens = np.empty((count, self._width), dtype)  # `steps` writes the padding
+        self.loss_mask: NDArray[np.bool_] | None = None  # if any of the sources has one
+        if any(selection.packer.store.has(MASK) for selection in group.selections):
+            self.loss_mask = np.ones(self.tokens.shape, bool)
         self.filled, self._context = np.zeros((2, count), np.int64)
         self._following = np.full(count, -1)  # the stored offset of each row's next token
         if any(selection.packer.store.remote for selection in group.selections):
@@ -160,6 +165,10 @@ class TokenGrid:
             places = np.concatenate([places, slots * self._width + self._seq_len])
             filled = filled + follows
         packer.store.copy(offsets, lengths, flat, places)
+        if self.loss_mask is not None and packer.store.has(MASK):
+            mask = self.loss_mask.ravel()
+            packer.store.copy(offsets, lengths, mask.view(np.uint8), places, MASK)
+            _extend_mask(mask, packer, spans, places[: len(starts)])
         self.filled[slots], self._context[slots] = filled, packer.context(rows)
         if spans.parts:
             count, part_offsets = spans.parts
@@ -188,6 +197,18 @@ def _from_edges(places: Ints, edges: Ints) -> tuple[Ints, Iterator[tuple[int, in
     """Ascending places, each counted from the edge before it, and which lie between two edges."""
     bounds = places.searchsorted(edges)
     return places - edges[:-1].repeat(bounds[1:] - bounds[:-1]), pairwise(bounds.tolist())
+
+
+def _extend_mask(mask: NDArray[np.bool_], packer: Packer, spans: TokenSpans, places: Ints) -> None:
+    """The ids that a packing puts around a span are scored if the token beside them is."""
+    if spans.opens is not None:
+        firsts = places[spans.opens & (spans.length > 0)]
+        for distance in range(len(packer.before)):
+            mask[firsts - 1 - distance] = mask[firsts]
+    if spans.closes is not None:
+        ends = (places + spans.length)[spans.closes & (spans.length > 0)]
+        for distance in range(len(packer.after)):
+            mask[ends + distance] = mask[ends - 1]
 
 
 def _put(flat: Any, places: Ints, ids: Sequence[int]) -> None:

@@ -65,6 +65,8 @@ class Rows:
         self._tokens: Ints = block[0]
         self._tokens[:] = grid.tokens[part.rows]
         self._scored: NDArray[np.bool_] | None = None
+        if grid.loss_mask is not None:
+            self._scored = grid.loss_mask[part.rows].copy()
 
     @property
     def tokens(self) -> Ints:
@@ -77,7 +79,10 @@ class Rows:
 
     @property
     def scored(self) -> NDArray[np.bool_]:
-        """Which tokens may be targets. Padding and a window's overlap never are."""
+        """Which tokens may be targets: at first, those that the data's loss mask scores.
+
+        Padding and a window's overlap never are.
+        """
         if self._scored is None:
             self._scored = np.ones(self._tokens.shape, bool)
         self._scored.ravel()[self._slice.unscored] = False

@@ -20,7 +20,7 @@ import numpy as np
 
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.manifest import Manifest, read_manifest
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.errors import TokenmillError, warn, whole_number
@@ -103,6 +103,11 @@ def dedup(
             f"The cache at {source.location} has no split but {source.split!r}. "
             "Leave out --against-splits, or name an evaluation cache with --against."
         )
+    if min_span and LOSS_MASK in source.columns:
+        warn(
+            "--min-span cuts repeats whether or not they are scored, so conversations will lose "
+            "their shared system prompts. Leave it out to drop only whole duplicates."
+        )
     held_out = evaluation + (source.other_splits() if against_splits else [])
     return rewrite(
         source,
@@ -135,7 +140,7 @@ class _DedupPasses:
             cache = self._cut(rewriting, cache, self.min_span, join=True)
             if cache.num_tokens < self.source.num_tokens:
                 cache = self._cut(rewriting, cache, self.min_span, join=False)
-        remover = _RepeatRemover(cache, self._duplicates(cache).run(rewriting, "documents"))
+        remover = _RepeatRemover(cache, self._duplicates(rewriting, cache, "documents"))
         splits = {cache: remover.keep} | copies_of_other_splits(self.source)
         commits = self._checked(rewriting, rewriting.write("Writing", splits))
         return commits, cache.manifest.dropped
@@ -153,7 +158,7 @@ class _DedupPasses:
             )
             remover = _RepeatRemover(
                 cache,
-                self._duplicates(cache).run(rewriting, f"{name}-documents") if join else None,
+                self._duplicates(rewriting, cache, f"{name}-documents") if join else (),
                 search.run(rewriting, f"{name}-spans"),
                 SpanCutter(vocabulary=spec.vocabulary, character_starts=self._starts, join=join),
             )
@@ -164,8 +169,21 @@ class _DedupPasses:
 
         return CacheReader(writer.folder, writer.make(make, overwrite=True), cache.split)
 
-    def _duplicates(self, cache: CacheReader) -> RepeatSearch:
-        return RepeatSearch(WholeDocuments(self._dtype), cache, self.held_out, self.memory)
+    def _duplicates(self, rewriting: RewriteJob, cache: CacheReader, name: str) -> list[Repeats]:
+        """The search that finds the duplicates comes first, and that for held-out text last.
+
+        Under another loss mask the same tokens teach something else, but leak just as much.
+        """
+        masked, searches = LOSS_MASK in cache.columns, {}
+        if masked:
+            items = WholeDocuments(self._dtype, with_masks=True)
+            searches[f"masked-{name}"] = RepeatSearch(items, cache, [], self.memory)
+        if self.held_out or not masked:
+            items = WholeDocuments(self._dtype)
+            searches[name] = RepeatSearch(
+                items, cache, self.held_out, self.memory, every_copy=masked
+            )
+        return [search.run(rewriting, folder) for folder, search in searches.items()]
 
     def _checked(self, rewriting: RewriteJob, commits: list[CommitRecord]) -> list[CommitRecord]:
         if not any(self.source.split in commit.shards for commit in commits):
@@ -197,7 +215,7 @@ class _DedupPasses:
 @dataclass(frozen=True)
 class _RepeatRemover:
     cache: CacheReader
-    duplicates: Repeats | None
+    duplicates: Sequence[Repeats]
     spans: Repeats | None = None
     cutter: SpanCutter | None = None
 
@@ -205,7 +223,9 @@ class _RepeatRemover:
         for whole, first, offset in read_in_blocks(self.cache, span):
             kept = np.ones(len(whole), bool)
             if self.duplicates:
-                found = self.duplicates.within(first, first + len(whole))
+                each = [search.within(first, first + len(whole)) for search in self.duplicates]
+                held_out = each[-1][1]
+                found = each[0][0] & ~held_out if len(each) > 1 else each[0][0], held_out
                 for kind, marked in zip(("duplicate", "held-out"), found, strict=True):
                     dropped[f"{kind} documents"] += int(marked.sum())
                     dropped[f"tokens in {kind} documents"] += int(whole.lengths[marked].sum())

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Tokens
+from tokenmill.cache.format import MASK
 from tokenmill.cache.reader import CacheReader
 from tokenmill.prepare.dedup.intervals import Mask, covered, text_in
 from tokenmill.prepare.jobs.reading import BATCH_TOKENS
@@ -33,6 +34,7 @@ class WholeDocuments:
     """A position is a document's number. The ids before and after its text do not count."""
 
     dtype: np.dtype[Any]
+    with_masks: bool = False  # documents are equal only if they also score the same tokens
     width = 1
     label = "Finding duplicate documents"
 
@@ -44,15 +46,21 @@ class WholeDocuments:
         head, tail = len(ids.before), len(ids.after)
         bounds = store.bounds(start, stop)
         firsts = np.flatnonzero(np.diff(bounds[:-1] // BATCH_TOKENS, prepend=-1))
-        digests = bytearray()
+        digests, mask_digests = bytearray(), bytearray()
         for low, high in pairwise([*firsts.tolist(), stop - start]):
             tokens = store.read(int(bounds[low]), int(bounds[high]))
             data = tokens.astype(self.dtype, copy=False).data
-            spans = pairwise((bounds[low : high + 1] - bounds[low]).tolist())
+            spans = list(pairwise((bounds[low : high + 1] - bounds[low]).tolist()))
             digests += b"".join(
                 [xxhash.xxh3_128_digest(data[a + head : b - tail]) for a, b in spans]
             )
-        keys, checks = np.frombuffer(digests, np.uint64).reshape(-1, 2).T.copy()
+            if self.with_masks:
+                mask = store.read(int(bounds[low]), int(bounds[high]), MASK).data
+                mask_digests += b"".join([xxhash.xxh3_128_digest(mask[a:b]) for a, b in spans])
+        words = np.frombuffer(digests, np.uint64)
+        if self.with_masks:
+            words = words + np.frombuffer(mask_digests, np.uint64)
+        keys, checks = words.reshape(-1, 2).T.copy()
         return ItemHashes(keys, checks)
 
 

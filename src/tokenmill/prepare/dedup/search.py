@@ -73,9 +73,14 @@ class RepeatSearch:
         cache: CacheReader,
         held_out: Sequence[CacheReader],
         memory: int,
+        *,
+        every_copy: bool = False,
     ) -> None:
-        """`memory` is in bytes, for each worker."""
-        self._items = items
+        """`memory` is in bytes, for each worker.
+
+        Of an item that is in held-out text, the split's first copy is marked so, or `every_copy`.
+        """
+        self._items, self._every_copy = items, every_copy
         self._caches = [*held_out, cache]
         total = sum(map(items.count, self._caches))
         capacity = _capacity(memory, total)
@@ -125,7 +130,9 @@ class RepeatSearch:
             repeated[later] = apart
             near = ~apart & (later >= context)
             overlapping.append(merged(earlier[near] + width, later[near] + width))
-            chosen = np.flatnonzero(~block.repeats & (block.positions >= context))
+            chosen = np.flatnonzero(
+                (~block.repeats | self._every_copy) & (block.positions >= context)
+            )
             firsts.append((block.keys.take(chosen), block.checks.take(chosen)))
         repeated[:context] = False
         own_repeats = merged(*np.hstack([self._reach(repeated), *overlapping])) + base
@@ -141,10 +148,14 @@ class RepeatSearch:
         bounds = bounds_of(np.array([len(keys) for keys, _ in slices]))
         keys, checks = _joined(slices)
         del slices
-        verdicts = np.zeros(len(keys), np.uint8)
+        verdicts, first = np.zeros(len(keys), np.uint8), 0
         for block in sorted_blocks(keys, checks):
             later, earlier = block.copies()
             verdicts[later] = np.where(earlier < bounds[self._held_out], _HELD_OUT, _REPEATED)
+            if self._every_copy:
+                firsts = np.append(first, block.positions[~block.repeats])
+                first, firsts = firsts[-1], firsts[np.cumsum(~block.repeats)]
+                verdicts[block.positions[firsts < bounds[self._held_out]]] = _HELD_OUT
         spill.write(f"verdicts-{number}", np.split(verdicts, bounds[self._held_out : -1])[1:])
 
     def _collect_run(self, spill: SpillFolder, number: int) -> None:
