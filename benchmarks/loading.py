@@ -45,9 +45,10 @@ def ours(
     caches, rows, length, packing="concat", masked=False, cold=False, new_pages=False, checked=True
 ):
     import tokenmill
-    from tokenmill.cache import paged_array
 
     if new_pages:  # as on a corpus that is too large for any page of tokens or ends to be kept
+        from tokenmill.cache import paged_array
+
         paged_array.MEMORY_BYTES = 0
     if not checked:
         caches = tokenmill.open_cache(caches, verify_checksums=False)
