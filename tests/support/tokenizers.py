@@ -83,3 +83,7 @@ def save(folder, spec, **other_files):
     for name, content in {"tokenizer": spec, **other_files}.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     return folder
+
+
+def is_fast(encoder):
+    return encoder.engine.startswith("gigatoken")

@@ -7,10 +7,20 @@ import sys
 import numpy as np
 import pytest
 from hypothesis import given
-from support.tokenizers import added, awkward_texts, encode, library, save, split, word_spec
+from support.tokenizers import (
+    added,
+    awkward_texts,
+    encode,
+    is_fast,
+    library,
+    save,
+    split,
+    word_spec,
+)
 
 from tokenmill import TokenmillError
 from tokenmill.tokenization import encoder as encoder_module
+from tokenmill.tokenization.backends.backend import FastEngine
 from tokenmill.tokenization.backends.huggingface import HuggingFace
 from tokenmill.tokenization.encoder import Encoder, EngineMismatch
 from tokenmill.tokenization.loading import load_tokenizer
@@ -166,7 +176,9 @@ def test_5_mb_of_one_character(real, name, character):
 
 def spoil_the_fast_engine(monkeypatch, when):
     def fast_engine(self, hidden):
-        return lambda texts: [np.array([*t.encode()][when(t) :], np.uint32) for t in texts]
+        return FastEngine(
+            lambda texts: [np.array([*t.encode()][when(t) :], np.uint32) for t in texts]
+        )
 
     monkeypatch.setattr(HuggingFace, "fast_engine", fast_engine)
 
@@ -186,7 +198,7 @@ def test_an_engine_that_differs_on_awkward_text_is_never_used(monkeypatch):
 
 @pytest.mark.parametrize(("name", "fast"), [("bytes", True), (GPT2, True), (BERT, False)])
 def test_gigatoken_runs_where_it_loads(real, byte_encoder, name, fast):
-    assert bool((byte_encoder if name == "bytes" else real(name).encoder)._fast) == fast
+    assert is_fast(byte_encoder if name == "bytes" else real(name).encoder) == fast
 
 
 def test_a_failure_of_the_library_is_a_tokenmill_error(tmp_path):

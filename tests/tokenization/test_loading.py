@@ -11,6 +11,7 @@ import tokenizers
 from support.tokenizers import added, encode, library, save, template, word_spec
 
 from tokenmill import TokenmillError
+from tokenmill.storage import retries
 from tokenmill.tokenization import hub as hub_module
 from tokenmill.tokenization.encoder import Encoder
 from tokenmill.tokenization.loading import load_tokenizer
@@ -174,6 +175,7 @@ def test_an_outage_of_the_hub_is_not_a_missing_file(tmp_path, monkeypatch, statu
         raise huggingface_hub.errors.LocalEntryNotFoundError("not found") from cause
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(retries, "PAUSES", (0, 0))
     with pytest.raises(TokenmillError, match=message):
         load_tokenizer(f"some/name-{status}")
 

@@ -6,7 +6,7 @@ import gigatoken
 import pytest
 from hypothesis import given
 from support.caches import sentences
-from support.tokenizers import AWKWARD, awkward_texts, encode, split
+from support.tokenizers import AWKWARD, awkward_texts, encode, is_fast, split
 
 from tokenmill import TokenmillError
 from tokenmill.tokenization.backends import byte_alphabet, gigatoken_engine, tiktoken_encoding
@@ -24,7 +24,7 @@ SETTINGS = {
     "llama": LLAMA,
     "user symbols": LLAMA | {"user_defined_symbols": ["...", "mill"]},
 }
-PATTERNS = [*tiktoken_encoding._SCHEMES, r"\w+|\W"]
+PATTERNS = [*tiktoken_encoding._FAST_PATTERNS, r"\w+|\W"]
 
 
 @functools.cache
@@ -62,8 +62,8 @@ def test_sentencepiece_ids_are_its_own(name, texts):
 
 
 def test_gigatoken_runs_only_where_it_is_exact():
-    assert [name for name in SETTINGS if trained(name)[1]._fast] == ["llama"]
-    assert [pattern for pattern in PATTERNS if not encoding(pattern)[1]._fast] == PATTERNS[-1:]
+    assert [name for name in SETTINGS if is_fast(trained(name)[1])] == ["llama", "user symbols"]
+    assert [pattern for pattern in PATTERNS if not is_fast(encoding(pattern)[1])] == PATTERNS[-1:]
 
 
 @pytest.mark.parametrize("kind", ["tokenizers", "sentencepiece", "tiktoken"])

@@ -10,7 +10,15 @@ import msgspec
 import numpy as np
 
 from tokenmill.cache.format import MASK, RECEIPTS, SOURCES, TOKENIZER, version_of
-from tokenmill.cache.manifest import Manifest, SkippedRecord, Split, checksum, read_listed, to_json
+from tokenmill.cache.manifest import (
+    DamagedCache,
+    Manifest,
+    SkippedRecord,
+    Split,
+    checksum,
+    read_listed,
+    to_json,
+)
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.shards import Shard, ShardFile, ShardTable, fingerprint, table_name
 from tokenmill.cache.spec import CacheSpec
@@ -49,6 +57,7 @@ class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     bad: list[tuple[int, str]] = []  # the first few, as (record, problem)
     skipped_under: str | None = None  # the limits that were in force, if there were bad records
     capped: bool = False  # a cap on the cache's size left some of the input unused
+    engine: str | None = None  # what tokenized the input, with its version; for people to read
 
     @property
     def documents(self) -> int:
@@ -66,6 +75,14 @@ class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
 def read_commits(folder: Folder, manifest: Manifest) -> list[CommitRecord]:
     """The commit records of a finished cache."""
     return msgspec.json.decode(read_listed(folder, manifest, RECEIPTS), type=list[CommitRecord])
+
+
+def recorded_engines(folder: Folder, manifest: Manifest) -> set[str]:
+    """The engines that tokenized a cache, as far as its commit records say."""
+    try:
+        return {commit.engine for commit in read_commits(folder, manifest) if commit.engine}
+    except DamagedCache:  # the cache still loads, and `verify` reports this
+        return set()
 
 
 def added_or_removed(stored: set[str], current: set[str]) -> list[str]:

@@ -1,5 +1,7 @@
 """A cache's manifest, for people to read."""
 
+from collections.abc import Collection
+
 from tokenmill.cache.format import PADDING
 from tokenmill.cache.manifest import Manifest
 from tokenmill.errors import counted, printable
@@ -12,7 +14,9 @@ def headline(manifest: Manifest) -> str:
     return f"The cache is ready: {documents}, {tokens}, {dropped:,} dropped"
 
 
-def summarize(location: str, manifest: Manifest, *, details: bool = False) -> str:
+def summarize(
+    location: str, manifest: Manifest, *, details: bool = False, engines: Collection[str] = ()
+) -> str:
     lines = [location]
     width = max(map(len, manifest.splits))
     for name, split in manifest.splits.items():
@@ -35,6 +39,7 @@ def summarize(location: str, manifest: Manifest, *, details: bool = False) -> st
         settings = ", ".join(f"{name}={value!r}" for name, value in manifest.settings.items())
         lines += [
             f"  tokenizer: {ids.kind or 'none'}, {ids.size:,} ids as {ids.dtype.name}{specials}",
+            *(f"  engine: {engine}" for engine in sorted(engines)),
             f"  around each document: {list(ids.before)} before, {list(ids.after)} after",
             f"  line ends: {'stored' if manifest.line_ends else 'not stored'}",
             *(["  loss masks: stored"] if manifest.loss_mask else []),

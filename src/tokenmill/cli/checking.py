@@ -19,6 +19,7 @@ def info(
     Example:
       tokenmill info caches/web
     """
+    from tokenmill.cache.commits import recorded_engines
     from tokenmill.cache.manifest import read_manifest
     from tokenmill.cache.summary import summarize
     from tokenmill.storage.locations import open_folder
@@ -28,7 +29,8 @@ def info(
     if as_json:
         print(json.dumps(json.loads(manifest.encode()), indent=2))
     else:
-        print(summarize(folder.location, manifest, details=True))
+        engines = recorded_engines(folder, manifest)
+        print(summarize(folder.location, manifest, details=True, engines=engines))
 
 
 def verify(

@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenmill.tokenization.backends import byte_alphabet, huggingface
-from tokenmill.tokenization.special_tokens import CONFIG_FILE
+from tokenmill.tokenization.transformers_config import CONFIG_FILE
 
 _SPECIALS = ("<eos>", "<bos>", "<pad>", "<mask>")  # ids 256 to 259
 _ROLES = {f"{token[1:-1]}_token": token for token in _SPECIALS} | {

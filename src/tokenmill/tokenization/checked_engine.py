@@ -1,13 +1,14 @@
 """The fast engine, used only where it gives the reference's ids."""
 
-import unicodedata
+from contextlib import suppress
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.backends.backend import Engine, Ids
+from tokenmill.tokenization.backends.backend import Backend, Engine, FastEngine, Ids
+from tokenmill.tokenization.characters import DisputedCharacters, probe_tokens
+from tokenmill.tokenization.panics import panics_as_errors, silent_on_error
 
 # The reference can be a hundred times slower, so a sample is this short.
 _SAMPLE_CHARACTERS = 192
@@ -17,8 +18,6 @@ _PROBES = [
     "caf\u00e9 cafe\u0301 \ufb01 \u2460\u00b2 \u0130\u00df \u4f60\u597d\u3002\u3000\uff21",
     "\x00\x1c\x7f\x85\u00a0\u200b\u2028\u2581\ufeff\ufffd \U0001f469\u200d\U0001f4bb",
 ]
-_CHARACTER_PROBE = "a{0}'s 1{0}. A{0}a"
-_UNSEEN, _TRUSTED, _DISPUTED = range(3)
 
 
 class EngineMismatch(TokenmillError):
@@ -26,50 +25,64 @@ class EngineMismatch(TokenmillError):
 
 
 class CheckedEngine:
-    """A fast engine, compared with the reference on probes, new characters and samples."""
+    """gigatoken, with the reference for each text on which the two might differ.
 
-    def __init__(self, fast: Engine, reference: Engine) -> None:
-        self._fast, self._reference = fast, reference
-        self._verdicts = np.zeros(0x110000, np.uint8)
+    If gigatoken fails, in whatever way, the reference does the rest.
+    """
 
-    def passes_probes(self, matched_tokens: list[str]) -> bool:
-        texts = [*_PROBES, " a".join(matched_tokens[-64:])]
-        return all(self._agreement(self._fast, texts))
+    def __init__(self, backend: Backend, hidden: frozenset[int], reference: Engine) -> None:
+        self._reference = reference
+        self._fast: FastEngine | None = None
+        self._disputed: DisputedCharacters | None = None
+        with suppress(Exception), silent_on_error(), panics_as_errors():
+            self._fast = self._load(backend, hidden)
+        if self._fast and not self._agrees([*_PROBES, " a".join(backend.matched_tokens()[-64:])]):
+            self._fast = None
+
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
 
     def check_sample(self, texts: list[str]) -> None:
-        if texts and not all(self._agreement(self, [sample := _excerpt(texts)])):
+        if self._fast and texts and not self._agrees([sample := _excerpt(texts)]):
             raise EngineMismatch(f"gigatoken and the tokenizer's library differ on {sample!r}.")
 
     def __call__(self, texts: list[str]) -> list[Ids]:
-        encoded = self._fast(texts)
-        if self._disputed(texts):
+        if self._fast is None:
+            return self._reference(texts)
+        try:
+            with silent_on_error(), panics_as_errors():
+                unsafe = self._unsafe(self._fast, texts)
+                safe = [text for text, skip in zip(texts, unsafe, strict=True) if not skip]
+                encoded = self._fast.encode(safe)
+        except Exception:
+            self._fast = None  # its state may be broken now
+            return self._reference(texts)
+        if len(safe) == len(texts):
+            return encoded
+        others = self._reference([text for text, skip in zip(texts, unsafe, strict=True) if skip])
+        fast_ids, reference_ids = iter(encoded), iter(others)
+        return [next(reference_ids if skip else fast_ids) for skip in unsafe]
+
+    def _load(self, backend: Backend, hidden: frozenset[int]) -> FastEngine | None:
+        fast = backend.fast_engine(hidden)
+        if fast and fast.with_tokens:
+            probe = fast.with_tokens(probe_tokens())
+            fast_probe = probe.fast_engine(frozenset())
+            assert fast_probe is not None
+            engines = fast_probe.encode, probe.reference_engine(frozenset(), parallel=False)
+            self._disputed = DisputedCharacters(engines, normalizes=fast.normalizes)
+        return fast
+
+    def _unsafe(self, fast: FastEngine, texts: list[str]) -> list[bool]:
+        unsafe = list(map(fast.is_unsafe, texts)) if fast.is_unsafe else [False] * len(texts)
+        if self._disputed and self._disputed.occur_in(texts):
             for index, text in enumerate(texts):
-                if self._disputed([text]):
-                    (encoded[index],) = self._reference([text])
-        return encoded
+                unsafe[index] |= not text.isascii() and self._disputed.occur_in([text])
+        return unsafe
 
-    def _disputed(self, texts: list[str]) -> bool:
-        """Whether the engines treat one of these characters differently.
-
-        They are built on different releases of Unicode, so a recent character can be a letter to
-        one and unassigned to the other. A sample would seldom meet it, so each is tried once.
-        """
-        codes = _non_ascii_code_points(texts)
-        unseen = np.unique(codes[self._verdicts[codes] == _UNSEEN]).tolist()
-        self._verdicts[unseen] = _TRUSTED
-        if recent := [c for c in unseen if unicodedata.ucd_3_2_0.category(chr(c)) == "Cn"]:
-            probes = [_CHARACTER_PROBE.format(chr(code)) for code in recent]
-            agreed = self._agreement(self._fast, probes)
-            self._verdicts[recent] = np.where(agreed, _TRUSTED, _DISPUTED)
-        return bool((self._verdicts[codes] == _DISPUTED).any())
-
-    def _agreement(self, engine: Engine, texts: list[str]) -> list[bool]:
-        return list(map(np.array_equal, engine(texts), self._reference(texts)))
-
-
-def _non_ascii_code_points(texts: list[str]) -> NDArray[np.uint32]:
-    data = np.frombuffer(b"".join([t.encode() for t in texts if not t.isascii()]), np.uint8)
-    return np.frombuffer(data[data > 127].tobytes().decode().encode("utf-32-le"), "<u4")
+    def _agrees(self, texts: list[str]) -> bool:
+        return all(map(np.array_equal, self(texts), self._reference(texts)))
 
 
 def _excerpt(texts: list[str]) -> str:

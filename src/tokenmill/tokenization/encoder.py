@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends.backend import Ids
 from tokenmill.tokenization.checked_engine import CheckedEngine, EngineMismatch
 from tokenmill.tokenization.lines import encode_by_line, lengths_of
+from tokenmill.tokenization.panics import panics_as_errors
 from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -50,19 +53,24 @@ class Encoder:
         self._vocabulary = vocabulary
         self._cuts_before_spaces = backend.cuts_before_spaces()
         self._library = backend.reference_engine(hidden, parallel=parallel)
-        self._fast = None
-        if not reference and (fast := backend.fast_engine(hidden)):
-            checked = CheckedEngine(fast, self._reference)
-            self._fast = checked if checked.passes_probes(backend.matched_tokens()) else None
+        self._library_name = backend.name
+        self._checked = None if reference else CheckedEngine(backend, hidden, self._reference)
+
+    @property
+    def engine(self) -> str:
+        """The name and version of what encodes, for people to read."""
+        library = _with_version(self._library_name)
+        is_fast = self._checked and self._checked.is_fast
+        return f"{_with_version('gigatoken')}, checked against {library}" if is_fast else library
 
     def encode(self, texts: list[str], *, line_ends: bool = False) -> Encoded:
         """Encode a few megabytes of text, checking a sample of it against the reference.
 
         Raises EngineMismatch if the sample differs.
         """
-        if self._fast:
-            self._fast.check_sample(texts)
-        engine = self._fast or self._reference
+        if self._checked:
+            self._checked.check_sample(texts)
+        engine = self._checked or self._reference
         if line_ends:
             bodies, ends = encode_by_line(
                 engine, texts, cuts_before_spaces=self._cuts_before_spaces
@@ -86,7 +94,8 @@ class Encoder:
 
     def _run_library(self, texts: list[str]) -> list[Ids]:
         try:
-            return self._library(texts)
+            with panics_as_errors():
+                return self._library(texts)
         except MemoryError:
             raise
         except Exception as error:  # tokenizers 0.2x raises nothing narrower
@@ -105,6 +114,11 @@ def with_special_ids(bodies: list[Ids], vocabulary: Vocabulary) -> tuple[Tokens,
     parts: list[Ids] = [np.array(after + before, dtype)] * (2 * len(bodies) + 1)
     parts[0], parts[1::2], parts[-1] = np.array(before, dtype), bodies, np.array(after, dtype)
     return np.concatenate(parts, out=np.empty(lengths.sum(), dtype), casting="unsafe"), lengths
+
+
+@cache
+def _with_version(library: str) -> str:
+    return f"{library} {metadata.version(library)}"
 
 
 def _cut(text: str) -> list[str]:

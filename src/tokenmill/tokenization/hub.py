@@ -10,6 +10,7 @@ import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.home import home
+from tokenmill.storage.retries import http_status, is_transient, retrying
 
 # Importing the Hub's client and asking it takes longer than a small build, so the answer is
 # remembered, briefly enough that a repository's update is not missed for long.
@@ -40,19 +41,25 @@ def _download(name: str, one_of: Sequence[str], optional: Sequence[str]) -> list
     repository, _, revision = name.partition("@")
 
     def fetch(file: str, revision: str | None) -> Path | None:
+        def once() -> Path | None:
+            try:
+                return Path(hf_hub_download(repository, file, revision=revision))
+            except (EntryNotFoundError, OSError, ValueError) as error:
+                # An outage must not pass for a missing file, or another would name the end token.
+                if http_status(error) and is_transient(error):
+                    raise
+                if isinstance(error, EntryNotFoundError):
+                    return None
+                raise TokenmillError(
+                    f"It is not a file or folder here, and the Hub refused it: {error}\n"
+                    "Check the name. For a gated or private repository, run `hf auth login`."
+                ) from None
+
         try:
-            return Path(hf_hub_download(repository, file, revision=revision))
-        except EntryNotFoundError as error:
-            # An outage must not pass for a missing file, or another would name the end token.
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", 0)
-            if status == 429 or status >= 500:
-                raise TokenmillError(f"The Hub answered {status} for {file}. Try again.") from None
-            return None
-        except (OSError, ValueError) as error:
-            raise TokenmillError(
-                f"It is not a file or folder here, and the Hub refused it: {error}\n"
-                "Check the name. For a gated or private repository, run `hf auth login`."
-            ) from None
+            return retrying(once)
+        except (EntryNotFoundError, OSError, ValueError) as error:
+            status = http_status(error)
+            raise TokenmillError(f"The Hub answered {status} for {file}. Try again.") from None
 
     for file in one_of:
         if main := fetch(file, revision or None):

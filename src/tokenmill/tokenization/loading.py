@@ -9,16 +9,21 @@ import msgspec
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends import huggingface, sentencepiece_model, tiktoken_encoding
+from tokenmill.tokenization.backends.llama_encodings import llama_config
 from tokenmill.tokenization.byte_tokenizer import byte_tokenizer_files
 from tokenmill.tokenization.hub import hub_folder
 from tokenmill.tokenization.special_tokens import (
-    CONFIG_FILE,
-    ROLE_FILES,
     ROLES,
     config_file,
     vocabulary_of,
 )
 from tokenmill.tokenization.tokenizer import BACKENDS, Tokenizer
+from tokenmill.tokenization.transformers_config import (
+    CONFIG_FILE,
+    CONFIG_FILES,
+    configured,
+    warn_of_unused_bos,
+)
 
 Files: TypeAlias = dict[str, bytes]
 
@@ -27,7 +32,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?")
 _FILE_SUFFIXES = (".json", ".model", ".tiktoken", ".txt")
 _CHOICES = (
     "A tokenizer is `bytes`, a Hub name, a folder, a tokenizer.json, a SentencePiece .model, "
-    "tiktoken:NAME, or a tokenizer object of tokenizers, transformers, sentencepiece or tiktoken."
+    "a tiktoken rank file, tiktoken:NAME, "
+    "or a tokenizer object of tokenizers, transformers, sentencepiece or tiktoken."
 )
 
 
@@ -52,8 +58,7 @@ def load_tokenizer(
         files = _named_files(spec) if named else _object_files(spec)
         main, read = next((each.main_file, each) for each in BACKENDS if each.main_file in files)
         try:
-            backend = read(files)
-            table = backend.describe()
+            backend, table = configured(read(files), files, eos=eos)
             max(table.tokens)
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
             pointer = files[main].startswith(b"version https://git-lfs")
@@ -65,6 +70,8 @@ def load_tokenizer(
     except (TokenmillError, OSError) as error:
         label = repr(os.fspath(spec)) if named else f"of type {type(spec).__name__}"
         raise TokenmillError(f"Cannot use the tokenizer {label}. {error}") from None
+    if add_bos is None:
+        warn_of_unused_bos(files, table)
     stored = backend.files() | {CONFIG_FILE: config_file(vocabulary, table.tokens)}
     return Tokenizer(stored, vocabulary)
 
@@ -80,7 +87,7 @@ def _named_files(spec: str | os.PathLike[str]) -> Files:
     if path.exists():
         return _single_file(path)
     if isinstance(spec, str) and _HUB_NAME.fullmatch(spec) and not spec.endswith(_FILE_SUFFIXES):
-        return _folder_files(hub_folder(spec, one_of=_MAIN_FILES, optional=ROLE_FILES))
+        return _folder_files(hub_folder(spec, one_of=_MAIN_FILES, optional=CONFIG_FILES))
     raise TokenmillError(f"There is no such file or folder. {_CHOICES}")
 
 
@@ -98,21 +105,29 @@ def _folder_files(folder: Path) -> Files:
 
 def _single_file(path: Path) -> Files:
     """A tokenizer's main file, and its companions if it has one of the usual names."""
-    companions: tuple[str, ...] = ROLE_FILES if path.name in _MAIN_FILES else ()
+    data = path.read_bytes()
+    companions: tuple[str, ...] = CONFIG_FILES if path.name in _MAIN_FILES else ()
     if path.suffix.lower() == ".json":
-        main = huggingface.FILE
-    elif path.suffix.lower() == ".tiktoken":
-        main, companions = tiktoken_encoding.FILE, (tiktoken_encoding.ENCODING_FILE, CONFIG_FILE)
-        if not path.with_name(tiktoken_encoding.ENCODING_FILE).is_file():
-            raise TokenmillError(
-                "A rank file lacks the split pattern and the special tokens. Put them beside it in "
-                f'{tiktoken_encoding.ENCODING_FILE}, as {{"pattern": "...", "special_tokens": '
-                '{"<|endoftext|>": ID}}, or pass tiktoken:NAME or a tiktoken.Encoding.'
-            )
+        files = {huggingface.FILE: data}
+    elif path.suffix.lower() == ".tiktoken" or tiktoken_encoding.is_rank_file(data):
+        files, companions = _rank_files(path, data), (CONFIG_FILE, *companions)
     else:
-        main = sentencepiece_model.FILE
+        files = {sentencepiece_model.FILE: data}
     beside = [path.with_name(name) for name in companions]
-    return {main: path.read_bytes()} | {p.name: p.read_bytes() for p in beside if p.is_file()}
+    return files | {p.name: p.read_bytes() for p in beside if p.is_file()}
+
+
+def _rank_files(path: Path, ranks: bytes) -> Files:
+    beside = path.with_name(tiktoken_encoding.ENCODING_FILE)
+    if beside.is_file():
+        return {tiktoken_encoding.FILE: ranks, beside.name: beside.read_bytes()}
+    if config := llama_config(ranks):
+        return {tiktoken_encoding.FILE: ranks, beside.name: config.encode()}
+    raise TokenmillError(
+        "It is a tiktoken rank file, which lacks the split pattern and the special tokens. Put "
+        f'them beside it in {beside.name}, as {{"pattern": "...", "special_tokens": '
+        '{"<|endoftext|>": ID}}, or pass tiktoken:NAME or a tiktoken.Encoding.'
+    )
 
 
 def _published_encoding(name: str) -> Files:

@@ -1,6 +1,5 @@
 """Which token plays which role, and what goes around each document."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +8,15 @@ import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends.backend import TokenTable
+from tokenmill.tokenization.transformers_config import (
+    CONFIG_FILE,
+    MAP_FILE,
+    MODEL_FILE,
+    read_config,
+)
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 ROLES = ("bos", "eos", "pad", "cls", "sep", "mask", "unk")
-
-CONFIG_FILE = "tokenizer_config.json"
-_MAP_FILE = "special_tokens_map.json"
-_MODEL_FILE = "config.json"
-ROLE_FILES = (CONFIG_FILE, _MAP_FILE, _MODEL_FILE)
 
 # Roles that a special token's name settles. A wrong end token would spoil every document,
 # so that one is never guessed.
@@ -107,7 +107,7 @@ def _roles(table: TokenTable, ids: Mapping[str, int], files: Mapping[str, bytes]
     if "mask" in roles and len(table.before) == len(table.after) == 1:
         roles |= {"cls": table.before[0], "sep": table.after[0]}
 
-    model = _read_config(files, _MODEL_FILE)
+    model = read_config(files, MODEL_FILE)
     for role in ROLES:
         id_ = model.get(f"{role}_token_id")
         id_ = id_[0] if isinstance(id_, list) and id_ else id_
@@ -116,22 +116,14 @@ def _roles(table: TokenTable, ids: Mapping[str, int], files: Mapping[str, bytes]
             roles[role] = id_
 
     roles |= {role: id_ for role, id_ in table.roles.items() if role in ROLES}
-    for name in (_MAP_FILE, CONFIG_FILE):
-        settings = _read_config(files, name)
+    for name in (MAP_FILE, CONFIG_FILE):
+        settings = read_config(files, name)
         for role in ROLES:
             token = settings.get(f"{role}_token")
             token = token.get("content") if isinstance(token, dict) else token
             if isinstance(token, str) and token in ids:
                 roles[role] = ids[token]
     return roles
-
-
-def _read_config(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
-    try:
-        # Not msgspec, which refuses the Infinity that transformers writes.
-        return dict(json.loads(files.get(name, b"{}")))
-    except (ValueError, TypeError) as error:
-        raise TokenmillError(f"Its {name} is damaged ({error}). Repair or remove it.") from None
 
 
 def _listed(specials: set[int], tokens: Mapping[int, str]) -> str:

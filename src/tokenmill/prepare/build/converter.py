@@ -73,12 +73,11 @@ class RecordConverter:
         values, numbers, by_key, drops = usable_records(blocks, first_record, check)
         origins = np.array(numbers, np.int64)
         if self.tokenizer and not self.config.reading.ids:
-            reference = reference or bool(self.config.reference_engine)
             key = os.getpid(), reference
             encoder = self._idle.pop(key, None) or Encoder(
                 self.tokenizer,
                 allow_special=bool(self.config.allow_special),
-                reference=reference,
+                reference=reference or bool(self.config.reference_engine),
                 parallel=self.parallel,
             )
             try:
@@ -99,6 +98,11 @@ class RecordConverter:
             kept &= ~cut
         held_out = np.array(self._held_out(values, by_key), bool)[kept]
         return ConvertedRecords(documents.where(kept), held_out, sorted(drops, key=itemgetter(0)))
+
+    def engine(self, *, reference: bool) -> str | None:
+        """The engine that has tokenized this process's text, if there was any."""
+        encoder = self._idle.get((os.getpid(), reference))
+        return encoder.engine if encoder else None
 
     def _checked_ids(self, value: Any) -> Any:
         ids, size = np.asarray(value), self.vocabulary.size

@@ -148,6 +148,7 @@ class UnitTokenizer:
             bad=bad,
             skipped_under=self._limits if bad else None,
             capped=capped,
+            engine=self.converter.engine(reference=reference),
         )
 
     def _committed(self, key: str) -> CommitRecord | None:

@@ -41,9 +41,9 @@ class Progress:
             from rich import console, progress
 
             columns = progress.BarColumn(bar_width=16), progress.TextColumn("{task.description}")
-            self._bar = progress.Progress(
-                *columns, console=console.Console(stderr=True), transient=True
-            )
+            # It is no terminal for the moments in which a tokenizer's panics are held back.
+            terminal = console.Console(stderr=True, force_terminal=True)
+            self._bar = progress.Progress(*columns, console=terminal, transient=True)
             self._task = self._bar.add_task(self._line(), total=self._total or None)
             self._bar.start()
         return self

@@ -23,7 +23,8 @@ from tokenmill.storage.local import atomic_write
 from tokenmill.tokenization.backends.huggingface import FILE
 from tokenmill.tokenization.encoder import Encoder
 from tokenmill.tokenization.loading import load_tokenizer
-from tokenmill.tokenization.special_tokens import CONFIG_FILE, ROLES
+from tokenmill.tokenization.special_tokens import ROLES
+from tokenmill.tokenization.transformers_config import CONFIG_FILE
 
 _HELD_OUT_EVERY = 20
 

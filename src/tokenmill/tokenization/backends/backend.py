@@ -1,7 +1,8 @@
 """The interface to a tokenizer's library."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
@@ -27,13 +28,25 @@ class TokenTable:
     after: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class FastEngine:
+    """gigatoken, and what decides the texts that it may be given."""
+
+    encode: Engine
+    # Whether a text must go to the reference, whichever characters it holds.
+    is_unsafe: Callable[[str], bool] | None = None
+    # If text is split by character classes: a tokenizer that splits alike, with these tokens.
+    with_tokens: Callable[[list[bytes]], "Backend"] | None = None
+    normalizes: bool = False  # to NFC
+
+
 class Backend(ABC):
     """A tokenizer's files, read by the library that defines their ids.
 
     An engine's `hidden` ids are the special tokens that text must not be able to spell.
     """
 
-    name: ClassVar[str]  # stored as `Vocabulary.kind`
+    name: ClassVar[str]  # the library's, stored as `Vocabulary.kind`
     main_file: ClassVar[str]
 
     @abstractmethod
@@ -61,8 +74,8 @@ class Backend(ABC):
     def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine: ...
 
     @abstractmethod
-    def fast_engine(self, hidden: frozenset[int]) -> Engine | None:
-        """gigatoken, if it takes this tokenizer."""
+    def fast_engine(self, hidden: frozenset[int]) -> FastEngine | None:
+        """gigatoken, if it follows all of this tokenizer's settings. It may also raise."""
 
     def cuts_before_spaces(self) -> bool:
         """Whether ids are sure to stay the same if text is cut where a run of whitespace starts."""
@@ -87,6 +100,11 @@ def on_threads(encode: Callable[[str], Ids], *, parallel: bool) -> Engine:
             return [ids for group in pool.map(serial, groups) for ids in group]
 
     return threaded if parallel else serial
+
+
+def any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    """A pattern whose one group is the longest of the tokens that match."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True)))})")
 
 
 def sentencepiece_bytes(token: str, *, byte_fallback: bool) -> bytes:

@@ -3,20 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from tokenmill.tokenization.backends.backend import Engine, Ids
+from tokenmill.tokenization.backends.tokenizer_json import Spec
 
 _CHARACTERS_BETWEEN_CHECKS = 2**25
 _MOST_GROWTH = 128 * 2**20
 
 
-def gigatoken_engine(load: Callable[[Any], Any]) -> Engine | None:
-    """The engine that `load` makes from gigatoken's Tokenizer class, unless gigatoken refuses."""
+def gigatoken_engine(load: Callable[[Any], Any]) -> Engine:
+    """The engine that `load` makes from gigatoken's Tokenizer class."""
     import gigatoken
 
-    try:
-        return _ReloadingEngine(lambda: load(gigatoken.Tokenizer).backend.encode)
-    except (RuntimeError, ValueError):
-        return None
+    return _ReloadingEngine(lambda: load(gigatoken.Tokenizer).backend.encode)
+
+
+def from_spec(spec: Spec) -> Engine:
+    data = msgspec.json.encode(spec)
+    return gigatoken_engine(lambda tokenizer: tokenizer.from_json(data))
 
 
 class _ReloadingEngine:

@@ -1,16 +1,23 @@
 """A tokenizer.json, run by either line of the `tokenizers` library."""
 
 from collections.abc import Mapping
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any, cast
 
 import msgspec
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.backends import tokenizer_json
-from tokenmill.tokenization.backends.backend import Backend, Engine, Ids, TokenTable, on_threads
-from tokenmill.tokenization.backends.gigatoken_engine import gigatoken_engine
+from tokenmill.tokenization.backends import gigatoken_support, tokenizer_json
+from tokenmill.tokenization.backends.backend import (
+    Backend,
+    Engine,
+    FastEngine,
+    Ids,
+    TokenTable,
+    on_threads,
+)
+from tokenmill.tokenization.backends.gigatoken_engine import from_spec
 from tokenmill.tokenization.backends.tokenizer_json import Spec
 
 FILE = "tokenizer.json"
@@ -27,13 +34,13 @@ class HuggingFace(Backend):
             spec["model"]["dropout"] = None
         spec.setdefault("added_tokens", [])
         self._spec = spec
-        self._with_hidden = cache(partial(tokenizer_json.with_hidden, spec))
+        self._with_hidden = cache(lambda hidden: tokenizer_json.with_hidden(self.spec, hidden))
 
     def files(self) -> dict[str, bytes]:
-        return {FILE: msgspec.json.encode(self._numbered)}
+        return {FILE: msgspec.json.encode(self.spec)}
 
     def describe(self) -> TokenTable:
-        spec = self._numbered
+        spec = self.spec
         tokens = tokenizer_json.all_tokens(spec)
         named = {"unk_token": spec["model"].get("unk_token")} | (spec.get("role_to_token") or {})
         roles = {
@@ -74,33 +81,52 @@ class HuggingFace(Backend):
 
         return on_threads(encode, parallel=parallel)
 
-    def fast_engine(self, hidden: frozenset[int]) -> Engine | None:
-        if "merges" not in self._spec["model"]:
-            return None
+    def fast_engine(self, hidden: frozenset[int]) -> FastEngine | None:
         spec = self._with_hidden(hidden)
+        unhidden = set(self.matched_tokens())
         # gigatoken keeps the ids as written, so it can be spared the search for hidden tokens.
         visible = [
             added
             for added in spec["added_tokens"]
-            if added["id"] not in hidden or len(added["content"]) == 1
+            if added["id"] not in hidden or added["content"] in unhidden
         ]
-        data = msgspec.json.encode(spec | {"added_tokens": visible})
-        return gigatoken_engine(lambda tokenizer: tokenizer.from_json(data))
+        spec = spec | {"added_tokens": visible}
+        if not gigatoken_support.is_supported(spec):
+            return None
+        byte_level = not spec["model"].get("byte_fallback")
+        return FastEngine(
+            from_spec(spec),
+            is_unsafe=gigatoken_support.added_token_check(spec),
+            with_tokens=self._with_tokens if byte_level else None,
+            normalizes=byte_level and bool(tokenizer_json.steps(spec.get("normalizer"))),
+        )
+
+    def with_changes(self, changes: Spec) -> "HuggingFace":
+        return HuggingFace({FILE: msgspec.json.encode(self.spec | changes)})
+
+    def _with_tokens(self, tokens: list[bytes]) -> Backend:
+        model = tokenizer_json.bpe_of_ranks({token: id_ for id_, token in enumerate(tokens)})
+        return self.with_changes({"model": model, "added_tokens": [], "normalizer": None})
 
     @cached_property
     def _library(self) -> Any:
         return _load(self._spec)
 
     @cached_property
-    def _numbered(self) -> Spec:
+    def spec(self) -> Spec:
         """The spec with the ids that added tokens really get. The library settles doubts."""
         if tokenizer_json.added_ids_are_plain(self._spec):
             return self._spec
         added_tokens = [
-            added | {"id": self._library.token_to_id(added["content"])}
-            for added in self._spec["added_tokens"]
+            added | {"id": self._id_of(added["content"])} for added in self._spec["added_tokens"]
         ]
         return self._spec | {"added_tokens": added_tokens}
+
+    def _id_of(self, token: str) -> int:
+        id_ = self._library.token_to_id(token)
+        if id_ is None:  # 1.x knows a token that is `normalized` only by its normalized form
+            id_ = self._library.encode(token, add_special_tokens=False).ids[-1]
+        return int(id_)
 
 
 def _load(spec: Spec) -> Any:

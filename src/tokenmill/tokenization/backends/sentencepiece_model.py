@@ -1,8 +1,8 @@
 """A SentencePiece .model, run by the `sentencepiece` library."""
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
+from importlib import import_module
 from itertools import groupby
 
 import numpy as np
@@ -12,12 +12,15 @@ from tokenmill.tokenization.backends.backend import (
     SPACE_MARK,
     Backend,
     Engine,
+    FastEngine,
     Ids,
     TokenTable,
+    any_of,
     on_threads,
     sentencepiece_bytes,
 )
 from tokenmill.tokenization.backends.gigatoken_engine import gigatoken_engine
+from tokenmill.tokenization.backends.gigatoken_support import may_hold_any
 
 FILE = "tokenizer.model"
 
@@ -66,7 +69,7 @@ class SentencePiece(Backend):
     def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine:
         # The library never finds control symbols in text, so allowed ones are cut out here.
         allowed = {token: id_ for id_, token in self._specials.items() if id_ not in hidden}
-        pattern = _any_of(allowed)
+        pattern = any_of(allowed)
 
         def encode(text: str) -> Ids:
             ids: list[int] = []
@@ -76,18 +79,27 @@ class SentencePiece(Backend):
 
         return on_threads(encode, parallel=parallel)
 
-    def fast_engine(self, hidden: frozenset[int]) -> Engine | None:
+    def fast_engine(self, hidden: frozenset[int]) -> FastEngine | None:
+        schema = import_module("sentencepiece.sentencepiece_model_pb2").ModelProto
+        proto, types = schema.FromString(self._data), schema.SentencePiece
         # gigatoken only approximates the rules that change characters or trim spaces.
-        if not self._model.normalize("\ufb01\t  ").endswith(f"\ufb01\t{SPACE_MARK * 2}"):
+        rules = proto.normalizer_spec
+        if rules.precompiled_charsmap or rules.remove_extra_whitespaces:
             return None
-        fast = gigatoken_engine(lambda tokenizer: tokenizer.from_sentencepiece(self._data))
-        if fast is None:
-            return None
-        reference = self.reference_engine(hidden, parallel=False)
-        special = _any_of(self._specials.values())  # gigatoken would always match these
-        return lambda texts: [
-            (reference if special.search(text) else fast)([text])[0] for text in texts
+        # It orders merges of equal score otherwise, which only runs of spaces can bear.
+        scores = [
+            piece.score
+            for piece in proto.pieces
+            if piece.type == types.NORMAL and len(piece.piece) > 1 and piece.piece.strip(SPACE_MARK)
         ]
+        if len(set(scores)) < len(scores) or any(p.type == types.UNUSED for p in proto.pieces):
+            return None
+        # It matches special and user-defined symbols by rules of its own.
+        symbols = [p.piece for p in proto.pieces if p.type not in (types.NORMAL, types.BYTE)]
+        if not all(symbol.strip(SPACE_MARK) for symbol in symbols):
+            return None
+        engine = gigatoken_engine(lambda tokenizer: tokenizer.from_sentencepiece(self._data))
+        return FastEngine(engine, is_unsafe=may_hold_any(symbols))
 
     @cached_property
     def _tokens(self) -> dict[int, str]:
@@ -100,7 +112,3 @@ class SentencePiece(Backend):
             for id_, token in self._tokens.items()
             if self._model.is_control(id_) or self._model.is_unknown(id_)
         }
-
-
-def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
-    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True)))})")

@@ -4,7 +4,7 @@ It is stored as its rank file and a JSON file of what that lacks: the pattern an
 """
 
 import base64
-import tempfile
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from types import ModuleType
@@ -14,44 +14,74 @@ import msgspec
 import numpy as np
 
 from tokenmill.errors import require
-from tokenmill.tokenization.backends import byte_alphabet
-from tokenmill.tokenization.backends.backend import Backend, Engine, Ids, TokenTable, on_threads
-from tokenmill.tokenization.backends.gigatoken_engine import gigatoken_engine
+from tokenmill.tokenization.backends import byte_alphabet, tokenizer_json
+from tokenmill.tokenization.backends.backend import (
+    Backend,
+    Engine,
+    FastEngine,
+    Ids,
+    TokenTable,
+    on_threads,
+)
+from tokenmill.tokenization.backends.gigatoken_engine import from_spec
+from tokenmill.tokenization.backends.gigatoken_support import may_hold_any
 
 FILE = "encoding.tiktoken"
 ENCODING_FILE = "encoding.json"
 
 _LETTER_CASES = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-# Split patterns that gigatoken has built in, with its name for each.
-_SCHEMES = {
-    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+": "gpt2",
-    r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s": "gpt2",
-    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
-    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s": "gpt4",
+LLAMA3_PATTERN = (
     _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+": "olmo3",
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+O200K_PATTERN = (
     f"{_LETTER_CASES % ('*', '+')}{_CONTRACTION}?|{_LETTER_CASES % ('+', '*')}{_CONTRACTION}?"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+": "o200k",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CL100K = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
+    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+)
+_GPT2 = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# Split patterns that gigatoken has built in, and how it writes each.
+_FAST_PATTERNS = {
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+": _GPT2,
+    r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s": _GPT2,
+    _CL100K: _CL100K + "+",
+    LLAMA3_PATTERN: LLAMA3_PATTERN,
+    O200K_PATTERN: O200K_PATTERN,
 }
+_RANK_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
 class EncodingConfig(msgspec.Struct):
     pattern: str
     special_tokens: dict[str, int]
 
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self, order="sorted")
+
 
 def library() -> ModuleType:
     return require("tiktoken", extra="tiktoken", purpose="A tiktoken encoding")
 
 
+def is_rank_file(data: bytes) -> bool:
+    return bool(_RANK_LINE.match(data))
+
+
 def files_of(encoding: Any) -> dict[str, bytes]:
     """The files of a `tiktoken.Encoding`, from the attributes that its README documents."""
-    ranks = sorted((rank, token) for token, rank in encoding._mergeable_ranks.items())
     config = EncodingConfig(encoding._pat_str, encoding._special_tokens)
+    return _files(encoding._mergeable_ranks, config)
+
+
+def _files(ranks: Mapping[bytes, int], config: EncodingConfig) -> dict[str, bytes]:
+    lines = sorted((rank, base64.b64encode(token)) for token, rank in ranks.items())
     return {
-        FILE: b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in ranks),
-        ENCODING_FILE: msgspec.json.encode(config, order="sorted"),
+        FILE: b"".join(b"%s %d\n" % (token, rank) for rank, token in lines),
+        ENCODING_FILE: config.encode(),
     }
 
 
@@ -97,18 +127,25 @@ class Tiktoken(Backend):
 
         return on_threads(encode, parallel=parallel)
 
-    def fast_engine(self, hidden: frozenset[int]) -> Engine | None:
-        scheme = _SCHEMES.get(self._config.pattern)
-        if scheme is None:
+    def fast_engine(self, hidden: frozenset[int]) -> FastEngine | None:
+        pattern = _FAST_PATTERNS.get(self._config.pattern)
+        if pattern is None:
             return None
+        # gigatoken's own reader of rank files panics on a token that no merge makes, as Llama 3's.
+        spec = {
+            "pre_tokenizer": {"type": "Split", "pattern": {"Regex": pattern}},
+            "model": tokenizer_json.bpe_of_ranks(self._ranks),
+        }
+        allowed = self._allowed(hidden)
+        return FastEngine(
+            from_spec(spec),
+            is_unsafe=may_hold_any(allowed) if allowed else None,
+            with_tokens=self._with_tokens,
+        )
 
-        def load(tokenizer: Any) -> Any:
-            with tempfile.NamedTemporaryFile() as file:  # gigatoken reads ranks only from a path
-                file.write(self._files[FILE])
-                file.flush()
-                return tokenizer.from_tiktoken(file.name, scheme, self._allowed(hidden))
-
-        return gigatoken_engine(load)
+    def _with_tokens(self, tokens: list[bytes]) -> Backend:
+        ranks = {token: rank for rank, token in enumerate(tokens)}
+        return Tiktoken(_files(ranks, EncodingConfig(self._config.pattern, {})))
 
     def _allowed(self, hidden: frozenset[int]) -> dict[str, int]:
         specials = self._config.special_tokens

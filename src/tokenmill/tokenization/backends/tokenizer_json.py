@@ -115,6 +115,21 @@ def _word_piece(token: str, *, prefix: str | None) -> bytes:
     return (token[len(prefix) :] if prefix and token.startswith(prefix) else f" {token}").encode()
 
 
+def bpe_of_ranks(ranks: Mapping[bytes, int]) -> Spec:
+    """A byte-level BPE model that merges as tiktoken does: any two tokens that make a third."""
+    vocab = {
+        byte_alphabet.from_bytes(token): ranks[token]
+        for token in sorted(ranks, key=ranks.__getitem__)
+    }
+    merges = [
+        (token[:at], token[at:])
+        for token in vocab
+        for at in range(1, len(token))
+        if token[at:] in vocab and token[:at] in vocab
+    ]
+    return {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": True}
+
+
 def cuts_before_spaces(spec: Spec) -> bool:
     """Whether the pipeline is known to treat the two sides of a cut before whitespace apart."""
     normalizers = {
