@@ -1,18 +1,19 @@
 """Hub datasets and URLs, through the real clients, against servers on loopback."""
 
+import itertools
 import os
 import subprocess
 import sys
+import time
 import traceback
 
 import pytest
-from moto.server import ThreadedMotoServer
 from support.caches import sentences, snapshot, texts_of
 from support.hub_server import card, serve_hub
 from support.source_files import EVERY_FORMAT, encoded, parquet, save
 
 import tokenmill
-from tokenmill import TokenmillError
+from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.prepare.sources.listing import list_sources
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.units import cut_into_units
@@ -131,6 +132,47 @@ def test_the_hub_may_throttle_and_drop_connections(server, build):
     assert not server.faults
 
 
+@pytest.mark.parametrize("calls", range(8))
+def test_the_hubs_rate_limit_is_waited_out(server, build, monkeypatch, calls):
+    def wait(seconds):
+        if 280 < seconds < 300:
+            waits.append(seconds)
+            server.quota = itertools.count()
+        sleep(0.001)
+
+    server.commit("allenai/c4", c4_files())
+    server.quota, waits, sleep = iter(range(calls)), [], time.sleep
+    server.fail("/resolve/.*00003", "limit")
+    monkeypatch.setattr(time, "sleep", wait)
+    with pytest.warns(TokenmillWarning, match="Waiting 281 seconds"):
+        assert build.texts(C4, config="en", split="train") == TRAIN
+    assert waits
+
+
+def test_reading_a_listed_dataset_calls_no_api(server, build):
+    server.commit("allenai/c4", c4_files())
+    options = ReadOptions(config="en", split="train")
+    units = cut_into_units(list_sources(C4, options).files, 2**20, options)
+    remote.filesystem(C4)[0].invalidate_cache()  # a worker starts with nothing
+    server.requests.clear()
+    assert sum(block.count for unit in units for block in unit.blocks(options)) == len(TRAIN)
+    assert [path for _, path, _ in server.requests if "/resolve/" not in path] == []
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_the_ranges_of_a_file_are_fetched_about_once(server, name):
+    texts = [os.urandom(5000).hex() for _ in range(2400)]
+    rows = [{"text": text, "id": n} for n, text in enumerate(texts)]
+    data = parquet(rows, row_group_size=100) if name == "a.parquet" else encoded("jsonl", texts)
+    server.commit("me/large", {name: data})
+    options = ReadOptions()
+    files = list_sources(f"hf://datasets/me/large/{name}", options).files
+    units = cut_into_units(files, 7 * 2**20, options)
+    assert sum(block.count for unit in units for block in unit.blocks(options)) == len(texts)
+    assert len(units) > 2
+    assert len(data) <= server.sent(f"resolve.*{name}") < 1.05 * len(data)
+
+
 def test_only_the_needed_part_of_a_dataset_is_fetched(server, build):
     rows = [{"text": text, "image": os.urandom(100_000)} for text in TEXTS]
     data = parquet(rows, row_group_size=20)
@@ -209,7 +251,33 @@ def test_a_folder_on_any_other_file_system(tmp_path, build):
     assert build.texts(f"memory://{tmp_path.name}") == TEXTS
 
 
+@pytest.mark.parametrize("pattern", ["*.jsonl", "a*.jsonl", "*/keep/*.jsonl", "ab*/keep"])
+def test_a_glob_does_not_list_the_whole_bucket(build, pattern):
+    from moto.server import ThreadedMotoServer
+
+    def note(parsed, **_):
+        seen.extend(entry["Key"] for entry in parsed.get("Contents", ()))
+
+    seen, moto = [], ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    try:
+        options = {"endpoint_url": "http://{}:{}".format(*moto.get_host_and_port())}
+        fs, _ = remote.filesystem("s3://globbed", options)
+        fs.makedirs("globbed", exist_ok=True)
+        for name in ("a.jsonl", "abc/keep/b.jsonl", "other/far/c.jsonl"):
+            fs.pipe(f"globbed/{name}", encoded("jsonl", [name]))
+        fs.s3.meta.events.register("after-call.s3.ListObjectsV2", note)
+        expected = "abc/keep/b.jsonl" if "keep" in pattern else "a.jsonl"
+        assert build.texts(f"s3://globbed/{pattern}", storage_options=options) == [expected]
+        assert expected in seen
+        assert "other/far/c.jsonl" not in seen
+    finally:
+        moto.stop()
+
+
 def test_a_bucket_is_read_like_a_folder(tmp_path, build):
+    from moto.server import ThreadedMotoServer
+
     moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     moto.start()
     try:

@@ -8,6 +8,7 @@ It is an ordinary web server too: `hub.put(name, data)` returns a URL.
 """
 
 import hashlib
+import itertools
 import json
 import re
 import threading
@@ -45,6 +46,7 @@ class Hub(ThreadingHTTPServer):
         self.ranges = True
         self.requests = []  # (method, path, bytes sent)
         self.faults = []
+        self.quota = itertools.count()  # an item for each call that the API still allows
         self.authorizations = set()
 
     def commit(self, repo, files, branch="main"):
@@ -57,7 +59,7 @@ class Hub(ThreadingHTTPServer):
         return f"{self.url}/{name}"
 
     def fail(self, pattern, *faults):
-        """Answer the next GETs that match with a status, "drop", "cut" or "short", one each."""
+        """Answer the next GETs that match with a status, "limit", "drop", "cut" or "short"."""
         self.faults += [(pattern, fault) for fault in faults]
 
     def sent(self, pattern):
@@ -81,6 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = urlsplit(self.path).path
         if self.fault == "drop":
             self.connection.close()
+        elif (path.startswith("/api/") and next(hub.quota, None) is None) or self.fault == "limit":
+            self.reply(429, b"{}", {"RateLimit": '"api";r=0;t=280'})
         elif isinstance(self.fault, int):
             self.reply(self.fault, b"{}", {"Retry-After": "0"})
         elif unquote(path) in hub.web:
@@ -158,6 +162,7 @@ def serve_hub(scratch):
     """Run a Hub, and point this process and its children at it, with empty caches and no token."""
     import datasets.config
     import huggingface_hub.constants as constants
+    from huggingface_hub import HfFileSystem, file_download
 
     with Hub() as hub, pytest.MonkeyPatch.context() as patch:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
@@ -171,6 +176,7 @@ def serve_hub(scratch):
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         patch.setattr(constants, "ENDPOINT", hub.url)
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        patch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # 0.x
         patch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
         patch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -179,6 +185,7 @@ def serve_hub(scratch):
         patch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", home / "datasets")
         patch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", home / "downloads")
+        HfFileSystem.clear_instance_cache()  # an earlier one may hold the last Hub's address
         try:
             yield hub
         finally:

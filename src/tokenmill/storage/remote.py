@@ -17,6 +17,10 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 # A secret key may hold a slash, but so does what follows a port.
 _USER = re.compile(r"(?<=://)([^/\s]*|[^/\s:\[]+:(?!\d*/)[^\s@]*)@")
 _QUERY = re.compile(r"(https?://[^\s?#]*)[?#]\S*")
+# A file of a Hub dataset at a commit, which can never change.
+PINNED_HUB_FILE = re.compile(
+    r"hf://datasets/(?P<repo_id>[^/@]+/[^/@]+)@(?P<revision>[0-9a-f]{40})/(?P<filename>.+)"
+)
 _PACKAGES = {
     **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
     **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
@@ -151,7 +155,6 @@ def stamp_of(info: Mapping[str, Any]) -> str | None:
 
 
 def current_stamp(url: str, storage_options: StorageOptions = None) -> str | None:
-    if not url.startswith("hf://datasets/"):  # those are pinned to a commit
-        fs, path = filesystem(url, storage_options)
-        fs.invalidate_cache(path)
+    fs, path = filesystem(url, storage_options)
+    fs.invalidate_cache(path)
     return stamp_of(describe(url, storage_options))

@@ -2,14 +2,20 @@
 
 import errno
 import random
+import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
+
+from tokenmill.errors import warn
 
 T = TypeVar("T")
 
 # Seconds to wait before each further attempt, at most: about a minute in all.
 PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)
-_LONGEST_PAUSE = 60.0  # whatever a server asks for
+_LONGEST_PAUSE = 360.0  # whatever a server asks for. The Hub's windows last five minutes
+_LONGEST_QUIET_PAUSE = 30.0
+# The seconds until a quota with no requests remaining is renewed, as in `"api";r=0;t=120`.
+_SPENT_QUOTA = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 
 _TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ENETUNREACH, errno.EHOSTUNREACH}
 # Each HTTP client has its own classes. They are known by name, so that none is imported here.
@@ -44,7 +50,9 @@ def retrying(action: Callable[[], T]) -> T:
         # tenacity's own jitter would draw from the global generator, which a training run owns.
         longest = PAUSES[min(state.attempt_number, len(PAUSES)) - 1]
         asked = _retry_after(state.outcome.exception() if state.outcome else None)
-        return max(longest * _jitter.uniform(0.5, 1), min(asked, _LONGEST_PAUSE))
+        if (asked := min(asked, _LONGEST_PAUSE)) > _LONGEST_QUIET_PAUSE:
+            warn(f"The server limits requests. Waiting {asked:.0f} seconds, as it asks.")
+        return asked + longest * _jitter.uniform(0.5, 1)
 
     stop, retry = tenacity.stop_after_attempt(len(PAUSES) + 1), tenacity.retry_if_exception
     return tenacity.Retrying(stop=stop, wait=pause, retry=retry(is_transient), reraise=True)(action)
@@ -78,8 +86,11 @@ def http_status(error: BaseException) -> int | None:
 def _retry_after(error: BaseException | None) -> float:
     for cause in _causes(error):
         headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
+        waits = [int(t) + 1 for t in _SPENT_QUOTA.findall(headers.get("RateLimit", ""))]
         if (seconds := str(headers.get("Retry-After"))).isdecimal():
-            return float(seconds)
+            waits.append(int(seconds))
+        if waits:
+            return max(waits)
     return 0.0
 
 

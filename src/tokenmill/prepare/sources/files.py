@@ -66,6 +66,8 @@ class SourceFile:
             raise TokenmillError(f"Cannot read {self.location}: {explain(error)}.") from error
 
     def check_unchanged(self) -> None:
+        if remote.PINNED_HUB_FILE.fullmatch(self.address):
+            return
         if remote.is_url(self.address):
             version = remote.current_stamp(self.address, self.storage_options)
         else:
@@ -76,6 +78,12 @@ class SourceFile:
 
 def _local_version(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def expect_end(stream: BufferedReader, offset: int) -> None:
+    """Say where reading will stop or jump, so that a remote file is not fetched far past there."""
+    if hasattr(stream.raw, "expected_end"):
+        stream.raw.expected_end = offset
 
 
 def storable(name: str) -> str:

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -14,9 +16,11 @@ from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import split_word
 from tokenmill.storage import remote
 from tokenmill.storage.folder import StorageOptions
+from tokenmill.storage.retries import is_transient
 
 T = TypeVar("T")
 
+_PATCHING = threading.Lock()
 _PREFIX = "hf://datasets/"
 _URL = re.compile(
     r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)"
@@ -134,6 +138,40 @@ def dataset_files(location: str, options: ReadOptions) -> list[SourceFile]:
     return files
 
 
+@contextmanager
+def _failed_listings_raised() -> Iterator[None]:
+    """Raise any transient error that the Hub's file system meets, even if the block passes over it.
+
+    fsspec's `glob` and `exists` take a folder that could not be listed for an empty one, so
+    `datasets` would leave its files out. Older clients also remember half a listing as whole.
+    """
+    from unittest.mock import patch
+
+    from huggingface_hub import HfFileSystem
+
+    failures: list[Exception] = []
+
+    def watched(method: Callable[..., T]) -> Callable[..., T]:
+        def call(fs: HfFileSystem, *arguments: Any, **options: Any) -> T:
+            try:
+                return method(fs, *arguments, **options)
+            except Exception as error:
+                if is_transient(error):
+                    failures.append(error)
+                    fs.invalidate_cache()
+                raise
+
+        return call
+
+    methods: Any = {name: watched(getattr(HfFileSystem, name)) for name in ("find", "info", "ls")}
+    with _PATCHING, patch.multiple(HfFileSystem, **methods):
+        try:
+            yield
+        finally:
+            if failures:
+                raise failures[0]
+
+
 class _Repository:
     """A repository on the Hub or a copy on disk, as `datasets` sees it."""
 
@@ -144,6 +182,8 @@ class _Repository:
         if is_dataset(location):
             match = _parse(location)
             self._root, self.name = location, _PREFIX + match["repo"]
+            # Only later releases take the URL, which a local folder cannot be mistaken for.
+            self._path = self.name if os.path.exists(match["repo"]) else match["repo"]
             given, hub = remote.options_for(location, storage_options), self.library.config
             if (given.get("endpoint") or hub.HF_ENDPOINT) != hub.HF_ENDPOINT:
                 raise TokenmillError(
@@ -151,12 +191,13 @@ class _Repository:
                 )
             self._arguments = {"revision": match["revision"], "token": given.get("token")}
         else:
-            self._root = self.name = os.path.realpath(location)
+            self._root = self._path = self.name = os.path.realpath(location)
 
     def ask(self, question: Callable[..., T]) -> T | None:
         def attempt() -> T | None:
             try:
-                return question(self.name, **self._arguments)
+                with _failed_listings_raised():
+                    return question(self._path, **self._arguments)
             except self.library.exceptions.DataFilesNotFoundError:
                 return None
 

@@ -16,7 +16,7 @@ from tokenmill.prepare.frozen import (
     TAIL_DIVISOR,
 )
 from tokenmill.prepare.sources.content import Content, open_content
-from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.files import SourceFile, expect_end
 from tokenmill.prepare.sources.formats import memory
 from tokenmill.prepare.sources.names import FORMATS, TEXTUAL, type_of
 from tokenmill.prepare.sources.records import Block, ReadOptions
@@ -77,6 +77,8 @@ class FileRange:
             known = self.start and kind.format
             content = Content(stored, known) if known else open_content(stored, kind, options)
             content = content._replace(start=self.start, stop=self.stop)
+            if content.format in TEXTUAL and self.stop is not None:
+                expect_end(stored, self.stop)
             first = self.start if content.format in TEXTUAL else 0
             expanded = 0
             for block in reader_of(content.format).read(content, options):

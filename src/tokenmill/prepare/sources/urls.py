@@ -2,6 +2,10 @@
 
 import posixpath
 import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -11,6 +15,9 @@ from tokenmill.prepare.sources.local import WILDCARD, Judge, Matches
 from tokenmill.prepare.sources.names import is_cache
 from tokenmill.storage import remote
 from tokenmill.storage.folder import StorageOptions
+
+_LISTS_BY_PREFIX = {"s3", "gs"}
+_LISTERS = 16
 
 
 def find(url: str, storage_options: StorageOptions, judge: Judge) -> Matches:
@@ -61,8 +68,8 @@ def _rooted(path: str) -> str:
     return "/" + path.lstrip("/")
 
 
-def _files_under(fs: Any, root: str) -> dict[str, Any]:
-    listed: dict[str, Any] = fs.find(root, detail=True)
+def _files_under(fs: Any, root: str, **narrowing: str) -> dict[str, Any]:
+    listed: dict[str, Any] = fs.find(root, detail=True, **narrowing)
     folders: dict[str, set[str]] = {}
     for name in listed:
         steps = name.split("/")
@@ -74,15 +81,49 @@ def _files_under(fs: Any, root: str) -> dict[str, Any]:
 
 def _glob(fs: Any, root: str, pattern: list[str]) -> dict[str, Any]:
     """Every file that the pattern matches, or that lies in a folder that it matches."""
-    from fsspec.utils import glob_translate
-
-    match = re.compile(glob_translate("/".join(pattern))).match
+    stem = WILDCARD.split(pattern[0])[0]
+    if stem and _LISTS_BY_PREFIX.intersection(fs.protocol):
+        listed = _files_under(fs, root, prefix=stem)
+    else:
+        listed = _walk(fs, root, pattern)
+    match = _matcher("/".join(pattern))
 
     def wanted(name: str) -> bool:
         steps = name[len(root) + 1 :].split("/")
         return any(match("/".join(steps[: n + 1])) for n in range(len(steps)))
 
-    return {name: info for name, info in _files_under(fs, root).items() if wanted(name)}
+    return {name: info for name, info in listed.items() if wanted(name)}
+
+
+def _walk(fs: Any, root: str, pattern: list[str]) -> dict[str, Any]:
+    """The files that a pattern may match, found by entering only the folders that fit it."""
+    listed: dict[str, Any] = {}
+    folders = [root]
+    with ThreadPoolExecutor(_LISTERS) as pool:
+        for step in takewhile(lambda step: "**" not in step, pattern):
+            listings, folders = pool.map(partial(_entries, fs), folders), []
+            match = _matcher(step)
+            for info in (e for entries in listings for name, e in entries.items() if match(name)):
+                if info["type"] == "directory":
+                    folders.append(info["name"].rstrip("/"))
+                else:
+                    listed[info["name"]] = info
+        for files in pool.map(partial(_files_under, fs), folders):
+            listed |= files
+    return listed
+
+
+def _entries(fs: Any, folder: str) -> dict[str, Any]:
+    """What a folder holds, by name; nothing if it is a cache."""
+    listed = fs.ls(folder, detail=True)
+    entries = {info["name"][len(folder) + 1 :]: info for info in listed}
+    return {} if is_cache({name.rstrip("/") for name in entries}) else entries
+
+
+def _matcher(pattern: str) -> Callable[[str], object]:
+    from fsspec.utils import glob_translate
+
+    return re.compile(glob_translate(pattern)).match
 
 
 def _find_on_web(url: str, storage_options: StorageOptions) -> Matches:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from tokenmill.prepare.frozen import ID_BYTES
 from tokenmill.prepare.sources.content import READ_BYTES, Content
+from tokenmill.prepare.sources.files import expect_end
 from tokenmill.prepare.sources.formats.arrow import needed_paths, records_of, rows_at_once
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import gather, too_large
@@ -16,6 +17,7 @@ from tokenmill.prepare.sources.values import gather, too_large
 # A page header in Thrift's compact form: the type of a dictionary page, and then its size.
 _DICTIONARY_PAGE = re.compile(rb"\x15\x04\x15([\x80-\xff]{0,4}[\x00-\x7f])")
 _SMALL_CHUNK = 2**19  # too small for its longest value to be worth a look
+_GAP_DIVISOR = 8  # other columns this much smaller than the field are not worth a new request
 
 
 class _ParquetColumn:
@@ -56,10 +58,27 @@ class _ParquetColumn:
             return 0
         if size <= _SMALL_CHUNK or "DELTA_BYTE_ARRAY" in chunk.encodings:  # it shares prefixes
             return size
-        self._stream.seek(chunk.dictionary_page_offset or chunk.data_page_offset)
+        self._stream.seek(_offset_of(chunk))
         if not (header := _DICTIONARY_PAGE.match(self._stream.read(8))):
             return 0
         return sum((byte & 127) << 7 * n for n, byte in enumerate(header[1])) >> 1
+
+    def run_ends(self, groups: range) -> dict[int, int]:
+        """For each row group, the offset up to which the file holds little but the field."""
+        ends: dict[int, int] = {}
+        next_start = end = -1
+        for group in reversed(groups):
+            chunks = map(self.metadata.row_group(group).column, self._decoded)
+            sizes = {_offset_of(chunk): chunk.total_compressed_size for chunk in chunks} or {0: 0}
+            start, stop = min(sizes), max(sizes) + sizes[max(sizes)]
+            if not 0 <= next_start - stop <= (stop - start) // _GAP_DIVISOR:
+                end = stop
+            ends[group], next_start = end, start
+        return ends
+
+
+def _offset_of(chunk: pq.ColumnChunkMetaData) -> int:
+    return int(chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
 def group_sizes(content: Content, options: ReadOptions) -> list[int]:
@@ -73,7 +92,10 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
 
 def _records(content: Content, options: ReadOptions) -> Iterator[Any]:
     file = _ParquetColumn(content.stream, options)
-    for group in range(file.metadata.num_row_groups)[content.start : content.stop]:
+    groups = range(file.metadata.num_row_groups)[content.start : content.stop]
+    ends = file.run_ends(groups)
+    for group in groups:
+        expect_end(content.stream, ends[group])
         rows = file.metadata.row_group(group).num_rows
         average = file.expanded(group) // max(rows, 1)
         # Refused before any page is expanded. Page headers hold samples of up to a few kilobytes.
