@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -46,11 +46,27 @@ def emit(event: object) -> None:
     _SEND.get()(event)
 
 
-def usable_cores() -> int:
-    """The cores that a scheduler's affinity mask and a container's quota leave to us."""
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that a scheduler's affinity mask and any cgroup's CPU quota leave to us."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # there is no quota, or it is "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
+    for group in _cpu_groups(root):
+        for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:  # cgroup v2, and v1
+            with suppress(OSError, ValueError):  # there is no such file, or the quota is "max"
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                if quota > 0:
+                    cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def _cpu_groups(root: Path) -> Iterator[Path]:
+    """The folders of this process's cgroup and those above it. A container sees only the top."""
+    own = []
+    with suppress(OSError):
+        own = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
+    for line in ["0::/", "0:cpu:/", *own]:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for mount in {controllers, controllers and "cpu"}:
+                yield from (root / "sys/fs/cgroup" / mount / p for p in (group, *group.parents))
