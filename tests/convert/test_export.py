@@ -142,6 +142,18 @@ def test_rows_say_what_they_leave_out_and_that_they_are_not_documents(tmp_path):
         imported(tmp_path / "a.parquet", tmp_path / "back", "parquet")
 
 
+@pytest.mark.parametrize("out", ["folder", "one.ds"])
+def test_datatroves_metadata_names_a_tokenizer_that_nanotron_can_load(tmp_path, built, out):
+    from transformers import AutoTokenizer
+
+    cache = tokenmill.open_cache(built)
+    *_, metadata = exported(cache, tmp_path / out, "datatrove")
+    name, width = metadata.read_text().splitlines()[0].split("|")
+    assert (len(AutoTokenizer.from_pretrained(name).get_vocab()), width) == (cache.vocab_size, "2")
+    exported(cache, tmp_path / out, "datatrove", tokenizer_name="org/model", overwrite=True)
+    assert metadata.read_text().startswith("org/model|2\n")
+
+
 def test_a_file_takes_one_split_and_says_so(tmp_path, built):
     with pytest.warns(TokenmillWarning, match="not validation"):
         exported(built, tmp_path / "train.bin", "raw")
@@ -154,6 +166,7 @@ def test_a_file_takes_one_split_and_says_so(tmp_path, built):
 @pytest.mark.parametrize("format", FORMATS)
 def test_only_overwrite_replaces_and_only_an_exports_files(tmp_path, built, format):
     out, clean = tmp_path / "out", tmp_path / "clean"
+    name = {"tokenizer_name": "mine"} if format == "datatrove" else {}  # or it is the folder's
     for folder in (out, clean):
         put(folder / "data/notes.txt", b"mine")
     exported(built, out, format, **({"file_tokens": 500} if format in SEVERAL else {}))
@@ -161,8 +174,8 @@ def test_only_overwrite_replaces_and_only_an_exports_files(tmp_path, built, form
     with pytest.raises(TokenmillError, match=r"already there.*overwrite=True"):
         exported(built, out, format)
     assert snapshot(out) == before
-    exported(built, out, format, overwrite=True)
-    exported(built, clean, format)
+    exported(built, out, format, overwrite=True, **name)
+    exported(built, clean, format, **name)
     assert snapshot(out) == snapshot(clean)
     assert (out / "data/notes.txt").read_bytes() == b"mine"
 
@@ -235,6 +248,8 @@ def test_a_killed_command_leaves_nothing_that_looks_finished(tmp_path):
         ("raw", {"file_tokens": 5}, "file_tokens="),
         ("raw", {"eos_id": 1}, "end token is 9"),
         ("megatron", {"line_ends": True}, "made with line_ends=True"),
+        ("raw", {"tokenizer_name": "gpt2"}, "is only for"),
+        ("datatrove", {"tokenizer_name": "a|b"}, "must be one line"),
         ("raw", {"split": "test"}, "no split 'test'"),
     ],
 )

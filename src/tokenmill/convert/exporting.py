@@ -46,6 +46,7 @@ def export_tokens(
     shuffle: bool = False,
     seed: int = 0,
     file_tokens: int | None = None,
+    tokenizer_name: str | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     executor: Literal["local", "ray"] = "local",
@@ -76,6 +77,8 @@ def export_tokens(
         shuffle: Write those rows in a loader's shuffled order.
         seed: Decides that order.
         file_tokens: About how many tokens go in each llm.c, datatrove or Parquet file.
+        tokenizer_name: For datatrove: the Hub name or folder that nanotron loads the tokenizer
+            from. By default, the exported tokenizer's folder.
         overwrite: Replace the files of an earlier export. Other files are never touched.
         workers: How many processes to use. By default one a core, if there is work for them.
         executor: Run on this machine, or on Ray.
@@ -127,12 +130,18 @@ def export_tokens(
         file_tokens = target.file_tokens
     token_type = _token_type(target, dtype, max(ids.size - 1, eos_id or 0))
     tokenizer = splits[0].tokenizer_files if destination.stem is None else {}
+    if format == "datatrove":
+        exported_to = destination.folder if tokenizer else None
+        tokenizer_name = datatrove.tokenizer_name(tokenizer_name, splits[0], exported_to)
+    elif tokenizer_name is not None:
+        raise TokenmillError("--tokenizer-name is only for --format datatrove. Leave it out.")
     ends = [eos_id if target.indexed else _delimiter(s, eos_id, add_eos) for s in splits]
     names = [each.split for each in splits]
     packed = rows and parquet.row_loader(splits[0], **rows, global_batch_size=1).state_dict()
     settings = [format, names, token_type.str, ends, bool(add_eos), bool(line_ends), file_tokens]
     settings += ["loss mask"] * masked
-    key = checksum(to_json([splits[0].manifest.checksum, settings, packed, destination.suffix]))
+    settings += [tokenizer_name, destination.suffix]
+    key = checksum(to_json([splits[0].manifest.checksum, settings, packed]))
     label = checksum(os.fsencode(destination.folder / (destination.stem or format) / names[0]))
     staging = staging_folder(destination.folder, label[:12], key[:16])
 
@@ -152,6 +161,7 @@ def export_tokens(
                 add_eos=bool(add_eos),
                 format=target,
                 columns=(LINE_ENDS,) * bool(line_ends) + (LOSS_MASK,) * masked,
+                tokenizer_name=tokenizer_name,
                 folder=LocalFolder(staging),
                 names=destination.names(
                     reader.split, number, len(spans), main=reader is splits[0], masked=masked

@@ -10,15 +10,16 @@ from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.manifest import Manifest, checksum, to_json
 from tokenmill.cache.reader import Cache
 from tokenmill.cache.spec import CacheSpec
-from tokenmill.convert.copying import InputCopier
+from tokenmill.convert.copying import CopyUnit, InputCopier
 from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parquet, raw
 from tokenmill.convert.inputs import ImportOptions, TokenInput, refusal
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.scanning import InputScanner, ScannedShard
-from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.errors import TokenmillError, one_of, warn, whole_number
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
+from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
@@ -49,7 +50,7 @@ def import_tokens(
     vocab_size: int | None = None,
     add_eos: bool = False,
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None,
-    documents: Literal["eos", "file"] = "eos",
+    documents: Literal["eos", "bos", "file"] = "eos",
     line_ends: bool = False,
     ids_field: str = "input_ids",
     drop_loss_mask: bool = False,
@@ -78,7 +79,8 @@ def import_tokens(
         vocab_size: With no tokenizer. By default, the largest id plus one.
         add_eos: Add the end token to each document that does not end in it.
         dtype: The type of a raw file's ids. By default, the narrowest for the vocabulary.
-        documents: In raw and llm.c files, whether the end token or the file ends a document.
+        documents: In raw and llm.c files, whether the end token ends each document (`eos`) or
+            starts it (`bos`), or each file is one.
         line_ends: Keep the ends of Megatron's sequences as line ends, for `SentencePairs`.
         ids_field: The Parquet column that holds the ids.
         drop_loss_mask: Score every token, whatever `labels` or datatrove's loss files say.
@@ -97,26 +99,24 @@ def import_tokens(
     """
     job_options = from_keywords(JobOptions, locals())
     one_of("format", format, _READERS)
-    whole_files = one_of("documents", documents, ("eos", "file")) == "file"
+    one_of("documents", documents, ("eos", "bos", "file"))
     _check_applies(format, "--dtype", dtype is not None, ("raw",))
-    _check_applies(format, "--documents", whole_files, _WITHOUT_INDEX)
+    _check_applies(format, "--documents", documents != "eos", _WITHOUT_INDEX)
     _check_applies(format, "--line-ends", line_ends, ("megatron",))
     _check_applies(format, "--ids-field", ids_field != "input_ids", ("mistral", "parquet"))
     folder = open_folder(out, storage_options)
     files = TokenFiles(source, split, storage_options, implied=".idx" * (format == "megatron"))
 
     loaded, known = _known_ids(tokenizer, eos_id, vocab_size)
-    delimited = format in _WITHOUT_INDEX and not whole_files
-    if known.eos_id is None and (delimited or add_eos):
-        need = "--add-eos needs an end token"
-        if delimited:
-            need = f"Only an end token shows where documents end in the {format} format"
-        raise TokenmillError(f"{need}. Pass --eos-id, or a --tokenizer that names one.")
+    if known.eos_id is None and add_eos:
+        raise TokenmillError(
+            "--add-eos needs an end token. Pass --eos-id, or a --tokenizer that names one."
+        )
     options = ImportOptions(
         eos_id=known.eos_id,
         least_vocab_size=known.size,
         dtype=None if dtype is None else one_of("dtype", dtype, raw.TYPES),
-        whole_files=whole_files,
+        documents=documents,
         line_ends=bool(line_ends),
         ids_field=ids_field,
         drop_loss_mask=bool(drop_loss_mask),
@@ -125,6 +125,9 @@ def import_tokens(
     inputs = _READERS[format](files, options)
     report_passed_over(Listing([], files.passed_over()))
 
+    roles = {each.end_token for each in inputs}
+    if known.eos_id is not None and roles <= {"starts", "wraps"} and not known.before:
+        known = msgspec.structs.replace(known, before=(known.eos_id,))
     sized = loaded is not None or vocab_size is not None
     scanner = InputScanner(
         format=format,
@@ -144,7 +147,7 @@ def import_tokens(
         "imported_from": format,
         "add_eos": bool(add_eos) or None,
         "dtype": dtype,
-        "documents": "file" if whole_files else None,
+        "documents": None if documents == "eos" else documents,
         "ids_field": None if ids_field == "input_ids" else ids_field,
         "split": split,
         "shard_tokens": scanner.shard_tokens,
@@ -155,14 +158,7 @@ def import_tokens(
         scanned = dict(job.map("Checking", scanner.scan, inputs, _size))
         units = [(each, shard) for n, each in enumerate(inputs) for shard in scanned[n]]
         shards = [shard for _, shard in units]
-        if not any(shard.tokens for shard in shards):
-            raise refusal(inputs[0].files[0], "it holds no tokens. Check the source")
-        if delimited and not any(shard.has_eos for shard in shards):
-            raise refusal(
-                inputs[0].files[0],
-                f"the end token {known.eos_id} never occurs in it. Check --eos-id and, for raw "
-                "files, --dtype. If each file is one document, pass --documents file",
-            )
+        _check_documents(units, known.eos_id, inputs[0].files[0])
         vocabulary = _vocabulary(known, shards, add_eos=bool(add_eos))
         spec = CacheSpec.of(settings, vocabulary, tokenizer_files, line_ends=line_ends)
         writer = CacheWriter(folder, spec, checksum(to_json([(s.file, s.digest) for s in shards])))
@@ -179,6 +175,24 @@ def import_tokens(
 
 def _size(source: TokenInput) -> int:
     return sum(file.size for file in source.files)
+
+
+def _check_documents(units: list[CopyUnit], eos_id: int | None, first: SourceFile) -> None:
+    if not any(shard.tokens for _, shard in units):
+        raise refusal(first, "it holds no tokens. Check the source")
+    divided = [(source, shard) for source, shard in units if source.end_token]
+    if divided and not any(shard.has_eos for _, shard in units):
+        raise refusal(
+            first,
+            f"the end token {eos_id} never occurs in it. Check --eos-id and, for raw files, "
+            "--dtype. If each file is one document, pass --documents file",
+        )
+    lone = sum(shard.lone_eos for _, shard in divided)
+    if lone > 1 and 4 * lone >= sum(shard.records for _, shard in divided):
+        warn(
+            f"{lone:,} documents are nothing but the end token {eos_id}, and will be trained on. "
+            "The files may be padded with it, or only some of their documents start with it."
+        )
 
 
 def _check_applies(format: str, flag: str, given: bool, formats: tuple[str, ...]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ _POINTER_BYTES = 1024
 
 PADDING_COUNTS = Column("padding_counts", "document")  # tokens that the reader has left out
 
+EndTokenRole: TypeAlias = Literal["ends", "starts", "wraps"]  # each document
 Ids: TypeAlias = NDArray[np.integer[Any]]
 
 
@@ -27,7 +28,7 @@ class ImportOptions:
     eos_id: int | None
     least_vocab_size: int  # from what the caller has said of the ids
     dtype: str | None
-    whole_files: bool
+    documents: str  # "eos", "bos" or "file"
     line_ends: bool
     ids_field: str
     max_document_tokens: int
@@ -57,6 +58,7 @@ class TokenInput:
 
     files: list[SourceFile]  # all that the records depend on; the first has their split
     read: Callable[[InputPosition], Iterator[RawDocuments]]
+    end_token: EndTokenRole | None = None  # if only that divides documents
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,17 @@ class FileArray:
     def at(self, index: int) -> int:
         return int(self.read(index, index + 1)[0])
 
-    def looks_wider(self) -> bool:
-        """Whether every second uint16 is tiny, as the upper halves of uint32 ids are."""
-        if self.dtype.itemsize != 2 or self.length < 8 or self.length % 2:
-            return False
-        sample = self.read(0, 2**12)
-        return bool(sample[1::2].max() < 4 <= sample[::2].max())
+    def wider_type(self) -> str | None:
+        """The type that the ids look like, if they seem to be read in halves or quarters."""
+        if self.dtype.itemsize not in (2, 4) or self.length < 8 or self.length % 2:
+            return None
+        sample = self.read(0, 2**12).view(f"<u{self.dtype.itemsize}")
+        low, high = int(sample[::2].max()), int(sample[1::2].max())
+        if self.dtype.itemsize == 4:
+            return "int64" if high == 0 and low >= 4 else None
+        if not (high < 4 <= low or (high < 32 and low >= 2**12)):  # up to 2 million ids
+            return None
+        return "uint32" if self.length % 4 or sample[2::4].any() or sample[3::4].any() else "int64"
 
     def runs(
         self, start: int, lengths: Ints, options: ImportOptions, line_ends: Ints | None = None

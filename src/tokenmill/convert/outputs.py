@@ -40,6 +40,7 @@ class ExportUnit:
     add_eos: bool
     format: "ExportFormat"
     columns: tuple[Column, ...]  # the stored ones to write
+    tokenizer_name: str | None
     folder: Folder
     names: Mapping[str, str]  # by a companion's suffix, or "" for the main file
     size: int  # in bytes, roughly

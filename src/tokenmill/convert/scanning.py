@@ -43,6 +43,7 @@ class ScannedShard(msgspec.Struct, kw_only=True):
     closed: bool = True  # every document ends with its last ids
     has_eos: bool = False
     padding: int = 0  # tokens that were left out
+    lone_eos: int = 0  # documents that are nothing but the end token
 
     @property
     def records(self) -> int:
@@ -82,7 +83,7 @@ class InputScanner:
         return shards
 
     def memos(self, source: TokenInput) -> SourceMemos:
-        return SourceMemos(source.files, [_MEMO_VERSION, self])
+        return SourceMemos(source.files, [_MEMO_VERSION, self, source.end_token])
 
     def cut(self, source: TokenInput, start: InputPosition) -> Iterator[Iterator[RawDocuments]]:
         """Each shard's runs, from the start of a shard on. The input alone decides the cuts."""
@@ -110,6 +111,8 @@ class InputScanner:
             shard.closed = shard.closed and _holds(run, closing, self.after, bounds, spare=0)
             if self.options.eos_id is not None and not shard.has_eos:
                 shard.has_eos = self.options.eos_id in run.tokens
+            alone = run.tokens[bounds[:-1][np.diff(bounds) == 1]]
+            shard.lone_eos += int(np.count_nonzero(alone == self.options.eos_id))
             hashes[0].update(np.ascontiguousarray(run.tokens).data)
             hashes[1].update(np.ascontiguousarray(run.lengths).data)
             for column, values in run.columns.items():

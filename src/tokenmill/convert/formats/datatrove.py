@@ -6,14 +6,18 @@ NAME.ds.loss      optional: a byte for each token, 1 if it is scored
 NAME.ds.metadata  optional lines of text: "TOKENIZER|BYTES IN A TOKEN", and the number of tokens
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from tokenmill.cache.documents import LOSS_MASK
+from tokenmill.cache.format import TOKENIZER
+from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     FileArray,
@@ -29,7 +33,9 @@ from tokenmill.convert.inputs import (
 )
 from tokenmill.convert.listing import TokenFiles, base_name
 from tokenmill.convert.outputs import ExportFormat, ExportUnit
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.storage.local import LocalFolder
 
 _METADATA = re.compile(rb"[^\n]*\|([24])\s+[0-9]")
 
@@ -73,7 +79,7 @@ def _open(
         problem = f"the index lists {count:,} tokens of {sizes} bytes, not {data.size:,} bytes"
         raise mismatched(data, index, problem)
     tokens = FileArray(data, np.dtype(f"<u{width}"), 0, count)
-    if not stated and tokens.looks_wider():
+    if not stated and width == 2 and tokens.wider_type():
         raise mismatched(data, index, "the tokens look like uint32, and so half are missing")
     return tokens, ends
 
@@ -130,8 +136,27 @@ def write(unit: ExportUnit) -> None:
             if loss:
                 loss.write(run.columns[LOSS_MASK].data)
             written += len(run.tokens)
-    with unit.create(".ds.metadata") as metadata:  # a cache keeps its tokenizer's files, not a name
-        metadata.write(f"Unknown Tokenizer|{unit.dtype.itemsize}\n{written}\n".encode())
+    with unit.create(".ds.metadata") as metadata:
+        metadata.write(os.fsencode(f"{unit.tokenizer_name}|{unit.dtype.itemsize}\n{written}\n"))
+
+
+def tokenizer_name(given: str | None, reader: CacheReader, exported_to: Path | None) -> str:
+    """The name in the metadata, which nanotron passes to `AutoTokenizer.from_pretrained`."""
+    local = isinstance(reader.folder, LocalFolder)
+    folder = exported_to or (Path(reader.location) if local else None)
+    name = given
+    if name is None and folder and reader.vocabulary.kind == "tokenizers":
+        name = str(folder / TOKENIZER)
+    if isinstance(name, str) and name.isprintable() and name and "|" not in name:
+        return name
+    if given is not None:
+        raise TokenmillError(f"--tokenizer-name must be one line with no '|', not {given!r}.")
+    if reader.tokenizer_files:
+        warn(
+            "The export has no name for its tokenizer that transformers can load, which nanotron "
+            "needs. Pass --tokenizer-name with its Hub name or folder."
+        )
+    return "Unknown Tokenizer"  # as datatrove itself writes
 
 
 # Its readers take every file at the top of a folder, so the other splits go below.

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.arrays import Ints
 from tokenmill.convert.inputs import (
     BLOCK_TOKENS,
+    EndTokenRole,
     FileArray,
     Ids,
     ImportOptions,
@@ -16,7 +19,10 @@ from tokenmill.convert.inputs import (
     TokenInput,
     check_length,
 )
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.prepare.sources.files import SourceFile
+
+_SAMPLE = 2**16  # tokens, of which three such blocks show how documents are divided
 
 
 class _ArrayRange(NamedTuple):
@@ -26,37 +32,101 @@ class _ArrayRange(NamedTuple):
     stop: int
 
 
-def whole_file(array: FileArray, options: ImportOptions) -> TokenInput:
+def _whole_file(array: FileArray, options: ImportOptions) -> TokenInput:
     def read(start: InputPosition) -> Iterator[RawDocuments]:
         return array.runs(0, np.array([array.length])[start.records :], options)
 
     return TokenInput([array.file], read)
 
 
-def ended_by_eos(
-    arrays: Sequence[FileArray], options: ImportOptions, *, rotate: bool
-) -> TokenInput:
-    """Each end token ends a document, and so does the end of the last array.
+def divided(
+    streams: Sequence[Sequence[FileArray]], options: ImportOptions, *, rotate: bool = False
+) -> list[TokenInput]:
+    """An input for each stream of arrays, whose end also ends a document.
 
-    With `rotate`, the stream's first token is read last.
+    With `rotate`, an end token at the start of a stream is read last.
     """
-    spans = [_ArrayRange(array.file, array, 0, array.length) for array in arrays]
-    if rotate:
-        spans = [
-            spans[0]._replace(first=1),
-            *spans[1:],
-            _ArrayRange(arrays[-1].file, arrays[0], 0, 1),
-        ]
-    return TokenInput([array.file for array in arrays], partial(_read, spans, options))
+    if options.documents == "file":
+        return [_whole_file(array, options) for arrays in streams for array in arrays]
+    if options.eos_id is None and streams:
+        raise TokenmillError(
+            f"Only an end token shows where documents end in {streams[0][0].file.location}. Pass "
+            "--eos-id, or a --tokenizer that names one."
+        )
+    if options.documents == "bos":
+        return [_input(_spans(arrays), options, "starts") for arrays in streams]
+    plain = [_spans(arrays) for arrays in streams]
+    moved = [_rotated(spans, options) for spans in plain] if rotate else plain
+    # One document cannot show whether the token wraps it, or an empty one comes before it.
+    for choice in (plain, moved)[: 1 + rotate]:
+        found = (_wrapped_documents(spans, options) for spans in choice)
+        counts = list(takewhile(lambda count: count >= 0, found))
+        if len(counts) == len(choice) and sum(counts) > 1:
+            return [_input(spans, options, "wraps") for spans in choice]
+    if streams and not rotate and all(_only_starts(arrays[0], options) for arrays in streams):
+        warn(
+            f"{streams[0][0].file.name!r} starts with the end token and does not end with it. If "
+            "that token starts each document, pass --documents bos."
+        )
+    return [_input(spans, options, "ends") for spans in moved]
+
+
+def _only_starts(array: FileArray, options: ImportOptions) -> bool:
+    return array.length > 1 and array.at(0) == options.eos_id != array.at(array.length - 1)
+
+
+def _spans(arrays: Sequence[FileArray]) -> list[_ArrayRange]:
+    return [_ArrayRange(array.file, array, 0, array.length) for array in arrays]
+
+
+def _rotated(spans: list[_ArrayRange], options: ImportOptions) -> list[_ArrayRange]:
+    if options.eos_id not in spans[0].array.read(0, 1):
+        return spans
+    front = _ArrayRange(spans[-1].owner, spans[0].array, 0, 1)
+    return [spans[0]._replace(first=1), *spans[1:], front]
+
+
+def _wrapped_documents(spans: list[_ArrayRange], options: ImportOptions) -> int:
+    """How many of the first documents start and end with the end token, or -1 if not all do."""
+    tokens = np.concatenate(
+        [spans[0].array.read(0, 0), *(block for _, block in islice(_blocks(spans, 0, _SAMPLE), 3))]
+    )
+    places = np.flatnonzero(tokens == options.eos_id)
+    if len(places) and places[0]:  # the stream starts within a document, as a cut one may
+        places = np.append(-1, places)
+    opening, closing = places[::2], places[1::2]
+    if (opening[1:] != closing[: len(opening) - 1] + 1).any():
+        return -1
+    if len(closing) and len(closing) == len(opening) and closing[-1] + 1 < len(tokens):
+        return -1
+    opening = opening[: len(closing)]
+    return int(np.count_nonzero((opening >= 0) & (closing - opening > 1)))
+
+
+def _input(spans: list[_ArrayRange], options: ImportOptions, role: EndTokenRole) -> TokenInput:
+    files = list({span.array.file.name: span.array.file for span in spans}.values())
+    return TokenInput(files, partial(_read, spans, options, role), role)
+
+
+def _ends(block: Ids, eos_id: int | None, role: EndTokenRole, *, within: bool) -> Ints:
+    """Where documents end in a block, which starts `within` one or else starts one."""
+    places = np.flatnonzero(block == eos_id)
+    if role == "starts":
+        return places if within else places[places > 0]
+    if role == "wraps":  # of tokens in a row, the first closes a document and the next opens one
+        firsts = np.where(np.diff(places, prepend=-2) > 1, places, 0)
+        firsts = np.maximum.accumulate(firsts)
+        places = places[(places - firsts + ((firsts == 0) & (not within))) % 2 == 0]
+    return places + 1
 
 
 def _read(
-    spans: list[_ArrayRange], options: ImportOptions, start: InputPosition
+    spans: list[_ArrayRange], options: ImportOptions, role: EndTokenRole, start: InputPosition
 ) -> Iterator[RawDocuments]:
     held: list[Ids] = []  # a document that has not ended yet
     owner = spans[0].owner  # where it starts
-    for file, block in _blocks(spans, start.tokens):
-        ends = np.flatnonzero(block == options.eos_id) + 1
+    for file, block in _blocks(spans, start.tokens, BLOCK_TOKENS):
+        ends = _ends(block, options.eos_id, role, within=bool(held))
         taken = 0
         if held:
             taken = int(ends[0]) if len(ends) else len(block)
@@ -77,10 +147,10 @@ def _read(
         yield _joined(owner, held)
 
 
-def _blocks(spans: list[_ArrayRange], skip: int) -> Iterator[tuple[SourceFile, Ids]]:
+def _blocks(spans: list[_ArrayRange], skip: int, size: int) -> Iterator[tuple[SourceFile, Ids]]:
     for file, array, first, stop in spans:
-        for start in range(first + skip, stop, BLOCK_TOKENS):
-            yield file, array.read(start, min(start + BLOCK_TOKENS, stop))
+        for start in range(first + skip, stop, size):
+            yield file, array.read(start, min(start + size, stop))
         skip = max(skip - (stop - first), 0)
 
 

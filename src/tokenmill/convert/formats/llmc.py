@@ -37,18 +37,13 @@ def token_type(start: bytes) -> str | None:
 
 def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     arrays = [_open(file) for file in files.take(".bin")]
-    if options.whole_files:
-        return [delimited.whole_file(array, options) for array in arrays]
     streams: list[list[FileArray]] = []
     for array in arrays:
         if streams and _follows(streams[-1][-1], array):
             streams[-1].append(array)
         else:
             streams.append([array])
-    return [
-        delimited.ended_by_eos(stream, options, rotate=options.eos_id in stream[0].read(0, 1))
-        for stream in streams
-    ]
+    return delimited.divided(streams, options, rotate=True)
 
 
 def _open(file: SourceFile) -> FileArray:

@@ -1,16 +1,36 @@
 """Bare tokens with the end token after each document, as nanoGPT and OLMo keep them.
 
-OLMo calls such files `.npy`. Those that NumPy really wrote, with its header, are read too.
+OLMo calls such files `.npy`. Those that NumPy really wrote, with its header, are read too. Beside
+NAME.npy, OLMo's NAME.csv.gz has a row for each document, which begins with its start and its end.
 """
 
+import csv
+import gzip
 import math
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from tokenmill.convert.formats import delimited, llmc, megatron
-from tokenmill.convert.inputs import FileArray, ImportOptions, TokenInput, damaged, head, refusal
-from tokenmill.convert.listing import TokenFiles
+from tokenmill.convert.inputs import (
+    BLOCK_RECORDS,
+    FileArray,
+    ImportOptions,
+    InputPosition,
+    RawDocuments,
+    TokenInput,
+    check_fetched,
+    damaged,
+    head,
+    mismatched,
+    refusal,
+)
+from tokenmill.convert.listing import TokenFiles, base_name
 from tokenmill.convert.outputs import ExportFormat, ExportUnit
+from tokenmill.errors import warn
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.names import type_of
 
@@ -19,9 +39,62 @@ TYPES = ("uint16", "uint32", "int32", "int64")
 
 def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     arrays = [_open(file, options) for file in files.take(".bin", ".npy", ".ds")]
-    if options.whole_files:
-        return [delimited.whole_file(array, options) for array in arrays]
-    return [delimited.ended_by_eos([array], options, rotate=False) for array in arrays]
+    if options.dtype and (
+        odd := next((a for a in arrays if not a.offset and a.wider_type()), None)
+    ):
+        warn(
+            f"The ids of {odd.file.name!r} look like {odd.wider_type()}: read as {options.dtype}, "
+            "every second one is 0 or nearly so. Check --dtype."
+        )
+    indexes = [_index(files, a.file) if options.documents == "eos" else None for a in arrays]
+    bare = [[array] for array, index in zip(arrays, indexes, strict=True) if not index]
+    others = iter(delimited.divided(bare, options))
+    return [
+        TokenInput([array.file, index], partial(_read_indexed, array, index, options))
+        if index
+        else next(others)
+        for array, index in zip(arrays, indexes, strict=True)
+    ]
+
+
+def _index(files: TokenFiles, file: SourceFile) -> SourceFile | None:
+    """OLMo's list of the file's documents, if it has one."""
+    index = files.beside(file, base_name(file).rpartition(".")[0] + ".csv.gz")
+    if index is None or all(row[0].isdigit() for row in islice(_rows(index), 1)):
+        return index
+    warn(f"Passed over {index.name!r}: its rows do not begin with a document's start and end.")
+    return None
+
+
+def _rows(index: SourceFile) -> Iterator[list[str]]:
+    check_fetched(index)
+    with index.open() as stored:
+        try:
+            with gzip.open(
+                stored, "rt", encoding="utf-8-sig", errors="replace", newline=""
+            ) as text:
+                yield from filter(None, csv.reader(text))
+        except (gzip.BadGzipFile, EOFError, zlib.error, csv.Error) as error:
+            raise damaged(index, f"it is not a gzipped CSV file ({error})") from None
+
+
+def _read_indexed(
+    array: FileArray, index: SourceFile, options: ImportOptions, start: InputPosition
+) -> Iterator[RawDocuments]:
+    rows, token = islice(_rows(index), start.records, None), start.tokens
+    while block := [row[:2] for row in islice(rows, BLOCK_RECORDS)]:
+        try:
+            starts, ends = np.array(block, np.int64).T
+        except (ValueError, OverflowError):
+            raise damaged(index, "a row does not begin with two whole numbers") from None
+        if (starts != np.append(token, ends[:-1])).any() or (ends < starts).any():
+            raise damaged(index, "its documents do not follow each other")
+        first, token = token, int(ends[-1])
+        if token <= array.length:
+            yield from array.runs(first, ends - starts, options)
+    if token != array.length:
+        problem = f"the list has {token:,} tokens, not {array.length:,} of {array.dtype.name}"
+        raise mismatched(array.file, index, f"{problem} (check --dtype)")
 
 
 def _open(file: SourceFile, options: ImportOptions) -> FileArray:
@@ -52,9 +125,10 @@ def _open(file: SourceFile, options: ImportOptions) -> FileArray:
             "another --dtype",
         )
     array = FileArray(file, dtype, 0, file.size // dtype.itemsize)
-    if options.dtype is None and array.looks_wider():
+    if options.dtype is None and (wider := array.wider_type()):
         raise refusal(
-            file, "its ids look like uint32. Say which they are: --dtype uint32 or --dtype uint16"
+            file,
+            f"its ids look like {wider}. Say which they are: --dtype {wider} or --dtype {name}",
         )
     return array
 
