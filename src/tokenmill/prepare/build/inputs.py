@@ -10,7 +10,7 @@ from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
 from tokenmill.prepare.sources.padding import PaddedIds
 from tokenmill.prepare.sources.records import ReadOptions
-from tokenmill.prepare.sources.units import FileRange, Unit, cut_into_units
+from tokenmill.prepare.sources.units import FileRange, Unit, cut_into_units, regroup_by_name
 
 VALIDATION = "validation"
 
@@ -31,6 +31,7 @@ class BuildInput:
 
     files: list[SourceFile]
     units: list[Unit]
+    greedy_units: list[Unit]  # as the first release grouped them, to compare with its caches
     shard_bytes: int
     cap: SizeCap
 
@@ -39,9 +40,11 @@ class BuildInput:
         cap = SizeCap(config.max_documents or math.inf, config.max_tokens or math.inf)
         shard_bytes = config.shard_bytes or _default_shard_bytes(listing.files)
         report_passed_over(listing)
-        units = cut_into_units(listing.files, shard_bytes, config.reading)
-        whole_files = config.cleaning.needs_whole_files
-        return cls(listing.files, _uncut(units) if whole_files else units, shard_bytes, cap)
+        greedy = cut_into_units(listing.files, shard_bytes, config.reading)
+        units = regroup_by_name(greedy, shard_bytes)
+        if config.cleaning.needs_whole_files:
+            units, greedy = _uncut(units), _uncut(greedy)
+        return cls(listing.files, units, greedy, shard_bytes, cap)
 
     @property
     def in_memory(self) -> bool:

@@ -15,18 +15,19 @@ from tokenmill.prepare.sources.units import Unit
 _FileHash = tuple[str, int, str]  # as in `ShardInput.runs`
 
 
-@dataclass(frozen=True)
+@dataclass
 class SourceComparison:
     """Compares a build's sources with the hashes in a finished cache's commit records."""
 
     tokenizer: UnitTokenizer
     inputs: BuildInput
     job: Job
+    work_began: bool = False  # and so the manifest is that of a writer that overtook this one
 
     def changes(self, manifest: Manifest) -> list[str]:
         """What differs. The sources are read again unless they are known to be untouched."""
-        if self.inputs.in_memory and self.job.options.overwrite:  # comparing uses up a generator
-            return ["the iterable may have changed"]
+        if self.inputs.in_memory and self.job.options.overwrite and not self.work_began:
+            return ["the iterable may have changed"]  # comparing would use up a generator
         commits = read_commits(self.tokenizer.writer.folder, manifest)
         if skipping := next((r for r in commits if not self.tokenizer.accepts(r)), None):
             return [
@@ -42,14 +43,14 @@ class SourceComparison:
             for (file, count), digest in zip(commit.records, commit.digests, strict=True)
         ]
         names = {file.name for file in self.inputs.files}
-        if any(commit.capped for commit in commits):
-            current = self._prefix(commits)
-        elif renamed := added_or_removed({run[0] for run in stored}, names):
+        capped = any(commit.capped for commit in commits)
+        if not capped and (renamed := added_or_removed({run[0] for run in stored}, names)):
             return renamed
-        else:
-            current = self._hash_all()
-        if not (changed := first_changed(stored, current)):
-            self.remember(manifest)
+        for units in self._groupings(commits):
+            current = self._prefix(commits, units) if capped else self._hash_all(units)
+            if not (changed := first_changed(stored, current)):
+                self.remember(manifest)
+                break
         return changed
 
     def remember(self, manifest: Manifest) -> None:
@@ -66,18 +67,28 @@ class SourceComparison:
                     return name
         return None
 
-    def _prefix(self, commits: list[CommitRecord]) -> Iterator[_FileHash]:
+    def _groupings(self, commits: list[CommitRecord]) -> list[list[Unit]]:
+        """The units that the cache may have been built from. Each begins a commit record."""
+        units, older = self.inputs.units, self.inputs.greedy_units
+        if units == older:
+            return [units]
+        firsts = {commit.records[0][0] for commit in commits}
+        inner = {name for commit in commits for name, _ in commit.records} - firsts
+        fitting = (e for e in (units, older) if not inner & {u.parts[0].file.name for u in e})
+        return list(fitting) or [units]
+
+    def _prefix(self, commits: list[CommitRecord], units: list[Unit]) -> Iterator[_FileHash]:
         """Read as far as the capped build did: what follows has no bearing on it."""
         capped, full = (commit.capped for commit in commits), set[str]()
-        for unit in (unit for unit in self.inputs.units if unit.split not in full):
+        for unit in (unit for unit in units if unit.split not in full):
             for chunk in self.tokenizer.chunks(unit):
                 yield from chunk.runs
                 if next(capped, True):
                     full.add(unit.split)
                     break
 
-    def _hash_all(self) -> Iterator[_FileHash]:
-        function, units = partial(_hash_unit, self.tokenizer), self.inputs.units
+    def _hash_all(self, units: list[Unit]) -> Iterator[_FileHash]:
+        function = partial(_hash_unit, self.tokenizer)
         found = dict(self.job.map("Comparing", function, units, lambda unit: unit.size))
         return (run for number in sorted(found) for run in found[number])
 

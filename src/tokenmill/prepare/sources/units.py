@@ -1,12 +1,16 @@
 """Cutting files into units of work, by the input alone, and reading a unit's blocks."""
 
 import importlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from types import ModuleType
+
+import numpy as np
+import xxhash
 
 from tokenmill.prepare.frozen import (
     BOUNDED_UNITS,
@@ -124,20 +128,58 @@ def cut_into_units(
         parts = cuts.get(file) or [_whole(file, options)]
         alone = file.in_memory or len(parts) > 1
         for part in parts:
-            weight = part.size * EXPANSION if part.expanded is None else part.expanded
-            weight += FILE_BYTES
             run, held = growing.pop(file.split, ([], 0))
-            if not run or alone or held + weight > unit_bytes:
+            if not run or alone or held + _weight(part) > unit_bytes:
                 run, held = [], 0
                 runs.append(run)
             run.append(part)
             if not alone:
-                growing[file.split] = run, held + weight
+                growing[file.split] = run, held + _weight(part)
+    return [_unit(run, unit_bytes) for run in runs]
+
+
+def regroup_by_name(units: Sequence[Unit], unit_bytes: int) -> list[Unit]:
+    """The same ranges, grouped so that adding or removing a file changes only the units near it.
+
+    A run of files that is too large is cut before the one whose name has the smallest hash, and
+    so on in each piece. The units are about half as large as those of `cut_into_units`.
+    """
+    parts = [part for unit in units for part in unit.parts]
+    ranges = Counter(part.file.name for part in parts)
+    runs: list[list[FileRange]] = []
+    growing: dict[str, list[FileRange]] = {}
+    for part in parts:
+        alone = part.file.in_memory or ranges[part.file.name] > 1
+        if alone or part.file.split not in growing:
+            runs.append([])
+            growing[part.file.split] = runs[-1]
+        growing[part.file.split].append(part)
+        if alone:
+            del growing[part.file.split]
+    result = []
+    for run in runs:
+        weights = np.cumsum([0, *map(_weight, run)])
+        names = (part.file.name.encode(errors="backslashreplace") for part in run)
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64)
+        pieces = [(0, len(run))]
+        while pieces:
+            start, stop = pieces.pop()
+            if stop - start == 1 or weights[stop] - weights[start] <= unit_bytes:
+                result.append(_unit(run[start:stop], unit_bytes))
+            else:
+                cut = start + 1 + int(hashes[start + 1 : stop].argmin())
+                pieces += [(cut, stop), (start, cut)]
+    order = {id(part): number for number, part in enumerate(parts)}
+    return sorted(result, key=lambda unit: order[id(unit.parts[0])])
+
+
+def _weight(part: FileRange) -> int:
+    return (part.size * EXPANSION if part.expanded is None else part.expanded) + FILE_BYTES
+
+
+def _unit(parts: Sequence[FileRange], unit_bytes: int) -> Unit:
     most = BOUNDED_UNITS * unit_bytes
-    return [
-        Unit(tuple(run), all(p.expanded is not None and p.expanded <= most for p in run))
-        for run in runs
-    ]
+    return Unit(tuple(parts), all(p.expanded is not None and p.expanded <= most for p in parts))
 
 
 def _whole(file: SourceFile, options: ReadOptions) -> FileRange:
