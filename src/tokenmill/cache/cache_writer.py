@@ -1,8 +1,11 @@
 """Writing a cache: the commit protocol that `build`, `import`, `dedup` and `reorder` share.
 
 A writer publishes its spec, commits shards and a record for each range of input, and writes the
-manifest last. The work is deterministic and named by its content, so writers with one spec need
-no lock, and doing a range twice is harmless.
+manifest last. The work is deterministic and named by its content, so writers with one spec share
+it without a lock, and doing a range twice is harmless.
+
+The published spec is the claim on the folder. A writer with `overwrite` takes it over, and the one
+that had it stops. Claiming and finishing hold the folder's lease, so neither is seen half done.
 """
 
 import re
@@ -15,6 +18,7 @@ import msgspec
 from tokenmill.cache.commits import CommitLog, CommitRecord, add_up, read_commits
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.format import MANIFEST, RECEIPTS, SOURCES
+from tokenmill.cache.lease import LEASE, lease
 from tokenmill.cache.manifest import DamagedCache, Manifest, find_manifest, to_json
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.shards import Shard
@@ -52,23 +56,32 @@ class CacheWriter(CommitLog):
         `changes` names how the input differs from that of a finished cache with the same spec.
         """
         with _explaining_failures(self.folder):
-            while (manifest := self._reusable(overwrite, changes)) is None:
-                with self._unless_overtaken():
-                    first = self._claim(overwrite)
-                    self.stop_if_overtaken()
-                    try:
-                        return work(first)
-                    except TokenmillError:
-                        # Without the spec, the command that the error advises keeps the work.
-                        with suppress(TokenmillError, OSError):
-                            self.folder.delete([_SPEC])
-                        raise
-            return manifest
+            first = None
+            while first is None:
+                old, problems = self._compare(changes, overwrite=overwrite)
+                if old and not problems:
+                    self._tidy()
+                    return old
+                if problems and not overwrite:
+                    raise self._refusal("a cache", problems)
+                first = self._claim(old, overwrite)
+            try:
+                return work(first)
+            except (TokenmillError, OSError) as error:
+                # Whatever failed, a writer that finishes or takes over may have removed its files.
+                if self._rival() or self._finished():
+                    return self._accept(changes)
+                if isinstance(error, TokenmillError):
+                    with suppress(TokenmillError, OSError):
+                        self.folder.delete([_SPEC])  # so that the advised command keeps the work
+                raise
 
     def stop_if_overtaken(self) -> None:
-        """For `work` to call now and then, in case another writer gets there first."""
+        """For `work` to call now and then, in case another writer has finished or taken over."""
         if find_manifest(self.folder):
             raise TokenmillError(f"Another writer has finished {self.folder.location}.")
+        if problems := self._rival():
+            raise self._lost(problems)
 
     def write_shard(self, split: str, blocks: Iterable[Documents]) -> dict[str, Shard]:
         """Store documents as one shard. Return it by its split, or nothing if there were none."""
@@ -93,70 +106,96 @@ class CacheWriter(CommitLog):
     ) -> Manifest:
         """Write the tables and the manifest. A rewrite passes its input's sources and drops."""
         manifest, files = add_up(self.spec, commits, tokenizer_files, sources, dropped or {})
-        if find_manifest(self.folder) is None:
-            self._check_shards(commits)
-            for name, data in files.items():
-                self.folder.write(name, data)
-            self.folder.write(MANIFEST, manifest.encode(), replace=False)
-        if find_manifest(self.folder) != manifest:
-            raise self._refusal("a cache", ["another writer finished it from other input"])
-        self._sweep(manifest)
+        with lease(self.folder):
+            if find_manifest(self.folder) != manifest:
+                self.stop_if_overtaken()
+                self._check_shards(commits)
+                for name, data in files.items():
+                    self.folder.write(name, data)
+                self.folder.write(MANIFEST, manifest.encode(), replace=False)
+                if find_manifest(self.folder) != manifest:
+                    raise self._refusal("a cache", [f"it has another {MANIFEST}"])
+            self._sweep()
         return manifest
 
-    def _reusable(
-        self, overwrite: bool, changes: Callable[[Manifest], list[str]]
-    ) -> Manifest | None:
+    def _compare(
+        self, changes: Callable[[Manifest], list[str]], *, overwrite: bool
+    ) -> tuple[Manifest | None, list[str]]:
+        """The folder's manifest if it has one, and why its cache is not the one wanted."""
         manifest = None
         try:
             if (manifest := find_manifest(self.folder)) is None:
-                return None
+                return None, []
             problems = self.spec.differences(CacheSpec.from_manifest(manifest))
             if not problems:
                 damage = find_damage(self.folder, manifest, thorough=overwrite)
                 problems = [f"{name} {what}" for name, what in damage.items()][:5]
-            if not (problems := problems or changes(manifest)):
-                self._sweep(manifest)
-                return manifest
-            if not overwrite:
-                raise self._refusal("a cache", problems)
+            return manifest, problems or changes(manifest)
         except DamagedCache:
             if not overwrite:
                 raise
-        self._reopen(manifest)
+            return manifest, ["it is damaged"]
+
+    def _finished(self) -> Manifest | None:
+        with suppress(DamagedCache):
+            return find_manifest(self.folder)
         return None
 
-    def _claim(self, overwrite: bool) -> bool:
-        """Publish the spec. Return whether this writer is the first to do so."""
+    def _accept(self, changes: Callable[[Manifest], list[str]]) -> Manifest:
+        """The cache that another writer has finished meanwhile, if it is the one wanted."""
+        with lease(self.folder):
+            self._sweep()  # of what this writer has added since
+            if problems := self._rival():
+                raise self._lost(problems) from None
+        try:
+            manifest, problems = self._compare(changes, overwrite=False)
+        except TokenmillError:
+            manifest, problems = None, []
+        if problems or not manifest:
+            raise self._lost(problems or ["the two could not be compared"]) from None
+        return manifest
+
+    def _claim(self, old: Manifest | None, overwrite: bool) -> bool | None:
+        """Publish the spec in place of the cache `old`, and return whether this writer is first.
+
+        Return None if another cache has been finished there meanwhile.
+        """
         entries = set(self.folder.entries()) - _HARMLESS
         if entries and UNFINISHED not in entries and not {RECEIPTS, SOURCES} <= entries:
             raise TokenmillError(
                 f"{self.folder.location} holds files that are not a tokenmill cache, such as "
                 f"{min(entries)!r}. Choose a new or empty folder for --out."
             )
-        self._mark_unfinished()
-        mine = to_json([self.spec, self.inputs])
-        if self.folder.write(_SPEC, mine, replace=False):
-            return True
-        if (stored := self.folder.read(_SPEC) or mine) == mine:
-            return False
-        if not overwrite:
-            spec, _ = msgspec.json.decode(stored, type=tuple[CacheSpec, str])
-            problems = self.spec.differences(spec) or ["the source files differ"]
-            raise self._refusal("an unfinished cache", problems)
-        return self.folder.write(_SPEC, mine)
+        if old and old.vocabulary == self.spec.vocabulary:  # its sound shards need not be redone
+            with suppress(DamagedCache, FileNotFoundError):
+                for commit in self._whole(read_commits(self.folder, old), thorough=True):
+                    if not commit.capped:
+                        self.commit(commit)
+        with lease(self.folder):
+            if self._finished() not in (None, old):
+                self._sweep()
+                return None
+            if (problems := self._rival()) and not overwrite:
+                raise self._refusal("an unfinished cache", problems)
+            notice = b"This cache is unfinished. Run its command again to go on.\n"
+            self.folder.write(_NOTICE, notice, replace=False)
+            first = self.folder.write(_SPEC, self._own_claim, replace=bool(problems))
+            if old or (overwrite and RECEIPTS in entries):  # a damaged manifest goes too
+                self.folder.delete([MANIFEST, *(old.tokenizer_files() if old else ())])
+            return first
 
-    def _mark_unfinished(self) -> None:
-        notice = b"This cache is unfinished. Run its command again to go on.\n"
-        self.folder.write(_NOTICE, notice, replace=False)
+    @property
+    def _own_claim(self) -> bytes:
+        return to_json([self.spec, self.inputs])
 
-    @contextmanager
-    def _unless_overtaken(self) -> Iterator[None]:
-        """The writer that finishes sweeps the others' scratch files away, which fails them."""
-        try:
-            yield
-        except (TokenmillError, OSError):
-            if find_manifest(self.folder) is None:
-                raise
+    def _rival(self) -> list[str]:
+        """How this writer differs from the one that has the claim, if another has."""
+        if (stored := self.folder.read(_SPEC)) in (None, self._own_claim):
+            return []
+        with suppress(msgspec.DecodeError):
+            spec, _ = msgspec.json.decode(stored or b"", type=tuple[CacheSpec, str])
+            return self.spec.differences(spec) or ["the source files differ"]
+        return [f"{_SPEC} cannot be read"]
 
     def _check_shards(self, commits: Sequence[CommitRecord]) -> None:
         if len(whole := self._whole(commits, thorough=False)) < len(commits):
@@ -176,32 +215,36 @@ class CacheWriter(CommitLog):
             if not any(file.name in damage for file in each)
         ]
 
-    def _reopen(self, manifest: Manifest | None) -> None:
-        """Make a finished cache unfinished, with commit records for the shards that are sound."""
-        self._mark_unfinished()
-        if manifest is None:
-            return self.folder.delete([MANIFEST])
-        with suppress(DamagedCache, FileNotFoundError):
-            if manifest.vocabulary == self.spec.vocabulary:
-                for commit in self._whole(read_commits(self.folder, manifest), thorough=True):
-                    if not commit.capped:
-                        self.commit(commit)
-        if find_manifest(self.folder) == manifest:  # else another writer has replaced it
-            self.folder.delete([MANIFEST, *manifest.tokenizer_files()])
-        return None
+    def _tidy(self) -> None:
+        with suppress(OSError, TokenmillError):  # a read-only cache is still finished
+            if self._unused():
+                with lease(self.folder):
+                    self._sweep()
 
-    def _sweep(self, manifest: Manifest) -> None:
-        """Delete tokenmill's files that the finished cache does not use, and no others."""
+    def _sweep(self) -> None:
+        """Delete the unused files. Only the holder of the lease may."""
+        with suppress(OSError, TokenmillError):
+            self.folder.delete(self._unused() - {LEASE})
+
+    def _unused(self) -> set[str]:
+        """If the cache is finished, those of tokenmill's files that it does not use."""
+        if (manifest := self._finished()) is None:
+            return set()
         files = shard_files(self.folder, manifest, manifest.splits)
         used = {*manifest.files, *(file.name for file in files)}
-        with suppress(OSError, TokenmillError):  # a read-only cache is still finished
-            names = self.folder.sizes().keys() - used
-            self.folder.delete(name for name in names if _OURS.fullmatch(name))
+        return {name for name in self.folder.sizes().keys() - used if _OURS.fullmatch(name)}
 
     def _refusal(self, what: str, problems: list[str]) -> TokenmillError:
         return TokenmillError(
             f"{self.folder.location} already holds {what} that does not match this command: "
             f"{'; '.join(problems)}. Pass --overwrite to replace it, or choose another --out."
+        )
+
+    def _lost(self, problems: list[str]) -> TokenmillError:
+        return TokenmillError(
+            f"Another command wrote to {self.folder.location} at the same time, and has taken it "
+            f"over. From that command to this one: {'; '.join(problems)}. Give each its own --out, "
+            "or run them one after the other."
         )
 
 

@@ -54,6 +54,7 @@ def run_build(
         sources = SourceComparison(tokenize, inputs, job)
 
         def work() -> Manifest:
+            sources.work_began = True
             if inputs.in_order:
                 total = sum(task.size for task in tasks) if inputs.cap == SizeCap() else 0
                 [(_, commits)] = job.map("Tokenizing", tokenize.in_order, [inputs], lambda _: total)

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import Documents
+from tokenmill.cache.lease import lease
 from tokenmill.cache.manifest import Manifest, checksum, to_json
 from tokenmill.cache.origins import Origin
 from tokenmill.cache.reader import Cache, CacheReader
@@ -111,12 +113,15 @@ def rewrite(
     files = source.tokenizer_files
     spec = CacheSpec.of(identity, vocabulary, files, line_ends=source.manifest.line_ends)
     writer = CacheWriter(folder, spec)
+    own_spill = spill / checksum(to_json([FORMAT, spec]))
 
     def make() -> Manifest:
         for each in inputs:
             each.verify()  # a copy of damaged tokens would hide the damage
-        _prepare_spill(writer, spill)
-        own_spill = spill.only(checksum(to_json([FORMAT, spec])))
+        with lease(folder):  # the spill of other runs is removed, so none may be live
+            writer.stop_if_overtaken()
+            _prepare_spill(writer, spill)
+            spill.only(own_spill.path.name)
         commits, dropped = work(RewriteJob(job, writer, own_spill, span_tokens))
         bad = [
             (source.sources.number(Origin(record.file, record.record)), record.problem)
@@ -127,7 +132,9 @@ def rewrite(
 
     with Job(options, most_workers=-(-source.num_tokens // min(span_tokens, 2**22))) as job:
         manifest = job.write_cache(writer, make)
-    spill.clear()
+    own_spill.clear()
+    with suppress(OSError):  # unless another command has begun to use it
+        spill.path.rmdir()
     folder.delete([])  # and with that, the folder that held the spill
     return Cache(folder, manifest, source.split)
 
