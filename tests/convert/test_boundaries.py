@@ -52,7 +52,7 @@ def test_a_token_that_only_starts_each_document(fresh, texts, format):
 
 @pytest.mark.parametrize(
     ("tokens", "warning"),
-    [([9, 1, 2, 9, 3, 4], "starts each document"), ([1, 9, 9, 9, 2, 9], "2 documents are nothing")],
+    [([9, 1, 2, 9, 3, 4], "starts each document"), ([1, 9, 9, 9] * 30, "60 documents are nothing")],
 )
 def test_lone_end_tokens_get_a_warning(tmp_path, tokens, warning):
     with pytest.warns(TokenmillWarning, match=warning):

@@ -188,7 +188,7 @@ def _check_documents(units: list[CopyUnit], eos_id: int | None, first: SourceFil
             "--dtype. If each file is one document, pass --documents file",
         )
     lone = sum(shard.lone_eos for _, shard in divided)
-    if lone > 1 and 4 * lone >= sum(shard.records for _, shard in divided):
+    if lone >= 50 and 4 * lone >= sum(shard.records for _, shard in divided):
         warn(
             f"{lone:,} documents are nothing but the end token {eos_id}, and will be trained on. "
             "The files may be padded with it, or only some of their documents start with it."
