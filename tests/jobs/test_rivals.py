@@ -128,11 +128,11 @@ def test_ranks_that_overwrite_with_the_same_list_all_succeed(tmp_path, monkeypat
 def test_a_lease_outlasts_a_slow_holder_but_not_a_dead_one(tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.cache.lease._SECONDS_TO_EXPIRE", 1.0)
     with ThreadPoolExecutor(1) as pool, lease(LocalFolder(tmp_path)):
-        waiting = pool.submit(tokenmill.build, ["text"], tmp_path, **BUILD)
+        waiting = pool.submit(tokenmill.build, ["some text"], tmp_path, **BUILD)
         with pytest.raises(TimeoutError):
             waiting.result(timeout=2.5)
     assert len(waiting.result()) == 1
     before = snapshot(tmp_path)
     put(tmp_path / LEASE, b"left by a kill")
-    tokenmill.build(["text"], tmp_path, **BUILD)
+    tokenmill.build(["some text"], tmp_path, **BUILD)
     assert snapshot(tmp_path) == before
