@@ -72,7 +72,8 @@ def divided(
 
 
 def _only_starts(array: FileArray, options: ImportOptions) -> bool:
-    return array.length > 1 and array.at(0) == options.eos_id != array.at(array.length - 1)
+    again = options.eos_id in array.read(1, _SAMPLE)
+    return again and array.at(0) == options.eos_id != array.at(array.length - 1)
 
 
 def _spans(arrays: Sequence[FileArray]) -> list[_ArrayRange]:
