@@ -92,7 +92,8 @@ def import_tokens(
         workers: How many processes to use. By default one a core, if there is work for them.
         executor: Run on this machine, or on Ray.
         ray_address: The Ray cluster, as for `build`.
-        share: In a job array, this task's number, from 0. All but the last to end return None.
+        share: In a job array, this task's number, from 0. Only the last to end gives the result,
+            and in Python the others return None.
         shares: The number of tasks in the job array.
         storage_options: fsspec's options for the sources and the cache.
         progress: Show progress on standard error.

@@ -81,8 +81,8 @@ def dedup(
         workers: How many processes to use. By default one a core, as far as `memory` goes.
         executor: Run on this machine, or on Ray.
         ray_address: The Ray cluster, as for `build`.
-        share: Refused if there are several: each pass needs all of the one before.
-        shares: Likewise.
+        share: A job array is refused, since each pass needs all of the one before.
+        shares: More than one is refused, as for `share`.
         storage_options: fsspec's options for all the caches.
         progress: Show progress on standard error.
     """

@@ -82,8 +82,8 @@ def reorder(
         workers: How many processes to use. By default, one for each usable core.
         executor: Run on this machine, or on Ray.
         ray_address: The Ray cluster, as for `build`.
-        share: Refused if there are several: each pass needs all of the one before.
-        shares: Likewise.
+        share: A job array is refused, since each pass needs all of the one before.
+        shares: More than one is refused, as for `share`.
         storage_options: fsspec's options for both caches.
         progress: Show progress on standard error.
     """
