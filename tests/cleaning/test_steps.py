@@ -5,7 +5,7 @@ from support.source_files import parquet, save
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.cache.reader import reader_of
+from tokenmill.cache.reader import open_reader
 from tokenmill.prepare.cleaning.function import CleaningFunction
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS
 
@@ -21,7 +21,7 @@ def build(tmp_path):
 
 
 def dropped(cache):
-    return reader_of(cache).manifest.dropped
+    return open_reader(cache).manifest.dropped
 
 
 def records_of(cache):
@@ -70,7 +70,7 @@ def test_steps_run_in_order_and_each_drop_is_counted_once(build):
         "min-length:6": 1,
         "max-length:9": 1,
     }
-    assert reader_of(cache).manifest.settings["clean"] == steps
+    assert open_reader(cache).manifest.settings["clean"] == steps
     assert texts_of(build(["río"], ["ascii", "strip-accents"])) == ["ro"]
 
 

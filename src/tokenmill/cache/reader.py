@@ -207,10 +207,6 @@ class _NoSuchDocument(TokenmillError, IndexError):
     pass
 
 
-def reader_of(cache: Cache) -> CacheReader:
-    return cache._reader
-
-
 def open_reader(
     cache: Cache | CacheReader | Location,
     split: str | None = None,
