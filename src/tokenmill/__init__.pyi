@@ -19,9 +19,12 @@ from .load.packing.custom import Packing as Packing
 from .load.packing.sentence_pairs import SentencePairs as SentencePairs
 from .load.packing.windows import Windows as Windows
 from .load.recipe import load_recipe as load_recipe
+from .load.source import Source as Source
+from .load.stage import Stage as Stage
 from .prepare.annotate.annotate import annotate as annotate
 from .prepare.build.build import build as build
 from .prepare.cleaning.function import CleaningFunction as CleaningFunction
+from .prepare.copying import copy_cache as copy_cache
 from .prepare.dedup.dedup import dedup as dedup
 from .prepare.reorder.reorder import reorder as reorder
 from .prepare.tokenizer_training.training import train_tokenizer as train_tokenizer

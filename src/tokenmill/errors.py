@@ -1,6 +1,7 @@
 """What tokenmill raises and warns with, and the checks and wording that its messages share."""
 
 import importlib
+import inspect
 import operator
 import sys
 import warnings
@@ -74,6 +75,24 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise TokenmillError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     return value
+
+
+def switch(name: str, value: Any) -> bool:
+    """Return a setting as a bool, refusing such values as "false", which Python takes for true."""
+    if value is not None and (hasattr(value, "__len__") or value not in (True, False)):
+        raise TokenmillError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def check_types(function: Any, given: Mapping[str, Any]) -> None:
+    """Refuse a value of another type for any keyword that is a switch or a string."""
+    for name, kind in inspect.get_annotations(function).items():
+        if name in given and kind in (bool, bool | None):
+            switch(name, given[name])
+        elif (
+            name in given and kind in (str, str | None) and not isinstance(given[name], str | None)
+        ):
+            raise TokenmillError(f"{name} must be a string, not {given[name]!r}.")
 
 
 def share(name: str, value: Any) -> float:

@@ -1,14 +1,15 @@
 """Opening a finished cache. Reading takes no lock and writes nothing."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tokenmill.arrays import Tokens
+from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.attributes.index import read_additions
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.format import MASK, SOURCES, TOKENIZER
@@ -17,7 +18,9 @@ from tokenmill.cache.origins import Origin, SourceTable
 from tokenmill.cache.shards import ShardTable
 from tokenmill.cache.store import TokenStore
 from tokenmill.cache.verify import find_damage
-from tokenmill.errors import TokenmillError
+from tokenmill.cache.views import steps
+from tokenmill.cache.views.steps import ViewStep
+from tokenmill.errors import TokenmillError, share, warn, whole_number
 from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 
@@ -30,13 +33,12 @@ if TYPE_CHECKING:
 class Cache:
     """One split of a cache: a sequence of documents, each an array of ids.
 
-    Get one from `open_cache` or `build`. It pickles as a reference to its folder.
+    Get one from `open_cache` or `build`. It pickles as a reference to its folder. A view of some
+    of its documents is a `Cache` too: it copies no tokens, and goes wherever a cache goes.
 
     Attributes:
         split (str): This split's name.
         splits (tuple[str, ...]): The names of all the cache's splits.
-        num_tokens (int): The split's tokens, special ones included.
-        fingerprint (str): A hash of the split's content, whatever its shards or location.
         vocab_size (int): One more than the vocabulary's largest id.
         bos_id (int | None): The start token, if the vocabulary has one.
         eos_id (int | None): The end token, likewise.
@@ -55,13 +57,28 @@ class Cache:
         self._reader = CacheReader(folder, manifest, split, verify_checksums, attributes_folder)
         self.split = split
         self.splits = tuple(manifest.splits)
-        self.num_tokens = manifest.splits[split].tokens
-        self.fingerprint = manifest.splits[split].fingerprint
         self.vocab_size = manifest.vocabulary.size
         self.bos_id = manifest.vocabulary.bos_id
         self.eos_id = manifest.vocabulary.eos_id
         self.pad_id = manifest.vocabulary.pad_id
         self.mask_id = manifest.vocabulary.mask_id
+
+    @property
+    def num_tokens(self) -> int:
+        """All its tokens, special ones included."""
+        return self._reader.num_tokens
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of its content, whatever its shards or location."""
+        return self._reader.fingerprint
+
+    @cached_property
+    def documents(self) -> Ints:
+        """Each document's number in the cache. A view keeps the cache's order."""
+        numbers = self._reader.store.numbers(np.arange(len(self)))
+        numbers.flags.writeable = False
+        return numbers
 
     def __len__(self) -> int:
         return self._reader.num_documents
@@ -111,7 +128,53 @@ class Cache:
             )
         return self._reader.tokenizer.decode(array.astype(np.int64))
 
+    def where(self, condition: str) -> "Cache":
+        """A view of the documents for which an SQL expression over their attributes is true."""
+        return self._then(steps.Where(self._formula(condition, "BOOLEAN")))
+
+    def select(self, documents: Iterable[int]) -> "Cache":
+        """A view of the documents with these numbers in the cache."""
+        return self._then(steps.Select.of(documents, self._reader.whole.num_documents))
+
+    def sample(self, fraction: float, *, seed: int = 0) -> "Cache":
+        """A view of a random share of the documents. With one seed, smaller shares are subsets."""
+        step = steps.Sample(share("fraction", fraction), whole_number("seed", seed, least=0))
+        if step.seed in steps.sample_seeds(self._reader.steps):
+            warn(
+                f"This view has already used sample with seed={seed}, and one seed always favours "
+                f"the same documents. To get {fraction} of what is left, pass another seed."
+            )
+        return self._then(step)
+
+    def without(self, other: "Cache") -> "Cache":
+        """A view of the documents that another view of the same cache does not hold."""
+        whole = self._reader.whole
+        if not isinstance(other, Cache) or other._reader.whole.fingerprint != whole.fingerprint:
+            raise TokenmillError(
+                f"without takes a view of the same cache and split, not {other!r:.200}. For a list "
+                "of documents, pass cache.select(numbers)."
+            )
+        return self._then(steps.Without(other._reader.steps))
+
+    def repeat(self, times: float | str, *, seed: int = 0) -> "Cache":
+        """A view that holds each document some number of times, or as often as an expression says.
+
+        The seed decides which documents get the extra copy that a fraction stands for.
+        """
+        given = self._formula(times, "DOUBLE") if isinstance(times, str) else times
+        earlier = sum(isinstance(step, steps.Repeat) for step in self._reader.steps)
+        return self._then(steps.Repeat(given, whole_number("seed", seed, least=0), earlier))
+
+    def _formula(self, text: str, kind: str) -> steps.Formula:
+        return steps.Formula(text, self._reader.whole.attributes, kind)
+
+    def _then(self, step: ViewStep) -> "Cache":
+        from tokenmill.cache.views.view import ViewReader
+
+        return ViewReader(self._reader.whole, (*self._reader.steps, step)).as_cache()
+
     def _checked(self, index: int) -> Any:
+        self._reader.require_documents()
         if not -len(self) <= operator.index(index) < len(self):
             raise _NoSuchDocument(f"There is no document {index}: the split has {len(self):,}.")
         return np.array([operator.index(index) % len(self)])
@@ -122,6 +185,8 @@ class CacheReader:
 
     A function that takes a user's `Cache` or path calls `open_reader` once, and passes readers on.
     """
+
+    steps: tuple[ViewStep, ...] = ()  # that make a view of `whole`
 
     def __init__(
         self,
@@ -151,6 +216,23 @@ class CacheReader:
     def __reduce__(self) -> tuple[Any, ...]:
         options = self.verify_checksums, self.attributes_folder
         return CacheReader, (self.folder, self.manifest, self.split, *options)
+
+    @property
+    def whole(self) -> "CacheReader":
+        """The split that this is a view of, or else itself."""
+        return self
+
+    @property
+    def distinct_documents(self) -> int:
+        """The documents held, without counting a view's copies."""
+        return self.num_documents
+
+    def indexed_in(self, index_dir: Path | None, ranks: int) -> "CacheReader":
+        """This reader, with any index of its own kept in a loader's folder."""
+        return self
+
+    def require_documents(self) -> None:
+        """Refuse a view that is empty, and say why it is."""
 
     def with_split(self, split: str) -> "CacheReader":
         options = self.verify_checksums, self.attributes_folder
@@ -212,11 +294,17 @@ def open_reader(
     split: str | None = None,
     storage_options: StorageOptions = None,
     attributes_dir: Location | None = None,
+    where: str | None = None,
 ) -> CacheReader:
     """The reader of whatever a user gave. Without `split`, an open cache keeps its own."""
     if not isinstance(cache, Cache | CacheReader):
         cache = open_cache(cache, split, storage_options=storage_options)
     reader = cache._reader if isinstance(cache, Cache) else cache
+    if reader.steps and (split not in (None, reader.split) or attributes_dir is not None):
+        raise TokenmillError(
+            "A view belongs to one split and its attributes. Pass split= and attributes_dir= to "
+            "open_cache, and make the view from that."
+        )
     if attributes_dir is not None:
         elsewhere = open_folder(attributes_dir, storage_options)
         if next(read_additions(elsewhere, reader.manifest), None) is None:
@@ -225,7 +313,8 @@ def open_reader(
                 "Check the path. If the cache was rebuilt since, annotate it again."
             )
         reader = reader.with_attributes_folder(elsewhere)
-    return reader if split is None or split == reader.split else reader.with_split(split)
+    reader = reader if split is None or split == reader.split else reader.with_split(split)
+    return reader if where is None else reader.as_cache().where(where)._reader
 
 
 def open_cache(

@@ -19,6 +19,8 @@ from tokenmill.cache.pages import PageTable
 from tokenmill.cache.shards import ShardTable
 from tokenmill.storage.folder import Folder
 
+_STORED_AS = {stored.column: stored for stored in format.STORED_COLUMNS}
+
 
 class TokenStore:
     """Whole-array reads. Offsets count tokens from the start of the split."""
@@ -72,6 +74,28 @@ class TokenStore:
     def has(self, column: StoredColumn) -> bool:
         """Whether any shard stores the column. Where none is stored, reads give its default."""
         return column in self._stored
+
+    @property
+    def whole(self) -> "TokenStore":
+        """The cache's store, of which this may hold only some pieces."""
+        return self
+
+    def numbers(self, documents: Ints) -> Ints:
+        """The numbers that the given documents have in the cache."""
+        return documents
+
+    def cache_offsets(self, documents: Ints, offsets: Ints) -> Ints:
+        """Where tokens of the given documents lie in the cache's stream."""
+        return offsets
+
+    def in_cache(self, documents: Ints, offsets: Ints) -> tuple[Ints, Ints]:
+        """The cache's document that holds each of those tokens, and the token's place in it."""
+        numbers = self.numbers(documents)
+        return numbers, self.cache_offsets(documents, offsets) - self.whole.spans(numbers)[0]
+
+    def covering(self, first: int, stop: int) -> range:
+        """Documents that include all those from a range of the cache's."""
+        return range(first, stop)
 
     def read(self, start: int, stop: int, column: StoredColumn = TOKENS) -> Tokens:
         """One range of the tokens, or of another per-token column, as a fresh array."""
@@ -147,19 +171,21 @@ class TokenStore:
 
     def _between(self, bounds: Ints, owners: Ints, columns: Sequence[Column]) -> Documents:
         first, last = int(bounds[0]), int(bounds[-1])
-        stored_as = {stored.column: stored for stored in format.STORED_COLUMNS}
 
         def values(column: Column) -> NDArray[Any]:
-            stored = stored_as[column]
+            stored = _STORED_AS[column]
             if column.kind == "token":
                 return self.read(first, last, stored)
             if column.kind == "marks":
                 return self.line_ends(first, last, stored) - first
-            if stored is ORIGINS:
-                return self.origins(owners)
-            return self._arrays[stored].take(*locate(self._first_document, owners))
+            return self.whole._of_documents(stored, self.numbers(owners))
 
         return Documents(self.read(first, last), np.diff(bounds), {c: values(c) for c in columns})
+
+    def _of_documents(self, column: StoredColumn, documents: Ints) -> NDArray[Any]:
+        if column is ORIGINS:
+            return self.origins(documents)
+        return self._arrays[column].take(*locate(self._first_document, documents))
 
     def _offsets(self, column: StoredColumn, shards: Ints, starts: Ints, counts: Ints) -> Ints:
         """Ranges of a column whose values count from their shard's start, as offsets."""

@@ -25,6 +25,7 @@ COMMANDS = {
     "report": "inspecting",
     "train-tokenizer": "making",
     "annotate": "making",
+    "copy": "making",
     "dedup": "making",
     "reorder": "making",
     "import": "making",

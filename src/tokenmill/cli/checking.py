@@ -1,14 +1,16 @@
 """The commands that look at a cache: `info` and `verify`."""
 
 import json
+import sys
 
-from tokenmill.cli.flags import AttributesDir, CachePath, Json, StorageOptions
-from tokenmill.errors import TokenmillError, printable
+from tokenmill.cli.flags import AttributesDir, CachePath, Json, StorageOptions, Where
+from tokenmill.errors import TokenmillError, counted, printable
 
 
 def info(
     cache: CachePath,
     as_json: Json = False,
+    where: Where = None,
     storage_options: StorageOptions = None,
 ) -> None:
     """Describe a cache.
@@ -31,6 +33,15 @@ def info(
     else:
         engines = recorded_engines(folder, manifest)
         print(summarize(folder.location, manifest, details=True, engines=engines))
+    if where is not None:
+        from tokenmill.cache.reader import open_reader
+
+        view = open_reader(cache, None, storage_options, where=where)
+        counts = f"{counted(view.num_documents, 'document')}, {counted(view.num_tokens, 'token')}"
+        share = f"{view.num_tokens / view.whole.num_tokens:.1%} of the {view.split} split"
+        print(
+            printable(f"  where {where}: {counts}, {share}"), file=sys.stderr if as_json else None
+        )
 
 
 def verify(

@@ -20,6 +20,7 @@ _ARGUMENTS = {
     "cache": (str, "A cache's folder or URL."),
     "attributes": (list[str], "Parquet or JSON Lines files, or function:FILE.py:NAME@VERSION."),
 }
+_HELPS = {"spill_dir": "A local folder for spill. [default: in --out]"}
 _PACKING = Literal["concat", "best_fit", "split", "truncate"]
 
 
@@ -43,6 +44,7 @@ def switch(names: str, help: str) -> Any:
 
 CachePath = Annotated[str, Argument(metavar="CACHE", help=_ARGUMENTS["cache"][1])]
 AttributesDir = Annotated[str | None, flag("Where `annotate` has put more attributes.", "DIR")]
+Where = Annotated[str | None, flag("Keep the documents that meet this condition.", "SQL")]
 Json = Annotated[bool, switch("--json", "Print JSON, for programs.")]
 StorageOptions = Annotated[
     Any, Option(parser=_json_object, metavar="JSON", help="fsspec's options for URLs.")
@@ -67,7 +69,7 @@ def with_flags(command: Command) -> Command:
     helps, parameters = _helps(function), []
     for name, parameter in inspect.signature(function).parameters.items():
         if name not in _PYTHON_ONLY:
-            help = helps.get(name) or _helps(tokenmill.build).get(name, "")
+            help = _HELPS.get(name) or helps.get(name) or _helps(tokenmill.build).get(name, "")
             parameters.append(parameter.replace(annotation=_annotation(parameter, help)))
 
     @functools.wraps(command)

@@ -41,6 +41,19 @@ def annotate(**keywords: Any) -> None:
         _print_summary(cache, keywords)
 
 
+@flags_of("copy_cache")
+def copy(**keywords: Any) -> None:
+    """Write the documents that meet a condition as a cache.
+
+    Their attributes go with them, and other splits are not changed.
+
+    \b
+    Example:
+      tokenmill copy caches/web --out caches/long --where 'tokens > 4096'
+    """
+    _print_summary(tokenmill.copy_cache(**keywords), keywords)
+
+
 @flags_of("dedup")
 def dedup(**keywords: Any) -> None:
     """Copy a cache without its repeated text.

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from tokenmill.cli.flags import StorageOptions, flag, switch, with_parameters
+from tokenmill.cli.flags import AttributesDir, StorageOptions, Where, flag, switch, with_parameters
 
 
 def _recipe_value(text: str) -> Any:
@@ -55,6 +55,7 @@ _FLAGS: dict[str, Any] = {
     "seed": Annotated[int | None, flag("Decides the order and the masks. [default: 0]", "N")],
     "epochs": _value_flag("Passes over the data, or inf for an endless run. [default: 1]", "N"),
     "steps": Annotated[int | None, flag("The length of the run, in place of --epochs.", "N")],
+    "tokens": Annotated[str | None, flag("Its length in positions, such as 1.5B.", "N")],
     "drop_last": Annotated[
         bool | None, flag("Leave out a last batch that is not full. [default: on]")
     ],
@@ -62,6 +63,8 @@ _FLAGS: dict[str, Any] = {
     "verify_checksums": Annotated[
         bool | None, flag("Check tokens as they are read. [default: on]")
     ],
+    "where": Where,
+    "attributes_dir": AttributesDir,
     "index_dir": Annotated[str | None, flag("Where packing indexes are kept.", "FOLDER")],
     "allow_code": Annotated[
         bool | None, switch("--allow-code", "Run the Python code that the recipe names.")

@@ -15,7 +15,7 @@ from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
 from tokenmill.convert.inputs import BLOCK_RECORDS
 from tokenmill.convert.outputs import ExportFormat, ExportUnit, cut_documents, last_tokens
 from tokenmill.convert.staging import run_export, staging_folder
-from tokenmill.errors import TokenmillError, one_of, warn, whole_number
+from tokenmill.errors import TokenmillError, check_types, one_of, warn, whole_number
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.storage.folder import Location, StorageOptions
@@ -36,6 +36,7 @@ def export_tokens(
     *,
     format: Literal["megatron", "raw", "llmc", "datatrove", "parquet"],
     split: str | None = None,
+    where: str | None = None,
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None,
     eos_id: int | None = None,
     add_eos: bool | None = None,
@@ -79,6 +80,7 @@ def export_tokens(
         file_tokens: About how many tokens go in each llm.c, datatrove or Parquet file.
         tokenizer_name: For datatrove: the Hub name or folder that nanotron loads the tokenizer
             from. By default, the exported tokenizer's folder.
+        where: An SQL condition. Of the main split, only the documents that meet it are read.
         overwrite: Replace the files of an earlier export. Other files are never touched.
         workers: How many processes to use. By default one a core, if there is work for them.
         executor: Run on this machine, or on Ray.
@@ -89,10 +91,11 @@ def export_tokens(
         storage_options: fsspec's options for the cache.
         progress: Show progress on standard error.
     """
+    check_types(export_tokens, locals())
     options = from_keywords(JobOptions, locals())
     target = _FORMATS[one_of("format", format, _FORMATS)]
     destination = ExportDestination.of(out, target, prefix=format == "megatron")
-    splits = _splits(cache, split, storage_options, only_one=destination.stem is not None)
+    splits = _splits(cache, split, storage_options, where, only_one=destination.stem is not None)
     ids = splits[0].vocabulary
     if eos_id is not None and whole_number("eos_id", eos_id, least=0) >= 2**31:
         raise TokenmillError(f"--eos-id must be below {2**31:,}.")
@@ -141,7 +144,7 @@ def export_tokens(
     packed = rows and parquet.row_loader(splits[0], **rows, global_batch_size=1).state_dict()
     settings = [format, names, token_type.str, ends, bool(add_eos), bool(line_ends), file_tokens]
     settings += ["loss mask"] * masked
-    settings += [tokenizer_name, destination.suffix]
+    settings += [tokenizer_name, destination.suffix, splits[0].fingerprint]
     key = checksum(to_json([splits[0].manifest.checksum, settings, packed]))
     label = checksum(os.fsencode(destination.folder / (destination.stem or format) / names[0]))
     staging = staging_folder(destination.folder, label[:12], key[:16])
@@ -181,10 +184,16 @@ def export_tokens(
 
 
 def _splits(
-    cache: Cache | Location, split: str | None, storage_options: StorageOptions, *, only_one: bool
+    cache: Cache | Location,
+    split: str | None,
+    storage_options: StorageOptions,
+    where: str | None,
+    *,
+    only_one: bool,
 ) -> list[CacheReader]:
     """The splits to write, the main one first."""
-    first = open_reader(cache, split, storage_options)
+    first = open_reader(cache, split, storage_options, where=where)
+    first.require_documents()
     others = [] if split is not None or isinstance(cache, Cache) else first.other_splits()
     if others and only_one:
         names = ", ".join(other.split for other in others)

@@ -15,7 +15,7 @@ from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parque
 from tokenmill.convert.inputs import ImportOptions, TokenInput, refusal
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.scanning import InputScanner, ScannedShard
-from tokenmill.errors import TokenmillError, one_of, warn, whole_number
+from tokenmill.errors import TokenmillError, check_types, one_of, warn, whole_number
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
@@ -98,6 +98,7 @@ def import_tokens(
         storage_options: fsspec's options for the sources and the cache.
         progress: Show progress on standard error.
     """
+    check_types(import_tokens, locals())
     job_options = from_keywords(JobOptions, locals())
     one_of("format", format, _READERS)
     one_of("documents", documents, ("eos", "bos", "file"))

@@ -54,13 +54,13 @@ class Adapter(ABC):
         loader.load_state_dict(state)
 
     def _state_at(self, step: int) -> dict[str, Any]:
-        key, state = self._rank_key(), self._cursor.run.state(step).to_dict()
+        key, state = self._rank_key(), self._cursor.run.state(step)
         return state if key is None else {key: state}
 
     def _rank_key(self) -> str | None:
         """Names a state that is one rank's own. A distributed checkpoint keeps one value a key."""
         loader = self.loader
-        per_rank = self._cursor.run.sampler.per_rank
+        per_rank = self._cursor.run.per_rank
         return f"rank_{loader.rank}_of_{loader.world_size}" if per_rank else None
 
     @abstractmethod

@@ -42,14 +42,14 @@ class DataLoader(Adapter):
                 f"sharding must be a jax.sharding.Sharding, not a {type(sharding).__name__}. "
                 'For rows along a mesh\'s axis, pass NamedSharding(mesh, PartitionSpec("data")).'
             )
-        if self._cursor.run.config.layout == "varlen":
+        if self._cursor.run.layout == "varlen":
             raise TokenmillError(
                 'layout="varlen" has other shapes at each step and on each process, so it cannot '
                 'be a global array. Use layout="shifted".'
             )
         self._sharding, self._prefetch = sharding, prefetch
         self._find_ranks()
-        sizes = self._cursor.run.config.batch_sizes.values()
+        sizes = self._cursor.run.batch_sizes
         self._rows = {size: self._own_rows(size) for size in sizes}
 
     def __iter__(self) -> Iterator[dict[str, jax.Array]]:
@@ -95,5 +95,5 @@ class DataLoader(Adapter):
         return own
 
     def _find_ranks(self) -> None:
-        if self._cursor.run.sampler.per_rank:
+        if self._cursor.run.per_rank:
             bind(self._cursor, jax.process_index(), jax.process_count(), "JAX")

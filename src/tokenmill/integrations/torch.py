@@ -155,7 +155,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
     def batch_size(self) -> int:
         """This rank's rows in the largest step. Accelerate fills DeepSpeed's config from it."""
         loader = self.loader
-        return max(self._cursor.run.config.batch_sizes.values()) // loader.world_size
+        return max(self._cursor.run.batch_sizes) // loader.world_size
 
     @batch_size.setter
     def batch_size(self, size: int | None) -> None:
@@ -222,16 +222,16 @@ class _Batches(torch.utils.data.IterableDataset[Batch]):
     start: int
 
     def most_workers(self) -> int:
-        sampler = self.run.sampler
-        if sampler.sequential:
+        samplers = [stage.sampler for stage in self.run.stages]
+        if samplers[0].sequential:
             return 0
-        return sys.maxsize if sampler.window(self.run.position(self.start)) is None else 1
+        return sys.maxsize if all(each.window(0) is None for each in samplers) else 1
 
     def __iter__(self) -> Iterator[Batch]:
         steps = range(self.start, self.run.steps or sys.maxsize)
         if (worker := torch.utils.data.get_worker_info()) and isinstance(worker.dataset, _Batches):
             steps = steps[worker.id :: worker.num_workers]
-        config = self.run.config
+        config = self.run.stage_at(self.start).config
         # With a cache, transformers would let packed documents attend to each other.
         causal = not config.objective.bidirectional and config.layout != "shifted"
         switches = {"use_cache": False} if causal else {}

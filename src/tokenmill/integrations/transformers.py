@@ -81,7 +81,7 @@ class Trainer(transformers.Trainer):
         loader = self._data.loader
         steps, run = _steps(loader, args), cursor_of(loader).run
         stated = args.train_batch_size * self._accumulation * loader.world_size
-        if self._accumulation > 1 and stated not in run.config.batch_sizes.values():
+        if self._accumulation > 1 and stated not in run.batch_sizes:
             warn(
                 f"The arguments multiply to {stated:,} rows a step, but a step is one of the "
                 "loader's global batches, accumulated in as many passes as that takes. Set the "
@@ -161,7 +161,7 @@ class Trainer(transformers.Trainer):
 
     def _fitting(self, model: Any, batch: Batch, loader: Loader) -> Callable[[Batch], Batch]:
         """What makes the model's inputs from this batch, or from some of its rows."""
-        shape = loader.seq_len, cursor_of(loader).run.config.position_offset
+        shape = loader.seq_len, cursor_of(loader).run.configs[0].position_offset
         return self._model_inputs.fitting(self.model, self._probe_forward(model), batch, *shape)
 
     def _probe_forward(self, model: Any) -> Callable[[Batch], Any]:
@@ -203,8 +203,8 @@ class Trainer(transformers.Trainer):
         """For evaluation and prediction."""
         if not isinstance(dataset, Loader):
             return super()._get_dataloader(dataset, *more, **options)
-        config = cursor_of(dataset).run.config
-        if config.epochs is None and config.steps is None:
+        config = cursor_of(dataset).run.configs[-1]
+        if (config.epochs, config.steps, config.tokens) == (None, None, None):
             raise TokenmillError("Evaluation would never end. Give its loader steps= or epochs=.")
         if self.args.batch_eval_metrics:
             raise TokenmillError(
@@ -235,7 +235,7 @@ class Trainer(transformers.Trainer):
 
     def _adapt(self, loader: Any) -> DataLoader:
         cursor = cursor_of(loader, "train_dataset must be")
-        if cursor.run.config.layout == "shifted":
+        if cursor.run.layout == "shifted":
             raise TokenmillError(
                 'The Trainer\'s models do not take layout="shifted". '
                 'Use "transformers", the default, or "varlen".'
@@ -260,7 +260,7 @@ class Trainer(transformers.Trainer):
 def _steps(loader: Loader, args: transformers.TrainingArguments) -> int:
     """The length of the run. Left alone, the Trainer would go through the loader several times."""
     run = cursor_of(loader).run
-    steps, epochs = run.steps, run.config.epochs
+    steps, epochs = run.steps, run.configs[-1].epochs
     if args.max_steps > 0:
         if steps is not None and args.max_steps > steps:
             raise TokenmillError(

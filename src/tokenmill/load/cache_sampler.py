@@ -1,58 +1,110 @@
-"""One cache's rows, epoch after epoch."""
+"""Samplers over stored caches: what one cache and a mixture share, and one cache on its own."""
 
-from collections.abc import Hashable
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints
-from tokenmill.cache.reader import CacheReader
+from tokenmill.arrays import Ints, starts_of
+from tokenmill.cache.copying import runs
 from tokenmill.load.batching.gather import RowSelection
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import SavedCache
-from tokenmill.load.ordering.orders import order_key
-from tokenmill.load.sampler import RowSampler, pack
+from tokenmill.load.sampler import RowSampler
 from tokenmill.load.schedule import BatchSchedule
-from tokenmill.load.state import LoaderState, check_source, saved_source
+from tokenmill.load.source import Source
+from tokenmill.load.source_order import EarlierStages, SourceOrder
+from tokenmill.load.state import LoaderState
 
 
-class CacheSampler(RowSampler):
+class StoredSampler(RowSampler):
+    """Sources that take turns. A subclass says whose turn each position is."""
+
     def __init__(
         self,
-        cache: CacheReader,
+        sources: Mapping[Any, Source],
         config: RunConfig,
         schedule: BatchSchedule,
-        state: LoaderState | None,
+        earlier: EarlierStages,
     ) -> None:
         self.config, self.schedule = config, schedule
-        self._cache = cache
-        self._key = order_key(config.seed, None)
-        self._packer = pack(cache, config.packing, config)
-        if state:
-            check_source(state.data(SavedCache).cache, cache, self._packer, "the cache")
-        self._size = self._packer.num_rows
-        self.vocabulary = cache.vocabulary
-        self.packers = {None: self._packer}
-        self.total_rows = None if config.epochs is None else config.epochs * self._size
+        self.sources: dict[str | None, SourceOrder] = {}
+        for name, source in sources.items():
+            self.sources[name] = SourceOrder(
+                name, source, config, earlier, [*self.sources.values()]
+            )
+        orders = self.sources.values()
+        self._names = [each.name for each in orders for _ in each.parts]
+        self._packers = [part.packer for each in orders for part in each.parts]
+        self._sizes = np.array([packer.num_rows for packer in self._packers])
+        self._keys = np.concatenate([part.key for each in orders for part in each.parts])
+        self._last_parts = np.cumsum([len(each.parts) for each in orders]) - 1
+        self._rests = np.array([each.rest for each in orders])
+        self._first_turns = np.array([each.first_turn for each in orders])
+        if config.epochs is not None:
+            self.total_rows = sum(each.turns_in(config.epochs) for each in orders)
+
+    @abstractmethod
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The number of the source at each position, or one for all; and that source's turn."""
 
     def select(self, positions: Ints) -> list[RowSelection]:
-        rows = self.config.order.rows_at(positions, np.array([self._size]), self._key)
-        slots = np.argsort(rows)
-        return [RowSelection(None, self._packer, rows[slots], slots)]
+        sources, turns = self.locate(positions)
+        parts, turns = self._last_parts[sources], turns + self._first_turns[sources]
+        if self._rests.any():
+            in_rest = turns < self._rests[sources]
+            parts, turns = parts - in_rest, turns - self._rests[sources] * ~in_rest
+        if parts.min() == parts.max():
+            parts = parts[:1]
+        rows = self.config.order.rows_at(turns, self._sizes[parts], self._keys[parts])
+        slots = np.argsort(starts_of(self._sizes)[parts] + rows)
+        rows = rows[slots]
+        present, bounds = runs(parts[slots]) if len(parts) > 1 else (parts, [0, len(rows)])
+        return [
+            RowSelection(self._names[part], self._packers[part], rows[low:high], slots[low:high])
+            for part, (low, high) in zip(present, pairwise(bounds), strict=True)
+        ]
+
+    def word_starts(self) -> NDArray[np.bool_]:
+        readers = (each.reader for each in self.sources.values())
+        return max(readers, key=lambda r: r.vocabulary.kind is not None).tokenizer.word_starts()
+
+
+class CacheSampler(StoredSampler):
+    """One cache's rows, epoch after epoch."""
+
+    def __init__(
+        self,
+        source: Source,
+        config: RunConfig,
+        schedule: BatchSchedule,
+        earlier: EarlierStages,
+        state: LoaderState | None,
+    ) -> None:
+        super().__init__({None: source}, config, schedule, earlier)
+        self._source = self.sources[None]
+        self.vocabulary = self._source.reader.vocabulary
+        if state:
+            self._source.check(state.data(SavedCache).cache, "the cache")
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        return np.zeros(1, np.int64), positions
 
     def window(self, position: int) -> Hashable:
-        epoch, index = divmod(position, self._size)
-        return (epoch, index // size) if (size := self.config.order.window) else None
+        if not (size := self.config.order.window):
+            return None
+        source, turn = self._source, position + self._source.first_turn
+        epoch, index = divmod(turn - source.rest, source.packer.num_rows)
+        return (-1, turn // size) if epoch < 0 else (epoch, index // size)
 
     def saved(self, position: int) -> Any:
-        return SavedCache(saved_source(self._cache, self._packer))
+        return SavedCache(self._source.saved())
 
     def rows_used(self, stop: int) -> dict[str | None, int]:
         return {None: stop}
 
-    def positions_of(self, source: str | None, rows: Ints, stop: int) -> Ints:
-        return self.config.order.turns_of(rows, self._size, self._key, stop)
-
-    def word_starts(self) -> NDArray[np.bool_]:
-        return self._cache.tokenizer.word_starts()
+    def positions_of(self, source: str | None, turns: Ints) -> Ints:
+        return turns

@@ -3,21 +3,26 @@
 import dataclasses
 import re
 import tomllib
+from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
+from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.causal import CausalLM
 from tokenmill.load.batching.masked import MaskedLM
+from tokenmill.load.batching.objective import Objective
 from tokenmill.load.frozen import CUSTOM, SERIALIZED
 from tokenmill.load.ordering.block_shuffle import BlockShuffle
 from tokenmill.load.packing.best_fit import BestFit
 from tokenmill.load.packing.concat import Concat
+from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.packing.sentence_pairs import SentencePairs
 from tokenmill.load.packing.split import SplitDocuments
 from tokenmill.load.packing.truncate import Truncate
 from tokenmill.load.packing.windows import Windows
+from tokenmill.load.tables import arguments, suggestion
 
 CHOICES: dict[str, dict[str, type]] = {
     "packing": {
@@ -29,10 +34,44 @@ CHOICES: dict[str, dict[str, type]] = {
         "sentence_pairs": SentencePairs,
     },
     "objective": {"causal_lm": CausalLM, "masked_lm": MaskedLM},
+    "transform": {},
     "shuffle": {"blocks": BlockShuffle},
 }
 PLAIN_PACKINGS = ("concat", "best_fit", "split", "truncate")  # any cache and objective take them
+_BASES: dict[str, Any] = {"packing": BasePacking, "objective": Objective, "transform": Callable}
 _NAMES = {kind: name for kinds in CHOICES.values() for name, kind in kinds.items()}
+
+
+def chosen(key: str, value: Any) -> Any:
+    """A packing, objective or transform: as it is, or from its name, or a table with options."""
+    kinds = CHOICES[key]
+    if not isinstance(value, str | Mapping):
+        base = _BASES[key]
+        if isinstance(value, base) and not isinstance(value, type):
+            return value
+        raise TokenmillError(
+            f"{key} must be one of {', '.join(kinds)}, or an instance of one of their classes or "
+            f"of your own, not {value!r}."
+        )
+    table = dict(value) if isinstance(value, Mapping) else {"name": value}
+    if (name := table.get("name")) is None:
+        raise TokenmillError(f"The table {key} needs a name: one of {', '.join(kinds)}.")
+    if not isinstance(name, str) or name not in kinds:
+        raise TokenmillError(f"There is no {key} {name!r}. {suggestion(str(name), kinds)}")
+    return kinds[name](**arguments(key, kinds[name], table, given=["name"]))
+
+
+def chosen_transforms(values: Any) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple) or not all(
+        isinstance(each, str | Mapping)
+        or (callable(each) and not isinstance(each, type | Objective))
+        for each in values
+    ):
+        raise TokenmillError(
+            "transforms must be a list of functions, or callable objects, that each take a "
+            f"batch's Rows and edit them, not {values!r}."
+        )
+    return tuple(chosen("transform", each) for each in values)
 
 
 def describe(choice: Any) -> str:

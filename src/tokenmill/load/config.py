@@ -1,31 +1,40 @@
 """A run's one config: every keyword of a loader but its ranks, checked."""
 
-from collections.abc import Mapping, Sequence
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tokenmill.cache.reader import Cache, open_cache
-from tokenmill.errors import TokenmillError, one_of, whole_number
-from tokenmill.load.batching.causal import CausalLM
+from tokenmill.errors import TokenmillError, one_of, switch, whole_number
 from tokenmill.load.batching.layouts import LAYOUTS
 from tokenmill.load.batching.objective import Objective
 from tokenmill.load.batching.rows import Transform
-from tokenmill.load.choices import CHOICES, PLAIN_PACKINGS, serialize
+from tokenmill.load.choices import chosen, chosen_transforms, serialize
 from tokenmill.load.ordering.block_shuffle import BlockOrder, BlockShuffle
 from tokenmill.load.ordering.orders import ExactShuffle, Order, StoredOrder
 from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.sampler import Dataset
 from tokenmill.load.schedule import batch_sizes_of
+from tokenmill.load.source import Source
+from tokenmill.load.stage import Stage
+from tokenmill.load.tables import arguments
 from tokenmill.storage.folder import StorageOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """The settings of a run. `Loader` documents them."""
+    """The settings of a run, or of one of its stages. `Loader` documents them."""
 
-    data: Cache | Dataset
+    data: Cache | Source | Dataset
     seq_len: int
     batch_sizes: dict[int, int]  # from each step on
     packing: BasePacking
@@ -37,35 +46,41 @@ class RunConfig:
     seed: int
     epochs: int | None
     steps: int | None
+    tokens: int | None  # a stage that has begun has turned it into `steps`
     drop_last: bool
     index_dir: Path | None
     lanes: int  # BlockShuffle's default: the largest batch size that the run began with
+    last: bool = True  # no stage follows
+    replays: bool = False  # follow a state's mixture as it was saved, to look at that run
     processes: int = 1  # about how many are starting this run at once
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "RunConfig":
         """The config that a loader's keywords describe."""
-        epochs, steps = _run_length(given["epochs"], given["steps"])
+        if missing := [key for key in ("seq_len", "global_batch_size") if given[key] is None]:
+            raise TokenmillError(f"A loader needs {'= and '.join(missing)}=.")
         batch_sizes, index_dir = batch_sizes_of(given["global_batch_size"]), given["index_dir"]
         offset = given["position_offset"]
+        if not isinstance(index_dir, str | os.PathLike | None):
+            raise TokenmillError(f"index_dir must be a folder's path, not {index_dir!r}.")
+        objective = "causal_lm" if given["objective"] is None else given["objective"]
         return cls(
             data=_open(
                 given["data"], given["split"], given["storage_options"], given["verify_checksums"]
             ),
             seq_len=whole_number("seq_len", given["seq_len"], least=2),
             batch_sizes=batch_sizes,
-            packing=_packing(given["packing"]),
-            transforms=_transforms(given["transforms"]),
-            objective=_objective(given["objective"]),
+            packing=chosen("packing", given["packing"]),
+            transforms=chosen_transforms(given["transforms"]),
+            objective=chosen("objective", objective),
             layout=one_of("layout", given["layout"], LAYOUTS),
             position_offset=None
             if offset is None
             else whole_number("position_offset", offset, least=0),
             shuffle=_shuffle(given["shuffle"]),
             seed=whole_number("seed", given["seed"], least=0),
-            epochs=epochs,
-            steps=steps,
-            drop_last=given["drop_last"],
+            **_run_length(given),
+            drop_last=switch("drop_last", given["drop_last"]),
             index_dir=None if index_dir is None else Path(index_dir).expanduser().absolute(),
             lanes=max(batch_sizes.values()),
         )
@@ -80,6 +95,10 @@ class RunConfig:
             lanes=self.shuffle.lanes or self.lanes,
         )
 
+    def finished_at(self, step: int) -> bool:
+        """Whether a state at this step of the stage leaves nothing of it to change."""
+        return not self.last and self.steps is not None and step >= self.steps
+
     def saved(self) -> dict[str, Any]:
         """The settings that cannot change during a run, as a state holds them."""
         shuffle: Any = self.shuffle
@@ -91,10 +110,10 @@ class RunConfig:
 
 def _open(
     data: Any, split: str | None, storage_options: StorageOptions, verify: bool
-) -> Cache | Dataset:
+) -> Cache | Source | Dataset:
     if isinstance(data, str) or hasattr(data, "__fspath__"):
         return open_cache(data, split, storage_options=storage_options, verify_checksums=verify)
-    if not isinstance(data, Cache | Dataset):
+    if not isinstance(data, Cache | Source | Dataset):
         raise TokenmillError(
             "A loader reads a cache, a cache's path or URL, a Mixture or a Stream, "
             f"not a {type(data).__name__}."
@@ -108,50 +127,74 @@ def _open(
     return data
 
 
-def _run_length(epochs: int | None, steps: int | None) -> tuple[int | None, int | None]:
-    if steps is None:
-        return None if epochs is None else whole_number("epochs", epochs, least=1), None
-    if epochs not in (1, None):
+def stage_configs(given: Mapping[str, Any]) -> list[RunConfig]:
+    """A config for each stage of a loader. Plain data is one stage."""
+    stages = given["data"] if isinstance(given["data"], list | tuple) else [given["data"]]
+    if len(stages) == 1 and not isinstance(stages[0], Stage) and stages is not given["data"]:
+        return [RunConfig.of(given)]
+    if not stages or not all(isinstance(stage, Stage) for stage in stages):
         raise TokenmillError(
-            f"epochs={epochs} and steps={steps} both say how long the run is. Pass one of them."
+            "A list given to a loader holds its stages, each a tokenmill.Stage(data, ...). To read "
+            "several caches at once, pass a tokenmill.Mixture."
         )
-    return None, whole_number("steps", steps, least=1)
+    configs: list[RunConfig] = []
+    for number, stage in enumerate(stages):
+        own = {key: value for key, value in vars(stage).items() if value is not None}
+        last = number == len(stages) - 1
+        lengths = {"steps": None, "tokens": None, "epochs": 1}
+        if not own.keys() & lengths.keys():
+            lengths = {} if last else {"epochs": 1}
+        with in_stage(number, len(stages)):
+            config = RunConfig.of({**given, **lengths, **own})
+            if not last and config.steps is None and config.tokens is None:
+                raise TokenmillError("Every stage but the last needs steps= or tokens=.")
+        configs.append(replace(config, last=last, lanes=(configs or [config])[0].lanes))
+    return configs
 
 
-def _packing(packing: Any) -> BasePacking:
-    if isinstance(packing, str) and packing in PLAIN_PACKINGS:
-        packing = CHOICES["packing"][packing]()
-    if not isinstance(packing, BasePacking):
+@contextmanager
+def in_stage(number: int, count: int) -> Iterator[None]:
+    """Name the stage in an error, if there are several."""
+    try:
+        yield
+    except TokenmillError as error:
+        if count == 1:
+            raise
+        raise TokenmillError(f"In stage {number + 1} of {count}: {error}") from None
+
+
+def _run_length(given: Mapping[str, Any]) -> dict[str, Any]:
+    epochs, steps, tokens = given["epochs"], given["steps"], given["tokens"]
+    epochs = None if isinstance(epochs, float) and epochs == math.inf else epochs
+    lengths = {"epochs": None if epochs == 1 else epochs, "steps": steps, "tokens": tokens}
+    if len(named := [f"{k}={v}" for k, v in lengths.items() if v is not None]) > 1:
         raise TokenmillError(
-            f"packing must be one of {', '.join(PLAIN_PACKINGS)}, or Concat(...), BestFit(...), "
-            f"Windows(stride=...), SentencePairs(...) or a Packing of your own, not {packing!r}."
+            f"{' and '.join(named)} both say how long the run is. Pass one of them."
         )
-    return packing
+    if steps is None and tokens is None and epochs is not None:
+        return lengths | {"epochs": whole_number("epochs", epochs, least=1)}
+    return lengths | {
+        "steps": None if steps is None else whole_number("steps", steps, least=1),
+        "tokens": None if tokens is None else _count_of_tokens(tokens),
+    }
 
 
-def _objective(objective: Any) -> Objective:
-    if not isinstance(objective, Objective | None):
-        raise TokenmillError(
-            "objective must be tokenmill.CausalLM(), tokenmill.MaskedLM() or an Objective of your "
-            f"own, not {objective!r}."
-        )
-    return CausalLM() if objective is None else objective
-
-
-def _transforms(transforms: Any) -> tuple[Transform, ...]:
-    if not isinstance(transforms, Sequence) or any(
-        isinstance(each, type | Objective) or not callable(each) for each in transforms
-    ):
-        raise TokenmillError(
-            "transforms must be a list of functions, or callable objects, that each take a "
-            f"batch's Rows and edit them, not {transforms!r}."
-        )
-    return tuple(transforms)
+def _count_of_tokens(value: Any) -> int:
+    text = str(value).replace("_", "").strip().upper()
+    if found := re.fullmatch(r"(\d{1,20}\.?\d{0,20}(?:E\+?\d\d?)?) ?([KMBT]?)", text):
+        count = Fraction(found[1]) * 1000 ** " KMBT".index(found[2] or " ")
+        if count.denominator == 1 and 0 < count < 2**60:
+            return int(count)
+    raise TokenmillError(
+        f'tokens must be a whole number, or one such as "500M", "1.5B" or "8T", not {value!r}.'
+    )
 
 
 def _shuffle(shuffle: Any) -> bool | BlockShuffle:
-    if not isinstance(shuffle, bool | BlockShuffle):
+    if isinstance(shuffle, Mapping):
+        return BlockShuffle(**arguments("shuffle", BlockShuffle, dict(shuffle), ()))
+    if not isinstance(shuffle, bool | np.bool_ | BlockShuffle):
         raise TokenmillError(
             f"shuffle must be True, False or tokenmill.BlockShuffle(), not {shuffle!r}."
         )
-    return shuffle
+    return shuffle if isinstance(shuffle, BlockShuffle) else bool(shuffle)

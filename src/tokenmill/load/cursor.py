@@ -5,14 +5,13 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from tokenmill.errors import TokenmillError, TokenmillWarning, whole_number
 from tokenmill.load.config import RunConfig
 from tokenmill.load.ranks import Ranks, find_ranks, framework_ranks, likely_world_size
 from tokenmill.load.run import Run
-from tokenmill.load.state import LoaderState
+from tokenmill.load.state import decode_state
 
 T = TypeVar("T")
 
@@ -23,9 +22,11 @@ class RunCursor:
     _ranks: Ranks | None
     _frameworks: dict[str, Ranks]  # what they said when the ranks were found
 
-    def __init__(self, config: RunConfig, rank: int | None, world_size: int | None) -> None:
-        _check_ranks(rank, world_size, config)
-        self.run = Run(replace(config, processes=likely_world_size(world_size)))
+    def __init__(self, configs: list[RunConfig], rank: int | None, world_size: int | None) -> None:
+        _check_ranks(rank, world_size, [n for each in configs for n in each.batch_sizes.values()])
+        self.run = Run(configs, processes=likely_world_size(world_size))
+        if not any(stage.sampler.may_change for stage in self.run.stages):
+            self.run.check()  # otherwise once a state is loaded, or at the first batch
         self.bind(rank, world_size)
         self.step = self._start = 0
         self._moves = 0  # seeks and loads, which a running loop follows
@@ -44,7 +45,7 @@ class RunCursor:
         return self._ranks
 
     def bind(self, rank: int | None, world_size: int | None) -> None:
-        _check_ranks(rank, world_size, self.run.config)
+        _check_ranks(rank, world_size, self.run.batch_sizes)
         self.run = self.run.for_ranks(rank, world_size)
         self.given_ranks = rank, world_size
         self._ranks, self._frameworks = None, {}
@@ -55,20 +56,15 @@ class RunCursor:
         self._moves += 1
 
     def load(self, state: Mapping[str, Any]) -> None:
-        saved = LoaderState.from_dict(state)
-        processes = likely_world_size(self.given_ranks[1])
-        run = Run(replace(self.run.config, processes=processes), saved)
-        if run.steps is not None and saved.step > run.steps:
-            raise TokenmillError(
-                f"The state is at step {saved.step:,}, past the end of this run's {run.steps:,} "
-                "steps. Raise steps= or epochs=."
-            )
+        stages = decode_state(state)
+        run = self.run.resumed(stages, likely_world_size(self.given_ranks[1]))
         self.run = run.for_ranks(*self._ranks or self.given_ranks)
-        self.seek(saved.step)
+        self.seek(sum(stage.step for stage in stages))
 
     def loop(self, produce: Callable[[Run, Iterable[int]], Iterable[T]]) -> Iterator[T]:
         """Begin a loop over what `produce` makes of the steps, and count what it hands out."""
-        if self.run.config.shuffle and self.step > self._start + 1:
+        self.run.check()
+        if self.run.configs[0].shuffle and self.step > self._start + 1:
             warnings.warn(
                 f"This loop starts again at step {self._start:,}, so it repeats the same batches "
                 "in the same order. A loader is the whole run: for more passes, each in a new "
@@ -81,7 +77,7 @@ class RunCursor:
 
     def _find_ranks(self) -> Ranks:
         ranks = find_ranks(*self.given_ranks)
-        ranks.check_divides(self.run.config.batch_sizes.values())
+        ranks.check_divides(self.run.batch_sizes)
         return ranks
 
     def _follow_frameworks(self) -> None:
@@ -103,8 +99,8 @@ class RunCursor:
                     break
 
 
-def _check_ranks(rank: int | None, world_size: int | None, config: RunConfig) -> None:
+def _check_ranks(rank: int | None, world_size: int | None, batch_sizes: Iterable[int]) -> None:
     if world_size is not None:
         whole_number("world_size", world_size, least=1)
     if rank is not None and world_size is not None:
-        find_ranks(rank, world_size).check_divides(config.batch_sizes.values())
+        find_ranks(rank, world_size).check_divides(batch_sizes)

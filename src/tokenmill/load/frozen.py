@@ -14,7 +14,8 @@ FEISTEL_ROUNDS = 8
 FEISTEL_LEAST_SIDE = 4  # narrower grids need more rounds to come out even
 SHORTEST_PAIR = 5
 
-STATE_VERSION = 1
+# A state says 2 only if it holds what a reader of version 1 would miss, such as earlier stages.
+STATE_VERSION = 2
 
 # How a state writes a packing or a shuffle, by its name in a recipe: "BestFit(max_pieces=2)".
 # An option is written only if it differs from the value here, so options can be added.
@@ -58,14 +59,15 @@ class BatchPhase(NamedTuple):
     batch_size: int
 
 
-class SavedRun(msgspec.Struct, kw_only=True):
-    """All that decides which rows each step holds."""
+class SavedRun(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """All that decides which rows each step of a stage holds. Steps count from its start."""
 
     settings: dict[str, Any]  # seq_len, packing, shuffle and seed: the same on resuming
     lanes: int  # BlockShuffle's default
     batch_sizes: dict[int, int]  # as the caller gave them
     phases: Annotated[list[BatchPhase], msgspec.Meta(min_length=1)]
     data: Any  # the sampler's part
+    earlier: list[tuple[_Count, _Count, "SavedRun"]] = []  # finished stages, with steps and rows
 
 
 class SavedSource(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -75,6 +77,8 @@ class SavedSource(msgspec.Struct, frozen=True, omit_defaults=True):
     documents: int
     tokens: int
     rows_digest: int | None = None  # under a custom packing
+    packing: str | None = None  # if the source has its own
+    cache: str | None = None  # for a view, the fingerprint of its cache
 
 
 class SavedCache(msgspec.Struct, tag="cache", tag_field="kind"):

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from tokenmill.cache.reader import Cache
-from tokenmill.errors import TokenmillError, warn
+from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import Transform
-from tokenmill.load.config import RunConfig
+from tokenmill.load.config import stage_configs
 from tokenmill.load.cursor import RunCursor
 from tokenmill.load.ordering.block_shuffle import BlockShuffle
 from tokenmill.load.packing.packer import BasePacking, Counts
 from tokenmill.load.run import Piece, Usage, Use
 from tokenmill.load.sampler import Dataset
+from tokenmill.load.stage import Stage
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -25,7 +26,8 @@ class Loader:
     or take any step as `loader[step]`. `len(loader)` counts the steps of the whole run.
 
     Args:
-        data: A cache, a cache's path or URL, a `Mixture` or a `Stream`.
+        data: A cache or a view, a cache's path or URL, a `Mixture` or a `Stream`; or a list of
+            `Stage`s, for which the other keywords are defaults.
         seq_len: Tokens in a row.
         global_batch_size: Rows in a step, over all ranks. A dict from step to size is a ramp.
         packing: `"concat"`, `"best_fit"`, `"split"` or `"truncate"`; or `Concat`, `BestFit`,
@@ -40,6 +42,7 @@ class Loader:
         seed: Decides the order and the masks.
         epochs: Passes over the data, which follow each other without a gap. None is endless.
         steps: The length of the run, in place of `epochs`.
+        tokens: Its length in positions, such as `"1.5B"`, rounded up to whole steps.
         drop_last: Leave out a last batch that is not full. False pads it.
         rank: This process's data-parallel rank. By default, the variable `RANK`.
         world_size: The number of data-parallel ranks. By default, `WORLD_SIZE`.
@@ -51,19 +54,20 @@ class Loader:
 
     def __init__(
         self,
-        data: Cache | Dataset | Location,
+        data: Cache | Dataset | Location | Sequence[Stage],
         *,
-        seq_len: int,
-        global_batch_size: int | Mapping[int, int],
-        packing: str | BasePacking = "concat",
+        seq_len: int | None = None,
+        global_batch_size: int | Mapping[int, int] | None = None,
+        packing: BasePacking | str | Mapping[str, Any] = "concat",
         transforms: Sequence[Transform] = (),
-        objective: Objective | None = None,
+        objective: Objective | str | Mapping[str, Any] | None = None,
         layout: str = "transformers",
         position_offset: int | None = None,
-        shuffle: bool | BlockShuffle = True,
+        shuffle: bool | BlockShuffle | Mapping[str, Any] = True,
         seed: int = 0,
-        epochs: int | None = 1,
+        epochs: int | float | None = 1,
         steps: int | None = None,
+        tokens: int | float | str | None = None,
         drop_last: bool = True,
         rank: int | None = None,
         world_size: int | None = None,
@@ -72,12 +76,10 @@ class Loader:
         verify_checksums: bool = True,
         index_dir: Location | None = None,
     ) -> None:
-        self._cursor = RunCursor(RunConfig.of(locals()), rank, world_size)
-        context, objective = self._cursor.run.batcher.context, self._cursor.run.config.objective
-        if (
-            position_offset is None
-            and objective.bidirectional
-            and _like_roberta(context.vocabulary)
+        self._cursor = RunCursor(stage_configs(locals()), rank, world_size)
+        if position_offset is None and any(
+            stage.config.objective.bidirectional and _like_roberta(stage.sampler.vocabulary)
+            for stage in self._cursor.run.stages
         ):
             warn(
                 "This tokenizer is laid out as RoBERTa's, whose models count positions from 2, but "
@@ -97,8 +99,8 @@ class Loader:
 
     @property
     def seq_len(self) -> int:
-        """Tokens in a row."""
-        return self._cursor.run.config.seq_len
+        """Tokens in a row of the next batch."""
+        return self._cursor.run.stage_at(self.step).config.seq_len
 
     @property
     def step(self) -> int:
@@ -108,7 +110,7 @@ class Loader:
     def __len__(self) -> int:
         """The steps of the whole run, wherever it starts. It is the same on every rank."""
         run = self._cursor.run
-        if run.steps is None and run.config.epochs is not None:
+        if run.steps is None and run.configs[-1].epochs is not None:
             raise _NoLength("A stream's epochs have no known length. For one, pass steps=.")
         if run.steps is None:
             raise _NoLength("An endless run has no length. For one, pass steps= or epochs=.")
@@ -121,6 +123,7 @@ class Loader:
         """The batch of any step. This does not move the loader."""
         run = self._cursor.run
         run.require_random_access()
+        run.check()
         return next(run.batches([run.checked_step(step)], self._cursor.ranks.rows))
 
     def __getitems__(self, steps: object) -> NoReturn:
@@ -143,9 +146,10 @@ class Loader:
 
     def __repr__(self) -> str:
         run = self._cursor.run
-        unknown = "endless" if run.config.epochs is None else "length unknown"
+        data = repr(run.configs[0].data) if len(run.stages) == 1 else f"{len(run.stages)} stages"
+        unknown = "endless" if run.configs[-1].epochs is None else "length unknown"
         steps = unknown if run.steps is None else f"{run.steps:,} steps"
-        return f"<Loader of {run.config.data!r}: {steps}, at step {self.step:,}>"
+        return f"<Loader of {data}: {steps}, at step {self.step:,}>"
 
     def seek(self, step: int) -> None:
         """Go on from this step, in a loop that is running and in every later one."""
@@ -157,14 +161,27 @@ class Loader:
         return run.trace(run.checked_step(step), self._cursor.ranks.rows)
 
     def find(
-        self, document: int, *, source: str | None = None, before: int | None = None
+        self,
+        document: int,
+        *,
+        source: str | None = None,
+        before: int | None = None,
+        start: int = 0,
+        length: int | None = None,
     ) -> list[Use]:
-        """Where the run uses a document, in order, up to the step `before` if that is given."""
-        return self._cursor.run.find(document, source, before)
+        """Where the run uses a document, in order, up to the step `before` if that is given.
+
+        With `start` or `length`, only the rows that hold some of those tokens of it are listed.
+        """
+        tokens, first = None, whole_number("start", start, least=0)
+        if first or length is not None:
+            count = 2**62 if length is None else whole_number("length", length, least=1)
+            tokens = range(first, first + count)
+        return self._cursor.run.find(document, source, before, tokens)
 
     def counts(self, source: str | None = None) -> Counts:
-        """The rows, tokens, padding, cut documents and discarded tokens of one epoch."""
-        return self._cursor.run.packer(source).counts()
+        """The rows, tokens, padding, cuts and discarded tokens of this stage's epoch."""
+        return self._cursor.run.source(source, self.step).packer.counts()
 
     def usage(self, *, before: int | None = None) -> dict[str | None, Usage]:
         """What the run takes from each source, up to the step `before` if that is given."""
@@ -172,7 +189,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out. It is small, and the same on every rank."""
-        return self._cursor.run.state(self.step).to_dict()
+        return self._cursor.run.state(self.step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state, with any ranks, batch size or run length.

@@ -6,12 +6,14 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any
 
-from tokenmill.cache.reader import Cache, open_cache, open_reader
-from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.cache.reader import Cache
+from tokenmill.errors import TokenmillError, switch, whole_number
 from tokenmill.load.config import RunConfig
 from tokenmill.load.mixture_sampler import MixtureSampler, Shares
 from tokenmill.load.sampler import Dataset, RowSampler
 from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.source import Source
+from tokenmill.load.source_order import EarlierStages
 from tokenmill.load.state import LoaderState
 from tokenmill.storage.folder import Location
 
@@ -19,10 +21,11 @@ from tokenmill.storage.folder import Location
 class Mixture(Dataset):
     """Named caches that take turns by weight. Each is shuffled on its own, anew as it repeats.
 
-    A loader of a mixture needs `steps=`, or `epochs=None`.
+    With weights, its loader needs `steps=`, `tokens=` or `epochs=None`. Without, an epoch passes
+    over each source once.
 
     Args:
-        sources: Caches, or their paths or URLs, by name. They must share a vocabulary.
+        sources: Caches, views, paths, URLs or `Source`s, by name. They must share a vocabulary.
         weights: Each source's share of the tokens, not counting padding. Only the ratios matter.
             By default they follow the sources' sizes.
         schedule: Later weights, by the step from which they hold. A source that is left out of
@@ -35,7 +38,7 @@ class Mixture(Dataset):
 
     def __init__(
         self,
-        sources: Mapping[str, Cache | Location],
+        sources: Mapping[str, Cache | Source | Location],
         weights: Mapping[str, float] | None = None,
         *,
         schedule: Mapping[int, Mapping[str, float]] | None = None,
@@ -46,7 +49,8 @@ class Mixture(Dataset):
             raise TokenmillError(
                 'A mixture takes caches by name, as in Mixture({"web": web, "code": code}).'
             )
-        self.sources = {name: _opened(name, sources[name]) for name in sorted(sources)}
+        self._sources = {name: _source(name, sources[name]) for name in sorted(sources)}
+        self.sources = {name: source._cache for name, source in self._sources.items()}
         self._shares = {0: None if weights is None else self._checked_shares("weights", weights)}
         if weights is not None and (missing := sorted(set(sources) - set(weights))):
             raise TokenmillError(
@@ -66,25 +70,24 @@ class Mixture(Dataset):
         if not isinstance(max_epochs, Mapping):
             max_epochs = {} if max_epochs is None else dict.fromkeys(sources, max_epochs)
         self._max_epochs = self._by_source("max_epochs", max_epochs)
-        self._allow_changes = allow_changes
+        self._allow_changes = switch("allow_changes", allow_changes)
 
     def __repr__(self) -> str:
         return f"<Mixture of {', '.join(self.sources)}>"
 
     def _sampler(
-        self, config: RunConfig, schedule: BatchSchedule, state: LoaderState | None
+        self,
+        config: RunConfig,
+        schedule: BatchSchedule,
+        earlier: EarlierStages,
+        state: LoaderState | None,
     ) -> RowSampler:
-        if config.epochs is not None:
+        if config.epochs is not None and self._shares != {0: None}:
             raise TokenmillError(
-                "A mixture has no epochs, since each source repeats at its own pace. "
-                "Pass steps=N to the loader, or epochs=None for an endless run."
+                "A mixture with weights has no epochs, since each source repeats at its own pace. "
+                "Give the run steps=N or tokens=N, or make it endless with epochs=inf."
             )
-        readers = {name: open_reader(cache) for name, cache in self.sources.items()}
-        sampler = MixtureSampler(
-            readers, self._shares, config, schedule, state, self._allow_changes
-        )
-        sampler.check_repeats(self._max_epochs)
-        return sampler
+        return MixtureSampler(self, config, schedule, earlier, state)
 
     def _checked_shares(self, what: str, weights: Any) -> Shares:
         numbers = self._by_source(what, weights)
@@ -101,7 +104,9 @@ class Mixture(Dataset):
                     f"{what} names {name!r}, which is not a source. "
                     f"The sources are: {', '.join(self.sources)}."
                 )
-            if not (isinstance(number, Real) and 0 <= float(number) < math.inf):
+            if isinstance(number, bool) or not (
+                isinstance(number, Real) and 0 <= float(number) < math.inf
+            ):
                 raise TokenmillError(f"{what} needs a number of 0 or more, not {number!r}.")
         # Read as decimals, so that 0.7 and 0.3 are the same weights as 7 and 3.
         return {name: Fraction(repr(float(numbers[name]))) for name in sorted(numbers)}
@@ -111,12 +116,8 @@ def _is_name(name: object) -> bool:
     return isinstance(name, str)
 
 
-def _opened(name: str, source: Any) -> Cache:
-    if isinstance(source, str) or hasattr(source, "__fspath__"):
-        return open_cache(source)
-    if not isinstance(source, Cache):
-        raise TokenmillError(
-            f"The source {name!r} must be a cache, or a cache's path or URL, "
-            f"not a {type(source).__name__}. Make one with tokenmill.build."
-        )
-    return source
+def _source(name: str, given: Any) -> Source:
+    try:
+        return given if isinstance(given, Source) else Source(given)
+    except TokenmillError as error:
+        raise TokenmillError(f"In the source {name!r}: {error}") from None

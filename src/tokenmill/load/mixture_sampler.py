@@ -5,28 +5,27 @@ takes each source up at the turn where the earlier blends left it.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from fractions import Fraction
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.copying import runs
-from tokenmill.cache.reader import CacheReader
-from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.gather import RowSelection
+from tokenmill.cache.reader import open_reader
+from tokenmill.errors import TokenmillError, warn
+from tokenmill.load.cache_sampler import StoredSampler
 from tokenmill.load.config import RunConfig
-from tokenmill.load.frozen import TOTAL_WEIGHT, RowWeights, SavedMixture, VocabularySignature
+from tokenmill.load.frozen import TOTAL_WEIGHT, RowWeights, SavedMixture
+from tokenmill.load.mixture_checks import agree, shared_vocabulary, signature, warn_of_mismatches
 from tokenmill.load.ordering.interleaving import Interleaving
-from tokenmill.load.ordering.orders import order_key
-from tokenmill.load.sampler import RowSampler, pack
-from tokenmill.load.schedule import BatchSchedule, from_step
-from tokenmill.load.state import LoaderState, check_source, saved_source
-from tokenmill.tokenization.vocabulary import Vocabulary
+from tokenmill.load.schedule import BatchSchedule, before_step, from_step
+from tokenmill.load.source_order import EarlierStages
+from tokenmill.load.state import LoaderState
+
+if TYPE_CHECKING:
+    from tokenmill.load.mixture import Mixture
 
 Shares: TypeAlias = dict[str, Fraction]  # of tokens
 
@@ -41,37 +40,35 @@ class _Blend(NamedTuple):
         counts = self.interleaving.counts(position - self.position)
         return self.used + Counter(dict(zip(self.names, counts, strict=True)))
 
+    def owed_at(self, position: int) -> dict[str, int]:
+        return dict(zip(self.names, self.interleaving.owed(position - self.position), strict=True))
 
-class MixtureSampler(RowSampler):
+
+class MixtureSampler(StoredSampler):
     def __init__(
         self,
-        caches: Mapping[str, CacheReader],
-        shares: Mapping[int, Shares | None],
+        mixture: "Mixture",
         config: RunConfig,
         schedule: BatchSchedule,
+        earlier: EarlierStages,
         state: LoaderState | None,
-        allow_changes: bool,
     ) -> None:
-        self._caches = caches
-        self.config, self.schedule = config, schedule
-        self.vocabulary = _shared_vocabulary(caches)
-        self.packers = {name: pack(cache, config.packing, config) for name, cache in caches.items()}
-        asked = _changes_only({step: self._row_weights(entry) for step, entry in shares.items()})
-        identities = {
-            name: saved_source(cache, self.packers[name]) for name, cache in caches.items()
-        }
-        self._saved = SavedMixture(identities, _signature(self.vocabulary), asked, asked)
+        readers = {name: open_reader(cache) for name, cache in mixture.sources.items()}
+        self.vocabulary = shared_vocabulary({n: r.vocabulary for n, r in readers.items()})
+        super().__init__(mixture._sources, config, schedule, earlier)
+        self._mixture, self.may_change = mixture, mixture._allow_changes
+        self._numbers = {name: number for number, name in enumerate(readers)}
+        shares = mixture._shares.items()
+        asked = _changes_only({step: self._row_weights(entry) for step, entry in shares})
+        saved = {name: self.sources[name].saved() for name in readers}
+        self._saved = SavedMixture(saved, signature(self.vocabulary), asked, asked)
         if state:
-            self._resume(state.data(SavedMixture), state.step, allow_changes)
-
-        self._blends = _blends(self._saved.followed, schedule)
+            self._resume(state.data(SavedMixture), state.step)
+        owed = earlier.owed if config.epochs is None else {}
+        self._blends = _blends(self._saved.followed, schedule, dict(owed))
         self._firsts = np.array([blend.position for blend in self._blends])
-        self._names = list(caches)
-        self._numbers = {name: number for number, name in enumerate(caches)}
-        self._sizes = np.array([packer.num_rows for packer in self.packers.values()])
-        self._keys = np.concatenate([order_key(config.seed, name) for name in caches])
 
-    def select(self, positions: Ints) -> list[RowSelection]:
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         sources, turns = np.empty((2, len(positions)), np.int64)
         in_blend = self._firsts.searchsorted(positions, side="right") - 1
         for index in np.flatnonzero(np.bincount(in_blend)):
@@ -79,15 +76,7 @@ class MixtureSampler(RowSampler):
             leaves, taken = blend.interleaving.locate(positions[chosen] - blend.position)
             sources[chosen] = np.array([self._number(name) for name in blend.names])[leaves]
             turns[chosen] = np.array([blend.used[name] for name in blend.names])[leaves] + taken
-        rows = self.config.order.rows_at(turns, self._sizes[sources], self._keys[sources])
-        slots = np.argsort((np.cumsum(self._sizes) - self._sizes)[sources] + rows)
-        rows = rows[slots]
-        present, bounds = runs(sources[slots])
-        names = [self._names[number] for number in present]
-        return [
-            RowSelection(name, self.packers[name], rows[low:high], slots[low:high])
-            for name, (low, high) in zip(names, pairwise(bounds), strict=True)
-        ]
+        return sources, turns
 
     def window(self, position: int) -> Hashable:
         size = self.config.order.window
@@ -100,12 +89,16 @@ class MixtureSampler(RowSampler):
         used = self._blends[self._firsts.searchsorted(stop, side="right") - 1].used_before(stop)
         return {name: used[name] for name in self._saved.sources}
 
-    def positions_of(self, source: str | None, rows: Ints, stop: int) -> Ints:
+    def owed(self, stop: int) -> dict[str, int]:
+        owed: dict[str, int] = {}
+        begun = self._blends[: self._firsts.searchsorted(stop)]
+        for blend, end in zip(begun, [*(each.position for each in begun[1:]), stop], strict=True):
+            owed |= blend.owed_at(end)
+        return owed
+
+    def positions_of(self, source: str | None, turns: Ints) -> Ints:
         assert source is not None
-        number, last = self._numbers[source], self.rows_used(stop)[source]
-        key = self._keys[number : number + 1]
-        turns = self.config.order.turns_of(rows, int(self._sizes[number]), key, last)
-        edges = turns.searchsorted([*(blend.used[source] for blend in self._blends), last])
+        edges = [*turns.searchsorted([blend.used[source] for blend in self._blends]), len(turns)]
         found = [turns[:0]]
         for blend, (low, high) in zip(self._blends, pairwise(edges), strict=True):
             if low < high:
@@ -113,54 +106,67 @@ class MixtureSampler(RowSampler):
                 found.append(blend.position + blend.interleaving.positions(leaf, taken))
         return np.concatenate(found)
 
-    def word_starts(self) -> NDArray[np.bool_]:
-        cache = max(self._caches.values(), key=lambda c: c.vocabulary.kind is not None)
-        return cache.tokenizer.word_starts()
-
-    def check_repeats(self, max_epochs: Mapping[str, Fraction]) -> None:
-        steps = self.config.steps
-        if max_epochs and steps is None:
+    def check(self) -> None:
+        steps, most = self.config.steps, self._mixture._max_epochs
+        if most and steps is None and self.total_rows is None:
             raise TokenmillError("An endless run passes any max_epochs. Give the loader steps=N.")
-        used = self.rows_used(self.schedule.position(steps or 0))
+        used = self.rows_used(self.total_rows or self.schedule.position(steps or 0))
+        epochs = {name: self.sources[name].epochs(used[name], with_earlier=True) for name in most}
         over = [
-            f"{name} {used[name] / self.packers[name].num_rows:.4g} times, past {float(most):g}"
-            for name, most in max_epochs.items()
-            if used[name] > most * self.packers[name].num_rows
+            f"{name} {epochs[name]:.4g} times, past {float(most[name]):g}"
+            for name in most
+            if epochs[name] > most[name] * (1 + 1e-12)
         ]
         if over:
             raise TokenmillError(
-                f"In {steps:,} steps the run would pass over {'; '.join(over)}. "
-                "Lower the weight or the steps, or raise max_epochs."
+                f"{f'In {steps:,} steps the' if steps else 'The'} run would pass over "
+                f"{'; '.join(over)}. Lower the weight or the steps, or raise max_epochs."
             )
+        if steps and (late := [step for step in self._mixture._shares if step >= steps]):
+            warn(
+                f"schedule has an entry for step {late[0]:,}, which never holds: the "
+                f"{'run' if self.config.last else 'stage'} has {steps:,} steps, counted from 0."
+            )
+        warn_of_mismatches(self.sources, {n for each in self._blends for n in each.names})
 
     def _row_weights(self, shares: Shares | None) -> dict[str, int]:
         """A source whose rows hold more padding needs more of them for the same tokens."""
-        rows = {name: Fraction(self.packers[name].num_rows) for name in shares or self._caches}
+        packers = {name: self.sources[name].packer for name in shares or self._numbers}
+        rows = {name: Fraction(packer.num_rows) for name, packer in packers.items()}
+        if self.config.epochs is not None:
+            rows = {
+                name: Fraction(self.sources[name].turns_in(self.config.epochs)) for name in rows
+            }
         for name, share in (shares or {}).items():
-            rows[name] *= share / self.packers[name].num_tokens
+            rows[name] *= share / packers[name].num_tokens
         total = sum(rows.values())
         return {name: max(round(part / total * TOTAL_WEIGHT), 1) for name, part in rows.items()}
 
-    def _resume(self, saved: SavedMixture, step: int, allow_changes: bool) -> None:
-        now = self._saved
-        for name in self._caches.keys() & saved.sources.keys():
-            what = f"the source {name!r}"
-            check_source(saved.sources[name], self._caches[name], self.packers[name], what)
-        followed = saved.followed
-        if now.asked != saved.asked:
-            if not allow_changes:
+    def _resume(self, saved: SavedMixture, step: int) -> None:
+        now, followed = self._saved, saved.followed
+        for name in now.sources.keys() & saved.sources.keys():
+            self.sources[name].check(saved.sources[name], f"the source {name!r}")
+        was, asked = saved.asked, now.asked
+        if finished := self.config.finished_at(step):
+            was, asked = before_step(was, step), before_step(asked, step)
+        if was != asked and not self.config.replays:
+            if finished or not self.may_change or self.config.epochs is not None:
+                remedy = "To go on with the new one, pass allow_changes=True to Mixture"
+                if finished:
+                    remedy = "It has finished this stage, so change only later ones"
+                elif self.may_change:
+                    remedy = "A changed mixture has no epochs, so give the loader steps=N"
                 raise TokenmillError(
-                    f"The state was saved with another mixture: "
-                    f"{_difference(saved.asked, now.asked)}. "
-                    "To go on with the new one, pass allow_changes=True to Mixture."
+                    f"The state was saved with another mixture: {_difference(was, asked)}. "
+                    f"{remedy}."
                 )
-            if not _agree(now.vocabulary, saved.vocabulary):
+            if not agree(now.vocabulary, saved.vocabulary):
                 raise TokenmillError(
                     "The state was saved with sources of another vocabulary. "
                     "Build the new sources with the tokenizer that the run began with."
                 )
-            past = {first: weights for first, weights in followed.items() if first < step}
-            followed = _changes_only(past | from_step(now.asked, step))
+            followed = _changes_only(before_step(followed, step) | from_step(asked, step))
+            _warn_of_past_changes(was, asked, step)
         self._saved = SavedMixture(saved.sources | now.sources, now.vocabulary, now.asked, followed)
 
     def _number(self, name: str) -> int:
@@ -172,16 +178,27 @@ class MixtureSampler(RowSampler):
         return self._numbers[name]
 
 
-def _blends(by_step: RowWeights, schedule: BatchSchedule) -> list[_Blend]:
+def _warn_of_past_changes(was: RowWeights, asked: RowWeights, step: int) -> None:
+    """A change to an entry that a later one has replaced does nothing."""
+    holding, coming = max(first for first in asked if first <= step), from_step(asked, step)
+    known = {name for weights in [*was.values(), *coming.values()] for name in weights}
+    unused = sorted({name for weights in asked.values() for name in weights} - known)
+    if unused or coming == from_step(was, step):
+        lost = f"{', '.join(map(repr, unused))} gets no rows" if unused else "nothing changes"
+        warn(
+            f"The state is at step {step:,}, where the weights of schedule[{holding}] hold, so "
+            f"{lost}. Change that entry too, or add one for step {step:,}."
+        )
+
+
+def _blends(by_step: RowWeights, schedule: BatchSchedule, owed: dict[str, int]) -> list[_Blend]:
     blends: list[_Blend] = []
     used: Counter[str] = Counter()
-    owed: dict[str, int] = {}
     for step, weights in by_step.items():
         position = schedule.position(step)
         if blends:
-            last = blends[-1]
-            used = last.used_before(position)
-            owed |= zip(last.names, last.interleaving.owed(position - last.position), strict=True)
+            used = blends[-1].used_before(position)
+            owed |= blends[-1].owed_at(position)
         interleaving = Interleaving(list(weights.values()), [owed.get(n, 0) for n in weights])
         blends.append(_Blend(position, list(weights), interleaving, used))
     return blends
@@ -197,28 +214,3 @@ def _difference(old: RowWeights, new: RowWeights) -> str:
     changes = [f"{name!r} was added" for name in sorted(now - was)]
     changes += [f"{name!r} was removed" for name in sorted(was - now)]
     return ", ".join(changes) or "the weights, or their schedule, differ"
-
-
-def _signature(vocabulary: Vocabulary) -> VocabularySignature:
-    return vocabulary.size, vocabulary.digest, vocabulary.eos_id
-
-
-def _agree(a: VocabularySignature, b: VocabularySignature) -> bool:
-    """Imported ids have no digest, so for them the size and any end token must do."""
-    if a[1] and b[1]:
-        return a[:2] == b[:2]
-    return a[0] == b[0] and (a[2] == b[2] or None in (a[2], b[2]))
-
-
-def _shared_vocabulary(caches: Mapping[str, CacheReader]) -> Vocabulary:
-    vocabularies = {name: cache.vocabulary for name, cache in caches.items()}
-    best_known = max(vocabularies, key=lambda name: vocabularies[name].digest is not None)
-    chosen = vocabularies[best_known]
-    for name, other in vocabularies.items():
-        if not _agree(_signature(chosen), _signature(other)):
-            raise TokenmillError(
-                f"The sources {best_known!r} and {name!r} have different vocabularies (of "
-                f"{chosen.size:,} and {other.size:,} ids). Build both with the same tokenizer."
-            )
-    special = {i for v in vocabularies.values() for i in (*v.special_ids, *v.before, *v.after)}
-    return msgspec.structs.replace(chosen, special_ids=tuple(sorted(special)))

@@ -1,17 +1,8 @@
-"""A recipe: a TOML file whose keys are the keywords of `Loader` and `Mixture`.
+"""A recipe: a TOML file whose keys are the keywords of `Loader`, `Mixture` and `Stage`.
 
-What TOML cannot say directly is spelled thus:
-
-    epochs = inf                                  epochs=None
-    global_batch_size = {0 = 64, 1000 = 512}      a schedule, by step
-    objective = "masked_lm"                       MaskedLM()
-    packing = {name = "windows", stride = 64}     Windows(stride=64)
-    transforms = ["mine.py:noise"]                your own code, if the caller allows it
-    shuffle = {block_tokens = 65536}              BlockShuffle(block_tokens=65536)
-    sources.web = {path = "web", split = "test"}  open_cache("web", split="test")
+Values are checked here, and `recipe_data.py` opens the caches that they name.
 """
 
-import difflib
 import functools
 import importlib
 import inspect
@@ -19,29 +10,26 @@ import math
 import os
 import runpy
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from tokenmill.cache.reader import Cache, open_cache
 from tokenmill.errors import TokenmillError
-from tokenmill.load.choices import CHOICES
+from tokenmill.load.choices import chosen
 from tokenmill.load.loader import Loader
-from tokenmill.load.mixture import Mixture
-from tokenmill.load.ordering.block_shuffle import BlockShuffle
+from tokenmill.load.recipe_data import MIXTURE, OPENING, STAGE, VIEWS, loader_keywords
+from tokenmill.load.tables import by_step, check_keys, check_place, typed
 from tokenmill.storage.folder import Location
 
 _RANKS = ("rank", "world_size")
-_MIXTURE = inspect.signature(Mixture).parameters
-_OPENING = inspect.signature(open_cache).parameters
-_KEYS = {
-    name: parameter
-    for name, parameter in {**inspect.signature(Loader).parameters, **_MIXTURE}.items()
-    if name not in _RANKS
-}
+_TYPES = {
+    name: parameter.annotation
+    for name, parameter in {**OPENING, **inspect.signature(Loader).parameters, **MIXTURE}.items()
+    if name not in (*_RANKS, "path")
+} | {"stages": Any, **VIEWS}
+_OF_A_STAGE = [*STAGE, *MIXTURE, *VIEWS, "split"]
+_OF_A_SOURCE = [*OPENING, *VIEWS, "packing", "transforms"]
 _LARGEST_FILE = 2**22
 
 
@@ -59,7 +47,7 @@ def load_recipe(
     """
     keywords = read_recipe(path, allow_code)
     with _naming(path):
-        return loader_of(keywords, rank, world_size)
+        return Loader(**loader_keywords(keywords), rank=rank, world_size=world_size)
 
 
 def read_recipe(path: Location, allow_code: bool) -> dict[str, Any]:
@@ -67,14 +55,17 @@ def read_recipe(path: Location, allow_code: bool) -> dict[str, Any]:
     with _naming(path):
         file = Path(path).expanduser().absolute()
         keywords = keywords_of(_parse(file), file.parent, allow_code)
-        if ("data" in keywords) == ("sources" in keywords):
-            raise TokenmillError(
-                'It needs either data = "CACHE" for one cache, or a [sources] table for a mixture.'
-            )
-        if keywords.get("sources") == {}:
-            raise TokenmillError('[sources] is empty. List caches under it, as in web = "CACHE".')
-        if "data" in keywords and (unused := [key for key in _MIXTURE if key in keywords]):
-            raise TokenmillError(f"{unused[0]} goes with a [sources] table, in place of data.")
+        for stage in keywords.get("stages") or [{}]:
+            own = stage if stage.keys() & {"data", "sources"} else keywords | stage
+            if ("data" in own) == ("sources" in own):
+                raise TokenmillError(
+                    'It needs either data = "CACHE" for one cache, or a [sources] table for a '
+                    "mixture."
+                )
+            if "data" in own and (unused := [key for key in MIXTURE if key in own]):
+                raise TokenmillError(f"{unused[0]} goes with a [sources] table, in place of data.")
+            if "sources" in own:
+                _check_source_names(own)
         return keywords
 
 
@@ -85,38 +76,7 @@ def keywords_of(table: Mapping[str, Any], folder: Path, allow_code: bool = False
             f"{ranks[0]} is no part of a recipe, which is the same for every rank. "
             "Pass it to load_recipe."
         )
-    _check_keys(table, _KEYS)
-    if "steps" in table and table.get("epochs", math.inf) != math.inf:
-        raise TokenmillError("epochs and steps both say how long the run is. Give one of them.")
-    if isinstance(table.get("sources"), dict):
-        _check_source_names(table)
-    return {key: _value(key, value, folder, allow_code) for key, value in table.items()}
-
-
-def caches_of(keywords: Mapping[str, Any]) -> dict[Any, Cache]:
-    """The caches by name. A lone one has the name None."""
-    shared = {key: keywords[key] for key in _OPENING if key in keywords}
-    sources = keywords.get("sources", {None: {"path": keywords.get("data")}})
-    return {name: open_cache(**shared | source) for name, source in sources.items()}
-
-
-def loader_of(keywords: Mapping[str, Any], rank: int | None, world_size: int | None) -> Loader:
-    for key in ("seq_len", "global_batch_size"):
-        if key not in keywords:
-            raise TokenmillError(f"{key} is missing. Add it above the first [table].")
-    rest = {key: value for key, value in keywords.items() if key not in {*_MIXTURE, *_OPENING}}
-    if "sources" in keywords:
-        if "steps" not in keywords and keywords.get("epochs", 1) is not None:
-            raise TokenmillError(
-                "A mixture has no epochs, since each source repeats at its own pace. "
-                "Set steps, or set epochs to inf for an endless run."
-            )
-        mixture = {key: keywords[key] for key in _MIXTURE if key in keywords}
-        mixture["sources"] = caches_of(keywords)
-        rest["data"] = Mixture(**mixture)
-    else:
-        rest["data"] = caches_of(keywords)[None]
-    return Loader(**rest, rank=rank, world_size=world_size)
+    return _Values(folder, allow_code).table("", table, _TYPES)
 
 
 @contextmanager
@@ -143,69 +103,80 @@ def _parse(file: Path) -> dict[str, Any]:
         ) from None
 
 
-def _value(key: str, value: Any, folder: Path, allow_code: bool) -> Any:
-    is_table = isinstance(value, dict)
-    match key:
-        case "data" | "index_dir":
-            return _located(key, value, folder)
-        case "sources":
-            sources = _typed(key, value, dict[str, Any])
-            return {name: _source(f"sources.{name}", sources[name], folder) for name in sources}
-        case "packing" | "objective":
-            return _chosen(key, value, folder, allow_code)
-        case "transforms":
-            listed = _typed(key, value, list[Any])
-            return [_chosen("transform", each, folder, allow_code) for each in listed]
-        case "shuffle":
-            return _made(key, BlockShuffle, value) if is_table else _typed(key, value, bool)
-        case "global_batch_size":
-            return _by_step(key, value, int) if is_table else _typed(key, value, int)
-        case "schedule":
-            return _by_step(key, value, dict[str, float])
-        case "epochs" if value == math.inf:
-            return None
-        case _:
-            return _typed(key, value, _KEYS[key].annotation)
+class _Values:
+    """Turns a recipe's values into Python's. Paths are relative to `folder`."""
 
+    def __init__(self, folder: Path, allow_code: bool) -> None:
+        self._folder, self._allow_code = folder, allow_code
 
-def _source(where: str, value: Any, folder: Path) -> dict[str, Any]:
-    if not isinstance(value, str | dict):
-        _check_place(where, where.removeprefix("sources."))
-    table = value if isinstance(value, dict) else {"path": value}
-    if "path" not in table:
-        raise TokenmillError(
-            f"{where} must be a cache's path, or a table with a path. A name with a dot in it "
-            'needs quotes, as in "web.en" = "caches/web".'
-        )
-    path = _located(where, table["path"], folder)
-    return _arguments(where, open_cache, table, given=["path"]) | {"path": path}
+    def table(self, where: str, table: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+        check_keys(table, known, where)
+        if "steps" in table and table.get("epochs", math.inf) != math.inf:
+            raise TokenmillError("epochs and steps both say how long the run is. Give one of them.")
+        return {k: self._value(f"{where}.{k}".lstrip("."), k, v) for k, v in table.items()}
+
+    def _value(self, where: str, key: str, value: Any) -> Any:
+        match key:
+            case "data" | "path" | "index_dir" | "attributes_dir":
+                return _located(where.removesuffix(".path"), value, self._folder)
+            case "sources":
+                if not (sources := typed(where, value, dict[str, Any])):
+                    raise TokenmillError(
+                        '[sources] is empty. List caches under it, as in web = "CACHE".'
+                    )
+                return {
+                    name: self._source(f"{where}.{name}", name, sources[name]) for name in sources
+                }
+            case "stages":
+                stages = enumerate(typed(where, value, list[dict[str, Any]]), 1)
+                return [self.table(f"stages.{n}", stage, _OF_A_STAGE) for n, stage in stages]
+            case "without" if isinstance(value, dict):
+                return self.table(where, value, VIEWS)
+            case "packing" | "objective":
+                return self._chosen(key, value)
+            case "transforms":
+                return [self._chosen("transform", each) for each in typed(where, value, list[Any])]
+            case "shuffle":
+                return value if isinstance(value, dict) else typed(where, value, bool)
+            case "global_batch_size" if isinstance(value, dict):
+                return by_step(where, value, int)
+            case "global_batch_size":
+                return typed(where, value, int)
+            case "schedule":
+                return by_step(where, value, dict[str, float])
+            case "epochs":
+                return value if value == math.inf else typed(where, value, int)
+            case _:
+                return typed(where, value, _TYPES[key])
+
+    def _source(self, where: str, name: str, value: Any) -> dict[str, Any]:
+        if not isinstance(value, str | dict):
+            check_place(where, name)
+        table = value if isinstance(value, dict) else {"path": value}
+        if "path" not in table:
+            raise TokenmillError(
+                f"{where} must be a cache's path, or a table with a path. A name with a dot in it "
+                'needs quotes, as in "web.en" = "caches/web".'
+            )
+        return self.table(where, table, _OF_A_SOURCE)
+
+    def _chosen(self, key: str, value: Any) -> Any:
+        """A packing, objective or transform: its name, or a table of its name and options."""
+        table = value if isinstance(value, dict) else {"name": value}
+        if not isinstance(name := table.get("name"), str) or ":" not in name:
+            return chosen(key, table)
+        if self._allow_code is not True:
+            raise TokenmillError(
+                f"The {key} {name!r} is Python code, which loading would run. If you trust it, "
+                "pass --allow-code."
+            )
+        return _from_code(name, {k: v for k, v in table.items() if k != "name"}, self._folder)
 
 
 def _located(where: str, value: Any, folder: Path) -> str:
     if not isinstance(value, str) or not value or "\0" in value:
         raise TokenmillError(f"{where} must be a path in quotes, not {value!r}.")
     return value if "://" in value else os.path.realpath(folder / os.path.expanduser(value))
-
-
-def _chosen(key: str, value: Any, folder: Path, allow_code: bool) -> Any:
-    """A packing, objective or transform: its name, or a table of its name and options."""
-    kinds = CHOICES.get(key, {})
-    table = value if isinstance(value, dict) else {"name": value}
-    name = table.get("name")
-    if isinstance(name, str) and ":" in name:
-        if allow_code is not True:
-            raise TokenmillError(
-                f"The {key} {name!r} is Python code, which loading would run. If you trust it, "
-                "pass --allow-code."
-            )
-        return _from_code(name, {k: v for k, v in table.items() if k != "name"}, folder)
-    if not isinstance(name, str) or name not in kinds:
-        if not kinds:
-            raise TokenmillError(f'A {key} is named as "FILE.py:NAME" or "MODULE:NAME".')
-        if name is None:
-            raise TokenmillError(f"The table {key} needs a name: one of {', '.join(kinds)}.")
-        raise TokenmillError(f"There is no {key} {name!r}. {suggestion(str(name), kinds)}")
-    return _made(key, kinds[name], table, given=["name"])
 
 
 def _from_code(reference: str, options: dict[str, Any], folder: Path) -> Any:
@@ -228,85 +199,10 @@ def _from_code(reference: str, options: dict[str, Any], folder: Path) -> Any:
     return found
 
 
-def _made(where: str, kind: type, table: dict[str, Any], given: Collection[str] = ()) -> Any:
-    return kind(**_arguments(where, kind, table, given))
-
-
-def _arguments(
-    where: str, function: Callable[..., Any], table: dict[str, Any], given: Collection[str]
-) -> dict[str, Any]:
-    """A table as a function's keywords, but for those that the caller sees to."""
-    parameters = inspect.signature(function).parameters
-    _check_keys(table, [*given, *(name for name in parameters if name not in given)], where)
-    for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in table:
-            raise TokenmillError(
-                f"This {where} needs {name}. Give it as a table: "
-                f'{{name = "{table["name"]}", {name} = ...}}.'
-            )
-    return {
-        key: _typed(f"{where}.{key}", value, parameters[key].annotation)
-        for key, value in table.items()
-        if key not in given
-    }
-
-
-def _by_step(where: str, value: Any, kind: Any) -> dict[int, Any]:
-    schedule: dict[int, Any] = {}
-    for key, entry in _typed(where, value, dict[str, Any]).items():
-        _check_place(f"{where}.{key}", key)
-        digits = key.replace("_", "")
-        if not digits.isdecimal() or len(digits) > 18 or int(digits) in schedule:
-            raise TokenmillError(
-                f"The keys of {where} are the steps from which each entry holds, each given once. "
-                f"{key!r} is not one."
-            )
-        schedule[int(digits)] = _typed(f"{where}.{key}", entry, kind)
-    return schedule
-
-
-def _typed(where: str, value: Any, kind: Any) -> Any:
-    """Refuses such values as "false", which Python would take for true."""
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        if isinstance(value, dict) and "$[...]" in str(error):  # msgspec does not name the key
-            if len(value) > 1:
-                for key in value:
-                    _typed(where, {key: value[key]}, kind)
-            where += f".{next(iter(value))}"
-        problem = str(error).partition(" - at ")[0].replace(" | null", "").replace("`", "")
-        problem = problem.replace("object", "table")
-        raise TokenmillError(f"{where} has the wrong type. {problem}.") from None
-
-
-def _check_keys(table: Mapping[str, Any], known: Collection[str], where: str = "") -> None:
-    for key in table:
-        if key not in known:
-            spelled = f"{where}.{key}".removeprefix(".")
-            _check_place(spelled, key)
-            raise TokenmillError(f"There is no key {spelled!r}. {suggestion(key, known)}")
-
-
 def _check_source_names(table: Mapping[str, Any]) -> None:
     by_source = {key: table.get(key) for key in ("weights", "max_epochs")}
     if isinstance(table.get("schedule"), dict):
         by_source |= {f"schedule.{step}": entry for step, entry in table["schedule"].items()}
     for where, numbers in by_source.items():
         if isinstance(numbers, dict):
-            _check_keys(numbers, table["sources"], where)
-
-
-def _check_place(where: str, key: str) -> None:
-    if key in _KEYS:
-        raise TokenmillError(
-            f"{key} is read as {where}, since it comes after a [table]'s heading. "
-            "Move it above the first table."
-        )
-
-
-def suggestion(word: str, known: Collection[str]) -> str:
-    """The known word that was probably meant, or else some of them."""
-    if close := difflib.get_close_matches(word.lower(), known, n=1):
-        return f"Did you mean {close[0]!r}?"
-    return f"The choices are: {', '.join(list(known)[:30])}{', ...' * (len(known) > 30)}."
+            check_keys(numbers, table["sources"], where)

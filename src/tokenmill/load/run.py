@@ -1,32 +1,27 @@
 """A whole run, as a pure function from a step and some of its rows to a batch."""
 
+import copy
 import itertools
 import operator
 import pickle
-from collections.abc import Generator, Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.cache.reader import Cache, open_reader
-from tokenmill.errors import TokenmillError, whole_number
-from tokenmill.load.batching.batcher import Batcher
-from tokenmill.load.batching.gather import RowSelection
+from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.load.batching.objective import Batch
-from tokenmill.load.batching.rows import RowContext, Rows
-from tokenmill.load.cache_sampler import CacheSampler
-from tokenmill.load.config import RunConfig
-from tokenmill.load.frozen import SavedRun
-from tokenmill.load.packing.packer import Packer
-from tokenmill.load.prefetch import Prefetch
-from tokenmill.load.sampler import Pick, RowSampler, SequentialSampler
+from tokenmill.load.config import RunConfig, in_stage
+from tokenmill.load.frozen import BatchPhase
+from tokenmill.load.mixture_checks import shared_vocabulary
+from tokenmill.load.sampler import Pick, SequentialSampler
 from tokenmill.load.schedule import BatchSchedule
-from tokenmill.load.state import LoaderState
-
-_TOKENS_AHEAD = 2**23
-_ROWS_AHEAD = 2**15  # enough that each source of a mixture gets a long read
+from tokenmill.load.source_order import EarlierStages, SourceOrder
+from tokenmill.load.stage_run import StageRun
+from tokenmill.load.state import LoaderState, decode_state, encode_state
 
 
 class Piece(NamedTuple):
@@ -55,66 +50,105 @@ class Use(NamedTuple):
 
 
 class Run:
-    """Every batch of a config. It has no ranks and no current step, and never changes."""
+    """Every batch of a series of stages. It has no ranks and no current step, and never changes."""
 
-    def __init__(self, config: RunConfig, state: LoaderState | None = None) -> None:
-        if state:
-            config = replace(config, lanes=state.run.lanes)
-            state.check_settings(config.saved())
-        self.config = config
-        self.schedule = _schedule(config.batch_sizes, state)
-        self.sampler: RowSampler = (
-            CacheSampler(open_reader(config.data), config, self.schedule, state)
-            if isinstance(config.data, Cache)
-            else config.data._sampler(config, self.schedule, state)
+    def __init__(
+        self, configs: Sequence[RunConfig], states: Sequence[LoaderState] = (), processes: int = 1
+    ) -> None:
+        """`states` are those of the first stages. `processes` are starting this run at once."""
+        self.configs, self.stages = configs, list[StageRun]()
+        lanes = states[0].run.lanes if states else configs[0].lanes
+        for number, (config, state) in enumerate(itertools.zip_longest(configs, states)):
+            earlier = self.stages[-1].handed_on() if number else EarlierStages()
+            with in_stage(number, len(configs)):
+                config = replace(config, lanes=lanes, processes=processes)
+                self.stages.append(StageRun(config, earlier, state))
+        shared_vocabulary(
+            {f"stage {n}": each.sampler.vocabulary for n, each in enumerate(self.stages, 1)}
         )
-        self.steps = self._count_steps()  # None if the run is endless, or its end is not known
-        self._remote = not self.sampler.sequential and any(
-            packer.store.remote for packer in self.sampler.packers.values()
+        last = self.stages[-1]
+        # None if the run is endless, or its end is not known.
+        self.steps = None if last.steps is None else last.first_step + last.steps
+        self.schedule = BatchSchedule(
+            BatchPhase(stage.first_step + step, stage.first_position + position, size)
+            for stage in self.stages
+            for step, position, size in stage.schedule.phases
+            if stage is last or step < (stage.steps or 0)
         )
-        context = RowContext(
-            seq_len=config.seq_len,
-            packing=config.packing,
-            layout=config.layout,
-            position_offset=config.position_offset or 0,
-            seed=config.seed,
-            vocabulary=self.sampler.vocabulary,
-            read_word_starts=self.sampler.word_starts,
-            numbers_documents=not self.sampler.sequential,
-        )
-        self.batcher = Batcher(context, config.transforms, config.objective)
+        self.batch_sizes = {size for each in configs for size in each.batch_sizes.values()}
+        self.layout, self.per_rank = last.config.layout, last.sampler.per_rank
+        self._checked = False
+
+    def resumed(self, states: Sequence[LoaderState], processes: int) -> "Run":
+        """This run after a saved state, which must have the same past."""
+        if len(states) > len(self.configs):
+            raise TokenmillError(
+                f"The state is in stage {len(states)}, and this run has "
+                f"{counted(len(self.configs), 'stage')}. Keep the finished stages in the list."
+            )
+        run = Run(self.configs, states, processes)
+        for number, (stage, state) in enumerate(zip(run.stages, states, strict=False)):
+            if number < len(states) - 1 and state.step != stage.steps:
+                raise TokenmillError(
+                    f"The state finished stage {number + 1} after {state.step:,} steps, and it now "
+                    f"has {stage.steps:,}. Give it steps={state.step}."
+                )
+            if stage.steps is not None and state.step > stage.steps:
+                whose = "this run's" if len(run.stages) == 1 else f"stage {number + 1}'s"
+                raise TokenmillError(
+                    f"The state is at step {state.step:,}, past the end of {whose} "
+                    f"{stage.steps:,} steps. Raise steps= or epochs=."
+                )
+        run.check()
+        return run
+
+    def check(self) -> None:
+        """Check, once, what depends on the whole run. A loaded state may change that."""
+        if self._checked:
+            return
+        for number, stage in enumerate(self.stages):
+            with in_stage(number, len(self.stages)):
+                stage.sampler.check()
+        self._checked = True
+        if self.steps is not None and not self.stages[0].sampler.sequential:
+            for name in (name for name, used in self.usage().items() if not used.rows):
+                if name is not None:
+                    warn(f"The run never uses the source {name!r}. Check its weight and the steps.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle  # a user's transform may be a lambda, or come from a recipe's file
 
-        if self.sampler.sequential:  # it has learnt where its steps are, and holds no open file
+        if self.stages[0].sampler.sequential:  # it has learnt where its steps are
             return _restored, (cloudpickle.dumps(vars(self)),)
-        state = LoaderState.from_dict(self.state(0).to_dict())
-        return _remade, (cloudpickle.dumps(replace(self.config, processes=1)), state)
+        states = [stage.state(0) for stage in self.stages]
+        saved = [decode_state(encode_state([each]))[0] for each in states]
+        return _remade, (cloudpickle.dumps(self.configs), saved, self._checked)
 
     def for_ranks(self, rank: int | None, world_size: int | None) -> "Run":
         """Itself, unless each rank has data of its own."""
-        if not self.sampler.per_rank:
+        if not self.per_rank:
             return self
-        other = object.__new__(Run)
-        vars(other).update(vars(self), sampler=self.sampler.for_ranks(rank, world_size))
+        stage, other = copy.copy(self.stages[0]), object.__new__(Run)
+        stage.sampler = stage.sampler.for_ranks(rank, world_size)
+        vars(other).update(vars(self), stages=[stage])
         return other
+
+    def stage_at(self, step: int) -> StageRun:
+        """The stage that makes a step's batch. The last takes any step past the end."""
+        return self.stages[bisect_right(self.stages, step, key=_FIRST_STEP) - 1]
 
     def position(self, step: int) -> int:
         """How many rows the run takes before a step."""
-        position, total = self.schedule.position(step), self.sampler.total_rows
-        return position if total is None else min(position, total)
+        stage = self.stage_at(step)
+        return stage.first_position + stage.position(step - stage.first_step)
 
-    def state(self, step: int) -> LoaderState:
-        """The state from which `step` is the next."""
-        saved = SavedRun(
-            settings=self.config.saved(),
-            lanes=self.config.lanes,
-            batch_sizes=self.config.batch_sizes,
-            phases=self.schedule.phases,
-            data=self.sampler.saved(self.position(step)),
+    def state(self, step: int) -> dict[str, Any]:
+        """The state from which `step` is the next. It knows no stage that has not begun."""
+        begun = [stage for stage in self.stages if stage.first_step < step] or self.stages[:1]
+        ends = [*map(_FIRST_STEP, begun[1:]), step]
+        return encode_state(
+            [s.state(end - s.first_step) for s, end in zip(begun, ends, strict=True)]
         )
-        return LoaderState(step, self.position(step), saved)
 
     def checked_step(self, step: int) -> int:
         """A step of the run, counted from 0. A negative one counts from the end."""
@@ -129,102 +163,86 @@ class Run:
         raise _NoSuchStep(f"There is no step {step:,}: {extent}.")
 
     def batches(self, steps: Iterable[int], pick: Pick) -> Iterator[Batch]:
-        with closing(self.rows(steps, pick)) as gathered:
-            yield from map(self.batcher.batch, gathered)
-
-    def rows(self, steps: Iterable[int], pick: Pick) -> Generator[Rows, None, None]:
-        """The transformed rows of some steps. It looks ahead in `steps`, and reads many at once."""
-        steps, ahead = itertools.tee(steps)
-        most = min(_TOKENS_AHEAD // self.config.seq_len, _ROWS_AHEAD)
-        with (
-            closing(self.sampler.read(ahead, pick, most)) as groups,
-            closing(Prefetch(self.batcher.gather, groups)) as grids,
-        ):
-            for grid in grids:
-                for rows in self.batcher.rows(grid, steps):
-                    yield rows
-                    if self._remote:
-                        grids.start()  # only now, so that a peek reads nothing more
-
-    def select(self, step: int, pick: Pick) -> list[RowSelection]:
-        """Whose rows a step holds, without reading them."""
-        self.require_random_access()
-        return next(self.sampler.read([step], pick, 1)).selections
+        """The batches of some ascending steps."""
+        for stage, own in itertools.groupby(steps, self.stage_at):
+            local = map(operator.sub, own, itertools.repeat(stage.first_step))
+            with closing(stage.rows(local, pick)) as gathered:
+                yield from map(stage.batcher.batch, gathered)
 
     def trace(self, step: int, pick: Pick) -> list[list[Piece]]:
+        self.require_random_access()
+        stage = self.stage_at(step)
         traced: list[list[Piece]] = [[] for _ in pick(self.schedule.batch_size(step))]
-        for source, packer, rows, slots in self.select(step, pick):
-            pieces = packer.pieces(rows)
+        for source, packer, rows, slots in stage.select(step - stage.first_step, pick):
+            pieces = packer.cache_pieces(rows)
             table = np.stack([slots[pieces.row], pieces.document, pieces.start, pieces.length], 1)
             for slot, *piece in table.tolist():
                 traced[slot].append(Piece(source, *piece))
         return traced
 
-    def find(self, document: int, source: str | None, before: int | None) -> list[Use]:
-        packer = self.packer(source)
-        if whole_number("document", document, least=0) >= packer.store.num_documents:
-            raise TokenmillError(
-                f"There is no document {document}: the source has {packer.store.num_documents:,}."
-            )
-        stop = self._position_before(before)
-        positions = self.sampler.positions_of(source, packer.rows_of(document), stop)
-        steps, rows = self.schedule.locate(positions)
+    def find(
+        self, document: int, source: str | None, before: int | None, tokens: range | None = None
+    ) -> list[Use]:
+        count = max(order.reader.whole.num_documents for _, order in self._orders(source))
+        if whole_number("document", document, least=0) >= count:
+            raise TokenmillError(f"There is no document {document}: the source has {count:,}.")
+        found = [np.empty(0, np.int64)]
+        for stage, order in self._orders(source):
+            if document < order.reader.whole.num_documents:
+                stop = stage.sampler.rows_used(self._rows_before(stage, before))[source]
+                turns = order.turns_of(document, tokens, stop)
+                found.append(stage.first_position + stage.sampler.positions_of(source, turns))
+        steps, rows = self.schedule.locate(np.concatenate(found))
         return list(map(Use, steps.tolist(), rows.tolist()))
 
     def usage(self, before: int | None = None) -> dict[str | None, Usage]:
-        packers = self.sampler.packers
-        used = self.sampler.rows_used(self._position_before(before))
-        return {name: Usage(used[name], used[name] / packers[name].num_rows) for name in packers}
+        self.require_random_access()
+        usage: dict[str | None, Usage] = {}
+        for stage in self.stages:
+            used = stage.sampler.rows_used(self._rows_before(stage, before))
+            for name, order in stage.sampler.sources.items():
+                rows, epochs = usage.get(name, (0, 0.0))
+                usage[name] = Usage(rows + used[name], epochs + order.epochs(used[name]))
+        return usage
 
-    def packer(self, source: str | None) -> Packer:
-        packers = self.sampler.packers
-        if source not in packers:
-            names = ", ".join(map(repr, packers))
-            raise TokenmillError(f"source must be one of {names}, not {source!r}.")
-        return packers[source]
+    def source(self, name: str | None, step: int = 0) -> SourceOrder:
+        """A source as the stage of a step has it, or else the nearest stage that does."""
+        current = self.stage_at(step).first_step
+        return min(self._orders(name), key=lambda each: abs(each[0].first_step - current))[1]
 
     def require_random_access(self) -> None:
-        if isinstance(self.sampler, SequentialSampler):
-            self.sampler.refuse()
+        if isinstance(sampler := self.stages[0].sampler, SequentialSampler):
+            sampler.refuse()
 
-    def _position_before(self, step: int | None) -> int:
+    def _orders(self, name: str | None) -> list[tuple[StageRun, SourceOrder]]:
+        self.require_random_access()
+        if found := [
+            (s, s.sampler.sources[name]) for s in self.stages if name in s.sampler.sources
+        ]:
+            return found
+        names = dict.fromkeys(repr(each) for stage in self.stages for each in stage.sampler.sources)
+        raise TokenmillError(f"source must be one of {', '.join(names)}, not {name!r}.")
+
+    def _rows_before(self, stage: StageRun, step: int | None) -> int:
+        """How many of a stage's rows come before a step of the run."""
         if step is not None:
-            step = whole_number("before", step, least=0)
-            return self.position(step if self.steps is None else min(step, self.steps))
-        if self.steps is None:
+            step = max(whole_number("before", step, least=0) - stage.first_step, 0)
+        if not (ends := [each for each in (step, stage.steps) if each is not None]):
             raise TokenmillError("The run is endless. Say how far to look with before=STEP.")
-        return self.position(self.steps)
-
-    def _count_steps(self) -> int | None:
-        total, config = self.sampler.total_rows, self.config
-        if total is None:
-            return config.steps
-        step, row = (int(array[0]) for array in self.schedule.locate(np.array([total])))
-        steps = step + (row > 0 and not config.drop_last)
-        if not steps:
-            raise TokenmillError(
-                f"The run has {total:,} rows of {config.seq_len:,} tokens, less than one global "
-                f"batch of {self.schedule.batch_size(0):,}. Use a global_batch_size of at most "
-                f"{total:,}, a shorter seq_len, more epochs, or drop_last=False to pad the batch."
-            )
-        return steps
+        return stage.position(min(ends))
 
 
 class _NoSuchStep(TokenmillError, IndexError):
     pass
 
 
-def _schedule(batch_sizes: dict[int, int], state: LoaderState | None) -> BatchSchedule:
-    if state is None:
-        return BatchSchedule([]).continued(0, 0, batch_sizes)
-    saved = BatchSchedule(state.run.phases)
-    if (state.run.batch_sizes, state.position) == (batch_sizes, saved.position(state.step)):
-        return saved
-    return saved.continued(state.step, state.position, batch_sizes)
+_FIRST_STEP = operator.attrgetter("first_step")
 
 
-def _remade(config: bytes, state: LoaderState) -> Run:
-    return Run(pickle.loads(config), state)
+def _remade(configs: bytes, states: list[LoaderState], checked: bool) -> Run:
+    run = Run(pickle.loads(configs), states)
+    run._checked = checked
+    return run
 
 
 def _restored(members: bytes) -> Run:

@@ -2,19 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.documents import LINE_ENDS
-from tokenmill.cache.index import index_folder
-from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.gather import RowSelection, StepGroup
-from tokenmill.load.packing.packer import BasePacking, Corpus, Packer
 from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.source_order import EarlierStages, SourceOrder
 from tokenmill.load.state import LoaderState
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -31,7 +29,11 @@ class Dataset(ABC):
 
     @abstractmethod
     def _sampler(
-        self, config: "RunConfig", schedule: BatchSchedule, state: LoaderState | None
+        self,
+        config: "RunConfig",
+        schedule: BatchSchedule,
+        earlier: EarlierStages,
+        state: LoaderState | None,
     ) -> "RowSampler": ...
 
 
@@ -41,14 +43,23 @@ class RowSampler(ABC):
     config: "RunConfig"
     schedule: BatchSchedule
     vocabulary: Vocabulary
-    packers: Mapping[str | None, Packer]  # by source; a lone cache has no name
+    sources: Mapping[str | None, SourceOrder]  # a lone cache has no name, and a stream is none
     total_rows: int | None = None  # None if it never runs out
     sequential = False  # it can be read only in order, by one process for each rank
+    may_change = False  # a state that is still to be loaded may change its past
     per_rank = False  # each rank has rows, and so a state, of its own
 
     def for_ranks(self, rank: int | None, world_size: int | None) -> "RowSampler":
         """This sampler as one rank has it. What is None comes from the environment at first use."""
         return self
+
+    def check(self) -> None:
+        """Refuse, or warn of, what is wrong only with the run as it now stands."""
+        return
+
+    def owed(self, stop: int) -> dict[str, int]:
+        """How far each source is behind its share at a position, for the next stage."""
+        return {}
 
     def read(self, steps: Iterable[int], pick: Pick, rows: int) -> Generator[StepGroup, None, None]:
         """Steps in groups of up to about `rows` rows. They start small, for a quick first batch."""
@@ -81,8 +92,8 @@ class RowSampler(ABC):
         """How many rows each source gives before a position."""
 
     @abstractmethod
-    def positions_of(self, source: str | None, rows: Ints, stop: int) -> Ints:
-        """The positions before `stop` that hold one of a source's rows, in order."""
+    def positions_of(self, source: str | None, turns: Ints) -> Ints:
+        """The positions of some of a source's turns, which ascend."""
 
     @abstractmethod
     def word_starts(self) -> NDArray[np.bool_]:
@@ -113,6 +124,7 @@ class SequentialSampler(RowSampler):
     """Rows that are known only once they are read. `total_rows` is set if a batch is padded."""
 
     sequential = True
+    sources = MappingProxyType({})
 
     def refuse(self, *_: object) -> NoReturn:
         raise TokenmillError(
@@ -121,21 +133,3 @@ class SequentialSampler(RowSampler):
         )
 
     select = rows_used = positions_of = refuse  # type: ignore[assignment]
-    packers = property(refuse)
-
-
-def pack(reader: CacheReader, packing: BasePacking, config: "RunConfig") -> Packer:
-    """A cache's rows at a run's length, with any index in the run's folder for those."""
-    corpus = Corpus(
-        store=reader.store,
-        vocabulary=reader.vocabulary,
-        has_line_ends=LINE_ENDS in reader.columns,
-        index_folder=index_folder(config.index_dir, reader.fingerprint),
-        ranks=config.processes,
-    )
-    packer = packing._pack(corpus, config.seq_len)
-    if not packer.num_rows:
-        raise TokenmillError(
-            f"{reader.as_cache()!r} has no text to make rows from. Load another split."
-        )
-    return packer

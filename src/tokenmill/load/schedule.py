@@ -79,5 +79,9 @@ def from_step(schedule: Mapping[int, T], step: int) -> dict[int, T]:
     return {max(first, step): value for first, value in schedule.items()}
 
 
+def before_step(schedule: Mapping[int, T], step: int) -> dict[int, T]:
+    return {first: value for first, value in schedule.items() if first < step}
+
+
 def _position(phase: BatchPhase, step: int) -> int:
     return phase.position + (step - phase.step) * phase.batch_size

@@ -1,52 +1,23 @@
 """Writing a loader's state, and checking one that is loaded. `frozen.py` has its format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
-from tokenmill.load.frozen import CUSTOM, STATE_VERSION, SavedRun, SavedSource, SavedState
-from tokenmill.load.packing.packer import Packer
+from tokenmill.load.frozen import CUSTOM, STATE_VERSION, SavedRun, SavedState
 from tokenmill.load.schedule import BatchSchedule
 
 T = TypeVar("T")
 
 
 class LoaderState(NamedTuple):
-    """A place in a run, and what decides that run's rows."""
+    """A place in one stage, and what decides that stage's rows."""
 
     step: int
     position: int
     run: SavedRun
-
-    def to_dict(self) -> dict[str, Any]:
-        run = msgspec.json.encode(self.run).decode()
-        return msgspec.structs.asdict(SavedState(STATE_VERSION, self.step, self.position, run))
-
-    @classmethod
-    def from_dict(cls, state: object) -> "LoaderState":
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if isinstance(version, int) and version > STATE_VERSION:
-            raise TokenmillError(
-                f"The state has version {version}, and this tokenmill reads up to {STATE_VERSION}. "
-                "Upgrade tokenmill."
-            )
-        try:
-            saved = msgspec.convert(state, SavedState)
-            run = msgspec.json.decode(saved.course, type=SavedRun)
-        except msgspec.DecodeError as error:
-            raise _not_a_state(error) from None
-        schedule = BatchSchedule(run.phases)
-        # After a last step that was padded, the position lies inside that step.
-        earliest = schedule.position(saved.step - 1) + 1 if saved.step else 0
-        if not earliest <= saved.position <= schedule.position(saved.step):
-            raise TokenmillError(
-                f"The state's step, {saved.step:,}, does not match its position: was it edited? "
-                "To go on from another step, load the state as it was saved and call seek(step)."
-            )
-        return cls(saved.step, saved.position, run)
 
     def check_settings(self, settings: Mapping[str, Any]) -> None:
         saved = self.run.settings
@@ -76,23 +47,39 @@ class LoaderState(NamedTuple):
             raise _not_a_state(error) from None
 
 
-def saved_source(cache: CacheReader, packer: Packer) -> SavedSource:
-    return SavedSource(cache.fingerprint, cache.num_documents, cache.num_tokens, packer.rows_digest)
+def encode_state(stages: Sequence[LoaderState]) -> dict[str, Any]:
+    """The state of a run: the ends of its finished stages, and its place in the next."""
+    *earlier, last = stages
+    course = msgspec.json.encode(msgspec.structs.replace(last.run, earlier=earlier)).decode()
+    version = 2 if earlier or '"packing"' in msgspec.json.encode(last.run.data).decode() else 1
+    step, position = sum(each.step for each in stages), sum(each.position for each in stages)
+    return msgspec.structs.asdict(SavedState(version, step, position, course))
 
 
-def check_source(saved: SavedSource, cache: CacheReader, packer: Packer, what: str) -> None:
-    if cache.fingerprint != saved.fingerprint:
+def decode_state(state: object) -> list[LoaderState]:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > STATE_VERSION:
         raise TokenmillError(
-            f"The state was saved with other data: {what} had {saved.documents:,} documents, "
-            f"{saved.tokens:,} tokens and the fingerprint {saved.fingerprint}, and is now "
-            f"{cache.as_cache()!r} with the fingerprint {cache.fingerprint}. Use the cache that "
-            "the run began with, or a copy, or start without this state."
+            f"The state has version {version}, and this tokenmill reads up to {STATE_VERSION}. "
+            "Upgrade tokenmill."
         )
-    if packer.rows_digest != saved.rows_digest:
+    try:
+        saved = msgspec.convert(state, SavedState)
+        run = msgspec.json.decode(saved.course, type=SavedRun)
+    except msgspec.DecodeError as error:
+        raise _not_a_state(error) from None
+    stages = [LoaderState(*each) for each in run.earlier]
+    step = saved.step - sum(each.step for each in stages)
+    position = saved.position - sum(each.position for each in stages)
+    # After a last step that was padded, the position lies inside that step.
+    schedule = BatchSchedule(run.phases)
+    earliest = schedule.position(step - 1) + 1 if step > 0 else 0
+    if step < 0 or not earliest <= position <= schedule.position(step):
         raise TokenmillError(
-            f"The state was saved with other rows: your packing now cuts {what} in another way. "
-            "Use the code and the options that the run began with, or start without this state."
+            f"The state's step, {saved.step:,}, does not match its position: was it edited? "
+            "To go on from another step, load the state as it was saved and call seek(step)."
         )
+    return [*stages, LoaderState(step, position, msgspec.structs.replace(run, earlier=[]))]
 
 
 def _not_a_state(error: Exception) -> TokenmillError:

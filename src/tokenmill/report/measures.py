@@ -95,7 +95,7 @@ def sample_rows(packer: Packer, count: int) -> list[list[int]]:
 
 
 def own_mixing(run: Run, source: str | None) -> OrderSample:
-    turns = _some(run.sampler.packers[source].num_rows, _POINTS)
+    turns = _some(run.source(source).packer.num_rows, _POINTS)
     return OrderSample(turns, rows_at(run, source, turns))
 
 
@@ -115,7 +115,7 @@ def buffer_mixing(size: int) -> OrderSample:
 def history(inspected: InspectedRun) -> MixtureHistory:
     """Shares take each source's rows as equally full. An endless run is cut after its changes."""
     run = inspected.run
-    packers = [run.sampler.packers[source] for source in inspected.caches]
+    packers = [run.source(source).packer for source in inspected.caches]
     sizes = np.array([packer.num_rows for packer in packers])
     changes = list(inspected.keywords.get("schedule", {}))
     one_pass = int(run.schedule.locate(sizes.sum(keepdims=True))[0][0]) + 1
@@ -125,7 +125,7 @@ def history(inspected: InspectedRun) -> MixtureHistory:
     for step in changes:  # no sliver beside a change, whose few rows would show as a spike
         even = even[abs(even - step) * 2 * intervals > end]
     steps = np.unique([0, *even, *(step for step in changes if step < end), end])
-    used = [run.sampler.rows_used(run.position(step)) for step in steps.tolist()]
+    used = [run.stages[0].sampler.rows_used(run.position(step)) for step in steps.tolist()]
     epochs = (
         np.array([[rows[source] for rows in used] for source in inspected.caches]) / sizes[:, None]
     )

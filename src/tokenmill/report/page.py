@@ -43,8 +43,8 @@ def write_report(inspected: InspectedRun, out: Path) -> None:
 def _facts(inspected: InspectedRun) -> dict[str, Any]:
     plan, run = make_plan(inspected), inspected.run
     lengths = [measures.lengths(cache) for cache in inspected.caches.values()]
-    largest = max(inspected.caches, key=lambda source: run.sampler.packers[source].num_rows)
-    size = run.sampler.packers[largest].num_rows
+    largest = max(inspected.caches, key=lambda source: run.source(source).packer.num_rows)
+    size = run.source(largest).packer.num_rows
     rows = {name: _pictured(packers) for name, packers in rival_packers(inspected)}
     mixing = measures.own_mixing(run, largest), measures.buffer_mixing(size)
     drops = {
@@ -73,7 +73,7 @@ def _facts(inspected: InspectedRun) -> dict[str, Any]:
 
 
 def _settings(inspected: InspectedRun, plan: RunPlan) -> dict[str, object]:
-    settings = inspected.run.config
+    settings = inspected.run.configs[0]
     shuffle = settings.shuffle
     return {
         "packing": plan.packing,

@@ -11,7 +11,7 @@ from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError, counted, printable
 from tokenmill.load.batching.gather import RowSelection
 from tokenmill.load.batching.rows import IGNORED
-from tokenmill.load.run import Run
+from tokenmill.load.stage_run import StageRun
 from tokenmill.report.decoding import TextSpan, TokenDecoder, TokenRole
 from tokenmill.report.target import InspectedRun
 
@@ -71,21 +71,22 @@ def decode_batch(
 ) -> DecodedBatch:
     """Some rows of the real batch, or all of them. `most` limits the tokens of each passage."""
     run, step = inspected.run, inspected.run.checked_step(step)
-    size, seq_len = run.schedule.batch_size(step), run.config.seq_len
+    stage = run.stage_at(step)
+    size, seq_len = run.schedule.batch_size(step), stage.config.seq_len
     numbers = range(size) if rows is None else rows
     if max(numbers) >= size:
         raise TokenmillError(
             f"There is no row {max(numbers)}: step {step:,} has the rows 0 to {size - 1}."
         )
-    gathered = next(run.rows([step], lambda _: numbers))
+    gathered = next(stage.rows([step - stage.first_step], lambda _: numbers))
     ids, scored = gathered.tokens.copy(), gathered.scored.copy()
-    arrays, aligned = run.batcher.label(gathered)
+    arrays, aligned = stage.batcher.label(gathered)
     fed = arrays["input_ids"] if aligned else ids
-    roles = _roles(run, decoder, ids, fed, arrays["labels"] != IGNORED if aligned else scored)
+    roles = _roles(stage, decoder, ids, fed, arrays["labels"] != IGNORED if aligned else scored)
     passages: list[list[Passage]] = [[] for _ in numbers]
     filled = [0] * len(numbers)
-    for selection in run.select(step, lambda _: numbers):
-        for slot, place in _places(selection, inspected.caches[selection.source]):
+    for selection in stage.select(step - stage.first_step, lambda _: numbers):
+        for slot, place in _places(selection, stage.sampler.sources[selection.source].reader.whole):
             part = slot, slice(filled[slot], filled[slot] + place["width"])
             spans = decoder.spans(ids[part], roles[part], fed[part], most)
             passages[slot].append(Passage(source=selection.source, spans=spans, **place))
@@ -114,7 +115,7 @@ def decode_document(
     decoder: TokenDecoder,
     most: int | None,
 ) -> Passage:
-    cache = inspected.caches[source].as_cache()
+    cache = inspected.caches[source].whole.as_cache()
     ids = cache[document].astype(np.int64)
     file, record = cache.origin(document)
     return Passage(
@@ -134,13 +135,13 @@ def one_line(name: str) -> str:
     return printable(name).replace("\n", "\\n")
 
 
-def _roles(run: Run, decoder: TokenDecoder, ids: Ints, fed: Ints, scored: Any) -> Ints:
-    roles, objective = decoder.roles(ids), run.config.objective
+def _roles(stage: StageRun, decoder: TokenDecoder, ids: Ints, fed: Ints, scored: Any) -> Ints:
+    roles, objective = decoder.roles(ids), stage.config.objective
     if not objective.bidirectional:
         roles[~scored] = TokenRole.IGNORED
         return np.where(fed == ids, roles, TokenRole.REPLACED)
     mask_id = getattr(objective, "mask_id", None)
-    masked = fed == (run.sampler.vocabulary.mask_id if mask_id is None else mask_id)
+    masked = fed == (stage.sampler.vocabulary.mask_id if mask_id is None else mask_id)
     kept = np.where(scored, TokenRole.KEPT, roles)
     return np.select([masked & scored, fed == ids], [TokenRole.MASKED, kept], TokenRole.REPLACED)
 
@@ -148,9 +149,9 @@ def _roles(run: Run, decoder: TokenDecoder, ids: Ints, fed: Ints, scored: Any) -
 def _places(selection: RowSelection, cache: CacheReader) -> list[tuple[int, dict[str, Any]]]:
     """Each piece's slot in the batch, and where it comes from."""
     packer = selection.packer
-    pieces = packer.pieces(selection.rows)
-    begins, ends = packer.store.spans(pieces.document)
-    origins = map(cache.sources.origin, packer.store.origins(pieces.document).tolist())
+    pieces = packer.cache_pieces(selection.rows)
+    begins, ends = cache.store.spans(pieces.document)
+    origins = map(cache.sources.origin, cache.store.origins(pieces.document).tolist())
     columns = {
         "document": pieces.document,
         "start": pieces.start,

@@ -12,7 +12,7 @@ from tokenmill.load.choices import CHOICES, PLAIN_PACKINGS, describe
 from tokenmill.load.ordering.orders import order_key
 from tokenmill.load.packing.packer import Counts, Packer, RowTotals
 from tokenmill.load.run import Run
-from tokenmill.load.sampler import pack
+from tokenmill.load.source_order import corpus_of
 from tokenmill.report.target import InspectedRun
 
 _PIECES_AT_ONCE = 2**19
@@ -53,23 +53,27 @@ class RunPlan:
 
 def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
     run, steps = inspected.run, inspected.run.steps
+    if len(run.stages) > 1:
+        raise TokenmillError("plan and report take a run of one stage.")
     sources = {inspected.label(source): _plan_source(run, source) for source in inspected.caches}
     totals, left_out_rows, left_out_tokens = None, 0, 0
     if steps is not None:
         parts = [astuple(source.run) for source in sources.values() if source.run]
         _, tokens, _, cut, discarded = map(sum, zip(*parts, strict=True))
         totals = _totals(run.schedule.position(steps), RowTotals(tokens, cut, discarded), run)
-        if run.sampler.total_rows is not None and run.config.epochs is not None:
-            left_out_rows = run.sampler.total_rows - run.position(steps)
-            left_out_tokens = run.config.epochs * run.packer(None).num_tokens - tokens
+        if run.stages[0].sampler.total_rows is not None and run.configs[0].epochs is not None:
+            left_out_rows = run.stages[0].sampler.total_rows - run.position(steps)
+            left_out_tokens = (
+                sum(each.epoch.tokens for each in sources.values()) * run.configs[0].epochs - tokens
+            )
     packings = {
         name: _sum([packer.counts() for packer in packers.values()])
         for name, packers in (rival_packers(inspected) if compare else ())
     }
     return RunPlan(
-        seq_len=run.config.seq_len,
-        global_batch_size=run.config.batch_sizes,
-        packing=describe(run.config.packing),
+        seq_len=run.configs[0].seq_len,
+        global_batch_size=run.configs[0].batch_sizes,
+        packing=describe(run.configs[0].packing),
         steps=steps,
         run=totals,
         left_out_rows=left_out_rows,
@@ -82,24 +86,32 @@ def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
 def rival_packers(inspected: InspectedRun) -> Iterator[tuple[str, dict[str | None, Packer]]]:
     """The plain packings and the run's own, at the run's length, each with a packer by source."""
     run, caches = inspected.run, inspected.caches
-    own = describe(run.config.packing)
+    own = describe(run.configs[0].packing)
     for name in dict.fromkeys([*PLAIN_PACKINGS, own]):
         if name == own:
-            yield name, dict(run.sampler.packers)
+            yield name, {source: run.source(source).packer for source in caches}
             continue
         with suppress(TokenmillError):  # a row may be too short for one that the run does not use
             packing = CHOICES["packing"][name]()
-            yield name, {source: pack(caches[source], packing, run.config) for source in caches}
+            yield (
+                name,
+                {
+                    source: packing._pack(
+                        corpus_of(run.source(source).reader, run.configs[0]), run.configs[0].seq_len
+                    )
+                    for source in caches
+                },
+            )
 
 
 def rows_at(run: Run, source: str | None, turns: Ints) -> Ints:
     """The row that a source gives at each of its turns."""
-    size = np.array([run.packer(source).num_rows])
-    return run.config.order.rows_at(turns, size, order_key(run.config.seed, source))
+    size = np.array([run.source(source).packer.num_rows])
+    return run.configs[0].order.rows_at(turns, size, order_key(run.configs[0].seed, source))
 
 
 def _plan_source(run: Run, source: str | None) -> SourcePlan:
-    packer, epochs, totals = run.packer(source), None, None
+    packer, epochs, totals = run.source(source).packer, None, None
     if run.steps is not None:
         rows, epochs = run.usage()[source]
         totals = _totals(rows, _first_turns(run, source, rows), run)
@@ -111,7 +123,7 @@ def _plan_source(run: Run, source: str | None) -> SourcePlan:
 
 def _first_turns(run: Run, source: str | None, turns: int) -> RowTotals:
     """Whole epochs are known. Of the last, the smaller part is counted: the used, or the rest."""
-    packer = run.packer(source)
+    packer = run.source(source).packer
     epoch = np.array([packer.num_tokens, packer.cut_documents, packer.discarded_tokens])
     epochs = (turns + packer.num_rows // 2) // packer.num_rows
     edge = epochs * packer.num_rows
@@ -126,7 +138,7 @@ def _first_turns(run: Run, source: str | None, turns: int) -> RowTotals:
 
 def _totals(rows: int, counted: RowTotals, run: Run) -> RunTotals:
     return RunTotals(
-        rows=rows, padding=rows * run.config.seq_len - counted.tokens, **counted._asdict()
+        rows=rows, padding=rows * run.configs[0].seq_len - counted.tokens, **counted._asdict()
     )
 
 

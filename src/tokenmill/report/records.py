@@ -7,7 +7,7 @@ import numpy as np
 from tokenmill.cache.origins import Origin
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
-from tokenmill.load.recipe import suggestion
+from tokenmill.load.tables import suggestion
 
 _BLOCK_DOCUMENTS = 2**20
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tokenmill.errors import TokenmillError, counted
-from tokenmill.load.recipe import suggestion
+from tokenmill.load.tables import suggestion
 from tokenmill.report.decoding import TokenDecoder, TokenRole
 from tokenmill.report.passages import decode_batch, decode_document
 from tokenmill.report.records import documents_from
@@ -28,33 +28,32 @@ class ShowCommand:
 
     def step(self, step: int | None, rows: Sequence[int] | None) -> Iterator[str]:
         """By default the first step, or the last one before the state was saved."""
-        run, state = self._inspected.run, self._inspected.state
+        run, saved = self._inspected.run, self._inspected.saved_step
         if step is None:
-            step = max(state.step - 1, 0) if state else 0
+            step = max((saved or 0) - 1, 0)
+        seq_len = run.stage_at(run.checked_step(step)).config.seq_len
         count = len(rows) if rows else run.schedule.batch_size(run.checked_step(step))
-        is_whole = self._full or count == 1 or count * run.config.seq_len <= _WHOLE_TOKENS
+        is_whole = self._full or count == 1 or count * seq_len <= _WHOLE_TOKENS
         most = None if is_whole else _PASSAGE_TOKENS
         batch = decode_batch(self._inspected, step, rows, self._decoder, most)
-        yield from self._terminal.batch(
-            batch, run.config.seq_len, line_breaks=count == 1 or self._full
-        )
+        yield from self._terminal.batch(batch, seq_len, line_breaks=count == 1 or self._full)
         spans = (span for row in batch.rows for passage in row.passages for span in passage.spans)
         if any(span.role == TokenRole.GAP for span in spans):
             yield from self._note("Long pieces are shortened. See them with --rows N or --full.")
-        if state and batch.step >= state.step:
+        if saved is not None and batch.step >= saved:
             yield from self._note(
-                f"The state was saved before step {state.step}. This is what that run would be fed "
+                f"The state was saved before step {saved}. This is what that run would be fed "
                 "if it went on unchanged."
             )
 
     def document(self, document: int, source: str | None, before: int | None) -> Iterator[str]:
         caches = self._inspected.caches
-        if source is None and len(caches) > 1:
+        if source is None and len(caches) > 1 and None not in caches:
             raise TokenmillError(
                 f"Each source numbers its own documents. Add --source, with one of: "
                 f"{', '.join(map(str, caches))}."
             )
-        source = next(iter(caches)) if source is None else self._known(source)
+        source = self._known(source) if source else None if None in caches else next(iter(caches))
         most = None if self._full else _WHOLE_TOKENS
         passage = decode_document(self._inspected, source, document, self._decoder, most)
         uses = list(self._uses(source, document, before)) if self._inspected.has_run else []
@@ -68,13 +67,14 @@ class ShowCommand:
     ) -> Iterator[str]:
         caches = self._inspected.caches
         caches = caches if source is None else {source: caches[self._known(source)]}
+        caches = {name: cache.whole for name, cache in caches.items()}
         for index, (name, document) in enumerate(documents_from(caches, file, record)):
             yield from [""] * (index > 0)
             yield from self.document(document, name, before)
 
     def _uses(self, source: str | None, document: int, before: int | None) -> Iterator[str]:
-        run, state = self._inspected.run, self._inspected.state
-        before = state.step if before is None and state else before
+        run, saved = self._inspected.run, self._inspected.saved_step
+        before = saved if before is None else before
         if before is None and run.steps is None:
             yield from self._note("The run is endless. To see where it is used, add --before STEP.")
             return

@@ -1,24 +1,28 @@
 """What a command looks at: a recipe or a cache, as flags and a saved state amend it."""
 
+import inspect
 import json
+import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenmill.cache.reader import CacheReader, open_reader
+from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import deserialize
+from tokenmill.load.config import RunConfig, stage_configs
 from tokenmill.load.frozen import CUSTOM
-from tokenmill.load.loader import cursor_of
-from tokenmill.load.recipe import caches_of, keywords_of, loader_of, read_recipe
+from tokenmill.load.loader import Loader
+from tokenmill.load.recipe import keywords_of, read_recipe
+from tokenmill.load.recipe_data import caches_of, loader_keywords, stage_keywords
 from tokenmill.load.run import Run
-from tokenmill.load.schedule import BatchSchedule
-from tokenmill.load.state import LoaderState
+from tokenmill.load.state import LoaderState, decode_state
 
+_LENGTHS = {"epochs", "steps", "tokens"}
 _LARGEST_STATE = 2**24
-_AFTER_EVERY_CHANGE = 2**36
 
 
 class InspectedRun:
@@ -36,13 +40,16 @@ class InspectedRun:
         )
         given = keywords_of(flags, Path.cwd(), allow_code)
         keywords = read_recipe(target, allow_code) if is_recipe else {"data": target}
-        if given.keys() & {"epochs", "steps"}:
-            keywords = {k: v for k, v in keywords.items() if k not in ("epochs", "steps")}
+        if given.keys() & _LENGTHS:
+            keywords = {k: v for k, v in keywords.items() if k not in _LENGTHS}
         self.keywords: dict[str, Any] = keywords | given
-        self.state = None if state is None else _read_state(state)
-        caches = caches_of(self.keywords)
+        self.states = [] if state is None else _read_state(state)
+        self.saved_step = sum(each.step for each in self.states) if self.states else None
+        caches: dict[Any, Cache] = {}
+        for stage in stage_keywords(self.keywords):
+            caches = caches_of(stage) | caches
         self.caches: dict[str | None, CacheReader] = {
-            name: open_reader(caches[name]) for name in sorted(caches)
+            name: open_reader(caches[name]) for name in sorted(caches, key=str)
         }
         # Only the last part of a path or URL, since a report is made to be passed on.
         place = target if is_recipe else self.caches[None].location
@@ -50,29 +57,31 @@ class InspectedRun:
 
     @property
     def has_run(self) -> bool:
-        return self.state is not None or "seq_len" in self.keywords
+        return bool(self.states) or "seq_len" in stage_keywords(self.keywords)[0]
 
     @cached_property
     def run(self) -> Run:
-        if self.state:
-            return _replayed(self.keywords, self.state)
-        needed = ("seq_len", "global_batch_size")
-        if missing := [f"--{k.replace('_', '-')} N" for k in needed if k not in self.keywords]:
+        if self.states:
+            return _replayed(self.keywords, self.states)
+        needed, first = ("seq_len", "global_batch_size"), stage_keywords(self.keywords)[0]
+        if missing := [f"--{k.replace('_', '-')} N" for k in needed if k not in first]:
             raise TokenmillError(
                 f"To know the run's batches, this needs {' and '.join(missing)}, "
                 "or a recipe that has the same settings."
             )
-        return cursor_of(loader_of(self.keywords, 0, 1)).run
+        run = Run(_configs(self.keywords))
+        run.check()
+        return run
 
     def label(self, source: str | None) -> str:
         return self.name if source is None else source
 
 
-def _read_state(path: Path) -> LoaderState:
+def _read_state(path: Path) -> list[LoaderState]:
     with path.open("rb") as file:
         data = file.read(_LARGEST_STATE)
     try:
-        return LoaderState.from_dict(json.loads(data))
+        return decode_state(json.loads(data))
     except (ValueError, RecursionError):
         raise TokenmillError(
             f"{path} is not a state in JSON. A checkpoint is never unpickled: write the loader's "
@@ -82,26 +91,34 @@ def _read_state(path: Path) -> LoaderState:
         raise TokenmillError(f"{path}: {error}") from None
 
 
-def _replayed(keywords: Mapping[str, Any], state: LoaderState) -> Run:
+def _configs(keywords: Mapping[str, Any]) -> list[RunConfig]:
+    defaults = {name: each.default for name, each in inspect.signature(Loader).parameters.items()}
+    return stage_configs(defaults | loader_keywords(keywords))
+
+
+def _replayed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
     """The run that saved a state: its past, and the future that it had ahead of it."""
-    ignored = ("weights", "schedule", "max_epochs", "steps")
-    replay = keywords_of(_saved_keys(state, keywords), Path.cwd()) | {
-        k: v for k, v in keywords.items() if k not in ignored
-    }
-    replay |= {"global_batch_size": state.run.batch_sizes, "epochs": None}
-    if "sources" in replay:
-        # Weights that differ from a state's take over at its step, so that is put out of reach.
-        replay["allow_changes"] = True
-        end = BatchSchedule(state.run.phases).position(_AFTER_EVERY_CHANGE)
-        state = LoaderState(_AFTER_EVERY_CHANGE, end, state.run)
-    loader = loader_of(replay, 0, 1)
+    stages = [dict(stage) for stage in keywords.get("stages") or [{}]]
+    if len(states) > len(stages):
+        raise TokenmillError(
+            f"The state is in stage {len(states)}, so this needs a recipe with its [[stages]]."
+        )
+    for number, (stage, state) in enumerate(zip(stages, states, strict=False), 1):
+        stage |= keywords_of(_saved_keys(state, {**keywords, **stage}), Path.cwd())
+        stage["global_batch_size"] = state.run.batch_sizes
+        if number < len(states):
+            stage |= {"steps": state.step, "tokens": None}
     # A state does not hold the run's length, which shapes a batch only by padding the last one.
-    epochs = keywords.get("epochs", None if "steps" in keywords else 1)
-    is_padded = epochs and "data" in replay and not replay.get("drop_last", True)
-    if is_padded and state.position <= epochs * loader.counts().rows:
-        loader = loader_of(replay | {"epochs": epochs}, 0, 1)
-    loader.load_state_dict(state.to_dict())
-    return cursor_of(loader).run
+    seed = {"seed": states[0].run.settings["seed"]}
+    stages = [{key: value for key, value in stage.items() if key != "seed"} for stage in stages]
+    given = {**seed, **keywords, "stages": stages}
+    endless = {"steps": None, "tokens": None, "epochs": math.inf}
+    for last in [stages[-1]] * (not given.get("drop_last", True)) + [stages[-1] | endless]:
+        configs = _configs(given | {"stages": [*stages[:-1], last]})
+        run = Run([replace(config, replays=True) for config in configs], states)
+        if (run.stages[-1].sampler.total_rows or 0) >= states[-1].position > 0:
+            break
+    return run
 
 
 def _saved_keys(state: LoaderState, given: Mapping[str, Any]) -> dict[str, Any]:

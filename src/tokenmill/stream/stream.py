@@ -2,10 +2,11 @@
 
 from typing import Any, Literal
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, check_types
 from tokenmill.load.config import RunConfig
 from tokenmill.load.sampler import Dataset, RowSampler
 from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.source_order import EarlierStages
 from tokenmill.load.state import LoaderState
 from tokenmill.prepare.build.inputs import VALIDATION
 from tokenmill.prepare.cleaning.pipeline import Clean
@@ -67,6 +68,7 @@ class Stream(Dataset):
         max_depth: int = ReadOptions.max_depth,
         storage_options: StorageOptions = None,
     ) -> None:
+        check_types(Stream.__init__, locals())
         self._inputs = inputs = StreamInput(source, StreamConfig.of(locals()))
         self.split: str = VALIDATION if inputs.config.held_out else inputs.files[0].split
         ids = inputs.converter.vocabulary
@@ -89,6 +91,15 @@ class Stream(Dataset):
         return f"<Stream of {named}, split {self.split!r}>"
 
     def _sampler(
-        self, config: RunConfig, schedule: BatchSchedule, state: LoaderState | None
+        self,
+        config: RunConfig,
+        schedule: BatchSchedule,
+        earlier: EarlierStages,
+        state: LoaderState | None,
     ) -> RowSampler:
+        if earlier.step or not config.last:
+            raise TokenmillError(
+                "A stream cannot be one of several stages, since it cannot tell what is left of "
+                "an epoch. Build a cache with tokenmill.build."
+            )
         return StreamSampler(self._inputs, config, schedule, state)

@@ -1,6 +1,7 @@
 """From selected rows to a batch: gather, rows, transforms, objective, layout."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,11 @@ class Batcher:
     """The steps that make a run's batches."""
 
     def __init__(
-        self, context: RowContext, transforms: Sequence[Transform], objective: Objective
+        self,
+        context: RowContext,
+        by_source: Mapping[str | None, Sequence[Transform]],
+        transforms: Sequence[Transform],
+        objective: Objective,
     ) -> None:
         self._shifted = context.layout == "shifted"
         if self._shifted and objective.bidirectional:
@@ -25,6 +30,7 @@ class Batcher:
             )
         objective._check(context)
         self.context, self._transforms, self._objective = context, transforms, objective
+        self._by_source = by_source
         self.isolated = objective._isolates(context)
         # A batch's large arrays are views of one fresh block: with separate blocks, glibc would
         # return the pages to the system and fault them in again at every step.
@@ -43,9 +49,9 @@ class Batcher:
     def rows(self, grid: TokenGrid, steps: Iterator[int]) -> Iterator[Rows]:
         """The rows of each step in a grid, transformed. `steps` gives their numbers."""
         for part, step in zip(grid.steps(self.context.pad_id), steps, strict=False):
-            shape = self._arrays, part.rows.stop - part.rows.start, grid.tokens.shape[1]
+            shape = self._arrays, len(grid.filled[part.rows]), grid.tokens.shape[1]
             rows = Rows(self.context, grid, part, step, np.empty(shape, self._type))
-            if self._transforms:
+            if self._transforms or self._by_source:
                 self._transform(rows)
             yield rows
 
@@ -81,16 +87,24 @@ class Batcher:
         return self.context.layout != "transformers"
 
     def _transform(self, rows: Rows) -> None:
-        for number, transform in enumerate(self._transforms):
-            rows._drawer = str(number)
-            if (result := transform(rows)) is not None and result is not rows:
-                raise TokenmillError(
-                    f"The transform {transform!r} returned a {type(result).__name__}, which would "
-                    "be ignored. Edit rows.tokens and rows.scored in place, and return nothing."
-                )
-        del rows._drawer
+        for name, own in self._by_source.items():
+            here = (rows.sources[:, 0] == name) & (rows._filled > 0)
+            if len(slots := np.flatnonzero(here)):
+                rows._edit_some(slots, partial(_apply, own, "source "))
+        _apply(self._transforms, "", rows)
         if (least := rows.tokens.min()) < 0:
             raise TokenmillError(
                 f"A transform put the id {least} in the rows of step {rows.step:,}. To leave a "
                 "token out of the loss, set rows.scored to False there."
             )
+
+
+def _apply(transforms: Sequence[Transform], whose: str, rows: Rows) -> None:
+    for number, transform in enumerate(transforms):
+        rows._drawer = f"{whose}{number}"
+        if (result := transform(rows)) is not None and result is not rows:
+            raise TokenmillError(
+                f"The transform {transform!r} returned a {type(result).__name__}, which would "
+                "be ignored. Edit rows.tokens and rows.scored in place, and return nothing."
+            )
+    rows._drawer = Rows._drawer

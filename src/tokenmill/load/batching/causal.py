@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, check_types
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import IGNORED, RowContext, Rows
 from tokenmill.load.packing.sentence_pairs import SentencePairs
@@ -19,13 +19,16 @@ class CausalLM(Objective):
 
     isolate_documents: bool = True
 
+    def __post_init__(self) -> None:
+        check_types(CausalLM, vars(self))
+
     def __call__(self, rows: Rows) -> Batch:
         labels = rows.labels()
         labels.ravel()[rows._slice.segment_starts] = IGNORED  # nothing comes before them
         return {"input_ids": rows.tokens, "labels": labels}
 
     def _check(self, context: RowContext) -> None:
-        if isinstance(context.packing, SentencePairs):
+        if context.has_packing(SentencePairs):
             raise TokenmillError(
                 "SentencePairs makes an encoder's rows, with token types. "
                 "Pass objective=MaskedLM(), or another packing."

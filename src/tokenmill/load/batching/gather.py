@@ -51,10 +51,17 @@ class PlacedPieces(NamedTuple):
 class GridSlice(NamedTuple):
     """One step's rows of a grid. Its places count from its own first row."""
 
-    rows: slice
+    rows: slice | Ints
     segment_starts: Ints
     segment_lengths: Ints
     unscored: Ints  # padding, and tokens that another row scores
+
+    def subset(self, slots: Ints, width: int) -> "GridSlice":
+        """Some of a step's rows, which ascend."""
+        assert isinstance(self.rows, slice)
+        kept, starts = _in_rows(self.segment_starts, slots, width)
+        unscored = _in_rows(self.unscored, slots, width)[1]
+        return GridSlice(self.rows.start + slots, starts, self.segment_lengths[kept], unscored)
 
 
 class TokenGrid:
@@ -115,8 +122,12 @@ class TokenGrid:
             names[selection.slots] = selection.source
         return names
 
-    def pieces(self, rows: slice) -> PlacedPieces:
+    def pieces(self, rows: slice | Ints) -> PlacedPieces:
         """What some rows hold. Places count from the first of them."""
+        if not isinstance(rows, slice):
+            around = self.pieces(slice(rows[0], rows[-1] + 1))
+            kept, places = _in_rows(around.place, rows - rows[0], self._width)
+            return PlacedPieces(places, *(column[kept] for column in around[1:]))
         low, high = self._pieces[0].searchsorted(np.array([rows.start, rows.stop]) * self._width)
         place, *rest = self._pieces[:, low:high]
         return PlacedPieces(place - rows.start * self._width, *rest)
@@ -125,15 +136,15 @@ class TokenGrid:
     def _pieces(self) -> Ints:
         tables = [np.empty((len(PlacedPieces._fields), 0), np.int64)]
         for _, packer, rows, slots in self._selections:
-            pieces = packer.pieces(rows)
+            pieces = packer.cache_pieces(rows)
             widths = packer.widths(pieces)
             place, _ = self._place(pieces.row, widths, slots)
             lead = np.zeros_like(place) if pieces.opens is None else pieces.opens
             columns = pieces.document, pieces.start, pieces.length
             tables.append(np.stack([place, widths, lead * len(packer.before), *columns]))
             if len(cut := slots[self._following[slots] >= 0]):
-                document = packer.store.documents_at(self._following[cut])
-                start = self._following[cut] - packer.store.spans(document)[0]
+                offsets = self._following[cut]
+                document, start = packer.store.in_cache(packer.store.documents_at(offsets), offsets)
                 place, ones = cut * self._width + self._seq_len, np.ones_like(cut)
                 tables.append(np.stack([place, ones, 0 * ones, document, start, ones]))
         table = np.concatenate(tables, axis=1)
@@ -209,6 +220,13 @@ def _extend_mask(mask: NDArray[np.bool_], packer: Packer, spans: TokenSpans, pla
         ends = (places + spans.length)[spans.closes & (spans.length > 0)]
         for distance in range(len(packer.after)):
             mask[ends + distance] = mask[ends - 1]
+
+
+def _in_rows(places: Ints, rows: Ints, width: int) -> tuple[Any, Ints]:
+    """Which places lie in some rows, and where they are in a grid of just those."""
+    row, column = np.divmod(places, width)
+    kept = np.isin(row, rows)
+    return kept, rows.searchsorted(row[kept]) * width + column[kept]
 
 
 def _put(flat: Any, places: Ints, ids: Sequence[int]) -> None:

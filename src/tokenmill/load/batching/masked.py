@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.errors import TokenmillError, share, whole_number
+from tokenmill.errors import TokenmillError, check_types, share, whole_number
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import IGNORED, RowContext, Rows
 from tokenmill.load.packing.best_fit import BestFit
@@ -54,6 +54,7 @@ class MaskedLM(Objective):
     bidirectional = True
 
     def __post_init__(self) -> None:
+        check_types(MaskedLM, vars(self))
         if not share("probability", self.probability):
             raise TokenmillError("probability must be above 0, or there is nothing to predict.")
         total = share("mask_share", self.mask_share) + share("random_share", self.random_share)
@@ -77,20 +78,25 @@ class MaskedLM(Objective):
         labels.ravel()[places] = originals
         inputs.ravel()[places] = self._replace(rows, places, originals)
         batch: Batch = {"input_ids": inputs, "labels": labels}
-        if isinstance(rows._context.packing, SentencePairs):
+        if rows._context.has_packing(SentencePairs):
             batch["token_type_ids"] = _token_types(rows)
         return batch | {"chosen": chosen} if self.return_chosen else batch
 
     def _check(self, context: RowContext) -> None:
-        if isinstance(context.packing, Windows):
+        if context.has_packing(Windows):
             raise TokenmillError(
                 "Windows score each token from the text before it, which MaskedLM does not do. "
                 'Use CausalLM(), or packing="concat".'
             )
-        if self.isolate_documents and isinstance(context.packing, SentencePairs):
+        if self.isolate_documents and context.has_packing(SentencePairs):
             raise TokenmillError(
                 "The two segments of a sentence pair come from one document and must attend to "
                 "each other. Leave out isolate_documents."
+            )
+        if len({isinstance(each, SentencePairs) for each in context.packings}) > 1:
+            raise TokenmillError(
+                "SentencePairs gives token types, and other packings do not. Use it for every "
+                "source, or for none."
             )
         self._mask_id(context.vocabulary)
         if self.whole_words:
@@ -98,7 +104,7 @@ class MaskedLM(Objective):
 
     def _isolates(self, context: RowContext) -> bool:
         if self.isolate_documents is None:
-            return isinstance(context.packing, BestFit | Packing)
+            return context.has_packing(BestFit | Packing)
         return self.isolate_documents
 
     def _mask_id(self, vocabulary: Vocabulary) -> int:

@@ -25,13 +25,16 @@ class RowContext:
     """What all the rows of a run share, and an objective may depend on."""
 
     seq_len: int
-    packing: BasePacking
+    packings: tuple[BasePacking, ...]  # of each source
     layout: str
     position_offset: int
     seed: int
     vocabulary: Vocabulary
     read_word_starts: Callable[[], NDArray[np.bool_]]
     numbers_documents: bool  # a stream does not
+
+    def has_packing(self, kind: Any) -> bool:
+        return any(isinstance(packing, kind) for packing in self.packings)
 
     @cached_property
     def pad_id(self) -> int:
@@ -105,7 +108,7 @@ class Rows:
     @property
     def sources(self) -> NDArray[np.object_]:
         """Each token's source, by its name in the mixture. None for a lone cache."""
-        return np.broadcast_to(self._grid.sources[self._slice.rows, None], self._tokens.shape)
+        return np.broadcast_to(self._grid.sources[self._slice.rows][:, None], self._tokens.shape)
 
     @property
     def documents(self) -> Ints:
@@ -141,6 +144,19 @@ class Rows:
             return np.empty_like(self._tokens)
         array: Ints = self._block[self._arrays_used - 1]
         return array
+
+    def _edit_some(self, slots: Ints, edit: Callable[["Rows"], None]) -> None:
+        """Let a function edit some of the rows, as if there were no others."""
+        part = self._slice.subset(slots, width := self._tokens.shape[1])
+        block = np.empty((1, len(slots), width), self._tokens.dtype)
+        some = Rows(self._context, self._grid, part, self.step, block)
+        some.tokens = self._tokens[slots]
+        if self._scored is not None:
+            some.scored = self._scored[slots]
+        edit(some)
+        self._tokens[slots] = some._tokens
+        if some._scored is not None:
+            self.scored[slots] = some._scored
 
     def _row_keys(self, key: Hashes) -> Hashes:
         return hashes(key, self._grid.positions[self._slice.rows])

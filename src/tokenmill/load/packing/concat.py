@@ -1,13 +1,14 @@
 """The stream of tokens, cut every `seq_len`. It needs no index."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from tokenmill.arrays import Ints, ranges, starts_of
 from tokenmill.cache.index import Index
+from tokenmill.errors import check_types
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals, TokenSpans
 
 
@@ -21,6 +22,13 @@ class Concat(BasePacking):
     """
 
     drop_cls: bool = False
+
+    def __post_init__(self) -> None:
+        check_types(Concat, vars(self))
+
+    @property
+    def _packs_pieces(self) -> bool:
+        return not self.drop_cls
 
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
         skip = len(corpus.vocabulary.before) if self.drop_cls else 0
@@ -102,6 +110,11 @@ class ConcatPacker(Packer):
             return super().following(spans, isolated=isolated)
         offsets = spans.offset + spans.length + self._skip * ~spans.continues
         return np.where(offsets < self.store.num_tokens, offsets, -1)
+
+    def used(self, rows: Ints) -> Pieces:
+        pieces = self.pieces(rows)
+        skipped = self._skip * (pieces.start == self._skip)
+        return replace(pieces, offset=pieces.offset - skipped, length=pieces.length + skipped)
 
     def totals(self, rows: Ints) -> RowTotals:
         pieces = self.pieces(rows)

@@ -1,7 +1,7 @@
 """What every packing provides. A piece is a span of one document; a row is a few pieces."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,10 +26,18 @@ class Corpus:
     index_folder: Path | None = None  # for this corpus alone; None keeps any index in memory
     ranks: int = 1  # how many processes are packing it at once
 
-    def index(self, name: str, plan: BlockPlanner, block_documents: int = BLOCK_DOCUMENTS) -> Index:
+    def index(
+        self,
+        name: str,
+        plan: BlockPlanner,
+        block_documents: int = BLOCK_DOCUMENTS,
+        *,
+        documents: int | None = None,
+    ) -> Index:
         """The index of this name, which must include every setting that `plan` depends on."""
         folder = self.index_folder and self.index_folder / name
-        return load_index(folder, self.store.num_documents, plan, block_documents, ranks=self.ranks)
+        count = self.store.num_documents if documents is None else documents
+        return load_index(folder, count, plan, block_documents, ranks=self.ranks)
 
     def encoder_template(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The ids around every row, if documents run from CLS to SEP. Other models need none."""
@@ -128,6 +136,30 @@ class Packer(ABC):
     def rows_of(self, document: int) -> Ints:
         """The rows that hold a piece of a document, in ascending order."""
 
+    def cache_pieces(self, rows: Ints) -> Pieces:
+        """The pieces, with the numbers and the starts that their documents have in the cache."""
+        pieces = self.pieces(rows)
+        if self.store.whole is self.store:
+            return pieces
+        document, start = self.store.in_cache(pieces.document, pieces.offset)
+        return replace(pieces, document=document, start=start)
+
+    def rows_holding(self, document: int, tokens: range | None = None) -> Ints:
+        """The rows that hold a piece of a document of the cache, or any of some of its tokens."""
+        near = self.store.covering(document, document + 1)
+        own = np.flatnonzero(self.store.numbers(np.arange(near.start, near.stop)) == document)
+        found = [self.rows_of(near.start + each) for each in own.tolist()]
+        rows: Ints = np.unique(np.concatenate([own[:0], *found]))
+        if tokens is None or not len(rows):
+            return rows
+        pieces = self.cache_pieces(rows)
+        held = (pieces.start < tokens.stop) & (pieces.start + pieces.length > tokens.start)
+        return np.unique(rows[pieces.row[held & (pieces.document == document)]])
+
+    def used(self, rows: Ints) -> Pieces:
+        """The pieces, with any stored ids next to them that the packing leaves out or replaces."""
+        return self.pieces(rows)
+
     def spans(self, rows: Ints, *, isolated: bool) -> TokenSpans:
         """What to copy: the pieces, which a packer may join where they lie together."""
         return self.pieces(rows)
@@ -180,6 +212,11 @@ class Packer(ABC):
 
 class BasePacking(ABC):
     """A way to fill rows, with its options."""
+
+    @property
+    def _packs_pieces(self) -> bool:
+        """Whether it can pack the rest of a document. If not, later stages give it whole ones."""
+        return True
 
     @abstractmethod
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer: ...

@@ -4,7 +4,7 @@ The index has, for each row, the offset of A and the lengths of A and B.
 """
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -39,6 +39,10 @@ class SentencePairs(BasePacking):
         share("short_probability", self.short_probability)
         share("single_probability", self.single_probability)
         whole_number("seed", self.seed, least=0)
+
+    @property
+    def _packs_pieces(self) -> bool:
+        return False
 
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
         return _PairPacker(corpus, seq_len, self)
@@ -91,6 +95,12 @@ class _PairPacker(Packer):
     def rows_of(self, document: int) -> Ints:
         first, stop = self._index.columns["offsets"].searchsorted(self._span(document))
         return np.arange(int(first), int(stop))
+
+    def used(self, rows: Ints) -> Pieces:
+        pieces, (before, after) = self.pieces(rows), self._stored_ids
+        lead, ends = before * (pieces.start == before), self.store.ends(pieces.document)
+        trail = after * (pieces.offset + pieces.length + after == ends)
+        return replace(pieces, offset=pieces.offset - lead, length=pieces.length + lead + trail)
 
     def totals(self, rows: Ints) -> RowTotals:
         pieces, (before, after) = self.pieces(rows), self._stored_ids

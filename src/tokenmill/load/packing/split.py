@@ -29,20 +29,16 @@ class _SplitPacker(Packer):
     def _index(self) -> Index:
         return self._corpus.index(f"split-{self.seq_len}", self._plan)
 
-    @property
-    def num_tokens(self) -> int:
-        further_rows = self.num_rows - self.store.num_documents
-        return self.store.num_tokens + further_rows * (self.seq_len - self._text)
-
     def pieces(self, rows: Ints) -> Pieces:
         first_rows = self._index.columns["first_rows"]
         document = first_rows.searchsorted(rows, side="right") - 1
         part = rows - first_rows[document]
         begin, end = self.store.spans(document)
         # The first piece has the document's own CLS, and the last its own SEP.
-        text = begin + len(self.before) + part * self._text
+        lead, trail = self._own_ids(document, begin, end)
+        text = begin + lead + part * self._text
         offset = np.where(part > 0, text, begin)
-        continues = text + self._text + len(self.after) < end
+        continues = text + self._text + trail < end
         return Pieces(
             row=np.arange(len(rows)),
             document=document,
@@ -50,21 +46,34 @@ class _SplitPacker(Packer):
             length=np.where(continues, text + self._text, end) - offset,
             offset=offset,
             continues=continues,
-            opens=part > 0 if self.before else None,
-            closes=continues if self.after else None,
+            opens=(part > 0) | (lead == 0) if self.before else None,
+            closes=continues | (trail == 0) if self.after else None,
         )
 
     def rows_of(self, document: int) -> Ints:
-        begin, end = self._span(document)
         first = int(self._index.columns["first_rows"][document])
-        return np.arange(first, first + self._rows_for(np.array([end - begin]))[0])
+        return np.arange(first, first + self._rows_for(document, document + 1)[0][0])
 
-    def _rows_for(self, lengths: Ints) -> Ints:
-        return np.asarray(1 + -(-np.maximum(lengths - self.seq_len, 0) // self._text))
+    def _own_ids(self, documents: Ints, begin: Ints, end: Ints) -> tuple[Ints | int, Ints | int]:
+        """How many ids each has around its text. The rest of a document may lack them."""
+        store = self.store
+        if store.whole is store or not self.before:
+            return len(self.before), len(self.after)
+        first, last = store.whole.spans(store.numbers(documents))
+        begin, end = (store.cache_offsets(documents, each) for each in (begin, end))
+        return len(self.before) * (begin == first), len(self.after) * (end == last)
+
+    def _rows_for(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """Each document's rows, and its tokens of text."""
+        bounds = self.store.bounds(start, stop)
+        lead, trail = self._own_ids(np.arange(start, stop), bounds[:-1], bounds[1:])
+        text = (np.diff(bounds) - lead - trail).astype(np.int64)
+        return np.maximum(-(-text // self._text), 1), text
 
     def _plan(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
-        rows = self._rows_for(np.diff(self.store.bounds(start, stop)))
+        rows, text = self._rows_for(start, stop)
+        tokens = int(text.sum() + rows.sum() * (self.seq_len - self._text))
         return Index(
             {"first_rows": totals["rows"] + np.cumsum(rows) - rows},
-            {"rows": int(rows.sum()), "cut": int(np.count_nonzero(rows > 1))},
+            {"rows": int(rows.sum()), "tokens": tokens, "cut": int(np.count_nonzero(rows > 1))},
         )

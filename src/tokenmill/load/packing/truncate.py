@@ -15,6 +15,10 @@ from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, R
 class Truncate(BasePacking):
     """The packing `"truncate"`."""
 
+    @property
+    def _packs_pieces(self) -> bool:
+        return False
+
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
         return _TruncatePacker(corpus, seq_len)
 

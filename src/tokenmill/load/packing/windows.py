@@ -22,6 +22,10 @@ class Windows(BasePacking):
     def __post_init__(self) -> None:
         whole_number("stride", self.stride, least=1)
 
+    @property
+    def _packs_pieces(self) -> bool:
+        return False
+
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
         if self.stride >= seq_len:
             raise TokenmillError(

@@ -12,7 +12,7 @@ from tokenmill.cache.attributes.names import named_fields
 from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
-from tokenmill.errors import TokenmillError, printable
+from tokenmill.errors import TokenmillError, check_types, printable
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotator
 from tokenmill.prepare.annotate.destination import AttributeDestination
 from tokenmill.prepare.annotate.function import TextFunctions
@@ -76,6 +76,7 @@ def annotate(
         storage_options: fsspec's options for the cache, the files and `attributes_dir`.
         progress: Show progress, and what was found, on standard error.
     """
+    check_types(annotate, locals())
     options = from_keywords(JobOptions, locals())
     annotator = _annotator(attributes, on, fields, version)
     if options.in_array and not annotator._one_pass:
@@ -88,6 +89,11 @@ def annotate(
     mains, splits = [], dict[tuple[str, str], CacheReader]()
     for each in given:
         main = open_reader(each, split, storage_options)
+        if main.steps:
+            raise TokenmillError(
+                "Attributes belong to a cache's documents, so annotate takes no view. Annotate the "
+                "cache, or first write the view out with copy_cache."
+            )
         if attributes_dir is not None:
             main = main.with_attributes_folder(open_folder(attributes_dir, storage_options))
         mains.append(main)

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from tokenmill.cache.reader import Cache
-from tokenmill.errors import warn
+from tokenmill.errors import check_types, warn
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.inputs import BuildInput
 from tokenmill.prepare.build.schedule import run_build
@@ -102,6 +102,7 @@ def build(
         storage_options: fsspec's options for the sources and the cache.
         progress: Show progress on standard error.
     """
+    check_types(build, locals())
     options = BuildConfig.of(locals())
     folder = open_folder(out, storage_options)
     listing = list_sources(source, options.reading)

@@ -23,14 +23,14 @@ from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.manifest import Manifest, read_manifest
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
-from tokenmill.errors import TokenmillError, warn, whole_number
+from tokenmill.errors import TokenmillError, check_types, warn, whole_number
 from tokenmill.prepare.dedup.cutting import SpanCutter
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.intervals import Mask
 from tokenmill.prepare.dedup.search import MOST_WIDTH, Repeats, RepeatSearch
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.reading import read_in_blocks
-from tokenmill.prepare.jobs.rewriting import RewriteJob, copies_of_other_splits, rewrite
+from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.local import LocalFolder
@@ -48,6 +48,7 @@ def dedup(
     against: Cache | Location | Sequence[Cache | Location] | None = None,
     against_splits: bool = False,
     split: str | None = None,
+    where: str | None = None,
     memory: int | str = "1GB",
     spill_dir: Location | None = None,
     overwrite: bool = False,
@@ -76,6 +77,7 @@ def dedup(
         memory: What a machine's workers may use for sorting, in bytes or as "4GB". The rest spills.
         spill_dir: A local folder to spill to. By default `out`, or if that is a URL, the user's
             cache directory.
+        where: An SQL condition. Of the main split, only the documents that meet it are read.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens read for each shard. It changes no batch.
         workers: How many processes to use. By default one a core, as far as `memory` goes.
@@ -86,6 +88,7 @@ def dedup(
         storage_options: fsspec's options for all the caches.
         progress: Show progress on standard error.
     """
+    check_types(dedup, locals())
     options = from_keywords(JobOptions, locals())
     if (
         min_span is not None
@@ -96,7 +99,7 @@ def dedup(
     processes = options.workers or min(options.processes, max(budget // _MEMORY_FOR_A_WORKER, 1))
     if executor == "local":
         options = replace(options, workers=processes)
-    source = open_reader(cache, split, storage_options)
+    source = open_reader(cache, split, storage_options, where=where)
     evaluation = _evaluation_splits(against, source, storage_options)
     if against_splits and not source.other_splits():
         raise TokenmillError(
@@ -141,7 +144,7 @@ class _DedupPasses:
             if cache.num_tokens < self.source.num_tokens:
                 cache = self._cut(rewriting, cache, self.min_span, join=False)
         remover = _RepeatRemover(cache, self._duplicates(rewriting, cache, "documents"))
-        splits = {cache: remover.keep} | copies_of_other_splits(self.source)
+        splits = {cache: remover.keep} | copies(self.source.other_splits())
         commits = self._checked(rewriting, rewriting.write("Writing", splits))
         return commits, cache.manifest.dropped
 

@@ -67,10 +67,10 @@ class RewriteJob:
         )
 
 
-def copies_of_other_splits(
-    reader: CacheReader, seq_len: int | None = None
+def copies(
+    splits: Iterable[CacheReader], seq_len: int | None = None
 ) -> dict[CacheReader, ShardContent]:
-    return {other: partial(_copy, other, seq_len) for other in reader.other_splits()}
+    return {each: partial(_copy, each, seq_len) for each in splits}
 
 
 def rewrite(
@@ -95,19 +95,23 @@ def rewrite(
         raise TokenmillError(
             "With --executor ray and a URL as --out, pass a --spill-dir that every node can reach."
         )
+    source.require_documents()
     spill = _spill_for(folder, spill_dir)
     inputs = {each.location: each for each in (source, *also_read)}.values()
     for each in inputs:
         _refuse_inside(folder.location, each.folder, "--out")
         _refuse_inside(str(spill.path), each.folder, "--spill-dir")
     splits = source.manifest.splits
-    span_tokens = _shard_tokens(shard_tokens, sum(split.tokens for split in splits.values()))
+    span_tokens = _shard_tokens(
+        shard_tokens, max(sum(split.tokens for split in splits.values()), source.num_tokens)
+    )
     identity = {
         **settings,
         "split": source.split,
         "shard_tokens": shard_tokens and span_tokens,
         "input_settings": source.manifest.settings,
         "input_fingerprints": {name: split.fingerprint for name, split in splits.items()},
+        "input_view": source.fingerprint if source.steps else None,
         "input_checksum": source.manifest.checksum,  # also covers its origins and drops
     }
     files = source.tokenizer_files
@@ -123,6 +127,9 @@ def rewrite(
             _prepare_spill(writer, spill)
             spill.only(own_spill.path.name)
         commits, dropped = work(RewriteJob(job, writer, own_spill, span_tokens))
+        if source.steps:
+            left_out = source.whole.num_documents - source.distinct_documents
+            dropped = Counter(dropped) + Counter({"documents outside the view": left_out})
         bad = [
             (source.sources.number(Origin(record.file, record.record)), record.problem)
             for record in source.manifest.skipped

@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
-from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.errors import TokenmillError, check_types, one_of, whole_number
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.reading import read_in_blocks
-from tokenmill.prepare.jobs.rewriting import RewriteJob, copies_of_other_splits, rewrite
+from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
 from tokenmill.prepare.jobs.spill import SpillFolder
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.reorder.scores import KEYS, DocumentScorer, counted_id, make_scorer
@@ -47,6 +47,7 @@ def reorder(
     token_id: int | None = None,
     seq_len: int | None = None,
     split: str | None = None,
+    where: str | None = None,
     spill_dir: Location | None = None,
     overwrite: bool = False,
     shard_tokens: int | None = None,
@@ -77,6 +78,7 @@ def reorder(
         split: The split to sort. By default the `Cache`'s own, or `train`, or the only one.
         spill_dir: A local folder for one more copy of the split. By default `out`, or if that is
             a URL, the user's cache directory.
+        where: An SQL condition. Of the main split, only the documents that meet it are read.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: About how many tokens a shard has. It changes no batch.
         workers: How many processes to use. By default, one for each usable core.
@@ -87,13 +89,14 @@ def reorder(
         storage_options: fsspec's options for both caches.
         progress: Show progress on standard error.
     """
+    check_types(reorder, locals())
     options = from_keywords(JobOptions, locals())
     one_of("by", by, KEYS)
     if by == "random":
         seed = whole_number("seed", 0 if seed is None else seed, least=0)
     elif seed is not None:
         raise TokenmillError("--seed is only for --by random.")
-    source = open_reader(cache, split, storage_options)
+    source = open_reader(cache, split, storage_options, where=where)
     if by == "count":
         token_id = counted_id(source, token, token_id)
     elif token is not None or token_id is not None:
@@ -119,7 +122,7 @@ def reorder(
             shard_tokens=rewriting.shard_tokens,
         )
         sorter.partition(rewriting)
-        splits = {source: sorter.merge, **copies_of_other_splits(source, seq_len)}
+        splits = {source: sorter.merge, **copies(source.other_splits(), seq_len)}
         return rewriting.write("Writing", splits), source.manifest.dropped
 
     return rewrite(

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenmill.errors import TokenmillError, counted, one_of, warn, whole_number
+from tokenmill.errors import TokenmillError, check_types, counted, one_of, warn, whole_number
 from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
@@ -86,6 +86,7 @@ def train_tokenizer(
 
     The other options are those of `build`.
     """
+    check_types(train_tokenizer, locals())
     one_of("model", model, trainers.MODELS)
     template = template or ("cls-sep" if model == "wordpiece" else "none")
     one_of("template", template, trainers.TEMPLATES)

@@ -1,0 +1,123 @@
+"""A list of pieces of a cache as one stream of tokens, which packers read like a cache's own.
+
+Its index has, for each piece, its `documents` in the cache, where it `ends` in the new stream, and
+the `shifts` from there to the cache's stream. Pieces are grouped by block of the cache's
+documents, and `block_ends` says where each group ends.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import xxhash
+
+from tokenmill.arrays import Ints, Tokens, ranges
+from tokenmill.cache.format import LINES, TOKENS, StoredColumn
+from tokenmill.cache.index import Index
+from tokenmill.cache.store import TokenStore
+
+
+def in_passes(counts: Ints) -> tuple[Ints, Ints]:
+    """Each index as often as its count: all that have one, then all that have two, and so on.
+
+    Also returns the pass of each. Copies of a document thus lie far apart.
+    """
+    passes = [np.flatnonzero(counts)]
+    while len(more := passes[-1][counts[passes[-1]] > len(passes)]):
+        passes.append(more)
+    return np.concatenate(passes), np.arange(len(passes)).repeat([len(each) for each in passes])
+
+
+def piece_block(documents: Ints, offsets: Ints, lengths: Ints, before: Mapping[str, int]) -> Index:
+    """One block of the index, from each piece's document, offset in the cache, and length."""
+    ends = before["tokens"] + lengths.cumsum()
+    columns = {
+        "documents": documents,
+        "ends": ends,
+        "shifts": offsets + lengths - ends,
+        "block_ends": np.array([before["pieces"] + len(ends)]),
+    }
+    digest = xxhash.xxh3_64_intdigest(documents.astype("<i8", copy=False).data) >> 1
+    totals = {"pieces": len(ends), "tokens": int(lengths.sum()), "digest": digest * bool(len(ends))}
+    return Index(columns, totals)
+
+
+class PieceStore(TokenStore):
+    """Each piece is one of its documents. `whole` is the cache's store."""
+
+    def __init__(self, whole: TokenStore, index: Index, block_documents: int) -> None:
+        self._whole, self._columns, self._block = whole, index.columns, block_documents
+        self.num_documents, self.num_tokens = index.totals["pieces"], index.totals["tokens"]
+        self.dtype, self.remote = whole.dtype, whole.remote
+
+    @property
+    def whole(self) -> TokenStore:
+        return self._whole
+
+    def numbers(self, documents: Ints) -> Ints:
+        return self._columns["documents"][documents]
+
+    def cache_offsets(self, documents: Ints, offsets: Ints) -> Ints:
+        shifts: Ints = self._columns["shifts"][documents]
+        return offsets + shifts
+
+    def covering(self, first: int, stop: int) -> range:
+        ends = [0, *self._columns["block_ends"][:].tolist()]
+        return range(ends[first // self._block], ends[-(-stop // self._block)])
+
+    def read(self, start: int, stop: int, column: StoredColumn = TOKENS) -> Tokens:
+        out: Tokens = np.empty(stop - start, column.dtype or self.dtype)
+        self.copy(np.array([start]), np.array([stop - start]), out, np.zeros(1, np.int64), column)
+        return out
+
+    def copy(
+        self, starts: Ints, lengths: Ints, out: Tokens, places: Ints, column: StoredColumn = TOKENS
+    ) -> None:
+        if not lengths.all():
+            starts, places, lengths = (each[lengths > 0] for each in (starts, places, lengths))
+        pieces, stops = self.documents_at(starts), starts + lengths
+        if (stops > self.ends(pieces)).any():  # some ranges go on into later pieces
+            count = self.documents_at(stops - 1) - pieces + 1
+            pieces, moved, firsts = ranges(pieces, count), places - starts, count.cumsum() - count
+            ends = self.ends(pieces)
+            begins = np.roll(ends, 1)
+            begins[firsts], ends[firsts + count - 1] = starts, stops
+            starts, lengths, places = begins, ends - begins, begins + moved.repeat(count)
+        self._whole.copy(self.cache_offsets(pieces, starts), lengths, out, places, column)
+
+    def spans(self, documents: Ints) -> tuple[Ints, Ints]:
+        return self.ends(documents - (documents > 0)) * (documents > 0), self.ends(documents)
+
+    def ends(self, documents: Ints) -> Ints:
+        return self._columns["ends"][documents]
+
+    def documents_at(self, offsets: Ints) -> Ints:
+        return self._columns["ends"].searchsorted(offsets, side="right")
+
+    def origins(self, documents: Ints) -> Ints:
+        return self._whole.origins(self.numbers(documents))
+
+    def bounds(self, start: int, stop: int) -> Ints:
+        ends = self._columns["ends"][max(start - 1, 0) : stop]
+        return np.append(0, ends) if start == 0 else ends
+
+    def line_ends(self, start: int, stop: int, column: StoredColumn = LINES) -> Ints:
+        found = [np.empty(0, np.int64)]
+        if start < stop:
+            first, last = self.documents_at(np.array([start, stop - 1])).tolist()
+            bounds, pieces = (
+                self.bounds(first, last + 1).clip(start, stop),
+                np.arange(first, last + 1),
+            )
+            lows = self.cache_offsets(pieces, bounds[:-1])
+            # Each read stays within one block, so that a sparse view's memory is bounded too.
+            edges = np.flatnonzero(np.diff(self.numbers(pieces) // self._block)) + 1
+            for part in np.split(np.arange(len(pieces)), edges):
+                low, high = lows[part], lows[part] + np.diff(bounds)[part]
+                marks = self._whole.line_ends(int(low.min()), int(high.max()), column)
+                begin, end = marks.searchsorted([low, high], side="right")
+                shifts = (bounds[part] - low).repeat(end - begin)
+                found.append(marks[ranges(begin, end - begin)] + shifts)
+        return np.concatenate(found)
+
+    def has(self, column: StoredColumn) -> bool:
+        return self._whole.has(column)

@@ -1,0 +1,93 @@
+"""From a recipe's keywords to the caches, views, mixtures and stages that they describe."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.cache.reader import Cache, open_cache
+from tokenmill.errors import TokenmillError
+from tokenmill.load.mixture import Mixture
+from tokenmill.load.source import Source
+from tokenmill.load.stage import Stage
+from tokenmill.load.tables import arguments
+
+MIXTURE = inspect.signature(Mixture).parameters
+OPENING = inspect.signature(open_cache).parameters
+STAGE = inspect.signature(Stage).parameters
+# The keys that make a view, in the order in which they apply.
+VIEWS: dict[str, Any] = {
+    "select": list[int],
+    "where": str,
+    "sample": float | dict[str, Any],
+    "without": str,  # or a table of these keys
+    "repeat": float | str,
+}
+
+
+def loader_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of the recipe's `Loader`, but for its ranks."""
+    for key in ("seq_len", "global_batch_size"):
+        if not all(key in stage or key in keywords for stage in keywords.get("stages") or [{}]):
+            raise TokenmillError(f"{key} is missing. Add it above the first [table].")
+    of_data = {*MIXTURE, *OPENING, *VIEWS, "data", "stages"}
+    rest = {key: value for key, value in keywords.items() if key not in of_data}
+    if not keywords.get("stages"):
+        return rest | {"data": _data(keywords)}
+    stages = [
+        Stage(_data(each), **{key: own[key] for key in own if key not in of_data})
+        for own, each in zip(keywords["stages"], stage_keywords(keywords), strict=True)
+    ]
+    return rest | {"data": stages}
+
+
+def stage_keywords(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each stage's keys, over the recipe's. One with weights has only the sources that it names."""
+    stages = []
+    for stage in keywords.get("stages") or [{}]:
+        replaced = {"data", *MIXTURE} if stage.keys() & {"data", "sources"} else set()
+        merged = {key: value for key, value in keywords.items() if key not in replaced} | stage
+        if "weights" in stage and "sources" not in stage:
+            named = {
+                *stage["weights"],
+                *(n for w in merged.get("schedule", {}).values() for n in w),
+            }
+            merged["sources"] = {n: each for n, each in merged["sources"].items() if n in named}
+            merged["weights"] = dict.fromkeys(named, 0) | stage["weights"]
+            if isinstance(most := merged.get("max_epochs"), Mapping):
+                merged["max_epochs"] = {name: most[name] for name in most if name in named}
+        stages.append(merged)
+    return stages
+
+
+def caches_of(keywords: Mapping[str, Any]) -> dict[Any, Cache]:
+    """One stage's caches or views, by name. A lone one has the name None."""
+    shared = {key: keywords[key] for key in OPENING if key in keywords}
+    caches = {}
+    for name, table in keywords.get("sources", {None: {"path": keywords.get("data")}}).items():
+        cache = open_cache(**shared | {key: table[key] for key in OPENING if key in table})
+        caches[name] = _view(_view(cache, table, cache), keywords, cache)
+    return caches
+
+
+def _data(keywords: Mapping[str, Any]) -> Cache | Mixture:
+    caches = caches_of(keywords)
+    if "sources" not in keywords:
+        return caches[None]
+    sources = {
+        name: Source(caches[name], packing=own.get("packing"), transforms=own.get("transforms", ()))
+        for name, own in keywords["sources"].items()
+    }
+    options = {key: keywords[key] for key in MIXTURE if key in keywords and key != "sources"}
+    return Mixture(sources, **options)
+
+
+def _view(view: Cache, table: Mapping[str, Any], whole: Cache) -> Cache:
+    for key in (key for key in VIEWS if key in table):
+        value = table[key]
+        if key == "without":
+            value = _view(whole, value if isinstance(value, dict) else {"where": value}, whole)
+        if isinstance(value, dict):
+            view = view.sample(**arguments("sample", view.sample, value, ()))
+        else:
+            view = getattr(view, key)(value)
+    return view

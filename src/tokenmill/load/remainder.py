@@ -1,0 +1,132 @@
+"""What earlier stages have left of a source's epoch, as a list of pieces of its cache.
+
+Each token of the cache has been served some number of times, by any view and packing. The remainder
+is the source's tokens that have been served least, with a document's adjoining pieces joined.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.index import Index
+from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.store import TokenStore
+from tokenmill.cache.views.store import PieceStore, in_passes, piece_block
+from tokenmill.load.frozen import BLOCK_DOCUMENTS
+from tokenmill.load.ordering.orders import Order
+from tokenmill.load.packing.packer import Corpus, Packer
+from tokenmill.randomness import Hashes, hashes
+
+_PIECES_AT_ONCE = 2**18
+_LEVEL = "served "  # a block's totals name how often its least served token has been
+
+
+class ServedRows(NamedTuple):
+    """The first turns of a packer's rows in an order."""
+
+    packer: Packer
+    order: Order
+    key: Hashes
+    turns: int
+    identity: Any  # all that decides the packer and the order
+
+    def spans(self, first: int, stop: int) -> Iterator[Ints]:
+        """Starts, ends and counts of what was served of a range of the cache's documents."""
+        packer, store, size = self.packer, self.packer.store, self.packer.num_rows
+        epochs, index = divmod(self.turns, size)
+        key, near = hashes(self.key, np.array([epochs])), _rows_near(packer, first, stop)
+        low, high = store.whole.bounds(first, first)[0], store.whole.bounds(stop, stop)[-1]
+        at_once = max(_PIECES_AT_ONCE // (1 + store.num_documents // size), 1)
+        for start in near[::at_once]:
+            rows = np.arange(start, min(start + at_once, near.stop))
+            times = epochs + (self.order.indices(rows, np.array([size]), key) < index)
+            if not times.any():
+                continue
+            pieces = packer.used(rows[times > 0])
+            starts = store.cache_offsets(pieces.document, pieces.offset)
+            spans = np.stack([starts, starts + pieces.length, times[times > 0][pieces.row]])
+            yield _joined(spans[:, (low <= starts) & (starts < high)])
+
+
+def remainder(
+    corpus: Corpus, history: Sequence[ServedRows], *, whole_documents: bool
+) -> tuple[TokenStore, str] | None:
+    """The least served part of a corpus, and a name for it. None if all is served equally."""
+    store, served = corpus.store, [[each.identity, each.turns] for each in history]
+    name, level = f"remainder-{checksum(to_json([served, whole_documents]))}", 0
+    while True:
+        plan = partial(_plan, store, history, level, whole_documents)
+        index = corpus.index(
+            f"{name}-{level}", plan, BLOCK_DOCUMENTS, documents=store.whole.num_documents
+        )
+        if index.totals["pieces"]:
+            break
+        level = min(int(key[len(_LEVEL) :]) for key in index.totals if key.startswith(_LEVEL))
+    if index.totals["tokens"] == store.num_tokens:
+        return None
+    return PieceStore(store.whole, index, BLOCK_DOCUMENTS), f"{name}-{level}"
+
+
+def _plan(
+    store: TokenStore,
+    history: Sequence[ServedRows],
+    level: int,
+    whole_documents: bool,
+    first: int,
+    stop: int,
+    before: Mapping[str, int],
+) -> Index:
+    held = store.covering(first, stop)
+    copies = np.bincount(
+        store.numbers(np.arange(held.start, held.stop)) - first, minlength=stop - first
+    )
+    bounds = store.whole.bounds(first, stop)
+    found = [spans for each in history for spans in each.spans(first, stop)] if held else []
+    starts, ends, times = np.concatenate([np.empty((3, 0), np.int64), *found], axis=1)
+    del found
+    # Between two neighbouring edges, all tokens are of one document and were served equally often.
+    edges = np.sort(np.concatenate([bounds, starts, ends]))
+    edges = edges[np.diff(edges, prepend=-1) > 0]
+    rises, falls = (np.bincount(edges.searchsorted(at), times, len(edges)) for at in (starts, ends))
+    served, firsts = (rises - falls).cumsum()[:-1].astype(np.int64), edges.searchsorted(bounds)
+    if whole_documents:
+        served, edges = np.maximum.reduceat(served, firsts[:-1]), bounds
+        firsts = np.arange(len(bounds))
+    owners = np.arange(stop - first).repeat(np.diff(firsts))
+    wanted = copies[owners]
+    parts, passes = in_passes(((level + 1) * wanted - served).clip(0, wanted))
+    apart = (np.diff(parts, prepend=-2) != 1) | (np.diff(owners[parts], prepend=-1) != 0)
+    opens = np.flatnonzero(apart | (np.diff(passes, prepend=0) != 0))
+    lows, highs = edges[parts[opens]], edges[parts[np.append(opens, len(parts))[1:] - 1] + 1]
+    columns, totals = piece_block(first + owners[parts[opens]], lows, highs - lows, before)
+    if held:
+        totals = {**totals, f"{_LEVEL}{(served[wanted > 0] // wanted[wanted > 0]).min()}": 1}
+    return Index(columns, totals)
+
+
+def _rows_near(packer: Packer, first: int, stop: int) -> range:
+    """Rows that include all those of a range of the cache's documents.
+
+    Every packer's rows go through its documents a block at a time.
+    """
+
+    def block(row: int, pick: Any) -> int:
+        return int(pick(packer.pieces(np.array([row])).document)) // BLOCK_DOCUMENTS
+
+    if not (held := packer.store.covering(first, stop)):
+        return range(0)
+    rows = range(packer.num_rows)
+    low = bisect_left(rows, held[0] // BLOCK_DOCUMENTS, key=partial(block, pick=np.max))
+    high = bisect_left(rows, held[-1] // BLOCK_DOCUMENTS + 1, key=partial(block, pick=np.min))
+    return rows[low:high]
+
+
+def _joined(spans: Ints) -> Ints:
+    """Spans that follow each other with the same count, as one."""
+    starts, ends, times = spans
+    opens = np.flatnonzero((starts != np.roll(ends, 1)) | (np.diff(times, prepend=0) != 0))
+    return np.stack([starts[opens], ends[np.append(opens, len(ends))[1:] - 1], times[opens]])

@@ -1,0 +1,196 @@
+"""One source's rows, turn after turn, from where the earlier stages left its cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.documents import LINE_ENDS
+from tokenmill.cache.index import index_folder
+from tokenmill.cache.reader import CacheReader, open_reader
+from tokenmill.errors import TokenmillError
+from tokenmill.load.choices import serialize
+from tokenmill.load.frozen import SavedSource
+from tokenmill.load.ordering.orders import order_key
+from tokenmill.load.packing.packer import Corpus, Packer
+from tokenmill.load.remainder import ServedRows, remainder
+from tokenmill.load.source import Source
+from tokenmill.randomness import Hashes, key_for
+
+if TYPE_CHECKING:
+    from tokenmill.load.config import RunConfig
+
+
+class OrderPart(NamedTuple):
+    """The rest of an epoch, or the whole epochs after it."""
+
+    packer: Packer
+    key: Hashes
+    identity: Any
+
+
+@dataclass(frozen=True)
+class EarlierStages:
+    """What a stage needs to know of those before it."""
+
+    step: int = 0
+    position: int = 0
+    # By the cache's fingerprint: each order, its turns so far, and the position of its last stage.
+    orders: dict[str, list[tuple["SourceOrder", int, int]]] = field(default_factory=dict)
+    owed: dict[str, int] = field(default_factory=dict)  # parts of a turn, as in `Interleaving`
+    removed: dict[str, str] = field(default_factory=dict)  # sources' names, by their cache
+
+
+class SourceOrder:
+    """The rows of one source in one stage. Turns count from the start of the stage."""
+
+    def __init__(
+        self,
+        name: str | None,
+        source: Source,
+        config: "RunConfig",
+        earlier: EarlierStages,
+        siblings: "list[SourceOrder]",
+    ) -> None:
+        self.name, self.transforms = name, source._transforms
+        self.packing, self.order = source._packing or config.packing, config.order
+        self.reader = open_reader(source._cache).indexed_in(config.index_dir, config.processes)
+        self.reader.require_documents()
+        self._own_packing = serialize(source._packing) if source._packing else None
+        corpus = corpus_of(self.reader, config)
+        self.packer = self.packing._pack(corpus, config.seq_len)
+        if not self.packer.num_rows:
+            raise TokenmillError(f"{source._cache!r} has no text to make rows from.")
+        settings = config.saved() | {"packing": self.packer.rows_digest or serialize(self.packing)}
+        self._identity = [self.reader.fingerprint, settings]
+        self.parts: list[OrderPart] = []
+        self.first_turn = 0
+        self.continues: SourceOrder | None = None  # an earlier stage's, with the same rows
+        cache = self.reader.whole.fingerprint
+        if cache in earlier.removed:
+            raise TokenmillError(
+                f"The source {earlier.removed[cache]!r} was removed from an earlier stage, so what "
+                "it gave of this cache is unknown. Put it back there, with a weight of 0."
+            )
+        history = [entry for entry in earlier.orders.get(cache, []) if entry[1]]
+        self._earlier_epochs = sum(
+            order.epochs_in(turns)
+            for order, turns, _ in history
+            if order.reader.fingerprint == self.reader.fingerprint
+        )
+        latest = max((position for _, _, position in history), default=0)
+        taken = [sibling.continues for sibling in siblings]
+        for order, turns, position in sorted(history, key=lambda entry: entry[0].name != name):
+            if (order._identity, position) == (self._identity, latest) and order not in taken:
+                self.parts, self.first_turn, self.continues = order.parts, turns, order
+                return
+        key = order_key(config.seed, name)
+        if history:
+            key = key_for(config.seed, "stage order", str(name), str(earlier.position))
+            served = [rows for order, turns, _ in history for rows in order._served(turns)]
+            if rest := remainder(corpus, served, whole_documents=not self.packing._packs_pieces):
+                store, label = rest
+                assert corpus.index_folder
+                pieces = replace(corpus, store=store, index_folder=corpus.index_folder / label)
+                packer = self.packing._pack(pieces, config.seq_len)
+                if packer.num_rows:
+                    self.parts.append(OrderPart(packer, ~key, [self._identity, int(key[0]), label]))
+        self.parts.append(OrderPart(self.packer, key, [self._identity, int(key[0])]))
+
+    @property
+    def rest(self) -> int:
+        """The rows that come before the first whole epoch."""
+        return sum(part.packer.num_rows for part in self.parts[:-1])
+
+    def turns_in(self, epochs: int) -> int:
+        """The turns up to the end of some epochs, of which the first may be under way."""
+        size = self.packer.num_rows
+        left = self.rest - self.first_turn
+        return (left if left > 0 else size - -left % size) + (epochs - 1) * size
+
+    def epochs_in(self, turns: int) -> float:
+        """The passes over the source that its order makes in some turns, in any stages."""
+        rest, whole = min(turns, self.rest), self.packer
+        tokens = rest and self.parts[0].packer.num_tokens * rest / self.rest
+        return tokens / whole.num_tokens + (turns - rest) / whole.num_rows
+
+    def epochs(self, turns: int, *, with_earlier: bool = False) -> float:
+        """The passes that some turns of this stage make."""
+        own = self.epochs_in(self.first_turn + turns) - self.epochs_in(self.first_turn)
+        return own + self._earlier_epochs * with_earlier
+
+    def taken(self, turns: int) -> Iterator[tuple[OrderPart, range]]:
+        """Each part, and those of its own turns that some turns of this stage take."""
+        taken = range(self.first_turn, self.first_turn + turns)
+        if self.rest:
+            yield self.parts[0], range(min(taken.start, self.rest), min(taken.stop, self.rest))
+        yield self.parts[-1], range(max(taken.start - self.rest, 0), max(taken.stop - self.rest, 0))
+
+    def turns_of(self, document: int, tokens: range | None, stop: int) -> Ints:
+        """The turns before `stop` whose rows hold a cache's document, or some tokens of it."""
+        found = []
+        for part, taken in self.taken(stop):
+            rows, size = part.packer.rows_holding(document, tokens), part.packer.num_rows
+            turns = self.order.turns_of(rows, size, part.key, taken.stop)
+            before = self.rest if part is self.parts[-1] else 0
+            found.append(turns[turns >= taken.start] + before - self.first_turn)
+        return np.concatenate(found)
+
+    def saved(self) -> SavedSource:
+        reader, whole = self.reader, self.reader.whole
+        return SavedSource(
+            fingerprint=reader.fingerprint,
+            documents=reader.num_documents,
+            tokens=reader.num_tokens,
+            rows_digest=self.packer.rows_digest,
+            packing=self._own_packing,
+            cache=None if whole.fingerprint == reader.fingerprint else whole.fingerprint,
+        )
+
+    def check(self, saved: SavedSource, what: str) -> None:
+        """Refuse a state that was saved with other rows."""
+        now, remedy = self.saved(), "that the run began with, or start without this state."
+        if now.fingerprint != saved.fingerprint:
+            if (now.cache or now.fingerprint) == (saved.cache or saved.fingerprint):
+                raise TokenmillError(
+                    f"The state was saved with other documents of the same cache: {what} held "
+                    f"{saved.documents:,}, and is now {self.reader.as_cache()!r}. The view has "
+                    f"changed, or an attribute that it reads has. Use the view and the values "
+                    f"{remedy}"
+                )
+            raise TokenmillError(
+                f"The state was saved with other data: {what} had {saved.documents:,} documents, "
+                f"{saved.tokens:,} tokens and the fingerprint {saved.fingerprint}, and is now "
+                f"{self.reader.as_cache()!r} with the fingerprint {now.fingerprint}. Use the cache "
+                "that the run began with, or a copy, or start without this state."
+            )
+        if now.rows_digest != saved.rows_digest:
+            raise TokenmillError(
+                f"The state was saved with other rows: your packing now cuts {what} in another "
+                f"way. Use the code and the options {remedy}"
+            )
+        if now.packing != saved.packing and now.rows_digest is None:
+            was, packing = (each.packing or "the loader's" for each in (saved, now))
+            raise TokenmillError(
+                f"The state was saved with other rows: the packing of {what} was {was} and is now "
+                f"{packing}. Use the packing {remedy}"
+            )
+
+    def _served(self, turns: int) -> Iterator[ServedRows]:
+        counts = [min(turns, self.rest)] * bool(self.rest) + [max(turns - self.rest, 0)]
+        for (packer, key, identity), count in zip(self.parts, counts, strict=True):
+            if count:
+                yield ServedRows(packer, self.order, key, count, identity)
+
+
+def corpus_of(reader: CacheReader, config: "RunConfig") -> Corpus:
+    """A cache's documents, to be packed with any index in the run's folder for those."""
+    return Corpus(
+        store=reader.store,
+        vocabulary=reader.vocabulary,
+        has_line_ends=LINE_ENDS in reader.columns,
+        index_folder=index_folder(config.index_dir, reader.fingerprint),
+        ranks=config.processes,
+    )

@@ -1,0 +1,41 @@
+"""`Stage`: a part of a run with its own data and shape."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tokenmill.load.batching.rows import Transform
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of a run. Pass a list of them to `Loader`, whose keywords are their defaults.
+
+    Across stages, a cache gives every token once before it gives any twice. Steps in a stage's
+    ramp, or in its mixture's schedule, count from the start of the stage.
+
+    Args:
+        data: A cache or a view, a cache's path or URL, or a `Mixture`.
+        seq_len: Tokens in a row.
+        global_batch_size: Rows in a step, or a ramp.
+        packing: As for `Loader`.
+        transforms: As for `Loader`. They take the place of the loader's.
+        objective: As for `Loader`.
+        shuffle: As for `Loader`.
+        steps: The stage's length. Every stage but the last needs this or `tokens`.
+        tokens: Its length in positions, such as `"1.5B"`, rounded up to whole steps.
+        epochs: For the last stage: 1 runs to the end of the epoch that is under way, and
+            `math.inf` is endless.
+    """
+
+    data: Any
+    _: KW_ONLY
+    seq_len: int | None = None
+    global_batch_size: int | Mapping[int, int] | None = None
+    packing: Any = None
+    transforms: Sequence[Transform] | None = None
+    objective: Any = None
+    shuffle: Any = None
+    steps: int | None = None
+    tokens: int | float | str | None = None
+    epochs: int | float | None = None

@@ -1,0 +1,157 @@
+"""One stage of a run: its schedule, its sampler and its batcher. A plain loader has one."""
+
+import itertools
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.load.batching.batcher import Batcher
+from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
+from tokenmill.load.batching.rows import RowContext, Rows
+from tokenmill.load.cache_sampler import CacheSampler
+from tokenmill.load.config import RunConfig
+from tokenmill.load.frozen import SavedRun
+from tokenmill.load.prefetch import Prefetch
+from tokenmill.load.sampler import Dataset, Pick, RowSampler
+from tokenmill.load.schedule import BatchSchedule, before_step
+from tokenmill.load.source import Source
+from tokenmill.load.source_order import EarlierStages
+from tokenmill.load.state import LoaderState
+
+_TOKENS_AHEAD = 2**23
+_ROWS_AHEAD = 2**15  # enough that each source of a mixture gets a long read
+
+
+class StageRun:
+    """One stage's batches. Its steps and positions count from its own start."""
+
+    def __init__(
+        self, config: RunConfig, earlier: EarlierStages, state: LoaderState | None
+    ) -> None:
+        self.first_step, self.first_position = earlier.step, earlier.position
+        self.schedule = _schedule(config.batch_sizes, state)
+        if config.tokens is not None:
+            rows = np.array([-(-config.tokens // config.seq_len) - 1])
+            config = replace(config, steps=int(self.schedule.locate(rows)[0][0]) + 1)
+        if state:
+            state.check_settings(config.saved())
+            if config.finished_at(state.step):
+                _check_same_past(state, config)
+        self.config, self._earlier, data = config, earlier, config.data
+        self.sampler: RowSampler
+        if isinstance(data, Dataset):
+            self.sampler = data._sampler(config, self.schedule, earlier, state)
+        else:
+            source = data if isinstance(data, Source) else Source(data)
+            self.sampler = CacheSampler(source, config, self.schedule, earlier, state)
+        self.steps = self._count_steps()  # None if it is endless, or its end is not known
+        sources = self.sampler.sources
+        self._remote = any(source.packer.store.remote for source in sources.values())
+        context = RowContext(
+            seq_len=config.seq_len,
+            packings=tuple(source.packing for source in sources.values()) or (config.packing,),
+            layout=config.layout,
+            position_offset=config.position_offset or 0,
+            seed=config.seed,
+            vocabulary=self.sampler.vocabulary,
+            read_word_starts=self.sampler.word_starts,
+            numbers_documents=not self.sampler.sequential,
+        )
+        own = {name: source.transforms for name, source in sources.items() if source.transforms}
+        self.batcher = Batcher(context, own, config.transforms, config.objective)
+
+    def handed_on(self) -> EarlierStages:
+        """What the next stage starts from."""
+        assert self.steps is not None
+        rows, earlier = self.position(self.steps), self._earlier
+        used, removed = self.sampler.rows_used(rows), dict(earlier.removed)
+        orders = {cache: list(entries) for cache, entries in earlier.orders.items()}
+        for name, source in self.sampler.sources.items():
+            if used[name]:
+                entries = orders.setdefault(source.reader.whole.fingerprint, [])
+                entries[:] = [entry for entry in entries if entry[0] is not source.continues]
+                entries.append((source, source.first_turn + used[name], earlier.position))
+        for name, saved in getattr(self.sampler.saved(rows), "sources", {}).items():
+            if name not in self.sampler.sources and used[name]:
+                removed[saved.cache or saved.fingerprint] = name
+        owed = earlier.owed | self.sampler.owed(rows)
+        return EarlierStages(
+            earlier.step + self.steps, earlier.position + rows, orders, owed, removed
+        )
+
+    def position(self, step: int) -> int:
+        """How many rows the stage takes before a step."""
+        position, total = self.schedule.position(step), self.sampler.total_rows
+        return position if total is None else min(position, total)
+
+    def state(self, step: int) -> LoaderState:
+        """The state from which `step` is the next."""
+        saved = SavedRun(
+            settings=self.config.saved(),
+            lanes=self.config.lanes,
+            batch_sizes=self.config.batch_sizes,
+            phases=self.schedule.phases,
+            data=self.sampler.saved(self.position(step)),
+        )
+        return LoaderState(step, self.position(step), saved)
+
+    def rows(self, steps: Iterable[int], pick: Pick) -> Generator[Rows, None, None]:
+        """The transformed rows of some steps. It looks ahead in `steps`, and reads many at once."""
+        steps, ahead = itertools.tee(steps)
+        most = min(_TOKENS_AHEAD // self.config.seq_len, _ROWS_AHEAD)
+        in_run = (self.first_step + step for step in steps)
+        with (
+            closing(self.sampler.read(ahead, pick, most)) as groups,
+            closing(Prefetch(self._gather, groups)) as grids,
+        ):
+            for grid in grids:
+                for rows in self.batcher.rows(grid, in_run):
+                    yield rows
+                    if self._remote:
+                        grids.start()  # only now, so that a peek reads nothing more
+
+    def select(self, step: int, pick: Pick) -> list[RowSelection]:
+        """Whose rows a step holds, without reading them."""
+        return next(self.sampler.read([step], pick, 1)).selections
+
+    def _gather(self, group: StepGroup) -> TokenGrid:
+        grid = self.batcher.gather(group)
+        grid.positions[grid.positions >= 0] += self.first_position  # they key the random draws
+        return grid
+
+    def _count_steps(self) -> int | None:
+        total, config = self.sampler.total_rows, self.config
+        if total is None:
+            return config.steps
+        step, row = (int(array[0]) for array in self.schedule.locate(np.array([total])))
+        steps = step + (row > 0 and not config.drop_last)
+        if not steps:
+            raise TokenmillError(
+                f"The run has {total:,} rows of {config.seq_len:,} tokens, less than one global "
+                f"batch of {self.schedule.batch_size(0):,}. Use a global_batch_size of at most "
+                f"{total:,}, a shorter seq_len, more epochs, or drop_last=False to pad the batch."
+            )
+        return steps
+
+
+def _schedule(batch_sizes: dict[int, int], state: LoaderState | None) -> BatchSchedule:
+    if state is None:
+        return BatchSchedule([]).continued(0, 0, batch_sizes)
+    saved = BatchSchedule(state.run.phases)
+    if (state.run.batch_sizes, state.position) == (batch_sizes, saved.position(state.step)):
+        return saved
+    return saved.continued(state.step, state.position, batch_sizes)
+
+
+def _check_same_past(state: LoaderState, config: RunConfig) -> None:
+    was, now = (
+        before_step(each, state.step) for each in (state.run.batch_sizes, config.batch_sizes)
+    )
+    if was != now:
+        raise TokenmillError(
+            f"The state has finished this stage, with a global_batch_size of {was} by step, and "
+            f"it is now {now}. Put that back, and change only later stages."
+        )
