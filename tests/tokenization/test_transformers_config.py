@@ -59,6 +59,7 @@ def test_tokens_that_only_the_config_adds_are_used_and_stored(folder_of, tmp_pat
         (GPT2, {}, {"special_tokens_map": {"pad_token": {"content": "<pad>", "lstrip": True}}}),
         (GPT2, {"add_prefix_space": True}, {}),
         (BERT, {"do_lower_case": False}, {}),
+        (BERT, {"do_lower_case": False, "tokenizer_class": "PreTrainedTokenizerFast"}, {}),
         (BERT, {"strip_accents": False, "tokenize_chinese_chars": False}, {}),
     ],
 )

@@ -32,6 +32,7 @@ _PIPELINE_SETTINGS = {
 }
 # Classes and model types that apply them in both transformers 4 and 5.
 _APPLYING_CLASS = re.compile(r"(?i)(bart|bert|distilbert|gpt2|gpt_?neox|roberta)(tokenizer.*)?")
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # these ignore BERT's settings
 _USE_THE_OBJECT = "For AutoTokenizer's ids, load it with that class and pass the object."
 
 
@@ -161,6 +162,8 @@ def _pipeline_changes(spec: Spec, config: Mapping[str, Any], model: Mapping[str,
     for setting, (component, step_type, key) in _PIPELINE_SETTINGS.items():
         wanted = config.get(setting)
         if not isinstance(wanted, bool) or wanted == _does(spec | changes, setting):
+            continue
+        if name in _PLAIN_CLASSES and step_type == "BertNormalizer":
             continue
         step = changes.get(component) or spec.get(component) or {}
         if step.get("type") == step_type and _APPLYING_CLASS.fullmatch(str(name)):
