@@ -15,29 +15,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support.attributes import build, values
 from support.source_files import save
 
-import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning, annotate, open_cache
-from tokenmill.cache.attributes import writer
-from tokenmill.prepare.annotate import annotator
 
 TEXTS = [f"text {n} é " * (n % 5 + 1) for n in range(40)]
 IDS = [f"id-{n}" for n in range(40)]
-
-
-def build(source, out, **options):
-    return tokenmill.build(source, out, tokenizer="bytes", workers=1, progress=False, **options)
-
-
-def values(cache, name):
-    return cache.attributes([name])[name].to_pylist()
-
-
-@pytest.fixture(autouse=True)
-def small_files(monkeypatch):
-    monkeypatch.setattr(writer, "_FILE_DOCUMENTS", 7)
-    monkeypatch.setattr(annotator, "_LEAST_UNIT", 300)
 
 
 @pytest.fixture

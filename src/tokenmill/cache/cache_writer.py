@@ -15,6 +15,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+from tokenmill.cache.attributes.index import StoredAttribute, staged_name
+from tokenmill.cache.attributes.upkeep import delete_stale
 from tokenmill.cache.commits import CommitLog, CommitRecord, add_up, read_commits
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.format import MANIFEST, RECEIPTS, SOURCES
@@ -94,7 +96,10 @@ class CacheWriter(CommitLog):
         self.write(record.key, record)
 
     def committed(self, key: str) -> CommitRecord | None:
-        return self.read(key, CommitRecord)
+        """A record, unless the attributes that it staged are gone."""
+        record = self.read(key, CommitRecord)
+        staged = [s.attributes for s in record.shards.values() if s.attributes] if record else []
+        return record if all(self.folder.read_range(staged_name(s), 0, 1) for s in staged) else None
 
     def finish(
         self,
@@ -105,11 +110,15 @@ class CacheWriter(CommitLog):
         dropped: Mapping[str, int] | None = None,
     ) -> Manifest:
         """Write the tables and the manifest. A rewrite passes its input's sources and drops."""
-        manifest, files = add_up(self.spec, commits, tokenizer_files, sources, dropped or {})
         with lease(self.folder):
+            attributes = self._write_attributes(commits, sources)
+            manifest, files = add_up(
+                self.spec, commits, tokenizer_files, sources, dropped or {}, attributes
+            )
             if find_manifest(self.folder) != manifest:
                 self.stop_if_overtaken()
                 self._check_shards(commits)
+                delete_stale(self.folder, manifest, attributes)
                 for name, data in files.items():
                     self.folder.write(name, data)
                 self.folder.write(MANIFEST, manifest.encode(), replace=False)
@@ -117,6 +126,16 @@ class CacheWriter(CommitLog):
                     raise self._refusal("a cache", [f"it has another {MANIFEST}"])
             self._sweep()
         return manifest
+
+    def _write_attributes(
+        self, commits: Sequence[CommitRecord], sources: SourceTable | None
+    ) -> list[StoredAttribute]:
+        if not any(commit.has_attributes for commit in commits):
+            return []
+        from tokenmill.cache.attributes.finishing import finish_attributes  # imports pyarrow
+
+        self.stop_if_overtaken()
+        return finish_attributes(self, commits, sources, self.spec.settings.get("fields", {}))
 
     def _compare(
         self, changes: Callable[[Manifest], list[str]], *, overwrite: bool

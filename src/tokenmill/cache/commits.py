@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from tokenmill.cache.attributes.index import INDEX, StoredAttribute
 from tokenmill.cache.format import MASK, RECEIPTS, SOURCES, TOKENIZER, version_of
 from tokenmill.cache.manifest import (
     DamagedCache,
@@ -67,6 +68,10 @@ class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     def tokens(self) -> int:
         return sum(shard.tokens for shard in self.shards.values())
 
+    @property
+    def has_attributes(self) -> bool:
+        return any(shard.attributes for shard in self.shards.values())
+
     def files(self, token_type: np.dtype[Any]) -> Iterator[ShardFile]:
         for split, shard in self.shards.items():
             yield from ShardTable.of(split, [(shard, 0)], token_type).files()
@@ -110,6 +115,7 @@ def add_up(
     tokenizer_files: Mapping[str, bytes],
     inherited: SourceTable | None,
     dropped_before: Mapping[str, int],
+    attributes: Sequence[StoredAttribute] = (),
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, and the files that it lists."""
     sources = inherited or SourceTable(run for commit in commits for run in commit.records)
@@ -128,6 +134,7 @@ def add_up(
 
     files = {TOKENIZER + name: data for name, data in tokenizer_files.items()}
     files |= {SOURCES: sources.encode(), RECEIPTS: to_json(commits)}
+    files |= {INDEX: to_json(attributes)} if attributes else {}
     splits, loss_mask = {}, False
     most_files = (len(shard.checksums) for shards in placed.values() for shard, _ in shards)
     version = max(map(version_of, most_files), default=1)

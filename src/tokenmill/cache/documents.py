@@ -6,12 +6,13 @@ used. To store it in a cache, also list it in `cache/format.py`.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.arrays import Ints, bounds_of, ranges, starts_of
+from tokenmill.cache.attributes.values import AttributeValues, from_array, to_array
 from tokenmill.cache.copying import copy_ranges
 
 Values: TypeAlias = NDArray[Any]
@@ -30,6 +31,7 @@ class Column(NamedTuple):
 
 
 ORIGINS = Column("origins", "document")  # the number of each document's source record
+ATTRIBUTES = Column("attributes", "document", "u1")  # `AttributeValues`; bytes in `arrays`
 LINE_ENDS = Column("line_ends", "marks")
 LOSS_MASK = Column("loss_mask", "token", "u1", default=1)  # 1 for a token that is scored
 
@@ -50,7 +52,9 @@ class Documents:
     @staticmethod
     def from_arrays(arrays: Sequence[Values], columns: Iterable[Column]) -> "Documents":
         """The inverse of `arrays`."""
-        return Documents(arrays[0], arrays[1], dict(zip(columns, arrays[2:], strict=True)))
+        given = zip(columns, arrays[2:], strict=True)
+        found = {c: from_array(values) if c == ATTRIBUTES else values for c, values in given}
+        return Documents(arrays[0], arrays[1], found)
 
     @staticmethod
     def empty(token_type: DTypeLike, columns: Sequence[Column] = ()) -> "Documents":
@@ -68,6 +72,8 @@ class Documents:
 
         def joined(column: Column) -> Values:
             arrays = [part.columns[column] for part in parts]
+            if column == ATTRIBUTES:
+                return cast(Values, AttributeValues.concatenate(arrays))
             if column.kind == "marks":
                 arrays = [marks + offset for marks, offset in zip(arrays, offsets, strict=True)]
             return np.concatenate(arrays)
@@ -93,9 +99,10 @@ class Documents:
 
     def arrays(self, columns: Iterable[Column]) -> list[Values]:
         """The tokens, the lengths and the given columns, such as for a spill file."""
-        return [self.tokens, self.lengths, *(self.columns[column] for column in columns)]
+        more = (to_array(self.columns[c]) if c == ATTRIBUTES else self.columns[c] for c in columns)
+        return [self.tokens, self.lengths, *more]
 
-    def with_column(self, column: Column, values: Values) -> Self:
+    def with_column(self, column: Column, values: Any) -> Self:
         return replace(self, columns={**self.columns, column: values})
 
     def with_defaults(self, columns: Iterable[Column]) -> Self:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache import format
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import ATTRIBUTES, Documents
 from tokenmill.cache.format import ENDS, LINES, PAGES, TOKENS, StoredColumn
 from tokenmill.cache.manifest import SPLIT_NAME
 from tokenmill.cache.pages import PageHasher
@@ -43,6 +43,7 @@ class ShardWriter:
         self._pages: dict[StoredColumn, PageHasher] = defaultdict(PageHasher)
         self._first_ends: list[int] = []
         self._partial = 0
+        self._attributes: list[Any] = []
 
     def __enter__(self) -> Self:
         return self
@@ -62,6 +63,9 @@ class ShardWriter:
         stored_as = {stored.column: stored for stored in format.STORED_COLUMNS}
         begun = [s.column for s in self._files if s.column and s.column.default is not None]
         for column, given in documents.with_defaults(begun).columns.items():
+            if column == ATTRIBUTES:
+                self._attributes += [given] if len(given) else []
+                continue
             stored = stored_as[column]
             values = np.ascontiguousarray(given, stored.dtype)
             if column.default is not None:
@@ -115,7 +119,13 @@ class ShardWriter:
             lines=self._counts[LINES],
             checksums=checksums,
             partial=f"{self._partial:032x}",
+            attributes=self._stage_attributes() if self._attributes else "",
         )
+
+    def _stage_attributes(self) -> str:
+        from tokenmill.cache.attributes.staging import stage
+
+        return stage(self._folder, [values.table for values in self._attributes])
 
     def _append(self, column: StoredColumn, values: NDArray[Any]) -> None:
         if not len(values):

@@ -10,33 +10,44 @@ from tokenmill.errors import TokenmillError, counted, printable
 def info(
     cache: CachePath,
     as_json: Json = False,
+    attributes_dir: AttributesDir = None,
     where: Where = None,
     storage_options: StorageOptions = None,
 ) -> None:
     """Describe a cache.
 
-    This lists its splits, what was dropped and why, its tokenizer and its settings.
+    This lists its splits, what was dropped and why, its tokenizer, settings and attributes.
 
     \b
     Example:
       tokenmill info caches/web
     """
+    import msgspec
+
     from tokenmill.cache.commits import recorded_engines
     from tokenmill.cache.manifest import read_manifest
+    from tokenmill.cache.reader import CacheReader, open_reader
     from tokenmill.cache.summary import summarize
     from tokenmill.storage.locations import open_folder
 
     folder = open_folder(cache, storage_options)
     manifest = read_manifest(folder)
+    first = CacheReader(folder, manifest, next(iter(manifest.splits)))
+    first = open_reader(first, None, storage_options, attributes_dir)
+    annotated = [each for each in (first, *first.other_splits()) if each.attributes.stored_names]
+    if annotated:
+        from tokenmill.report.attributes import summarize_attributes, summary_lines
     if as_json:
-        print(json.dumps(json.loads(manifest.encode()), indent=2))
+        found = {each.split: summarize_attributes(each) for each in annotated}
+        more = {"attributes": json.loads(msgspec.json.encode(found))} if found else {}
+        print(json.dumps(json.loads(manifest.encode()) | more, indent=2))
     else:
         engines = recorded_engines(folder, manifest)
         print(summarize(folder.location, manifest, details=True, engines=engines))
+        for each in annotated:
+            print(f"  attributes of {each.split}:", *summary_lines(each), sep="\n    ")
     if where is not None:
-        from tokenmill.cache.reader import open_reader
-
-        view = open_reader(cache, None, storage_options, where=where)
+        view = open_reader(cache, None, storage_options, attributes_dir, where)
         counts = f"{counted(view.num_documents, 'document')}, {counted(view.num_tokens, 'token')}"
         share = f"{view.num_tokens / view.whole.num_tokens:.1%} of the {view.split} split"
         print(

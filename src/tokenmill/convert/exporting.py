@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tokenmill.cache.attributes.reader import attributes_digest
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
@@ -36,6 +37,7 @@ def export_tokens(
     *,
     format: Literal["megatron", "raw", "llmc", "datatrove", "parquet"],
     split: str | None = None,
+    attributes_dir: Location | None = None,
     where: str | None = None,
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None,
     eos_id: int | None = None,
@@ -80,6 +82,7 @@ def export_tokens(
         file_tokens: About how many tokens go in each llm.c, datatrove or Parquet file.
         tokenizer_name: For datatrove: the Hub name or folder that nanotron loads the tokenizer
             from. By default, the exported tokenizer's folder.
+        attributes_dir: A folder with more of the cache's attributes, which are copied too.
         where: An SQL condition. Of the main split, only the documents that meet it are read.
         overwrite: Replace the files of an earlier export. Other files are never touched.
         workers: How many processes to use. By default one a core, if there is work for them.
@@ -95,7 +98,9 @@ def export_tokens(
     options = from_keywords(JobOptions, locals())
     target = _FORMATS[one_of("format", format, _FORMATS)]
     destination = ExportDestination.of(out, target, prefix=format == "megatron")
-    splits = _splits(cache, split, storage_options, where, only_one=destination.stem is not None)
+    splits = _splits(
+        cache, split, storage_options, attributes_dir, where, only_one=destination.stem is not None
+    )
     ids = splits[0].vocabulary
     if eos_id is not None and whole_number("eos_id", eos_id, least=0) >= 2**31:
         raise TokenmillError(f"--eos-id must be below {2**31:,}.")
@@ -145,6 +150,8 @@ def export_tokens(
     settings = [format, names, token_type.str, ends, bool(add_eos), bool(line_ends), file_tokens]
     settings += ["loss mask"] * masked
     settings += [tokenizer_name, destination.suffix, splits[0].fingerprint]
+    schema = parquet.attributes_schema(splits) if format == "parquet" and not rows else None
+    settings += [attributes_digest(splits)] if schema else []
     key = checksum(to_json([splits[0].manifest.checksum, settings, packed]))
     label = checksum(os.fsencode(destination.folder / (destination.stem or format) / names[0]))
     staging = staging_folder(destination.folder, label[:12], key[:16])
@@ -166,6 +173,7 @@ def export_tokens(
                 format=target,
                 columns=(LINE_ENDS,) * bool(line_ends) + (LOSS_MASK,) * masked,
                 tokenizer_name=tokenizer_name,
+                attributes=schema,
                 folder=LocalFolder(staging),
                 names=destination.names(
                     reader.split, number, len(spans), main=reader is splits[0], masked=masked
@@ -187,12 +195,13 @@ def _splits(
     cache: Cache | Location,
     split: str | None,
     storage_options: StorageOptions,
+    attributes_dir: Location | None,
     where: str | None,
     *,
     only_one: bool,
 ) -> list[CacheReader]:
     """The splits to write, the main one first."""
-    first = open_reader(cache, split, storage_options, where=where)
+    first = open_reader(cache, split, storage_options, attributes_dir, where)
     first.require_documents()
     others = [] if split is not None or isinstance(cache, Cache) else first.other_splits()
     if others and only_one:

@@ -41,6 +41,7 @@ class ExportUnit:
     format: "ExportFormat"
     columns: tuple[Column, ...]  # the stored ones to write
     tokenizer_name: str | None
+    attributes: Any  # the Arrow schema of those to write, if the format holds them
     folder: Folder
     names: Mapping[str, str]  # by a companion's suffix, or "" for the main file
     size: int  # in bytes, roughly

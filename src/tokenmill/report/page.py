@@ -9,6 +9,7 @@ from tokenmill.errors import counted
 from tokenmill.load.choices import describe, serialize
 from tokenmill.load.packing.packer import Packer
 from tokenmill.report import figures, measures, tables
+from tokenmill.report.attributes import shown, summarize_attributes
 from tokenmill.report.decoding import TokenDecoder
 from tokenmill.report.passages import DecodedBatch, decode_batch, one_line
 from tokenmill.report.plan import RunPlan, make_plan, rival_packers
@@ -32,6 +33,7 @@ def write_report(inspected: InspectedRun, out: Path) -> None:
         "number": "{:,}".format,
         "one_line": one_line,
         "percent": tables.percent,
+        "shown": shown,
         "colour": figures.colour,
     }
     with figures.style():
@@ -66,6 +68,11 @@ def _facts(inspected: InspectedRun) -> dict[str, Any]:
         "shuffle": figures.shuffle_quality(*mixing, size),
         "mixture": is_mixture and figures.mixture_over_time(measures.history(inspected)),
         "drops": drops,
+        "attributes": [
+            (name, cache, summary)
+            for name, cache in inspected.caches.items()
+            for summary in summarize_attributes(cache)
+        ],
         "most_dropped": max((d.number / d.whole for ds in drops.values() for d in ds), default=0),
         "skipped": [bad for c in inspected.caches.values() for bad in c.manifest.skipped[:3]],
         "batches": _samples(inspected),

@@ -58,6 +58,7 @@ class ShowCommand:
         passage = decode_document(self._inspected, source, document, self._decoder, most)
         uses = list(self._uses(source, document, before)) if self._inspected.has_run else []
         yield from self._terminal.passage(passage, 0, line_breaks=True)
+        yield from self._attributes(source, document)
         if any(span.role == TokenRole.GAP for span in passage.spans):
             yield from self._note("The document is shortened. See all of it with --full.")
         yield from uses
@@ -71,6 +72,16 @@ class ShowCommand:
         for index, (name, document) in enumerate(documents_from(caches, file, record)):
             yield from [""] * (index > 0)
             yield from self.document(document, name, before)
+
+    def _attributes(self, source: str | None, document: int) -> Iterator[str]:
+        attributes = self._inspected.caches[source].attributes
+        if names := attributes.stored_names:
+            from tokenmill.report.attributes import shown
+
+            (row,) = attributes.read(names, document, document + 1).to_pylist()
+            for name, value in row.items():
+                label = self._terminal.paint(f"{'└' if name == names[-1] else '├'} {name}", "cyan")
+                yield f"{label}  {shown(value, None if self._full else 200)}"
 
     def _uses(self, source: str | None, document: int, before: int | None) -> Iterator[str]:
         run, saved = self._inspected.run, self._inspected.saved_step

@@ -18,7 +18,7 @@ import msgspec
 
 from tokenmill.cache.manifest import Manifest, checksum, read_listed, to_json
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folder import Folder
+from tokenmill.storage.folder import UNFINISHED, Folder
 
 INDEX = "attributes.json"
 FOLDER = "attributes"
@@ -82,6 +82,10 @@ def column_folder(split: str, name: str) -> str:
 
 def file_name(split: str, name: str, first: int, file_checksum: str) -> str:
     return f"{column_folder(split, name)}{first:012}-{file_checksum}.parquet"
+
+
+def staged_name(key: str) -> str:
+    return f"{UNFINISHED}/{key}.attributes"
 
 
 def addition_name(manifest: Manifest, number: int) -> str:

@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 BLOCK_DOCUMENTS = 2**18
 
 
+def attributes_digest(splits: Sequence["CacheReader"]) -> str | None:
+    """A hash of all the stored attributes of some splits, or None if they have none."""
+    each = [reader.attributes for reader in splits]
+    digests = [[(name, own.digest(name)) for name in own.stored_names] for own in each]
+    return checksum(to_json(digests)) if any(digests) else None
+
+
 class AttributeReader:
     """A split's attributes as they were when this was made. Names match in any letter case."""
 

@@ -4,28 +4,21 @@ A unit knows neither its documents' numbers nor the types that other units find.
 tables as they are, and whoever finishes the job gives them all one schema.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.cache.attributes.conversion import UnfitValue, cast, widened
+from tokenmill.cache.attributes.index import staged_name
 from tokenmill.cache.attributes.types import wider_type
+from tokenmill.cache.attributes.untyped import UNTYPED, guessed_type, shaped_for
 from tokenmill.cache.attributes.values import AttributeValues
 from tokenmill.cache.manifest import checksum
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folder import UNFINISHED, Folder
-
-UNTYPED = {b"untyped": b""}  # marks a field of strings that may spell numbers, as CSV's cells do
-# With a leading zero, or too many digits for a float, it is a code and stays a string.
-_SPELLINGS = [
-    (pa.bool_(), "true|false"),
-    (pa.int64(), r"-?(0|[1-9]\d*)"),
-    (pa.float64(), r"-?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?|nan|-?inf"),
-]
+from tokenmill.storage.folder import Folder
 
 
 class StagingLost(TokenmillError):
@@ -42,12 +35,12 @@ class StagedRun(NamedTuple):
 def stage(folder: Folder, tables: Sequence[pa.Table]) -> str:
     """Store tables until the job ends, and return their checksum, which names them."""
     data = msgspec.msgpack.encode([AttributeValues(table).to_bytes("lz4") for table in tables])
-    folder.write(f"{UNFINISHED}/{(key := checksum(data))}.attributes", data)
+    folder.write(staged_name(key := checksum(data)), data)
     return key
 
 
 def read_staged(folder: Folder, key: str) -> list[pa.Table]:
-    data = folder.read(name := f"{UNFINISHED}/{key}.attributes")
+    data = folder.read(name := staged_name(key))
     if data is None or checksum(data) != key:
         raise StagingLost(
             f"{folder.locate(name)} is missing or damaged. Run the same command again to redo it.",
@@ -58,21 +51,20 @@ def read_staged(folder: Folder, key: str) -> list[pa.Table]:
 def common_schema(runs: Iterable[StagedRun]) -> pa.Schema:
     """The narrowest type of each attribute that holds all its values."""
     typed: dict[str, pa.DataType] = {}
-    spelled: dict[str, pa.DataType] = {}
+    guessed: dict[str, pa.DataType] = {}
     declared: dict[str, pa.DataType] = {}  # for those with nothing but nulls
     for run, first, table in _numbered(runs):
         for field, values in zip(table.schema, table.columns, strict=True):
             name = field.name
             typed.setdefault(name, pa.null())
-            if field.metadata == UNTYPED:
-                both = wider_type(spelled.get(name, pa.null()), _spelled_type(values))
-                spelled[name] = pa.string() if both is None else both
+            if field.metadata == UNTYPED and field.type != pa.null():
+                guessed[name] = guessed_type(guessed.get(name, pa.null()), values)
             elif field.type != pa.null():
                 declared.setdefault(name, field.type)
                 with _reported(run, first):
                     typed[name] = widened(name, typed[name], values)
     for name, kind in typed.items():
-        both = wider_type(kind, spelled.get(name, pa.null()))
+        both = wider_type(kind, guessed.get(name, pa.null()))
         if both is not None:  # or else the cells must spell the others' type
             typed[name] = declared.get(name, both) if both == pa.null() else both
     return pa.schema(typed)
@@ -81,7 +73,9 @@ def common_schema(runs: Iterable[StagedRun]) -> pa.Schema:
 def with_schema(runs: Iterable[StagedRun], schema: pa.Schema) -> Iterator[pa.Table]:
     """The tables, cast to a schema. A column that one lacks is null there."""
     for run, first, table in _numbered(runs):
-        found: Mapping[str, pa.Array] = dict(zip(table.column_names, table.columns, strict=True))
+        found = dict(zip(table.column_names, table.columns, strict=True))
+        for field in (field for field in table.schema if field.metadata == UNTYPED):
+            found[field.name] = shaped_for(found[field.name], schema.field(field.name).type)
         with _reported(run, first):
             columns = [
                 cast(f.name, found.get(f.name, pa.nulls(len(table))), f.type) for f in schema
@@ -103,15 +97,3 @@ def _reported(run: StagedRun, first: int) -> Iterator[None]:
         yield
     except UnfitValue as unfit:
         raise unfit.at(run.where(first + unfit.row)) from None
-
-
-def _spelled_type(cells: pa.ChunkedArray) -> pa.DataType:
-    if cells.null_count == len(cells):
-        return pa.null()
-    for kind, pattern in _SPELLINGS:
-        if pc.all(pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True)).as_py():
-            try:
-                return cells.cast(kind).type
-            except pa.ArrowInvalid:  # a whole number of more than 64 bits
-                break
-    return pa.string()

@@ -43,6 +43,7 @@ def delete_stale(cache: Folder, manifest: Manifest, own: list[StoredAttribute]) 
     names -= {name for _, stored in current.values() for name, _ in stored.paths()}
     names -= {index.addition_name(manifest, number) for number in range(len(additions))}
     folder.delete(names)
+    cache.delete([] if own else [index.INDEX])
     if any(name.endswith(".json") for name in names):
         warn(
             f"The attributes that `tokenmill annotate` had added to {cache.location} were those "

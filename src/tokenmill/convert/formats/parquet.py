@@ -1,6 +1,6 @@
 """Parquet with a list of ids in each row, laid out as `datasets` lays out a data set on the Hub."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.arrays import bounds_of
+from tokenmill.cache.attributes.types import wider_type
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import (
@@ -27,7 +28,7 @@ from tokenmill.convert.inputs import (
 )
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.outputs import ExportFormat, ExportUnit
-from tokenmill.errors import warn
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.files import SourceFile
@@ -162,7 +163,8 @@ def _without_padding(run: RawDocuments, batch: Any, name: str) -> RawDocuments:
 
 def write(unit: ExportUnit) -> None:
     documents = map(_columns, unit.blocks())
-    tables = map(pa.table, _rows(unit, unit.rows) if unit.rows else documents)
+    tables: Iterator[Any] = map(pa.table, _rows(unit, unit.rows) if unit.rows else documents)
+    tables = _with_attributes(tables, unit) if unit.attributes else tables
     first = next(tables)
     options = {"compression": "zstd", "use_dictionary": False, "write_page_checksum": True}
     with unit.create() as file, pq.ParquetWriter(file, first.schema, **options) as writer:
@@ -175,6 +177,31 @@ def _columns(documents: Documents) -> dict[str, Any]:
     if LOSS_MASK in documents.columns:
         arrays[LABELS] = np.where(documents.columns[LOSS_MASK], documents.tokens, -100)
     return {name: _lists(array, bounds_of(documents.lengths)) for name, array in arrays.items()}
+
+
+def attributes_schema(splits: Sequence[CacheReader]) -> Any:
+    """The stored attributes of any of the splits, since `datasets` needs one schema for all."""
+    types: dict[str, Any] = {}
+    for attributes in (reader.attributes for reader in splits):
+        for name in attributes.stored_names:
+            kind = wider_type(types.get(name, pa.null()), attributes.schema.field(name).type)
+            if kind is None or name in (*_ROW_COLUMNS, MASK):
+                raise TokenmillError(
+                    f"The attribute {name!r} has another type in each split, or the name of a "
+                    "column of tokens. Export one --split, or keep it under another name."
+                )
+            types[name] = kind
+    return pa.schema(types)
+
+
+def _with_attributes(tables: Iterator[Any], unit: ExportUnit) -> Iterator[Any]:
+    attributes, start = unit.reader.attributes, unit.span.start
+    for table in tables:
+        own = attributes.read(attributes.stored_names, start, start := start + len(table))
+        for field in unit.attributes:
+            values = own[field.name] if field.name in own.column_names else pa.nulls(len(table))
+            table = table.append_column(field, values.cast(field.type))
+        yield table
 
 
 def cut_rows(

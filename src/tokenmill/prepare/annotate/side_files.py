@@ -30,7 +30,9 @@ def read_side_files(
 ) -> list[staging.StagedRun]:
     """Read the files once, and stage their tables in the spill."""
     listing = merge(
-        [find(location, run.storage_options) for location in locations], for_import=True
+        [find(location, run.storage_options) for location in locations],
+        run.storage_options,
+        for_import=True,
     )
     if not listing.files:
         raise TokenmillError(f"There is no file of attributes in {', '.join(locations[:5])}.")

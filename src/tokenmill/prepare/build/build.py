@@ -1,5 +1,6 @@
 """`build`: from sources to a finished cache."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from tokenmill.cache.reader import Cache
@@ -22,6 +23,7 @@ def build(
     tokenizer: Any = None,
     text_field: str = "text",
     ids_field: str | None = None,
+    fields: str | Sequence[str] | None = None,
     vocab_size: int | None = None,
     format: str | None = None,
     encoding: str = "utf-8",
@@ -66,6 +68,8 @@ def build(
         text_field: The field or column that holds the text. Dots reach into nested ones.
         ids_field: The field that holds ready-made ids, to be stored in place of text. Padding
             that an `attention_mask` beside it shows is dropped.
+        fields: Fields to keep as attributes, such as `score` or `meta.url`. Each is named by its
+            last part, or as in `link=meta.url`.
         vocab_size: For ready-made ids with no tokenizer. By default, the largest id plus one.
         format: The files' format, when their names don't tell.
         encoding: The files' text encoding.

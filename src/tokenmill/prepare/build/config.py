@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
 
+from tokenmill.cache.attributes.names import named_fields
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.cleaning.validation import ValidationKey
@@ -33,6 +34,7 @@ class DocumentConfig:
     validation_fraction: float
     validation_key: str | None
     line_ends: bool = False
+    fields: Mapping[str, str] | None = None  # those to keep, by the names of their attributes
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -40,8 +42,10 @@ class DocumentConfig:
         if (key := keywords["validation_key"]) is not None:
             by_key = ValidationKey(key, keywords["validation_fraction"])
             cleaning = replace(cleaning, validation_key=by_key)
-        reading = from_keywords(ReadOptions, keywords, whole_records=cleaning.reads_fields)
-        return from_keywords(cls, keywords, reading=reading, cleaning=cleaning)
+        fields = named_fields(keywords.get("fields"))
+        also = {"whole_records": cleaning.reads_fields, "also_read": tuple(fields.values())}
+        reading = from_keywords(ReadOptions, keywords, **also)
+        return from_keywords(cls, keywords, reading=reading, cleaning=cleaning, fields=fields)
 
     def __post_init__(self) -> None:
         ids, fraction, size = self.reading.ids, self.validation_fraction, self.vocab_size
@@ -117,6 +121,7 @@ class BuildConfig(DocumentConfig):
     def stored(self) -> dict[str, Any]:
         """The manifest's settings, but for the revision, which the listing finds."""
         return super().stored() | {
+            "fields": self.fields or None,
             "format": self.reading.format,
             "config": self.reading.config,
             "split": self.reading.split,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Documents
+from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Column, Documents
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.cleaning.drops import Drop, usable_records
 from tokenmill.prepare.cleaning.validation import is_held_out
@@ -20,6 +20,8 @@ from tokenmill.tokenization.encoder import Encoder, with_special_ids
 from tokenmill.tokenization.loading import load_tokenizer
 from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
+
+RECORDS = Column("records", "document", "O")  # the fields of each, where some are kept
 
 
 class ConvertedRecords(NamedTuple):
@@ -70,7 +72,7 @@ class RecordConverter:
         `reference` and `line_ends` turn on what the config leaves off.
         """
         check = self._checked_ids if self.config.reading.ids else None
-        values, numbers, by_key, drops = usable_records(blocks, first_record, check)
+        values, numbers, by_key, drops, fields = usable_records(blocks, first_record, check)
         origins = np.array(numbers, np.int64)
         if self.tokenizer and not self.config.reading.ids:
             key = os.getpid(), reference
@@ -89,6 +91,8 @@ class RecordConverter:
         else:
             documents = Documents(*with_special_ids(values, self.vocabulary))
         documents = documents.with_column(ORIGINS, origins)
+        if self.config.fields:
+            documents = documents.with_column(RECORDS, np.fromiter(fields, object, len(fields)))
         own_tokens = documents.lengths - len(self.vocabulary.before) - len(self.vocabulary.after)
         kept = own_tokens > 0
         drops += [Drop(record, "no tokens") for record in origins[~kept].tolist()]

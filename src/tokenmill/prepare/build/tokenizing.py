@@ -1,17 +1,17 @@
 """A build's unit function, which reads, cleans and tokenizes a unit, and commits its shards."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
 import numpy as np
 
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import LISTED_BAD_RECORDS, CommitRecord
-from tokenmill.cache.documents import ORIGINS
+from tokenmill.cache.documents import ORIGINS, Documents
 from tokenmill.cache.format import KEY_VERSION
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.origins import SourceTable
@@ -20,7 +20,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather
 from tokenmill.prepare.build.converter import ConvertedRecords, RecordConverter
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
-from tokenmill.prepare.cleaning.drops import Drop, count_drops
+from tokenmill.prepare.cleaning.drops import count_drops
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.records import ReadOptions
@@ -89,6 +89,7 @@ class UnitTokenizer:
     ) -> CommitRecord:
         """A chunk's record. `before` counts each file's records in the unit's earlier chunks."""
         size = chunk.consumed if unit.size else sum(block.size for block in chunk.blocks)
+        self._restage(self._key(unit, chunk), chunk)
         known = self._committed(self._key(unit, chunk))
         if known and known.documents < cap.documents and known.tokens < cap.tokens:
             emit(ProgressEvent(size, reused=True))
@@ -116,6 +117,7 @@ class UnitTokenizer:
         first_record, capped = 0, False
         splits = [unit.split, VALIDATION] if unit.split == self.held_out_from else [unit.split]
         dtype = self.converter.vocabulary.dtype
+        place = partial(self._place, unit, chunk, before)
         with ExitStack() as stack:
             writers = [
                 stack.enter_context(ShardWriter(self.writer.folder, s, dtype)) for s in splits
@@ -127,14 +129,14 @@ class UnitTokenizer:
                 dropped.update(count_drops(drops))
                 for drop in drops:
                     if drop.problem and not self.options.skip:
-                        raise self._bad_record(unit, chunk, before, drop)
+                        raise _bad_record(place(drop.record), drop.problem)
                     if drop.problem and len(bad) < LISTED_BAD_RECORDS:
                         bad.append((drop.record, drop.problem))
                 if len(writers) == 1:
-                    writers[0].add(documents)
+                    self._add(writers[0], documents, place)
                 else:
-                    writers[0].add(documents.where(~held_out))
-                    writers[1].add(documents.where(held_out))
+                    self._add(writers[0], documents.where(~held_out), place)
+                    self._add(writers[1], documents.where(held_out), place)
                 cap = cap.less(len(documents), len(documents.tokens))
                 if capped:
                     break
@@ -155,17 +157,37 @@ class UnitTokenizer:
         commit = self.writer.committed(key)
         return commit if commit and self.accepts(commit) else None
 
-    def _bad_record(
-        self, unit: Unit, chunk: ShardInput, before: Counter[str], drop: Drop
-    ) -> TokenmillError:
-        name, record = SourceTable(run[:2] for run in chunk.runs).origin(drop.record)
+    def _add(self, writer: ShardWriter, documents: Documents, place: Callable[[int], str]) -> None:
+        if not (fields := self.converter.config.fields):
+            return writer.add(documents)
+        from tokenmill.cache.attributes.conversion import UnfitValue  # these import pyarrow
+        from tokenmill.prepare.build.fields import with_attributes
+
+        try:
+            for run in with_attributes(documents, fields):
+                writer.add(run)
+        except UnfitValue as unfit:
+            raise unfit.at(place(int(documents.columns[ORIGINS][unfit.row]))) from None
+
+    def _restage(self, key: str, chunk: ShardInput) -> None:
+        """A finished cache keeps its shards for a rebuild, but not their staged attributes."""
+        fields = self.converter.config.fields
+        if (
+            fields
+            and (old := self.writer.read(key, CommitRecord))
+            and not self.writer.committed(key)
+        ):
+            from tokenmill.prepare.build.fields import restage
+
+            restage(self.writer.folder, old, gather(chunk.blocks, _BATCH_BYTES), fields)
+
+    def _place(self, unit: Unit, chunk: ShardInput, before: Counter[str], number: int) -> str:
+        """The file and line of one of a chunk's records."""
+        name, record = SourceTable(run[:2] for run in chunk.runs).origin(number)
         part = next(part for part in unit.parts if part.file.name == name)
         noun = next(block.noun for block in chunk.blocks if block.file == name)
         record += before[name] + part.records_before(self.options)
-        return TokenmillError(
-            f"{part.file.location}, {noun} {record}: {drop.problem}. Repair it, or "
-            "pass --on-error skip to leave out bad records and count them. Finished work is kept."
-        )
+        return f"{part.file.location}, {noun} {record}"
 
     def _key(self, unit: Unit, chunk: ShardInput) -> str:
         return checksum(to_json([self._salt, unit.split, chunk.runs]))
@@ -186,6 +208,13 @@ class UnitTokenizer:
     @property
     def _limits(self) -> str:
         return f"{self.options.max_document_bytes} bytes, depth {self.options.max_depth}"
+
+
+def _bad_record(place: str, problem: str) -> TokenmillError:
+    return TokenmillError(
+        f"{place}: {problem}. Repair it, or pass --on-error skip to leave out bad records and "
+        "count them. Finished work is kept."
+    )
 
 
 def _fit(converted: ConvertedRecords, cap: SizeCap) -> tuple[ConvertedRecords, bool]:

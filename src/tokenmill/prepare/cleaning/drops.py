@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.cache.format import PADDING
 from tokenmill.prepare.sources.padding import PaddedIds
-from tokenmill.prepare.sources.records import BadRecord, Block
+from tokenmill.prepare.sources.records import BadRecord, Block, Fields
 
 BAD = "bad record"
 
@@ -25,6 +25,7 @@ class UsableRecords(NamedTuple):
     numbers: list[int]
     held_out: list[bool]  # by `validation_key`
     drops: list[Drop]
+    fields: list[Fields]
 
 
 def is_usable(value: Any) -> bool:
@@ -41,10 +42,10 @@ def usable_records(
 
     `check` returns each usable value as it is to be stored, or a `BadRecord`.
     """
-    values, numbers, held_out, drops = found = UsableRecords([], [], [], [])
+    values, numbers, held_out, drops, fields = found = UsableRecords([], [], [], [], [])
     for block in blocks:
         records = block.records()
-        for number, given in zip(records.numbers, records.values, strict=True):
+        for number, given, own_fields in records.rows():
             value: Any = given
             if isinstance(given, PaddedIds):
                 drops.append(Drop(first + number, PADDING, amount=given.padding))
@@ -53,6 +54,7 @@ def usable_records(
                 value = check(value)
             if is_usable(value):
                 values.append(value)
+                fields.append(own_fields)
                 numbers.append(first + number)
                 held_out.append(number in records.held_out)
             elif isinstance(value, BadRecord):

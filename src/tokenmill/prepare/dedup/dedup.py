@@ -29,7 +29,7 @@ from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.intervals import Mask
 from tokenmill.prepare.dedup.search import MOST_WIDTH, Repeats, RepeatSearch
 from tokenmill.prepare.jobs.options import JobOptions
-from tokenmill.prepare.jobs.reading import read_in_blocks
+from tokenmill.prepare.jobs.reading import read_with_attributes
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.storage.folder import Location, StorageOptions
@@ -48,6 +48,7 @@ def dedup(
     against: Cache | Location | Sequence[Cache | Location] | None = None,
     against_splits: bool = False,
     split: str | None = None,
+    attributes_dir: Location | None = None,
     where: str | None = None,
     memory: int | str = "1GB",
     spill_dir: Location | None = None,
@@ -77,6 +78,7 @@ def dedup(
         memory: What a machine's workers may use for sorting, in bytes or as "4GB". The rest spills.
         spill_dir: A local folder to spill to. By default `out`, or if that is a URL, the user's
             cache directory.
+        attributes_dir: A folder with more of the cache's attributes, which are copied too.
         where: An SQL condition. Of the main split, only the documents that meet it are read.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens read for each shard. It changes no batch.
@@ -99,7 +101,7 @@ def dedup(
     processes = options.workers or min(options.processes, max(budget // _MEMORY_FOR_A_WORKER, 1))
     if executor == "local":
         options = replace(options, workers=processes)
-    source = open_reader(cache, split, storage_options, where=where)
+    source = open_reader(cache, split, storage_options, attributes_dir, where)
     evaluation = _evaluation_splits(against, source, storage_options)
     if against_splits and not source.other_splits():
         raise TokenmillError(
@@ -223,7 +225,7 @@ class _RepeatRemover:
     cutter: SpanCutter | None = None
 
     def keep(self, span: range, dropped: Counter[str]) -> Iterator[Documents]:
-        for whole, first, offset in read_in_blocks(self.cache, span):
+        for whole, first, offset in read_with_attributes(self.cache, span):
             kept = np.ones(len(whole), bool)
             if self.duplicates:
                 each = [search.within(first, first + len(whole)) for search in self.duplicates]

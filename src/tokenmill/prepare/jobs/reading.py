@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.attributes.values import AttributeValues
+from tokenmill.cache.documents import ATTRIBUTES, Documents
 from tokenmill.cache.reader import CacheReader
 
 BATCH_TOKENS = 2**20
@@ -19,6 +20,21 @@ class NumberedDocuments(NamedTuple):
     documents: Documents
     first: int  # the number of the first one
     offset: int  # of its first token
+
+
+def read_with_attributes(
+    reader: CacheReader, span: range, seq_len: int | None = None, block: int | None = None
+) -> Iterator[NumberedDocuments]:
+    """Like `read_in_blocks`, for a copy. A row has the attributes of its first token's document."""
+    attributes = reader.attributes
+    for documents, first, offset in read_in_blocks(reader, span, seq_len, block):
+        if names := attributes.stored_names:
+            owners = first + np.arange(len(documents))
+            if seq_len:
+                owners = reader.store.documents_at(owners * seq_len)
+            values = AttributeValues(attributes.take(names, owners))
+            documents = documents.with_column(ATTRIBUTES, values)
+        yield NumberedDocuments(documents, first, offset)
 
 
 def read_in_blocks(

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from tokenmill.cache.attributes.reader import attributes_digest
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import Documents
@@ -22,7 +23,7 @@ from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.progress import ProgressEvent
-from tokenmill.prepare.jobs.reading import read_in_blocks
+from tokenmill.prepare.jobs.reading import read_with_attributes
 from tokenmill.prepare.jobs.spill import FORMAT, SpillFolder
 from tokenmill.storage.folder import UNFINISHED, Folder, Location
 from tokenmill.storage.home import home
@@ -113,6 +114,7 @@ def rewrite(
         "input_fingerprints": {name: split.fingerprint for name, split in splits.items()},
         "input_view": source.fingerprint if source.steps else None,
         "input_checksum": source.manifest.checksum,  # also covers its origins and drops
+        "input_attributes": (attributes := attributes_digest([source, *source.other_splits()])),
     }
     files = source.tokenizer_files
     spec = CacheSpec.of(identity, vocabulary, files, line_ends=source.manifest.line_ends)
@@ -127,6 +129,10 @@ def rewrite(
             _prepare_spill(writer, spill)
             spill.only(own_spill.path.name)
         commits, dropped = work(RewriteJob(job, writer, own_spill, span_tokens))
+        if attributes != attributes_digest([source, *source.other_splits()]):
+            raise TokenmillError(
+                f"The attributes of {source.location} changed while it was read. Run this again."
+            )
         if source.steps:
             left_out = source.whole.num_documents - source.distinct_documents
             dropped = Counter(dropped) + Counter({"documents outside the view": left_out})
@@ -156,7 +162,7 @@ def _write_shard(
 
 
 def _copy(reader: CacheReader, seq_len: int | None, span: range, _: object) -> Iterator[Documents]:
-    return (block.documents for block in read_in_blocks(reader, span, seq_len))
+    return (block.documents for block in read_with_attributes(reader, span, seq_len))
 
 
 def _refuse_inside(location: str, source: Folder, flag: str) -> None:

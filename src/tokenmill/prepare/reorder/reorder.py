@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.cache.commits import CommitRecord
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import ATTRIBUTES, Column, Documents
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.errors import TokenmillError, check_types, one_of, whole_number
 from tokenmill.prepare.jobs.options import JobOptions
-from tokenmill.prepare.jobs.reading import read_in_blocks
+from tokenmill.prepare.jobs.reading import read_with_attributes
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
 from tokenmill.prepare.jobs.spill import SpillFolder
 from tokenmill.prepare.keywords import from_keywords
@@ -47,6 +47,7 @@ def reorder(
     token_id: int | None = None,
     seq_len: int | None = None,
     split: str | None = None,
+    attributes_dir: Location | None = None,
     where: str | None = None,
     spill_dir: Location | None = None,
     overwrite: bool = False,
@@ -78,6 +79,7 @@ def reorder(
         split: The split to sort. By default the `Cache`'s own, or `train`, or the only one.
         spill_dir: A local folder for one more copy of the split. By default `out`, or if that is
             a URL, the user's cache directory.
+        attributes_dir: A folder with more of the cache's attributes, which are copied too.
         where: An SQL condition. Of the main split, only the documents that meet it are read.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: About how many tokens a shard has. It changes no batch.
@@ -96,7 +98,7 @@ def reorder(
         seed = whole_number("seed", 0 if seed is None else seed, least=0)
     elif seed is not None:
         raise TokenmillError("--seed is only for --by random.")
-    source = open_reader(cache, split, storage_options, where=where)
+    source = open_reader(cache, split, storage_options, attributes_dir, where)
     if by == "count":
         token_id = counted_id(source, token, token_id)
     elif token is not None or token_id is not None:
@@ -115,6 +117,7 @@ def reorder(
     def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
         sorter = _SampleSort(
             cache=source,
+            columns=(*source.columns, *[ATTRIBUTES] * bool(source.attributes.stored_names)),
             seq_len=seq_len,
             scorer=make_scorer(rewriting, source, by, seed, token_id),
             descending=bool(descending),
@@ -147,6 +150,7 @@ def reorder(
 @dataclass(frozen=True, kw_only=True)
 class _SampleSort:
     cache: CacheReader
+    columns: tuple[Column, ...]
     seq_len: int | None
     scorer: DocumentScorer
     descending: bool
@@ -169,14 +173,14 @@ class _SampleSort:
     def merge(self, span: range, _: Counter[str]) -> Iterator[Documents]:
         """The documents of the shard that takes the place of a span."""
         manifest = self.cache.manifest
-        types = [np.complex128, *Documents.array_types(manifest.vocabulary.dtype, manifest.columns)]
+        types = [np.complex128, *Documents.array_types(manifest.vocabulary.dtype, self.columns)]
         slices = [
             self.spill.read(str(start), span.start // self.shard_tokens * len(types), types)
             for start in range(0, self.cache.num_tokens, self.shard_tokens)
         ]
         keys = np.concatenate([each[0] for each in slices])
         documents = Documents.concatenate(
-            [Documents.from_arrays(each[1:], manifest.columns) for each in slices]
+            [Documents.from_arrays(each[1:], self.columns) for each in slices]
         )
         del slices
         if len(documents):
@@ -194,17 +198,16 @@ class _SampleSort:
         documents, keys = self._read(span)
         order = np.argsort(keys.real, kind="stable")
         documents, keys = documents.take(order), keys[order]
-        columns = self.cache.manifest.columns
         arrays: list[NDArray[Any]] = []
         for low, high in pairwise([0, *keys.searchsorted(firsts), len(keys)]):
-            arrays += [keys[low:high], *documents[low:high].arrays(columns)]
+            arrays += [keys[low:high], *documents[low:high].arrays(self.columns)]
         self.spill.write(str(span.start), arrays)
 
     def _read(self, span: range) -> tuple[Documents, Keys]:
-        batch = next(read_in_blocks(self.cache, span, self.seq_len, len(span)), None)
+        batch = next(read_with_attributes(self.cache, span, self.seq_len, len(span)), None)
         if batch is None:
             manifest = self.cache.manifest
-            nothing = Documents.empty(manifest.vocabulary.dtype, manifest.columns)
+            nothing = Documents.empty(manifest.vocabulary.dtype, self.columns)
             return nothing, np.empty(0, np.complex128)
         keys = np.empty(len(batch.documents), np.complex128)
         keys.real = -self.scorer(batch) if self.descending else self.scorer(batch)

@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,6 +37,7 @@ class ReadOptions:
     max_depth: int = 128
     storage_options: StorageOptions = dataclasses.field(default=None, repr=False)
     whole_records: bool = False  # also give each record as a dict; no keyword of `build`
+    also_read: tuple[str, ...] = ()  # or a dict with at least these fields
 
     def __post_init__(self) -> None:
         one_of("on_error", self.on_error, ("stop", "skip"))
@@ -67,6 +69,18 @@ class ReadOptions:
     def ids(self) -> bool:
         return self.ids_field is not None
 
+    @cached_property
+    def with_fields(self) -> bool:
+        return self.whole_records or bool(self.also_read)
+
+    @cached_property
+    def _also_read_names(self) -> set[str]:
+        return {n.strip().casefold() for f in self.also_read for n in (f, f.partition(".")[0])}
+
+    def reads(self, name: Any) -> bool:
+        """Whether a record's dict needs this top-level field, which may be in any letter case."""
+        return self.whole_records or str(name).strip().casefold() in self._also_read_names
+
     @property
     def skip(self) -> bool:
         return self.on_error == "skip"
@@ -81,6 +95,16 @@ class BadRecord:
     """A record that cannot be read: what is wrong with it, and any flag that would help."""
 
     problem: str
+
+
+class Cell(str):
+    """A field from a format that has no types, such as CSV. It may spell a number."""
+
+    __slots__ = ()
+
+
+class Features(dict[str, Any]):
+    """A `tf.train.Example`'s fields. One that is no list may stand for a list of one item."""
 
 
 class BadFile(Exception):
@@ -98,7 +122,7 @@ class Records:
 
     values: list[Value]  # empty and blank texts are passed on
     numbers: Sequence[int]  # of each value within the block; a blank line has no value
-    fields: list[Fields] | None = None  # only with `whole_records`
+    fields: list[Fields] | None = None  # only `with_fields`
     passed_over: int = 0  # members of an archive that are not data, such as images
     dropped: Sequence[tuple[int, str]] = ()  # by cleaning: each record's number and the reason
     held_out: Container[int] = ()  # the numbers of those that `validation_key` holds out

@@ -12,7 +12,15 @@ import xxhash
 from tokenmill.arrays import Ints
 from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
 from tokenmill.prepare.sources.padding import PaddedIds, attended, mask_name
-from tokenmill.prepare.sources.records import BadRecord, Block, Fields, ReadOptions, Records, Value
+from tokenmill.prepare.sources.records import (
+    BadRecord,
+    Block,
+    Features,
+    Fields,
+    ReadOptions,
+    Records,
+    Value,
+)
 
 # Takes NaN, lone surrogates, raw control characters and, as floats, absurdly long numbers.
 TOLERANT_JSON = json.JSONDecoder(
@@ -196,7 +204,9 @@ def _without_padding(ids: Ints, record: Any, options: ReadOptions) -> Value:
 def fields_of(record: Any, value: Value, options: ReadOptions) -> Fields:
     if isinstance(value, BadRecord):
         return None
-    return dict(record) if isinstance(record, Mapping) else {options.field: value}
+    fields = record if isinstance(record, Mapping) else {options.field: value}
+    kept = {name: held for name, held in fields.items() if options.reads(name)}
+    return Features(kept) if type(record) is Features else kept
 
 
 def gather(
@@ -214,7 +224,7 @@ def gather(
         value = value_of(record, options)
         values.append(value)
         numbers.append(number - first)
-        if options.whole_records:
+        if options.with_fields:
             fields.append(fields_of(record, value, options))
         size += RECORD_BYTES
         refused = isinstance(value, BadRecord) and value == oversized
@@ -243,4 +253,4 @@ def _block_of(records: Records, size: int, noun: str = "record") -> Block:
 
 
 def empty_block(options: ReadOptions, *, passed_over: int = 0) -> Block:
-    return _block_of(Records([], [], [] if options.whole_records else None, passed_over), 0)
+    return _block_of(Records([], [], [] if options.with_fields else None, passed_over), 0)

@@ -44,9 +44,9 @@ def _batches(stream: BufferedReader, options: ReadOptions) -> Iterator[pa.Record
         # With short reads, pyarrow would take a stream cut between two batches for a whole one.
         source = SimpleNamespace(read=partial(read_exactly, stream), closed=False)
         file = batches = pa.ipc.open_stream(pa.PythonFile(source, mode="r"), options=_ONE_THREAD)
-    names = list({path[0] for path in needed_paths(file.schema, options)})
+    numbers = needed_columns(file.schema, options)
     for batch in batches:
-        needed = batch if options.whole_records else batch.select(names)
+        needed = batch.select(numbers)
         _validate(needed)
         yield needed
     if file is batches and head_of(stream).startswith(_MESSAGE_MARK):  # streams joined by `cat`
@@ -115,6 +115,12 @@ def needed_paths(schema: pa.Schema, options: ReadOptions) -> list[list[str]]:
     return [path, [*parents, mask]] if mask and mask in beside else [path]
 
 
+def needed_columns(schema: pa.Schema, options: ReadOptions) -> list[int]:
+    """The numbers of the columns that hold the field, its mask and any other that is read."""
+    own = {path[0] for path in needed_paths(schema, options)}
+    return [n for n, name in enumerate(schema.names) if name in own or options.reads(name)]
+
+
 def rows_at_once(average: int, longest: int) -> int:
     """How many rows to decode together, given the bytes of a usual one and the most that one has.
 
@@ -134,22 +140,23 @@ def _longest_shared(column: pa.Array) -> int:
 
 def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Iterator[Any]:
     """The field's bare value in each row, or a dict if more of the row is needed."""
-    schema, paths = None, []
+    schema, paths, needed = None, [], []
     for batch in batches:
         if batch.schema != schema:
             schema, paths = batch.schema, needed_paths(batch.schema, options)
+            needed = needed_columns(schema, options)
         column, *masks = (_column(batch, path) for path in paths)
-        as_dicts = options.whole_records or _ends_early(paths[0], options)
-        if as_dicts and not options.whole_records:
-            batch = batch.select(paths[0][:1])
+        if as_dicts := options.with_fields or _ends_early(paths[0], options):
+            batch = batch.select(needed)
         decoded = batch.columns if as_dicts else [column]
         average = sum(each.nbytes for each in decoded) // max(len(column), 1)
         rows = rows_at_once(average, sum(map(_longest_shared, decoded)))
         for start in range(0, len(column), rows):
             if as_dicts:
                 columns = map(_python_values, batch.slice(start, rows).columns)
+                names = batch.schema.names
                 for row in zip(*columns, strict=True):
-                    yield dict(zip(batch.schema.names, row, strict=True))
+                    yield dict(zip(names, row, strict=True))
             elif masks:
                 both = (_values(each.slice(start, rows), options) for each in (column, *masks))
                 for ids, mask in zip(*both, strict=True):

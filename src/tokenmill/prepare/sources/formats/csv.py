@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenmill.prepare.sources.content import READ_BYTES, Content
 from tokenmill.prepare.sources.lines import count_line_ends
-from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions
+from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, Cell, ReadOptions
 from tokenmill.prepare.sources.values import gather, matching, missing, too_large, undecodable
 
 _HEADER_LINES = 20  # a title and empty rows may come first
@@ -150,6 +150,7 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
     column = header.index(name)
     ids = options.ids and bool(matching(options.field, header))
     width = max(index for index, cell in enumerate(header) if cell) + 1
+    cell_type = Cell if options.also_read else str
     reader = csv.reader(lines, strict=True, **dialect)
     while True:
         lines.start_row()
@@ -184,7 +185,7 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
                 f"{len(header)}; a cell with {dialect['delimiter']!r} or a line break needs quotes"
             )
         else:
-            record: dict[str, Any] = dict(zip(header, row, strict=False))
+            record: dict[str, Any] = dict(zip(header, map(cell_type, row), strict=False))
             record[name] = value = _cell(row[column], ids, options)
             yield value if isinstance(value, BadRecord) else record
 

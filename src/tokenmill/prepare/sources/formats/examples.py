@@ -16,7 +16,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 from tokenmill.errors import require
 from tokenmill.prepare.sources.content import READ_BYTES, Content, read_exactly
 from tokenmill.prepare.sources.padding import mask_name
-from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions
+from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, Features, ReadOptions
 from tokenmill.prepare.sources.values import decoded, gather, matching, too_large
 
 _SCHEMA = """
@@ -115,7 +115,7 @@ def _parse(data: bytes | None, options: ReadOptions) -> dict[str, Any] | BadReco
     wanted = matching(options.field.replace("/", "."), features)
     around = matching(options.field.partition(".")[0], features)  # it may hold JSON text
     record = {
-        name: _metadata(feature) if options.whole_records or name == around else None
+        name: _metadata(feature) if options.reads(name) or name == around else None
         for name, feature in features.items()
         if name != wanted
     }
@@ -129,7 +129,7 @@ def _parse(data: bytes | None, options: ReadOptions) -> dict[str, Any] | BadReco
     mask = mask_name(options.field, features) if options.ids else None
     if mask and (feature := features.get(mask.replace("/", "."))):
         record[mask] = _metadata(feature)
-    return record
+    return Features(record)
 
 
 def _items(feature: Any) -> list[Any]:

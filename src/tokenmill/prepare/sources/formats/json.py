@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from io import BufferedReader
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import msgspec
@@ -31,6 +31,7 @@ from tokenmill.prepare.sources.values import (
 )
 
 _MASK = MASK.encode()
+_WHOLE = msgspec.json.Decoder(dict[str, Any])
 _QUOTE = ord('"')
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
 _STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
@@ -75,20 +76,27 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
     numbers = []
     fields = []
     # msgspec cannot name a field that needs escapes.
-    quick = not options.whole_records and not re.search(r'[\\"\x00-\x1f]', options.field)
+    quick = not re.search(r'[\\"\x00-\x1f]', options.field)
     decode, wanted = _strict(options.field if quick else "", options.ids)
+    if with_fields := options.with_fields:
+        quick = not options.ids and "." not in options.field
+        decode, wanted = _WHOLE.decode, itemgetter(options.field)
     longest, shallow = options.max_document_bytes, 2 * options.max_depth
     for number, line in numbered_lines(data):
         if quick and len(line) <= longest and not (options.ids and _MASK in line):
             try:
-                value = wanted(decode(line))
-            except (ValueError, RecursionError):
+                value = wanted(parsed := decode(line))
+                if with_fields and type(value) is not str:
+                    raise ValueError
+            except (ValueError, KeyError, RecursionError):
                 pass
             else:
                 rest = len(line) - (len(value) if value else 0)
                 if rest <= shallow or not _deeper_than(line, options.max_depth, rest):
                     values.append(value)
                     numbers.append(number)
+                    if with_fields:
+                        fields.append(parsed)
                     continue
         line = line.removeprefix(b"\xef\xbb\xbf").strip()  # joined files have marks in between
         if line:
@@ -98,9 +106,9 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
             for each in unnested(record, options):
                 values.append(value_of(each, options))
                 numbers.append(number)
-                if options.whole_records:
+                if with_fields:
                     fields.append(fields_of(each, values[-1], options))
-    return Records(values, numbers, fields if options.whole_records else None)
+    return Records(values, numbers, fields if with_fields else None)
 
 
 def _record(data: bytes, options: ReadOptions) -> Any:

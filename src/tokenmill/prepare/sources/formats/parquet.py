@@ -34,7 +34,10 @@ class _ParquetColumn:
         self._leaves = [
             n for n, path in enumerate(paths) if f"{path}.".startswith(f"{self.columns[0]}.")
         ]
-        self._decoded = range(len(paths)) if options.whole_records else self._leaves
+        others = [name for name in self.reader.schema_arrow.names if options.reads(name)]
+        self.columns += [name for name in others if name not in self.columns]
+        starts = tuple(f"{name}." for name in (self.columns[0], *others))
+        self._decoded = [n for n, path in enumerate(paths) if f"{path}.".startswith(starts)]
 
     def expanded(self, group: int) -> int:
         """The field's bytes in a row group. A dictionary stores an id in less than its 4 bytes."""

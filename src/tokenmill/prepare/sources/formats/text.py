@@ -39,7 +39,7 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
             fits = len(line) <= options.max_document_bytes
             values.append(decoded(line, options) if fits else too_large(options))
             numbers.append(number)
-    fields = [fields_of(v, v, options) for v in values] if options.whole_records else None
+    fields = [fields_of(v, v, options) for v in values] if options.with_fields else None
     return Records(values, numbers, fields)
 
 

@@ -1,0 +1,10 @@
+import pytest
+
+from tokenmill.cache.attributes import writer
+from tokenmill.prepare.annotate import annotator
+
+
+@pytest.fixture(autouse=True)
+def small_files(monkeypatch):
+    monkeypatch.setattr(writer, "_FILE_DOCUMENTS", 7)
+    monkeypatch.setattr(annotator, "_LEAST_UNIT", 300)
