@@ -32,6 +32,7 @@ nav:
       - Mixtures: mixtures.md
       - Streams: streams.md
       - Training: training.md
+      - The loss of each source: evaluation.md
       - Recipes: recipes.md
       - Inspecting a run: inspecting.md
       - Extending: extending.md

@@ -44,9 +44,11 @@ _FLAGS: dict[str, Any] = {
         "NAME",
     ),
     "objective": _value_flag(
-        "causal_lm, masked_lm, or a table with options. [default: causal_lm]", "NAME"
+        "causal_lm, masked_lm, span_corruption, or a table with options. [default: causal_lm]",
+        "NAME",
     ),
     "transforms": _value_flag("A list of transforms, as in a recipe.", "LIST"),
+    "extras": _value_flag("A list of more arrays for each batch, as in a recipe.", "LIST"),
     "layout": Annotated[
         Literal["transformers", "varlen", "shifted"] | None,
         flag("A batch's keys and shapes. [default: transformers]"),

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from tokenmill.integrations._forms import varlen_keys
 from tokenmill.load.batching.objective import Batch
@@ -25,6 +26,23 @@ def on_device(batch: Batch, device: torch.device, *, pinned: bool) -> Batch:
 def count_scored(batch: Batch) -> torch.Tensor:
     scored = batch["labels"] != IGNORED if "labels" in batch else batch["targets_segmentation"]
     return torch.count_nonzero(scored)
+
+
+def sum_over_ranks(
+    values: torch.Tensor, world_size: int, group: "dist.ProcessGroup | None"
+) -> torch.Tensor:
+    """The sum over `world_size` data-parallel ranks, of which the group may hold several copies."""
+    total = values.to(_collective_device(group, values.device))
+    dist.all_reduce(total, group=group)
+    # Ranks that hold the same rows, as tensor-parallel ones do, have each counted them.
+    total, size = total.to(values.device) * world_size, dist.get_world_size(group)
+    return total / size if total.is_floating_point() else total // size
+
+
+def _collective_device(group: "dist.ProcessGroup | None", preferred: torch.device) -> torch.device:
+    """A device that the group can reduce on. A backend's name may be "undefined", or a list."""
+    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return preferred if preferred.type in kinds else torch.device(kinds[0])
 
 
 def cut(batch: Batch, rows: int, seq_len: int) -> list[Batch]:

@@ -103,6 +103,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
     """What `dataloader` returns. Each loop runs an ordinary `DataLoader` from the start step."""
 
     _is_accelerate_prepared = True  # so that Accelerate neither shards it again nor reads ahead
+    _extras: tuple[str, ...] = ()  # that the Trainer asks for, beside the loader's
 
     def __init__(
         self,
@@ -125,7 +126,9 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
 
         def produce(run: Run, steps: Iterable[int]) -> Iterator[Batch]:
             start = next(iter(steps), None)
-            batches = iter(()) if start is None else self._read(_Batches(run, ranks, start))
+            batches = (
+                iter(()) if start is None else self._read(_Batches(run, ranks, start, self._extras))
+            )
             if device is None:
                 return batches
             return (_tensors.on_device(batch, device, pinned=self.pin_memory) for batch in batches)
@@ -146,10 +149,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
                 f"Counting the tokens of {world_size} ranks needs a process group. "
                 "Call torch.distributed.init_process_group() first."
             )
-        total = count.to(_collective_device(self._group, count.device))
-        dist.all_reduce(total, group=self._group)
-        # Ranks that hold the same rows, as tensor-parallel ones do, have each counted them.
-        return total.to(count.device) * world_size // dist.get_world_size(self._group)
+        return _tensors.sum_over_ranks(count, world_size, self._group)
 
     @property
     def batch_size(self) -> int:
@@ -220,6 +220,7 @@ class _Batches(torch.utils.data.IterableDataset[Batch]):
     run: Run
     ranks: Ranks
     start: int
+    extras: tuple[str, ...]
 
     def most_workers(self) -> int:
         samplers = [stage.sampler for stage in self.run.stages]
@@ -236,7 +237,7 @@ class _Batches(torch.utils.data.IterableDataset[Batch]):
         causal = not config.objective.bidirectional and config.layout != "shifted"
         switches = {"use_cache": False} if causal else {}
         try:
-            for batch in self.run.batches(steps, self.ranks.rows):
+            for batch in self.run.batches(steps, self.ranks.rows, self.extras):
                 yield _tensors.as_tensors(batch) | switches
         except TokenmillError as error:
             if worker:  # PyTorch passes on only those kinds that it can make from a message
@@ -258,12 +259,6 @@ def _refuse_rereading() -> NoReturn:
         "with load_state_dict() or seek(), not skip_first_batches(). For the Hugging Face Trainer, "
         "give the Loader to tokenmill.integrations.transformers.Trainer."
     )
-
-
-def _collective_device(group: "dist.ProcessGroup | None", preferred: torch.device) -> torch.device:
-    """A device that the group can reduce on. A backend's name may be "undefined", or a list."""
-    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return preferred if preferred.type in kinds else torch.device(kinds[0])
 
 
 def _distributed() -> bool:

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from tokenmill.errors import TokenmillError, require, warn
+from tokenmill.errors import TokenmillError, require, switch, warn
 from tokenmill.integrations._adapter import bind
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader, cursor_of
@@ -25,6 +25,8 @@ import transformers
 from accelerate.utils import recursively_apply
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
 
+from tokenmill.integrations._loss_logging import metrics_of, recording, without_extras
+from tokenmill.integrations._losses import SourceLosses
 from tokenmill.integrations._model_inputs import ModelInputs
 from tokenmill.integrations._tensors import count_scored
 from tokenmill.integrations.torch import DataLoader, dataloader
@@ -41,6 +43,9 @@ class Trainer(transformers.Trainer):
 
     Before the first packed batch it tries the model on tiny ones. The model then gets the layout in
     which it keeps documents apart, or is refused. `check_isolation=False` skips this.
+
+    `source_losses=True` logs each source's loss, perplexity and bits per byte, in training and in
+    evaluation. A loader's `extras` never reach the model.
     """
 
     loss_is_scaled_for_ga = False
@@ -51,6 +56,7 @@ class Trainer(transformers.Trainer):
         args: transformers.TrainingArguments | None = None,
         *more: Any,
         check_isolation: bool = True,
+        source_losses: bool = False,
         **options: Any,
     ) -> None:
         given = args or transformers.TrainingArguments()
@@ -62,12 +68,15 @@ class Trainer(transformers.Trainer):
         self._checkpoint: str | None = None
         self._drawn_for: int | None = None  # the optimizer step that last drew a batch
         self._evaluated: list[torch.Tensor] | None = None
+        self._logs_sources = switch("source_losses", source_losses)
+        self._train_losses: SourceLosses | None = None
         self._model_inputs = ModelInputs(self._add_over_ranks, check_isolation)
         if options.get("data_collator") and isinstance(self.train_dataset, Loader):
             warn("A loader's batches skip data_collator. For masks, pass it objective=MaskedLM().")
 
     def get_train_dataloader(self) -> DataLoader:
         self._data = self._adapt(self.train_dataset)
+        self._train_losses = self._losses_of(self._data)
         if self._checkpoint and not self.args.ignore_data_skip:
             self._data.load_state_dict(_read_state(self._state_file(self._checkpoint)))
         return self._data
@@ -108,17 +117,23 @@ class Trainer(transformers.Trainer):
         # The ranks' gradients and losses are averaged.
         rank_share = self._data.scored_tokens(inputs).clamp(min=1) / self._data.loader.world_size
         fit = self._fitting(model, inputs, self._data.loader)
-        parts = [fit(p) for p in self._data.micro_batches(inputs, rows=self._train_batch_size)]
+        parts = self._data.micro_batches(inputs, rows=self._train_batch_size)
         total = torch.zeros((), device=self.args.device)
         for part in parts:
             count, is_last = count_scored(part), part is parts[-1]
             self.current_gradient_accumulation_steps = rank_share / count  # type: ignore[assignment]
             gradients._set_sync_gradients(is_last)
             items = self._get_num_items_in_batch([part], self.args.device)
-            with nullcontext() if is_last or always_sync else self.accelerator.no_sync(model):
-                loss = super().training_step(model, part, items)
+            syncing = nullcontext() if is_last or always_sync else self.accelerator.no_sync(model)
+            with syncing, recording(self._train_losses, model, part):
+                loss = super().training_step(model, fit(part), items)
             total += loss.where(count > 0, 0)  # the mean of no tokens is NaN
         return total
+
+    def log(self, logs: dict[str, float], *more: Any, **options: Any) -> None:
+        if self._train_losses and logs.keys() >= {"loss", "learning_rate"}:  # every rank logs it
+            logs |= metrics_of(self._train_losses)
+        super().log(logs, *more, **options)
 
     def evaluation_loop(
         self,
@@ -134,11 +149,14 @@ class Trainer(transformers.Trainer):
             return super().evaluation_loop(dataloader, *options)
         rows, self._evaluated, self._eval_data = self.args.eval_batch_size, [], dataloader
         parts: Any = (p for batch in dataloader for p in dataloader.micro_batches(batch, rows=rows))
+        self._eval_losses = self._losses_of(dataloader)
         output = super().evaluation_loop(parts, *options)
         metrics = output.metrics or {}
         if self._evaluated:  # the base class averages the batches' means
             sums = self.accelerator.reduce(torch.stack(self._evaluated).sum(0), "sum")
             metrics[f"{metric_key_prefix}_loss"] = (sums[0] / sums[1]).item()
+        if self._eval_losses:
+            metrics |= metrics_of(self._eval_losses, f"{metric_key_prefix}_")
         rows = cursor_of(dataloader.loader).run.position(dataloader.step)
         return output._replace(metrics=metrics, num_samples=rows)
 
@@ -154,7 +172,8 @@ class Trainer(transformers.Trainer):
                 array.reshape(inputs["input_ids"].shape + array.shape[2:]) if per_token else array
             )
 
-        loss, *rest = super().prediction_step(model, fitted, *more, **options)
+        with recording(self._eval_losses, model, inputs):
+            loss, *rest = super().prediction_step(model, fitted, *more, **options)
         if loss is not None:
             self._evaluated.append(torch.stack([loss.where(count > 0, 0) * count, count]))
         return loss, *recursively_apply(in_loaders_layout, rest)
@@ -162,7 +181,18 @@ class Trainer(transformers.Trainer):
     def _fitting(self, model: Any, batch: Batch, loader: Loader) -> Callable[[Batch], Batch]:
         """What makes the model's inputs from this batch, or from some of its rows."""
         shape = loader.seq_len, cursor_of(loader).run.configs[0].position_offset
-        return self._model_inputs.fitting(self.model, self._probe_forward(model), batch, *shape)
+        fit = self._model_inputs.fitting(
+            self.model, self._probe_forward(model), without_extras(batch), *shape
+        )
+        return lambda part: fit(without_extras(part))
+
+    def _losses_of(self, data: DataLoader) -> SourceLosses | None:
+        """With `source_losses`, have the data give the extras that those need."""
+        if not self._logs_sources:
+            return None
+        has_text = all(each.sampler.vocabulary.kind for each in cursor_of(data.loader).run.stages)
+        data._extras = ("source_ids", "token_bytes") if has_text else ("source_ids",)
+        return SourceLosses(data.loader)
 
     def _probe_forward(self, model: Any) -> Callable[[Batch], Any]:
         """The path that a batch takes to the model's outputs."""

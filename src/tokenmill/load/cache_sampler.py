@@ -3,10 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, starts_of
 from tokenmill.cache.copying import runs
@@ -18,6 +17,9 @@ from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.source import Source
 from tokenmill.load.source_order import EarlierStages, SourceOrder
 from tokenmill.load.state import LoaderState
+
+if TYPE_CHECKING:
+    from tokenmill.tokenization.tokenizer import Tokenizer
 
 
 class StoredSampler(RowSampler):
@@ -68,9 +70,9 @@ class StoredSampler(RowSampler):
             for part, (low, high) in zip(present, pairwise(bounds), strict=True)
         ]
 
-    def word_starts(self) -> NDArray[np.bool_]:
+    def tokenizer(self) -> "Tokenizer":
         readers = (each.reader for each in self.sources.values())
-        return max(readers, key=lambda r: r.vocabulary.kind is not None).tokenizer.word_starts()
+        return max(readers, key=lambda r: r.vocabulary.kind is not None).tokenizer
 
 
 class CacheSampler(StoredSampler):

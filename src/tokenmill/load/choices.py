@@ -1,6 +1,7 @@
 """Packings, objectives and shuffles by name: as recipes, flags and states write them."""
 
 import dataclasses
+import json
 import re
 import tomllib
 from collections.abc import Callable, Mapping
@@ -11,12 +12,16 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.causal import CausalLM
+from tokenmill.load.batching.goldfish import Goldfish
 from tokenmill.load.batching.masked import MaskedLM
 from tokenmill.load.batching.objective import Objective
+from tokenmill.load.batching.repetition import SkipRepetitive
+from tokenmill.load.batching.span_corruption import SpanCorruption
 from tokenmill.load.frozen import CUSTOM, SERIALIZED
 from tokenmill.load.ordering.block_shuffle import BlockShuffle
 from tokenmill.load.packing.best_fit import BestFit
 from tokenmill.load.packing.concat import Concat
+from tokenmill.load.packing.infilling import FillInTheMiddle
 from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.packing.sentence_pairs import SentencePairs
 from tokenmill.load.packing.split import SplitDocuments
@@ -32,13 +37,18 @@ CHOICES: dict[str, dict[str, type]] = {
         "truncate": Truncate,
         "windows": Windows,
         "sentence_pairs": SentencePairs,
+        "fill_in_the_middle": FillInTheMiddle,
     },
-    "objective": {"causal_lm": CausalLM, "masked_lm": MaskedLM},
-    "transform": {},
+    "objective": {"causal_lm": CausalLM, "masked_lm": MaskedLM, "span_corruption": SpanCorruption},
+    "transform": {
+        "goldfish": Goldfish,
+        "skip_repetitive": SkipRepetitive,
+    },
     "shuffle": {"blocks": BlockShuffle},
 }
 PLAIN_PACKINGS = ("concat", "best_fit", "split", "truncate")  # any cache and objective take them
 _BASES: dict[str, Any] = {"packing": BasePacking, "objective": Objective, "transform": Callable}
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
 _NAMES = {kind: name for kinds in CHOICES.values() for name, kind in kinds.items()}
 
 
@@ -95,10 +105,16 @@ def serialize(choice: Any) -> str:
 def deserialize(text: str) -> dict[str, Any] | None:
     """A state's "BestFit(max_pieces=4)" as a recipe's table, or None if it is not built in."""
     names = {written: name for name, (written, _) in SERIALIZED.items()}
-    if not (call := re.fullmatch(r"(\w+)\(([\w=.,+ -]*)\)", text)) or call[1] not in names:
+    if (
+        not (call := re.fullmatch(rf"(\w+)\(((?:[\w=.,+ -]|{_QUOTED})*)\)", text))
+        or call[1] not in names
+    ):
         return None
+    lowered = re.sub(
+        rf"({_QUOTED})|True|False", lambda found: found[1] or found[0].lower(), call[2]
+    )
     try:
-        options: dict[str, Any] = tomllib.loads(f"table = {{{call[2].lower()}}}")["table"]
+        options: dict[str, Any] = tomllib.loads(f"table = {{{lowered}}}")["table"]
     except ValueError:
         return None
     return options if names[call[1]] == "blocks" else {"name": names[call[1]], **options}
@@ -108,7 +124,7 @@ def _call(name: str, choice: Any, defaults: dict[str, Any]) -> str:
     """Only plain values are written: a user's class may hold anything."""
     values = {option: getattr(choice, option) for option in defaults}
     changed = [
-        f"{option}={value}"
+        f"{option}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
         for option, value in values.items()
         if (value is None or isinstance(value, str | Number | np.bool_))
         and value != defaults[option]

@@ -15,10 +15,12 @@ import numpy as np
 
 from tokenmill.cache.reader import Cache, open_cache
 from tokenmill.errors import TokenmillError, one_of, switch, whole_number
+from tokenmill.load.batching.extras import chosen_extras
 from tokenmill.load.batching.layouts import LAYOUTS
 from tokenmill.load.batching.objective import Objective
 from tokenmill.load.batching.rows import Transform
 from tokenmill.load.choices import chosen, chosen_transforms, serialize
+from tokenmill.load.frozen import LONGER_ROWS
 from tokenmill.load.ordering.block_shuffle import BlockOrder, BlockShuffle
 from tokenmill.load.ordering.orders import ExactShuffle, Order, StoredOrder
 from tokenmill.load.packing.packer import BasePacking
@@ -35,12 +37,14 @@ class RunConfig:
     """The settings of a run, or of one of its stages. `Loader` documents them."""
 
     data: Cache | Source | Dataset
-    seq_len: int
+    seq_len: int  # of the packed rows
+    input_len: int  # the loader's `seq_len`, which is less if the objective shortens rows
     batch_sizes: dict[int, int]  # from each step on
     packing: BasePacking
     transforms: tuple[Transform, ...]
     objective: Objective
     layout: str
+    extras: tuple[str, ...]
     position_offset: int | None  # None if it was not given: 0, but the Trainer asks its model
     shuffle: bool | BlockShuffle
     seed: int
@@ -50,6 +54,7 @@ class RunConfig:
     drop_last: bool
     index_dir: Path | None
     lanes: int  # BlockShuffle's default: the largest batch size that the run began with
+    source_names: tuple[str | None, ...] = (None,)  # of all the stages
     last: bool = True  # no stage follows
     replays: bool = False  # follow a state's mixture as it was saved, to look at that run
     processes: int = 1  # about how many are starting this run at once
@@ -63,16 +68,20 @@ class RunConfig:
         offset = given["position_offset"]
         if not isinstance(index_dir, str | os.PathLike | None):
             raise TokenmillError(f"index_dir must be a folder's path, not {index_dir!r}.")
-        objective = "causal_lm" if given["objective"] is None else given["objective"]
+        named = "causal_lm" if given["objective"] is None else given["objective"]
+        objective = chosen("objective", named)
+        seq_len = whole_number("seq_len", given["seq_len"], least=2)
         return cls(
             data=_open(
                 given["data"], given["split"], given["storage_options"], given["verify_checksums"]
             ),
-            seq_len=whole_number("seq_len", given["seq_len"], least=2),
+            seq_len=objective._row_length(seq_len),
+            input_len=seq_len,
             batch_sizes=batch_sizes,
             packing=chosen("packing", given["packing"]),
             transforms=chosen_transforms(given["transforms"]),
-            objective=chosen("objective", objective),
+            objective=objective,
+            extras=chosen_extras(given["extras"]),
             layout=one_of("layout", given["layout"], LAYOUTS),
             position_offset=None
             if offset is None
@@ -104,8 +113,9 @@ class RunConfig:
         shuffle: Any = self.shuffle
         if not isinstance(shuffle, bool):
             shuffle = serialize(replace(shuffle, lanes=shuffle.lanes or self.lanes))
-        packing = serialize(self.packing)
-        return {"seq_len": self.seq_len, "packing": packing, "shuffle": shuffle, "seed": self.seed}
+        longer = {} if self.seq_len == self.input_len else {LONGER_ROWS: self.seq_len}
+        own = {"packing": serialize(self.packing), "shuffle": shuffle, "seed": self.seed}
+        return {"seq_len": self.input_len} | own | longer
 
 
 def _open(

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import msgspec
 
 BLOCK_DOCUMENTS = 2**20  # are packed together: no best-fit or custom row mixes two blocks
+INFILLING_DOCUMENTS = 2**16  # the same for infilling, which plans every piece; it divides that
 TOTAL_WEIGHT = 2**48  # about what a mixture's weights add up to: its arithmetic needs spare bits
 FEISTEL_ROUNDS = 8
 FEISTEL_LEAST_SIDE = 4  # narrower grids need more rounds to come out even
@@ -29,8 +30,13 @@ SERIALIZED: dict[str, tuple[str, dict[str, Any]]] = {
         "SentencePairs",
         {"short_probability": 0.05, "single_probability": 0.1, "seed": 0},
     ),
+    "fill_in_the_middle": (
+        "FillInTheMiddle",
+        {"prefix": None, "middle": None, "suffix": None, "rate": 0.5, "spm_rate": 0.5},
+    ),
     "blocks": ("BlockShuffle", {"block_tokens": 2**18, "window_blocks": 4, "lanes": None}),
 }
+LONGER_ROWS = "the row length for span corruption"  # a setting, if it is not `seq_len`
 CUSTOM = "custom "  # comes before a user's own packing, which is known by its rows' digest
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]

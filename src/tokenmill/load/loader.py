@@ -31,10 +31,14 @@ class Loader:
         seq_len: Tokens in a row.
         global_batch_size: Rows in a step, over all ranks. A dict from step to size is a ramp.
         packing: `"concat"`, `"best_fit"`, `"split"` or `"truncate"`; or `Concat`, `BestFit`,
-            `Windows` or `SentencePairs`, with their options; or a `Packing` of your own.
+            `FillInTheMiddle`, `Windows` or `SentencePairs`, with their options; or a `Packing` of
+            your own.
         transforms: Functions that edit each batch's `Rows`, in this order.
-        objective: `CausalLM()`, the default, `MaskedLM()` or an `Objective` of your own.
+        objective: `CausalLM()`, the default, `MaskedLM()`, `SpanCorruption()` or an `Objective` of
+            your own.
         layout: `"transformers"`, `"varlen"` or `"shifted"`.
+        extras: More arrays, aligned with the labels: any of `"source_ids"`, `"document_ids"` and
+            `"token_bytes"`. A model does not take them.
         position_offset: The first position of a segment; RoBERTa's is 2. Left out, it is 0, and the
             Trainer adds its model's.
         shuffle: True for a new order of all rows in each epoch, False for the stored order, or a
@@ -62,6 +66,7 @@ class Loader:
         transforms: Sequence[Transform] = (),
         objective: Objective | str | Mapping[str, Any] | None = None,
         layout: str = "transformers",
+        extras: Sequence[str] = (),
         position_offset: int | None = None,
         shuffle: bool | BlockShuffle | Mapping[str, Any] = True,
         seed: int = 0,
@@ -100,7 +105,12 @@ class Loader:
     @property
     def seq_len(self) -> int:
         """Tokens in a row of the next batch."""
-        return self._cursor.run.stage_at(self.step).config.seq_len
+        return self._cursor.run.stage_at(self.step).config.input_len
+
+    @property
+    def source_names(self) -> tuple[str | None, ...]:
+        """The names that `source_ids` index: stage by stage, each one's new sources, sorted."""
+        return self._cursor.run.source_names
 
     @property
     def step(self) -> int:

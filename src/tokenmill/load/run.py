@@ -16,6 +16,7 @@ from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.config import RunConfig, in_stage
 from tokenmill.load.frozen import BatchPhase
+from tokenmill.load.mixture import Mixture
 from tokenmill.load.mixture_checks import shared_vocabulary
 from tokenmill.load.sampler import Pick, SequentialSampler
 from tokenmill.load.schedule import BatchSchedule
@@ -58,10 +59,11 @@ class Run:
         """`states` are those of the first stages. `processes` are starting this run at once."""
         self.configs, self.stages = configs, list[StageRun]()
         lanes = states[0].run.lanes if states else configs[0].lanes
+        self.source_names = names = tuple(dict.fromkeys(n for c in configs for n in _names(c.data)))
         for number, (config, state) in enumerate(itertools.zip_longest(configs, states)):
             earlier = self.stages[-1].handed_on() if number else EarlierStages()
             with in_stage(number, len(configs)):
-                config = replace(config, lanes=lanes, processes=processes)
+                config = replace(config, lanes=lanes, processes=processes, source_names=names)
                 self.stages.append(StageRun(config, earlier, state))
         shared_vocabulary(
             {f"stage {n}": each.sampler.vocabulary for n, each in enumerate(self.stages, 1)}
@@ -162,12 +164,14 @@ class Run:
         extent = "an endless run counts from 0" if steps is None else f"the run has {steps:,}"
         raise _NoSuchStep(f"There is no step {step:,}: {extent}.")
 
-    def batches(self, steps: Iterable[int], pick: Pick) -> Iterator[Batch]:
-        """The batches of some ascending steps."""
+    def batches(
+        self, steps: Iterable[int], pick: Pick, extras: Sequence[str] = ()
+    ) -> Iterator[Batch]:
+        """The batches of some ascending steps, with these extras beside the run's own."""
         for stage, own in itertools.groupby(steps, self.stage_at):
             local = map(operator.sub, own, itertools.repeat(stage.first_step))
             with closing(stage.rows(local, pick)) as gathered:
-                yield from map(stage.batcher.batch, gathered)
+                yield from map(stage.batcher.batch, gathered, itertools.repeat(extras))
 
     def trace(self, step: int, pick: Pick) -> list[list[Piece]]:
         self.require_random_access()
@@ -237,6 +241,10 @@ class _NoSuchStep(TokenmillError, IndexError):
 
 
 _FIRST_STEP = operator.attrgetter("first_step")
+
+
+def _names(data: Any) -> Iterable[str | None]:
+    return data.sources if isinstance(data, Mixture) else [None]
 
 
 def _remade(configs: bytes, states: list[LoaderState], checked: bool) -> Run:

@@ -6,7 +6,6 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
@@ -18,6 +17,7 @@ from tokenmill.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from tokenmill.load.config import RunConfig
+    from tokenmill.tokenization.tokenizer import Tokenizer
 
 
 # Given the size of a global batch, the rows of it to build.
@@ -96,8 +96,8 @@ class RowSampler(ABC):
         """The positions of some of a source's turns, which ascend."""
 
     @abstractmethod
-    def word_starts(self) -> NDArray[np.bool_]:
-        """For each id, whether it starts a word. This loads the tokenizer."""
+    def tokenizer(self) -> "Tokenizer":
+        """The data's tokenizer, which only some objectives and extras load."""
 
     def _positions(self, step: int, pick: Pick) -> Ints:
         """The positions of some rows of a step; -1 for those that are padding."""

@@ -190,6 +190,7 @@ def corpus_of(reader: CacheReader, config: "RunConfig") -> Corpus:
     return Corpus(
         store=reader.store,
         vocabulary=reader.vocabulary,
+        read_tokenizer=lambda: reader.tokenizer,
         has_line_ends=LINE_ENDS in reader.columns,
         index_folder=index_folder(config.index_dir, reader.fingerprint),
         ranks=config.processes,

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.batcher import Batcher
 from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
@@ -52,16 +53,20 @@ class StageRun:
         self._remote = any(source.packer.store.remote for source in sources.values())
         context = RowContext(
             seq_len=config.seq_len,
+            input_len=config.input_len,
             packings=tuple(source.packing for source in sources.values()) or (config.packing,),
             layout=config.layout,
             position_offset=config.position_offset or 0,
             seed=config.seed,
             vocabulary=self.sampler.vocabulary,
-            read_word_starts=self.sampler.word_starts,
+            read_tokenizer=self.sampler.tokenizer,
+            source_names=config.source_names,
+            limits_scoring=bool(config.transforms)
+            or any(each.transforms or each.packer.store.has(MASK) for each in sources.values()),
             numbers_documents=not self.sampler.sequential,
         )
         own = {name: source.transforms for name, source in sources.items() if source.transforms}
-        self.batcher = Batcher(context, own, config.transforms, config.objective)
+        self.batcher = Batcher(context, own, config.transforms, config.objective, config.extras)
 
     def handed_on(self) -> EarlierStages:
         """What the next stage starts from."""

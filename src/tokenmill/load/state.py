@@ -23,7 +23,7 @@ class LoaderState(NamedTuple):
         saved = self.run.settings
         differences = [
             f"{name} was {saved.get(name)} and is now {value}"
-            for name, value in settings.items()
+            for name, value in (dict.fromkeys(saved) | dict(settings)).items()
             if saved.get(name) != value
             and not all(str(each).startswith(CUSTOM) for each in (saved.get(name), value))
         ]

@@ -11,6 +11,7 @@ from tokenmill.errors import TokenmillError
 
 # In TOML, one of these that comes after a [table]'s heading is read as a key of that table.
 _TOP_KEYS = {"data", "seq_len", "global_batch_size", "packing", "transforms", "objective", "layout"}
+_TOP_KEYS |= {"extras"}
 _TOP_KEYS |= {
     "position_offset",
     "shuffle",

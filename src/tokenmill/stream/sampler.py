@@ -10,7 +10,6 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
@@ -26,6 +25,7 @@ from tokenmill.stream.frozen import ROW_ORDER, SavedWindow, StreamState, WindowS
 from tokenmill.stream.inputs import StreamInput
 from tokenmill.stream.loop_warnings import with_warnings
 from tokenmill.stream.windows import ShuffleWindow, WindowBuilder
+from tokenmill.tokenization.tokenizer import Tokenizer
 
 _KEPT_WINDOWS = 2**15  # more than any read-ahead; an earlier step is read up to from the start
 _first_row = attrgetter("start.row")
@@ -104,10 +104,10 @@ class StreamSampler(SequentialSampler):
         window = self._window_before(self._own(position))
         return StreamState(self._inputs.fingerprint, self._ranks, window)
 
-    def word_starts(self) -> NDArray[np.bool_]:
+    def tokenizer(self) -> Tokenizer:
         if (tokenizer := self._inputs.converter.tokenizer) is None:
             raise TokenmillError("Finding where words start needs the stream's tokenizer=.")
-        return tokenizer.word_starts()
+        return tokenizer
 
     def _resume(self, saved: StreamState) -> None:
         check_same_stream(saved.source, self._inputs.fingerprint)

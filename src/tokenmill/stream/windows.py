@@ -94,10 +94,13 @@ class WindowBuilder:
 
     def _pack(self, parts: list[Documents], offset: int) -> tuple[Packer, str]:
         """A packer of the documents from a token on, and a hash of them."""
-        vocabulary = self._inputs.converter.vocabulary
+        vocabulary, tokenizer = self._inputs.converter.vocabulary, self._inputs.converter.tokenizer
         documents = _joined(parts, offset, vocabulary.dtype)
         corpus = Corpus(
-            store=TokenStore.of(documents), vocabulary=vocabulary, has_line_ends=self._line_ends
+            store=TokenStore.of(documents),
+            vocabulary=vocabulary,
+            read_tokenizer=(lambda: tokenizer) if tokenizer else None,
+            has_line_ends=self._line_ends,
         )
         digest = xxhash.xxh3_64(documents.tokens.data)
         digest.update(documents.lengths.astype("<i8").data)

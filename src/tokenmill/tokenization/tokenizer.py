@@ -1,5 +1,6 @@
 """A tokenizer as a cache stores it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.backends.backend import Backend
+from tokenmill.tokenization.backends.backend import SPACE_MARK, Backend
 from tokenmill.tokenization.backends.huggingface import HuggingFace
 from tokenmill.tokenization.backends.sentencepiece_model import SentencePiece
 from tokenmill.tokenization.backends.tiktoken_encoding import Tiktoken
@@ -51,6 +52,27 @@ class Tokenizer:
             )
         return self.backend.decode(row.ravel().tolist())
 
+    def id_of(self, token: str) -> int | None:
+        """The id of a whole token, as the vocabulary writes it. SentencePiece may add a space."""
+        return self._ids.get(token, self._ids.get(SPACE_MARK + token))
+
+    @cached_property
+    def byte_lengths(self) -> NDArray[np.int64]:
+        """For each id, the UTF-8 bytes of its text. Special and unused ids have none."""
+        lengths: NDArray[np.int64] = self._of_pieces(len)
+        return lengths
+
+    @cached_property
+    def added_spaces(self) -> NDArray[np.bool_]:
+        """For each id, whether it starts with a space that is no part of a text that it begins."""
+        spaced: NDArray[np.bool_] = self._first_bytes() == ord(" ")
+        words = np.flatnonzero(spaced & (self.byte_lengths > 2))[-1:]
+        return spaced & (len(words) > 0 and not self.decode(words).startswith(" "))
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {token: id_ for id_, token in self.backend.describe().tokens.items()}
+
     def word_starts(self) -> NDArray[np.bool_]:
         """For each id, whether it starts a word. Punctuation and special tokens count as words."""
         first = self._first_bytes()
@@ -70,8 +92,11 @@ class Tokenizer:
 
     def _first_bytes(self) -> NDArray[np.uint8]:
         """The first byte of each id's text; 0 for special and unused ids."""
+        return self._of_pieces(lambda piece: piece[0] if piece else 0).astype(np.uint8)
+
+    def _of_pieces(self, measure: Callable[[bytes], int]) -> NDArray[np.int64]:
         pieces = self.backend.pieces()
-        first = np.zeros(self.vocabulary.size, np.uint8)
-        first[list(pieces)] = [piece[0] if piece else 0 for piece in pieces.values()]
-        first[list(self.vocabulary.special_ids)] = 0
-        return first
+        values = np.zeros(self.vocabulary.size, np.int64)
+        values[list(pieces)] = list(map(measure, pieces.values()))
+        values[list(self.vocabulary.special_ids)] = 0
+        return values

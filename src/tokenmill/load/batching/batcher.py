@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.load.batching.extras import check_extras, extra_arrays
 from tokenmill.load.batching.gather import StepGroup, TokenGrid
 from tokenmill.load.batching.layouts import LAYOUTS
 from tokenmill.load.batching.objective import Batch, Objective
@@ -21,16 +22,18 @@ class Batcher:
         by_source: Mapping[str | None, Sequence[Transform]],
         transforms: Sequence[Transform],
         objective: Objective,
+        extras: Sequence[str],
     ) -> None:
         self._shifted = context.layout == "shifted"
+        objective._check(context)
         if self._shifted and objective.bidirectional:
             raise TokenmillError(
                 f'layout="shifted" holds next-token targets, which {type(objective).__name__} has '
                 'none of. Use layout="transformers" or "varlen".'
             )
-        objective._check(context)
+        check_extras(extras, context)
         self.context, self._transforms, self._objective = context, transforms, objective
-        self._by_source = by_source
+        self._by_source, self._extras = by_source, extras
         self.isolated = objective._isolates(context)
         # A batch's large arrays are views of one fresh block: with separate blocks, glibc would
         # return the pages to the system and fault them in again at every step.
@@ -74,10 +77,13 @@ class Batcher:
                 arrays[key] = array.astype(self._type)
             elif not array.flags.writeable or (key != "input_ids" and array is made["input_ids"]):
                 arrays[key] = array.copy()
-        return arrays, arrays["input_ids"].shape == arrays["labels"].shape == shape
+        aligned = arrays["input_ids"].shape == arrays["labels"].shape == shape
+        return arrays, aligned and rows._label_origins is None
 
-    def batch(self, rows: Rows) -> Batch:
+    def batch(self, rows: Rows, extras: Sequence[str] = ()) -> Batch:
         arrays, aligned = self.label(rows)
+        if extras or self._extras:
+            arrays |= extra_arrays([*self._extras, *extras], rows, arrays["labels"])
         if not aligned:
             return arrays
         return LAYOUTS[self.context.layout](rows, arrays, self._objective)

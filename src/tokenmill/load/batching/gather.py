@@ -16,6 +16,7 @@ from tokenmill.arrays import Ints, bounds_of, ranges
 from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.packing.packer import Packer, TokenSpans
+from tokenmill.randomness import hashes, key_for
 
 # A list of places takes four times the memory of their tokens, so few are listed at a time.
 _PLACES_AT_ONCE = 2**17
@@ -89,6 +90,8 @@ class TokenGrid:
             self.loss_mask = np.ones(self.tokens.shape, bool)
         self.filled, self._context = np.zeros((2, count), np.int64)
         self._following = np.full(count, -1)  # the stored offset of each row's next token
+        self._rearranged = [each for each in group.selections if each.packer.rearranges]
+        self._parts: tuple[Ints, Ints] | None = None
         if any(selection.packer.store.remote for selection in group.selections):
             from tokenmill.storage.bucket import concurrently
 
@@ -131,6 +134,34 @@ class TokenGrid:
         low, high = self._pieces[0].searchsorted(np.array([rows.start, rows.stop]) * self._width)
         place, *rest = self._pieces[:, low:high]
         return PlacedPieces(place - rows.start * self._width, *rest)
+
+    def moves(self, rows: slice | Ints, seed: int) -> tuple[Ints, Ints] | None:
+        """Places in some rows that a packing fills from other places, and those others."""
+        if not self._rearranged:
+            return None
+        self._parts = places, parts = self._parts or self._arrangements(seed)
+        if isinstance(rows, slice):
+            low, high = places.searchsorted(np.array([rows.start, rows.stop]) * self._width)
+            kept, starts = slice(low, high), places[low:high] - rows.start * self._width
+        else:
+            kept, starts = _in_rows(places, rows, self._width)
+        firsts, lengths = parts[kept, :, 0] + starts[:, None], parts[kept, :, 1]
+        return ranges(starts, lengths.sum(axis=1)), ranges(firsts.ravel(), lengths.ravel())
+
+    def _arrangements(self, seed: int) -> tuple[Ints, Ints]:
+        """Each rearranged piece's place, and its parts' starts from there and lengths."""
+        found, key = [], key_for(seed, "arrangement")
+        for _, packer, rows, slots in self._rearranged:
+            pieces = packer.pieces(rows)
+            widths = packer.widths(pieces)
+            places = self._place(pieces.row, widths, slots)[0][pieces.opens]
+            row, column = np.divmod(places, self._width)
+            keys = hashes(hashes(key, self.positions[row]), column)
+            parts = packer.arrangement(self.tokens.ravel(), places, widths[pieces.opens], keys)
+            found.append((places, np.diff(parts - places[:, None, None], prepend=0)))
+        places, parts = map(np.concatenate, zip(*found, strict=True))
+        order = places.argsort()
+        return places[order], parts[order]
 
     @cached_property
     def _pieces(self) -> Ints:

@@ -16,6 +16,7 @@ from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import IGNORED, RowContext, Rows
 from tokenmill.load.packing.best_fit import BestFit
 from tokenmill.load.packing.custom import Packing
+from tokenmill.load.packing.infilling import FillInTheMiddle
 from tokenmill.load.packing.sentence_pairs import SentencePairs
 from tokenmill.load.packing.windows import Windows
 from tokenmill.randomness import Hashes, below, hashes, key_for, mix, threshold
@@ -87,6 +88,11 @@ class MaskedLM(Objective):
             raise TokenmillError(
                 "Windows score each token from the text before it, which MaskedLM does not do. "
                 'Use CausalLM(), or packing="concat".'
+            )
+        if context.has_packing(FillInTheMiddle):
+            raise TokenmillError(
+                "FillInTheMiddle orders text for next-token prediction, which MaskedLM does not "
+                'do. Use CausalLM(), or packing="best_fit".'
             )
         if self.isolate_documents and context.has_packing(SentencePairs):
             raise TokenmillError(

@@ -33,5 +33,9 @@ class Objective(ABC):
         """Refuse a run whose batches would be wrong."""
         return
 
+    def _row_length(self, seq_len: int) -> int:
+        """The tokens to pack in a row, so that the model's input has `seq_len`."""
+        return seq_len
+
     def _isolates(self, context: RowContext) -> bool:
         return bool(self.isolate_documents)

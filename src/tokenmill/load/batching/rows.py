@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,10 +12,16 @@ from tokenmill.arrays import Ints, ranges
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.gather import GridSlice, TokenGrid
 from tokenmill.load.packing.packer import BasePacking
+from tokenmill.load.sentinels import TokenizerReader
 from tokenmill.randomness import Hashes, hashes, key_for
 from tokenmill.tokenization.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from tokenmill.tokenization.tokenizer import Tokenizer
+
 IGNORED = -100
+
+T = TypeVar("T")
 
 Transform: TypeAlias = Callable[["Rows"], object]
 
@@ -24,13 +30,16 @@ Transform: TypeAlias = Callable[["Rows"], object]
 class RowContext:
     """What all the rows of a run share, and an objective may depend on."""
 
-    seq_len: int
+    seq_len: int  # of the rows
+    input_len: int  # of the model's inputs
     packings: tuple[BasePacking, ...]  # of each source
     layout: str
     position_offset: int
     seed: int
     vocabulary: Vocabulary
-    read_word_starts: Callable[[], NDArray[np.bool_]]
+    read_tokenizer: TokenizerReader
+    source_names: tuple[str | None, ...]  # of all the run's stages
+    limits_scoring: bool  # a loss mask or a transform may leave tokens unscored
     numbers_documents: bool  # a stream does not
 
     def has_packing(self, kind: Any) -> bool:
@@ -42,7 +51,25 @@ class RowContext:
 
     @cached_property
     def word_starts(self) -> NDArray[np.bool_]:
-        return self.read_word_starts()
+        return self.tokenizer.word_starts()
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        return self.read_tokenizer()
+
+    def prepared(self, owner: object, prepare: Callable[["RowContext"], T]) -> T:
+        """What an objective works out once for a run. It may serve others, so cannot keep it."""
+        known: dict[object, T] = vars(self).setdefault("_prepared", {})
+        if owner not in known:
+            known[owner] = prepare(self)
+        return known[owner]
+
+
+class LabelOrigins(NamedTuple):
+    """Where an objective took its labels from, if they do not stand at their tokens' places."""
+
+    places: Ints  # shaped like the labels: each one's index in the flattened rows
+    added: Ints  # the labels that are the objective's own ids, by their index when flattened
 
 
 class Rows:
@@ -58,6 +85,7 @@ class Rows:
 
     _drawer = "objective"  # or the number of the transform that is running
     _arrays_used = 1
+    _label_origins: LabelOrigins | None = None
 
     def __init__(
         self, context: RowContext, grid: TokenGrid, part: GridSlice, step: int, block: NDArray[Any]
@@ -70,6 +98,8 @@ class Rows:
         self._scored: NDArray[np.bool_] | None = None
         if grid.loss_mask is not None:
             self._scored = grid.loss_mask[part.rows].copy()
+        self._moves = grid.moves(part.rows, context.seed)
+        self._move(self._tokens, self._scored)
 
     @property
     def tokens(self) -> Ints:
@@ -113,12 +143,12 @@ class Rows:
     @property
     def documents(self) -> Ints:
         """Each token's document, by its number in its cache. Padding has -1."""
-        return self._origins[0]
+        return self._numbered()[0]
 
     @property
     def offsets(self) -> Ints:
         """Each token's place in its document. Padding and ids that the packing adds have -1."""
-        return self._origins[1]
+        return self._numbered()[1]
 
     def labels(self) -> Ints:
         """A copy of the tokens, with -100 where they are not scored."""
@@ -136,6 +166,14 @@ class Rows:
         """
         key = key_for(self._context.seed, "user", self._drawer, name)
         return (self._hashes(key) >> np.uint64(11)) * 2.0**-53
+
+    def _move(self, *arrays: NDArray[Any] | None) -> None:
+        """Take values that lie as the tokens were read to where the packing puts those tokens."""
+        if self._moves is not None:
+            places, origins = self._moves
+            for array in arrays:
+                if array is not None:
+                    array.ravel()[places] = array.take(origins)
 
     def _new_array(self) -> Ints:
         """An unfilled array like the tokens, from the batch's block while that lasts."""
@@ -192,18 +230,22 @@ class Rows:
         np.subtract(ramp, starts, out=starts)
         return starts.reshape(count, width)
 
-    @cached_property
-    def _origins(self) -> tuple[Ints, Ints]:
+    def _numbered(self) -> tuple[Ints, Ints]:
         if not self._context.numbers_documents:
             raise TokenmillError(
                 "A stream's documents have no numbers, so its rows have no documents or offsets. "
                 "Use rows.segments, or build a cache with tokenmill.build."
             )
+        return self._origins
+
+    @cached_property
+    def _origins(self) -> tuple[Ints, Ints]:
         pieces = self._grid.pieces(self._slice.rows)
         documents, offsets = np.full((2, self._tokens.size), -1)
         documents[ranges(pieces.place, pieces.width)] = pieces.document.repeat(pieces.width)
         stored = ranges(pieces.place + pieces.lead, pieces.length)
         offsets[stored] = ranges(pieces.start, pieces.length)
+        self._move(offsets)  # tokens stay within their piece, and so their document
         shape = self._tokens.shape
         return _read_only(documents.reshape(shape)), _read_only(offsets.reshape(shape))
 

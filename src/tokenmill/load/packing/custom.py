@@ -1,10 +1,4 @@
-"""`Packing`: the base of a user's own packing, and the packer that indexes what it returns.
-
-The index has each piece's `document`, `start` and `length`, row after row, and for each row:
-
-    piece_ends     where its pieces end
-    cut, lost      the cut documents and the discarded tokens that are counted with it
-"""
+"""`Packing`: the base of a user's own packing, and the packer that indexes what it returns."""
 
 import inspect
 from abc import abstractmethod
@@ -16,11 +10,11 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-from tokenmill.arrays import Ints, ranges, starts_of
+from tokenmill.arrays import Ints
 from tokenmill.cache.index import Index
 from tokenmill.errors import TokenmillError
-from tokenmill.load.frozen import BLOCK_DOCUMENTS
-from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer
+from tokenmill.load.packing.piece_table import PieceTablePacker
 
 _PROBED_DOCUMENTS = 2**12
 
@@ -41,7 +35,7 @@ class Packing(BasePacking):
         return _CustomPacker(corpus, seq_len, self)
 
 
-class _CustomPacker(Packer):
+class _CustomPacker(PieceTablePacker):
     def __init__(self, corpus: Corpus, seq_len: int, packing: Packing) -> None:
         super().__init__(corpus, seq_len)
         self._packing = packing
@@ -62,37 +56,11 @@ class _CustomPacker(Packer):
             except OSError:  # it was typed at a prompt, so a change could not be told
                 corpus = replace(corpus, index_folder=None)
         label = f"custom-{self.seq_len}-{name.hexdigest()}"
-        return corpus.index(label, self._plan, BLOCK_DOCUMENTS)
+        return corpus.index(label, self._plan, self._block)
 
     @property
     def rows_digest(self) -> int:
         return self._index.totals["digest"]
-
-    def pieces(self, rows: Ints) -> Pieces:
-        columns = self._index.columns
-        low = np.where(rows > 0, columns["piece_ends"][rows - 1], 0)
-        count = columns["piece_ends"][rows] - low
-        chosen = ranges(low, count)
-        document, start, length = (columns[c][chosen] for c in ("document", "start", "length"))
-        begin, end = self.store.spans(document)
-        return Pieces(
-            row=np.arange(len(rows)).repeat(count),
-            document=document,
-            start=start,
-            length=length,
-            offset=begin + start,
-            continues=begin + start + length < end,
-        )
-
-    def rows_of(self, document: int) -> Ints:
-        columns, block = self._index.columns, document // BLOCK_DOCUMENTS
-        low, high = [0, *columns["block_ends"][:].tolist()][block : block + 2]
-        found = low + np.flatnonzero(columns["document"][low:high] == document)
-        return np.unique(columns["piece_ends"].searchsorted(found, side="right"))
-
-    def totals(self, rows: Ints) -> RowTotals:
-        cut, lost = (int(self._index.columns[name][rows].sum()) for name in ("cut", "lost"))
-        return RowTotals(int(self.pieces(rows).length.sum()), cut, lost)
 
     def _table(self, lengths: Ints) -> Ints:
         """The user's pieces, checked, with rows in order and numbered without gaps."""
@@ -126,30 +94,9 @@ class _CustomPacker(Packer):
 
     def _plan(self, first: int, stop: int, totals: Mapping[str, int]) -> Index:
         lengths = np.diff(self.store.bounds(first, stop))
-        row, document, start, length = table = self._table(lengths)
-        counts = np.bincount(row)
-        # Each piece covers what it reaches beyond all the pieces that start before it.
-        low = starts_of(lengths)[document] + start
-        order = low.argsort(kind="stable")
-        reach = np.maximum.accumulate((low + length)[order])
-        covered = reach - np.maximum(low[order], np.append(0, reach)[:-1])
-        lost = lengths - np.bincount(document[order], covered, len(lengths)).astype(np.int64)
-        cut = np.ones(len(lengths), np.int64)
-        cut[document[length == lengths[document]]] = 0
-        first_rows = np.zeros_like(lengths)  # a document is counted with the row that begins it
-        first_rows[document[order][::-1]] = row[order][::-1]
-        columns = {
-            "document": first + document,
-            "start": start,
-            "length": length,
-            "piece_ends": totals["pieces"] + counts.cumsum(),
-            "block_ends": np.array([totals["pieces"] + len(row)]),
-            "cut": np.bincount(first_rows, cut, len(counts))[: len(counts)].astype(np.int64),
-            "lost": np.bincount(first_rows, lost, len(counts))[: len(counts)].astype(np.int64),
-        }
-        sums = {"tokens": length.sum(), "cut": cut.sum(), "discarded": lost.sum()}
-        sums["digest"] = xxhash.xxh3_64_intdigest(table.tobytes(), first) >> 20  # room to add up
-        return Index(columns, {"rows": len(counts), "pieces": len(row)} | sums)
+        columns, sums = self._block_of(first, lengths, table := self._table(lengths), totals)
+        digest = xxhash.xxh3_64_intdigest(table.tobytes(), first) >> 20  # room to add up
+        return Index(columns, {**sums, "digest": digest})
 
     def _refusal(self, problem: str) -> TokenmillError:
         return TokenmillError(f"{type(self._packing).__name__}.pack {problem}.")

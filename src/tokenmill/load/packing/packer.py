@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints
+from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.index import BlockPlanner, Index, load_index
 from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
+from tokenmill.load.sentinels import TokenizerReader
+from tokenmill.randomness import Hashes
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 
@@ -22,6 +24,7 @@ class Corpus:
 
     store: TokenStore
     vocabulary: Vocabulary
+    read_tokenizer: TokenizerReader | None = None
     has_line_ends: bool = False
     index_folder: Path | None = None  # for this corpus alone; None keeps any index in memory
     ranks: int = 1  # how many processes are packing it at once
@@ -79,7 +82,7 @@ class Counts:
     """Documents that no one row holds whole."""
     discarded_tokens: int
     added_tokens: int
-    """Extra CLS and SEP tokens, and the overlap of windows."""
+    """Extra CLS and SEP tokens, infilling's sentinels, and the overlap of windows."""
 
 
 class RowTotals(NamedTuple):
@@ -95,6 +98,7 @@ class Packer(ABC):
 
     before: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
+    rearranges = False  # the tokens of each piece that `opens`, by `arrangement`
 
     def __init__(self, corpus: Corpus, seq_len: int) -> None:
         self._corpus = corpus
@@ -179,6 +183,13 @@ class Packer(ABC):
         continues, closes = spans.continues, spans.closes
         cut = continues if closes is None else continues & ~closes
         return np.where(cut, spans.offset + spans.length, -1)
+
+    def arrangement(self, tokens: Tokens, places: Ints, widths: Ints, keys: Hashes) -> Ints:
+        """For each piece at a place in `tokens`, the start and stop of its parts in their new order.
+
+        Each piece has a key for its random draws.
+        """
+        raise NotImplementedError
 
     def totals(self, rows: Ints) -> RowTotals:
         pieces = self.pieces(rows)

@@ -1,0 +1,64 @@
+"""The Trainer's log of each source's loss, worked out from the logits of its forward passes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tokenmill.errors import TokenmillError
+from tokenmill.integrations._losses import SourceLosses
+from tokenmill.load.batching.extras import EXTRAS
+from tokenmill.load.batching.objective import Batch
+
+_LOGITS_AT_ONCE = 2**24  # bounds their copy in float32
+
+
+def without_extras(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name not in EXTRAS}
+
+
+@contextmanager
+def recording(losses: SourceLosses | None, model: torch.nn.Module, batch: Batch) -> Iterator[None]:
+    """Add the token losses of the model's first forward pass within, which is on this batch."""
+    if losses is None:
+        yield
+        return
+    recorded = False
+
+    def record(module: object, inputs: object, output: Any) -> None:
+        nonlocal recorded
+        logits = output.get("logits") if isinstance(output, Mapping) else None
+        if not recorded and logits is not None:
+            if recorded := logits.shape[:-1].numel() == batch["labels"].numel():
+                losses.add(_token_losses(logits.detach(), batch), batch)
+
+    with model.register_forward_hook(record):
+        yield
+    if not recorded:
+        raise TokenmillError(
+            "source_losses=True needs the logits of every token, and the model did not return "
+            "them. Turn off any fused loss, such as Liger's, or leave out source_losses."
+        )
+
+
+def metrics_of(losses: SourceLosses, prefix: str = "") -> dict[str, float]:
+    """What was added since the last call, as `loss/web` and the like. Every rank must call it."""
+    found = losses.compute()
+    losses.reset()
+    return {
+        f"{prefix}{metric}{'' if name is None else f'/{name}'}": value
+        for name, figures in found.items()
+        for metric in ("loss", "perplexity", "bits_per_byte")[name is None :]  # it logs that loss
+        if (value := getattr(figures, metric)) is not None
+    }
+
+
+def _token_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """A loss at the place of each label, flattened, whichever layout the model was given."""
+    shift = int("use_cache" in batch and "position_ids" in batch)  # a next-token model's
+    labels = batch["labels"].to(logits.device).flatten().roll(-shift)  # no row starts with a label
+    rows = max(_LOGITS_AT_ONCE // logits.shape[-1], 1)
+    parts = zip(logits.flatten(0, -2).split(rows), labels.split(rows), strict=True)
+    losses = [torch.nn.functional.cross_entropy(x.float(), y, reduction="none") for x, y in parts]
+    return torch.cat(losses).roll(shift)

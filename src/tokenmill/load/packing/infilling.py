@@ -1,0 +1,139 @@
+"""Fill in the middle: pieces whose middle is moved to their end (Bavarian et al. 2022).
+
+The index says which pieces are infilled, so that rows have room for the sentinels and counts are
+exact. Where a piece is cut depends on its row's position in the run.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tokenmill.arrays import Ints, Tokens, ranges, starts_of
+from tokenmill.cache.index import Index
+from tokenmill.errors import TokenmillError, share
+from tokenmill.load.frozen import INFILLING_DOCUMENTS
+from tokenmill.load.packing.bins import best_fit_decreasing
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, TokenSpans
+from tokenmill.load.packing.piece_table import PieceTablePacker
+from tokenmill.load.sentinels import check_sentinel, sentinel_ids
+from tokenmill.randomness import Hashes, below, hashes, key_for, threshold
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillInTheMiddle(BasePacking):
+    """Fit whole documents into rows as `BestFit` does, and move the middle of some to their end.
+
+    A long document is cut to the row first, so all three parts of a piece are in view. The cuts
+    between the parts are new in each epoch, and no token is lost.
+
+    Args:
+        prefix: The sentinel before the prefix: one of the tokenizer's tokens, or an id.
+        middle: The sentinel before the middle.
+        suffix: The sentinel before the suffix.
+        rate: The share of pieces that are infilled.
+        spm_rate: The share of those in the order suffix, prefix, middle. The rest are in the order
+            prefix, suffix, middle.
+    """
+
+    prefix: str | int
+    middle: str | int
+    suffix: str | int
+    rate: float = 0.5
+    spm_rate: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name in ("prefix", "middle", "suffix"):
+            check_sentinel(name, getattr(self, name))
+        for name in ("rate", "spm_rate"):  # so that 1 and 1.0 save the same state
+            object.__setattr__(self, name, share(name, getattr(self, name)))
+
+    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+        return _InfillingPacker(corpus, seq_len, self)
+
+
+class _InfillingPacker(PieceTablePacker):
+    """An infilled piece is read with its three sentinels in front, and then rearranged."""
+
+    _block = INFILLING_DOCUMENTS
+    rearranges = True
+
+    def __init__(self, corpus: Corpus, seq_len: int, packing: FillInTheMiddle) -> None:
+        super().__init__(corpus, seq_len)
+        self._packing, ids = packing, corpus.vocabulary
+        sentinels = packing.prefix, packing.suffix, packing.middle
+        self.before = sentinel_ids("FillInTheMiddle", sentinels, ids, corpus.read_tokenizer)
+        # Imported ids do not say what is around a document, only what its tokens are.
+        self._start = ids.before or (() if ids.bos_id is None else (ids.bos_id,))
+        self._end = ids.after or (() if ids.eos_id is None else (ids.eos_id,))
+        self._least_text = len(ids.before) + len(ids.after) + 1
+        if seq_len < (least := len(self.before) + self._least_text):
+            raise TokenmillError(
+                f"seq_len={seq_len} leaves no room for text beside the sentinels of "
+                f"FillInTheMiddle. Use a seq_len of at least {least}."
+            )
+
+    @cached_property
+    def _index(self) -> Index:
+        name = f"infilling-{self.seq_len}-{threshold(self._packing.rate)}-{self._least_text}"
+        return self._corpus.index(name, self._plan, self._block)
+
+    def pieces(self, rows: Ints) -> Pieces:
+        infilled = self._index.columns["infilled"][ranges(*self._entries(rows))]
+        return replace(super().pieces(rows), opens=infilled > 0)
+
+    def following(self, spans: TokenSpans, *, isolated: bool) -> Ints:
+        return np.full_like(spans.offset, -1)  # either piece may be in another order
+
+    def arrangement(self, tokens: Tokens, places: Ints, widths: Ints, keys: Hashes) -> Ints:
+        text, stop = places + len(self.before), places + widths
+        end = stop - _matched(tokens, stop - len(self._end), self._end, stop - text)
+        start = text + _matched(tokens, text, self._start, end - text)
+        draws = hashes(keys[:, None], np.arange(3))
+        spm = draws[:, 2] < threshold(self._packing.spm_rate)
+        cuts = below(draws[:, :2], (end - start + 1).astype(np.uint64)[:, None]).astype(np.int64)
+        low, high = start + cuts.min(axis=1), start + cuts.max(axis=1)
+        # In suffix-prefix-middle order the prefix comes late, and runs on into the middle.
+        early = np.where(spm, start, low)
+        parts = [
+            (text, start),
+            (places, places + 1),
+            (start, early),
+            (places + 1, places + 2),
+            (high, end),
+            (places + 2, places + 3),
+            (early, high),
+            (end, stop),
+        ]
+        return np.array(parts).transpose(2, 0, 1)
+
+    def _plan(self, first: int, stop: int, totals: Mapping[str, int]) -> Index:
+        lengths, added = np.diff(self.store.bounds(first, stop)), len(self.before)
+        most = -(-lengths // (self.seq_len - added))
+        document, part = np.arange(len(lengths)).repeat(most), ranges(0 * most, most)
+        keys = hashes(hashes(key_for(0, "infilling"), first + np.arange(len(lengths))), lengths)
+        infilled = hashes(keys[document], part) < threshold(self._packing.rate)
+        room = self.seq_len - added * infilled
+        start = starts_of(room)
+        start -= start[starts_of(most)][document]
+        length = np.minimum(lengths[document] - start, room)
+        kept = np.flatnonzero(length > 0)
+        infilled &= length >= self._least_text
+        widths = (length + added * infilled)[kept]
+        items, bins, seats = best_fit_decreasing(widths, self.seq_len, self.seq_len)
+        row = items[seats == 0].argsort().argsort()[bins]  # rows follow their longest pieces
+        order = np.lexsort((seats, row))
+        chosen = kept[items[order]]
+        table = np.stack([row[order], document[chosen], start[chosen], length[chosen]])
+        columns, sums = self._block_of(first, lengths, table, totals)
+        return Index(
+            {**columns, "infilled": infilled[chosen].astype(np.int32)},
+            {**sums, "tokens": int(widths.sum())},
+        )
+
+
+def _matched(tokens: Tokens, places: Ints, ids: tuple[int, ...], room: Ints) -> Ints:
+    """The number of the ids where they all stand at a place, and otherwise 0."""
+    found = tokens.take(places[:, None] + np.arange(len(ids)), mode="clip") == ids
+    return np.where(found.all(axis=1) & (room >= len(ids)), len(ids), 0)
