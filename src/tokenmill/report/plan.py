@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
+from functools import partial
 
 import numpy as np
 
 from tokenmill.arrays import Ints
+from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import CHOICES, PLAIN_PACKINGS, describe
 from tokenmill.load.ordering.orders import order_key
 from tokenmill.load.packing.packer import Counts, Packer, RowTotals
 from tokenmill.load.run import Run
 from tokenmill.load.source_order import corpus_of
+from tokenmill.report.scoring import scored_tokens
 from tokenmill.report.target import InspectedRun
 
 _PIECES_AT_ONCE = 2**19
@@ -36,6 +39,7 @@ class SourcePlan:
     epoch: Counts
     epochs: float | None  # this and `run` are None if the run is endless
     run: RunTotals | None
+    scored_tokens: int | None  # in the run, or an endless one's epoch; None with no loss mask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,13 +115,21 @@ def rows_at(run: Run, source: str | None, turns: Ints) -> Ints:
 
 
 def _plan_source(run: Run, source: str | None) -> SourcePlan:
-    packer, epochs, totals = run.source(source).packer, None, None
+    packer, epochs, totals, scored = run.source(source).packer, None, None, None
+    rows = packer.num_rows
     if run.steps is not None:
         rows, epochs = run.usage()[source]
         totals = _totals(rows, _first_turns(run, source, rows), run)
+    if packer.store.has(MASK):
+        scored = scored_tokens(packer, rows, partial(rows_at, run, source))
     documents, tokens = packer.store.num_documents, packer.store.num_tokens
     return SourcePlan(
-        documents=documents, stored_tokens=tokens, epoch=packer.counts(), epochs=epochs, run=totals
+        documents=documents,
+        stored_tokens=tokens,
+        epoch=packer.counts(),
+        epochs=epochs,
+        run=totals,
+        scored_tokens=scored,
     )
 
 

@@ -36,7 +36,7 @@ def source_table(plan: RunPlan) -> list[list[str]]:
     """Of the whole run, or of one epoch if it is endless."""
     if plan.run is None:
         rows = [[one_line(name), *_cells(source.epoch)] for name, source in plan.sources.items()]
-        return [["source", *_COUNTS], *rows]
+        return _with_scored([["source", *_COUNTS], *rows], plan)
     table = [["source", "epochs", "share", *_COUNTS]]
     for name, source in plan.sources.items():
         if source.run and source.epochs is not None:
@@ -44,7 +44,25 @@ def source_table(plan: RunPlan) -> list[list[str]]:
             table.append([one_line(name), _epochs(source.epochs), share, *_cells(source.run)])
     if [_cells(plan.run)] != [row[3:] for row in table[1:]]:
         table.append(["total", "", "", *_cells(plan.run)])
-    return table
+    return _with_scored(table, plan)
+
+
+def _with_scored(table: list[list[str]], plan: RunPlan) -> list[list[str]]:
+    """If any source has a loss mask, the table with scored tokens beside tokens."""
+    sources = plan.sources.values()
+    if all(source.scored_tokens is None for source in sources):
+        return table
+    counts = [
+        (source.run or source.epoch).tokens
+        if source.scored_tokens is None
+        else source.scored_tokens
+        for source in sources
+    ]
+    cells, at = (
+        ["scored", *(f"{n:,}" for n in (*counts, sum(counts)))],
+        table[0].index("tokens") + 1,
+    )
+    return [[*row[:at], cell, *row[at:]] for row, cell in zip(table, cells, strict=False)]
 
 
 def packing_table(plan: RunPlan) -> list[list[str]]:
@@ -53,12 +71,20 @@ def packing_table(plan: RunPlan) -> list[list[str]]:
 
 
 def notes(plan: RunPlan) -> list[str]:
-    if not plan.left_out_rows:
-        return []
-    return [
-        f"The last batch is not full, so {counted(plan.left_out_rows, 'row')} with "
-        f"{counted(plan.left_out_tokens, 'token')} would be left out. drop_last = false pads it."
+    found = [
+        f"Rows cut {counted(source.epoch.cut_documents, 'conversation')} of {one_line(name)}, out "
+        f"of {source.documents:,}, so some answers will lack their prompts. best_fit cuts only "
+        "those that are longer than a row."
+        for name, source in plan.sources.items()
+        if source.scored_tokens is not None and source.epoch.cut_documents
     ]
+    if plan.left_out_rows:
+        found.append(
+            f"The last batch is not full, so {counted(plan.left_out_rows, 'row')} with "
+            f"{counted(plan.left_out_tokens, 'token')} would be left out. "
+            "drop_last = false pads it."
+        )
+    return found
 
 
 def percent(part: float, whole: float) -> str:
