@@ -24,7 +24,7 @@ COMMANDS = {
     "plan": "inspecting",
     "report": "inspecting",
     "train-tokenizer": "making",
-    "annotate": "making",
+    "annotate": "annotating",
     "copy": "making",
     "dedup": "making",
     "reorder": "making",

@@ -18,7 +18,6 @@ _PYTHON_ONLY = {"source_id", "version"}
 _ARGUMENTS = {
     "source": (list[str], "Files, folders, globs or URLs to read."),
     "cache": (str, "A cache's folder or URL."),
-    "attributes": (list[str], "Parquet or JSON Lines files, or function:FILE.py:NAME@VERSION."),
 }
 _HELPS = {"spill_dir": "A local folder for spill. [default: in --out]"}
 _PACKING = Literal["concat", "best_fit", "split", "truncate"]
@@ -65,12 +64,7 @@ def with_flags(command: Command) -> Command:
     """The command as Typer takes it."""
     if "flags_of" not in vars(command):
         return command
-    function = getattr(tokenmill, vars(command)["flags_of"])
-    helps, parameters = _helps(function), []
-    for name, parameter in inspect.signature(function).parameters.items():
-        if name not in _PYTHON_ONLY:
-            help = _HELPS.get(name) or helps.get(name) or _helps(tokenmill.build).get(name, "")
-            parameters.append(parameter.replace(annotation=_annotation(parameter, help)))
+    parameters = flag_parameters(getattr(tokenmill, vars(command)["flags_of"]))
 
     @functools.wraps(command)
     def run(**keywords: Any) -> None:
@@ -79,6 +73,22 @@ def with_flags(command: Command) -> Command:
         command(**keywords)
 
     return with_parameters(run, parameters)
+
+
+def flag_parameters(function: Callable[..., Any], owner: str = "") -> list[inspect.Parameter]:
+    """A function's parameters as Typer takes them. Those of an `owner` are None unless given."""
+    helps, parameters = _helps(function), []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name not in _PYTHON_ONLY:
+            help = _HELPS.get(name) or helps.get(name) or _helps(tokenmill.build).get(name, "")
+            if owner:
+                help = f"({owner}) {help}"
+                if parameter.default not in (None, False):
+                    help += f" [default: {parameter.default}]"
+            annotation = _annotation(parameter, help)
+            default = None if owner else parameter.default
+            parameters.append(parameter.replace(annotation=annotation, default=default))
+    return parameters
 
 
 def with_parameters(command: Command, parameters: Iterable[inspect.Parameter]) -> Command:

@@ -19,26 +19,7 @@ def build(**keywords: Any) -> None:
       tokenmill build 'data/*.jsonl.gz' --out caches/web --tokenizer bytes \\
           --clean min-length:200 --validation-fraction 0.001
     """
-    _print_summary(tokenmill.build(**keywords), keywords)
-
-
-@flags_of("annotate")
-def annotate(**keywords: Any) -> None:
-    """Add attributes to a cache.
-
-    They come from files, joined on keys or in the order of the documents, or from your function
-    over a list of texts. The tokens and the fingerprint don't change.
-
-    \b
-    Examples:
-      tokenmill annotate caches/web scores.parquet --on id
-      tokenmill annotate caches/web function:rules.py:capitals@1
-    """
-    cache = tokenmill.annotate(**keywords)
-    if cache is None:
-        print(_share_done(keywords, "attributes"))
-    else:
-        _print_summary(cache, keywords)
+    print_summary(tokenmill.build(**keywords), keywords)
 
 
 @flags_of("copy_cache")
@@ -51,7 +32,7 @@ def copy(**keywords: Any) -> None:
     Example:
       tokenmill copy caches/web --out caches/long --where 'tokens > 4096'
     """
-    _print_summary(tokenmill.copy_cache(**keywords), keywords)
+    print_summary(tokenmill.copy_cache(**keywords), keywords)
 
 
 @flags_of("dedup")
@@ -66,7 +47,7 @@ def dedup(**keywords: Any) -> None:
       tokenmill dedup caches/web --out caches/unique --min-span 50
       tokenmill dedup caches/web --out caches/clean --against caches/eval
     """
-    _print_summary(tokenmill.dedup(**keywords), keywords)
+    print_summary(tokenmill.dedup(**keywords), keywords)
 
 
 @flags_of("reorder")
@@ -81,7 +62,7 @@ def reorder(**keywords: Any) -> None:
       tokenmill reorder caches/web --out caches/short-first --by length
       tokenmill reorder caches/web --out caches/rows --seq-len 128 --by unigram
     """
-    _print_summary(tokenmill.reorder(**keywords), keywords)
+    print_summary(tokenmill.reorder(**keywords), keywords)
 
 
 @flags_of("import_tokens")
@@ -95,7 +76,7 @@ def import_(**keywords: Any) -> None:
       tokenmill import web_text_document --format megatron --out caches/web
       tokenmill import nanogpt --format raw --eos-id 50256 --out caches/owt
     """
-    _print_summary(tokenmill.import_tokens(**keywords), keywords)
+    print_summary(tokenmill.import_tokens(**keywords), keywords)
 
 
 @flags_of("export_tokens")
@@ -112,7 +93,7 @@ def export(**keywords: Any) -> None:
     """
     paths = tokenmill.export_tokens(**keywords)
     print(
-        _share_done(keywords, "export") if paths is None else printable("\n".join(map(str, paths)))
+        share_done(keywords, "export") if paths is None else printable("\n".join(map(str, paths)))
     )
 
 
@@ -139,12 +120,12 @@ def train_tokenizer(**keywords: Any) -> None:
         print(printable(f"  dropped {count:,}: {reason}"))
 
 
-def _print_summary(cache: "tokenmill.Cache | None", keywords: dict[str, Any]) -> None:
+def print_summary(cache: "tokenmill.Cache | None", keywords: dict[str, Any]) -> None:
     from tokenmill.cache.reader import open_reader
     from tokenmill.cache.summary import summarize
 
     if cache is None:
-        print(_share_done(keywords, "cache"))
+        print(share_done(keywords, "cache"))
     else:
         reader = open_reader(cache)
         print(summarize(reader.location, reader.manifest))
@@ -152,6 +133,6 @@ def _print_summary(cache: "tokenmill.Cache | None", keywords: dict[str, Any]) ->
             print(printable(f"  attributes: {', '.join(names)}"))
 
 
-def _share_done(keywords: dict[str, Any], what: str) -> str:
+def share_done(keywords: dict[str, Any], what: str) -> str:
     share, shares = keywords["share"], keywords["shares"]
     return f"Share {share} is done. The last of the {shares} shares finishes the {what}."

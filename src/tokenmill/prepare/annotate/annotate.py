@@ -77,8 +77,21 @@ def annotate(
         progress: Show progress, and what was found, on standard error.
     """
     check_types(annotate, locals())
-    options = from_keywords(JobOptions, locals())
-    annotator = _annotator(attributes, on, fields, version)
+    several = isinstance(cache, list | tuple)
+    caches, summary = annotate_and_summarize(cache, attributes, locals())
+    if progress and summary:
+        print(printable(summary), file=sys.stderr)
+    return caches if several or caches is None else caches[0]
+
+
+def annotate_and_summarize(
+    cache: Any, attributes: Any, keywords: Mapping[str, Any]
+) -> tuple[list[Cache] | None, str | None]:
+    """The caches, unless other tasks of a job array will finish them, and what was found."""
+    options = from_keywords(JobOptions, keywords)
+    split, attributes_dir = keywords["split"], keywords["attributes_dir"]
+    spill_dir, storage_options = keywords["spill_dir"], keywords["storage_options"]
+    annotator = _annotator(attributes, keywords["on"], keywords["fields"], keywords.get("version"))
     if options.in_array and not annotator._one_pass:
         raise TokenmillError(
             "These attributes cannot be made by a job array. Leave out --share and --shares."
@@ -107,8 +120,10 @@ def annotate(
             f"Cannot write the attributes: {error}. If the cache is read-only, name another "
             "folder for them with --attributes-dir."
         ) from error
-    caches = [main.as_cache() for main in mains]
-    return None if not done else caches if isinstance(cache, list | tuple) else caches[0]
+    if not done:
+        return None, None
+    summary = annotator._summary({reader: reader.attributes for reader in splits.values()})
+    return [main.as_cache() for main in mains], summary
 
 
 def _run(
@@ -143,11 +158,9 @@ def _run(
                 storage_options=storage_options,
                 check_names=destination.check,
             )
-            annotated = destination.store(annotator._annotate(run))
+            destination.store(annotator._annotate(run))
             cleanup.close()
             clear()
-            if options.progress and (summary := annotator._summary(annotated)):
-                print(printable(summary), file=sys.stderr)
             return True
     except (TokenmillError, OSError):
         # Another process has done the same, and swept this one's work away.

@@ -49,7 +49,7 @@ class Annotator(ABC):
         """Do the work. The tables may be read lazily, from the spill."""
 
     def _summary(self, results: Mapping[CacheReader, AttributeReader]) -> str | None:
-        """What was found, to be printed once the attributes are stored."""
+        """What was found, from the stored attributes. An earlier run may have made them."""
         return None
 
 

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from tokenmill.cache.attributes import index
 from tokenmill.cache.attributes.names import check_names
-from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.attributes.writer import add_attributes, write_attributes
 from tokenmill.cache.manifest import find_manifest
 from tokenmill.cache.reader import CacheReader
@@ -70,7 +69,7 @@ class AttributeDestination:
                 "an earlier build. Pass --overwrite to delete them, or name another folder."
             )
 
-    def store(self, annotations: Annotations) -> dict[CacheReader, AttributeReader]:
+    def store(self, annotations: Annotations) -> None:
         """Write the tables, and list each cache's in one step."""
         for _, group in groupby(annotations, lambda reader: reader.location):
             readers, stored = list(group), []
@@ -83,7 +82,6 @@ class AttributeDestination:
             names = list(dict.fromkeys(each.name for each in stored))
             add_attributes(folder, readers[0].manifest, stored, partial(self.check, names, readers))
             folder.delete({*foreign} - {name for each in stored for name, _ in each.paths()})
-        return {reader: reader.attributes for reader in annotations}
 
     def _checked(self, reader: CacheReader, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         rows = 0

@@ -1,0 +1,96 @@
+"""The `annotate` command. Its flags are the function's keywords, and those of every annotator."""
+
+import difflib
+import inspect
+import os
+from typing import Annotated, Any
+
+from typer import Argument
+
+import tokenmill
+from tokenmill.cli.flags import flag_parameters, with_parameters
+from tokenmill.cli.making import print_summary, share_done
+from tokenmill.errors import TokenmillError, printable
+from tokenmill.prepare.annotate.annotate import annotate_and_summarize
+
+# The words after an annotator's name become its first argument.
+ANNOTATORS: dict[str, Any] = {}
+
+_Words = Annotated[
+    list[str],
+    Argument(
+        metavar="CACHE... WITH...",
+        help="Caches, and then an annotator's name and its arguments. Or one cache, and then "
+        "Parquet or JSON Lines files, or function:FILE.py:NAME@VERSION.",
+    ),
+]
+_OWN = {each.name: each for each in flag_parameters(tokenmill.annotate)[2:]}
+
+
+def annotate(words: list[str], **flags: Any) -> None:
+    """Add attributes to a cache.
+
+    They come from an annotator, from files, or from your function over a list of texts. Nothing is
+    deleted: an annotator ends by printing what it found, and the condition that drops it. Run it
+    again to go on after an interruption.
+
+    \b
+    Examples:
+      tokenmill annotate caches/web scores.parquet --on id
+      tokenmill annotate caches/web function:rules.py:capitals@1
+    """
+    given = {name: value for name, value in flags.items() if value is not None}
+    caches, name, arguments = _divided(words)
+    attributes = _annotator(name, arguments, given) if name else arguments
+    for stray in sorted(given.keys() - _OWN.keys()):
+        owners = [each for each in ANNOTATORS if stray in _keywords(each)]
+        raise TokenmillError(f"--{stray.replace('_', '-')} is only for {' and '.join(owners)}.")
+    keywords = {name: given.get(name) for name in _OWN}
+    annotated, summary = annotate_and_summarize(caches, attributes, keywords)
+    if annotated is None:
+        print(share_done(keywords, "attributes"))
+    elif summary:
+        print(printable(summary))
+    else:
+        print_summary(annotated[0], keywords)
+
+
+def _divided(words: list[str]) -> tuple[list[str], str | None, list[str]]:
+    """The caches, the annotator's name if there is one, and the words after it."""
+    for place, word in enumerate(words[1:], 1):
+        if (name := word.replace("_", "-")) in ANNOTATORS:
+            return words[:place], name, words[place + 1 :]
+    names = ", ".join(ANNOTATORS)
+    if len(words) == 1 or (words[0] in ANNOTATORS and not os.path.exists(words[0])):
+        raise TokenmillError(f"Name a cache, and after it files of attributes or one of: {names}.")
+    for word in words[1:]:
+        if word.replace("-", "").isalpha() and not os.path.exists(word):
+            nearest = difflib.get_close_matches(word.lower(), ANNOTATORS, 1)
+            advice = f"Did you mean {nearest[0]}?" if nearest else f"The annotators are {names}."
+            raise TokenmillError(f"There is no annotator or file {word!r}. {advice}")
+    return words[:1], None, words[1:]
+
+
+def _annotator(name: str, arguments: list[str], given: dict[str, Any]) -> Any:
+    """This takes the annotator's own flags out of `given`."""
+    first = next(iter(inspect.signature(ANNOTATORS[name]).parameters.values()))
+    if arguments and first.kind is first.KEYWORD_ONLY:
+        raise TokenmillError(f"{name} takes no {arguments[0]!r}. Name the caches before it.")
+    if not arguments and first.default is first.empty:
+        raise TokenmillError(f"Name the {first.name} after the word {name}.")
+    keywords = {key: given.pop(key) for key in _keywords(name) if key in given}
+    return ANNOTATORS[name](*[arguments] * bool(arguments), **keywords)
+
+
+def _keywords(name: str) -> dict[str, inspect.Parameter]:
+    parameters = flag_parameters(ANNOTATORS[name], owner=name)
+    return {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+
+def _parameters() -> list[inspect.Parameter]:
+    words = inspect.Parameter("words", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=_Words)
+    theirs = {key: each for name in ANNOTATORS for key, each in _keywords(name).items()}
+    return [words, *(theirs | _OWN).values()]
+
+
+with_parameters(annotate, _parameters())
