@@ -19,7 +19,7 @@ ANNOTATORS: dict[str, Any] = {}
 _Words = Annotated[
     list[str],
     Argument(
-        metavar="CACHE... WITH...",
+        metavar="WORD",
         help="Caches, and then an annotator's name and its arguments. Or one cache, and then "
         "Parquet or JSON Lines files, or function:FILE.py:NAME@VERSION.",
     ),

@@ -78,9 +78,10 @@ def with_flags(command: Command) -> Command:
 def flag_parameters(function: Callable[..., Any], owner: str = "") -> list[inspect.Parameter]:
     """A function's parameters as Typer takes them. Those of an `owner` are None unless given."""
     helps, parameters = _helps(function), []
+    helps |= _HELPS if "out" in helps else {}
     for name, parameter in inspect.signature(function).parameters.items():
         if name not in _PYTHON_ONLY:
-            help = _HELPS.get(name) or helps.get(name) or _helps(tokenmill.build).get(name, "")
+            help = helps.get(name) or _helps(tokenmill.build).get(name, "")
             if owner:
                 help = f"({owner}) {help}"
                 if parameter.default not in (None, False):
