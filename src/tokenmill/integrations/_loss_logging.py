@@ -30,7 +30,8 @@ def recording(losses: SourceLosses | None, model: torch.nn.Module, batch: Batch)
         nonlocal recorded
         logits = output.get("logits") if isinstance(output, Mapping) else None
         if not recorded and logits is not None:
-            if recorded := logits.shape[:-1].numel() == batch["labels"].numel():
+            recorded = logits.shape[:-1].numel() == batch["labels"].numel()
+            if recorded:
                 losses.add(_token_losses(logits.detach(), batch), batch)
 
     with model.register_forward_hook(record):

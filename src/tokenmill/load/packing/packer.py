@@ -185,7 +185,7 @@ class Packer(ABC):
         return np.where(cut, spans.offset + spans.length, -1)
 
     def arrangement(self, tokens: Tokens, places: Ints, widths: Ints, keys: Hashes) -> Ints:
-        """For each piece at a place in `tokens`, the start and stop of its parts in their new order.
+        """For each piece at a place in `tokens`, the start and stop of its parts, reordered.
 
         Each piece has a key for its random draws.
         """
