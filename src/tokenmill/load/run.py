@@ -172,6 +172,8 @@ class Run:
             local = map(operator.sub, own, itertools.repeat(stage.first_step))
             with closing(stage.rows(local, pick)) as gathered:
                 yield from map(stage.batcher.batch, gathered, itertools.repeat(extras))
+            if stage is self.stages[-1]:
+                return  # a stream ends before the steps do, and `groupby` would skip them for ever
 
     def trace(self, step: int, pick: Pick) -> list[list[Piece]]:
         self.require_random_access()
