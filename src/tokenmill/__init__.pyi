@@ -8,6 +8,7 @@ from .errors import TokenmillError as TokenmillError
 from .errors import TokenmillWarning as TokenmillWarning
 from .integrations._losses import SourceLosses as SourceLosses
 from .load.batching.causal import CausalLM as CausalLM
+from .load.batching.exclude import Exclude as Exclude
 from .load.batching.goldfish import Goldfish as Goldfish
 from .load.batching.masked import MaskedLM as MaskedLM
 from .load.batching.objective import Objective as Objective

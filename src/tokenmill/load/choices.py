@@ -12,6 +12,7 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.causal import CausalLM
+from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.goldfish import Goldfish
 from tokenmill.load.batching.masked import MaskedLM
 from tokenmill.load.batching.objective import Objective
@@ -41,6 +42,7 @@ CHOICES: dict[str, dict[str, type]] = {
     },
     "objective": {"causal_lm": CausalLM, "masked_lm": MaskedLM, "span_corruption": SpanCorruption},
     "transform": {
+        "exclude": Exclude,
         "goldfish": Goldfish,
         "skip_repetitive": SkipRepetitive,
     },
@@ -71,9 +73,10 @@ def chosen(key: str, value: Any) -> Any:
     return kinds[name](**arguments(key, kinds[name], table, given=["name"]))
 
 
-def chosen_transforms(values: Any) -> tuple[Any, ...]:
+def chosen_transforms(values: Any) -> tuple[tuple[Any, ...], tuple[Exclude, ...]]:
+    """The transforms, and apart from them the exclusions, which must not change their draws."""
     if not isinstance(values, list | tuple) or not all(
-        isinstance(each, str | Mapping)
+        isinstance(each, str | Mapping | Exclude)
         or (callable(each) and not isinstance(each, type | Objective))
         for each in values
     ):
@@ -81,7 +84,9 @@ def chosen_transforms(values: Any) -> tuple[Any, ...]:
             "transforms must be a list of functions, or callable objects, that each take a "
             f"batch's Rows and edit them, not {values!r}."
         )
-    return tuple(chosen("transform", each) for each in values)
+    made = [each if isinstance(each, Exclude) else chosen("transform", each) for each in values]
+    exclusions = tuple(each for each in made if isinstance(each, Exclude))
+    return tuple(each for each in made if not isinstance(each, Exclude)), exclusions
 
 
 def describe(choice: Any) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tokenmill.cache.reader import Cache, open_cache
 from tokenmill.errors import TokenmillError, one_of, switch, whole_number
+from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.extras import chosen_extras
 from tokenmill.load.batching.layouts import LAYOUTS
 from tokenmill.load.batching.objective import Objective
@@ -42,6 +43,7 @@ class RunConfig:
     batch_sizes: dict[int, int]  # from each step on
     packing: BasePacking
     transforms: tuple[Transform, ...]
+    exclusions: tuple[Exclude, ...]
     objective: Objective
     layout: str
     extras: tuple[str, ...]
@@ -71,6 +73,7 @@ class RunConfig:
         named = "causal_lm" if given["objective"] is None else given["objective"]
         objective = chosen("objective", named)
         seq_len = whole_number("seq_len", given["seq_len"], least=2)
+        transforms, exclusions = chosen_transforms(given["transforms"])
         return cls(
             data=_open(
                 given["data"], given["split"], given["storage_options"], given["verify_checksums"]
@@ -79,7 +82,8 @@ class RunConfig:
             input_len=seq_len,
             batch_sizes=batch_sizes,
             packing=chosen("packing", given["packing"]),
-            transforms=chosen_transforms(given["transforms"]),
+            transforms=transforms,
+            exclusions=exclusions,
             objective=objective,
             extras=chosen_extras(given["extras"]),
             layout=one_of("layout", given["layout"], LAYOUTS),
@@ -148,6 +152,7 @@ def stage_configs(given: Mapping[str, Any]) -> list[RunConfig]:
             "several caches at once, pass a tokenmill.Mixture."
         )
     configs: list[RunConfig] = []
+    transforms, exclusions = chosen_transforms(given["transforms"])
     for number, stage in enumerate(stages):
         own = {key: value for key, value in vars(stage).items() if value is not None}
         last = number == len(stages) - 1
@@ -155,7 +160,8 @@ def stage_configs(given: Mapping[str, Any]) -> list[RunConfig]:
         if not own.keys() & lengths.keys():
             lengths = {} if last else {"epochs": 1}
         with in_stage(number, len(stages)):
-            config = RunConfig.of({**given, **lengths, **own})
+            config = RunConfig.of({**given, "transforms": transforms, **lengths, **own})
+            config = replace(config, exclusions=exclusions + config.exclusions)
             if not last and config.steps is None and config.tokens is None:
                 raise TokenmillError("Every stage but the last needs steps= or tokens=.")
         configs.append(replace(config, last=last, lanes=(configs or [config])[0].lanes))

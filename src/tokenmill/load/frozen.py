@@ -41,6 +41,7 @@ CUSTOM = "custom "  # comes before a user's own packing, which is known by its r
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 RowWeights: TypeAlias = dict[int, dict[str, int]]  # by the step from which they hold
+StepRange: TypeAlias = tuple[int, int | None]  # from, and until
 VocabularySignature: TypeAlias = tuple[int, str | None, int | None]  # size, digest, end token
 
 
@@ -65,6 +66,16 @@ class BatchPhase(NamedTuple):
     batch_size: int
 
 
+class SavedExclusion(NamedTuple):
+    """Documents that one source leaves out. Its steps count through the whole run."""
+
+    source: str | None
+    digest: str
+    documents: int
+    asked: list[StepRange]  # by the loader that saved this
+    followed: list[StepRange]  # the same, with what came before each resume
+
+
 class SavedRun(msgspec.Struct, kw_only=True, omit_defaults=True):
     """All that decides which rows each step of a stage holds. Steps count from its start."""
 
@@ -73,6 +84,7 @@ class SavedRun(msgspec.Struct, kw_only=True, omit_defaults=True):
     batch_sizes: dict[int, int]  # as the caller gave them
     phases: Annotated[list[BatchPhase], msgspec.Meta(min_length=1)]
     data: Any  # the sampler's part
+    exclusions: list[SavedExclusion] = []
     earlier: list[tuple[_Count, _Count, "SavedRun"]] = []  # finished stages, with steps and rows
 
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 
 from tokenmill.cache.reader import Cache
 from tokenmill.errors import TokenmillError, warn, whole_number
+from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import Transform
 from tokenmill.load.config import stage_configs
@@ -33,7 +34,7 @@ class Loader:
         packing: `"concat"`, `"best_fit"`, `"split"` or `"truncate"`; or `Concat`, `BestFit`,
             `FillInTheMiddle`, `Windows` or `SentencePairs`, with their options; or a `Packing` of
             your own.
-        transforms: Functions that edit each batch's `Rows`, in this order.
+        transforms: Functions that edit each batch's `Rows`, in this order; and any `Exclude`.
         objective: `CausalLM()`, the default, `MaskedLM()`, `SpanCorruption()` or an `Objective` of
             your own.
         layout: `"transformers"`, `"varlen"` or `"shifted"`.
@@ -63,7 +64,7 @@ class Loader:
         seq_len: int | None = None,
         global_batch_size: int | Mapping[int, int] | None = None,
         packing: BasePacking | str | Mapping[str, Any] = "concat",
-        transforms: Sequence[Transform] = (),
+        transforms: Sequence[Transform | Exclude] = (),
         objective: Objective | str | Mapping[str, Any] | None = None,
         layout: str = "transformers",
         extras: Sequence[str] = (),

@@ -15,6 +15,7 @@ import numpy as np
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.config import RunConfig, in_stage
+from tokenmill.load.exclusions import Exclusion, exclusions_of, warn_of_other_sources
 from tokenmill.load.frozen import BatchPhase
 from tokenmill.load.mixture import Mixture
 from tokenmill.load.mixture_checks import shared_vocabulary
@@ -33,6 +34,15 @@ class Piece(NamedTuple):
     document: int
     start: int
     length: int
+
+    @property
+    def excluded(self) -> bool:
+        """Whether an `Exclude` has put padding in its place."""
+        return isinstance(self, ExcludedPiece)
+
+
+class ExcludedPiece(Piece):
+    __slots__ = ()
 
 
 class Usage(NamedTuple):
@@ -60,11 +70,12 @@ class Run:
         self.configs, self.stages = configs, list[StageRun]()
         lanes = states[0].run.lanes if states else configs[0].lanes
         self.source_names = names = tuple(dict.fromkeys(n for c in configs for n in _names(c.data)))
+        exclusions = exclusions_of(configs)
         for number, (config, state) in enumerate(itertools.zip_longest(configs, states)):
             earlier = self.stages[-1].handed_on() if number else EarlierStages()
             with in_stage(number, len(configs)):
                 config = replace(config, lanes=lanes, processes=processes, source_names=names)
-                self.stages.append(StageRun(config, earlier, state))
+                self.stages.append(StageRun(config, earlier, state, exclusions[number]))
         shared_vocabulary(
             {f"stage {n}": each.sampler.vocabulary for n, each in enumerate(self.stages, 1)}
         )
@@ -112,6 +123,7 @@ class Run:
             with in_stage(number, len(self.stages)):
                 stage.sampler.check()
         self._checked = True
+        warn_of_other_sources([(stage.config, stage.exclusions) for stage in self.stages])
         if self.steps is not None and not self.stages[0].sampler.sequential:
             for name in (name for name, used in self.usage().items() if not used.rows):
                 if name is not None:
@@ -182,8 +194,9 @@ class Run:
         for source, packer, rows, slots in stage.select(step - stage.first_step, pick):
             pieces = packer.cache_pieces(rows)
             table = np.stack([slots[pieces.row], pieces.document, pieces.start, pieces.length], 1)
-            for slot, *piece in table.tolist():
-                traced[slot].append(Piece(source, *piece))
+            excluded = stage.excluded(step, source, pieces.document).tolist()
+            for (slot, *piece), gone in zip(table.tolist(), excluded, strict=True):
+                traced[slot].append((ExcludedPiece if gone else Piece)(source, *piece))
         return traced
 
     def find(
@@ -199,7 +212,22 @@ class Run:
                 turns = order.turns_of(document, tokens, stop)
                 found.append(stage.first_position + stage.sampler.positions_of(source, turns))
         steps, rows = self.schedule.locate(np.concatenate(found))
-        return list(map(Use, steps.tolist(), rows.tolist()))
+        uses = map(Use, steps.tolist(), rows.tolist())
+        if not (exclusions := self.exclusions_of(document, source)):
+            return list(uses)
+        return [
+            use
+            for use in uses
+            if not any(s is self.stage_at(use.step) and e.holds_at(use.step) for s, e in exclusions)
+        ]
+
+    def exclusions_of(self, document: int, source: str | None) -> list[tuple[StageRun, Exclusion]]:
+        return [
+            (stage, each)
+            for stage in self.stages
+            for each in stage.exclusions
+            if each.saved.source == source and each.holds(np.array([document]))[0]
+        ]
 
     def usage(self, before: int | None = None) -> dict[str | None, Usage]:
         self.require_random_access()

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenmill.cache.reader import Cache, open_cache
 from tokenmill.errors import TokenmillError
+from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.rows import Transform
 from tokenmill.load.choices import chosen, chosen_transforms
 from tokenmill.load.packing.packer import BasePacking
@@ -21,7 +22,11 @@ class Source:
     """
 
     def __init__(
-        self, data: Cache | Location, *, packing: Any = None, transforms: Sequence[Transform] = ()
+        self,
+        data: Cache | Location,
+        *,
+        packing: Any = None,
+        transforms: Sequence[Transform | Exclude] = (),
     ) -> None:
         if not isinstance(data, Cache | str) and not hasattr(data, "__fspath__"):
             raise TokenmillError(
@@ -30,7 +35,7 @@ class Source:
             )
         self._cache = data if isinstance(data, Cache) else open_cache(data)
         self._packing: BasePacking | None = None if packing is None else chosen("packing", packing)
-        self._transforms = chosen_transforms(transforms)
+        self._transforms, self._exclusions = chosen_transforms(transforms)
 
     def __repr__(self) -> str:
         return f"<Source of {self._cache!r}>"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.rows import Transform
 
 
@@ -19,7 +20,7 @@ class Stage:
         seq_len: Tokens in a row.
         global_batch_size: Rows in a step, or a ramp.
         packing: As for `Loader`.
-        transforms: As for `Loader`. They take the place of the loader's.
+        transforms: As for `Loader`. They take the place of the loader's, but not of its exclusions.
         objective: As for `Loader`.
         shuffle: As for `Loader`.
         steps: The stage's length. Every stage but the last needs this or `tokens`.
@@ -33,7 +34,7 @@ class Stage:
     seq_len: int | None = None
     global_batch_size: int | Mapping[int, int] | None = None
     packing: Any = None
-    transforms: Sequence[Transform] | None = None
+    transforms: Sequence[Transform | Exclude] | None = None
     objective: Any = None
     shuffle: Any = None
     steps: int | None = None

@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tokenmill.arrays import Ints
 from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.batcher import Batcher
@@ -14,6 +17,7 @@ from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
 from tokenmill.load.batching.rows import RowContext, Rows
 from tokenmill.load.cache_sampler import CacheSampler
 from tokenmill.load.config import RunConfig
+from tokenmill.load.exclusions import Exclusion, resumed
 from tokenmill.load.frozen import SavedRun
 from tokenmill.load.prefetch import Prefetch
 from tokenmill.load.sampler import Dataset, Pick, RowSampler
@@ -30,7 +34,11 @@ class StageRun:
     """One stage's batches. Its steps and positions count from its own start."""
 
     def __init__(
-        self, config: RunConfig, earlier: EarlierStages, state: LoaderState | None
+        self,
+        config: RunConfig,
+        earlier: EarlierStages,
+        state: LoaderState | None,
+        exclusions: list[Exclusion],
     ) -> None:
         self.first_step, self.first_position = earlier.step, earlier.position
         self.schedule = _schedule(config.batch_sizes, state)
@@ -51,6 +59,13 @@ class StageRun:
         self.steps = self._count_steps()  # None if it is endless, or its end is not known
         sources = self.sampler.sources
         self._remote = any(source.packer.store.remote for source in sources.values())
+        saved = state.run.exclusions if state else []
+        # Those of a source that was removed are kept, for the day that it is put back.
+        self._idle_exclusions = [each for each in saved if each.source not in sources]
+        if state:
+            taken = range(self.first_step, self.first_step + state.step)
+            exclusions = resumed(exclusions, [e for e in saved if e.source in sources], taken)
+        self.exclusions = exclusions
         context = RowContext(
             seq_len=config.seq_len,
             input_len=config.input_len,
@@ -61,7 +76,7 @@ class StageRun:
             vocabulary=self.sampler.vocabulary,
             read_tokenizer=self.sampler.tokenizer,
             source_names=config.source_names,
-            limits_scoring=bool(config.transforms)
+            limits_scoring=bool(config.transforms or exclusions)
             or any(each.transforms or each.packer.store.has(MASK) for each in sources.values()),
             numbers_documents=not self.sampler.sequential,
         )
@@ -100,6 +115,7 @@ class StageRun:
             batch_sizes=self.config.batch_sizes,
             phases=self.schedule.phases,
             data=self.sampler.saved(self.position(step)),
+            exclusions=[each.saved for each in self.exclusions] + self._idle_exclusions,
         )
         return LoaderState(step, self.position(step), saved)
 
@@ -114,9 +130,19 @@ class StageRun:
         ):
             for grid in grids:
                 for rows in self.batcher.rows(grid, in_run):
+                    if self.exclusions:
+                        rows._exclude(partial(self.excluded, rows.step))
                     yield rows
                     if self._remote:
                         grids.start()  # only now, so that a peek reads nothing more
+
+    def excluded(self, step: int, source: str | None, documents: Ints) -> NDArray[np.bool_]:
+        """Which of a source's documents are left out of a step, counted through the whole run."""
+        found = np.zeros(len(documents), bool)
+        for exclusion in self.exclusions:
+            if exclusion.saved.source == source and exclusion.holds_at(step):
+                found |= exclusion.holds(documents)
+        return found
 
     def select(self, step: int, pick: Pick) -> list[RowSelection]:
         """Whose rows a step holds, without reading them."""

@@ -51,7 +51,8 @@ def encode_state(stages: Sequence[LoaderState]) -> dict[str, Any]:
     """The state of a run: the ends of its finished stages, and its place in the next."""
     *earlier, last = stages
     course = msgspec.json.encode(msgspec.structs.replace(last.run, earlier=earlier)).decode()
-    version = 2 if earlier or '"packing"' in msgspec.json.encode(last.run.data).decode() else 1
+    own_packings = b'"packing":' in msgspec.json.encode(last.run.data)
+    version = 2 if earlier or own_packings or last.run.exclusions else 1
     step, position = sum(each.step for each in stages), sum(each.position for each in stages)
     return msgspec.structs.asdict(SavedState(version, step, position, course))
 

@@ -6,6 +6,7 @@ documents, and `block_ends` says where each group ends.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -52,6 +53,11 @@ class PieceStore(TokenStore):
     @property
     def whole(self) -> TokenStore:
         return self._whole
+
+    @property
+    def number_column(self) -> Any:
+        """All the `numbers`, read as they are indexed or searched."""
+        return self._columns["documents"]
 
     def numbers(self, documents: Ints) -> Ints:
         return self._columns["documents"][documents]

@@ -18,6 +18,8 @@ def _transformers(rows: Rows, arrays: Batch, objective: Objective) -> Batch:
         return arrays | {"attention_mask": _block_diagonal(rows)}
     mask, filled = rows._new_array(), rows._filled
     mask[:] = 1 if filled.min() == mask.shape[1] else rows._left_of(filled)
+    if rows._excluded is not None:
+        mask[rows._excluded] = 0
     return arrays | {"attention_mask": mask}
 
 

@@ -138,7 +138,8 @@ class MaskedLM(Objective):
         if rows._scored is not None:
             barred |= ~rows._scored
         scores[barred] = _NEVER
-        highest = np.minimum(self._highest_chosen(scores, rows._filled), _NEVER - np.uint64(1))
+        filled = rows._filled - (0 if rows._excluded is None else rows._excluded.sum(axis=1))
+        highest = np.minimum(self._highest_chosen(scores, filled), _NEVER - np.uint64(1))
         return scores <= highest[:, None]
 
     def _highest_chosen(self, scores: Hashes, filled: Ints) -> Hashes:

@@ -86,6 +86,7 @@ class Rows:
     _drawer = "objective"  # or the number of the transform that is running
     _arrays_used = 1
     _label_origins: LabelOrigins | None = None
+    _excluded: NDArray[np.bool_] | None = None  # the places of excluded documents, if any
 
     def __init__(
         self, context: RowContext, grid: TokenGrid, part: GridSlice, step: int, block: NDArray[Any]
@@ -195,6 +196,19 @@ class Rows:
         self._tokens[slots] = some._tokens
         if some._scored is not None:
             self.scored[slots] = some._scored
+
+    def _exclude(self, excluded: Callable[[str | None, Ints], NDArray[np.bool_]]) -> None:
+        """Pad over the pieces that a function picks, given a source and documents of it."""
+        pieces = self._grid.pieces(self._slice.rows)
+        names = self._grid.sources[self._slice.rows]
+        rows, gone = pieces.place // self._tokens.shape[1], np.zeros(len(pieces.place), bool)
+        for name in set(names.tolist()):
+            if len(own := np.flatnonzero((names == name)[rows])):
+                gone[own] = excluded(name, pieces.document[own])
+        if gone.any():
+            self._excluded = np.zeros(self._tokens.shape, bool)
+            self._excluded.ravel()[ranges(pieces.place[gone], pieces.width[gone])] = True
+            self._tokens[self._excluded], self.scored[self._excluded] = self._context.pad_id, False
 
     def _row_keys(self, key: Hashes) -> Hashes:
         return hashes(key, self._grid.positions[self._slice.rows])

@@ -1,0 +1,205 @@
+"""A run's exclusions: the sources that each `Exclude` applies to, and the steps in which it holds.
+
+A state remembers those steps, so an exclusion that is added on resuming holds only from there.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.manifest import checksum
+from tokenmill.cache.reader import Cache, CacheReader, open_reader
+from tokenmill.cache.views.steps import Select
+from tokenmill.errors import TokenmillError, counted, warn
+from tokenmill.load.batching.exclude import Exclude
+from tokenmill.load.config import RunConfig
+from tokenmill.load.frozen import SavedExclusion, StepRange
+from tokenmill.load.mixture import Mixture
+from tokenmill.load.source import Source
+from tokenmill.load.tables import suggestion
+
+_NEVER = 2**62
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """Some documents of one source of one stage."""
+
+    documents: Ints | CacheReader  # ascending numbers, or a view without copies
+    saved: SavedExclusion
+
+    def holds_at(self, step: int) -> bool:
+        return _within(self.saved.followed, step)
+
+    def holds(self, documents: Ints) -> NDArray[np.bool_]:
+        own: Any = self.documents
+        if not self.saved.documents:
+            return np.zeros(len(documents), bool)
+        own = own.store.number_column if isinstance(own, CacheReader) else own
+        found: Ints = own[np.maximum(own.searchsorted(documents, side="right") - 1, 0)]
+        return found == documents  # type: ignore[no-any-return]
+
+    def among(self, cache: Cache) -> int:
+        """How many of the documents a view of their cache holds."""
+        if isinstance(self.documents, CacheReader):
+            cache = cache.without(cache.without(self.documents.as_cache()))
+        else:
+            cache = cache.select(self.documents)
+        return open_reader(cache).distinct_documents
+
+
+def exclusions_of(configs: Sequence[RunConfig]) -> list[list[Exclusion]]:
+    """Each stage's exclusions, as they were asked for."""
+    stages = [_sources(config.data) for config in configs]
+    scopes: dict[Exclude, list[tuple[int, str | None]]] = {}
+    for number, (config, sources) in enumerate(zip(configs, stages, strict=True)):
+        if config.exclusions and not sources:
+            raise TokenmillError(
+                "A stream's documents have no numbers, so none can be excluded. Build a cache "
+                "with tokenmill.build."
+            )
+        for name, source in sources.items():
+            for exclude in (*config.exclusions, *source._exclusions):
+                scopes.setdefault(exclude, []).append((number, name))
+    found: list[dict[tuple[str | None, str], Exclusion]] = [{} for _ in configs]
+    for exclude, scope in scopes.items():
+        readers = {place: open_reader(stages[place[0]][place[1]]._cache).whole for place in scope}
+        meant = _meant(exclude, readers)
+        documents, count, digest = _documents(exclude, readers[meant[0]], configs[0])
+        for number, name in meant:
+            same = found[number].get((name, digest))
+            steps = _merged([exclude._steps, *(same.saved.asked if same else ())])
+            saved = SavedExclusion(name, digest, count, steps, steps)
+            found[number][name, digest] = Exclusion(documents, saved)
+    return [list(each.values()) for each in found]
+
+
+def resumed(
+    asked: Sequence[Exclusion], saved: Sequence[SavedExclusion], steps: range
+) -> list[Exclusion]:
+    """The exclusions of a stage that has taken some steps: as they were in those, and as asked."""
+    now = {(each.saved.source, each.saved.digest): each.saved.asked for each in asked}
+    for was in saved:
+        coming = now.get((was.source, was.digest))
+        what = f"{counted(was.documents, 'document')}{_of(was.source)}"
+        if past := _clipped(was.followed, steps.start, steps.stop):
+            resumes_later = coming and min(first for first, _ in coming) > steps.stop
+            if coming is None or (resumes_later and _within(was.followed, steps.stop)):
+                raise TokenmillError(
+                    f"The state's run has excluded {what} since step {past[0][0]:,}, and this one "
+                    "does not. Keep that Exclude as it was, and add another for more documents. "
+                    f"To bring them back, give it until_step={steps.stop}."
+                )
+        elif coming is None and (planned := _clipped(was.followed, steps.stop, _NEVER)):
+            warn(
+                f"The state's run was to exclude {what} from step {planned[0][0]:,}, and this one "
+                "does not."
+            )
+    before = {(each.source, each.digest): each for each in saved}
+    exclusions = []
+    for each in asked:
+        old = before.get((each.saved.source, each.saved.digest))
+        if old is None or old.asked != each.saved.asked:
+            earlier = _clipped(old.followed if old else [], 0, steps.stop)
+            followed = _merged([*earlier, *_clipped(each.saved.asked, steps.stop, _NEVER)])
+            old = each.saved._replace(followed=followed)
+        exclusions.append(replace(each, saved=old))
+    return exclusions
+
+
+def warn_of_other_sources(stages: Sequence[tuple[RunConfig, Sequence[Exclusion]]]) -> None:
+    """An excluded document may reach the model through another view of its cache."""
+    caches = {
+        name: source._cache
+        for config, _ in stages
+        for name, source in _sources(config.data).items()
+    }
+    exclusions = {(e.saved.source, e.saved.digest): e for _, each in stages for e in each}
+    for (name, digest), exclusion in exclusions.items():
+        whole = open_reader(caches[name]).whole.fingerprint
+        for other, cache in caches.items():
+            if (other, digest) in exclusions or open_reader(cache).whole.fingerprint != whole:
+                continue
+            if count := exclusion.among(cache):
+                holder = "a stage's lone cache" if other is None else f"the source {other!r}"
+                warn(
+                    f"Of the documents that are excluded{_of(name)}, {holder} still gives "
+                    f"{count:,}. To exclude them there too, give Exclude a view and no source."
+                )
+
+
+def _sources(data: Any) -> Mapping[Any, Source]:
+    if isinstance(data, Mixture):
+        return data._sources
+    if isinstance(data, Cache):
+        data = Source(data)
+    return {None: data} if isinstance(data, Source) else {}
+
+
+def _meant(
+    exclude: Exclude, readers: Mapping[tuple[int, str | None], CacheReader]
+) -> list[tuple[int, str | None]]:
+    """The stages and sources that an exclusion applies to, of those within its reach."""
+    names = list(dict.fromkeys(name for _, name in readers if name is not None))
+    meant = [place for place in readers if exclude._source in (None, place[1])]
+    if not meant:
+        remedy = suggestion(str(exclude._source), names) if names else "This is no mixture."
+        raise TokenmillError(f"Exclude names the source {exclude._source!r}. {remedy}")
+    if isinstance(exclude._documents, Cache):
+        whole = open_reader(exclude._documents).whole.fingerprint
+        if not (meant := [place for place in meant if readers[place].fingerprint == whole]):
+            raise TokenmillError(
+                f"Exclude has {exclude._documents!r}, and no source{_named(exclude._source)} "
+                "reads that cache and split."
+            )
+    if len({readers[place].fingerprint for place in meant}) > 1:
+        remedy = f"source=, one of: {', '.join(names)}" if exclude._source is None else ""
+        raise TokenmillError(
+            "Each cache numbers its own documents, and Exclude could mean several caches. Give it "
+            f"{remedy if names and remedy else 'to one stage, or give it a view'}."
+        )
+    return meant
+
+
+def _documents(
+    exclude: Exclude, whole: CacheReader, config: RunConfig
+) -> tuple[Ints | CacheReader, int, str]:
+    """The documents, their count, and a digest of them."""
+    given, cache = exclude._documents, whole.as_cache()
+    if isinstance(given, np.ndarray):
+        numbers = Select.of(given, whole.num_documents).numbers
+        return numbers, len(numbers), checksum(numbers.astype("<i8").tobytes())
+    view = cache.where(given) if isinstance(given, str) else given
+    distinct = open_reader(cache.without(cache.without(view)))
+    distinct = distinct.indexed_in(config.index_dir, config.processes)
+    return distinct, distinct.num_documents, distinct.fingerprint
+
+
+def _within(ranges: Sequence[StepRange], step: int) -> bool:
+    return any(first <= step and (stop is None or step < stop) for first, stop in ranges)
+
+
+def _clipped(ranges: Sequence[StepRange], low: int, high: int) -> list[StepRange]:
+    return _merged([(max(a, low), min(_NEVER if b is None else b, high)) for a, b in ranges])
+
+
+def _merged(ranges: Sequence[StepRange]) -> list[StepRange]:
+    merged: list[tuple[int, int]] = []
+    for first, stop in sorted((a, _NEVER if b is None else b) for a, b in ranges):
+        if merged and first <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
+        elif first < stop:
+            merged.append((first, stop))
+    return [(first, None if stop == _NEVER else stop) for first, stop in merged]
+
+
+def _of(source: str | None) -> str:
+    return "" if source is None else f" from {source!r}"
+
+
+def _named(source: str | None) -> str:
+    return "" if source is None else f" named {source!r}"
