@@ -18,11 +18,12 @@ SHAPE = {"seq_len": 16, "global_batch_size": 4}
 
 @pytest.fixture
 def cache(tmp_path):
-    return stored(tmp_path, DOCUMENTS)
+    return stored(tmp_path, DOCUMENTS, eos_id=5)
 
 
 def ids_in(batches):
-    return {i for batch in batches for array in batch.values() for i in np.ravel(array).tolist()}
+    arrays = (batch[key] for batch in batches for key in batch if key != "position_ids")
+    return {i for array in arrays for i in array.ravel().tolist()}
 
 
 def ids_of(*numbers):
@@ -110,8 +111,8 @@ def test_other_transforms_do_what_they_did(cache):
     "options",
     [
         {"objective": tokenmill.MaskedLM(exact_count=True, random_share=0)},
-        {"objective": tokenmill.SpanCorruption(sentinels=range(90, 99))},
-        {"packing": tokenmill.FillInTheMiddle(prefix=90, middle=91, suffix=92)},
+        {"objective": tokenmill.SpanCorruption(sentinels=range(9000, 9009))},
+        {"packing": tokenmill.FillInTheMiddle(prefix=9000, middle=9001, suffix=9002)},
     ],
 )
 def test_no_objective_sees_them(cache, options):
@@ -163,7 +164,7 @@ def test_resuming_without_one_is_not_silent(cache):
 
 
 def test_whose_documents_they_are(cache, tmp_path):
-    other = stored(tmp_path, numbered(varied(30), first=30_000))
+    other = stored(tmp_path, numbered(varied(30), first=30_000), eos_id=5)
     halves = {"low": cache.select(range(30)), "high": cache.select(range(30, 60))}
 
     def missing(data, *transforms):
