@@ -317,6 +317,22 @@ def open_reader(
     return reader if where is None else reader.as_cache().where(where)._reader
 
 
+def open_splits(
+    caches: Cache | Location | Sequence[Cache | Location] | None, storage_options: StorageOptions
+) -> list[CacheReader]:
+    """The splits of any number of caches. A path stands for all, and a `Cache` for its own."""
+    several = isinstance(caches, Sequence) and not isinstance(caches, str)
+    given: Any = caches if several else [caches]
+    splits = []
+    for each in given:
+        if isinstance(each, Cache):
+            splits.append(each._reader)
+        elif each is not None:
+            manifest = read_manifest(folder := open_folder(each, storage_options))
+            splits += [CacheReader(folder, manifest, name) for name in manifest.splits]
+    return splits
+
+
 def open_cache(
     path: Location,
     split: str | None = None,

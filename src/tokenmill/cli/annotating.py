@@ -14,7 +14,9 @@ from tokenmill.errors import TokenmillError, printable
 from tokenmill.prepare.annotate.annotate import annotate_and_summarize
 
 # The words after an annotator's name become its first argument.
-ANNOTATORS: dict[str, Any] = {}
+ANNOTATORS: dict[str, Any] = {
+    "near-duplicates": tokenmill.NearDuplicates,
+}
 
 _Words = Annotated[
     list[str],
@@ -36,6 +38,7 @@ def annotate(words: list[str], **flags: Any) -> None:
 
     \b
     Examples:
+      tokenmill annotate caches/web caches/news near-duplicates --best score
       tokenmill annotate caches/web scores.parquet --on id
       tokenmill annotate caches/web function:rules.py:capitals@1
     """

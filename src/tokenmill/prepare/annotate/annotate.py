@@ -113,6 +113,7 @@ def annotate_and_summarize(
         alone = split is not None or not isinstance(each, str | os.PathLike)
         for reader in [main] if alone else [main, *main.other_splits()]:
             splits.setdefault((reader.location, reader.split), reader)
+    annotator = annotator._opened(list(splits.values()), storage_options)
     try:
         done = _run(annotator, list(splits.values()), options, spill_dir, storage_options)
     except OSError as error:

@@ -16,7 +16,7 @@ from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.executors.base import R, emit
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.jobs.reading import NumberedDocuments, read_in_blocks
@@ -36,6 +36,12 @@ class Annotator(ABC):
 
     _names: Sequence[str] = ()  # those known beforehand, so that a clash is refused before the work
     _one_pass = False  # it can run as a job array
+
+    def _opened(
+        self, splits: Sequence[CacheReader], storage_options: StorageOptions
+    ) -> "Annotator":
+        """The annotator that does the work, with any input of its own opened and checked."""
+        return self
 
     def _identity(self, splits: Sequence[CacheReader]) -> Any:
         """JSON of all that decides the result, beside the tokens. None lets no work be reused.
@@ -71,33 +77,47 @@ class AnnotationJob:
         step = min(max(len(tokens) // 256, _LEAST_UNIT), _MOST_UNIT)
         return [tokens[start : start + step] for start in tokens[::step]]
 
-    def map_batches(self, label: str, function: BatchFunction) -> Annotations:
-        """A resumable pass that calls a function on each batch of documents, in the workers."""
+    def map_spans(
+        self,
+        label: str,
+        function: Callable[[CacheReader, range], R],
+        kind: type[R],
+        readers: Sequence[CacheReader],
+    ) -> list[tuple[str, CacheReader, R]]:
+        """A resumable pass over the units. It gives each one's name, split and JSON result."""
         units = [
             (checksum(to_json([label, number, span.start, span.stop])), reader, span)
-            for number, reader in enumerate(self.splits)
+            for number, reader in enumerate(readers)
             for span in self.spans(reader)
         ]
         records = self.job.run(
             label,
-            partial(_annotate_span, self.log, function, self.check_names),
+            partial(_commit_span, self.log, function),
             units,
             lambda unit: len(unit[2]) * unit[1].vocabulary.dtype.itemsize,
-            lambda unit: self.log.read(unit[0], tuple[int, str]),
+            lambda unit: self.log.read(unit[0], kind),
         )
+        return [(key, reader, each) for (key, reader, _), each in zip(units, records, strict=True)]
+
+    def map_batches(self, label: str, function: BatchFunction) -> Annotations:
+        """A resumable pass that calls a function on each batch of documents, in the workers."""
+        annotate = partial(_annotate_span, self.log, function, self.check_names)
+        committed = self.map_spans(label, annotate, tuple[int, str], self.splits)
         runs: dict[CacheReader, list[staging.StagedRun]] = {reader: [] for reader in self.splits}
-        for (key, reader, _), (first, staged) in zip(units, records, strict=True):
-            tables = partial(self._staged, key, staged)
+        for key, reader, (first, staged) in committed:
+            tables = partial(read_committed, self.log, key, staged)
             runs[reader].append(staging.StagedRun(tables, partial(place_of, reader, first)))
         schema = staging.common_schema(run for own in runs.values() for run in own)
         return {reader: staging.with_schema(own, schema) for reader, own in runs.items()}
 
-    def _staged(self, key: str, staged: str) -> list[pa.Table]:
-        try:
-            return staging.read_staged(self.log.folder, staged)
-        except staging.StagingLost:
-            self.log.folder.delete([f"{UNFINISHED}/{key}.json"])
-            raise
+
+def read_committed(log: CommitLog, unit: str, staged: str) -> list[pa.Table]:
+    """Tables that a unit has staged. If they are lost, the next run does the unit again."""
+    try:
+        return staging.read_staged(log.folder, staged)
+    except staging.StagingLost:
+        log.folder.delete([f"{UNFINISHED}/{unit}.json"])
+        raise
 
 
 def place_of(reader: CacheReader, first: int, row: int) -> str:
@@ -132,13 +152,21 @@ def _has_length(values: Any) -> bool:
     return hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
 
 
+def _commit_span(
+    log: CommitLog,
+    function: Callable[[CacheReader, range], object],
+    unit: tuple[str, CacheReader, range],
+) -> None:
+    log.write(unit[0], function(*unit[1:]))
+
+
 def _annotate_span(
     log: CommitLog,
     function: BatchFunction,
     check_names: Callable[[Sequence[str]], None],
-    unit: tuple[str, CacheReader, range],
-) -> None:
-    key, reader, span = unit
+    reader: CacheReader,
+    span: range,
+) -> tuple[int, str]:
     tables, first = list[pa.Table](), 0
     for batch in read_in_blocks(reader, span):
         columns, tokens = function(reader, batch), batch.documents.tokens
@@ -148,4 +176,4 @@ def _annotate_span(
             first = batch.first
         tables.append(table_of(columns, reader, batch.first, len(batch.documents)))
         emit(ProgressEvent(tokens.nbytes, len(tokens)))
-    log.write(key, (first, staging.stage(log.folder, tables)))
+    return first, staging.stage(log.folder, tables)

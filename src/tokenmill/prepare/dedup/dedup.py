@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, cast
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -21,8 +21,8 @@ import numpy as np
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.cache.manifest import Manifest, read_manifest
-from tokenmill.cache.reader import Cache, CacheReader, open_reader
+from tokenmill.cache.manifest import Manifest
+from tokenmill.cache.reader import Cache, CacheReader, open_reader, open_splits
 from tokenmill.errors import TokenmillError, check_types, warn, whole_number
 from tokenmill.prepare.dedup.cutting import SpanCutter
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
@@ -248,15 +248,7 @@ def _evaluation_splits(
     source: CacheReader,
     storage_options: StorageOptions,
 ) -> list[CacheReader]:
-    splits = []
-    several = isinstance(against, Sequence) and not isinstance(against, str)
-    for each in cast(Sequence[Cache | Location | None], against if several else [against]):
-        if isinstance(each, Cache):
-            splits.append(open_reader(each))
-        elif each is not None:
-            folder = open_folder(each, storage_options)
-            manifest = read_manifest(folder)
-            splits += [CacheReader(folder, manifest, name) for name in manifest.splits]
+    splits = open_splits(against, storage_options)
     for cache in splits:
         digests = {each.vocabulary.digest for each in (source, cache)} - {None}
         if len(digests) > 1:

@@ -1,0 +1,138 @@
+"""Finding the documents that share a band's key, in bounded memory.
+
+1. Each unit of the job stages its documents' keys. The tasks of a job array share this pass.
+2. The keys are cut into runs. Each is sorted, and spills its own links and its distinct keys.
+3. The keys' range is cut into partitions. Each gathers its slice of every run, and spills the
+   links between runs.
+
+A link joins a document to the first that has the same key, so n copies make n links a band.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.attributes import staging
+from tokenmill.cache.commits import CommitLog
+from tokenmill.cache.reader import CacheReader
+from tokenmill.prepare.annotate.annotator import AnnotationJob, read_committed
+from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.annotate.duplicates.minhash import MinHash
+from tokenmill.prepare.annotate.words import in_groups
+from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.progress import ProgressEvent
+from tokenmill.prepare.jobs.reading import read_in_blocks
+from tokenmill.prepare.jobs.spill import FORMAT, SpillFolder
+from tokenmill.randomness import Hashes
+
+_LEAST_RUN = 2**19  # keys
+_STAGED_KEYS = 2**18  # in a file
+_KEY_BYTES = 8
+
+
+class StagedKeys(NamedTuple):
+    """The keys of consecutive documents."""
+
+    unit: str  # the name of its commit record
+    file: str
+    first: int  # the first document, numbered through all the splits
+    documents: int
+
+
+def find_links(
+    run: AnnotationJob, readers: Sequence[CacheReader], minhash: MinHash
+) -> Iterator[list[Ints]]:
+    """Pairs of documents that share a key, some at a time, numbered through all the readers."""
+    sign = partial(_sign_span, run.log, minhash)
+    committed = run.map_spans("Hashing", sign, list[tuple[str, int]], readers)
+    total = sum(reader.num_documents for reader in readers) * minhash.bands
+    # Every partition reads from every run, so both grow with the corpus, or slices would be tiny.
+    capacity = max(_LEAST_RUN, int(128 * total**0.5))
+    runs: dict[int, list[StagedKeys]] = {}
+    first = 0
+    for unit, _, files in committed:
+        for file, documents in files:
+            staged = StagedKeys(unit, file, first, documents)
+            runs.setdefault(first * minhash.bands // capacity, []).append(staged)
+            first += documents
+    spill = (run.spill / "keys").only(f"{FORMAT}-{capacity}-{_STAGED_KEYS}")
+    sorter = _KeySorter(run.log, spill, minhash.bands, len(runs), -(-total // capacity))
+
+    def spilled(label: str, kind: str, function: Any, inputs: Sequence[Any]) -> list[str]:
+        units = {f"{kind}-{number}": each for number, each in enumerate(inputs)}
+        size, done = total * _KEY_BYTES // len(units), spill.names()
+        list(run.job.map(label, function, [*units.items()], lambda _: size, lambda u: u[0] in done))
+        return list(units)
+
+    names = spilled("Sorting", "run", sorter.sort_run, list(runs.values()))
+    if len(runs) > 1:
+        names += spilled("Matching", "partition", sorter.match_partition, range(sorter.partitions))
+    return (spill.read(name, 0, [np.int64] * 2) for name in names)
+
+
+def _sign_span(
+    log: CommitLog, minhash: MinHash, reader: CacheReader, span: range
+) -> list[tuple[str, int]]:
+    """Stage the keys, and return each file with its number of documents."""
+    files, held = list[tuple[str, int]](), list[Hashes]()
+
+    def flush() -> None:
+        keys = np.concatenate(held)
+        files.append((staging.stage(log.folder, [pa.table({"keys": keys.ravel()})]), len(keys)))
+        held.clear()
+
+    for documents, _, _ in read_in_blocks(reader, span):
+        for texts in in_groups(decoder_for(reader).texts(documents)):
+            held.append(minhash.keys(texts))
+            if sum(keys.size for keys in held) >= _STAGED_KEYS:
+                flush()
+        emit(ProgressEvent(documents.tokens.nbytes, len(documents.tokens)))
+    if held:
+        flush()
+    return files
+
+
+@dataclass(frozen=True)
+class _KeySorter:
+    """Each file that it spills starts with two arrays of links."""
+
+    log: CommitLog
+    spill: SpillFolder
+    bands: int
+    runs: int
+    partitions: int
+
+    def sort_run(self, unit: tuple[str, Sequence[StagedKeys]]) -> None:
+        name, files = unit
+        tables = (read_committed(self.log, each.unit, each.file)[0] for each in files)
+        keys = np.concatenate([table["keys"].to_numpy() for table in tables])
+        links, keys, firsts = _grouped(keys, files[0].first + np.arange(len(keys)) // self.bands)
+        starts = [(n << 64) // self.partitions for n in range(1, self.partitions)]
+        cuts = keys.searchsorted(np.array(starts, np.uint64))
+        slices = zip(np.split(keys, cuts), np.split(firsts, cuts), strict=True)
+        self.spill.write(name, [*links, *(array for pair in slices for array in pair)])
+
+    def match_partition(self, unit: tuple[str, int]) -> None:
+        name, number = unit
+        types = np.uint64, np.int64
+        slices = [self.spill.read(f"run-{n}", 2 + 2 * number, types) for n in range(self.runs)]
+        links, _, _ = _grouped(*map(np.concatenate, zip(*slices, strict=True)))
+        self.spill.write(name, links)
+
+
+def _grouped(keys: Hashes, documents: Ints) -> tuple[list[Ints], Hashes, Ints]:
+    """The links, the distinct keys in order, and the first document that has each."""
+    order = keys.argsort()
+    keys, documents = keys[order], documents[order]
+    is_new = np.ones(len(keys), bool)
+    is_new[1:] = keys[1:] != keys[:-1]
+    starts = np.flatnonzero(is_new)
+    firsts = np.minimum.reduceat(documents, starts)
+    targets = firsts.repeat(np.diff(starts, append=len(keys)))
+    linked = documents != targets
+    return [documents[linked], targets[linked]], keys[starts], firsts
