@@ -12,10 +12,13 @@ from tokenmill.cli.flags import Json, flag, switch
 from tokenmill.cli.run_flags import Colour, Target, with_run_flags
 from tokenmill.errors import TokenmillError, printable, whole_number
 
+_State = Annotated[Path | None, flag("A loader's state as JSON: resume the run from it.", "FILE")]
+
 
 @with_run_flags
 def plan(
     target: Target,
+    state: _State = None,
     as_json: Json = False,
     compare: Annotated[
         bool,
@@ -41,7 +44,7 @@ def plan(
     from tokenmill.report.target import InspectedRun
     from tokenmill.report.terminal import Terminal
 
-    plan = make_plan(InspectedRun(target, flags), compare=compare)
+    plan = make_plan(InspectedRun(target, flags, state, resumes=True), compare=compare)
     if as_json:
         print(json.dumps(dataclasses.asdict(plan), indent=2))
     else:
@@ -52,6 +55,7 @@ def plan(
 def report(
     target: Target,
     out: Annotated[Path, flag("The file to write.", "FILE")] = Path("report.html"),
+    state: _State = None,
     **flags: Any,
 ) -> None:
     """Picture a run in one HTML file that works offline.
@@ -67,7 +71,7 @@ def report(
 
     if out.exists() and out.suffix.lower() not in (".html", ".htm"):
         raise TokenmillError(f"{out} exists, and is not a page. Name an .html file with --out.")
-    write_report(InspectedRun(target, flags), out)
+    write_report(InspectedRun(target, flags, state, resumes=True), out)
     print(printable(str(out)))
 
 

@@ -33,7 +33,7 @@ class Exclusion:
     saved: SavedExclusion
 
     def holds_at(self, step: int) -> bool:
-        return _within(self.saved.followed, step)
+        return within(self.saved.followed, step)
 
     def holds(self, documents: Ints) -> NDArray[np.bool_]:
         own: Any = self.documents
@@ -42,6 +42,17 @@ class Exclusion:
         own = own.store.number_column if isinstance(own, CacheReader) else own
         found: Ints = own[np.maximum(own.searchsorted(documents, side="right") - 1, 0)]
         return found == documents  # type: ignore[no-any-return]
+
+    def steps_with(self, others: list[StepRange], first: int, stop: int | None) -> list[StepRange]:
+        """Some steps, and those from `first` to `stop` in which this holds."""
+        own = _clipped(self.saved.followed, first, _NEVER if stop is None else stop)
+        return _merged([*others, *own])
+
+    def tokens(self, whole: CacheReader) -> int:
+        if isinstance(self.documents, CacheReader):
+            return self.documents.num_tokens
+        starts, ends = whole.store.spans(self.documents)
+        return int((ends - starts).sum())
 
     def among(self, cache: Cache) -> int:
         """How many of the documents a view of their cache holds."""
@@ -88,7 +99,7 @@ def resumed(
         what = f"{counted(was.documents, 'document')}{_of(was.source)}"
         if past := _clipped(was.followed, steps.start, steps.stop):
             resumes_later = coming and min(first for first, _ in coming) > steps.stop
-            if coming is None or (resumes_later and _within(was.followed, steps.stop)):
+            if coming is None or (resumes_later and within(was.followed, steps.stop)):
                 raise TokenmillError(
                     f"The state's run has excluded {what} since step {past[0][0]:,}, and this one "
                     "does not. Keep that Exclude as it was, and add another for more documents. "
@@ -179,7 +190,7 @@ def _documents(
     return distinct, distinct.num_documents, distinct.fingerprint
 
 
-def _within(ranges: Sequence[StepRange], step: int) -> bool:
+def within(ranges: Sequence[StepRange], step: int) -> bool:
     return any(first <= step and (stop is None or step < stop) for first, stop in ranges)
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.config import RunConfig, in_stage
-from tokenmill.load.exclusions import Exclusion, exclusions_of, warn_of_other_sources
-from tokenmill.load.frozen import BatchPhase
+from tokenmill.load.exclusions import exclusions_of, warn_of_other_sources, within
+from tokenmill.load.frozen import BatchPhase, StepRange
 from tokenmill.load.mixture import Mixture
 from tokenmill.load.mixture_checks import shared_vocabulary
 from tokenmill.load.sampler import Pick, SequentialSampler
@@ -208,32 +208,30 @@ class Run:
         found = [np.empty(0, np.int64)]
         for stage, order in self._orders(source):
             if document < order.reader.whole.num_documents:
-                stop = stage.sampler.rows_used(self._rows_before(stage, before))[source]
+                stop = stage.sampler.rows_used(self.rows_before(stage, before))[source]
                 turns = order.turns_of(document, tokens, stop)
                 found.append(stage.first_position + stage.sampler.positions_of(source, turns))
         steps, rows = self.schedule.locate(np.concatenate(found))
-        uses = map(Use, steps.tolist(), rows.tolist())
-        if not (exclusions := self.exclusions_of(document, source)):
-            return list(uses)
-        return [
-            use
-            for use in uses
-            if not any(s is self.stage_at(use.step) and e.holds_at(use.step) for s, e in exclusions)
-        ]
+        uses, without = (
+            map(Use, steps.tolist(), rows.tolist()),
+            self.steps_without(document, source),
+        )
+        return [use for use in uses if not within(without, use.step)]
 
-    def exclusions_of(self, document: int, source: str | None) -> list[tuple[StageRun, Exclusion]]:
-        return [
-            (stage, each)
-            for stage in self.stages
-            for each in stage.exclusions
-            if each.saved.source == source and each.holds(np.array([document]))[0]
-        ]
+    def steps_without(self, document: int, source: str | None) -> list[StepRange]:
+        """The steps from which a document is excluded."""
+        steps: list[StepRange] = []
+        for stage in self.stages:
+            for each in stage.exclusions:
+                if each.saved.source == source and each.holds(np.array([document]))[0]:
+                    steps = each.steps_with(steps, stage.first_step, stage.next_first_step)
+        return steps
 
     def usage(self, before: int | None = None) -> dict[str | None, Usage]:
         self.require_random_access()
         usage: dict[str | None, Usage] = {}
         for stage in self.stages:
-            used = stage.sampler.rows_used(self._rows_before(stage, before))
+            used = stage.sampler.rows_used(self.rows_before(stage, before))
             for name, order in stage.sampler.sources.items():
                 rows, epochs = usage.get(name, (0, 0.0))
                 usage[name] = Usage(rows + used[name], epochs + order.epochs(used[name]))
@@ -257,7 +255,7 @@ class Run:
         names = dict.fromkeys(repr(each) for stage in self.stages for each in stage.sampler.sources)
         raise TokenmillError(f"source must be one of {', '.join(names)}, not {name!r}.")
 
-    def _rows_before(self, stage: StageRun, step: int | None) -> int:
+    def rows_before(self, stage: StageRun, step: int | None) -> int:
         """How many of a stage's rows come before a step of the run."""
         if step is not None:
             step = max(whole_number("before", step, least=0) - stage.first_step, 0)

@@ -83,6 +83,11 @@ class StageRun:
         own = {name: source.transforms for name, source in sources.items() if source.transforms}
         self.batcher = Batcher(context, own, config.transforms, config.objective, config.extras)
 
+    @property
+    def next_first_step(self) -> int | None:
+        """Where the next stage starts, if there is one."""
+        return None if self.config.last else self.first_step + (self.steps or 0)
+
     def handed_on(self) -> EarlierStages:
         """What the next stage starts from."""
         assert self.steps is not None

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from tokenmill.report.measures import BUFFER_ROWS, LengthHistogram, MixtureHistory, OrderSample
+from tokenmill.report.plan import RunPlan
 
 COLOURS = ("#3b6fd4", "#e8923a", "#2fa58a", "#c4568f", "#8a6fd1", "#c2b032", "#4db3d9", "#d1574a")
 
@@ -115,6 +116,31 @@ def mixture_over_time(history: MixtureHistory) -> str:
     for axes in (shares, epochs):
         axes.set(xlabel="step", xlim=(0, history.steps[-1]))
         _count(axes.xaxis)
+    return _image(figure)
+
+
+def stages(plan: RunPlan) -> str:
+    figure, (tokens, epochs) = _panels(2, height=1.2 + 0.5 * len(plan.stages))
+    height = 0.8 / len(plan.sources)
+    for row, stage in enumerate(plan.stages):
+        left, whole = 0.0, stage.run.tokens if stage.run else 0
+        for index, name in enumerate(plan.sources):
+            if (source := stage.sources.get(name)) and source.run:
+                share, scored = source.run.tokens / whole, source.targets / whole
+                tokens.barh(row, share, left=left, color=colour(index), alpha=0.35)
+                tokens.barh(row, scored, left=left, color=colour(index))
+                place = row - 0.4 + height * (index + 0.5)
+                epochs.barh(place, source.epochs or 0, height, color=colour(index))
+                left += share
+        size = f" {_short(float(f'{whole:.3g}'))}" if whole else " endless"
+        tokens.text(1, row, size, color=_MUTED, va="center")
+    tokens.set(title="Tokens of each stage; the pale part is not scored", xlim=(0, 1))
+    tokens.xaxis.set_major_formatter(PercentFormatter(1))
+    epochs.set(title="Epochs of each source in each stage")
+    for axes in (tokens, epochs):
+        numbers = range(len(plan.stages))
+        axes.set_yticks(numbers, [f"stage {number + 1}" for number in numbers])
+        axes.set_ylim(len(numbers) - 0.5, -0.5)
     return _image(figure)
 
 

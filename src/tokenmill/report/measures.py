@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints
 from tokenmill.cache.reader import CacheReader
 from tokenmill.load.packing.packer import Packer
+from tokenmill.load.recipe_data import stage_keywords
 from tokenmill.load.run import Run
-from tokenmill.report.plan import rows_at
+from tokenmill.report.counting import rows_at
 from tokenmill.report.target import InspectedRun
 
 BUFFER_ROWS = 1024
@@ -95,8 +96,9 @@ def sample_rows(packer: Packer, count: int) -> list[list[int]]:
 
 
 def own_mixing(run: Run, source: str | None) -> OrderSample:
-    turns = _some(run.source(source).packer.num_rows, _POINTS)
-    return OrderSample(turns, rows_at(run, source, turns))
+    order = run.source(source)
+    turns = _some(order.packer.num_rows, _POINTS)
+    return OrderSample(turns, rows_at(order, order.parts[-1], turns))
 
 
 def buffer_mixing(size: int) -> OrderSample:
@@ -114,22 +116,28 @@ def buffer_mixing(size: int) -> OrderSample:
 
 def history(inspected: InspectedRun) -> MixtureHistory:
     """Shares take each source's rows as equally full. An endless run is cut after its changes."""
-    run = inspected.run
-    packers = [run.source(source).packer for source in inspected.caches]
-    sizes = np.array([packer.num_rows for packer in packers])
-    changes = list(inspected.keywords.get("schedule", {}))
-    one_pass = int(run.schedule.locate(sizes.sum(keepdims=True))[0][0]) + 1
+    run, last = inspected.run, inspected.run.stages[-1]
+    changes = [
+        stage.first_step + step
+        for stage, keywords in zip(run.stages, stage_keywords(inspected.keywords), strict=True)
+        for step in (0, *keywords.get("schedule", {}))
+        if stage.first_step + step and (stage is last or step < (stage.steps or 0))
+    ]
+    rows = sum(source.packer.num_rows for source in last.sampler.sources.values())
+    one_pass = last.first_step + int(last.schedule.locate(np.array([rows]))[0][0]) + 1
     end = run.steps or max([one_pass, *(2 * step for step in changes)])
     intervals = max(min(run.position(end) // _INTERVAL_ROWS, _INTERVALS), 1)
     even = np.linspace(0, end, intervals + 1).astype(np.int64)
     for step in changes:  # no sliver beside a change, whose few rows would show as a spike
         even = even[abs(even - step) * 2 * intervals > end]
     steps = np.unique([0, *even, *(step for step in changes if step < end), end])
-    used = [run.stages[0].sampler.rows_used(run.position(step)) for step in steps.tolist()]
-    epochs = (
-        np.array([[rows[source] for rows in used] for source in inspected.caches]) / sizes[:, None]
-    )
-    tokens = np.diff(epochs) * np.array([[packer.num_tokens] for packer in packers])
+    usage = [run.usage(step) for step in steps.tolist()]
+    epochs = np.array([[each[name].epochs for each in usage] for name in inspected.caches])
+    sizes = [
+        [run.source(name, step).packer.num_tokens for step in steps[:-1].tolist()]
+        for name in inspected.caches
+    ]
+    tokens = np.diff(epochs) * sizes
     return MixtureHistory(steps, tokens / tokens.sum(axis=0), epochs)
 
 

@@ -45,14 +45,14 @@ def write_report(inspected: InspectedRun, out: Path) -> None:
 def _facts(inspected: InspectedRun) -> dict[str, Any]:
     plan, run = make_plan(inspected), inspected.run
     lengths = [measures.lengths(cache) for cache in inspected.caches.values()]
-    largest = max(inspected.caches, key=lambda source: run.source(source).packer.num_rows)
+    largest = max(run.stages[0].sampler.sources, key=lambda name: run.source(name).packer.num_rows)
     size = run.source(largest).packer.num_rows
     rows = {name: _pictured(packers) for name, packers in rival_packers(inspected)}
     mixing = measures.own_mixing(run, largest), measures.buffer_mixing(size)
     drops = {
         inspected.label(name): measures.drops(cache) for name, cache in inspected.caches.items()
     }
-    is_mixture = None not in inspected.caches
+    is_mixture = list(inspected.caches) != [None]
     return {
         "name": inspected.name,
         "plan": plan,
@@ -60,6 +60,16 @@ def _facts(inspected: InspectedRun) -> dict[str, Any]:
         "headline": tables.headline(plan),
         "notes": tables.notes(plan),
         "source_table": tables.source_table(plan),
+        "stages": [
+            (
+                tables.stage_headline(n, s),
+                tables.source_table(s, scored=True),
+                tables.long_pieces(s),
+            )
+            for n, s in enumerate(plan.stages, 1)
+        ],
+        "stage_figure": len(plan.stages) > 1 and figures.stages(plan),
+        "progress_table": tables.progress_table(plan),
         "packing_table": tables.packing_table(plan),
         "longest": max(source.longest for source in lengths),
         "largest": largest,
@@ -106,7 +116,8 @@ def _pictured(packers: dict[str | None, Packer]) -> list[list[int]]:
 
 def _samples(inspected: InspectedRun) -> list[DecodedBatch]:
     run, decoder = inspected.run, TokenDecoder(inspected.caches.values())
-    steps = range(3) if run.steps is None else sorted({0, run.steps // 2, run.steps - 1})
+    steps = {0, 1, 2} if run.steps is None else {0, run.steps // 2, run.steps - 1}
+    steps |= {stage.first_step for stage in run.stages}
     return [
         decode_batch(
             inspected,
@@ -115,5 +126,5 @@ def _samples(inspected: InspectedRun) -> list[DecodedBatch]:
             decoder,
             _PASSAGE_TOKENS,
         )
-        for step in steps
+        for step in sorted(steps)
     ]

@@ -29,6 +29,7 @@ class Passage:
     document_length: int
     width: int  # in the row
     spans: list[TextSpan]
+    excluded: bool = False  # the row has padding in its place
 
     @property
     def title(self) -> str:
@@ -41,9 +42,10 @@ class Passage:
 
     @property
     def extent(self) -> str:
+        note = ", excluded" * self.excluded
         if self.length == self.document_length:
-            return f"whole, {counted(self.length, 'token')}"
-        return f"tokens {self.start}:{self.start + self.length} of {self.document_length:,}"
+            return f"whole, {counted(self.length, 'token')}{note}"
+        return f"tokens {self.start}:{self.start + self.length} of {self.document_length:,}{note}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,10 @@ def decode_batch(
         for slot, place in _places(selection, stage.sampler.sources[selection.source].reader.whole):
             part = slot, slice(filled[slot], filled[slot] + place["width"])
             spans = decoder.spans(ids[part], roles[part], fed[part], most)
-            passages[slot].append(Passage(source=selection.source, spans=spans, **place))
+            if excluded := stage.excluded(step, selection.source, np.array([place["document"]]))[0]:
+                spans = [TextSpan(f"{counted(place['width'], 'token')} of padding", TokenRole.GAP)]
+            place |= {"source": selection.source, "excluded": bool(excluded)}
+            passages[slot].append(Passage(spans=spans, **place))
             filled[slot] += place["width"]
     decoded = [
         DecodedRow(

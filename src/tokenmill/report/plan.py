@@ -1,35 +1,34 @@
 """The exact figures of a run, before it starts. Working them out builds its indexes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, fields
-from functools import partial
+from dataclasses import dataclass, fields, replace
+from typing import TypeVar
 
-import numpy as np
-
-from tokenmill.arrays import Ints
 from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import CHOICES, PLAIN_PACKINGS, describe
-from tokenmill.load.ordering.orders import order_key
-from tokenmill.load.packing.packer import Counts, Packer, RowTotals
-from tokenmill.load.run import Run
-from tokenmill.load.source_order import corpus_of
-from tokenmill.report.scoring import scored_tokens
+from tokenmill.load.frozen import StepRange
+from tokenmill.load.packing.packer import Counts, Packer
+from tokenmill.load.source_order import SourceOrder, corpus_of
+from tokenmill.load.stage_run import StageRun
+from tokenmill.report.counting import long_piece_shares, row_totals, scored_tokens
+from tokenmill.report.passages import one_line
 from tokenmill.report.target import InspectedRun
-
-_PIECES_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunTotals:
-    """Over the whole run."""
+    """Over a stage, or the whole run."""
 
     rows: int
     tokens: int
     padding: int
     cut_documents: int
     discarded_tokens: int
+
+
+Totals = TypeVar("Totals", RunTotals, Counts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,118 +40,207 @@ class SourcePlan:
     run: RunTotals | None
     scored_tokens: int | None  # in the run, or an endless one's epoch; None with no loss mask
 
+    @property
+    def targets(self) -> int:
+        """The scored tokens, which without a loss mask are all."""
+        tokens = (self.run or self.epoch).tokens
+        return tokens if self.scored_tokens is None else self.scored_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagePlan:
+    first_step: int
+    steps: int | None
+    seq_len: int  # of the packed rows
+    input_len: int  # of the model's inputs, which span corruption makes shorter
+    global_batch_size: dict[int, int]  # from each of the stage's steps on
+    packing: str
+    run: RunTotals | None  # includes the empty rows of a padded last batch
+    sources: dict[str, SourcePlan]
+    long_pieces: dict[int, float]  # the share of the tokens in pieces of over each length
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExclusionPlan:
+    source: str
+    documents: int
+    stored_tokens: int
+    steps: list[StepRange]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceProgress:
+    """What a source gave before a saved step."""
+
+    epochs: float
+    tokens: int
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
+    """Its settings, its packings, and each source's sizes are those of their first stage."""
+
     seq_len: int
-    global_batch_size: dict[int, int]  # from each step on
+    global_batch_size: dict[int, int]
     packing: str
     steps: int | None
-    run: RunTotals | None  # includes the empty rows of a padded last batch
+    run: RunTotals | None
     left_out_rows: int  # by drop_last
     left_out_tokens: int
     sources: dict[str, SourcePlan]
     packings: dict[str, Counts]  # one epoch of every source
+    stages: list[StagePlan]
+    exclusions: list[ExclusionPlan]
+    saved_step: int | None
+    before_saved_step: dict[str, SourceProgress]
 
 
 def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
-    run, steps = inspected.run, inspected.run.steps
-    if len(run.stages) > 1:
-        raise TokenmillError("plan and report take a run of one stage.")
-    sources = {inspected.label(source): _plan_source(run, source) for source in inspected.caches}
-    totals, left_out_rows, left_out_tokens = None, 0, 0
-    if steps is not None:
-        parts = [astuple(source.run) for source in sources.values() if source.run]
-        _, tokens, _, cut, discarded = map(sum, zip(*parts, strict=True))
-        totals = _totals(run.schedule.position(steps), RowTotals(tokens, cut, discarded), run)
-        if run.stages[0].sampler.total_rows is not None and run.configs[0].epochs is not None:
-            left_out_rows = run.stages[0].sampler.total_rows - run.position(steps)
-            left_out_tokens = (
-                sum(each.epoch.tokens for each in sources.values()) * run.configs[0].epochs - tokens
-            )
-    packings = {
-        name: _sum([packer.counts() for packer in packers.values()])
-        for name, packers in (rival_packers(inspected) if compare else ())
-    }
+    run = inspected.run
+    stages = [_plan_stage(inspected, stage) for stage in run.stages]
+    labels = map(inspected.label, inspected.caches)
+    left_out_rows, left_out_tokens = _left_out(run.stages[-1], stages[-1])
     return RunPlan(
-        seq_len=run.configs[0].seq_len,
-        global_batch_size=run.configs[0].batch_sizes,
-        packing=describe(run.configs[0].packing),
-        steps=steps,
-        run=totals,
+        seq_len=stages[0].seq_len,
+        global_batch_size=stages[0].global_batch_size,
+        packing=stages[0].packing,
+        steps=run.steps,
+        run=None if run.steps is None else _sum([each.run for each in stages if each.run]),
         left_out_rows=left_out_rows,
         left_out_tokens=left_out_tokens,
-        sources=sources,
-        packings=packings,
+        sources={label: _over_stages(label, stages) for label in labels},
+        packings={
+            name: _sum([packer.counts() for packer in packers.values()])
+            for name, packers in (rival_packers(inspected) if compare else ())
+        },
+        stages=stages,
+        exclusions=_exclusions(inspected),
+        saved_step=inspected.saved_step,
+        before_saved_step=_progress(inspected),
     )
 
 
 def rival_packers(inspected: InspectedRun) -> Iterator[tuple[str, dict[str | None, Packer]]]:
-    """The plain packings and the run's own, at the run's length, each with a packer by source."""
-    run, caches = inspected.run, inspected.caches
-    own = describe(run.configs[0].packing)
+    """The plain packings and the first stage's own, at its length, each with a packer by source."""
+    config, sources = inspected.run.configs[0], inspected.run.stages[0].sampler.sources
+    own = _packing(inspected.run.stages[0])
     for name in dict.fromkeys([*PLAIN_PACKINGS, own]):
         if name == own:
-            yield name, {source: run.source(source).packer for source in caches}
+            yield name, {each.name: each.packer for each in sources.values()}
             continue
         with suppress(TokenmillError):  # a row may be too short for one that the run does not use
             packing = CHOICES["packing"][name]()
-            yield (
-                name,
-                {
-                    source: packing._pack(
-                        corpus_of(run.source(source).reader, run.configs[0]), run.configs[0].seq_len
-                    )
-                    for source in caches
-                },
-            )
+            corpora = {each.name: corpus_of(each.reader, config) for each in sources.values()}
+            yield name, {key: packing._pack(each, config.seq_len) for key, each in corpora.items()}
 
 
-def rows_at(run: Run, source: str | None, turns: Ints) -> Ints:
-    """The row that a source gives at each of its turns."""
-    size = np.array([run.source(source).packer.num_rows])
-    return run.configs[0].order.rows_at(turns, size, order_key(run.configs[0].seed, source))
-
-
-def _plan_source(run: Run, source: str | None) -> SourcePlan:
-    packer, epochs, totals, scored = run.source(source).packer, None, None, None
-    rows = packer.num_rows
-    if run.steps is not None:
-        rows, epochs = run.usage()[source]
-        totals = _totals(rows, _first_turns(run, source, rows), run)
-    if packer.store.has(MASK):
-        scored = scored_tokens(packer, rows, partial(rows_at, run, source))
-    documents, tokens = packer.store.num_documents, packer.store.num_tokens
-    return SourcePlan(
-        documents=documents,
-        stored_tokens=tokens,
-        epoch=packer.counts(),
-        epochs=epochs,
+def _plan_stage(inspected: InspectedRun, stage: StageRun) -> StagePlan:
+    config, totals = stage.config, None
+    used = {} if stage.steps is None else stage.sampler.rows_used(stage.position(stage.steps))
+    sources = {
+        inspected.label(name): _plan_source(source, used.get(name))
+        for name, source in stage.sampler.sources.items()
+    }
+    if stage.steps is not None:
+        rows = stage.schedule.position(stage.steps)
+        totals = _sum([source.run for source in sources.values() if source.run])
+        totals = replace(totals, rows=rows, padding=rows * config.seq_len - totals.tokens)
+    earlier = (s.config.seq_len for s in inspected.run.stages if s.first_step < stage.first_step)
+    lengths = {config.seq_len // 2, *(length for length in earlier if length < config.seq_len)}
+    return StagePlan(
+        first_step=stage.first_step,
+        steps=stage.steps,
+        seq_len=config.seq_len,
+        input_len=config.input_len,
+        global_batch_size=config.batch_sizes,
+        packing=_packing(stage),
         run=totals,
-        scored_tokens=scored,
+        sources=sources,
+        long_pieces=long_piece_shares(stage, sorted(lengths)),
     )
 
 
-def _first_turns(run: Run, source: str | None, turns: int) -> RowTotals:
-    """Whole epochs are known. Of the last, the smaller part is counted: the used, or the rest."""
-    packer = run.source(source).packer
-    epoch = np.array([packer.num_tokens, packer.cut_documents, packer.discarded_tokens])
-    epochs = (turns + packer.num_rows // 2) // packer.num_rows
-    edge = epochs * packer.num_rows
-    low, high = sorted((turns, edge))
-    at_once = max(_PIECES_AT_ONCE // (2 + packer.store.num_documents // packer.num_rows), 1)
-    part = np.zeros(3, np.int64)
-    for start in range(low, high, at_once):
-        rows = rows_at(run, source, np.arange(start, min(start + at_once, high)))
-        part += packer.totals(np.sort(rows))
-    return RowTotals(*(epochs * epoch + (part if turns > edge else -part)).tolist())
+def _packing(stage: StageRun) -> str:
+    own = [
+        f"{one_line(str(name))}: {describe(source.packing).partition('(')[0]}"
+        for name, source in stage.sampler.sources.items()
+        if source.packing != stage.config.packing
+    ]
+    return describe(stage.config.packing) + (f" ({', '.join(own)})" if own else "")
 
 
-def _totals(rows: int, counted: RowTotals, run: Run) -> RunTotals:
-    return RunTotals(
-        rows=rows, padding=rows * run.configs[0].seq_len - counted.tokens, **counted._asdict()
+def _plan_source(source: SourceOrder, rows: int | None) -> SourcePlan:
+    packer, totals = source.packer, None
+    if rows is not None:
+        held = row_totals(source, rows)
+        totals = RunTotals(rows=rows, padding=rows * packer.seq_len - held.tokens, **held._asdict())
+    turns = packer.num_rows if rows is None else rows
+    return SourcePlan(
+        documents=packer.store.num_documents,
+        stored_tokens=packer.store.num_tokens,
+        epoch=packer.counts(),
+        epochs=None if rows is None else source.epochs(rows),
+        run=totals,
+        scored_tokens=scored_tokens(source, turns) if packer.store.has(MASK) else None,
     )
 
 
-def _sum(counts: list[Counts]) -> Counts:
-    return Counts(**{f.name: sum(getattr(c, f.name) for c in counts) for f in fields(Counts)})
+def _over_stages(label: str, stages: Sequence[StagePlan]) -> SourcePlan:
+    own = [stage.sources[label] for stage in stages if label in stage.sources]
+    if len(stages) == 1:
+        return own[0]
+    if stages[-1].steps is None:
+        return replace(own[0], epochs=None, run=None, scored_tokens=None)
+    masked = any(each.scored_tokens is not None for each in own)
+    return replace(
+        own[0],
+        epochs=sum(each.epochs or 0 for each in own),
+        run=_sum([each.run for each in own if each.run]),
+        scored_tokens=sum(each.targets for each in own) if masked else None,
+    )
+
+
+def _left_out(stage: StageRun, plan: StagePlan) -> tuple[int, int]:
+    """The rows and tokens that drop_last leaves out."""
+    total, epochs = stage.sampler.total_rows, stage.config.epochs
+    if total is None or epochs is None or stage.steps is None or plan.run is None:
+        return 0, 0
+    sources = stage.sampler.sources.values()
+    tokens = sum(row_totals(source, source.turns_in(epochs)).tokens for source in sources)
+    return total - stage.position(stage.steps), tokens - plan.run.tokens
+
+
+def _exclusions(inspected: InspectedRun) -> list[ExclusionPlan]:
+    found: dict[tuple[str | None, str], ExclusionPlan] = {}
+    for stage in inspected.run.stages:
+        steps = stage.first_step, stage.next_first_step
+        for exclusion in stage.exclusions:
+            source, digest, documents, _, _ = exclusion.saved
+            whole, earlier = stage.sampler.sources[source].reader.whole, found.get((source, digest))
+            found[source, digest] = ExclusionPlan(
+                source=inspected.label(source),
+                documents=documents,
+                stored_tokens=exclusion.tokens(whole),
+                steps=exclusion.steps_with(earlier.steps if earlier else [], *steps),
+            )
+    return list(found.values())
+
+
+def _progress(inspected: InspectedRun) -> dict[str, SourceProgress]:
+    if (step := inspected.saved_step) is None:
+        return {}
+    run, tokens = inspected.run, dict.fromkeys(inspected.caches, 0)
+    for stage in run.stages:
+        used = stage.sampler.rows_used(run.rows_before(stage, step))
+        for name, source in stage.sampler.sources.items():
+            tokens[name] += row_totals(source, used[name]).tokens
+    usage = run.usage(step)
+    return {
+        inspected.label(name): SourceProgress(epochs=usage[name].epochs, tokens=count)
+        for name, count in tokens.items()
+    }
+
+
+def _sum(parts: list[Totals]) -> Totals:
+    names = (field.name for field in fields(parts[0]))
+    return type(parts[0])(**{name: sum(getattr(part, name) for part in parts) for name in names})

@@ -37,7 +37,9 @@ class ShowCommand:
         most = None if is_whole else _PASSAGE_TOKENS
         batch = decode_batch(self._inspected, step, rows, self._decoder, most)
         yield from self._terminal.batch(batch, seq_len, line_breaks=count == 1 or self._full)
-        spans = (span for row in batch.rows for passage in row.passages for span in passage.spans)
+        spans = (
+            span for row in batch.rows for p in row.passages for span in p.spans if not p.excluded
+        )
         if any(span.role == TokenRole.GAP for span in spans):
             yield from self._note("Long pieces are shortened. See them with --rows N or --full.")
         if saved is not None and batch.step >= saved:
@@ -92,6 +94,8 @@ class ShowCommand:
         uses = run.find(document, source, before)
         when = "" if before is None else f" before step {before}"
         yield ""
+        for first, stop in run.steps_without(document, source):
+            yield f"It is excluded from step {first} {'on' if stop is None else f'to {stop - 1}'}."
         if not uses:
             yield f"The run does not use it{when}."
             return

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tokenmill.errors import counted
 from tokenmill.load.packing.packer import Counts
 from tokenmill.report.passages import one_line
-from tokenmill.report.plan import RunPlan, RunTotals
+from tokenmill.report.plan import RunPlan, RunTotals, StagePlan
 from tokenmill.report.terminal import Terminal
 
 _COUNTS = ["rows", "tokens", "padding", "padded", "cut documents", "discarded"]
@@ -13,30 +13,59 @@ _COUNTS = ["rows", "tokens", "padding", "padded", "cut documents", "discarded"]
 
 def plan_lines(plan: RunPlan, terminal: Terminal) -> Iterator[str]:
     yield terminal.paint(headline(plan), "bold")
-    yield ""
-    scope = "One epoch of each source" if plan.run is None else "The whole run"
-    yield f"{scope}, packed by {plan.packing}"
-    yield from terminal.table(source_table(plan))
+    if staged := len(plan.stages) > 1:
+        for number, stage in enumerate(plan.stages, 1):
+            yield from ("", stage_headline(number, stage))
+            yield from terminal.table(source_table(stage, scored=True))
+            yield long_pieces(stage)
+    if plan.run or not staged:
+        scope = "One epoch of each source" if plan.run is None else "The whole run"
+        yield from ("", scope if staged else f"{scope}, packed by {plan.packing}")
+        yield from terminal.table(source_table(plan))
     yield from notes(plan)
+    if plan.saved_step is not None:
+        yield from ("", f"Before the saved step, {plan.saved_step:,}")
+        yield from terminal.table(progress_table(plan))
     if plan.packings:
-        yield ""
-        yield "Packings at this length, over one epoch of each source"
+        length = "the first stage's length" if staged else "this length"
+        yield from ("", f"Packings at {length}, over one epoch of each source")
         own = 1 + list(plan.packings).index(plan.packing)
         yield from terminal.table(packing_table(plan), strong=own)
 
 
 def headline(plan: RunPlan) -> str:
-    length = "Endless steps" if plan.steps is None else counted(plan.steps, "step")
-    (_, first), *later = plan.global_batch_size.items()
-    ramp = "".join(f", then {counted(size, 'row')} from step {step:,}" for step, size in later)
-    return f"{length} of {counted(first, 'row')} of {plan.seq_len:,} tokens{ramp}"
+    if len(plan.stages) > 1:
+        return f"{_length(plan.steps)} in {len(plan.stages)} stages"
+    return _shape(plan.stages[0])
 
 
-def source_table(plan: RunPlan) -> list[list[str]]:
-    """Of the whole run, or of one epoch if it is endless."""
+def stage_headline(number: int, stage: StagePlan) -> str:
+    start = f"Stage {number}, from step {stage.first_step:,}"
+    epoch = " (one epoch of each source is counted)" * (stage.steps is None)
+    return f"{start}: {_shape(stage)}, packed by {stage.packing}{epoch}"
+
+
+def long_pieces(stage: StagePlan) -> str:
+    shares = (f"{percent(share, 1)} over {length:,}" for length, share in stage.long_pieces.items())
+    return f"Tokens in long pieces: {', '.join(shares)}"
+
+
+def progress_table(plan: RunPlan) -> list[list[str]]:
+    table = [["source", "epochs", "tokens", "to come"]]
+    for name, done in plan.before_saved_step.items():
+        whole = plan.sources[name].run
+        left = "endless" if whole is None else f"{whole.tokens - done.tokens:,}"
+        table.append([one_line(name), _epochs(done.epochs), f"{done.tokens:,}", left])
+    return table
+
+
+def source_table(plan: RunPlan | StagePlan, *, scored: bool = False) -> list[list[str]]:
+    """Of a run or a stage, or of one epoch if it is endless. Loss masks add scored tokens."""
+    scored = scored or any(each.scored_tokens is not None for each in plan.sources.values())
     if plan.run is None:
         rows = [[one_line(name), *_cells(source.epoch)] for name, source in plan.sources.items()]
-        return _with_scored([["source", *_COUNTS], *rows], plan)
+        table = [["source", *_COUNTS], *rows]
+        return _with_scored(table, plan) if scored else table
     table = [["source", "epochs", "share", *_COUNTS]]
     for name, source in plan.sources.items():
         if source.run and source.epochs is not None:
@@ -44,24 +73,13 @@ def source_table(plan: RunPlan) -> list[list[str]]:
             table.append([one_line(name), _epochs(source.epochs), share, *_cells(source.run)])
     if [_cells(plan.run)] != [row[3:] for row in table[1:]]:
         table.append(["total", "", "", *_cells(plan.run)])
-    return _with_scored(table, plan)
+    return _with_scored(table, plan) if scored else table
 
 
-def _with_scored(table: list[list[str]], plan: RunPlan) -> list[list[str]]:
-    """If any source has a loss mask, the table with scored tokens beside tokens."""
-    sources = plan.sources.values()
-    if all(source.scored_tokens is None for source in sources):
-        return table
-    counts = [
-        (source.run or source.epoch).tokens
-        if source.scored_tokens is None
-        else source.scored_tokens
-        for source in sources
-    ]
-    cells, at = (
-        ["scored", *(f"{n:,}" for n in (*counts, sum(counts)))],
-        table[0].index("tokens") + 1,
-    )
+def _with_scored(table: list[list[str]], plan: RunPlan | StagePlan) -> list[list[str]]:
+    counts = [source.targets for source in plan.sources.values()]
+    cells = ["scored", *(f"{count:,}" for count in (*counts, sum(counts)))]
+    at = table[0].index("tokens") + 1
     return [[*row[:at], cell, *row[at:]] for row, cell in zip(table, cells, strict=False)]
 
 
@@ -78,6 +96,13 @@ def notes(plan: RunPlan) -> list[str]:
         for name, source in plan.sources.items()
         if source.scored_tokens is not None and source.epoch.cut_documents
     ]
+    for each in plan.exclusions:
+        ends = (("on" if b is None else f"to {b - 1:,}", a) for a, b in each.steps)
+        when = " and ".join(f"from step {first:,} {end}" for end, first in ends) or "at no step"
+        found.append(
+            f"Excluded from {one_line(each.source)}, {when}: {counted(each.documents, 'document')} "
+            f"with {counted(each.stored_tokens, 'token')}. The counts include their places."
+        )
     if plan.left_out_rows:
         found.append(
             f"The last batch is not full, so {counted(plan.left_out_rows, 'row')} with "
@@ -90,6 +115,21 @@ def notes(plan: RunPlan) -> list[str]:
 def percent(part: float, whole: float) -> str:
     """It never rounds something to nothing."""
     return "<0.1%" if 0 < part < whole / 2000 else f"{part / whole:.1%}"
+
+
+def _length(steps: int | None) -> str:
+    return "Endless steps" if steps is None else counted(steps, "step")
+
+
+def _shape(stage: StagePlan) -> str:
+    (_, first), *later = stage.global_batch_size.items()
+    ramp = "".join(
+        f", then {counted(size, 'row')} from step {stage.first_step + step:,}"
+        for step, size in later
+    )
+    inputs = f" ({stage.input_len:,} as inputs)" * (stage.input_len != stage.seq_len)
+    rows = f"{counted(first, 'row')} of {stage.seq_len:,} tokens{inputs}"
+    return f"{_length(stage.steps)} of {rows}{ramp}"
 
 
 def _epochs(epochs: float) -> str:

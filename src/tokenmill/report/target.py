@@ -14,7 +14,7 @@ from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import deserialize
 from tokenmill.load.config import RunConfig, stage_configs
-from tokenmill.load.frozen import CUSTOM
+from tokenmill.load.frozen import CUSTOM, LONGER_ROWS
 from tokenmill.load.loader import Loader
 from tokenmill.load.recipe import keywords_of, read_recipe
 from tokenmill.load.recipe_data import caches_of, loader_keywords, stage_keywords
@@ -29,9 +29,18 @@ class InspectedRun:
     """The caches that a command looks at, and their run if it has the settings for one."""
 
     def __init__(
-        self, target: str, flags: Mapping[str, Any] | None = None, state: Path | None = None
+        self,
+        target: str,
+        flags: Mapping[str, Any] | None = None,
+        state: Path | None = None,
+        *,
+        resumes: bool = False,
     ) -> None:
-        """`flags` are keys of a recipe, and replace the target's; or `allow_code`."""
+        """`flags` are keys of a recipe, and replace the target's; or `allow_code`.
+
+        The run is the one that saved the state or, with `resumes`, the target's after loading it.
+        """
+        self._resumes = resumes
         flags = dict(flags or {})
         allow_code = flags.pop("allow_code", False)
         is_recipe = "://" not in target and (
@@ -61,6 +70,8 @@ class InspectedRun:
 
     @cached_property
     def run(self) -> Run:
+        if self.states and self._resumes:
+            return _resumed(self.keywords, self.states)
         if self.states:
             return _replayed(self.keywords, self.states)
         needed, first = ("seq_len", "global_batch_size"), stage_keywords(self.keywords)[0]
@@ -96,22 +107,35 @@ def _configs(keywords: Mapping[str, Any]) -> list[RunConfig]:
     return stage_configs(defaults | loader_keywords(keywords))
 
 
-def _replayed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
-    """The run that saved a state: its past, and the future that it had ahead of it."""
+def _with_saved(keywords: Mapping[str, Any], states: list[LoaderState]) -> dict[str, Any]:
+    """The keywords, with stages that take any setting that is missing from the state."""
     stages = [dict(stage) for stage in keywords.get("stages") or [{}]]
     if len(states) > len(stages):
         raise TokenmillError(
             f"The state is in stage {len(states)}, so this needs a recipe with its [[stages]]."
         )
+    keywords = {"seed": states[0].run.settings["seed"], **keywords}
+    for stage, state in zip(stages, states, strict=False):
+        stage |= keywords_of(_saved_keys(state, keywords | stage), Path.cwd())
+        if "global_batch_size" not in keywords | stage:
+            stage["global_batch_size"] = state.run.batch_sizes
+    return keywords | {"stages": stages}
+
+
+def _resumed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
+    configs = _configs(_with_saved(keywords, states))
+    return Run(configs).resumed(states, processes=1)
+
+
+def _replayed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
+    """The run that saved a state: its past, and the future that it had ahead of it."""
+    given = _with_saved(keywords, states)
+    stages = given["stages"]
     for number, (stage, state) in enumerate(zip(stages, states, strict=False), 1):
-        stage |= keywords_of(_saved_keys(state, {**keywords, **stage}), Path.cwd())
         stage["global_batch_size"] = state.run.batch_sizes
         if number < len(states):
             stage |= {"steps": state.step, "tokens": None}
     # A state does not hold the run's length, which shapes a batch only by padding the last one.
-    seed = {"seed": states[0].run.settings["seed"]}
-    stages = [{key: value for key, value in stage.items() if key != "seed"} for stage in stages]
-    given = {**seed, **keywords, "stages": stages}
     endless = {"steps": None, "tokens": None, "epochs": math.inf}
     for last in [stages[-1]] * (not given.get("drop_last", True)) + [stages[-1] | endless]:
         configs = _configs(given | {"stages": [*stages[:-1], last]})
@@ -125,7 +149,7 @@ def _saved_keys(state: LoaderState, given: Mapping[str, Any]) -> dict[str, Any]:
     """A state's settings as a recipe's keys, but for those that are given."""
     keys = {}
     for key, value in state.run.settings.items():
-        if key not in given:
+        if key not in given and key != LONGER_ROWS:
             keys[key] = deserialize(value) if isinstance(value, str) else value
             if keys[key] is None and value.startswith(CUSTOM):
                 raise TokenmillError(
