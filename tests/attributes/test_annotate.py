@@ -19,6 +19,7 @@ from support.attributes import build, values
 from support.source_files import save
 
 from tokenmill import TokenmillError, TokenmillWarning, annotate, open_cache
+from tokenmill.prepare.annotate import destination
 
 TEXTS = [f"text {n} é " * (n % 5 + 1) for n in range(40)]
 IDS = [f"id-{n}" for n in range(40)]
@@ -108,6 +109,28 @@ def test_writers_at_once_lose_nothing(cache):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda n: annotate(cache, {f"c{n}": [n] * 40}), range(6)))
     assert [values(cache, f"c{n}") for n in range(6)] == [[n] * 40 for n in range(6)]
+
+
+def test_a_writer_whose_files_a_rival_has_replaced_adds_nothing(cache, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        annotate(cache, {"n": [2] * 40}, overwrite=True)
+        destination.add_attributes(*arguments)
+
+    monkeypatch.setattr(destination, "add_attributes", overtaken)
+    with pytest.raises(TokenmillError, match="deleted by another command"):
+        annotate(cache, {"n": [1] * 40}, overwrite=True)
+    assert values(cache, "n") == [2] * 40
+
+
+def test_a_forgotten_field_is_joined_from_the_sources(tmp_path):
+    rows = [{"text": text * (n != 3), "meta": {"n": n}} for n, text in enumerate(TEXTS)]
+    save(tmp_path / "raw/a.jsonl", rows[:25])
+    save(tmp_path / "raw/more/a.parquet", rows[25:])
+    cache = build(tmp_path / "raw", tmp_path / "cache")
+    with pytest.warns(TokenmillWarning, match="1 row matched no document"):
+        annotate(cache, tmp_path / "raw", on="file,record", fields="meta.n")
+    assert values(cache, "n") == [n for n in range(40) if n != 3]
 
 
 def test_no_flipped_byte_gives_a_value(cache, tmp_path):

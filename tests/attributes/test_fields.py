@@ -159,6 +159,7 @@ def test_a_rebuild_keeps_its_shards(tmp_path):
 @pytest.mark.parametrize(
     ("command", "options"),
     [
+        (tokenmill.copy_cache, {}),
         (tokenmill.dedup, {}),
         (tokenmill.dedup, {"min_span": 4}),
         (tokenmill.reorder, {"by": "random"}),

@@ -136,6 +136,24 @@ def test_documents_and_origins(store, url):
     assert cache.origin(8999) == ("b.jsonl", 1000)
 
 
+def test_attributes_and_views_work_in_a_bucket(store, local, tmp_path):
+    remote, url = {"storage_options": store.options}, store.upload(local / "cache")
+    rows = ({"document": n, "score": n % 5} for n in range(len(TEXTS)))
+    write_jsonl(tmp_path / "side/a.jsonl", rows)
+    tokenmill.annotate(url, store.upload(tmp_path / "side"), **remote)
+    mine = {"attributes_dir": f"{url}-mine", **remote}
+    tokenmill.annotate(url, {"size": lambda texts: [*map(len, texts)]}, workers=1, **mine)
+    view = tokenmill.open_cache(url, **mine).where("score >= 3 AND size > 50")
+    kept = [n for n, text in enumerate(TEXTS) if n % 5 >= 3 and len(text) > 50]
+    twin = tokenmill.open_cache(local / "cache").select(kept)
+    for shuffle in (True, tokenmill.BlockShuffle(block_tokens=4096)):
+        settings = {"seq_len": 128, "global_batch_size": 8, "steps": 5, "shuffle": shuffle}
+        found = pickle.loads(pickle.dumps(tokenmill.Loader(view, index_dir=tmp_path, **settings)))
+        assert batches(found) == batches(tokenmill.Loader(twin, **settings))
+    copy = tokenmill.copy_cache(view, f"{url}-copy", workers=1, **remote)
+    assert copy.attributes("size")["size"].to_pylist() == [len(TEXTS[n]) for n in kept]
+
+
 def test_an_epoch_survives_a_tenth_of_the_requests_failing(store, local):
     settings = {"seq_len": 512, "global_batch_size": 4, "drop_last": False}
     settings["shuffle"] = tokenmill.BlockShuffle(block_tokens=4096, window_blocks=2)

@@ -1,112 +1,18 @@
-"""A view reads as a cache built from just its documents would."""
+"""Conditions, samples and repeats, and views wherever a cache goes."""
 
 import json
 import pickle
 import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.caches import sentences, snapshot, texts_of, write_jsonl
-from support.rows import lengths_around, listed, numbered, stored
+from support.rows import listed, stored
 from support.seeing import command
 
 import tokenmill
 from tokenmill import Loader, TokenmillError, TokenmillWarning
-from tokenmill.cache.views import view as view_module
-
-PACKINGS = [
-    "concat",
-    "best_fit",
-    "split",
-    "truncate",
-    tokenmill.Windows(stride=5),
-    tokenmill.Concat(drop_cls=True),
-    tokenmill.SentencePairs(),
-]
-STEPS = st.one_of(
-    st.tuples(st.just("where"), st.integers(2, 4)),
-    st.tuples(st.just("select"), st.sets(st.integers(0, 19), min_size=8)),
-    st.tuples(st.just("sample"), st.floats(0.4, 1)),
-    st.tuples(st.just("without"), st.integers(3, 9)),
-    st.tuples(st.just("repeat"), st.sampled_from([2, 1.5, "1 + document % 3"])),
-)
-
-
-def follow(cache, chain):
-    """The view, and how often it should hold each document: a least and a most."""
-    view, held = cache, dict.fromkeys(range(len(cache)), (1, 1))
-    for seed, (name, value) in enumerate(chain):
-        kept = set(held)
-        if name == "where":
-            view = view.where(f"(document + tokens) % {value} > 0")
-            kept = {d for d in held if (d + len(cache[d])) % value}
-        elif name == "select":
-            kept = {d for d in value if d < len(cache)}
-            view = view.select(kept)
-        elif name == "sample":
-            view, kept = (
-                view.sample(value, seed=seed),
-                set(cache.sample(value, seed=seed).documents),
-            )
-        elif name == "without":
-            view = view.without(cache.where(f"tokens < {value}"))
-            kept = {d for d in held if len(cache[d]) >= value}
-        else:
-            view = view.repeat(value)
-            times = {d: 1 + d % 3 if isinstance(value, str) else value for d in held}
-            held = {d: (a * times[d] // 1, -(-b * times[d] // 1)) for d, (a, b) in held.items()}
-        held = {d: counts for d, counts in held.items() if d in kept}
-    return view, held
-
-
-@settings(max_examples=80)
-@given(
-    lengths=lengths_around(8, 20),
-    chain=st.lists(STEPS, min_size=1, max_size=3),
-    packing=st.sampled_from(PACKINGS),
-    layout=st.sampled_from(["transformers", "varlen", "shifted"]),
-    shuffle=st.sampled_from([True, False, tokenmill.BlockShuffle(block_tokens=16)]),
-    ranks=st.sampled_from([(0, 1), (1, 2), (2, 3)]),
-    block=st.sampled_from([4, 2**18]),
-)
-def test_a_view_gives_the_batches_of_a_cache_of_its_documents(
-    tmp_path, monkeypatch, lengths, chain, packing, layout, shuffle, ranks, block
-):
-    monkeypatch.setattr(view_module, "BLOCK_DOCUMENTS", block)
-    monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / f"home-{block}"))
-    documents = numbered(lengths, encoder=True)
-    ends = [[*range(3, len(d) - 1, 3), len(d) - 1] for d in documents]
-    cache = stored(tmp_path, documents, encoder=True, line_ends=ends, per_shard=3)
-    view, held = follow(cache, chain)
-    counts = Counter(view.documents.tolist())
-    assert counts.keys() == held.keys()
-    assert all(least <= counts[d] <= most for d, (least, most) in held.items())
-    if not held:
-        with pytest.raises(TokenmillError, match="is empty"):
-            Loader(view, seq_len=8, global_batch_size=1)
-        return
-    own = [[each[d] for d in view.documents] for each in (documents, ends)]
-    twin = stored(tmp_path, own[0], encoder=True, line_ends=own[1])
-    assert [d.tolist() for d in view] == own[0] and view.num_tokens == twin.num_tokens
-    options = {"seq_len": 8, "global_batch_size": 6, "steps": 9, "shuffle": shuffle}
-    options |= {"packing": packing, "layout": layout, "rank": ranks[0], "world_size": ranks[1]}
-    if isinstance(packing, tokenmill.SentencePairs):
-        options |= {"objective": "masked_lm", "layout": "transformers"}
-    ours, theirs = Loader(view, **options), Loader(twin, **options)
-    assert list(map(listed, ours)) == list(map(listed, theirs))
-    assert ours.counts() == theirs.counts()
-    assert ours.trace(3) == [
-        [piece._replace(document=view.documents[piece.document]) for piece in row]
-        for row in theirs.trace(3)
-    ]
-    for document in range(len(cache)):
-        copies = np.flatnonzero(view.documents == document)
-        assert ours.find(document) == sorted({use for c in copies for use in theirs.find(c)})
-
 
 RECORDS = [
     {
@@ -145,6 +51,20 @@ def test_a_condition_reads_attributes_and_a_null_is_not_true(web):
     assert web.where(listed_in).fingerprint == web.where("nullif(score, 0) > 2").fingerprint
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_nan_passes_no_threshold(web, dtype):
+    tokenmill.annotate(web, {"edu": np.array([np.nan, 1, 4, np.inf] * 100, dtype)}, progress=False)
+    assert web.where("edu >= 3").documents.tolist() == [n for n in range(400) if n % 4 > 1]
+    assert len(web.where("edu IS NULL")) == 100
+
+
+def test_a_step_sees_only_what_the_earlier_ones_kept(web):
+    values = [json.dumps({"year": 2000 + n}) if n % 2 else "unknown" for n in range(400)]
+    tokenmill.annotate(web, {"meta": values}, progress=False)
+    recent = web.where("json_valid(meta)").where("(meta -> 'year')::INT > 2395")
+    assert recent.documents.tolist() == [397, 399]
+
+
 def test_a_view_is_known_by_its_documents(web):
     good = web.where(GOOD)
     assert web.select(good.documents[::-1]).fingerprint == good.fingerprint != web.fingerprint
@@ -178,12 +98,13 @@ def test_copies_of_a_document_lie_apart(web):
     [
         ("scor > 3", "Did you mean 'score'"),
         ('url = "en"', "single quotes"),
+        ("meta.url = 'x'", "named by its last part"),
         ("score", "must give true or false"),
         ("score >", "not an SQL expression"),
         ("url > 3", "cannot be evaluated"),
         ("random() < 0.5", "differ between ranks"),
         ("now() > '2020-01-01'", "differ between ranks"),
-        ("ago(INTERVAL 1 DAY) > '2020-01-01'", "differ between ranks|no attribute"),
+        ("ago(INTERVAL 1 DAY) > '2020-01-01'", "differ between ranks"),
         ("current_date > '2020-01-01'", "no attribute"),
         ("current_setting('threads') > 1", "differ between ranks"),
         ("score > avg(score)", "one document"),
@@ -240,12 +161,23 @@ def test_a_state_is_tied_to_the_documents(web):
 def test_a_mixture_warns_of_views_that_overlap(web, recwarn):
     def mix(high):
         sources = {"high": web.where(high), "low": web.where("score < 3")}
+        sources["none"] = web.where("score IS NULL")
         return Loader(tokenmill.Mixture(sources), seq_len=32, global_batch_size=4, steps=9)
 
     mix("score >= 3")
     assert not recwarn
-    with pytest.warns(TokenmillWarning, match="'high' and 'low' overlap"):
+    with pytest.warns(TokenmillWarning, match="'high' and 'low' overlap: both hold 72 documents"):
         mix("score >= 2")
+
+
+def test_one_shared_document_is_found_in_a_large_cache(tmp_path):
+    np.ones(count := 6 * 2**18, np.uint16).tofile(tmp_path / "a.bin")
+    options = {"format": "raw", "dtype": "uint16", "eos_id": 1, "vocab_size": 2, "workers": 1}
+    with pytest.warns(TokenmillWarning):  # of documents that are a lone end token
+        cache = tokenmill.import_tokens(tmp_path / "a.bin", tmp_path / "cache", **options)
+    sources = {"a": cache.select([0, count - 1]), "b": cache.select([1, count - 1])}
+    with pytest.warns(TokenmillWarning, match="both hold 1 document of"):
+        Loader(tokenmill.Mixture(sources), seq_len=2, global_batch_size=1, steps=2)
 
 
 def test_a_built_index_is_read_without_duckdb(web, tmp_path):
@@ -279,7 +211,9 @@ def test_rewrites_and_exports_take_a_view(web, tmp_path):
         assert ours.fingerprint == theirs.fingerprint
     for format in ("megatron", "raw", "datatrove"):
         for name, each in {"ours": good, "theirs": twin}.items():
-            tokenmill.export_tokens(each, f"{tmp_path}/{name}/{format}/", format=format, **quiet)
+            named = {"tokenizer_name": "bytes"} if format == "datatrove" else {}
+            out = f"{tmp_path}/{name}/{format}/"
+            tokenmill.export_tokens(each, out, format=format, **named, **quiet)
     assert snapshot(tmp_path / "ours") == snapshot(tmp_path / "theirs")
 
 
@@ -291,11 +225,18 @@ def test_commands_and_recipes_take_a_condition(web, tmp_path):
     command("export", tmp_path / "web", "--out", tmp_path / "a.bin", "--format", "raw", *where)
     assert (tmp_path / "a.bin").stat().st_size == 2 * good.num_tokens
     assert f"{len(good)} documents" in command("info", tmp_path / "web", *where)
+    info = json.loads(command("info", tmp_path / "web", *where, "--json"))
+    assert info["view"] == {"documents": len(good), "tokens": good.num_tokens}
+    assert info["attributes"]["train"][0]["quantiles"]["documents"]["min"] == 3
     run = "--seq-len", 32, "--global-batch-size", 4, *where
     plan = json.loads(command("plan", tmp_path / "web", *run, "--json"))
     assert plan["sources"]["web"]["stored_tokens"] == good.num_tokens
     assert "document 3 " in command("show", tmp_path / "web", *run, "--no-shuffle")
+    for asked, number in [((), 3), (("--document", 8), 8), (("--document", 1), 1)]:
+        shown = command("show", tmp_path / "web", *where, *asked)
+        assert f"document {number} " in shown and repr(RECORDS[number]["meta"]["url"]) in shown
     command("report", tmp_path / "web", *run, "--out", tmp_path / "report.html")
+    assert "score &gt;= 3 AND" in (tmp_path / "report.html").read_text()
     (tmp_path / "run.toml").write_text(
         "seq_len = 32\nglobal_batch_size = 4\nsteps = 9\n[sources]\n"
         f'a = {{path = "web", where = "{GOOD}", repeat = 2, without = {{sample = 0.2}}}}\n'

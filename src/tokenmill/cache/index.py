@@ -83,7 +83,7 @@ def load_index(
     if not files.open():
         if ranks > _MANY_RANKS and documents > _MANY_DOCUMENTS:
             raise TokenmillError(
-                f"This packing needs an index of {documents:,} documents, and {ranks} ranks would "
+                f"This run needs an index of {documents:,} documents, and {ranks} ranks would "
                 "all wait to build it. Run `tokenmill plan` with the same settings first, with an "
                 f"index folder that every rank can read. It goes in {folder}."
             )

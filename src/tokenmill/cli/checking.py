@@ -1,7 +1,7 @@
 """The commands that look at a cache: `info` and `verify`."""
 
 import json
-import sys
+from typing import Any
 
 from tokenmill.cli.flags import AttributesDir, CachePath, Json, StorageOptions, Where
 from tokenmill.errors import TokenmillError, counted, printable
@@ -34,25 +34,27 @@ def info(
     manifest = read_manifest(folder)
     first = CacheReader(folder, manifest, next(iter(manifest.splits)))
     first = open_reader(first, None, storage_options, attributes_dir)
-    annotated = [each for each in (first, *first.other_splits()) if each.attributes.stored_names]
+    readers, more = [first, *first.other_splits()], dict[str, Any]()
+    if where is not None:
+        readers = [view := open_reader(cache, None, storage_options, attributes_dir, where)]
+        more["view"] = {"documents": view.num_documents, "tokens": view.num_tokens}
+    annotated = [each for each in readers if each.attributes.stored_names and each.num_documents]
     if annotated:
         from tokenmill.report.attributes import summarize_attributes, summary_lines
     if as_json:
         found = {each.split: summarize_attributes(each) for each in annotated}
-        more = {"attributes": json.loads(msgspec.json.encode(found))} if found else {}
+        more |= {"attributes": json.loads(msgspec.json.encode(found))} if found else {}
         print(json.dumps(json.loads(manifest.encode()) | more, indent=2))
-    else:
-        engines = recorded_engines(folder, manifest)
-        print(summarize(folder.location, manifest, details=True, engines=engines))
-        for each in annotated:
-            print(f"  attributes of {each.split}:", *summary_lines(each), sep="\n    ")
+        return
+    engines = recorded_engines(folder, manifest)
+    print(summarize(folder.location, manifest, details=True, engines=engines))
     if where is not None:
-        view = open_reader(cache, None, storage_options, attributes_dir, where)
         counts = f"{counted(view.num_documents, 'document')}, {counted(view.num_tokens, 'token')}"
-        share = f"{view.num_tokens / view.whole.num_tokens:.1%} of the {view.split} split"
-        print(
-            printable(f"  where {where}: {counts}, {share}"), file=sys.stderr if as_json else None
-        )
+        share = f"{view.num_tokens / view.whole.num_tokens:.1%} of the {view.split} split's tokens"
+        print(printable(f"  where {where}: {counts}, {share}"))
+    for each in annotated:
+        whose = each.split if where is None else "those"
+        print(f"  attributes of {whose}:", *summary_lines(each), sep="\n    ")
 
 
 def verify(

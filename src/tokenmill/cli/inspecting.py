@@ -133,4 +133,4 @@ def show(
     elif document is None and (of_step or inspected.has_run):
         print("\n".join(show.step(step, rows)))
     else:
-        print("\n".join(show.document(document or 0, source, before)))
+        print("\n".join(show.document(document, source, before)))

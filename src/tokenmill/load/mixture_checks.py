@@ -1,16 +1,20 @@
 """Whether sources can be mixed: one vocabulary, one end token, and no document twice."""
 
 from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 
-from tokenmill.errors import TokenmillError, warn
+from tokenmill.cache.index import Index
+from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.errors import TokenmillError, counted, warn
 from tokenmill.load.frozen import BLOCK_DOCUMENTS, VocabularySignature
-from tokenmill.load.source_order import SourceOrder
+from tokenmill.load.source_order import SourceOrder, corpus_of
 from tokenmill.tokenization.vocabulary import Vocabulary
 
-_COMPARED_BLOCKS = 4  # spread over the cache, so that a large one starts as fast as a small one
+if TYPE_CHECKING:
+    from tokenmill.load.config import RunConfig
 
 
 def signature(vocabulary: Vocabulary) -> VocabularySignature:
@@ -37,7 +41,9 @@ def shared_vocabulary(vocabularies: Mapping[str, Vocabulary]) -> Vocabulary:
     return msgspec.structs.replace(chosen, special_ids=tuple(sorted(special)))
 
 
-def warn_of_mismatches(sources: Mapping[str | None, SourceOrder], used: Collection[str]) -> None:
+def warn_of_mismatches(
+    sources: Mapping[str | None, SourceOrder], used: Collection[str], config: "RunConfig"
+) -> None:
     ends: dict[int, str] = {}
     by_cache: dict[str, dict[str, SourceOrder]] = {}
     for name in sorted(sources.keys() & used):  # type: ignore[type-var]
@@ -55,25 +61,30 @@ def warn_of_mismatches(sources: Mapping[str | None, SourceOrder], used: Collecti
             "learn each as an end. If that is not meant, build them with the same --eos."
         )
     for group in by_cache.values():
-        if any(each.reader is not each.reader.whole for each in group.values()):
-            _warn_of_overlap(group)
+        if len(group) > 1 and any(each.reader.steps for each in group.values()):
+            _warn_of_overlap(group, config)
 
 
-def _warn_of_overlap(views: Mapping[str, SourceOrder]) -> None:
-    names, stores = list(views), [each.reader.store for each in views.values()]
-    count = stores[0].whole.num_documents
-    starts = range(0, count if len(views) > 1 else 0, BLOCK_DOCUMENTS)
-    for first in starts[:: -(-len(starts) // _COMPARED_BLOCKS) or 1]:
-        stop = min(first + BLOCK_DOCUMENTS, count)
-        owners = np.full(stop - first, -1)
-        for number, store in enumerate(stores):
-            held = store.covering(first, stop)
-            documents = store.numbers(np.arange(held.start, held.stop)) - first
-            if len(shared := documents[owners[documents] >= 0]):
-                return warn(
-                    f"The sources {names[owners[shared[0]]]!r} and {names[number]!r} overlap: both "
-                    f"hold document {first + shared[0]} of one cache, so it is repeated sooner "
-                    "than their epochs say. If that is not meant, use without()."
-                )
-            owners[documents] = number
-    return None
+def _warn_of_overlap(views: Mapping[str, SourceOrder], config: "RunConfig") -> None:
+    """The shared documents are counted once, as an index."""
+    names, readers = list(views), [each.reader for each in views.values()]
+
+    def count_shared(first: int, stop: int, _: Mapping[str, int]) -> Index:
+        owners, shared = np.full(stop - first, -1), {}
+        for later, reader in enumerate(readers):
+            pieces, held = reader.store.covering(first, stop), np.zeros(stop - first, bool)
+            held[reader.store.numbers(np.arange(pieces.start, pieces.stop)) - first] = True
+            counts = np.bincount(owners[held] + 1)[1:]
+            shared |= {f"{later} {earlier}": counts[earlier] for earlier in np.flatnonzero(counts)}
+            owners[held] = later
+        return Index({}, shared)
+
+    name = f"overlap-{checksum(to_json([reader.fingerprint for reader in readers]))}"
+    cache = corpus_of(readers[0].whole, config)
+    if shared := cache.index(name, count_shared, BLOCK_DOCUMENTS).totals:
+        later, earlier = min(tuple(map(int, pair.split())) for pair in shared)
+        warn(
+            f"The sources {names[earlier]!r} and {names[later]!r} overlap: both hold "
+            f"{counted(shared[f'{later} {earlier}'], 'document')} of one cache, which the run "
+            "repeats sooner than their epochs say. If that is not meant, use without()."
+        )

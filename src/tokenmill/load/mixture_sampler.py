@@ -127,7 +127,9 @@ class MixtureSampler(StoredSampler):
                 f"schedule has an entry for step {late[0]:,}, which never holds: the "
                 f"{'run' if self.config.last else 'stage'} has {steps:,} steps, counted from 0."
             )
-        warn_of_mismatches(self.sources, {n for each in self._blends for n in each.names})
+        warn_of_mismatches(
+            self.sources, {n for each in self._blends for n in each.names}, self.config
+        )
 
     def _row_weights(self, shares: Shares | None) -> dict[str, int]:
         """A source whose rows hold more padding needs more of them for the same tokens."""

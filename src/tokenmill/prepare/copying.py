@@ -18,6 +18,7 @@ def copy_cache(
     out: Location,
     *,
     split: str | None = None,
+    attributes_dir: Location | None = None,
     where: str | None = None,
     overwrite: bool = False,
     shard_tokens: int | None = None,
@@ -35,6 +36,7 @@ def copy_cache(
         cache: A view or a cache, or a cache's folder or URL.
         out: The new cache's folder or URL.
         split: The split that `where` chooses from. By default `train`, or the only one.
+        attributes_dir: A folder with more of the cache's attributes, which are copied too.
         where: An SQL condition. Only the documents that meet it are copied.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens in each shard. It changes no batch.
@@ -46,12 +48,11 @@ def copy_cache(
     """
     check_types(copy_cache, locals())
     options = from_keywords(JobOptions, locals())
-    source = open_reader(cache, split, storage_options, where=where)
+    source = open_reader(cache, split, storage_options, attributes_dir, where)
 
     def work(job: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
-        return job.write(
-            "Copying", copies([source, *source.other_splits()])
-        ), source.manifest.dropped
+        commits = job.write("Copying", copies([source, *source.other_splits()]))
+        return commits, source.manifest.dropped
 
     return rewrite(
         source,

@@ -99,6 +99,10 @@ def _settings(inspected: InspectedRun, plan: RunPlan) -> dict[str, object]:
         "layout": settings.layout,
         "shuffle": str(shuffle).lower() if isinstance(shuffle, bool) else serialize(shuffle),
         "seed": settings.seed,
+    } | {
+        one_line(f"view of {inspected.label(name)}"): one_line(str(cache))
+        for name, cache in inspected.caches.items()
+        if cache.steps
     }
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.load.tables import suggestion
 from tokenmill.report.decoding import TokenDecoder, TokenRole
@@ -48,7 +50,10 @@ class ShowCommand:
                 "if it went on unchanged."
             )
 
-    def document(self, document: int, source: str | None, before: int | None) -> Iterator[str]:
+    def document(
+        self, document: int | None, source: str | None, before: int | None
+    ) -> Iterator[str]:
+        """By default the first one."""
         caches = self._inspected.caches
         if source is None and len(caches) > 1 and None not in caches:
             raise TokenmillError(
@@ -56,6 +61,9 @@ class ShowCommand:
                 f"{', '.join(map(str, caches))}."
             )
         source = self._known(source) if source else None if None in caches else next(iter(caches))
+        if document is None:
+            caches[source].require_documents()
+            document = int(caches[source].store.numbers(np.zeros(1, np.int64))[0])
         most = None if self._full else _WHOLE_TOKENS
         passage = decode_document(self._inspected, source, document, self._decoder, most)
         uses = list(self._uses(source, document, before)) if self._inspected.has_run else []
@@ -76,7 +84,7 @@ class ShowCommand:
             yield from self.document(document, name, before)
 
     def _attributes(self, source: str | None, document: int) -> Iterator[str]:
-        attributes = self._inspected.caches[source].attributes
+        attributes = self._inspected.caches[source].whole.attributes
         if names := attributes.stored_names:
             from tokenmill.report.attributes import shown
 

@@ -73,8 +73,9 @@ class AttributeReader:
         """A hash that changes whenever any of an attribute's values does. It reads no file."""
         if (name := self.resolve(name)) in self._stored:
             return checksum(to_json(self._stored[name].stored.files))
-        from_origins = name in ("file", "record")
-        return self._cache.manifest.checksum if from_origins else self._cache.fingerprint
+        if name in ("file", "record"):
+            return checksum(to_json([self._cache.manifest.checksum, self._cache.split]))
+        return self._cache.fingerprint
 
     def read(self, names: Sequence[str], start: int, stop: int) -> "pa.Table":
         """The named attributes of consecutive documents. Reading onwards decodes each file once."""

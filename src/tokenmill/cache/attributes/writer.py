@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.cache.attributes import index
 from tokenmill.cache.attributes.index import AttributeFile, StoredAttribute
 from tokenmill.cache.attributes.types import type_name
 from tokenmill.cache.manifest import Manifest, checksum
+from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder
 
 # A reader holds one file of each attribute that it reads.
@@ -37,13 +39,18 @@ def add_attributes(
 
     `check` may refuse, and is called again whenever another writer gets in between.
     """
+    used = {name for each in attributes for name, _ in each.paths()}
     while True:
         earlier = list(index.read_additions(folder, manifest))
         check()
+        if lost := used - folder.sizes_of(used).keys():
+            raise TokenmillError(
+                f"{folder.locate(min(lost))} was deleted by another command, which replaced the "
+                "same attribute meanwhile. To replace that, run this again."
+            )
         name = index.addition_name(manifest, len(earlier))
         if folder.write(name, index.encode_addition(attributes), replace=False):
             break
-    used = {name for each in attributes for name, _ in each.paths()}
     own = {index.column_folder(each.split, each.name).lower() for each in attributes}
     replaced = (n for n in folder.sizes() if f"{n.rpartition('/')[0]}/".lower() in own)
     folder.delete(name for name in replaced if name not in used and index.OURS.fullmatch(name))
@@ -58,6 +65,8 @@ class _AttributeWriter:
 
     def add(self, values: pa.ChunkedArray) -> None:
         for chunk in values.chunks:
+            if pa.types.is_floating(chunk.type):  # in SQL, NaN would pass every `score >= x`
+                chunk = pc.if_else(pc.is_nan(chunk), None, chunk)
             for piece in _pieces(chunk):
                 if self._documents + len(piece) > _FILE_DOCUMENTS or self._bytes >= _FILE_BYTES:
                     self._flush()

@@ -10,10 +10,12 @@ import os
 import threading
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.errors import TokenmillError
@@ -47,9 +49,10 @@ class Expression:
             raise self._refusal(f"gives {given}, and must give {wanted}")
         self._query = f"SELECT ({text}\n)::{kind} FROM documents"
 
-    def evaluate(self, start: int, stop: int) -> pa.ChunkedArray:
-        """Its value for each of a range of documents."""
-        return self._run(self._attributes.read(self.names or ["document"], start, stop))
+    def evaluate(self, start: int, held: NDArray[np.bool_]) -> pa.ChunkedArray:
+        """Its value for those of the documents from `start` on that are held."""
+        table = self._attributes.read(self.names or ["document"], start, start + len(held))
+        return self._run(table if held.all() else table.filter(held))
 
     def _run(self, table: pa.Table) -> pa.ChunkedArray:
         names = list(dict.fromkeys(table.column_names))
@@ -68,6 +71,8 @@ class Expression:
             return self._attributes.resolve(name)
         except TokenmillError as error:
             hint = " Text goes in 'single quotes'." * (f'"{name}"' in self._text)
+            if f"{name}." in self._text:
+                hint = " A nested field's attribute is named by its last part."
             raise TokenmillError(f"In {self._text!r}: {error}{hint}") from None
 
     def _columns(self, text: str, macros: set[str]) -> set[str]:
@@ -86,24 +91,27 @@ class Expression:
                 }
             elif node["class"] == "FUNCTION":
                 self._check_function(node["function_name"].lower(), macros)
-        return names - parameters
+        # The arrow of `meta -> 'key'` parses as a lambda too.
+        known = set() if macros else {name.lower() for name in self._attributes.names}
+        return {name for name in names if name not in parameters or name.lower() in known}
 
     def _check_function(self, name: str, macros: set[str]) -> None:
         if not (forms := _catalogue().get(name)):
             raise self._refusal(f"calls {name}(), which is none of DuckDB's built-in functions")
-        kinds = {kind for kind, _, _ in forms}
+        kinds = {form.kind for form in forms}
         if "aggregate" in kinds and "scalar" not in kinds:
             raise self._refusal(f"calls {name}(), and may only look at one document")
         # Beside a consistent form, the others only depend on the time zone, which is set here.
-        stable = any(stability == "CONSISTENT" for _, stability, _ in forms)
-        if name in _UNSTABLE or ("scalar" in kinds and not stable):
+        stable = "scalar" not in kinds or any(form.stability == "CONSISTENT" for form in forms)
+        for form in forms:
+            if form.kind == "macro" and name not in macros:
+                # Any other name in a macro is a keyword, such as `current_timestamp`.
+                stable &= self._columns(form.definition, macros | {name}) <= {*form.parameters}
+        if name in _UNSTABLE or not stable:
             raise self._refusal(
                 f"calls {name}(), which could differ between ranks or runs. For a random choice, "
                 "use sample()"
             )
-        for definition in (text for kind, _, text in forms if kind == "macro"):
-            if name not in macros:
-                self._columns(definition, macros | {name})
 
     def _parse(self, text: str) -> Any:
         query = "SELECT json_serialize_sql(?::VARCHAR)"
@@ -143,18 +151,22 @@ def _connect(process: int, thread: int) -> duckdb.DuckDBPyConnection:
     return connection.execute("SET lock_configuration = true")
 
 
+class _Overload(NamedTuple):
+    kind: str
+    stability: str
+    definition: str  # of a macro
+    parameters: list[str]
+
+
 @cache
-def _catalogue() -> dict[str, list[tuple[str, str, str]]]:
-    forms: dict[str, list[tuple[str, str, str]]] = {}
-    for name, *form in (
-        _connection()
-        .execute(
-            "SELECT DISTINCT function_name, function_type, stability, macro_definition "
-            "FROM duckdb_functions() WHERE function_type IN ('scalar', 'macro', 'aggregate')"
-        )
-        .fetchall()
-    ):
-        forms.setdefault(name, []).append((form[0], form[1], form[2]))
+def _catalogue() -> dict[str, list[_Overload]]:
+    query = (
+        "SELECT DISTINCT function_name, function_type, stability, macro_definition, parameters "
+        "FROM duckdb_functions() WHERE function_type IN ('scalar', 'macro', 'aggregate')"
+    )
+    forms: dict[str, list[_Overload]] = {}
+    for name, *form in _connection().execute(query).fetchall():
+        forms.setdefault(name, []).append(_Overload(*form))
     return forms
 
 

@@ -65,8 +65,12 @@ class Formula:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_expression"}
 
-    def evaluate(self, start: int, count: int) -> Any:
-        return self._expression.evaluate(start, start + count)
+    def evaluate(self, counts: Ints, start: int, null: bool | float) -> Any:
+        """A value for each count. It never sees a document that an earlier step has left out."""
+        held, values = counts > 0, np.full(len(counts), null)
+        if held.any():
+            values[held] = self._expression.evaluate(start, held).fill_null(null).to_numpy()
+        return values
 
     @cached_property
     def _expression(self) -> "Expression":
@@ -80,7 +84,7 @@ class Where(ViewStep):
     condition: Formula
 
     def apply(self, counts: Ints, start: int) -> Ints:
-        kept: Ints = self.condition.evaluate(start, len(counts)).fill_null(False).to_numpy()
+        kept: Ints = self.condition.evaluate(counts, start, null=False)
         return counts * kept
 
     def key(self) -> Any:
@@ -136,7 +140,7 @@ class Without(ViewStep):
     steps: tuple[ViewStep, ...]  # of the other view
 
     def apply(self, counts: Ints, start: int) -> Ints:
-        other = np.ones_like(counts)
+        other = np.minimum(counts, 1)
         for step in self.steps:
             other = step.apply(other, start)
         return np.where(other == 0, counts, 0)
@@ -168,7 +172,7 @@ class Repeat(ViewStep):
     def apply(self, counts: Ints, start: int) -> Ints:
         times: Any = self.times
         if isinstance(times, Formula):
-            times = times.evaluate(start, len(counts)).fill_null(math.nan).to_numpy()
+            times = times.evaluate(counts, start, null=math.nan)
         with np.errstate(invalid="ignore"):
             exact = np.where(counts > 0, counts * times, 0)
         if len(wrong := np.flatnonzero(~((exact >= 0) & (exact <= MOST_REPEATS)))):

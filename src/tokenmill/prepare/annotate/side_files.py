@@ -1,4 +1,4 @@
-"""Reading files of attributes: Parquet, JSON Lines or CSV, as Dolma or a classifier writes them."""
+"""Reading files of attributes: Parquet or JSON Lines, as Dolma or a classifier writes them."""
 
 import json
 import posixpath
