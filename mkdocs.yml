@@ -21,6 +21,8 @@ nav:
       - Sources: sources.md
       - Tokenizers: tokenizers.md
       - Cleaning and filtering: cleaning.md
+      - Attributes: attributes.md
+      - Views: views.md
       - Removing repeats and reordering: rewriting.md
       - Importing and exporting: converting.md
       - Past one machine: scale.md
