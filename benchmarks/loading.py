@@ -1,6 +1,6 @@
 """Shuffled batches from stored tokens, on one core. Peers also get workers, on every core.
 
-Sections: shuffled, resume, masked, mixture, checksums, cold, start, scale.
+Sections: shuffled, resume, masked, objectives, mixture, checksums, cold, start, scale.
 """
 
 import itertools
@@ -64,6 +64,15 @@ def ours(
         epochs=None,
     )
     return rate(loader, lambda batch: batch["input_ids"], cold)
+
+
+def with_settings(cache, settings):
+    import tokenmill
+
+    loader = tokenmill.Loader(
+        cache, **{"seq_len": 2048, "global_batch_size": 32, "epochs": None} | settings
+    )
+    return rate(loader, lambda batch: batch["input_ids"])
 
 
 def stored_rows(path, length):
@@ -269,6 +278,37 @@ def masked(bench):
     bench.target("over transformers' collator on dicts of lists", mine / usual, at_least=20)
 
 
+def objectives(bench):
+    import json
+
+    import tokenmill
+
+    def halves():
+        for file in bench.files("prose"):
+            for text in (json.loads(line)["text"] for line in file.read_bytes().splitlines()):
+                yield {"prompt": text[: len(text) // 2], "text": text[len(text) // 2 :]}
+
+    cache, with_masks, timed = bench.cache("prose"), bench.scratch("halves"), Timer(bench)
+    options = {"tokenizer": harness.GPT2, "prompt_field": "prompt", "progress": False}
+    tokenmill.build(halves(), with_masks, **options)
+    # GPT-2 has no sentinels, and any ids cost the same.
+    infilling = {"name": "fill_in_the_middle", "prefix": 1, "middle": 2, "suffix": 3}
+    spans = {"name": "span_corruption", "sentinels": list(range(200))}
+    cases = {
+        "plain rows": (cache, {}),
+        "loss masks": (with_masks, {}),
+        "FillInTheMiddle": (cache, {"packing": infilling}),
+        "SpanCorruption": (cache, {"objective": spans}),
+        "Goldfish": (cache, {"transforms": ["goldfish"]}),
+        "SkipRepetitive": (cache, {"transforms": ["skip_repetitive"]}),
+        "source_ids and token_bytes": (cache, {"extras": ["source_ids", "token_bytes"]}),
+    }
+    contenders = {name: timed(with_settings, *case) for name, case in cases.items()}
+    found = bench.compare("Objectives, 32 rows of 2,048", "M tokens/s", contenders)
+    for name in ("loss masks", "FillInTheMiddle", "SpanCorruption"):
+        bench.target(f"{name} over plain rows", found[name] / found["plain rows"], at_least=1 / 9)
+
+
 def mixture(bench):
     import tokenmill
 
@@ -342,7 +382,7 @@ def scale(bench):
 
 
 def main(bench):
-    for section in (shuffled, resume, masked, mixture, checksums, cold, start, scale):
+    for section in (shuffled, resume, masked, objectives, mixture, checksums, cold, start, scale):
         if bench.wants(section.__name__):
             section(bench)
 

@@ -89,6 +89,14 @@ def test_bits_per_byte_equal_a_count_by_decoding(tmp_path, hub, name, world_size
         assert found[source] == pytest.approx(expected)
 
 
+def test_word_pieces_have_the_bytes_of_their_decoded_text(tmp_path, hub):
+    texts = ["first", "well, is it unbelievable? yes! (see - twice.)", "... so it goes."]
+    cache = built(tmp_path / "c", texts, hub("google-bert/bert-base-uncased"))
+    batch = every_token(cache, packing="split", shuffle=False)[0]
+    decoded = [len(cache.decode(ids[1:-1]).encode()) for ids in cache]
+    assert batch["token_bytes"].sum(axis=1).tolist() == [*decoded, 0]
+
+
 def test_sentinels_have_no_bytes(caches):
     packing = tokenmill.FillInTheMiddle(rate=1, prefix=1, middle=2, suffix=3)
     spans = tokenmill.SpanCorruption(sentinels=range(1, 9))

@@ -1,5 +1,7 @@
 """SpanCorruption, against T5's arithmetic and a slow reader that undoes it."""
 
+import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.caches import cache_of, sentences, write_jsonl
+from support.commands import run
 
 import tokenmill
 from tokenmill import Loader, SpanCorruption, Stage, TokenmillError
@@ -161,3 +164,15 @@ def test_a_tokenizer_without_sentinels_is_refused(tmp_path):
     stream = tokenmill.Stream(write_jsonl(tmp_path / "a.jsonl", sentences(9)), tokenizer="bytes")
     with pytest.raises(TokenmillError, match="'<extra_id_0>', which is not among"):
         Loader(stream, seq_len=32, global_batch_size=2, objective=SpanCorruption())
+
+
+def test_show_marks_the_corrupted_spans_of_a_saved_run(tmp_path, hub):
+    source = write_jsonl(tmp_path / "a.jsonl", [" ".join(map(str, range(100)))] * 3)
+    cache = tokenmill.build(source, tmp_path / "c", tokenizer=hub("google-t5/t5-small"), workers=1)
+    loader = Loader(cache, seq_len=48, global_batch_size=1, objective="span_corruption")
+    loader.seek(2)
+    (state := tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+    _, row = run("show", tmp_path / "c", "--state", state).stdout.split("Row 0")
+    spans = re.split(r"<extra_id_\d+>", cache.decode(loader[1]["labels"][0, :-1]))[1:]
+    assert len(spans) == 3
+    assert [each.strip() for each in re.findall("⟦(.*?)⟧", row)] == [s.strip() for s in spans]

@@ -4,7 +4,10 @@ import json
 import re
 
 import pytest
-from support.training import load_example, run_example
+from support.caches import write_jsonl
+from support.training import load_example, paragraphs, run_example
+
+import tokenmill
 
 
 def test_bert_learns_and_resumes(prose, tmp_path):
@@ -20,6 +23,16 @@ def test_bert_learns_and_resumes(prose, tmp_path):
     (tmp_path / "checkpoint-10").rename(tmp_path / "gone")
     run_example(load_example("bert"), prose, *options, "--resume")
     assert history() == straight
+
+
+def test_t5_learns(hub, tmp_path):
+    source, name = write_jsonl(tmp_path / "a.jsonl", paragraphs()[:60]), hub("google-t5/t5-small")
+    tokenmill.build(source, tmp_path / "c", tokenizer=name, workers=1, progress=False)
+    options = "--steps", 10, "--seq-len", 32, "--batch-size", 8, "--out", tmp_path
+    run_example(load_example("t5"), tmp_path / "c", *options)
+    state = json.loads((tmp_path / "checkpoint-10" / "trainer_state.json").read_text())
+    losses = [entry["loss"] for entry in state["log_history"]]
+    assert losses[-1] < losses[0] - 1
 
 
 @pytest.mark.parametrize("options", [(), ("--sentence-pairs",)])

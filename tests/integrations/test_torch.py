@@ -312,3 +312,11 @@ for batch in tokenmill.integrations.torch.dataloader(loader, num_workers=2):
         assert job.process.wait(120) != 0 and "KeyboardInterrupt" in job.communicate()
         assert len(children) == 2
         wait_until_gone(children)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_only_a_stage_of_next_tokens_turns_the_models_cache_off(prose, workers):
+    objectives = "masked_lm", "causal_lm", "masked_lm"
+    stages = [tokenmill.Stage(prose, objective=each, steps=1) for each in objectives]
+    batches = dataloader(tokenmill.Loader(stages, seq_len=16, global_batch_size=2), workers)
+    assert [batch.get("use_cache") for batch in batches] == [None, False, None]

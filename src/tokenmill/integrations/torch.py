@@ -232,13 +232,13 @@ class _Batches(torch.utils.data.IterableDataset[Batch]):
         steps = range(self.start, self.run.steps or sys.maxsize)
         if (worker := torch.utils.data.get_worker_info()) and isinstance(worker.dataset, _Batches):
             steps = steps[worker.id :: worker.num_workers]
-        config = self.run.stage_at(self.start).config
-        # With a cache, transformers would let packed documents attend to each other.
-        causal = not config.objective.bidirectional and config.layout != "shifted"
-        switches = {"use_cache": False} if causal else {}
         try:
-            for batch in self.run.batches(steps, self.ranks.rows, self.extras):
-                yield _tensors.as_tensors(batch) | switches
+            batches = self.run.batches(steps, self.ranks.rows, self.extras)
+            for batch, step in zip(batches, steps, strict=False):
+                config = self.run.stage_at(step).config  # each stage may have its own objective
+                # With a cache, transformers would let packed documents attend to each other.
+                causal = not config.objective.bidirectional and config.layout != "shifted"
+                yield _tensors.as_tensors(batch) | ({"use_cache": False} if causal else {})
         except TokenmillError as error:
             if worker:  # PyTorch passes on only those kinds that it can make from a message
                 raise TokenmillError(str(error)) from error

@@ -84,7 +84,11 @@ def decode_batch(
     ids, scored = gathered.tokens.copy(), gathered.scored.copy()
     arrays, aligned = stage.batcher.label(gathered)
     fed = arrays["input_ids"] if aligned else ids
-    roles = _roles(stage, decoder, ids, fed, arrays["labels"] != IGNORED if aligned else scored)
+    if (corrupted := stage.batcher.moved_targets(gathered, arrays["labels"])) is not None:
+        roles = decoder.roles(ids)
+        roles.ravel()[corrupted] = TokenRole.MASKED
+    else:
+        roles = _roles(stage, decoder, ids, fed, arrays["labels"] != IGNORED if aligned else scored)
     passages: list[list[Passage]] = [[] for _ in numbers]
     filled = [0] * len(numbers)
     for selection in stage.select(step - stage.first_step, lambda _: numbers):

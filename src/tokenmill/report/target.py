@@ -147,9 +147,11 @@ def _replayed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
 
 def _saved_keys(state: LoaderState, given: Mapping[str, Any]) -> dict[str, Any]:
     """A state's settings as a recipe's keys, but for those that are given."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for key, value in state.run.settings.items():
-        if key not in given and key != LONGER_ROWS:
+        if key == LONGER_ROWS:  # which follows from the objective
+            keys |= {} if "objective" in given else {"objective": "span_corruption"}
+        elif key not in given:
             keys[key] = deserialize(value) if isinstance(value, str) else value
             if keys[key] is None and value.startswith(CUSTOM):
                 raise TokenmillError(

@@ -69,6 +69,7 @@ class WindowBuilder:
             return next(readers.setdefault(os.getpid(), self._windows(start)), None)
 
         prefetch = Prefetch(window_at, iter(lambda: start, None))
+        getpid = os.getpid  # this may be closed at exit, when the module's globals are gone
         try:
             prefetch.start()
             while window := next(prefetch):
@@ -77,7 +78,7 @@ class WindowBuilder:
                 yield window
         finally:
             prefetch.close()
-            if reader := readers.get(os.getpid()):
+            if reader := readers.get(getpid()):
                 with suppress(ValueError):  # the thread is stuck in it, and will unwind it
                     reader.close()
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from string import punctuation
 from typing import Any
 
 import numpy as np
@@ -59,15 +60,24 @@ class Tokenizer:
     @cached_property
     def byte_lengths(self) -> NDArray[np.int64]:
         """For each id, the UTF-8 bytes of its text. Special and unused ids have none."""
-        lengths: NDArray[np.int64] = self._of_pieces(len)
-        return lengths
+        return self._of_pieces(len) - self._joined_marks
 
     @cached_property
     def added_spaces(self) -> NDArray[np.bool_]:
         """For each id, whether it starts with a space that is no part of a text that it begins."""
-        spaced: NDArray[np.bool_] = self._first_bytes() == ord(" ")
+        spaced: NDArray[np.bool_] = (self._first_bytes() == ord(" ")) & ~self._joined_marks
         words = np.flatnonzero(spaced & (self.byte_lengths > 2))[-1:]
         return spaced & (len(words) > 0 and not self.decode(words).startswith(" "))
+
+    @cached_property
+    def _joined_marks(self) -> NDArray[np.bool_]:
+        """For each id, whether it is a mark whose space the decoder drops, as WordPiece's does."""
+        joined = np.zeros(self.vocabulary.size, bool)
+        for id_, piece in self.backend.pieces().items():
+            if len(piece) == 2 and piece[:1] == b" " and piece[1:] in punctuation.encode():
+                joined[id_] = " " not in self.decode([id_, id_])
+        joined[list(self.vocabulary.special_ids)] = False
+        return joined
 
     @cached_property
     def _ids(self) -> dict[str, int]:

@@ -5,12 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.extras import check_extras, extra_arrays
 from tokenmill.load.batching.gather import StepGroup, TokenGrid
 from tokenmill.load.batching.layouts import LAYOUTS
 from tokenmill.load.batching.objective import Batch, Objective
-from tokenmill.load.batching.rows import RowContext, Rows, Transform
+from tokenmill.load.batching.rows import IGNORED, RowContext, Rows, Transform
 
 
 class Batcher:
@@ -79,6 +80,14 @@ class Batcher:
                 arrays[key] = array.copy()
         aligned = arrays["input_ids"].shape == arrays["labels"].shape == shape
         return arrays, aligned and rows._label_origins is None
+
+    def moved_targets(self, rows: Rows, labels: Ints) -> Ints | None:
+        """Where the labels' tokens stood, if the objective took them out of the rows."""
+        if (origins := rows._label_origins) is None:
+            return None
+        own = labels != IGNORED
+        own.ravel()[origins.added] = False
+        return origins.places[own]
 
     def batch(self, rows: Rows, extras: Sequence[str] = ()) -> Batch:
         arrays, aligned = self.label(rows)
