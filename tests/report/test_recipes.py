@@ -168,7 +168,7 @@ def test_a_recipe_as_windows_saves_it(folder):
         (MIXED + "[schedule]\n3 = {wbe = 1}", "'schedule.3.wbe'. Did you mean 'web'?"),
         (MIXED + 'code.py = "code"', "needs quotes"),
         (MIXED + 'code = {path = "code", spilt = "x"}', "Did you mean 'split'?"),
-        (MIXED.replace("steps = 5", ""), "Set steps, or set epochs to inf"),
+        (MIXED.replace("steps = 5", "weights = {web = 1}"), "Give the run steps=N"),
         (LONE + "seed = ", "line 4"),
         (LONE.encode("utf-16"), "saved as UTF-8"),
         ("a = " + "[" * 5000, "this is not"),

@@ -25,7 +25,7 @@ from tokenmill.storage.folder import Location
 _RANKS = ("rank", "world_size")
 _TYPES = {
     name: parameter.annotation
-    for name, parameter in {**OPENING, **inspect.signature(Loader).parameters, **MIXTURE}.items()
+    for name, parameter in {**inspect.signature(Loader).parameters, **OPENING, **MIXTURE}.items()
     if name not in (*_RANKS, "path")
 } | {"stages": Any, **VIEWS}
 _OF_A_STAGE = [*STAGE, *MIXTURE, *VIEWS, "split"]
@@ -144,6 +144,10 @@ class _Values:
                 return typed(where, value, int)
             case "schedule":
                 return by_step(where, value, dict[str, float])
+            case "weights" | "max_epochs" if isinstance(value, dict):
+                for name in (name for name in value if not isinstance(value[name], int | float)):
+                    check_place(f"{where}.{name}", name)
+                return typed(where, value, _TYPES[key])
             case "epochs":
                 return value if value == math.inf else typed(where, value, int)
             case _:

@@ -93,4 +93,4 @@ def suggestion(word: str, known: Collection[str]) -> str:
     """The known word that was probably meant, or else some of them."""
     if close := difflib.get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {close[0]!r}?"
-    return f"The choices are: {', '.join(list(known)[:30])}{', ...' * (len(known) > 30)}."
+    return f"The choices are: {', '.join(list(known)[:40])}{', ...' * (len(known) > 40)}."

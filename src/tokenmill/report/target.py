@@ -140,7 +140,8 @@ def _replayed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
     for last in [stages[-1]] * (not given.get("drop_last", True)) + [stages[-1] | endless]:
         configs = _configs(given | {"stages": [*stages[:-1], last]})
         run = Run([replace(config, replays=True) for config in configs], states)
-        if (run.stages[-1].sampler.total_rows or 0) >= states[-1].position > 0:
+        rows = run.stages[-1].sampler.total_rows
+        if rows is not None and (len(states) < len(stages) or rows >= states[-1].position):
             break
     return run
 
