@@ -32,6 +32,8 @@ nav:
       - Packing: packing.md
       - Batches: batches.md
       - Mixtures: mixtures.md
+      - Stages: stages.md
+      - Repairing a run: repair.md
       - Streams: streams.md
       - Training: training.md
       - The loss of each source: evaluation.md
