@@ -28,6 +28,7 @@ from .load.recipe import load_recipe as load_recipe
 from .load.source import Source as Source
 from .load.stage import Stage as Stage
 from .prepare.annotate.annotate import annotate as annotate
+from .prepare.annotate.contamination.contamination import Contamination as Contamination
 from .prepare.annotate.duplicates.near_duplicates import NearDuplicates as NearDuplicates
 from .prepare.build.build import build as build
 from .prepare.cleaning.function import CleaningFunction as CleaningFunction

@@ -16,6 +16,7 @@ from tokenmill.prepare.annotate.annotate import annotate_and_summarize
 # The words after an annotator's name become its first argument.
 ANNOTATORS: dict[str, Any] = {
     "near-duplicates": tokenmill.NearDuplicates,
+    "contamination": tokenmill.Contamination,
 }
 
 _Words = Annotated[
@@ -39,6 +40,7 @@ def annotate(words: list[str], **flags: Any) -> None:
     \b
     Examples:
       tokenmill annotate caches/web caches/news near-duplicates --best score
+      tokenmill annotate caches/web contamination evals --fields question
       tokenmill annotate caches/web scores.parquet --on id
       tokenmill annotate caches/web function:rules.py:capitals@1
     """

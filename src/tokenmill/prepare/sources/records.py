@@ -38,6 +38,7 @@ class ReadOptions:
     storage_options: StorageOptions = dataclasses.field(default=None, repr=False)
     whole_records: bool = False  # also give each record as a dict; no keyword of `build`
     also_read: tuple[str, ...] = ()  # or a dict with at least these fields
+    any_field: bool = False  # a whole record needs no text field, and has no value
 
     def __post_init__(self) -> None:
         one_of("on_error", self.on_error, ("stop", "skip"))

@@ -127,6 +127,8 @@ def reach(record: Mapping[Any, Any], options: ReadOptions) -> Any:
 
 def value_of(record: Any, options: ReadOptions) -> Value:
     """The text or ids of a record, which is a mapping or the bare value."""
+    if options.any_field and isinstance(record, Mapping):
+        return None
     value = field_of(record, options) if isinstance(record, Mapping) else record
     if value is None or isinstance(value, BadRecord):
         return value

@@ -68,6 +68,8 @@ def column_path(schema: pa.Schema, options: ReadOptions) -> list[str]:
 
     They end early at JSON text, a map or a list, which only each row can lead on from.
     """
+    if options.any_field and schema.names:
+        return [schema.names[0]]
     path: list[str] = []
     kind = pa.null()
     level = {field.name: field.type for field in schema}

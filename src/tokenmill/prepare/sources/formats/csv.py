@@ -4,10 +4,11 @@ import importlib.util
 import itertools
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from io import BufferedReader
 from typing import Any
 
-from tokenmill.prepare.sources.content import READ_BYTES, Content
+from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
 from tokenmill.prepare.sources.lines import count_line_ends
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, Cell, ReadOptions
 from tokenmill.prepare.sources.values import gather, matching, missing, too_large, undecodable
@@ -18,6 +19,7 @@ _MOST_COLUMNS = 2**16
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
 _REST_OF_CELL = re.compile(rb'(?:[^"]++|"")*+"' + _LINE.pattern)
 _BLANK_LINES = re.compile(rb"[\r\n]*(?:\n|\r(?=[^\n]))")  # never half of a CRLF
+_NAME = re.compile(r"[^\s,;|?]+( [^\s,;|?]+){0,4}")  # of a column, and not a sentence
 _IDS = re.compile(r"\[?\s*-?\d{1,18}(?:[,\s]+-?\d{1,18})*+\s*\]?", re.ASCII)
 
 
@@ -100,7 +102,28 @@ class _LineFeeder:
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
-    return gather(_rows(content, options), options, "row")
+    keyed = _with_some_column(content, options) if options.any_field else options
+    return gather(_rows(content, keyed), options, "row")
+
+
+def _with_some_column(content: Content, options: ReadOptions) -> ReadOptions:
+    """The options with a field that shows the header: a wanted one, or any in a row of names."""
+    lines = head_of(content.stream).decode(errors="surrogateescape").splitlines()[:_HEADER_LINES]
+    rows = [
+        [cell.strip() for cell in next(csv.reader([line], delimiter=separator)) if cell.strip()]
+        for line in lines
+        for separator in ",;\t|"
+        if not line.startswith("sep=")
+    ]
+    cells = {cell for row in rows for cell in row}
+    wanted = [replace(options, text_field=name) for name in options.also_read]
+    if wanted or not cells:
+        return next((each for each in wanted if _column_name(cells, each)), [*wanted, options][0])
+    names = [row for row in rows if row and all(map(_NAME.fullmatch, row))]
+    first = next(filter(None, rows))
+    if header := next((row for row in names if len(row) > 1), first if first in names else None):
+        return replace(options, text_field=header[0])
+    raise BadFile("it has no header. A table needs the names of its columns as the first row")
 
 
 def _column_name(names: Collection[str], options: ReadOptions) -> str | None:
@@ -150,7 +173,7 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
     column = header.index(name)
     ids = options.ids and bool(matching(options.field, header))
     width = max(index for index, cell in enumerate(header) if cell) + 1
-    cell_type = Cell if options.also_read else str
+    cell_type = Cell if options.also_read or options.any_field else str
     reader = csv.reader(lines, strict=True, **dialect)
     while True:
         lines.start_row()

@@ -80,6 +80,7 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
     decode, wanted = _strict(options.field if quick else "", options.ids)
     if with_fields := options.with_fields:
         quick = not options.ids and "." not in options.field
+        quick &= not options.any_field
         decode, wanted = _WHOLE.decode, itemgetter(options.field)
     longest, shallow = options.max_document_bytes, 2 * options.max_depth
     for number, line in numbered_lines(data):
@@ -127,7 +128,8 @@ def _record(data: bytes, options: ReadOptions) -> Any:
         one, other = (
             TOLERANT_JSON.decode(data.decode(errors=how)) for how in ("replace", "ignore")
         )
-        if isinstance(one, dict) and reach(one, options) == reach(other, options):
+        others_unread = isinstance(one, dict) and not options.any_field
+        if others_unread and reach(one, options) == reach(other, options):
             return one
         return text
     except json.JSONDecodeError as error:

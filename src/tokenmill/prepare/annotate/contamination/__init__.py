@@ -1,0 +1,1 @@
+"""Finding the documents that hold items of evaluation sets."""
