@@ -145,11 +145,31 @@ def test_where_the_packing_stays_the_order_goes_on(cache, tmp_path, mixed):
     assert list(map(listed, staged)) == list(map(listed, Loader(data, steps=150, **options)))
 
 
-@pytest.mark.parametrize("packing", ["truncate", tokenmill.Concat(drop_cls=True)])
-def test_a_packing_of_whole_documents_takes_those_not_begun(tmp_path, packing):
+@pytest.mark.parametrize(
+    "packing", ["sentence_pairs", tokenmill.Concat(drop_cls=True), tokenmill.Windows(stride=9)]
+)
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_every_lossless_packing_takes_the_rest_of_documents(tmp_path, packing, epochs):
+    documents = numbered(varied(60, 70), encoder=True)
+    lines = [[*range(6, len(each) - 1, 7), len(each) - 1] for each in documents]
+    cache = stored(tmp_path, documents, encoder=True, line_ends=lines)
+    options = {"global_batch_size": 1, "packing": packing, "objective": Copy()}
+    first = len(Loader(cache, seq_len=16, **options)) * (epochs - 1) + 30
+    stages = [Stage(cache, seq_len=16, steps=first), Stage(cache, seq_len=24, steps=9)]
+    loader = Loader([*stages, Stage(cache, seq_len=40)], **options)
+    scored = Counter(i for batch in loader for i in batch["labels"][0].tolist() if i >= FIRST)
+    assert scored == Counter({i: epochs for each in documents for i in each if i >= FIRST})
+
+
+class Copy(tokenmill.Objective):
+    def __call__(self, rows):
+        return {"input_ids": rows.tokens, "labels": rows.labels()}
+
+
+def test_truncate_takes_the_documents_not_begun(tmp_path):
     cache = stored(tmp_path, numbered(varied(80, 20), encoder=True), encoder=True)
     stages = [Stage(cache, seq_len=16, steps=5), Stage(cache, seq_len=32)]
-    loader = Loader(stages, global_batch_size=2, packing=packing, drop_last=False)
+    loader = Loader(stages, global_batch_size=2, packing="truncate", drop_last=False)
     first, second = (
         {piece.document for step in steps for row in loader.trace(step) for piece in row}
         for steps in (range(5), range(5, len(loader)))

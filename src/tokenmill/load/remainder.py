@@ -6,9 +6,11 @@ is the source's tokens that have been served least, with a document's adjoining 
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints
@@ -18,7 +20,7 @@ from tokenmill.cache.store import TokenStore
 from tokenmill.cache.views.store import PieceStore, in_passes, piece_block
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.ordering.orders import Order
-from tokenmill.load.packing.packer import Corpus, Packer
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer
 from tokenmill.randomness import Hashes, hashes
 
 _PIECES_AT_ONCE = 2**18
@@ -52,23 +54,33 @@ class ServedRows(NamedTuple):
             yield _joined(spans[:, (low <= starts) & (starts < high)])
 
 
-def remainder(
-    corpus: Corpus, history: Sequence[ServedRows], *, whole_documents: bool
-) -> tuple[TokenStore, str] | None:
-    """The least served part of a corpus, and a name for it. None if all is served equally."""
+def remainder(corpus: Corpus, history: Sequence[ServedRows], packing: BasePacking) -> Corpus | None:
+    """The least served part of a corpus, for a packing. None if all is served equally."""
     store, served = corpus.store, [[each.identity, each.turns] for each in history]
-    name, level = f"remainder-{checksum(to_json([served, whole_documents]))}", 0
+    whole_documents, trims = not packing._packs_pieces, packing._trims(corpus.vocabulary)
+    name, level = f"remainder-{checksum(to_json([served, whole_documents, trims]))}", 0
     while True:
-        plan = partial(_plan, store, history, level, whole_documents)
+        plan = partial(_plan, store, history, level, whole_documents, trims)
         index = corpus.index(
             f"{name}-{level}", plan, BLOCK_DOCUMENTS, documents=store.whole.num_documents
         )
-        if index.totals["pieces"]:
+        levels = [int(key[len(_LEVEL) :]) for key in index.totals if key.startswith(_LEVEL)]
+        if index.totals["pieces"] or not levels:
             break
-        level = min(int(key[len(_LEVEL) :]) for key in index.totals if key.startswith(_LEVEL))
-    if index.totals["tokens"] == store.num_tokens:
+        level = min(levels)
+    if index.totals["tokens"] in (0, store.num_tokens - sum(trims) * store.num_documents):
         return None
-    return PieceStore(store.whole, index, BLOCK_DOCUMENTS), f"{name}-{level}"
+    assert corpus.index_folder
+    vocabulary = corpus.vocabulary
+    return replace(
+        corpus,
+        store=PieceStore(store.whole, index, BLOCK_DOCUMENTS),
+        # Its pieces have been trimmed already.
+        vocabulary=msgspec.structs.replace(vocabulary, before=(), after=())
+        if any(trims)
+        else vocabulary,
+        index_folder=corpus.index_folder / f"{name}-{level}",
+    )
 
 
 def _plan(
@@ -76,6 +88,7 @@ def _plan(
     history: Sequence[ServedRows],
     level: int,
     whole_documents: bool,
+    trims: tuple[int, int],
     first: int,
     stop: int,
     before: Mapping[str, int],
@@ -89,7 +102,11 @@ def _plan(
     starts, ends, times = np.concatenate([np.empty((3, 0), np.int64), *found], axis=1)
     del found
     # Between two neighbouring edges, all tokens are of one document and were served equally often.
-    edges = np.sort(np.concatenate([bounds, starts, ends]))
+    text = [
+        np.minimum(bounds[:-1] + trims[0], bounds[1:]),
+        np.maximum(bounds[1:] - trims[1], bounds[:-1]),
+    ]
+    edges = np.sort(np.concatenate([bounds, starts, ends, *(text if any(trims) else ())]))
     edges = edges[np.diff(edges, prepend=-1) > 0]
     rises, falls = (np.bincount(edges.searchsorted(at), times, len(edges)) for at in (starts, ends))
     served, firsts = (rises - falls).cumsum()[:-1].astype(np.int64), edges.searchsorted(bounds)
@@ -98,12 +115,14 @@ def _plan(
         firsts = np.arange(len(bounds))
     owners = np.arange(stop - first).repeat(np.diff(firsts))
     wanted = copies[owners]
+    if any(trims):
+        wanted *= (text[0][owners] <= edges[:-1]) & (edges[1:] <= text[1][owners])
     parts, passes = in_passes(((level + 1) * wanted - served).clip(0, wanted))
     apart = (np.diff(parts, prepend=-2) != 1) | (np.diff(owners[parts], prepend=-1) != 0)
     opens = np.flatnonzero(apart | (np.diff(passes, prepend=0) != 0))
     lows, highs = edges[parts[opens]], edges[parts[np.append(opens, len(parts))[1:] - 1] + 1]
     columns, totals = piece_block(first + owners[parts[opens]], lows, highs - lows, before)
-    if held:
+    if wanted.any():
         totals = {**totals, f"{_LEVEL}{(served[wanted > 0] // wanted[wanted > 0]).min()}": 1}
     return Index(columns, totals)
 

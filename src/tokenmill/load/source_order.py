@@ -1,7 +1,7 @@
 """One source's rows, turn after turn, from where the earlier stages left its cache."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -90,13 +90,10 @@ class SourceOrder:
         if history:
             key = key_for(config.seed, "stage order", str(name), str(earlier.position))
             served = [rows for order, turns, _ in history for rows in order._served(turns)]
-            if rest := remainder(corpus, served, whole_documents=not self.packing._packs_pieces):
-                store, label = rest
-                assert corpus.index_folder
-                pieces = replace(corpus, store=store, index_folder=corpus.index_folder / label)
-                packer = self.packing._pack(pieces, config.seq_len)
-                if packer.num_rows:
-                    self.parts.append(OrderPart(packer, ~key, [self._identity, int(key[0]), label]))
+            if (rest := remainder(corpus, served, self.packing)) and rest.index_folder:
+                packer = self.packing._pack(rest, config.seq_len)
+                identity = [self._identity, int(key[0]), rest.index_folder.name]
+                self.parts += [OrderPart(packer, ~key, identity)] * bool(packer.num_rows)
         self.parts.append(OrderPart(self.packer, key, [self._identity, int(key[0])]))
 
     @property

@@ -10,6 +10,7 @@ from tokenmill.arrays import Ints, ranges, starts_of
 from tokenmill.cache.index import Index
 from tokenmill.errors import check_types
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals, TokenSpans
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +27,11 @@ class Concat(BasePacking):
     def __post_init__(self) -> None:
         check_types(Concat, vars(self))
 
-    @property
-    def _packs_pieces(self) -> bool:
-        return not self.drop_cls
+    def _trims(self, vocabulary: Vocabulary) -> tuple[int, int]:
+        return len(vocabulary.before) * self.drop_cls, 0
 
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
-        skip = len(corpus.vocabulary.before) if self.drop_cls else 0
-        return ConcatPacker(corpus, seq_len, stride=seq_len, skip=skip)
+        return ConcatPacker(corpus, seq_len, stride=seq_len, skip=self._trims(corpus.vocabulary)[0])
 
 
 class ConcatPacker(Packer):

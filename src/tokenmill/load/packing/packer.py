@@ -229,5 +229,9 @@ class BasePacking(ABC):
         """Whether it can pack the rest of a document. If not, later stages give it whole ones."""
         return True
 
+    def _trims(self, vocabulary: Vocabulary) -> tuple[int, int]:
+        """How many stored ids it leaves out at the start of each document, and at the end."""
+        return 0, 0
+
     @abstractmethod
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer: ...

@@ -15,6 +15,7 @@ from tokenmill.errors import TokenmillError, share, whole_number
 from tokenmill.load.frozen import SHORTEST_PAIR
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
 from tokenmill.randomness import below, hashes, key_for, threshold
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 _BLOCK_DOCUMENTS = 2**15  # bounds the line ends in memory; no row depends on it
 
@@ -40,9 +41,8 @@ class SentencePairs(BasePacking):
         share("single_probability", self.single_probability)
         whole_number("seed", self.seed, least=0)
 
-    @property
-    def _packs_pieces(self) -> bool:
-        return False
+    def _trims(self, vocabulary: Vocabulary) -> tuple[int, int]:
+        return len(vocabulary.before), len(vocabulary.after)
 
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
         return _PairPacker(corpus, seq_len, self)

@@ -1,13 +1,13 @@
 """Overlapping rows, for perplexity with a long context at every token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.load.packing.concat import ConcatPacker
-from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, TokenSpans
+from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, TokenSpans
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,10 +22,6 @@ class Windows(BasePacking):
     def __post_init__(self) -> None:
         whole_number("stride", self.stride, least=1)
 
-    @property
-    def _packs_pieces(self) -> bool:
-        return False
-
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
         if self.stride >= seq_len:
             raise TokenmillError(
@@ -38,6 +34,12 @@ class Windows(BasePacking):
 class _WindowPacker(ConcatPacker):
     def context(self, rows: Ints) -> Ints:
         return np.where(rows > 0, self.seq_len - self._stride, 0)
+
+    def used(self, rows: Ints) -> Pieces:
+        pieces = self.pieces(rows)
+        scored_from = (rows * self._stride + self.context(rows))[pieces.row]
+        context = (scored_from - pieces.offset).clip(0, pieces.length)
+        return replace(pieces, offset=pieces.offset + context, length=pieces.length - context)
 
     def following(self, spans: TokenSpans, *, isolated: bool) -> Ints:
         return np.full_like(spans.offset, -1)  # the next window scores it

@@ -1,0 +1,110 @@
+"""What a change of length costs: indexing the remainder, and loading from it.
+
+Sections: remainder, loading.
+"""
+
+import os
+import time
+
+import harness
+from harness import Sample
+from loading import rate
+
+DOCUMENTS = 50_000_000
+# The remainder reads lengths and no tokens. Documents of 8 tokens in rows of 16 make as many pieces
+# as documents of 1,024 in rows of 2,048, and fit on a disk.
+MEAN_LENGTH, FIRST_LENGTH = 8, 16
+
+
+def make_many(path):
+    import numpy as np
+
+    import tokenmill
+
+    if not os.path.exists(path):
+        random = np.random.default_rng(0)
+        with open(raw := f"{path}.bin", "wb") as file:
+            for _ in range(50):
+                ends = (1 + random.geometric(1 / (MEAN_LENGTH - 1), DOCUMENTS // 50)).cumsum()
+                ids = np.ones(ends[-1], np.uint16)
+                ids[ends - 1] = 0
+                ids.tofile(file)
+        tokenmill.import_tokens(raw, path, format="raw", dtype="uint16", eos_id=0, vocab_size=2)
+        os.remove(raw)
+
+
+def two_stages(path, packing, first, later, **options):
+    """Half an epoch in one shape, and then the rest in another. Each is rows and their length."""
+    import tokenmill
+
+    cache = tokenmill.open_cache(path)
+    stages = [
+        tokenmill.Stage(cache, global_batch_size=rows, seq_len=length, **end)
+        for (rows, length), end in [(first, {"tokens": cache.num_tokens // 2}), (later, {})]
+    ]
+    return tokenmill.Loader(stages, packing=packing, **options)
+
+
+def last_batch(path, packing, index_dir):
+    started = time.perf_counter()
+    shapes = (512, FIRST_LENGTH), (128, 4 * FIRST_LENGTH)
+    two_stages(path, packing, *shapes, index_dir=index_dir)[-1]
+    return time.perf_counter() - started
+
+
+def remainder(bench):
+    path = bench.work / "caches" / "many-lengths"
+    path.parent.mkdir(exist_ok=True)
+    bench.call(make_many, path)
+    for packing in ("concat", "best_fit"):
+
+        def start(fresh, packing=packing):
+            folder = bench.scratch("indexes") if fresh else bench.work / "indexes"
+            run = bench.call(last_batch, path, packing, folder)
+            return Sample(run.value, run.memory)
+
+        contenders = {"with no index": lambda: start(True), "again": lambda: start(False)}
+        title = f"A later stage's batch from {DOCUMENTS:,} documents, {packing}"
+        seconds = bench.compare(title, "seconds", contenders)["with no index"]
+        bench.target("seconds, with all the run's indexes", seconds, at_most=30)
+        bench.target("MB", bench.memory["with no index"], at_most=500)
+    bench.scratch("indexes")
+
+
+def load(path, packing, stage):
+    """One stage's speed. It starts again before it would end, so no other stage is timed."""
+    loader = two_stages(path, packing, (32, 2048), (8, 8192))
+    cut = next(step for step in range(len(loader)) if loader.seek(step) or loader.seq_len > 2048)
+    steps = range(cut, len(loader)) if stage else range(cut)
+
+    def batches():
+        while True:
+            loader.seek(steps.start)
+            yield from (batch for _, batch in zip(steps, loader, strict=False))
+
+    return rate(batches(), lambda batch: batch["input_ids"])[0]
+
+
+def loading(bench):
+    for name in ("prose", "code"):
+        cache = bench.cache(name)
+        for packing in ("concat", "best_fit"):
+            contenders = {
+                label: lambda call=(load, cache, packing, stage): (
+                    bench.call(*call, one_core=True).value
+                )
+                for stage, label in enumerate(["32 rows of 2,048", "then 8 rows of 8,192"])
+            }
+            title = f"Two stages of the {name}, {packing}"
+            first, later = bench.compare(title, "M tokens/s", contenders).values()
+            bench.target("the later stage over the first", later / first, at_least=0.7)
+
+
+def main(bench):
+    for section in (remainder, loading):
+        if bench.wants(section.__name__):
+            section(bench)
+
+
+if __name__ == "__main__":
+    harness.run(main)
