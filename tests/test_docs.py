@@ -36,6 +36,8 @@ def test_examples_run(page, tmp_path, hub):
         tokenmill.build(tmp_path / source, tmp_path / "caches" / name, tokenizer="bytes", workers=1)
     script = ["import subprocess"]
     for language, code in examples(page):
+        # To spare a download, a tokenizer that other tests use stands in for Cramming's filter.
+        code = code.replace("albert/albert-base-v2", "google-bert/bert-base-uncased")
         for model in HUB_MODEL.findall(code):
             hub(model)
         shell = f"subprocess.run(['bash', '-ec', {code!r}], check=True)"

@@ -25,6 +25,7 @@ from .load.packing.infilling import FillInTheMiddle as FillInTheMiddle
 from .load.packing.sentence_pairs import SentencePairs as SentencePairs
 from .load.packing.windows import Windows as Windows
 from .load.recipe import load_recipe as load_recipe
+from .load.schedule import Ramp as Ramp
 from .load.source import Source as Source
 from .load.stage import Stage as Stage
 from .prepare.annotate.annotate import annotate as annotate

@@ -142,3 +142,22 @@ def test_a_missing_mask_token_is_explained(tmp_path):
 def test_impossible_options_are_refused(options):
     with pytest.raises(TokenmillError, match=next(iter(options))):
         MaskedLM(**options)
+
+
+@pytest.mark.parametrize("exact_count", [False, True])
+def test_exact_shares_hold_in_every_row(cache, exact_count):
+    batch = masked(cache, 128, {"packing": "truncate"}, exact_count=exact_count, exact_shares=True)
+    chosen, inputs = batch["labels"] >= 0, batch["input_ids"]
+    counts, hidden = chosen.sum(axis=1).tolist(), inputs == MASK
+    assert hidden.sum(axis=1).tolist() == [round(0.8 * n) for n in counts]
+    changed = (inputs != batch["original"]).sum(axis=1) - [round(0.9 * n) for n in counts]
+    assert changed.max() == 0 and changed.sum() >= -1  # a random token may be the one it replaces
+    firsts = hidden[np.arange(len(chosen)), chosen.argmax(axis=1)]
+    assert near(firsts[np.array(counts) == 19], 15 / 19)
+
+
+def test_special_tokens_can_be_chosen_but_padding_cannot(cache):
+    batch = masked(cache, 128, {"packing": "truncate"}, choose_special=True)
+    chosen, original = batch["labels"] >= 0, batch["original"]
+    assert near(chosen[(original == SEP) | (original == CLS)], 0.15)
+    assert not chosen[original == PAD].any()

@@ -1,7 +1,10 @@
+import json
+
 import pyarrow as pa
 import pytest
-from support.caches import texts_of, write_jsonl
+from support.caches import sentences, texts_of, write_jsonl
 from support.source_files import parquet, save
+from support.tokenizers import word_spec
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -212,3 +215,25 @@ def test_a_wrong_step_is_refused_before_any_work(build, tmp_path, clean, message
 def test_ready_made_ids_are_not_cleaned(build):
     with pytest.raises(TokenmillError, match="Leave out clean="):
         build([{"ids": [1]}], "lowercase", ids_field="ids")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_cutoff_with_its_own_tokenizer_counts_cls_and_sep(build, hub, workers):
+    name = hub("google-bert/bert-base-uncased")
+    theirs = pytest.importorskip("tokenizers").Tokenizer.from_pretrained(name)
+    texts = ["the mill", "a [SEP] mill", "information", "information mill", *sentences(200)]
+    kept = [text for text in texts if len(theirs.encode(text).ids) < 0.27 * len(text)]
+    assert 20 < len(kept) < 180
+    cache = build(["", *texts], [f"tokens-per-character:0.27:{name}", "quotes"], workers=workers)
+    assert texts_of(cache) == kept
+    assert sorted(dropped(cache).values()) == [1, len(texts) - len(kept)]
+
+
+def test_a_cutoff_knows_its_tokenizer_by_content(build, tmp_path):
+    def reasons(folder, words):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "tokenizer.json").write_text(json.dumps(word_spec(words)))
+        (tmp_path / folder / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+        return dropped(build(["a", "a" * 20], f"tokens-per-character:0.5:{tmp_path / folder}"))
+
+    assert reasons("one", "ab") == reasons("other", "ab") != reasons("other", "ac")

@@ -1,13 +1,16 @@
+import tempfile
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.caches import write_jsonl
+from support.caches import cache_of, write_jsonl
 from support.rows import CLS, PAD, SEP, joined, numbered, stored, traced, whole_run
 
 import tokenmill
 from tokenmill import MaskedLM, SentencePairs, TokenmillError
 from tokenmill.randomness import hashes, key_for
+from tokenmill.tokenization.loading import load_tokenizer
 
 
 def lined(folder, lines, **options):
@@ -22,8 +25,8 @@ def pairs(cache, seq_len, batch=3, **options):
     return whole_run(cache, seq_len, packing=packing, objective=MaskedLM(), global_batch_size=batch)
 
 
-def twin_rows(lines, seq_len, short_probability, single_probability):
-    """Line by line, with the same four draws for each row."""
+def twin_rows(lines, seq_len, short_probability, single_probability, truncate=False, words=None):
+    """Line by line, with the same four draws for each row. `words` has each word's start."""
     rows, offset = [], 0
     for document, lengths in enumerate(lines):
         left, start = list(lengths), 1
@@ -42,8 +45,13 @@ def twin_rows(lines, seq_len, short_probability, single_probability):
                 a += line
             a = min(a, seq_len - 2)
             b = max(min(sum(gathered), seq_len - 3) - a, 0)
+            if words and a + b < sum(gathered):
+                size = max(
+                    (w - start for w in words[document] if 0 < w - start <= a + b), default=0
+                )
+                a, b = (min(a, size), max(size - a, 0)) if size else (a, b)
             rows.append([(document, start, a), (document, start + a, b)][: 1 + (b > 0)])
-            start += a + b
+            start += sum(gathered) if truncate else a + b
             ends = [end for end in 1 + np.cumsum(lengths) if end > start]
             left = np.diff([start, *ends]).tolist()
         offset += sum(lengths) + 2
@@ -83,6 +91,42 @@ def test_rows_equal_the_twin_and_lose_nothing(tmp_path, lines, seq_len, per_shar
     for document in range(len(lines)):
         expected = [divmod(n, 3) for n, owner in enumerate(owners) if owner == document]
         assert loader.find(document) == expected
+
+
+WORDS = st.lists(st.sampled_from([1, 2, 3, 9, 19, 30]), min_size=1, max_size=8)
+
+
+@given(
+    st.lists(st.lists(WORDS, min_size=1, max_size=5), min_size=1, max_size=4),
+    st.sampled_from([5, 12, 28]),
+    st.sampled_from([(True, False), (False, True), (True, True)]),
+)
+def test_whole_words_and_truncation_equal_the_twin(tmp_path, shapes, seq_len, switches):
+    tokenizer, (whole_words, truncate) = load_tokenizer("bytes", add_bos=True), switches
+    ids = tokenizer.vocabulary
+    texts = [b"".join(b" ".ljust(n, b"a") for line in shape for n in line) for shape in shapes]
+    lines = [[sum(line) for line in shape] for shape in shapes]
+    cache = cache_of(
+        tempfile.mkdtemp(dir=tmp_path),
+        [[*ids.before, *text, *ids.after] for text in texts],
+        per_shard=2,
+        line_ends=[(1 + np.cumsum(lengths)).tolist() for lengths in lines],
+        tokenizer=tokenizer,
+    )
+    words = [[1 + at for at, byte in enumerate(text) if byte == 32] for text in texts]
+    shares = {"short_probability": 0.4, "single_probability": 0.2}
+    traced(pairs(cache, seq_len, **shares))  # its stored index must not serve the next loader
+    loader = pairs(cache, seq_len, whole_words=whole_words, truncate=truncate, **shares)
+    rows = traced(loader)
+    assert rows == twin_rows(lines, seq_len, 0.4, 0.2, truncate, words if whole_words else None)
+    lost = sum(map(len, texts)) - sum(length for row in rows for *_, length in row)
+    assert loader.counts().discarded_tokens == lost == lost * truncate
+    whole = sum(sum(piece[2] for piece in row) == len(texts[row[0][0]]) for row in rows)
+    assert loader.counts().cut_documents == len(texts) - whole
+    packer = loader._cursor.run.stages[0].sampler.sources[None].packer
+    assert sum(packer.totals(np.array([n])).discarded_tokens for n in range(len(rows))) == lost
+    with pytest.raises(TokenmillError, match="SentencePairs"):
+        pairs(cache, seq_len, **shares).load_state_dict(loader.state_dict())
 
 
 def test_lengths_and_segments_match_their_settings(tmp_path):
@@ -127,5 +171,7 @@ def test_a_cache_that_cannot_give_pairs_is_refused(tmp_path):
         pairs(stored(tmp_path, numbered([9], encoder=True), encoder=True), 8)
     with pytest.raises(TokenmillError, match="CLS and SEP"):
         pairs(stored(tmp_path, numbered([9]), line_ends=[[9]]), 8)
+    with pytest.raises(TokenmillError, match="Leave out whole_words"):
+        pairs(lined(tmp_path, [[9]])[1], 8, whole_words=True)
     with pytest.raises(TokenmillError, match="at least 5"):
         pairs(lined(tmp_path, [[9]])[1], 4)

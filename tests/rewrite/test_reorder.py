@@ -152,3 +152,15 @@ def test_bad_settings_are_refused_before_anything_is_written(text, tmp_path, opt
 def test_keys_that_need_a_tokenizer_say_so(tmp_path, options):
     with pytest.raises(TokenmillError, match="tokenizer"):
         reorder(cache_of(tmp_path / "in", [[1]]), tmp_path / "out", **options)
+
+
+@pytest.mark.parametrize("seq_len", [None, 16])
+def test_descending_positions_reverse_the_order(text, tmp_path, seq_len):
+    result = reorder(
+        text, tmp_path / "out", by="position", descending=True, seq_len=seq_len, shard_tokens=3000
+    )
+    items, stream = [ids.tolist() for ids in text], np.concatenate(list(text)).tolist()
+    if seq_len:
+        items = [stream[start : start + seq_len] for start in range(0, len(stream), seq_len)]
+    short = [items.pop()] if seq_len and len(stream) % seq_len else []
+    assert [ids.tolist() for ids in result] == items[::-1] + short

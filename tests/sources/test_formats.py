@@ -115,7 +115,7 @@ def test_ready_made_ids_are_stored_as_they_are_and_checked(tmp_path, build, suff
     assert "70000" in build.error(path, ids_field="input_ids")
 
 
-@pytest.mark.parametrize("ids", [[1.5], [True], ["1"], [None], [[1]], "12", [-1], [2**70]])
+@pytest.mark.parametrize("ids", [[1.5], [True], ["1"], [None], [[1]], "1 two", [-1], [2**70]])
 def test_ids_must_be_whole_numbers_of_the_vocabulary(tmp_path, build, ids):
     rows = [{"ids": [1]}, {"ids": ids}]
     assert "line 2" in build.error(save(tmp_path / "a.jsonl", rows), ids_field="ids")

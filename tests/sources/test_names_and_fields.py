@@ -190,3 +190,15 @@ def test_runs_of_blank_lines_keep_the_lines_and_their_numbers(tmp_path, lines, u
 def test_a_bad_row_after_blank_lines_has_its_line(tmp_path, build):
     path = save(tmp_path / "a.csv", "id,text\r\n" + "\r\n" * 600_000 + "1,a,b\r\n")
     assert "line 600002 has 3 cells" in build.error(path)
+
+
+@pytest.mark.parametrize("suffix", WITH_FIELDS)
+def test_ids_may_be_written_as_text(tmp_path, suffix):
+    options = {"ids_field": "text", "vocab_size": 10, "workers": 1}
+    source = save(tmp_path / f"a.{suffix}", ["5 6 7", " 8\n", "[1, 2]", " "])
+    cache = tokenmill.build(source, tmp_path / "ids", **options)
+    assert [ids.tolist() for ids in cache] == [[5, 6, 7], [8], [1, 2]]
+    for number, text in enumerate(["5 six", "5.0 6", "5 \u0666", "5 -6"]):
+        source = save(tmp_path / f"b.{suffix}", ["5", text])
+        with pytest.raises(tokenmill.TokenmillError, match=r"whole numbers|id -6 is outside"):
+            tokenmill.build(source, tmp_path / str(number), **options)

@@ -177,3 +177,14 @@ def test_the_command(train, tmp_path):
     assert len(json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]) == 300
     theirs = library(folder / "tokenizer.json")
     assert theirs.encode("MILL").ids == theirs.encode("mill").ids
+
+
+@needs_trainers
+@pytest.mark.parametrize("model", ["wordpiece", "word"])
+def test_the_pre_tokenizer_decides_whether_punctuation_joins(train, model):
+    for name, expected in {"whitespace": ["mill", "..."], "bert": ["mill", *"..."]}.items():
+        report = train(model, [f"{text} mill..." for text in TEXTS], name, pre_tokenizer=name)
+        theirs = tokenizers.Tokenizer.from_file(str(report.folder / "tokenizer.json"))
+        assert theirs.encode("mill...", add_special_tokens=False).tokens == expected
+    with pytest.raises(TokenmillError, match="keeps spaces"):
+        train("unigram", pre_tokenizer="whitespace")

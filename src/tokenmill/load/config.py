@@ -66,14 +66,16 @@ class RunConfig:
         """The config that a loader's keywords describe."""
         if missing := [key for key in ("seq_len", "global_batch_size") if given[key] is None]:
             raise TokenmillError(f"A loader needs {'= and '.join(missing)}=.")
-        batch_sizes, index_dir = batch_sizes_of(given["global_batch_size"]), given["index_dir"]
-        offset = given["position_offset"]
+        index_dir, offset = given["index_dir"], given["position_offset"]
         if not isinstance(index_dir, str | os.PathLike | None):
             raise TokenmillError(f"index_dir must be a folder's path, not {index_dir!r}.")
         named = "causal_lm" if given["objective"] is None else given["objective"]
         objective = chosen("objective", named)
         seq_len = whole_number("seq_len", given["seq_len"], least=2)
         transforms, exclusions = chosen_transforms(given["transforms"])
+        length = _run_length(given)
+        rows = length["tokens"] and Fraction(length["tokens"], objective._row_length(seq_len))
+        batch_sizes = batch_sizes_of(given["global_batch_size"], length["steps"], rows)
         return cls(
             data=_open(
                 given["data"], given["split"], given["storage_options"], given["verify_checksums"]
@@ -92,7 +94,7 @@ class RunConfig:
             else whole_number("position_offset", offset, least=0),
             shuffle=_shuffle(given["shuffle"]),
             seed=whole_number("seed", given["seed"], least=0),
-            **_run_length(given),
+            **length,
             drop_last=switch("drop_last", given["drop_last"]),
             index_dir=None if index_dir is None else Path(index_dir).expanduser().absolute(),
             lanes=max(batch_sizes.values()),

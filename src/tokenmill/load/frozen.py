@@ -28,7 +28,8 @@ SERIALIZED: dict[str, tuple[str, dict[str, Any]]] = {
     "windows": ("Windows", {"stride": None}),
     "sentence_pairs": (
         "SentencePairs",
-        {"short_probability": 0.05, "single_probability": 0.1, "seed": 0},
+        {"short_probability": 0.05, "single_probability": 0.1, "seed": 0}
+        | {"whole_words": False, "truncate": False},
     ),
     "fill_in_the_middle": (
         "FillInTheMiddle",

@@ -15,6 +15,7 @@ from tokenmill.load.ordering.block_shuffle import BlockShuffle
 from tokenmill.load.packing.packer import BasePacking, Counts
 from tokenmill.load.run import Piece, Usage, Use
 from tokenmill.load.sampler import Dataset
+from tokenmill.load.schedule import Ramp
 from tokenmill.load.stage import Stage
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.tokenization.vocabulary import Vocabulary
@@ -30,7 +31,7 @@ class Loader:
         data: A cache or a view, a cache's path or URL, a `Mixture` or a `Stream`; or a list of
             `Stage`s, for which the other keywords are defaults.
         seq_len: Tokens in a row.
-        global_batch_size: Rows in a step, over all ranks. A dict from step to size is a ramp.
+        global_batch_size: Rows in a step, over all ranks. It may be a dict by step, or a `Ramp`.
         packing: `"concat"`, `"best_fit"`, `"split"` or `"truncate"`; or `Concat`, `BestFit`,
             `FillInTheMiddle`, `Windows` or `SentencePairs`, with their options; or a `Packing` of
             your own.
@@ -62,7 +63,7 @@ class Loader:
         data: Cache | Dataset | Location | Sequence[Stage],
         *,
         seq_len: int | None = None,
-        global_batch_size: int | Mapping[int, int] | None = None,
+        global_batch_size: int | Mapping[int, int] | Ramp | None = None,
         packing: BasePacking | str | Mapping[str, Any] = "concat",
         transforms: Sequence[Transform | Exclude] = (),
         objective: Objective | str | Mapping[str, Any] | None = None,

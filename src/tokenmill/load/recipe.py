@@ -19,6 +19,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import chosen
 from tokenmill.load.loader import Loader
 from tokenmill.load.recipe_data import MIXTURE, OPENING, STAGE, VIEWS, loader_keywords
+from tokenmill.load.schedule import is_ramp_table
 from tokenmill.load.tables import by_step, check_keys, check_place, typed
 from tokenmill.storage.folder import Location
 
@@ -139,7 +140,7 @@ class _Values:
             case "shuffle":
                 return value if isinstance(value, dict) else typed(where, value, bool)
             case "global_batch_size" if isinstance(value, dict):
-                return by_step(where, value, int)
+                return value if is_ramp_table(value) else by_step(where, value, int)
             case "global_batch_size":
                 return typed(where, value, int)
             case "schedule":

@@ -2,15 +2,62 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from dataclasses import dataclass
+from fractions import Fraction
+from math import ceil
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.errors import TokenmillError, share, whole_number
 from tokenmill.load.frozen import BatchPhase
+from tokenmill.load.tables import arguments
 
 T = TypeVar("T")
+
+_MOST_SIZES = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ramp:
+    """A `global_batch_size` that grows linearly over a share of the run.
+
+    Args:
+        size: The final batch size.
+        increment: The first batch size, and how much it grows by each time.
+        share: How much of the run's `steps`, or of its `tokens`, the growth takes.
+    """
+
+    size: int
+    increment: int
+    share: float
+
+    def __post_init__(self) -> None:
+        size = whole_number("The ramp's size", self.size, least=1)
+        increment = whole_number("The ramp's increment", self.increment, least=1)
+        share("The ramp's share", self.share)
+        if not increment <= size <= increment * _MOST_SIZES:
+            raise TokenmillError(
+                f"The ramp's size, {size:,}, must be 1 to {_MOST_SIZES:,} times its increment, "
+                f"{increment:,}. Change the increment."
+            )
+
+    def _batch_sizes(self, steps: int | None, rows: Fraction | None) -> dict[int, int]:
+        """Each step has the first multiple of `increment` above the line from 0 to `size`."""
+        if (length := rows if steps is None else steps) is None:
+            raise TokenmillError(
+                "A ramp over a share of the run needs the run's length. Pass steps= or tokens=."
+            )
+        size, increment = int(self.size), int(self.increment)
+        sizes, step, done = {0: increment}, 0, 0  # `done` is in the unit of `length`
+        for passed in range(increment, size, increment):
+            pace = sizes[step] if steps is None else 1
+            due = Fraction(str(self.share)) * length * passed / size
+            wait = max(ceil((due - done) / pace), 0)
+            step, done = step + wait, done + wait * pace
+            sizes[step] = min(passed + increment, size)
+        return sizes
 
 
 class BatchSchedule:
@@ -58,8 +105,17 @@ class BatchSchedule:
         return step + steps, rows
 
 
-def batch_sizes_of(setting: object) -> dict[int, int]:
-    """The `global_batch_size` setting, as the size from each step on."""
+def is_ramp_table(setting: object) -> bool:
+    """Whether a setting spells a `Ramp`, and not sizes by step."""
+    return isinstance(setting, Mapping) and bool(setting.keys() & {"size", "increment", "share"})
+
+
+def batch_sizes_of(setting: Any, steps: int | None, rows: Fraction | None) -> dict[int, int]:
+    """The `global_batch_size` setting, as the size from each step on, for a run of this length."""
+    if is_ramp_table(setting):
+        setting = Ramp(**arguments("global_batch_size", Ramp, dict(setting), ()))
+    if isinstance(setting, Ramp):
+        return setting._batch_sizes(steps, rows)
     given = setting if isinstance(setting, Mapping) else {0: setting}
     sizes = {
         whole_number("A step of global_batch_size", step, least=0): whole_number(

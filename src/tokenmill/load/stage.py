@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.rows import Transform
+from tokenmill.load.schedule import Ramp
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Stage:
     data: Any
     _: KW_ONLY
     seq_len: int | None = None
-    global_batch_size: int | Mapping[int, int] | None = None
+    global_batch_size: int | Mapping[int, int] | Ramp | None = None
     packing: Any = None
     transforms: Sequence[Transform | Exclude] | None = None
     objective: Any = None

@@ -127,6 +127,10 @@ def _shape(stage: StagePlan) -> str:
         f", then {counted(size, 'row')} from step {stage.first_step + step:,}"
         for step, size in later
     )
+    if len(later) > 4:
+        step, size = later[-1]
+        last = f"{counted(size, 'row')} from step {stage.first_step + step:,}"
+        ramp = f", changing {len(later):,} times to {last}"
     inputs = f" ({stage.input_len:,} as inputs)" * (stage.input_len != stage.seq_len)
     rows = f"{counted(first, 'row')} of {stage.seq_len:,} tokens{inputs}"
     return f"{_length(stage.steps)} of {rows}{ramp}"

@@ -88,8 +88,7 @@ class Tokenizer:
         first = self._first_bytes()
         if not (first == ord(" ")).any():
             raise TokenmillError(
-                "This tokenizer's tokens don't show where a word starts. "
-                "Mask single tokens instead of whole words."
+                "This tokenizer's tokens don't show where a word starts. Leave out whole_words."
             )
         continues = np.array([byte >= 128 or chr(byte).isalnum() for byte in range(256)])
         starts: NDArray[np.bool_] = ~continues[first]

@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints
+from tokenmill.arrays import Ints, starts_of
 from tokenmill.errors import TokenmillError, check_types, share, whole_number
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import IGNORED, RowContext, Rows
@@ -29,7 +29,7 @@ _NEVER = np.uint64(2**64 - 1)
 class MaskedLM(Objective):
     """Hide some tokens of each row, and predict them. The choice is new in each epoch.
 
-    Special tokens and padding are never chosen, and every row with text has a target.
+    Padding is never chosen, and every row with text has a target.
 
     Args:
         probability: The chance that a token is chosen.
@@ -37,6 +37,8 @@ class MaskedLM(Objective):
         random_share: The share that become a random ordinary token. The rest keep their id.
         exact_count: Choose exactly `round(probability * length)` tokens of each row, where the
             length leaves out padding.
+        exact_shares: Give each row exactly those shares of its chosen tokens, rounded.
+        choose_special: Let special tokens, such as SEP, be chosen like any other.
         whole_words: Choose all the tokens of a word together.
         return_chosen: Add `chosen`, a boolean array of the chosen positions, to each batch.
         isolate_documents: Keep the documents of a row from attending to each other. By default
@@ -48,6 +50,8 @@ class MaskedLM(Objective):
     mask_share: float = 0.8
     random_share: float = 0.1
     exact_count: bool = False
+    exact_shares: bool = False
+    choose_special: bool = False
     whole_words: bool = False
     return_chosen: bool = False
     isolate_documents: bool | None = None
@@ -125,7 +129,9 @@ class MaskedLM(Objective):
     def _choose(self, rows: Rows) -> NDArray[np.bool_]:
         context, ids = rows._context, rows.tokens
         special, _ = _kinds_of_ids(context.vocabulary, self._mask_id(context.vocabulary))
-        barred = special.take(ids, mode="clip")
+        barred = (
+            np.zeros(ids.shape, bool) if self.choose_special else special.take(ids, mode="clip")
+        )
         barred.ravel()[rows._slice.unscored] = True
         scores = rows._hashes(key_for(context.seed, "mask choice"))
         if self.whole_words:
@@ -153,8 +159,14 @@ class MaskedLM(Objective):
         row = places // rows.tokens.shape[1]
         column = places - row * rows.tokens.shape[1]
         action = hashes(rows._row_keys(key_for(context.seed, "mask action"))[row], column)
-        masked = action < threshold(self.mask_share)
-        changed = action < threshold(self.mask_share + self.random_share)
+        shares = self.mask_share, self.mask_share + self.random_share
+        if self.exact_shares:
+            counts = np.bincount(row)
+            ranks = np.empty_like(row)  # of each action among its row's
+            ranks[np.lexsort((action, row))] = np.arange(len(row)) - starts_of(counts)[row]
+            masked, changed = (ranks < np.rint(round(each, 12) * counts)[row] for each in shares)
+        else:
+            masked, changed = (action < threshold(each) for each in shares)
         ids = np.where(masked, mask_id, originals)
         random = np.flatnonzero(changed & ~masked)
         _, ordinary = _kinds_of_ids(context.vocabulary, mask_id)

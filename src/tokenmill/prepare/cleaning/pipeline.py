@@ -6,11 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
+from tokenmill.prepare.cleaning.cutoff import CUTOFF, Cutoff, CutoffStep
 from tokenmill.prepare.cleaning.function import CleaningFunction, named_function, step_of
 from tokenmill.prepare.cleaning.join import JoinStep
 from tokenmill.prepare.cleaning.step import FieldFilter, RecordStep, number_or_nan, within_length
@@ -19,28 +16,12 @@ from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.sources.records import Block, ReadOptions
 
 Clean: TypeAlias = str | CleaningFunction | Sequence[str | CleaningFunction] | None
-Step: TypeAlias = RecordStep | JoinStep
+Step: TypeAlias = RecordStep | JoinStep | CutoffStep
 
-_CUTOFF = "tokens-per-character"
 _WITH_ARGUMENTS = (
     "electra-lines:N, join:N, min-length:N, max-length:N, keep:FIELD=VALUE, "
-    f"function:FILE.py:NAME@VERSION and {_CUTOFF}:X"
+    f"function:FILE.py:NAME@VERSION, {CUTOFF}:X and {CUTOFF}:X:TOKENIZER"
 )
-
-
-@dataclass(frozen=True)
-class Cutoff:
-    """Drops a document unless it has fewer tokens than `ratio` times its characters."""
-
-    ratio: float
-
-    @property
-    def identity(self) -> str:
-        return f"{_CUTOFF}:{self.ratio}"
-
-    def keeps(self, texts: list[str], tokens: Ints) -> NDArray[np.bool_]:
-        # Dividing is exact where the two sides are equal; multiplying by the ratio is not.
-        return tokens / np.fromiter(map(len, texts), np.int64, len(texts)) < self.ratio
 
 
 @dataclass(frozen=True)
@@ -58,7 +39,7 @@ class Cleaning:
         cutoff = parsed[-1] if parsed and isinstance(parsed[-1], Cutoff) else None
         steps = tuple(step for step in parsed if isinstance(step, Step))
         if len(steps) + bool(cutoff) < len(parsed):
-            raise TokenmillError(f"{_CUTOFF} judges the finished text: give it once, and last.")
+            raise TokenmillError(f"{CUTOFF} judges the finished text: give it once, and last.")
         return cls(steps, cutoff)
 
     @property
@@ -111,10 +92,12 @@ def _step(name: str, argument: str) -> Step | Cutoff:
         return RecordStep(condition.identity, condition, reads_fields=True)
     if name == "function":
         return step_of(named_function(argument))
-    if name == _CUTOFF:
-        if not 0 < number_or_nan(argument) < math.inf:
-            raise TokenmillError(f"{_CUTOFF} takes a number above 0, as in {_CUTOFF}:0.3.")
-        return Cutoff(float(argument))
+    if name == CUTOFF:
+        ratio, named, tokenizer = argument.partition(":")
+        if not 0 < number_or_nan(ratio) < math.inf:
+            raise TokenmillError(f"{CUTOFF} takes a number above 0, as in {CUTOFF}:0.3.")
+        cutoff = Cutoff(float(ratio))
+        return CutoffStep.of(cutoff, tokenizer.strip()) if named else cutoff
     if name not in ("electra-lines", "join", "min-length", "max-length"):
         raise TokenmillError(f"The steps are {', '.join(TRANSFORMS)}, {_WITH_ARGUMENTS}.")
     if not argument.isdecimal() or not (number := int(argument)):

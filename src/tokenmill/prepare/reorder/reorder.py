@@ -40,7 +40,7 @@ def reorder(
     cache: Cache | Location,
     out: Location,
     *,
-    by: Literal["random", "length", "characters", "unigram", "count"],
+    by: Literal["random", "length", "characters", "unigram", "count", "position"],
     descending: bool = False,
     seed: int | None = None,
     token: str | None = None,
@@ -69,7 +69,8 @@ def reorder(
         cache: The cache to read, or its folder or URL. It is never changed.
         out: The new cache's folder or URL.
         by: The key: `random`, `length` in tokens, `characters`, `unigram` (the mean log-probability
-            of a document's tokens, by their counts in the split) or the `count` of one token.
+            of a document's tokens, by their counts in the split), the `count` of one token, or
+            `position` in the split, which reverses it with `descending`.
         descending: Put the largest key first.
         seed: For `random`. By default 0.
         token: For `count`: the token's text.

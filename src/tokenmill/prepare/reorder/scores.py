@@ -16,7 +16,7 @@ from tokenmill.prepare.jobs.reading import BATCH_TOKENS, NumberedDocuments
 from tokenmill.prepare.jobs.rewriting import RewriteJob
 from tokenmill.randomness import hashes, key_for
 
-KEYS = ("random", "length", "characters", "unigram", "count")
+KEYS = ("random", "length", "characters", "unigram", "count", "position")
 
 Scores: TypeAlias = NDArray[np.float64]
 
@@ -31,8 +31,10 @@ class DocumentScorer:
 
     def __call__(self, batch: NumberedDocuments) -> Scores:
         lengths = batch.documents.lengths
+        numbers = np.arange(batch.first, batch.first + len(lengths))
+        if self.by == "position":
+            return numbers.astype(np.float64)
         if self.seed is not None:
-            numbers = np.arange(batch.first, batch.first + len(lengths))
             return hashes(key_for(self.seed, "reorder"), numbers).astype(np.float64)
         if self.weights is None:
             return lengths.astype(np.float64)

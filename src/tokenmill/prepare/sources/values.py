@@ -1,6 +1,7 @@
 """From a parsed record to its text or ids, by the same rules in every format."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -26,6 +27,7 @@ from tokenmill.prepare.sources.records import (
 TOLERANT_JSON = json.JSONDecoder(
     strict=False, parse_int=lambda n: int(n) if len(n) < 99 else float(n)
 )
+_IDS = re.compile(r"\[?\s*-?\d{1,18}(?:[,\s]+-?\d{1,18})*+\s*\]?", re.ASCII)
 
 
 def too_large(options: ReadOptions) -> BadRecord:
@@ -133,7 +135,7 @@ def value_of(record: Any, options: ReadOptions) -> Value:
     if value is None or isinstance(value, BadRecord):
         return value
     if options.ids:
-        ids = _ids(value)
+        ids = _ids(spelled_ids(value) if isinstance(value, str | bytes) else value)
         if ids is not None:
             fits = ID_BYTES * len(ids) <= options.max_document_bytes
             return _without_padding(ids, record, options) if fits else too_large(options)
@@ -173,6 +175,14 @@ def _text(text: str, options: ReadOptions) -> str | BadRecord:
             text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             size = len(text.encode())
     return too_large(options) if size > options.max_document_bytes else text
+
+
+def spelled_ids(text: str | bytes) -> list[int] | None:
+    """The ids of a text such as `5 6 7` or `[5, 6, 7]`, or None if it holds anything else."""
+    text = (text if isinstance(text, str) else text.decode("latin-1")).strip()
+    if _IDS.fullmatch(text):
+        return list(map(int, text.strip("[]").replace(",", " ").split()))
+    return None if text.strip("[ ]") else []
 
 
 def _ids(value: Any) -> Ints | None:

@@ -13,6 +13,7 @@ from tokenmill.tokenization.backends import byte_alphabet
 from tokenmill.tokenization.backends.backend import SPACE_MARK
 
 MODELS = ("byte-bpe", "sentencepiece-bpe", "unigram", "wordpiece", "word")
+PRE_TOKENIZERS = {"bert": "BertPreTokenizer", "whitespace": "Whitespace"}
 NORMALIZERS = ("quotes", "nfkc", "lowercase", "strip-accents", "collapse-spaces", "ascii")
 # The roles that go before and after a text.
 TEMPLATES: dict[str, tuple[list[str], list[str]]] = {
@@ -40,6 +41,7 @@ def train(
     *,
     model: str,
     vocab_size: int,
+    pre_tokenizer: str | None,
     normalize: Collection[str],
     roles: Mapping[str, str],
     specials: list[str],
@@ -49,6 +51,8 @@ def train(
     """The tokenizer.json of a new tokenizer, whose first ids are `specials`."""
     library = trainer_library()
     tokenizer = _untrained(library, model, roles["unk"])
+    if pre_tokenizer:
+        tokenizer.pre_tokenizer = getattr(library.pre_tokenizers, PRE_TOKENIZERS[pre_tokenizer])()
     tokenizer.normalizer = _normalizer(library, normalize)
 
     alphabet = byte_alphabet.CHARACTERS if model == "byte-bpe" else _alphabet(tokenizer, texts)

@@ -48,6 +48,7 @@ def train_tokenizer(
     *,
     model: Literal["byte-bpe", "sentencepiece-bpe", "unigram", "wordpiece", "word"] = "byte-bpe",
     vocab_size: int = 32_768,
+    pre_tokenizer: Literal["bert", "whitespace"] | None = None,
     normalize: str | Sequence[str] | None = None,
     special_token: Mapping[str, str] | str | Sequence[str] | None = None,
     template: Literal["none", "bos", "sep", "cls-sep"] | None = None,
@@ -75,6 +76,9 @@ def train_tokenizer(
         out: A local folder.
         model: The kind of tokenizer.
         vocab_size: The number of ids, with the special tokens.
+        pre_tokenizer: How `wordpiece` and `word` cut text into words. `bert` makes a word of each
+            punctuation mark, and `whitespace` of each run of them. By default `bert` for
+            `wordpiece`, and `whitespace` for `word`.
         normalize: What the tokenizer does to text first: any of `quotes`, `nfkc`, `lowercase`,
             `strip-accents`, `collapse-spaces` and `ascii`, which always run in that order.
         special_token: `ROLE=TOKEN` respells one of `<bos>`, `<eos>`, `<pad>`, `<cls>`, `<sep>`,
@@ -88,6 +92,12 @@ def train_tokenizer(
     """
     check_types(train_tokenizer, locals())
     one_of("model", model, trainers.MODELS)
+    if pre_tokenizer is not None:
+        one_of("pre_tokenizer", pre_tokenizer, trainers.PRE_TOKENIZERS)
+        if model not in ("wordpiece", "word"):
+            raise TokenmillError(
+                f"--pre-tokenizer is for --model wordpiece or word, since {model} keeps spaces."
+            )
     template = template or ("cls-sep" if model == "wordpiece" else "none")
     one_of("template", template, trainers.TEMPLATES)
     names = [name.strip() for item in _listed(normalize) for name in str(item).split(",")]
@@ -99,7 +109,10 @@ def train_tokenizer(
     cleaning = Cleaning.of(clean)
     options = from_keywords(ReadOptions, locals(), whole_records=cleaning.reads_fields)
     if cleaning.cutoff:
-        raise TokenmillError(f"{cleaning.cutoff.identity} needs a tokenizer. Pass it to the build.")
+        raise TokenmillError(
+            f"{cleaning.cutoff.identity} needs a tokenizer. Pass it to the build, or name one to "
+            f"count with: {cleaning.cutoff.identity}:TOKENIZER."
+        )
     trainers.trainer_library()
     folder = _free_folder(out, overwrite=overwrite)
 
@@ -128,6 +141,7 @@ def train_tokenizer(
         texts,
         model=model,
         vocab_size=vocab_size,
+        pre_tokenizer=pre_tokenizer,
         normalize=chosen,
         roles=roles,
         specials=specials,

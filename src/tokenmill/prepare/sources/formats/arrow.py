@@ -88,7 +88,7 @@ def column_path(schema: pa.Schema, options: ReadOptions) -> list[str]:
         level = {field.name: field.type for field in kind} if pa.types.is_struct(kind) else {}
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     is_list = hasattr(kind, "value_type")
-    fits = is_list if options.ids else kind in (*_PLAIN, *_VIEWS)
+    fits = kind in (*_PLAIN, *_VIEWS) or (options.ids and is_list)
     if not fits and not pa.types.is_null(kind):
         ids = is_list and pa.types.is_integer(kind.value_type)
         raise BadFile(wrong_type(str(kind), schema.names, options, holds_ids=ids).problem)

@@ -11,7 +11,14 @@ from typing import Any
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
 from tokenmill.prepare.sources.lines import count_line_ends
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, Cell, ReadOptions
-from tokenmill.prepare.sources.values import gather, matching, missing, too_large, undecodable
+from tokenmill.prepare.sources.values import (
+    gather,
+    matching,
+    missing,
+    spelled_ids,
+    too_large,
+    undecodable,
+)
 
 _HEADER_LINES = 20  # a title and empty rows may come first
 _LONGEST_HEADER = 2**20
@@ -20,7 +27,6 @@ _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
 _REST_OF_CELL = re.compile(rb'(?:[^"]++|"")*+"' + _LINE.pattern)
 _BLANK_LINES = re.compile(rb"[\r\n]*(?:\n|\r(?=[^\n]))")  # never half of a CRLF
 _NAME = re.compile(r"[^\s,;|?]+( [^\s,;|?]+){0,4}")  # of a column, and not a sentence
-_IDS = re.compile(r"\[?\s*-?\d{1,18}(?:[,\s]+-?\d{1,18})*+\s*\]?", re.ASCII)
 
 
 def _own_csv_module() -> Any:
@@ -215,9 +221,8 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
 
 def _cell(text: str, ids: bool, options: ReadOptions) -> str | list[int] | BadRecord | None:
     if ids:
-        if _IDS.fullmatch(text := text.strip()):
-            return [int(number) for number in re.findall(r"-?\d+", text)]
-        return text if text.strip("[ ]") else None
+        spelled = spelled_ids(text)
+        return text.strip() if spelled is None else spelled or None
     try:
         text.encode()
     except UnicodeEncodeError:
