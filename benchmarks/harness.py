@@ -40,6 +40,7 @@ PEERS = {
         *("datatrove[io]==0.10.1", "datasets==5.2.0", "litdata==0.2.76"),
         *("tokenizers<1", "regex", "torch==2.13.0"),
     ),
+    "curation": ("datatrove[io]==0.10.1", "spacy==3.8.21", "regex", "tokenizers<1", "xxhash<4"),
     "grain": ("grain==0.2.19",),
     "trl": ("trl==1.20.0", "torch==2.13.0"),
 }

@@ -96,6 +96,7 @@ def show(
     document: Annotated[int | None, flag("A document, by its number.", "N")] = None,
     file: Annotated[str | None, flag("The source file of a document.", "NAME")] = None,
     record: Annotated[int | None, flag("Its line or row there, from 1. [default: 1]", "N")] = None,
+    cluster: Annotated[int | None, flag("A cluster of near-duplicates, side by side.", "N")] = None,
     source: Annotated[str | None, flag("The document's source in a mixture.", "NAME")] = None,
     before: Annotated[int | None, flag("List only the uses before this step.", "STEP")] = None,
     full: Annotated[bool, switch("--full", "Shorten nothing.")] = False,
@@ -113,22 +114,28 @@ def show(
       tokenmill show run.toml --step 120 --rows 0-3
       tokenmill show run.toml --state state.json --step 81344
       tokenmill show run.toml --file part-0.jsonl --record 42
+      tokenmill show caches/web --cluster 85
     """
     from tokenmill.report.show import ShowCommand
     from tokenmill.report.target import InspectedRun
 
     of_step = step is not None or rows is not None
-    if of_step + (document is not None) + (file is not None) > 1:
-        raise TokenmillError("Ask for one thing: --step and --rows, --document, or --file.")
+    if of_step + (document is not None) + (file is not None) + (cluster is not None) > 1:
+        raise TokenmillError(
+            "Ask for one thing: --step and --rows, --document, --file, or --cluster."
+        )
     if record is not None and file is None:
         raise TokenmillError("--record counts within a source file. Name it with --file.")
-    if (source, before) != (None, None) and (document, file) == (None, None):
+    strays = source if cluster is None else None, before
+    if strays != (None, None) and (document, file) == (None, None):
         raise TokenmillError("--source and --before go with --document or --file.")
     if document is not None:
         whole_number("--document", document, least=0)
     inspected = InspectedRun(target, flags, state)
     show = ShowCommand(inspected, full=full, ids=ids, colour=colour)
-    if file is not None:
+    if cluster is not None:
+        print("\n".join(show.cluster(cluster, source)))
+    elif file is not None:
         print("\n".join(show.record(file, 1 if record is None else record, source, before)))
     elif document is None and (of_step or inspected.has_run):
         print("\n".join(show.step(step, rows)))

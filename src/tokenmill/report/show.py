@@ -24,7 +24,7 @@ class ShowCommand:
         self, inspected: InspectedRun, *, full: bool, ids: bool, colour: bool | None
     ) -> None:
         self._inspected = inspected
-        self._full = full
+        self._full, self._ids = full, ids
         self._decoder = TokenDecoder(inspected.caches.values(), as_ids=ids)
         self._terminal = Terminal(colour)
 
@@ -54,13 +54,7 @@ class ShowCommand:
         self, document: int | None, source: str | None, before: int | None
     ) -> Iterator[str]:
         """By default the first one."""
-        caches = self._inspected.caches
-        if source is None and len(caches) > 1 and None not in caches:
-            raise TokenmillError(
-                f"Each source numbers its own documents. Add --source, with one of: "
-                f"{', '.join(map(str, caches))}."
-            )
-        source = self._known(source) if source else None if None in caches else next(iter(caches))
+        caches, source = self._inspected.caches, self._one_source(source, "documents")
         if document is None:
             caches[source].require_documents()
             document = int(caches[source].store.numbers(np.zeros(1, np.int64))[0])
@@ -83,6 +77,23 @@ class ShowCommand:
             yield from [""] * (index > 0)
             yield from self.document(document, name, before)
 
+    def cluster(self, cluster: int, source: str | None) -> Iterator[str]:
+        from tokenmill.report.clusters import cluster_lines
+
+        caches, source = self._inspected.caches, self._one_source(source, "clusters")
+        return cluster_lines(
+            caches, source, cluster, self._terminal, full=self._full, ids=self._ids
+        )
+
+    def _one_source(self, source: str | None, numbered: str) -> str | None:
+        caches = self._inspected.caches
+        if source is None and len(caches) > 1 and None not in caches:
+            raise TokenmillError(
+                f"Each source numbers its own {numbered}. Add --source, with one of: "
+                f"{', '.join(map(str, caches))}."
+            )
+        return self._known(source) if source else None if None in caches else next(iter(caches))
+
     def _attributes(self, source: str | None, document: int) -> Iterator[str]:
         attributes = self._inspected.caches[source].whole.attributes
         if names := attributes.stored_names:
@@ -92,6 +103,9 @@ class ShowCommand:
             for name, value in row.items():
                 label = self._terminal.paint(f"{'└' if name == names[-1] else '├'} {name}", "cyan")
                 yield f"{label}  {shown(value, None if self._full else 200)}"
+            cluster, size = row.get("cluster"), row.get("cluster_size")
+            if isinstance(cluster, int) and isinstance(size, int) and size > 1:
+                yield from self._note(f"See its cluster with --cluster {cluster}.")
 
     def _uses(self, source: str | None, document: int, before: int | None) -> Iterator[str]:
         run, saved = self._inspected.run, self._inspected.saved_step

@@ -32,12 +32,12 @@ class Terminal:
         """By default there is colour only on a terminal, and NO_COLOR is obeyed."""
         console = Console()
         wanted = console.color_system is not None and not console.no_color
-        self._colour = wanted if colour is None else colour
-        self._width = max(console.width, 40) if console.is_terminal else None
+        self.has_colour = wanted if colour is None else colour
+        self.width = max(console.width, 40) if console.is_terminal else None
 
     def paint(self, text: str, style: str) -> str:
         return _style(style).render(
-            text, color_system=ColorSystem.EIGHT_BIT if self._colour else None
+            text, color_system=ColorSystem.EIGHT_BIT if self.has_colour else None
         )
 
     def batch(self, batch: DecodedBatch, seq_len: int, *, line_breaks: bool) -> Iterator[str]:
@@ -79,7 +79,7 @@ class Terminal:
 
     def _bar(self, row: DecodedRow, seq_len: int) -> str:
         """The row in small, with each passage in its colour."""
-        if not self._colour:
+        if not self.has_colour:
             return ""
         parts, places, cells = [], 0, 0
         for index, passage in enumerate(row.passages):
@@ -93,7 +93,7 @@ class Terminal:
         return self.paint(self._bracketed(span), _ROLES[span.role][0])
 
     def _bracketed(self, span: TextSpan) -> str:
-        return span.text if self._colour else _ROLES[span.role][1].format(span.text)
+        return span.text if self.has_colour else _ROLES[span.role][1].format(span.text)
 
     def _lines(self, spans: list[TextSpan], line_end: str) -> Iterator[str]:
         """rich's own wrapping would take seconds over a large batch."""
@@ -111,10 +111,10 @@ class Terminal:
 
     def _wrapped(self, text: str) -> Iterator[str]:
         """Lines that join up to the text again."""
-        if self._width is None:
+        if self.width is None:
             yield from text.splitlines(keepends=True)
             return
-        room = self._width - 2
+        room = self.width - 2
         for line in re.findall(rf".{{0,{room}}}(?:\n|\Z)|.{{1,{room - 1}}}[ ↵]|.{{{room}}}", text):
             if cell_len(line) > room:
                 yield from chop_cells(line, room)

@@ -23,7 +23,7 @@ from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.manifest import Manifest
 from tokenmill.cache.reader import Cache, CacheReader, open_reader, open_splits
-from tokenmill.errors import TokenmillError, check_types, warn, whole_number
+from tokenmill.errors import TokenmillError, check_types, counted, warn, whole_number
 from tokenmill.prepare.dedup.cutting import SpanCutter
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.intervals import Mask
@@ -37,6 +37,7 @@ from tokenmill.storage.local import LocalFolder
 from tokenmill.storage.locations import open_folder
 
 _SIZE = re.compile(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_BLOCK_DOCUMENTS = 2**20
 _MEMORY_FOR_A_WORKER = 125 * 10**6  # by default, no worker starts with less
 
 
@@ -113,6 +114,7 @@ def dedup(
             "--min-span cuts repeats whether or not they are scored, so conversations will lose "
             "their shared system prompts. Leave it out to drop only whole duplicates."
         )
+    _warn_of_short_text(evaluation, source, min_span)
     held_out = evaluation + (source.other_splits() if against_splits else [])
     return rewrite(
         source,
@@ -259,6 +261,26 @@ def _evaluation_splits(
             )
     # SpillFolder files are numbered in this order, which a rerun must find again.
     return sorted(splits, key=lambda cache: cache.fingerprint)
+
+
+def _warn_of_short_text(
+    evaluation: Sequence[CacheReader], source: CacheReader, min_span: int | None
+) -> None:
+    """Without `min_span` the span is a whole document, and half a usual one counts as short."""
+    span = min_span or source.num_tokens // max(2 * source.num_documents, 1)
+    short, total = 0, sum(cache.num_documents for cache in evaluation)
+    for cache in evaluation:
+        around = len(cache.vocabulary.before) + len(cache.vocabulary.after)
+        for start in range(0, cache.num_documents, _BLOCK_DOCUMENTS):
+            bounds = cache.store.bounds(start, min(start + _BLOCK_DOCUMENTS, cache.num_documents))
+            short += int((np.diff(bounds) - around < span).sum())
+    if short > (0 if min_span else total // 2):
+        than = f"the span of {span:,} tokens" if min_span else "half a usual training document"
+        warn(
+            f"Of {counted(total, 'evaluation document')}, {short:,} are shorter than {than}, and "
+            "are removed only where they are a whole document. To find them inside documents, use "
+            "tokenmill.Contamination, or `tokenmill annotate CACHE contamination SETS`."
+        )
 
 
 def _bytes(memory: int | str) -> int:

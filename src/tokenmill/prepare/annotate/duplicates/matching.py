@@ -51,8 +51,7 @@ def find_links(
     sign = partial(_sign_span, run.log, minhash)
     committed = run.map_spans("Hashing", sign, list[tuple[str, int]], readers)
     total = sum(reader.num_documents for reader in readers) * minhash.bands
-    # Every partition reads from every run, so both grow with the corpus, or slices would be tiny.
-    capacity = max(_LEAST_RUN, int(128 * total**0.5))
+    capacity = _capacity(total)
     runs: dict[int, list[StagedKeys]] = {}
     first = 0
     for unit, _, files in committed:
@@ -73,6 +72,11 @@ def find_links(
     if len(runs) > 1:
         names += spilled("Matching", "partition", sorter.match_partition, range(sorter.partitions))
     return (spill.read(name, 0, [np.int64] * 2) for name in names)
+
+
+def _capacity(total: int) -> int:
+    """The keys in a run. Every partition reads from every run, so slices must not be tiny."""
+    return max(_LEAST_RUN, int(128 * total**0.5))
 
 
 def _sign_span(

@@ -149,7 +149,7 @@ class NearDuplicates(Annotator):
     def _scored(self, reader: CacheReader, start: int, stop: int) -> NDArray[np.float64]:
         if reader not in self._scores:
             return np.zeros(stop - start)
-        scores = self._scores[reader].evaluate(start, stop).to_numpy()
+        scores = self._scores[reader].evaluate(start, np.ones(stop - start, bool)).to_numpy()
         return np.where(np.isnan(scores), -np.inf, scores)  # a null too
 
     def _summary(self, results: Mapping[CacheReader, AttributeReader]) -> str:

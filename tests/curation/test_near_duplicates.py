@@ -1,0 +1,341 @@
+"""`NearDuplicates`, against exact Jaccard similarity and a slow twin."""
+
+import random
+import shlex
+
+import numpy as np
+import pytest
+import xxhash
+from hypothesis import given
+from hypothesis import strategies as st
+from support.attributes import build, values
+from support.caches import cache_of, snapshot, write_jsonl
+from support.commands import run
+from support.prose import passages, shingles
+from support.seeing import HOSTILE_TEXTS, command, recipe
+
+import tokenmill
+from tokenmill import NearDuplicates, TokenmillError
+from tokenmill.prepare.annotate import annotator
+from tokenmill.prepare.annotate.duplicates import clusters, matching, minhash, near_duplicates
+from tokenmill.prepare.jobs.spill import SpillFolder
+
+NAMES = ["duplicate", "cluster", "cluster_size"]
+A, B, C, D = passages(200, 8)[:4]
+
+
+def annotate(cache, found=None, **options):
+    options = {"workers": 1, "progress": False} | options
+    return tokenmill.annotate(cache, found or NearDuplicates(), **options)
+
+
+def cache_with(path, records, **options):
+    return build(write_jsonl(path.with_suffix(".jsonl"), records), path, **options)
+
+
+def edited(text, count, seed=0):
+    words, chance = text.split(), random.Random(seed)
+    for place in chance.sample(range(len(words)), count):
+        words[place] = f"x{chance.getrandbits(40)}"
+    return " ".join(words)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(annotator, "_LEAST_UNIT", 3000)
+    monkeypatch.setattr(minhash, "_BLOCK", 500)
+    monkeypatch.setattr(matching, "_STAGED_KEYS", 50)
+    monkeypatch.setattr(matching, "_capacity", lambda _: 300)
+    monkeypatch.setattr(clusters, "_BLOCK", 16)
+    monkeypatch.setattr(near_duplicates, "BLOCK_DOCUMENTS", 7)
+
+
+@pytest.mark.parametrize("options", [{}, {"threshold": 0.55}])
+def test_matches_follow_the_curve_of_exact_jaccard_similarity(tmp_path, options):
+    originals = passages(80, 7)
+    copies = [edited(text, n % 11, n) for n, text in enumerate(originals)]
+    pairs = [(shingles(one), shingles(other)) for one, other in zip(originals, copies, strict=True)]
+    similarity = np.array([len(one & other) / len(one | other) for one, other in pairs])
+    cache, count, matched = cache_with(tmp_path / "c", originals + copies), len(pairs), []
+    for seed in range(8):
+        found = NearDuplicates(seed=seed, **options)
+        cluster = np.array(values(annotate(cache, found, overwrite=True), "cluster"))
+        assert (cluster % count == np.arange(2 * count) % count).all()  # no two unrelated texts
+        matched.append(cluster[:count] == cluster[count:])
+    chance = 1 - (1 - similarity**found.rows) ** found.bands
+    for low, high in (0, 0.4), (0.4, 0.55), (0.55, 0.7), (0.7, 0.85), (0.85, 1):
+        within = (low < similarity) & (similarity <= high)
+        expected, spread = 8 * chance[within], 8 * (chance * (1 - chance))[within]
+        assert within.sum() > 15
+        assert abs(np.sum(matched, 0)[within].sum() - expected.sum()) < 4 * spread.sum() ** 0.5 + 1
+
+
+@pytest.mark.parametrize("threshold", [0.3, 0.5, 0.75, 0.9, 0.98])
+def test_half_of_the_pairs_match_at_the_threshold(threshold):
+    found = NearDuplicates(threshold=threshold)
+    assert abs((1 - 0.5 ** (1 / found.bands)) ** (1 / found.rows) - threshold) < 0.03
+
+
+def test_the_keys_never_change():
+    texts = ["The quick brown fox jumps over the lazy dog.", "我爱你，中国的大好河山", "hi", "🙂"]
+    keys = minhash.MinHash(ngram=5, bands=14, rows=8, seed=0).keys(texts)
+    assert xxhash.xxh64_hexdigest(keys.astype("<u8").tobytes()) == "b0ecab000c4bd87a"
+
+
+def test_clusters_equal_a_slow_twins_in_any_blocks(tmp_path, small_blocks):
+    chance, texts = random.Random(0), passages(60)[:25]
+    for n in range(150):  # copies of copies, so that chains form
+        texts.append(edited(chance.choice(texts), chance.randrange(3), n))
+    chance.shuffle(texts)
+    scores = [chance.choice([None, 1, 2, 3]) for _ in texts]
+    records = [{"text": t, "my score": s} for t, s in zip(texts, scores, strict=True)]
+    hasher = minhash.MinHash(ngram=5, bands=14, rows=8, seed=0)
+    keys = [set(hasher.keys([text])[0].tolist()) for text in texts]
+    groups = [{n} for n in range(len(texts))]
+    for one, other in np.argwhere([[bool(a & b) for a in keys] for b in keys]):
+        joined = groups[one] | groups[other]
+        groups = [joined if n in joined else group for n, group in enumerate(groups)]
+    assert max(map(len, groups)) > 8
+
+    cache = cache_with(tmp_path / "c", records, fields=["my score"], shard_bytes=5000)
+    annotate(cache)
+    assert values(cache, "cluster") == list(map(min, groups))
+    assert values(cache, "cluster_size") == list(map(len, groups))
+    assert values(cache, "duplicate") == [n != min(group) for n, group in enumerate(groups)]
+    for best, sign in ("my score", 1), ('-"my score"', -1):
+        annotate(cache, NearDuplicates(best=best), overwrite=True)
+        rank = [(score is None, -sign * (score or 0), n) for n, score in enumerate(scores)]
+        kept = {min(group, key=rank.__getitem__) for group in groups}
+        assert cache.where("NOT duplicate").documents.tolist() == sorted(kept)
+
+
+@given(st.lists(st.tuples(st.integers(0, 39), st.integers(0, 39)), max_size=60), st.integers(1, 9))
+def test_union_find(tmp_path, links, step):
+    labels = list(range(40))
+    for one, other in links:
+        low, high = sorted((labels[one], labels[other]))
+        labels = [low if label == high else label for label in labels]
+    with open(tmp_path / "file", "w+b") as file:
+        found = clusters.Clusters(40, file)
+        for at in range(0, len(links), step):
+            found.join(*np.array(links[at : at + step]).T)
+        found.count()
+        assert found.rows(0, 40)[1].tolist() == labels
+
+
+def test_a_long_chain_and_many_copies_take_linear_time(tmp_path):
+    count = 200_000  # a step for each pair would take hours
+    with open(tmp_path / "file", "w+b") as file:
+        chain = clusters.Clusters(count, file)
+        chain.join(np.arange(1, count), np.arange(count - 1))
+        chain.count()
+        assert set(chain.rows(0, count)[2].tolist()) == {count}
+    cache = annotate(cache_with(tmp_path / "c", ["Not found", "not  found!"] * (count // 2)))
+    assert cache.where("NOT duplicate").documents.tolist() == [0]
+    assert set(values(cache, "cluster_size")) == {count}
+
+
+def test_text_without_spaces_and_very_short_text(tmp_path):
+    chance = random.Random(1)
+    chinese = ["".join(chr(chance.randrange(0x4E00, 0x5200)) for _ in range(300)) for _ in range(9)]
+    thai = ["".join(chr(chance.randrange(0xE01, 0xE2E)) for _ in range(900)) for _ in range(9)]
+    short = ["yes", "no", "yes no", "no yes", "a b c d", "a b c e", "🙂", "🙁", "?", "是", "否"]
+    unspaced = [text[:150] + text[7] + text[151:] for text in chinese + thai]
+    again = [
+        "Yes!",
+        "NO",
+        "yes, no",
+        "no\nyes",
+        "A b c d.",
+        "a-b-c-e",
+        " 🙂",
+        "🙁\n",
+        "?",
+        "是。",
+        "否",
+    ]
+    cache = annotate(cache_with(tmp_path / "c", chinese + thai + short + unspaced + again))
+    assert values(cache, "cluster") == [*range(len(cache) // 2)] * 2
+
+
+def test_several_caches_and_held_out_splits(tmp_path):
+    files = {"train": [A, B, edited(B, 1), C], "validation": [edited(A, 1), D]}
+    for split, texts in files.items():
+        write_jsonl(tmp_path / f"web/{split}.jsonl", texts)
+    web = build(tmp_path / "web", tmp_path / "one")
+    held = tokenmill.open_cache(tmp_path / "one", "validation")
+    news = cache_with(tmp_path / "two", [edited(C, 1), edited(D, 1), "alone"])
+
+    assert values(annotate(web), "duplicate") == [False, False, True, False]
+    for found in NearDuplicates(against_splits=True), NearDuplicates(against=tmp_path / "one"):
+        annotate(web, found, overwrite=True)
+        assert values(web, "duplicate") == [True, False, True, False]
+        assert "duplicate" not in held.attributes().column_names
+    annotate(web, NearDuplicates(against=news.select([1, 2])), overwrite=True)
+    assert values(web, "duplicate") == [False, False, True, False]
+
+    annotate([tmp_path / "one", tmp_path / "two"], overwrite=True)
+    assert [values(each, "cluster") for each in (web, held, news)] == [
+        [0, 1, 1, 3],
+        [0, 5],
+        [3, 5, 8],
+    ]
+    assert values(web, "duplicate") == [True, False, True, False]
+    assert (values(held, "duplicate"), values(news, "duplicate")) == (
+        [False] * 2,
+        [True, True, False],
+    )
+    # A better copy in train still gives way to the one that is held out.
+    annotate(tmp_path / "one", NearDuplicates(best="(file = 'train.jsonl')::INT"), overwrite=True)
+    assert values(web, "duplicate")[0]
+
+
+def test_the_tokenizer_does_not_matter(tmp_path, hub):
+    texts = [A, B, edited(A, 1).upper(), C]
+    names = hub("openai-community/gpt2"), hub("google-bert/bert-base-uncased")
+    caches = [cache_with(tmp_path / f"c{n}", texts, tokenizer=name) for n, name in enumerate(names)]
+    assert [values(each, "cluster") for each in annotate(caches)] == [[0, 1, 0, 3]] * 2
+
+
+@pytest.fixture
+def pair(tmp_path, small_blocks):
+    """A cache to annotate, and the attributes that one plain run gives it."""
+    texts = [edited(text, n % 2, n) for n, text in enumerate(passages(60)[:40] * 3)]
+    plain = annotate(cache_with(tmp_path / "plain", texts))
+    return cache_with(tmp_path / "c", texts, shard_bytes=4000), plain.attributes(NAMES)
+
+
+def test_workers_and_job_arrays_change_nothing(pair, tmp_path, monkeypatch):
+    cache, expected = pair
+    assert [annotate(cache, share=n, shares=3) is None for n in (2, 0, 1)] == [True, True, False]
+    assert cache.attributes(NAMES) == expected
+    monkeypatch.setattr("tokenmill.prepare.annotate.annotate._TOKENS_FOR_A_WORKER", 1)
+    assert annotate(cache, workers=2, overwrite=True).attributes(NAMES) == expected
+    assert not list(tmp_path.glob("c/**/.unfinished"))
+
+
+@pytest.mark.parametrize("damaged", [None, "*.attributes", "run-1", "partition-1"])
+def test_an_interrupted_run_goes_on(pair, tmp_path, monkeypatch, damaged):
+    cache, expected = pair
+    write, keys, hashed = SpillFolder.write, minhash.MinHash.keys, []
+
+    def stop_late(self, name, arrays):
+        if name == "partition-3":
+            raise KeyboardInterrupt
+        write(self, name, arrays)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(SpillFolder, "write", stop_late)
+        annotate(cache)
+    if damaged:
+        for path in (tmp_path / "c").rglob(damaged):
+            path.write_bytes(bytes(path.stat().st_size))
+            break
+        if damaged == "*.attributes":
+            for path in (tmp_path / "c").rglob("run-*"):
+                path.unlink()
+        with pytest.raises(TokenmillError, match="Run the same command again"):
+            annotate(cache)
+    monkeypatch.setattr(minhash.MinHash, "keys", lambda s, t: hashed.extend(t) or keys(s, t))
+    assert annotate(cache).attributes(NAMES) == expected
+    assert len(hashed) < 20 if damaged == "*.attributes" else not hashed
+
+
+def test_a_finished_run_is_reused_only_while_its_input_is_the_same(tmp_path):
+    cache = cache_with(tmp_path / "c", [A, A])
+    annotate(cache, {"score": [1, 2]})
+    annotate(cache, NearDuplicates(best="score"))
+    before = snapshot(tmp_path / "c")
+    annotate(cache, NearDuplicates(best="score"))
+    assert snapshot(tmp_path / "c") == before
+    annotate(cache, {"score": [2, 1]}, overwrite=True)
+    for other in NearDuplicates(best="score"), NearDuplicates(seed=1):
+        with pytest.raises(TokenmillError, match="already has an attribute 'duplicate'"):
+            annotate(cache, other)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"threshold": 0.8, "bands": 3}, "threshold= chooses bands="),
+        ({"threshold": 80}, "from 0 to 1"),
+        ({"threshold": 1}, "use dedup"),
+        ({"bands": 1000, "rows": 1000}, "at most 10,000"),
+        ({"ngram": 0}, "at least 1"),
+        ({"best": 3}, "best must be a string"),
+        ({"best": "scor"}, "no attribute 'scor'"),
+        ({"best": "file"}, "must give a number"),
+        ({"best": "random()"}, "could differ"),
+        ({"against_splits": True}, "no split but 'train'"),
+        ({"against": "c"}, "only what is being annotated"),
+        ({"against": "nowhere"}, "no cache"),
+        ({"against": "ids"}, "needs a tokenizer"),
+    ],
+)
+def test_refusals(tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    cache_of(tmp_path / "ids", [[1, 2]])
+    with pytest.raises(TokenmillError, match=message):
+        annotate(cache_with(tmp_path / "c", [A]), NearDuplicates(**options))
+
+
+def test_the_command_says_what_it_found_and_show_compares_the_members(tmp_path):
+    changed = " ".join([*A.split()[:100], "zebra", *A.split()[101:]])
+    cache_with(tmp_path / "my web", [B, A, changed, A])
+    cache_with(tmp_path / "news", [A, C])
+    words = "annotate", "my web", "news", "near-duplicates", "--threshold", 0.8
+    printed = run(*words, cwd=tmp_path).stdout
+    tokens, dropped = len(B + A + changed + A) + 4, len(changed + A) + 2
+    assert f"2 of 4 documents (50.00%), {dropped:,} of {tokens:,} tokens" in printed
+    assert "1 of 2 documents" in printed
+    assert ".where('NOT duplicate')" in printed
+    assert run(*words, "--no-progress", cwd=tmp_path).stdout == printed
+
+    shown = command(*shlex.split(printed.split("`")[1])[1:])
+    assert shown.startswith("Cluster 1: 4 documents")
+    assert "in other caches, or left out of this copy: 1" in shown
+    assert "The words are the same." in shown
+    assert all(line.count("│") == 2 for line in shown.splitlines() if "│" in line)
+    (line,) = (line for line in shown.splitlines() if "zebra" in line)
+    assert "⟦zebra⟧" in line.split("│")[2]
+    assert f"⟦{A.split()[100]}⟧" in shown
+    assert "--cluster 1." in command("show", tmp_path / "my web", "--document", 2)
+
+    sources = {"web": "my web", "news": "news"}
+    both = recipe(tmp_path / "run.toml", seq_len=8, global_batch_size=2, steps=1, sources=sources)
+    assert "news document 0" in command("show", both, "--cluster", 1, "--source", "web")
+    annotate(tmp_path / "news", overwrite=True)  # its cluster 1 is now another
+    assert "news document" not in command("show", both, "--cluster", 1, "--source", "web")
+    with pytest.raises(TokenmillError, match="is in cluster 2"):
+        command("show", tmp_path / "my web", "--cluster", 2)
+
+
+def test_a_clusters_text_stays_text(tmp_path):
+    cache = cache_with(tmp_path / "c", [A * 9, A * 9 + " ".join(HOSTILE_TEXTS)])
+    with pytest.raises(TokenmillError, match="has no clusters"):
+        command("show", tmp_path / "c", "--cluster", 0)
+    annotate(cache, NearDuplicates(threshold=0.4))
+    shown = command("show", tmp_path / "c", "--cluster", 0, "--full")
+    assert "forged.jsonl" in shown
+    assert shown.replace("\n", "").isprintable()
+    assert sum(line.startswith("┌") for line in shown.splitlines()) == 1
+    assert "in the first 8,192 tokens" in command("show", tmp_path / "c", "--cluster", 0)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["c"], "Name a cache, and after it"),
+        (["near-duplicates", "c"], "Name a cache, and after it"),
+        (["c", "near-duplicate"], "Did you mean near-duplicates"),
+        (["c", "near-duplicates", "c"], "Name the caches before it"),
+        (["c", "near-duplicates", "--min-words", 3], "--min-words is only for contamination"),
+        (["c", "near-duplicates", "--fields", "a"], "only for a table or files"),
+        (["c", "contamination"], "Name the sets after"),
+    ],
+)
+def test_mistakes_on_the_command_line(tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    cache_with(tmp_path / "c", [A])
+    with pytest.raises(TokenmillError, match=message):
+        command("annotate", *words)
