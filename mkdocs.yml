@@ -20,6 +20,7 @@ nav:
       - Building a cache: building.md
       - Sources: sources.md
       - Tokenizers: tokenizers.md
+      - Conversations: conversations.md
       - Cleaning and filtering: cleaning.md
       - Attributes: attributes.md
       - Views: views.md

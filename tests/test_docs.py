@@ -16,7 +16,9 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 SOURCE = ROOT / "src" / "tokenmill"
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(python|sh)\n((?s:.*?))^```$", re.MULTILINE)
-HUB_MODEL = re.compile(r"\b(?:openai-community|google-bert|google-t5|distilbert)/[\w.-]+")
+HUB_MODEL = re.compile(
+    r"\b(?:openai-community|google-bert|google-t5|distilbert|HuggingFaceTB)/[\w.-]+"
+)
 
 
 def examples(page):

@@ -58,7 +58,7 @@ class StreamInput:
     def fingerprint(self) -> StreamFingerprint:
         """It reads from the files, so it waits until a state is saved or loaded."""
         config, ids = self.config, self.converter.vocabulary
-        settings = config.stored() | {  # the names are frozen
+        settings = self.converter.stored() | {  # the names are frozen
             "source_id": config.reading.source_id,
             "the tokenizer": f"{ids.size} ids ({ids.digest})",
             "each document's start": list(ids.before),

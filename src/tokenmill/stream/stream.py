@@ -11,7 +11,7 @@ from tokenmill.load.state import LoaderState
 from tokenmill.prepare.build.inputs import VALIDATION
 from tokenmill.prepare.cleaning.pipeline import Clean
 from tokenmill.prepare.sources.records import ReadOptions
-from tokenmill.storage.folder import StorageOptions
+from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.stream.inputs import StreamConfig, StreamInput
 from tokenmill.stream.sampler import StreamSampler
 
@@ -47,6 +47,10 @@ class Stream(Dataset):
         shard: bool = False,
         text_field: str = "text",
         ids_field: str | None = None,
+        messages_field: str | None = None,
+        prompt_field: str | None = None,
+        chat_template: Location | None = None,
+        loss_on: Literal["assistant", "last_turn", "all"] = "assistant",
         vocab_size: int | None = None,
         format: str | None = None,
         encoding: str = "utf-8",

@@ -58,6 +58,8 @@ class WindowBuilder:
         """Refuse, before the loop, a packing or a tokenizer that cannot work."""
         if self._line_ends and self._inputs.config.reading.ids:
             raise TokenmillError("Ready-made ids have no lines for SentencePairs to cut at.")
+        if self._line_ends and self._inputs.config.reading.conversations:
+            raise TokenmillError("Conversations have no lines for SentencePairs to cut at.")
         self._pack([self._inputs.converter.convert([], line_ends=self._line_ends).documents], 0)
 
     def prefetched(self, start: WindowStart) -> Generator[ShuffleWindow, None, None]:

@@ -20,7 +20,7 @@ _REMEMBERED_SECONDS = 600
 def hub_folder(name: str, *, one_of: Sequence[str], optional: Sequence[str]) -> Path:
     """The local folder of `OWNER/NAME[@REVISION]`, holding these files from one commit."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("HF_"))
-    key = xxhash.xxh3_128_hexdigest(repr((name, settings)).encode())
+    key = xxhash.xxh3_128_hexdigest(repr((name, optional, settings)).encode())
     memo = home() / "hub" / key
     with contextlib.suppress(OSError):
         if 0 <= time.time() - memo.stat().st_mtime < _REMEMBERED_SECONDS:

@@ -76,45 +76,52 @@ def load_tokenizer(
     return Tokenizer(stored, vocabulary)
 
 
-def _named_files(spec: str | os.PathLike[str]) -> Files:
+def companion_files(spec: Any, names: tuple[str, ...]) -> Files:
+    """A tokenizer's files as they were given, with any of these that lie beside them."""
+    if isinstance(spec, str | os.PathLike):
+        return _named_files(spec, (*CONFIG_FILES, *names))
+    return spec.files if isinstance(spec, Tokenizer) else {}
+
+
+def _named_files(spec: str | os.PathLike[str], others: tuple[str, ...] = CONFIG_FILES) -> Files:
     if spec == "bytes":
         return byte_tokenizer_files()
     if isinstance(spec, str) and spec.startswith("tiktoken:"):
         return _published_encoding(spec.removeprefix("tiktoken:"))
     path = Path(spec).expanduser()
     if path.is_dir():
-        return _folder_files(path)
+        return _folder_files(path, others)
     if path.exists():
-        return _single_file(path)
+        return _single_file(path, others)
     if isinstance(spec, str) and _HUB_NAME.fullmatch(spec) and not spec.endswith(_FILE_SUFFIXES):
-        return _folder_files(hub_folder(spec, one_of=_MAIN_FILES, optional=CONFIG_FILES))
+        return _folder_files(hub_folder(spec, one_of=_MAIN_FILES, optional=others), others)
     raise TokenmillError(f"There is no such file or folder. {_CHOICES}")
 
 
-def _folder_files(folder: Path) -> Files:
+def _folder_files(folder: Path, others: tuple[str, ...]) -> Files:
     for name in (*_MAIN_FILES, tiktoken_encoding.FILE):
         if (folder / name).is_file():
-            return _single_file(folder / name)
+            return _single_file(folder / name, others)
     if (folder / "tokenizer").is_dir():  # a cache, or a data set that ships its tokenizer
-        return _folder_files(folder / "tokenizer")
+        return _folder_files(folder / "tokenizer", others)
     raise TokenmillError(
         f"The folder holds none of {', '.join(_MAIN_FILES)}. Give the tokenizer's file itself, or "
         "load the folder with transformers' AutoTokenizer and pass that object."
     )
 
 
-def _single_file(path: Path) -> Files:
+def _single_file(path: Path, others: tuple[str, ...]) -> Files:
     """A tokenizer's main file, and its companions if it has one of the usual names."""
     data = path.read_bytes()
-    companions: tuple[str, ...] = CONFIG_FILES if path.name in _MAIN_FILES else ()
+    companions = others if path.name in _MAIN_FILES else ()
     if path.suffix.lower() == ".json":
         files = {huggingface.FILE: data}
     elif path.suffix.lower() == ".tiktoken" or tiktoken_encoding.is_rank_file(data):
         files, companions = _rank_files(path, data), (CONFIG_FILE, *companions)
     else:
         files = {sentencepiece_model.FILE: data}
-    beside = [path.with_name(name) for name in companions]
-    return files | {p.name: p.read_bytes() for p in beside if p.is_file()}
+    beside = {name: path.parent / name for name in companions}
+    return files | {name: file.read_bytes() for name, file in beside.items() if file.is_file()}
 
 
 def _rank_files(path: Path, ranks: bytes) -> Files:

@@ -38,6 +38,12 @@ class Tokenizer:
             f"The tokenizer backend {self.vocabulary.kind!r} needs a newer tokenmill."
         )
 
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """Those that text must not spell. One of a single character may have no other spelling."""
+        tokens = self.backend.describe().tokens
+        return {tokens[id_]: id_ for id_ in self.vocabulary.special_ids if len(tokens[id_]) > 1}
+
     def decode(self, ids: ArrayLike) -> str:
         """The text of a row of ids, with special tokens written out."""
         row = np.asarray(ids)

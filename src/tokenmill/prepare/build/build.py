@@ -24,6 +24,10 @@ def build(
     text_field: str = "text",
     ids_field: str | None = None,
     fields: str | Sequence[str] | None = None,
+    messages_field: str | None = None,
+    prompt_field: str | None = None,
+    chat_template: Location | None = None,
+    loss_on: Literal["assistant", "last_turn", "all"] = "assistant",
     vocab_size: int | None = None,
     format: str | None = None,
     encoding: str = "utf-8",
@@ -67,9 +71,13 @@ def build(
         tokenizer: A Hub name, a folder, a tokenizer's file, a tokenizer object, or `"bytes"`.
         text_field: The field or column that holds the text. Dots reach into nested ones.
         ids_field: The field that holds ready-made ids, to be stored in place of text. Padding
-            that an `attention_mask` beside it shows is dropped.
+            that an `attention_mask` beside it shows is dropped, and `labels` become a loss mask.
         fields: Fields to keep as attributes, such as `score` or `meta.url`. Each is named by its
             last part, or as in `link=meta.url`.
+        messages_field: The field that holds a conversation, in OpenAI's form or ShareGPT's.
+        prompt_field: The field that holds a prompt, which comes first and is not scored.
+        chat_template: A template's file or text, in place of the tokenizer's own.
+        loss_on: What is scored: the assistant's turns, only the last of them, or every token.
         vocab_size: For ready-made ids with no tokenizer. By default, the largest id plus one.
         format: The files' format, when their names don't tell.
         encoding: The files' text encoding.

@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any, Self
 
 from tokenmill.cache.attributes.names import named_fields
-from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.jobs.options import JobOptions
@@ -62,6 +62,7 @@ class DocumentConfig:
             raise TokenmillError("The tokenizer sets the vocabulary. Leave out --vocab-size.")
         if size is not None and whole_number("vocab_size", size, least=1) > MOST_IDS:
             raise TokenmillError(f"vocab_size must be at most {MOST_IDS:,}, not {size:,}.")
+        self._check_conversations()
         if ids and self.line_ends:
             raise TokenmillError("Ready-made ids have no lines. Leave out --line-ends.")
         if ids and self.cleaning.identity:
@@ -74,6 +75,31 @@ class DocumentConfig:
             raise TokenmillError(f"validation_key must name a field, not {key!r}.")
         if key and not fraction:
             raise TokenmillError("--validation-key needs a --validation-fraction above 0.")
+
+    def _check_conversations(self) -> None:
+        reading = self.reading
+        one_of("loss_on", reading.loss_on, ("assistant", "last_turn", "all"))
+        renamed = reading.messages_field is not None and reading.text_field != "text"
+        if renamed or (reading.ids and reading.conversations):
+            raise TokenmillError(
+                "Choose one of --text-field, --messages-field and --ids-field. Only the first two "
+                "can follow a --prompt-field."
+            )
+        if reading.templated and not reading.conversations:
+            raise TokenmillError("A --chat-template needs --messages-field or --prompt-field.")
+        if reading.loss_on == "last_turn" and not reading.conversations:
+            raise TokenmillError("Only conversations have a last turn. Leave out --loss-on.")
+        if reading.templated and (self.add_bos or self.add_eos):
+            raise TokenmillError(
+                "The chat template puts the special tokens around a conversation. Leave out "
+                "--add-bos and --add-eos, or print those tokens in a --chat-template."
+            )
+        if reading.conversations and self.line_ends:
+            raise TokenmillError("Conversations have no line ends. Leave out --line-ends.")
+        if reading.conversations and self.cleaning.reads_text:
+            raise TokenmillError(
+                "Conversations take only keep: filters for --clean. Edit their text beforehand."
+            )
 
     def check_splits(self, splits: Collection[str]) -> None:
         if self.validation_fraction and "validation" in splits:
@@ -88,8 +114,11 @@ class DocumentConfig:
 
         None is not stored, so a new setting must be None unless it is used.
         """
+        reading = self.reading
         return {
-            "ids_field" if self.reading.ids else "text_field": self.reading.field,
+            reading.field_flag.removeprefix("--").replace("-", "_"): reading.field,
+            "prompt_field": reading.prompt_field,
+            "loss_on": None if reading.loss_on == "assistant" else reading.loss_on,
             "encoding": self.reading.encoding,
             "documents": self.reading.documents,
             "clean": self.cleaning.identity or None,

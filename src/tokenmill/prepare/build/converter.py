@@ -3,15 +3,18 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Column, Documents
+from tokenmill.arrays import bounds_of
+from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Column, Documents
+from tokenmill.cache.manifest import checksum
 from tokenmill.prepare.build.config import DocumentConfig
-from tokenmill.prepare.cleaning.drops import Drop, usable_records
+from tokenmill.prepare.cleaning.drops import Drop, UsableRecords, usable_records
 from tokenmill.prepare.cleaning.validation import is_held_out
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions
@@ -19,7 +22,11 @@ from tokenmill.prepare.sources.units import Unit
 from tokenmill.tokenization.encoder import Encoder, with_special_ids
 from tokenmill.tokenization.loading import load_tokenizer
 from tokenmill.tokenization.tokenizer import Tokenizer
+from tokenmill.tokenization.transformers_config import CONFIG_FILE
 from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
+
+if TYPE_CHECKING:  # it imports Jinja
+    from tokenmill.prepare.build.conversations import ConversationConverter
 
 RECORDS = Column("records", "document", "O")  # the fields of each, where some are kept
 
@@ -39,7 +46,9 @@ class RecordConverter:
     tokenizer: Tokenizer | None
     parallel: bool  # the tokenizer's library may use every core
     # An encoder is slow to make and serves one thread. One from before a fork may be in mid-call.
-    _idle: dict[tuple[int, bool], Encoder] = field(default_factory=dict, init=False)
+    _idle: "dict[tuple[int, bool], Encoder | ConversationConverter]" = field(
+        default_factory=dict, init=False
+    )
 
     @classmethod
     def load(
@@ -52,9 +61,21 @@ class RecordConverter:
         add_bos, add_eos = config.add_bos, config.add_eos
         if config.reading.ids:  # ready-made ids are stored as they are, unless the caller says so
             add_bos, add_eos = bool(add_bos), bool(add_eos)
-        loaded = load_tokenizer(config.tokenizer, eos=config.eos, add_bos=add_bos, add_eos=add_eos)
+        if config.reading.templated:
+            from tokenmill.prepare.build.conversations import chat_tokenizer
+
+            loaded = chat_tokenizer(config)
+        else:
+            loaded = load_tokenizer(
+                config.tokenizer, eos=config.eos, add_bos=add_bos, add_eos=add_eos
+            )
         # The caller's own tokenizer object may not pickle.
         return cls(replace(config, tokenizer=loaded), loaded.vocabulary, loaded, parallel)
+
+    def stored(self) -> dict[str, Any]:
+        """The config's stored settings, and a hash of the chat template with its named tokens."""
+        files = self.tokenizer.files if self.tokenizer and self.config.reading.templated else None
+        return self.config.stored() | {"chat_template": files and checksum(files[CONFIG_FILE])}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": {}}
@@ -71,25 +92,27 @@ class RecordConverter:
 
         `reference` and `line_ends` turn on what the config leaves off.
         """
-        check = self._checked_ids if self.config.reading.ids else None
-        values, numbers, by_key, drops, fields = usable_records(blocks, first_record, check)
-        origins = np.array(numbers, np.int64)
         if self.tokenizer and not self.config.reading.ids:
             key = os.getpid(), reference
-            encoder = self._idle.pop(key, None) or Encoder(
-                self.tokenizer,
-                allow_special=bool(self.config.allow_special),
-                reference=reference or bool(self.config.reference_engine),
-                parallel=self.parallel,
-            )
+            encoder = self._idle.pop(key, None) or self._encoder(self.tokenizer, reference)
             try:
-                encoded = encoder.encode(values, line_ends=line_ends or self.config.line_ends)
+                if isinstance(encoder, Encoder):
+                    usable = usable_records(blocks, first_record)
+                    encoded = encoder.encode(
+                        usable.values, line_ends=line_ends or self.config.line_ends
+                    )
+                    lines = {} if encoded.line_ends is None else {LINE_ENDS: encoded.line_ends}
+                    documents = Documents(encoded.tokens, encoded.lengths, lines)
+                else:
+                    usable = usable_records(blocks, first_record, encoder.render)
+                    documents = encoder.encode(usable.values)
             finally:
                 self._idle[key] = encoder
-            lines = {} if encoded.line_ends is None else {LINE_ENDS: encoded.line_ends}
-            documents = Documents(encoded.tokens, encoded.lengths, lines)
         else:
-            documents = Documents(*with_special_ids(values, self.vocabulary))
+            usable = usable_records(blocks, first_record, self._checked_ids)
+            documents = self._ready_made(usable)
+        values, numbers, by_key, drops, fields, _ = usable
+        origins = np.array(numbers, np.int64)
         documents = documents.with_column(ORIGINS, origins)
         if self.config.fields:
             documents = documents.with_column(RECORDS, np.fromiter(fields, object, len(fields)))
@@ -108,6 +131,32 @@ class RecordConverter:
         encoder = self._idle.get((os.getpid(), reference))
         return encoder.engine if encoder else None
 
+    def _encoder(self, tokenizer: Tokenizer, reference: bool) -> "Encoder | ConversationConverter":
+        options = {
+            "reference": reference or bool(self.config.reference_engine),
+            "parallel": self.parallel,
+        }
+        if self.config.reading.conversations:
+            from tokenmill.prepare.build.conversations import ConversationConverter
+
+            return ConversationConverter(self.config, tokenizer, **options)
+        return Encoder(tokenizer, allow_special=bool(self.config.allow_special), **options)
+
+    def _ready_made(self, usable: UsableRecords) -> Documents:
+        """Added ids are scored if the token beside them is."""
+        documents = Documents(*with_special_ids(usable.values, self.vocabulary))
+        if not usable.scored:
+            return documents
+        mask = np.ones(len(documents.tokens), np.uint8)
+        head = len(self.vocabulary.before)
+        for number, (start, stop) in zip(
+            usable.numbers, pairwise(bounds_of(documents.lengths).tolist()), strict=True
+        ):
+            if (scored := usable.scored.get(number)) is not None:
+                mask[start : start + head], mask[start + head : stop] = scored[0], scored[-1]
+                mask[start + head :][: len(scored)] = scored
+        return documents.with_column(LOSS_MASK, mask)
+
     def _checked_ids(self, value: Any) -> Any:
         ids, size = np.asarray(value), self.vocabulary.size
         if ids.min() >= 0 and ids.max() < size:
@@ -123,6 +172,8 @@ class RecordConverter:
         fraction, ids = float(self.config.validation_fraction), self.config.reading.ids
         if not fraction or self.config.validation_key:
             return by_key
+        if self.config.reading.conversations:
+            values = [value.text for value in values]
         contents = (v.astype("<u4").tobytes() if ids else v.encode() for v in values)
         return [is_held_out(content, fraction) for content in contents]
 

@@ -43,6 +43,7 @@ def run_build(
         parallel = type(job.executor) is Executor and options.processes >= usable_cores() > 1
         converter = RecordConverter.load(config, inputs.units, job, parallel=parallel)
         files = converter.tokenizer.files if converter.tokenizer else {}
+        settings = {**settings, **converter.stored()}
         spec = CacheSpec.of(settings, converter.vocabulary, files, line_ends=config.line_ends)
         writer = CacheWriter(folder, spec, checksum(to_json([file.name for file in inputs.files])))
         tokenize = UnitTokenizer(

@@ -26,6 +26,7 @@ class UsableRecords(NamedTuple):
     held_out: list[bool]  # by `validation_key`
     drops: list[Drop]
     fields: list[Fields]
+    scored: dict[int, Any]  # the loss masks of ready-made ids that have one, by number
 
 
 def is_usable(value: Any) -> bool:
@@ -42,13 +43,16 @@ def usable_records(
 
     `check` returns each usable value as it is to be stored, or a `BadRecord`.
     """
-    values, numbers, held_out, drops, fields = found = UsableRecords([], [], [], [], [])
+    values, numbers, held_out, drops, fields, scored = found = UsableRecords([], [], [], [], [], {})
     for block in blocks:
         records = block.records()
         for number, given, own_fields in records.rows():
             value: Any = given
             if isinstance(given, PaddedIds):
-                drops.append(Drop(first + number, PADDING, amount=given.padding))
+                if given.padding:
+                    drops.append(Drop(first + number, PADDING, amount=given.padding))
+                if given.scored is not None:
+                    scored[first + number] = given.scored
                 value = given.ids
             if check and is_usable(value):
                 value = check(value)

@@ -52,6 +52,12 @@ class Cleaning:
         return bool(self.validation_key) or any(step.reads_fields for step in self.steps)
 
     @property
+    def reads_text(self) -> bool:
+        """Whether it does more than to filter by fields."""
+        functions = (step.function if isinstance(step, RecordStep) else None for step in self.steps)
+        return bool(self.cutoff) or not all(isinstance(each, FieldFilter) for each in functions)
+
+    @property
     def needs_whole_files(self) -> bool:
         return any(isinstance(step, JoinStep) for step in self.steps)
 

@@ -15,10 +15,11 @@ _IDS = "input_ids"
 
 @dataclass(frozen=True)
 class PaddedIds:
-    """A record's ids without its padding, and how many tokens that was."""
+    """A record's ids without its padding, how many tokens that was, and which are scored."""
 
     ids: Ints
     padding: int
+    scored: NDArray[np.bool_] | None = None  # None if all are
 
     def __len__(self) -> int:
         return len(self.ids) + self.padding

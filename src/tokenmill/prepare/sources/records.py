@@ -17,6 +17,8 @@ from tokenmill.storage.folder import StorageOptions
 
 # The JSON parsers recurse, and must stay clear of Python's own limit.
 _DEEPEST = 512
+# What a record may hold beside its messages. The last is TRL's name.
+CONVERSATION_FIELDS = ("tools", "system", "chat_template_kwargs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,10 @@ class ReadOptions:
 
     text_field: str = "text"
     ids_field: str | None = None
+    messages_field: str | None = None
+    prompt_field: str | None = None
+    chat_template: Any = dataclasses.field(default=None, repr=False)
+    loss_on: str = "assistant"
     format: str | None = None
     encoding: str = "utf-8"
     documents: str = "file"
@@ -44,6 +50,10 @@ class ReadOptions:
         one_of("on_error", self.on_error, ("stop", "skip"))
         if not isinstance(self.field, str) or not self.field:
             raise TokenmillError(f"{self.field_flag} must name a field, not {self.field!r}.")
+        if self.prompt_field is not None and not (
+            isinstance(self.prompt_field, str) and self.prompt_field
+        ):
+            raise TokenmillError(f"--prompt-field must name a field, not {self.prompt_field!r}.")
         if self.format is not None:
             parse_format(self.format)
         one_of("documents", self.documents, ("file", "line", "paragraph"))
@@ -64,7 +74,32 @@ class ReadOptions:
     @property
     def field(self) -> str:
         """The name of the field that is read. It may be dotted."""
-        return self.text_field if self.ids_field is None else self.ids_field
+        named = self.ids_field if self.ids else self.messages_field
+        return self.text_field if named is None else named
+
+    @cached_property
+    def conversations(self) -> bool:
+        """Whether a record's value is a conversation, or a prompt and its completion."""
+        return self.messages_field is not None or self.prompt_field is not None
+
+    @property
+    def templated(self) -> bool:
+        return self.messages_field is not None or self.chat_template is not None
+
+    @cached_property
+    def prompt(self) -> "ReadOptions | None":
+        """The options for finding the prompt as the field."""
+        return ReadOptions(text_field=self.prompt_field) if self.prompt_field else None
+
+    @cached_property
+    def companions(self) -> tuple[str, ...]:
+        """The other fields that a conversation is made from."""
+        prompt = (self.prompt_field,) if self.prompt_field else ()
+        return prompt + (CONVERSATION_FIELDS if self.templated else ())
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.ids and self.loss_on != "all"
 
     @property
     def ids(self) -> bool:
@@ -76,7 +111,8 @@ class ReadOptions:
 
     @cached_property
     def _also_read_names(self) -> set[str]:
-        return {n.strip().casefold() for f in self.also_read for n in (f, f.partition(".")[0])}
+        fields = self.also_read + self.companions
+        return {n.strip().casefold() for f in fields for n in (f, f.partition(".")[0])}
 
     def reads(self, name: Any) -> bool:
         """Whether a record's dict needs this top-level field, which may be in any letter case."""
@@ -88,6 +124,8 @@ class ReadOptions:
 
     @property
     def field_flag(self) -> str:
+        if self.messages_field is not None:
+            return "--messages-field"
         return "--ids-field" if self.ids else "--text-field"
 
 

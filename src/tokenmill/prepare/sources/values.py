@@ -12,6 +12,8 @@ import xxhash
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
+from tokenmill.prepare.sources.conversations import completion_of, conversation_of
+from tokenmill.prepare.sources.labels import LABELS, MISMATCH, scored_by
 from tokenmill.prepare.sources.padding import PaddedIds, attended, mask_name
 from tokenmill.prepare.sources.records import (
     BadRecord,
@@ -134,11 +136,13 @@ def value_of(record: Any, options: ReadOptions) -> Value:
     value = field_of(record, options) if isinstance(record, Mapping) else record
     if value is None or isinstance(value, BadRecord):
         return value
+    if options.conversations:
+        return _conversation(value, record if isinstance(record, Mapping) else {}, options)
     if options.ids:
         ids = _ids(spelled_ids(value) if isinstance(value, str | bytes) else value)
         if ids is not None:
             fits = ID_BYTES * len(ids) <= options.max_document_bytes
-            return _without_padding(ids, record, options) if fits else too_large(options)
+            return _with_masks(ids, record, options) if fits else too_large(options)
     elif isinstance(value, str):
         return _text(str(value), options)
     elif isinstance(value, bytes):
@@ -200,17 +204,43 @@ def _ids(value: Any) -> Ints | None:
     return ids.astype(np.int64) if ids.ndim == 1 and ids.dtype.kind in "iu" else None
 
 
-def _without_padding(ids: Ints, record: Any, options: ReadOptions) -> Value:
+def _conversation(value: Any, record: Mapping[Any, Any], options: ReadOptions) -> Value:
+    prompt = None
+    if options.prompt and isinstance(prompt := reach(record, options.prompt), BadRecord):
+        return BadRecord(prompt.problem.replace("--text-field", "--prompt-field"))
+    if options.prompt and prompt is None:
+        return BadRecord(f"its prompt, {options.prompt_field!r}, is null")
+    parts = [decoded(v, options) if isinstance(v, bytes) else v for v in (value, prompt)]
+    if bad := next((part for part in parts if isinstance(part, BadRecord)), None):
+        return bad
+    value, prompt = parts
+    found = (
+        conversation_of(value, prompt, record)
+        if options.templated
+        else completion_of(value, prompt)
+    )
+    return _text(found, options) if isinstance(found, str) else found
+
+
+def _with_masks(ids: Ints, record: Any, options: ReadOptions) -> Value:
+    """The ids without the padding that an attention mask shows, and with their labels' mask."""
     beside, name = record, options.field
     if isinstance(record, Mapping) and "." in name and not matching(name, record):
         parent, _, name = name.rpartition(".")
         beside = field_of(record, ReadOptions(text_field=parent))
-    mask = beside.get(mask_name(name, beside)) if isinstance(beside, Mapping) else None
-    if mask is None:
+    if not isinstance(beside, Mapping):
         return ids
-    if (kept := attended(mask, len(ids))) is None:
-        return BadRecord(f"its {mask_name(name)} is not a 0 or 1 for each of its {len(ids):,} ids")
-    return ids if kept.all() else PaddedIds(ids[kept], len(ids) - int(kept.sum()))
+    mask, scored, count = beside.get(mask_name(name, beside)), None, len(ids)
+    labels = beside.get(LABELS) if options.reads_labels and name != LABELS else None
+    if labels is not None and (scored := scored_by(labels, ids)) is None:
+        return BadRecord(f"{MISMATCH}; to ignore them, pass --loss-on all")
+    if mask is not None:
+        if (kept := attended(mask, count)) is None:
+            return BadRecord(f"its {mask_name(name)} is not a 0 or 1 for each of its {count:,} ids")
+        ids, scored = ids[kept], None if scored is None else scored[kept]
+    if scored is not None and not scored.all():
+        return PaddedIds(ids, count - len(ids), scored)
+    return ids if len(ids) == count else PaddedIds(ids, count - len(ids))
 
 
 def fields_of(record: Any, value: Value, options: ReadOptions) -> Fields:
@@ -257,11 +287,15 @@ def _block_of(records: Records, size: int, noun: str = "record") -> Block:
     values: list[Any] = [
         {PROBLEM_KEY: v.problem} if isinstance(v, BadRecord) else v for v in records.values
     ]
-    values = [[v.ids, v.padding] if isinstance(v, PaddedIds) else v for v in values]
+    values = [_parts_of(v) if isinstance(v, PaddedIds) else v for v in values]
     plain = [values, numbers, ascii(records.fields), records.passed_over]
     packed = msgspec.msgpack.encode(plain, enc_hook=lambda ids: ids.astype("<i8").tobytes())
     count = numbers[-1] + 1 if numbers else 0
     return Block(count, size, xxhash.xxh3_128_digest(packed), records, noun)
+
+
+def _parts_of(value: PaddedIds) -> list[Any]:
+    return [value.ids, value.padding] + ([] if value.scored is None else [value.scored])
 
 
 def empty_block(options: ReadOptions, *, passed_over: int = 0) -> Block:

@@ -24,7 +24,7 @@ def read_texts(
     for file in files:
         first = 1
         for block in cleaning.blocks(FileRange(file, 0, None, file.size).blocks(options), options):
-            texts, _, _, drops, _ = usable_records([block], first)
+            texts, _, _, drops, *_ = usable_records([block], first)
             if not options.skip and (bad := next((drop for drop in drops if drop.problem), None)):
                 raise TokenmillError(
                     f"{file.location}, {block.noun} {bad.record}: {bad.problem}. "

@@ -1,7 +1,7 @@
 """Arrow files and streams, and any Arrow batches as records: also Parquet's and a table's."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from io import BufferedReader
 from types import SimpleNamespace
@@ -17,9 +17,17 @@ from tokenmill.prepare.sources.content import (
     head_of,
     read_exactly,
 )
+from tokenmill.prepare.sources.labels import LABELS
 from tokenmill.prepare.sources.padding import mask_name
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
-from tokenmill.prepare.sources.values import gather, matching, missing, too_large, wrong_type
+from tokenmill.prepare.sources.values import (
+    TOLERANT_JSON,
+    gather,
+    matching,
+    missing,
+    too_large,
+    wrong_type,
+)
 
 _MOST_ROWS = 256  # decoded at once
 _MOST_BYTES = 2**27  # decoded at once, even if every row repeats the longest value
@@ -89,7 +97,7 @@ def column_path(schema: pa.Schema, options: ReadOptions) -> list[str]:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     is_list = hasattr(kind, "value_type")
     fits = kind in (*_PLAIN, *_VIEWS) or (options.ids and is_list)
-    if not fits and not pa.types.is_null(kind):
+    if not fits and not options.conversations and not pa.types.is_null(kind):
         ids = is_list and pa.types.is_integer(kind.value_type)
         raise BadFile(wrong_type(str(kind), schema.names, options, holds_ids=ids).problem)
     return path
@@ -105,7 +113,7 @@ def _ends_early(path: list[str], options: ReadOptions) -> bool:
 
 
 def needed_paths(schema: pa.Schema, options: ReadOptions) -> list[list[str]]:
-    """The path of the field and, for ids that have one, that of their attention mask."""
+    """The path of the field and, for ids that have them, those of their mask and labels."""
     *parents, name = path = column_path(schema, options)
     if not options.ids or _ends_early(path, options):
         return [path]
@@ -113,8 +121,8 @@ def needed_paths(schema: pa.Schema, options: ReadOptions) -> list[list[str]]:
     for parent in parents:
         level = level.field(parent).type
     beside = [field.name for field in level]
-    mask = mask_name(name, beside)
-    return [path, [*parents, mask]] if mask and mask in beside else [path]
+    others = mask_name(name, beside), LABELS if options.reads_labels and name != LABELS else None
+    return [path, *([*parents, other] for other in others if other and other in beside)]
 
 
 def needed_columns(schema: pa.Schema, options: ReadOptions) -> list[int]:
@@ -148,21 +156,27 @@ def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Itera
             schema, paths = batch.schema, needed_paths(batch.schema, options)
             needed = needed_columns(schema, options)
         column, *masks = (_column(batch, path) for path in paths)
-        if as_dicts := options.with_fields or _ends_early(paths[0], options):
+        if (
+            as_dicts := options.with_fields
+            or options.conversations
+            or _ends_early(paths[0], options)
+        ):
             batch = batch.select(needed)
         decoded = batch.columns if as_dicts else [column]
         average = sum(each.nbytes for each in decoded) // max(len(column), 1)
         rows = rows_at_once(average, sum(map(_longest_shared, decoded)))
         for start in range(0, len(column), rows):
             if as_dicts:
-                columns = map(_python_values, batch.slice(start, rows).columns)
+                read = _json_values if options.conversations else _python_values
+                columns = map(read, batch.slice(start, rows).columns)
                 names = batch.schema.names
                 for row in zip(*columns, strict=True):
                     yield dict(zip(names, row, strict=True))
             elif masks:
-                both = (_values(each.slice(start, rows), options) for each in (column, *masks))
-                for ids, mask in zip(*both, strict=True):
-                    yield {options.field: ids, mask_name(options.field): mask}
+                keys = [LABELS if p[-1] == LABELS else mask_name(options.field) for p in paths[1:]]
+                values = (_values(each.slice(start, rows), options) for each in (column, *masks))
+                for row in zip(*values, strict=True):
+                    yield dict(zip([options.field, *keys], row, strict=True))
             else:
                 yield from _values(column.slice(start, rows), options)
 
@@ -190,6 +204,34 @@ def _values(column: pa.Array, options: ReadOptions) -> Iterator[Any]:
         yield too_large(options)  # without a copy
     else:
         yield from _python_values(column)
+
+
+def _json_values(column: pa.Array) -> list[Any]:
+    """The values as JSON would hold them, without the nulls that give all structs the same keys."""
+    plain = _as_json(column.type)
+    return [None if value is None else plain(value) for value in _python_values(column)]
+
+
+def _as_json(kind: pa.DataType) -> Callable[[Any], Any]:
+    if getattr(kind, "extension_name", None) == "arrow.json":  # `datasets` uses it for mixed types
+        return _parsed_json
+    if pa.types.is_struct(kind):
+        fields = {field.name: _as_json(field.type) for field in kind}
+        return lambda row: {k: fields[k](v) for k, v in row.items() if v is not None}
+    if pa.types.is_map(kind):
+        item = _as_json(kind.item_type)
+        return lambda pairs: {k: v and item(v) for k, v in pairs}
+    if hasattr(kind, "value_field"):
+        item = _as_json(kind.value_type)
+        return lambda items: [v and item(v) for v in items]
+    return lambda value: value
+
+
+def _parsed_json(text: str) -> Any:
+    try:
+        return TOLERANT_JSON.decode(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _python_values(column: pa.Array) -> list[Any]:

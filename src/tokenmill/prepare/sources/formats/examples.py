@@ -15,6 +15,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from tokenmill.errors import require
 from tokenmill.prepare.sources.content import READ_BYTES, Content, read_exactly
+from tokenmill.prepare.sources.labels import LABELS
 from tokenmill.prepare.sources.padding import mask_name
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, Features, ReadOptions
 from tokenmill.prepare.sources.values import decoded, gather, matching, too_large
@@ -129,6 +130,8 @@ def _parse(data: bytes | None, options: ReadOptions) -> dict[str, Any] | BadReco
     mask = mask_name(options.field, features) if options.ids else None
     if mask and (feature := features.get(mask.replace("/", "."))):
         record[mask] = _metadata(feature)
+    if options.reads_labels and wanted != LABELS and LABELS in features:
+        record[LABELS] = _metadata(features[LABELS])
     return Features(record)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
+from tokenmill.prepare.sources.labels import LABELS
 from tokenmill.prepare.sources.lines import line_blocks, numbered_lines
 from tokenmill.prepare.sources.padding import MASK
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
@@ -30,7 +31,7 @@ from tokenmill.prepare.sources.values import (
     value_of,
 )
 
-_MASK = MASK.encode()
+_MASKS = re.compile(f"{MASK}|{LABELS}".encode())
 _WHOLE = msgspec.json.Decoder(dict[str, Any])
 _QUOTE = ord('"')
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
@@ -82,9 +83,10 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
         quick = not options.ids and "." not in options.field
         quick &= not options.any_field
         decode, wanted = _WHOLE.decode, itemgetter(options.field)
+    quick = quick and not options.conversations
     longest, shallow = options.max_document_bytes, 2 * options.max_depth
     for number, line in numbered_lines(data):
-        if quick and len(line) <= longest and not (options.ids and _MASK in line):
+        if quick and len(line) <= longest and not (options.ids and _MASKS.search(line)):
             try:
                 value = wanted(parsed := decode(line))
                 if with_fields and type(value) is not str:
@@ -129,7 +131,8 @@ def _record(data: bytes, options: ReadOptions) -> Any:
             TOLERANT_JSON.decode(data.decode(errors=how)) for how in ("replace", "ignore")
         )
         others_unread = isinstance(one, dict) and not options.any_field
-        if others_unread and reach(one, options) == reach(other, options):
+        wanted = value_of if options.conversations else reach
+        if others_unread and wanted(one, options) == wanted(other, options):
             return one
         return text
     except json.JSONDecodeError as error:

@@ -16,6 +16,8 @@ def has_lines(content: Content, options: ReadOptions) -> bool:
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     if options.ids:
         raise BadFile("plain text has no field of ids. Leave out --ids-field, or pass --format")
+    if options.conversations:
+        raise BadFile("plain text has no fields to make conversations of. Pass --format")
     if options.documents == "line":
         return line_blocks(content, options, _parse_lines)
     if options.documents == "paragraph":

@@ -1,0 +1,1 @@
+"""Conversations: rendering them with a chat template, and finding the tokens to score."""
