@@ -12,6 +12,7 @@ from support.source_files import Builder, save
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
+from tokenmill.cli.annotating import ANNOTATORS
 from tokenmill.errors import for_command_line
 
 
@@ -55,7 +56,7 @@ def messages(node):
 
 def test_every_flag_in_a_message_becomes_a_real_keyword():
     public = [getattr(tokenmill, name) for name in tokenmill.__all__]
-    functions = [each for each in public if inspect.isfunction(each) or each is tokenmill.Loader]
+    functions = [*filter(inspect.isfunction, public), tokenmill.Loader, *ANNOTATORS.values()]
     keywords = {name for each in functions for name in inspect.signature(each).parameters}
     root, seen = Path(tokenmill.__file__).parent, 0
     for path in root.glob("*/**/*.py"):
