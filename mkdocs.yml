@@ -37,6 +37,7 @@ nav:
       - Repairing a run: repair.md
       - Streams: streams.md
       - Training: training.md
+      - Long contexts: long-contexts.md
       - The loss of each source: evaluation.md
       - Recipes: recipes.md
       - Inspecting a run: inspecting.md

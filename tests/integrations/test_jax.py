@@ -10,6 +10,7 @@ from support.training import (
     losses_in,
     mixture_of,
     stream_of,
+    two_stages,
 )
 
 import tokenmill
@@ -58,6 +59,12 @@ def test_what_cannot_be_a_global_array_is_refused_at_once(notes):
         ramp, varlen, mesh = process["refused"]
         assert "6 rows of 16 tokens does not fit" in ramp
         assert 'Use layout="shifted"' in varlen and "not a Mesh" in mesh
+
+
+def test_arrays_follow_the_stages_and_a_later_one_that_cannot_fit_is_refused(notes, prose):
+    for batches, refused in (process["stages"] for process in notes):
+        assert batches == all_plain(loader_of(two_stages(prose), balance_attention=True))
+        assert "4 rows of 33 tokens does not fit" in refused
 
 
 def test_the_example_learns_the_same_on_one_process_and_two(notes):

@@ -340,3 +340,27 @@ def test_accelerate_resumes_with_dropout_and_places_batches(prose, tmp_path):
     assert run(resume=False)[2:] == run(resume=True)
     PartialState().device = torch.device("meta")
     assert next(iter(dataloader(loader_of(prose))))["input_ids"].is_meta
+
+
+@pytest.mark.parametrize(
+    "name", ["get_batch_samples", "loss_is_scaled_for_ga", "_save_checkpoint", "_get_output_dir"]
+)
+def test_a_hook_that_is_gone_is_named(tmp_path, monkeypatch, name):
+    monkeypatch.delattr(transformers.Trainer, name)
+    with pytest.raises(TokenmillError, match=f"transformers .* has no {name}"):
+        Trainer(llama(), arguments(tmp_path))
+
+
+def test_a_private_hook_with_other_parameters_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.Trainer, "_save_checkpoint", lambda self, trial: None)
+    with pytest.raises(TokenmillError, match="parameters of _save_checkpoint"):
+        Trainer(llama(), arguments(tmp_path))
+
+
+def test_a_checkpoint_that_bypasses_the_loaders_state_stops_the_run(prose, tmp_path):
+    class Bypassing(Trainer):
+        _save_checkpoint = transformers.Trainer._save_checkpoint
+
+    args = arguments(tmp_path, save_strategy="steps", save_steps=2)
+    with pytest.raises(TokenmillError, match="step 2 lacks the loader's state"):
+        Bypassing(llama(), args, train_dataset=loader_of(prose)).train()

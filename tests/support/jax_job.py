@@ -25,6 +25,7 @@ from support.training import (
     refusal,
     run_example,
     stream_of,
+    two_stages,
 )
 from tokenmill.integrations.jax import dataloader
 
@@ -83,6 +84,10 @@ def main(journal, cache):
     for options in ({"global_batch_size": {0: 4, 9: 6}}, {"layout": "varlen"}):
         journal.note("refused", refusal(functools.partial(dataloader, loader(**options), by_rows)))
     journal.note("refused", refusal(lambda: dataloader(loader(), by_rows.mesh)))
+    by_both = shardings["rows and columns"]
+    staged = loader(two_stages(cache), balance_attention=True)
+    journal.note("stages", gathered(dataloader(staged, by_both)))
+    journal.note("stages", refusal(lambda: dataloader(loader(two_stages(cache, 33)), by_both)))
     journal.note("example", run_example(load_example("jax_decoder"), cache, "--steps", 12))
 
 

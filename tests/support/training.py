@@ -53,6 +53,11 @@ def mixture_of(cache):
     return tokenmill.Mixture(splits, weights={"train": 2, "validation": 1})
 
 
+def two_stages(cache, seq_len=32):
+    shapes = [{"global_batch_size": 8}, {"global_batch_size": 4, "seq_len": seq_len}]
+    return [tokenmill.Stage(cache, **shape, steps=2) for shape in shapes]
+
+
 def plain(batch):
     """A batch of arrays or tensors, as lists."""
     return {k: np.asarray(v).tolist() for k, v in batch.items() if k != "use_cache"}

@@ -54,6 +54,9 @@ _FLAGS: dict[str, Any] = {
         flag("A batch's keys and shapes. [default: transformers]"),
     ],
     "shuffle": Annotated[bool | None, flag("Shuffle the rows of each epoch. [default: on]")],
+    "balance_attention": Annotated[
+        bool | None, flag("Order each step's rows for equal attention work. [default: off]")
+    ],
     "seed": Annotated[int | None, flag("Decides the order and the masks. [default: 0]", "N")],
     "epochs": _value_flag("Passes over the data, or inf for an endless run. [default: 1]", "N"),
     "steps": Annotated[int | None, flag("The length of the run, in place of --epochs.", "N")],

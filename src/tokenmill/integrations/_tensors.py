@@ -54,6 +54,12 @@ def cut(batch: Batch, rows: int, seq_len: int) -> list[Batch]:
     return [_part(batch, slice(start, start + rows)) for start in range(0, total, rows)]
 
 
+def holds_rows(batch: Batch, seq_len: int) -> bool:
+    """Whether a flat batch can be cut into rows of this length, each starting a segment."""
+    rows, rest = divmod(batch["input_ids"].shape[1], seq_len)
+    return not rest and int((batch["cu_seq_lens_q"] % seq_len == 0).sum()) == rows + 1
+
+
 def _part(batch: Batch, index: Any) -> Batch:
     return {k: v[index] if torch.is_tensor(v) and v.ndim > 1 else v for k, v in batch.items()}
 

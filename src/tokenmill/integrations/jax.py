@@ -49,8 +49,11 @@ class DataLoader(Adapter):
             )
         self._sharding, self._prefetch = sharding, prefetch
         self._find_ranks()
-        sizes = self._cursor.run.batch_sizes
-        self._rows = {size: self._own_rows(size) for size in sizes}
+        self._rows = {
+            size: self._own_rows(size, config.input_len)
+            for config in self._cursor.run.configs
+            for size in config.batch_sizes.values()
+        }
 
     def __iter__(self) -> Iterator[dict[str, jax.Array]]:
         return self._cursor.loop(self._prefetched)
@@ -69,11 +72,11 @@ class DataLoader(Adapter):
 
     def _pick(self, size: int) -> Sequence[int]:
         if size not in self._rows:  # a size from before a resume
-            self._rows[size] = self._own_rows(size)
+            self._rows[size] = self._own_rows(size, self._loader.seq_len)
         return self._rows[size]
 
-    def _own_rows(self, size: int) -> Sequence[int]:
-        shape = size, self._loader.seq_len
+    def _own_rows(self, size: int, seq_len: int) -> Sequence[int]:
+        shape = size, seq_len
         try:
             self._sharding.shard_shape(shape)
         except (ValueError, IndexError) as error:

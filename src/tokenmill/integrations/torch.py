@@ -2,8 +2,8 @@
 
 # ruff: noqa: E402
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from typing import Any, NoReturn
@@ -115,6 +115,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         Adapter.__init__(self, loader)
         torch.utils.data.DataLoader.__init__(self, _Sealed(), batch_size=None, **options)
         self._group, self._device, self._options = group, device, options
+        self._latest_seq_len = loader.seq_len  # of the batch that was handed out last
         self._idle: dict[_Batches, torch.utils.data.DataLoader[Batch]] = {}
         if group is not None:
             self._find_ranks()
@@ -125,19 +126,30 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         device = self._device or (accelerate and accelerate.device)
 
         def produce(run: Run, steps: Iterable[int]) -> Iterator[Batch]:
-            start = next(iter(steps), None)
-            batches = (
-                iter(()) if start is None else self._read(_Batches(run, ranks, start, self._extras))
-            )
-            if device is None:
-                return batches
-            return (_tensors.on_device(batch, device, pinned=self.pin_memory) for batch in batches)
+            if (start := next(iter(steps), None)) is None:
+                return
+            with closing(self._read(_Batches(run, ranks, start, self._extras))) as batches:
+                for step, batch in enumerate(batches, start):
+                    self._latest_seq_len = run.stage_at(step).config.input_len
+                    if device is not None:
+                        batch = _tensors.on_device(batch, device, pinned=self.pin_memory)
+                    yield batch
 
         return self._cursor.loop(produce)
 
-    def micro_batches(self, batch: Batch, *, rows: int) -> list[Batch]:
-        """Cut a batch into batches of `rows` rows. The last may have fewer."""
-        return _tensors.cut(batch, whole_number("rows", rows, least=1), self._loader.seq_len)
+    def micro_batches(
+        self, batch: Batch, *, rows: int | None = None, tokens: int | None = None
+    ) -> list[Batch]:
+        """Cut a batch into batches of `rows` rows, or of the rows that fit in `tokens` positions.
+
+        The last may have fewer. A row is never cut, even if it is longer than `tokens`.
+        """
+        if (rows is None) == (tokens is None):
+            raise TokenmillError("micro_batches() takes either rows= or tokens=.")
+        seq_len = self._seq_len_of(batch)
+        if rows is None:
+            rows = max(whole_number("tokens", tokens, least=1) // seq_len, 1)
+        return _tensors.cut(batch, whole_number("rows", rows, least=1), seq_len)
 
     def scored_tokens(self, batch: Batch) -> torch.Tensor:
         """How many targets the global batch has, on all ranks together. Every rank must call it."""
@@ -184,7 +196,16 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
             ranks = data_parallel(Ranks(dist.get_rank(), dist.get_world_size()))
             bind(self._cursor, *ranks, "the process group")
 
-    def _read(self, batches: "_Batches") -> Iterator[Batch]:
+    def _seq_len_of(self, batch: Batch) -> int:
+        """A flat batch does not show it. It is the latest batch's, unless that does not fit."""
+        if "cu_seq_lens_q" not in batch:
+            return int(batch["inputs" if "inputs" in batch else "input_ids"].shape[1])
+        others = {config.input_len for config in self._cursor.run.configs} - {self._latest_seq_len}
+        lengths = self._latest_seq_len, *sorted(others)
+        fitting = (each for each in lengths if _tensors.holds_rows(batch, each))
+        return next(fitting, lengths[0]) if others else lengths[0]
+
+    def _read(self, batches: "_Batches") -> Generator[Batch, None, None]:
         workers = min(self.num_workers, batches.most_workers())
         if not workers and not self.pin_memory:
             yield from batches  # PyTorch's iterator would add nothing but time

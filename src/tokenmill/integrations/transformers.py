@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from tokenmill.errors import TokenmillError, require, switch, warn
+from tokenmill.errors import TokenmillError, require, switch, warn, whole_number
 from tokenmill.integrations._adapter import bind
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader, cursor_of
@@ -23,8 +23,9 @@ for _package in ("torch", "accelerate", "transformers"):
 import torch
 import transformers
 from accelerate.utils import recursively_apply
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, get_last_checkpoint
 
+from tokenmill.integrations._hooks import StateWasSaved, check_hooks, require_attribute
 from tokenmill.integrations._loss_logging import metrics_of, recording, without_extras
 from tokenmill.integrations._losses import SourceLosses
 from tokenmill.integrations._model_inputs import ModelInputs
@@ -38,8 +39,9 @@ class Trainer(transformers.Trainer):
     """A `transformers.Trainer` whose `train_dataset` and `eval_dataset` are `Loader`s.
 
     The loader sets the global batch, the order and the length of the run.
-    `per_device_train_batch_size` only bounds the rows of a forward pass. The loss is the mean over
-    the scored tokens of the global batch, so `compute_loss` must return the mean over its own.
+    `per_device_train_batch_size` only bounds the rows of a forward pass; `micro_batch_tokens`
+    bounds its positions instead, in evaluation too. The loss is the mean over the scored tokens of
+    the global batch, so `compute_loss` must return the mean over its own.
 
     Before the first packed batch it tries the model on tiny ones. The model then gets the layout in
     which it keeps documents apart, or is refused. `check_isolation=False` skips this.
@@ -54,25 +56,67 @@ class Trainer(transformers.Trainer):
         self,
         model: Any = None,
         args: transformers.TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
         *more: Any,
+        micro_batch_tokens: int | None = None,
         check_isolation: bool = True,
         source_losses: bool = False,
         **options: Any,
     ) -> None:
+        check_hooks(Trainer)
         given = args or transformers.TrainingArguments()
+        endless = isinstance(train_dataset, Loader) and cursor_of(train_dataset).run.steps is None
+        if endless and given.max_steps <= 0:
+            raise TokenmillError("The loader has no length. Give it steps=, or set max_steps.")
+        if micro_batch_tokens is not None:
+            whole_number("micro_batch_tokens", micro_batch_tokens, least=1)
+            if given.auto_find_batch_size:
+                raise TokenmillError(
+                    "auto_find_batch_size lowers the rows of a forward pass, which "
+                    "micro_batch_tokens overrules. Leave out one of them."
+                )
         own = copy.copy(given)
         own.gradient_accumulation_steps, own.average_tokens_across_devices = 1, False
-        super().__init__(model, own, *more, **options)
+        super().__init__(model, own, data_collator, train_dataset, *more, **options)
+        # Some models divide by a count of tokens and others, such as BERT, ignore it. None gets it.
+        require_attribute(self, "model_accepts_loss_kwargs")
+        self.model_accepts_loss_kwargs = False
+        self._micro_batch_tokens = micro_batch_tokens
         self._accumulation = given.gradient_accumulation_steps * own.gradient_accumulation_steps
         own.gradient_accumulation_steps = 1  # `accelerator_config` may have set it again
+        self._saved = StateWasSaved()
+        self.add_callback(self._saved)
         self._checkpoint: str | None = None
         self._drawn_for: int | None = None  # the optimizer step that last drew a batch
         self._evaluated: list[torch.Tensor] | None = None
         self._logs_sources = switch("source_losses", source_losses)
         self._train_losses: SourceLosses | None = None
-        self._model_inputs = ModelInputs(self._add_over_ranks, check_isolation)
-        if options.get("data_collator") and isinstance(self.train_dataset, Loader):
+        self._model_inputs = ModelInputs(
+            self._add_over_ranks, switch("check_isolation", check_isolation)
+        )
+        if data_collator and isinstance(train_dataset, Loader):
             warn("A loader's batches skip data_collator. For masks, pass it objective=MaskedLM().")
+
+    def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+        self._checkpoint = checkpoint or None
+        return super().train(checkpoint or resume_from_checkpoint, *more, **options)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data: Any = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(data, str) and self.eval_dataset is not None:
+            data = self.eval_dataset[data]
+        if isinstance(data, Loader):
+            return self._for_evaluation(data)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, Loader):
+            return self._for_evaluation(test_dataset)
+        return super().get_test_dataloader(test_dataset)
 
     def get_train_dataloader(self) -> DataLoader:
         self._data = self._adapt(self.train_dataset)
@@ -116,14 +160,16 @@ class Trainer(transformers.Trainer):
         always_sync = gradients.plugin_kwargs.get("sync_each_batch") or self.is_deepspeed_enabled
         # The ranks' gradients and losses are averaged.
         rank_share = self._data.scored_tokens(inputs).clamp(min=1) / self._data.loader.world_size
-        fit = self._fitting(model, inputs, self._data.loader)
-        parts = self._data.micro_batches(inputs, rows=self._train_batch_size)
+        fit = self._fitting(model, inputs, self._data)
+        rows = self.get_total_train_batch_size(self.args) // self._data.loader.world_size
+        parts = self._micro_batches(self._data, inputs, rows)
+        require_attribute(self, "current_gradient_accumulation_steps")  # the loss's divisor
         total = torch.zeros((), device=self.args.device)
         for part in parts:
             count, is_last = count_scored(part), part is parts[-1]
             self.current_gradient_accumulation_steps = rank_share / count  # type: ignore[assignment]
-            gradients._set_sync_gradients(is_last)
-            items = self._get_num_items_in_batch([part], self.args.device)
+            self.accelerator.sync_gradients = is_last
+            items = count if self.compute_loss_func else None
             syncing = nullcontext() if is_last or always_sync else self.accelerator.no_sync(model)
             with syncing, recording(self._train_losses, model, part):
                 loss = super().training_step(model, fit(part), items)
@@ -148,7 +194,9 @@ class Trainer(transformers.Trainer):
             self._evaluated = None
             return super().evaluation_loop(dataloader, *options)
         rows, self._evaluated, self._eval_data = self.args.eval_batch_size, [], dataloader
-        parts: Any = (p for batch in dataloader for p in dataloader.micro_batches(batch, rows=rows))
+        parts: Any = (
+            p for batch in dataloader for p in self._micro_batches(dataloader, batch, rows)
+        )
         self._eval_losses = self._losses_of(dataloader)
         output = super().evaluation_loop(parts, *options)
         metrics = output.metrics or {}
@@ -163,7 +211,7 @@ class Trainer(transformers.Trainer):
     def prediction_step(self, model: Any, inputs: Batch, *more: Any, **options: Any) -> Any:
         if self._evaluated is None:
             return super().prediction_step(model, inputs, *more, **options)
-        fitted = self._fitting(model, inputs, self._eval_data.loader)(inputs)
+        fitted = self._fitting(model, inputs, self._eval_data)(inputs)
         count, shape = count_scored(inputs).float(), fitted["input_ids"].shape
 
         def in_loaders_layout(array: torch.Tensor) -> torch.Tensor:
@@ -178,9 +226,9 @@ class Trainer(transformers.Trainer):
             self._evaluated.append(torch.stack([loss.where(count > 0, 0) * count, count]))
         return loss, *recursively_apply(in_loaders_layout, rest)
 
-    def _fitting(self, model: Any, batch: Batch, loader: Loader) -> Callable[[Batch], Batch]:
+    def _fitting(self, model: Any, batch: Batch, data: DataLoader) -> Callable[[Batch], Batch]:
         """What makes the model's inputs from this batch, or from some of its rows."""
-        shape = loader.seq_len, cursor_of(loader).run.configs[0].position_offset
+        shape = data._seq_len_of(batch), cursor_of(data.loader).run.configs[0].position_offset
         fit = self._model_inputs.fitting(
             self.model, self._probe_forward(model), without_extras(batch), *shape
         )
@@ -216,24 +264,12 @@ class Trainer(transformers.Trainer):
     def _add_over_ranks(self, values: torch.Tensor) -> Any:
         return self.accelerator.reduce(values.to(self.args.device), "sum")
 
-    def _validate_args(self) -> None:
-        loader = self.train_dataset
-        endless = isinstance(loader, Loader) and cursor_of(loader).run.steps is None
-        if endless and self.args.max_steps <= 0:
-            raise TokenmillError("The loader has no length. Give it steps=, or set max_steps.")
-        super()._validate_args()
+    def _micro_batches(self, data: DataLoader, batch: Batch, rows: int) -> list[Batch]:
+        tokens = self._micro_batch_tokens
+        return data.micro_batches(batch, rows=None if tokens else rows, tokens=tokens)
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        """Some models divide by this count and others, such as BERT, ignore it. So none gets it."""
-        if self.compute_loss_func is None:
-            return None
-        return super()._get_num_items_in_batch(batch_samples, device)
-
-    def _get_dataloader(self, dataset: Any, *more: Any, **options: Any) -> Any:
-        """For evaluation and prediction."""
-        if not isinstance(dataset, Loader):
-            return super()._get_dataloader(dataset, *more, **options)
-        config = cursor_of(dataset).run.configs[-1]
+    def _for_evaluation(self, loader: Loader) -> DataLoader:
+        config = cursor_of(loader).run.configs[-1]
         if (config.epochs, config.steps, config.tokens) == (None, None, None):
             raise TokenmillError("Evaluation would never end. Give its loader steps= or epochs=.")
         if self.args.batch_eval_metrics:
@@ -241,18 +277,17 @@ class Trainer(transformers.Trainer):
                 "batch_eval_metrics needs Accelerate's own DataLoader to find the last batch. "
                 "Leave it out, and shrink the logits with preprocess_logits_for_metrics."
             )
-        data = self._adapt(copy.copy(dataset))  # it may be the training loader too
+        data = self._adapt(copy.copy(loader))  # it may be the training loader too
         data.seek(0)
         return data
 
-    def _inner_training_loop(self, *more: Any, **options: Any) -> Any:
-        self._checkpoint = options.get("resume_from_checkpoint")
-        return super()._inner_training_loop(*more, **options)
-
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        """The state comes first, so that no checkpoint that looks whole lacks it."""
+        """The state comes first, so that no checkpoint that looks whole lacks it.
+
+        No public hook does that: `on_save` comes last, and not at all on SIGTERM.
+        """
+        self._saved.step = step = self.state.global_step
         if self.args.should_save or self._data._rank_key():
-            step = self.state.global_step
             untrained = self._drawn_for == step  # a checkpoint on SIGTERM can come within a step
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)

@@ -49,6 +49,7 @@ class RunConfig:
     extras: tuple[str, ...]
     position_offset: int | None  # None if it was not given: 0, but the Trainer asks its model
     shuffle: bool | BlockShuffle
+    balance_attention: bool
     seed: int
     epochs: int | None
     steps: int | None
@@ -93,6 +94,7 @@ class RunConfig:
             if offset is None
             else whole_number("position_offset", offset, least=0),
             shuffle=_shuffle(given["shuffle"]),
+            balance_attention=switch("balance_attention", given["balance_attention"]),
             seed=whole_number("seed", given["seed"], least=0),
             **length,
             drop_last=switch("drop_last", given["drop_last"]),

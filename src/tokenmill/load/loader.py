@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 
 from tokenmill.cache.reader import Cache
 from tokenmill.errors import TokenmillError, warn, whole_number
+from tokenmill.load.batching.context_parallel import ContextShare
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import Transform
@@ -45,6 +46,7 @@ class Loader:
             Trainer adds its model's.
         shuffle: True for a new order of all rows in each epoch, False for the stored order, or a
             `BlockShuffle`.
+        balance_attention: Order each step's rows so that ranks get about equal attention work.
         seed: Decides the order and the masks.
         epochs: Passes over the data, which follow each other without a gap. None is endless.
         steps: The length of the run, in place of `epochs`.
@@ -71,6 +73,7 @@ class Loader:
         extras: Sequence[str] = (),
         position_offset: int | None = None,
         shuffle: bool | BlockShuffle | Mapping[str, Any] = True,
+        balance_attention: bool = False,
         seed: int = 0,
         epochs: int | float | None = 1,
         steps: int | None = None,
@@ -198,6 +201,39 @@ class Loader:
     def usage(self, *, before: int | None = None) -> dict[str | None, Usage]:
         """What the run takes from each source, up to the step `before` if that is given."""
         return self._cursor.run.usage(before)
+
+    def context_share(
+        self,
+        batch: Batch,
+        *,
+        rank: int,
+        world_size: int,
+        order: str = "zigzag",
+        per_segment: bool = False,
+        pad_to_multiple_of: int = 1,
+    ) -> Batch:
+        """One context-parallel rank's columns of a batch or a micro-batch, of arrays or tensors.
+
+        `labels` become `shift_labels`, which are shifted before the cut, and `segment_ids` are
+        added. In `varlen`, `cu_seq_lens_q` and its kin describe the whole padded batch.
+
+        Args:
+            batch: A next-token batch of this loader, in any layout.
+            rank: This process's rank in its context-parallel group.
+            world_size: The size of that group.
+            order: `"contiguous"` cuts a part for each rank. `"zigzag"` cuts two for each, and gives
+                a rank one from either end, which evens out the work of causal attention.
+            per_segment: In `varlen`, cut each segment, padded as that needs, and not the whole row.
+            pad_to_multiple_of: In `varlen`, pad each segment to a multiple of this first.
+        """
+        stages = self._cursor.run.stages
+        if any(stage.config.objective.bidirectional for stage in stages):
+            raise TokenmillError(
+                "context_share() shifts labels and pads after segments, which is right only for "
+                "next-token prediction. This loader's objective attends both ways."
+            )
+        share = ContextShare(rank, world_size, order, per_segment, pad_to_multiple_of)
+        return share.of(batch, stages[0].batcher.context.pad_id)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out. It is small, and the same on every rank."""

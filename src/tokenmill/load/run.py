@@ -212,10 +212,8 @@ class Run:
                 turns = order.turns_of(document, tokens, stop)
                 found.append(stage.first_position + stage.sampler.positions_of(source, turns))
         steps, rows = self.schedule.locate(np.concatenate(found))
-        uses, without = (
-            map(Use, steps.tolist(), rows.tolist()),
-            self.steps_without(document, source),
-        )
+        uses = sorted(map(self._use, steps.tolist(), rows.tolist()))
+        without = self.steps_without(document, source)
         return [use for use in uses if not within(without, use.step)]
 
     def steps_without(self, document: int, source: str | None) -> list[StepRange]:
@@ -245,6 +243,10 @@ class Run:
     def require_random_access(self) -> None:
         if isinstance(sampler := self.stages[0].sampler, SequentialSampler):
             sampler.refuse()
+
+    def _use(self, step: int, row: int) -> Use:
+        stage = self.stage_at(step)
+        return Use(step, stage.row_in_batch(step - stage.first_step, row))
 
     def _orders(self, name: str | None) -> list[tuple[StageRun, SourceOrder]]:
         self.require_random_access()

@@ -24,6 +24,7 @@ class Stage:
         transforms: As for `Loader`. They take the place of the loader's, but not of its exclusions.
         objective: As for `Loader`.
         shuffle: As for `Loader`.
+        balance_attention: As for `Loader`.
         steps: The stage's length. Every stage but the last needs this or `tokens`.
         tokens: Its length in positions, such as `"1.5B"`, rounded up to whole steps.
         epochs: For the last stage: 1 runs to the end of the epoch that is under way, and
@@ -38,6 +39,7 @@ class Stage:
     transforms: Sequence[Transform | Exclude] | None = None
     objective: Any = None
     shuffle: Any = None
+    balance_attention: bool | None = None
     steps: int | None = None
     tokens: int | float | str | None = None
     epochs: int | float | None = None

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints
 from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError
+from tokenmill.load.batching.balancing import balanced_orders, picked
 from tokenmill.load.batching.batcher import Batcher
 from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
 from tokenmill.load.batching.rows import RowContext, Rows
@@ -130,7 +131,7 @@ class StageRun:
         most = min(_TOKENS_AHEAD // self.config.seq_len, _ROWS_AHEAD)
         in_run = (self.first_step + step for step in steps)
         with (
-            closing(self.sampler.read(ahead, pick, most)) as groups,
+            closing(self._read(ahead, pick, most)) as groups,
             closing(Prefetch(self._gather, groups)) as grids,
         ):
             for grid in grids:
@@ -151,7 +152,26 @@ class StageRun:
 
     def select(self, step: int, pick: Pick) -> list[RowSelection]:
         """Whose rows a step holds, without reading them."""
-        return next(self.sampler.read([step], pick, 1)).selections
+        return next(self._read([step], pick, 1)).selections
+
+    def row_in_batch(self, step: int, row: int) -> int:
+        """Where a step's batch has the row at this distance from the step's first position."""
+        if not self.config.balance_attention:
+            return row
+        return int(np.argmax(self._orders(next(self.sampler.read([step], range, 1)))[0] == row))
+
+    def _read(
+        self, steps: Iterable[int], pick: Pick, rows: int
+    ) -> Generator[StepGroup, None, None]:
+        if not self.config.balance_attention:
+            yield from self.sampler.read(steps, pick, rows)
+            return
+        with closing(self.sampler.read(steps, range, rows)) as groups:  # every rank's rows
+            for group in groups:
+                yield picked(group, self._orders(group), pick)
+
+    def _orders(self, group: StepGroup) -> list[Ints]:
+        return balanced_orders(group, self.config.seq_len, isolated=self.batcher.isolated)
 
     def _gather(self, group: StepGroup) -> TokenGrid:
         grid = self.batcher.gather(group)

@@ -57,6 +57,11 @@ class StreamSampler(SequentialSampler):
                 "With shard=True the ranks' files end at different steps, so the run needs a "
                 "length of its own. Pass steps=N to the loader."
             )
+        if self.per_rank and config.balance_attention:
+            raise TokenmillError(
+                "balance_attention=True moves rows between ranks, and with shard=True each rank "
+                "reads only its own. Leave out one of them."
+            )
         WindowBuilder(inputs, config, None).check()
         if state:
             self._resume(state.data(StreamState))
