@@ -151,6 +151,7 @@ def test_every_format(three, tmp_path, suffix, fields):
 def test_other_shapes_of_sets(three, tmp_path):
     some, expected = QUESTIONS[:3], [3, None, 1]
     assert found_items(three, save(tmp_path / "a.txt", "\r\n".join(some))) == expected
+    assert found_items(three, tmp_path / "a.txt", fields="text") == expected
     assert found_items(three, pa.table({"n": [1, 2, 3], "q": some})) == expected
     nested = [{"id": "x", "choices": {"text": ["no", each]}} for each in some]
     assert found_items(three, nested) == found_items(three, nested, fields="choices") == expected

@@ -119,6 +119,7 @@ class _RecordReader:
         if isinstance(value, BadRecord):
             raise _BadText(value.problem)
         if isinstance(value, str):  # it has no fields, such as a line of a text file
+            self._found.add("text")
             return list(self._strings(value))
         if not self._fields:
             return list(self._strings(record))

@@ -161,7 +161,7 @@ class NearDuplicates(Annotator):
                 if (size := block["cluster_size"][row].as_py()) > largest:
                     largest, command = size, _show_command(reader, block["cluster"][row].as_py())
         if command:
-            lines.append(f"The largest cluster has {largest:,} documents: `{command}`")
+            lines.append(f"The largest cluster has {largest:,} documents: {command}")
         return "\n".join([*lines, how_to_drop("NOT duplicate")])
 
 
@@ -179,9 +179,7 @@ def _blocks(reader: CacheReader) -> Iterator[tuple[int, int]]:
 
 
 def _show_command(reader: CacheReader, cluster: int) -> str:
-    words = ["tokenmill", "show", reader.location, "--cluster", str(cluster)]
-    if reader.split != "train":
-        words += ["--split", reader.split]
+    flags = ["--split", reader.split] * (reader.split != "train")
     if reader.attributes_folder is not None:
-        words += ["--attributes-dir", reader.attributes_folder.location]
-    return shlex.join(words)
+        flags += ["--attributes-dir", reader.attributes_folder.location]
+    return f"`tokenmill show {shlex.join([reader.location, *flags])} --cluster {cluster}`"
