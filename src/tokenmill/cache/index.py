@@ -125,6 +125,8 @@ class _IndexFiles:
 
     def build(self, count: int) -> None:
         """Plan the blocks that no earlier or other builder has stored."""
+        # Once glibc has freed this much at once, it keeps each block's memory for the next.
+        np.empty(24 * 2**20, np.uint8)
         totals: Counter[str] = Counter()
         for number in range(count):
             stored = self._read(f"{number}.json", tuple[_Block, _Pages])

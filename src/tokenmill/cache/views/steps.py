@@ -69,7 +69,8 @@ class Formula:
         """A value for each count. It never sees a document that an earlier step has left out."""
         held, values = counts > 0, np.full(len(counts), null)
         if held.any():
-            values[held] = self._expression.evaluate(start, held).fill_null(null).to_numpy()
+            found = self._expression.evaluate(start, held).fill_null(null).to_numpy()
+            values[slice(None) if len(found) == len(held) else held] = found
         return values
 
     @cached_property

@@ -22,7 +22,7 @@ def in_passes(counts: Ints) -> tuple[Ints, Ints]:
 
     Also returns the pass of each. Copies of a document thus lie far apart.
     """
-    passes = [np.flatnonzero(counts)]
+    passes = [np.flatnonzero(counts > 0)]
     while len(more := passes[-1][counts[passes[-1]] > len(passes)]):
         passes.append(more)
     return np.concatenate(passes), np.arange(len(passes)).repeat([len(each) for each in passes])

@@ -116,7 +116,8 @@ class ViewReader(CacheReader):
                 "neighbouring documents. Repeat them less, and give them more weight in a Mixture."
             )
         held, bounds = in_passes(counts)[0], self._whole.store.bounds(start, stop)
-        columns, totals = piece_block(start + held, bounds[held], np.diff(bounds)[held], before)
+        offsets, ends = bounds.take(held), bounds[1:].take(held)
+        columns, totals = piece_block(start + held, offsets, ends - offsets, before)
         return Index(columns, {**totals, **left, "changed": int((counts != 1).any())})
 
 
