@@ -16,14 +16,14 @@ SECONDS = 2.0
 SHAPES = [(32, 2048), (256, 128)]
 
 
-def rate(batches, ids_of=lambda batch: batch, cold=False):
+def rate(batches, ids_of=lambda batch: batch, cold=False, seconds=SECONDS):
     """Million tokens a second, and one row to check."""
     clock = time.perf_counter
     batches = iter(batches)
     first = ids_of(next(batches))
-    for seconds in (0 if cold else SECONDS / 2, SECONDS):
+    for length in (0 if cold else seconds / 2, seconds):
         count, started = 0, clock()
-        while (elapsed := clock() - started) < seconds:
+        while (elapsed := clock() - started) < length:
             for _ in range(4):
                 next(batches)
             count += 4

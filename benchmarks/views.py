@@ -108,7 +108,7 @@ def load(path, condition, rows, length, packing):
     data = data.where(condition) if condition else data
     shape = {"seq_len": length, "global_batch_size": rows}
     loader = tokenmill.Loader(data, **shape, packing=packing, epochs=None)
-    return rate(loader, lambda batch: batch["input_ids"])[0]
+    return rate(loader, lambda batch: batch["input_ids"], seconds=1.0)[0]
 
 
 def loading(bench):

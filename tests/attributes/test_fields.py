@@ -3,6 +3,8 @@
 import datetime
 import json
 import shutil
+import subprocess
+import sys
 
 import pandas as pd
 import pyarrow as pa
@@ -71,6 +73,19 @@ def test_a_type_that_changes(tmp_path, shard_bytes, first, second, expected):
             build(tmp_path / "raw", **arguments)
     else:
         assert repr(values(build(tmp_path / "raw", **arguments), "v")) == repr(expected)
+
+
+def test_plain_fields_need_no_pandas(tmp_path):
+    rows = [{"text": "a", "i": -(2**63), "x": 1, "s": "é", "b": True}, {"text": "b", "x": 0.5}]
+    program = (
+        "import sys, tokenmill;"
+        "tokenmill.build(*sys.argv[1:], tokenizer='bytes', fields='i,x,s,b', workers=1);"
+        "assert 'pandas' not in sys.modules"
+    )
+    paths = save(tmp_path / "a.jsonl", rows), tmp_path / "cache"
+    subprocess.run([sys.executable, "-c", program, *paths], check=True)
+    found = open_cache(paths[1]).attributes([*"ixsb"]).to_pylist()
+    assert found == [{name: row.get(name) for name in "ixsb"} for row in rows]
 
 
 def test_lists_in_examples(tmp_path):

@@ -10,7 +10,7 @@ from tokenmill.cache.attributes.types import stored_type, type_name, wider_type
 from tokenmill.errors import TokenmillError
 
 _FAILURES = (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError)
-_PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_PLAIN = {bool, int, float, str}
 _ALLOWED = "An attribute holds numbers, booleans, strings, dates, timestamps, or lists of them"
 
 
@@ -74,6 +74,25 @@ def widened(name: str, kind: pa.DataType, values: Any) -> pa.DataType:
     return wider
 
 
+def plain_array(values: Any, kind: Any) -> pa.Array:
+    """Values of one of Python's plain types, or None. `pa.array` would first import pandas."""
+    valid = None
+    if isinstance(values, list) and None in values:
+        valid = pa.py_buffer(np.packbits([v is not None for v in values], bitorder="little"))
+        values = [kind() if value is None else value for value in values]
+    if kind is str:
+        encoded = [value.encode() for value in values]
+        ends = np.fromiter(map(len, [b"", *encoded]), np.int64).cumsum()
+        stored, buffers = pa.large_string(), [ends, b"".join(encoded)]
+    elif kind is bool:
+        stored, buffers = pa.bool_(), [np.packbits(values, bitorder="little")]
+    else:
+        numbers = np.asarray(values, np.int64 if kind is int else np.float64)
+        stored, buffers = pa.from_numpy_dtype(numbers.dtype), [numbers]
+    array = pa.Array.from_buffers(stored, len(values), [valid, *map(pa.py_buffer, buffers)])
+    return array.cast(stored_type(stored))
+
+
 def _from_numpy(values: Any) -> Any:
     if values.ndim == 2 and values.shape[1] == 1:  # a model's output
         values = values[:, 0]
@@ -85,12 +104,13 @@ def _from_numpy(values: Any) -> Any:
 def _from_python(name: str, values: list[Any]) -> Any:
     """Arrow's own inference would make True a number and drop a time of day, without a word."""
     kinds = set(map(type, values)) - {type(None)}
-    kinds = {float} if kinds == {int, float} else kinds
+    if kinds == {int, float} and all(abs(v) <= 2**53 for v in values if type(v) is int):
+        kinds = {float}
     try:
         if not kinds:
             return pa.nulls(len(values))
-        if len(kinds) == 1 and (plain := _PLAIN.get(next(iter(kinds)))):
-            return pa.array(values, plain)
+        if len(kinds) == 1 and kinds <= _PLAIN:
+            return plain_array(values, *kinds)
         if kinds == {datetime.date} or (
             kinds == {datetime.datetime} and len({v.tzinfo is None for v in values if v}) == 1
         ):

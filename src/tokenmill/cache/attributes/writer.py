@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.cache.attributes import index
+from tokenmill.cache.attributes.conversion import plain_array
 from tokenmill.cache.attributes.index import AttributeFile, StoredAttribute
 from tokenmill.cache.attributes.types import type_name
 from tokenmill.cache.manifest import Manifest, checksum
@@ -66,7 +67,7 @@ class _AttributeWriter:
     def add(self, values: pa.ChunkedArray) -> None:
         for chunk in values.chunks:
             if pa.types.is_floating(chunk.type):  # in SQL, NaN would pass every `score >= x`
-                chunk = pc.if_else(pc.is_nan(chunk), None, chunk)
+                chunk = pc.if_else(pc.is_nan(chunk), pa.nulls(len(chunk), chunk.type), chunk)
             for piece in _pieces(chunk):
                 if self._documents + len(piece) > _FILE_DOCUMENTS or self._bytes >= _FILE_BYTES:
                     self._flush()
@@ -80,7 +81,7 @@ class _AttributeWriter:
 
     def _flush(self) -> None:
         split, name, first = self._stored.split, self._stored.name, self._first
-        documents = np.arange(first, first + self._documents)
+        documents = plain_array(np.arange(first, first + self._documents), int)
         sink = pa.BufferOutputStream()
         pq.write_table(
             pa.table({"document": documents, name: pa.concat_arrays(self._held)}),
