@@ -35,6 +35,7 @@ PARTS = [
     "  ",
     "\n",
     "7",
+    "²",
     "<",
     ">",
     "K",
@@ -76,6 +77,7 @@ def byte_fallback_model():
 
 
 SPLIT, RAW = split_by(tiktoken_encoding.LLAMA3_PATTERN), byte_level(use_regex=False)
+DIGITS = {"type": "Digits", "individual_digits": True}
 MARKS = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 LEADING = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, MARKS]}
 BYTE_LEVEL = st.fixed_dictionaries(
@@ -91,7 +93,10 @@ BYTE_LEVEL = st.fixed_dictionaries(
                 sequence(SPLIT | {"behavior": "Removed", "invert": True}, RAW),
                 sequence(SPLIT, byte_level()),
                 sequence(SPLIT, RAW | {"add_prefix_space": True}),
-                sequence(SPLIT, {"type": "Digits", "individual_digits": True}, RAW),
+                sequence(SPLIT, DIGITS, RAW),
+                sequence(DIGITS, byte_level()),
+                sequence(DIGITS, byte_level(add_prefix_space=True)),
+                sequence(DIGITS | {"individual_digits": False}, byte_level()),
             ]
         ),
     }

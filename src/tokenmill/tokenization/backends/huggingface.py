@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.backends import gigatoken_support, tokenizer_json
+from tokenmill.tokenization.backends import gigatoken_rewrites, gigatoken_support, tokenizer_json
 from tokenmill.tokenization.backends.backend import (
     Backend,
     Engine,
@@ -91,12 +91,17 @@ class HuggingFace(Backend):
             if added["id"] not in hidden or added["content"] in unhidden
         ]
         spec = spec | {"added_tokens": visible}
-        if not gigatoken_support.is_supported(spec):
+        rewritten = gigatoken_rewrites.with_digits_as_tokens(spec)
+        if not gigatoken_support.is_supported(rewritten):
             return None
-        byte_level = not spec["model"].get("byte_fallback")
+        checks = [gigatoken_support.added_token_check(spec)]
+        if byte_level := not spec["model"].get("byte_fallback"):
+            rewritten, holds_missing_byte = gigatoken_rewrites.with_every_byte(rewritten)
+            checks.append(holds_missing_byte)
+        needed = [check for check in checks if check]
         return FastEngine(
-            from_spec(spec),
-            is_unsafe=gigatoken_support.added_token_check(spec),
+            from_spec(rewritten),
+            is_unsafe=(lambda text: any(check(text) for check in needed)) if needed else None,
             with_tokens=self._with_tokens if byte_level else None,
             normalizes=byte_level and bool(tokenizer_json.steps(spec.get("normalizer"))),
         )
