@@ -1,6 +1,7 @@
 """Building conversations, and loading rows that have a loss mask.
 
-Sections: building, loading. The conversations are the prose, cut into turns.
+Sections: building, loading. The conversations are the prose, cut into turns. The variable
+CHAT_TOKENIZER names another tokenizer, with its template.
 """
 
 import json
@@ -12,7 +13,7 @@ import time
 import harness
 from harness import CORES, Sample
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENIZER = os.environ.get("CHAT_TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def make_conversations(bench, megabytes):
@@ -35,7 +36,7 @@ def make_conversations(bench, megabytes):
 
 
 def with_datasets(files, tokenizer, out):
-    """Ids only: with this template, transformers gives no mask."""
+    """Ids only: with most stock templates, transformers gives no mask."""
     import datasets
     import pyarrow.compute
     import transformers
@@ -66,7 +67,7 @@ def load(cache, packing):
 def main(bench):
     import tokenmill
 
-    source = make_conversations(bench, megabytes=60)
+    source = make_conversations(bench, megabytes=50)
     files, tokens = sorted(source.iterdir()), []
     megabytes = sum(file.stat().st_size for file in files) / 1e6
     # Everyone loads the tokenizer from disk, so that no one waits for the Hub.

@@ -77,19 +77,25 @@ def test_allowed_special_tokens_do_not_end_a_turn(tmp_path):
     assert scored_texts(cache) == [f"b{EOS}c{EOS}"]
 
 
+def test_a_calls_arguments_cannot_spell_a_special_token_by_escapes(tmp_path):
+    cache = build([[user("a"), assistant("", tool_calls=[call(r'{"b": "\u003ceos>"}')])]], tmp_path)
+    assert scored_texts(cache) == [f'weather{{"b": "{EOS}"}}{EOS}']
+    assert sum(cache[0] == cache.eos_id) == 2
+
+
 def test_other_forms_of_a_conversation_give_the_same_tokens(tmp_path):
     sharegpt = [
         {"from": "human", "value": "Rain?"},
         {"from": "function_call", "value": '{"name": "weather", "arguments": {"city": "Oslo"}}'},
         {"from": "observation", "value": "No"},
-        {"from": "gpt", "value": "No"},
+        {"from": "GPT ", "value": "No"},
     ]
     openai = [
         system("Be brief."),
         user([{"type": "text", "text": "Rain?"}]),
         assistant(None, tool_calls=[call('{"city":"Oslo"}')], refusal=None),
         tool("No"),
-        assistant("No", tool_calls=None),
+        assistant("No", tool_calls=None) | {"role": " Assistant"},
     ]
     plain = [system("Be brief."), *CALLING]
     records = [plain, {"messages": sharegpt, "system": "Be brief."}, openai]
@@ -126,6 +132,7 @@ def test_every_format_gives_the_same_cache(tmp_path):
         ([user("Hi"), {"role": "assistant"}], "message 2 has no content"),
         ([{"speaker": "me", "text": "Hi"}], "message 1 has the fields 'speaker', 'text'"),
         ([{"from": "narrator", "value": "Hi"}], "is from 'narrator'"),
+        ([{"role": "", "content": "Hi"}, assistant("Hello")], "is from ''"),
         (["Hi", "Hello"], "message 1 is of type str"),
         ([user([{"type": "image_url"}]), assistant("A cat")], "part of type 'image_url'"),
         ([user("Hi"), assistant("", tool_calls=[call("{oops")])], "not valid JSON"),
@@ -222,6 +229,7 @@ def test_a_template_cannot_leave_its_sandbox(tmp_path, code):
         ({"chat_template": "{% for %}"}, "not valid Jinja, at its line 1"),
         ({"messages_field": None}, "needs messages_field="),
         ({"messages_field": "turns"}, "no field 'turns'.*messages_field="),
+        ({"messages_field": None, "chat_template": None}, "conversations with messages_field="),
         ({"ids_field": "ids"}, "Choose one"),
         ({"text_field": "body"}, "Choose one"),
         ({"add_eos": True}, "template puts"),

@@ -127,6 +127,7 @@ def decode_document(
     cache = inspected.caches[source].whole.as_cache()
     ids = cache[document].astype(np.int64)
     file, record = cache.origin(document)
+    roles = np.where(cache.loss_mask(document), decoder.roles(ids), TokenRole.IGNORED)
     return Passage(
         source=source,
         document=document,
@@ -136,7 +137,7 @@ def decode_document(
         length=len(ids),
         document_length=len(ids),
         width=len(ids),
-        spans=decoder.spans(ids, decoder.roles(ids), ids, most),
+        spans=decoder.spans(ids, roles, ids, most),
     )
 
 

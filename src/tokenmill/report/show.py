@@ -63,6 +63,9 @@ class ShowCommand:
         uses = list(self._uses(source, document, before)) if self._inspected.has_run else []
         yield from self._terminal.passage(passage, 0, line_breaks=True)
         yield from self._attributes(source, document)
+        if any(span.role == TokenRole.IGNORED for span in passage.spans):
+            look = "on grey" if self._terminal.has_colour else "in ⟨⟩"
+            yield from self._note(f"The loss mask does not score the text {look}.")
         if any(span.role == TokenRole.GAP for span in passage.spans):
             yield from self._note("The document is shortened. See all of it with --full.")
         yield from uses

@@ -86,14 +86,16 @@ def _message(given: Any, number: int) -> dict[str, Any]:
     if is_sharegpt := "role" not in message and "from" in message:
         message = {"role": message.pop("from"), "content": message.pop("value", None), **message}
     role = message.get("role")
-    if not isinstance(role, str) or (is_sharegpt and role.lower() not in _ROLES):
-        found = f"is from {role!r}" if role else f"has the fields {', '.join(map(repr, given))}"
+    name = role.strip().lower() if isinstance(role, str) else ""
+    if not name or (is_sharegpt and name not in _ROLES):
+        filled = ", ".join(repr(key) for key, value in given.items() if value is not None)
+        found = f"has the fields {filled}" if role is None else f"is from {role!r}"
         raise _Malformed(
             f"its message {number} {found[:200]}; it needs a role and content, such as user or "
             "assistant, or ShareGPT's from and value, such as human or gpt"
         )
-    message["role"] = _ROLES.get(role.lower(), role)
-    if len(message) > 2 or type(message.get("content")) is not str or role == "function_call":
+    message["role"] = _ROLES.get(name, role)
+    if len(message) > 2 or type(message.get("content")) is not str or name == "function_call":
         _normalize(message, f"its message {number}")
     return message
 

@@ -55,8 +55,10 @@ def _listed(names: Iterable[Any]) -> str:
 
 
 def missing(names: Iterable[Any], options: ReadOptions) -> BadRecord:
+    names = list(names)
     return BadRecord(
         f"it has no field {options.field!r}{_listed(names)}; choose one with {options.field_flag}"
+        + _advice_on_conversations(names, options)
     )
 
 
@@ -64,11 +66,18 @@ def wrong_type(
     kind: str, names: Iterable[Any], options: ReadOptions, *, holds_ids: bool
 ) -> BadRecord:
     wanted = "a list of whole numbers" if options.ids else "a string"
+    names = list(names)
     return BadRecord(
         f"its {options.field!r} is of type {kind}, not {wanted}{_listed(names)}; "
         f"choose another field with {options.field_flag}"
         + (", or read token ids with --ids-field" if holds_ids and not options.ids else "")
+        + _advice_on_conversations(names, options)
     )
+
+
+def _advice_on_conversations(names: list[Any], options: ReadOptions) -> str:
+    usual = any(name in names for name in ("messages", "conversations", "conversation"))
+    return ", or read conversations with --messages-field" * (usual and not options.conversations)
 
 
 def field_of(record: Mapping[Any, Any], options: ReadOptions) -> Any:

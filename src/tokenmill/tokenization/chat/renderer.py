@@ -57,11 +57,13 @@ class ConversationRenderer:
         conversation, escape = msgspec.json.decode(serialized), None
         tools = conversation.get("tools")
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
-        key = name, json.dumps(conversation.get("variables", {}), sort_keys=True)
+        settings = conversation.get("variables")
+        key = name, json.dumps(settings, sort_keys=True) if settings else "{}"
         form = self._probe(*key).message_form
         for message in conversation["messages"]:
             form.adapt(message)
-        serialized = msgspec.json.encode(conversation).decode()
+        if any("tool_calls" in message for message in conversation["messages"]):
+            serialized = msgspec.json.encode(conversation).decode()  # arguments may be parsed now
         if self._hidden_in_json.search(serialized):
             escape = unused_text(serialized)
             conversation = self._escaped(conversation, escape)

@@ -37,6 +37,7 @@ class ChatTemplate:
                 node.name == "generation" for node in tree.find_all(nodes.Filter)
             )
             self._template = sandbox.from_string(tree)
+            self._template.globals = {}  # `render` passes them, and each context would list them
         except jinja2.TemplateSyntaxError as error:
             raise TokenmillError(
                 f"The chat template is not valid Jinja, at its line {error.lineno}: "
