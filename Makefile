@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TOKENIZER ?= bytes
 BIN := .venv/bin
-JOBS ?= building conversations loading views packing stages streaming adapters long_contexts remote rewrite curation seeing agreement chart
+JOBS ?= building conversations loading views packing stages streaming adapters long_contexts remote rewrite curation quality seeing agreement chart
 
 .PHONY: demo test families lint docs bench
 

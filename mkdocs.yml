@@ -24,6 +24,8 @@ nav:
       - Cleaning and filtering: cleaning.md
       - Attributes: attributes.md
       - Views: views.md
+      - From a raw crawl to a training view: curation.md
+      - Quality rules: quality.md
       - Removing repeats and reordering: rewriting.md
       - Importing and exporting: converting.md
       - Past one machine: scale.md
@@ -41,6 +43,7 @@ nav:
       - The loss of each source: evaluation.md
       - Recipes: recipes.md
       - Inspecting a run: inspecting.md
+      - Searching for a phrase: search.md
       - Extending: extending.md
   - Coming from:
       - Mistral: coming-from/mistral.md

@@ -31,10 +31,12 @@ from .load.stage import Stage as Stage
 from .prepare.annotate.annotate import annotate as annotate
 from .prepare.annotate.contamination.contamination import Contamination as Contamination
 from .prepare.annotate.duplicates.near_duplicates import NearDuplicates as NearDuplicates
+from .prepare.annotate.quality.quality import Quality as Quality
 from .prepare.build.build import build as build
 from .prepare.cleaning.function import CleaningFunction as CleaningFunction
 from .prepare.copying import copy_cache as copy_cache
 from .prepare.dedup.dedup import dedup as dedup
 from .prepare.reorder.reorder import reorder as reorder
+from .prepare.search.search import search as search
 from .prepare.tokenizer_training.training import train_tokenizer as train_tokenizer
 from .stream.stream import Stream as Stream

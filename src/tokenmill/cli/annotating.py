@@ -17,6 +17,7 @@ from tokenmill.prepare.annotate.annotate import annotate_and_summarize
 ANNOTATORS: dict[str, Any] = {
     "near-duplicates": tokenmill.NearDuplicates,
     "contamination": tokenmill.Contamination,
+    "quality": tokenmill.Quality,
 }
 
 _Words = Annotated[
@@ -41,6 +42,7 @@ def annotate(words: list[str], **flags: Any) -> None:
     Examples:
       tokenmill annotate caches/web caches/news near-duplicates --best score
       tokenmill annotate caches/web contamination evals --fields question
+      tokenmill annotate caches/web quality gopher c4 fineweb language
       tokenmill annotate caches/web scores.parquet --on id
       tokenmill annotate caches/web function:rules.py:capitals@1
     """

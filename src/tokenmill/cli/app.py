@@ -21,6 +21,7 @@ COMMANDS = {
     "info": "checking",
     "verify": "checking",
     "show": "inspecting",
+    "search": "inspecting",
     "plan": "inspecting",
     "report": "inspecting",
     "train-tokenizer": "making",

@@ -1,12 +1,12 @@
-"""The commands that look at a run: `plan`, `report` and `show`."""
+"""The commands that look at a run: `plan`, `report`, `show` and `search`."""
 
 import dataclasses
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
 from tokenmill.cli.flags import Json, flag, switch
 from tokenmill.cli.run_flags import Colour, Target, with_run_flags
@@ -141,3 +141,56 @@ def show(
         print("\n".join(show.step(step, rows)))
     else:
         print("\n".join(show.document(document, source, before)))
+
+
+@with_run_flags
+def search(
+    target: Target,
+    phrase: Annotated[str, Argument(metavar="PHRASE", help="The exact text to find.")],
+    limit: Annotated[int, flag("Stop after this many hits.", "N")] = 1000,
+    context: Annotated[int, flag("Tokens to show on either side.", "N")] = 16,
+    state: Annotated[
+        Path | None, flag("A loader's state as JSON: list the steps that that run saw.", "FILE")
+    ] = None,
+    source: Annotated[str | None, flag("Search only this source of a mixture.", "NAME")] = None,
+    before: Annotated[int | None, flag("List only the uses before this step.", "STEP")] = None,
+    full: Annotated[bool, switch("--full", "List every step of each hit.")] = False,
+    workers: Annotated[int | None, flag("How many processes to use.", "N")] = None,
+    executor: Annotated[Literal["local", "ray"], flag("Run on this machine, or on Ray.")] = "local",
+    ray_address: Annotated[str | None, flag("The Ray cluster.", "ADDRESS")] = None,
+    progress: Annotated[bool, switch("--progress/--no-progress", "Show progress.")] = True,
+    as_json: Json = False,
+    colour: Colour = None,
+    **flags: Any,
+) -> None:
+    """Find a phrase, and the steps that train on it.
+
+    It is found wherever the token boundaries fall, with no index. Case and spacing count. Flags
+    replace a recipe's keys.
+
+    \b
+    Examples:
+      tokenmill search run.toml "To be, or not to be"
+      tokenmill search run.toml "canary GUID" --state state.json --json
+      tokenmill search caches/web -- "--force"
+    """
+    from tokenmill.report.hits import SearchCommand
+    from tokenmill.report.target import InspectedRun
+    from tokenmill.report.terminal import Terminal
+
+    whole_number("--context", context, least=0)
+    command = SearchCommand(
+        InspectedRun(target, flags, state),
+        phrase,
+        source=source,
+        before=before if before is None else whole_number("--before", before, least=0),
+        limit=whole_number("--limit", limit, least=1),
+        workers=workers,
+        executor=executor,
+        ray_address=ray_address,
+        progress=progress,
+    )
+    if as_json:
+        print(json.dumps(command.as_json(), indent=2))
+    else:
+        print("\n".join(command.lines(Terminal(colour), context=context, full=full)))

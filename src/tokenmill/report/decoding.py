@@ -21,6 +21,7 @@ class TokenRole(IntEnum):
     KEPT = 4
     REPLACED = 5  # also any input that a custom objective changed
     GAP = 6  # stands for tokens that are not shown
+    FOUND = 7  # holds a phrase that was searched for
 
 
 class TextSpan(NamedTuple):
@@ -54,6 +55,22 @@ class TokenDecoder:
             TextSpan(f" … {tail - head:,} tokens … ", TokenRole.GAP),
             *self._whole(ids[tail:], roles[tail:], fed[tail:]),
         ]
+
+    def highlighted(self, ids: Ints, start: int, stop: int) -> list[TextSpan]:
+        """Some tokens in their context. No cut falls inside a character."""
+        while start and self._character_start(ids, start) != start:
+            start -= 1
+        first, roles = min(self._character_start(ids, 0), start), self.roles(ids)
+        roles[start : self._character_start(ids, stop)] = TokenRole.FOUND
+        last = len(ids)
+        while last > stop and not self._ends_character(ids[max(last - 4, 0) : last]):
+            last -= 1
+        return self._whole(ids[first:last], roles[first:last], ids[first:last])
+
+    def _ends_character(self, ids: Ints) -> bool:
+        return (
+            not b"".join(map(self._bytes, ids.tolist())).decode(errors="replace").endswith("\ufffd")
+        )
 
     def _whole(self, ids: Ints, roles: Ints, fed: Ints) -> list[TextSpan]:
         cuts = np.flatnonzero((roles[1:] != roles[:-1]) | (roles[1:] == TokenRole.REPLACED)) + 1

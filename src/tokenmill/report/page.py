@@ -13,6 +13,7 @@ from tokenmill.report.attributes import shown, summarize_attributes
 from tokenmill.report.decoding import TokenDecoder
 from tokenmill.report.passages import DecodedBatch, decode_batch, one_line
 from tokenmill.report.plan import RunPlan, make_plan, rival_packers
+from tokenmill.report.removals import removals
 from tokenmill.report.target import InspectedRun
 
 _PICTURED_ROWS = 24
@@ -83,6 +84,7 @@ def _facts(inspected: InspectedRun) -> dict[str, Any]:
             for name, cache in inspected.caches.items()
             for summary in summarize_attributes(cache)
         ],
+        "removals": list(removals(inspected)),
         "most_dropped": max((d.number / d.whole for ds in drops.values() for d in ds), default=0),
         "skipped": [bad for c in inspected.caches.values() for bad in c.manifest.skipped[:3]],
         "batches": _samples(inspected),

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tokenmill.errors import TokenmillError, counted
-from tokenmill.load.tables import suggestion
 from tokenmill.report.decoding import TokenDecoder, TokenRole
 from tokenmill.report.passages import decode_batch, decode_document
 from tokenmill.report.records import documents_from
@@ -74,7 +73,9 @@ class ShowCommand:
         self, file: str, record: int, source: str | None, before: int | None
     ) -> Iterator[str]:
         caches = self._inspected.caches
-        caches = caches if source is None else {source: caches[self._known(source)]}
+        caches = (
+            caches if source is None else {source: caches[self._inspected.known_source(source)]}
+        )
         caches = {name: cache.whole for name, cache in caches.items()}
         for index, (name, document) in enumerate(documents_from(caches, file, record)):
             yield from [""] * (index > 0)
@@ -95,7 +96,13 @@ class ShowCommand:
                 f"Each source numbers its own {numbered}. Add --source, with one of: "
                 f"{', '.join(map(str, caches))}."
             )
-        return self._known(source) if source else None if None in caches else next(iter(caches))
+        return (
+            self._inspected.known_source(source)
+            if source
+            else None
+            if None in caches
+            else next(iter(caches))
+        )
 
     def _attributes(self, source: str | None, document: int) -> Iterator[str]:
         attributes = self._inspected.caches[source].whole.attributes
@@ -136,14 +143,6 @@ class ShowCommand:
     def _held(self, document: int, step: int, row: int) -> str:
         (pieces,) = self._inspected.run.trace(step, lambda _: [row])
         return " ".join(f"{p.start}:{p.start + p.length}" for p in pieces if p.document == document)
-
-    def _known(self, source: str) -> str:
-        names = [name for name in self._inspected.caches if name is not None]
-        if not names:
-            raise TokenmillError("--source names a part of a mixture, and this is one cache.")
-        if source not in names:
-            raise TokenmillError(f"There is no source {source!r}. {suggestion(source, names)}")
-        return source
 
     def _note(self, text: str) -> list[str]:
         return ["", self._terminal.paint(text, "dim")]

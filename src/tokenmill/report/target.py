@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenmill.cache.reader import Cache, CacheReader, open_reader
+from tokenmill.cache.reader import CacheReader, open_reader
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import deserialize
 from tokenmill.load.config import RunConfig, stage_configs
@@ -20,6 +20,7 @@ from tokenmill.load.recipe import keywords_of, read_recipe
 from tokenmill.load.recipe_data import caches_of, loader_keywords, stage_keywords
 from tokenmill.load.run import Run
 from tokenmill.load.state import LoaderState, decode_state
+from tokenmill.load.tables import suggestion
 
 _LENGTHS = {"epochs", "steps", "tokens"}
 _LARGEST_STATE = 2**24
@@ -54,12 +55,13 @@ class InspectedRun:
         self.keywords: dict[str, Any] = keywords | given
         self.states = [] if state is None else _read_state(state)
         self.saved_step = sum(each.step for each in self.states) if self.states else None
-        caches: dict[Any, Cache] = {}
-        for stage in stage_keywords(self.keywords):
-            caches = caches_of(stage) | caches
-        self.caches: dict[str | None, CacheReader] = {
-            name: open_reader(caches[name]) for name in sorted(caches, key=str)
-        }
+        self.every_source: list[tuple[str | None, CacheReader]] = [
+            (name, open_reader(cache))
+            for stage in stage_keywords(self.keywords)
+            for name, cache in caches_of(stage).items()
+        ]
+        firsts = dict(reversed(self.every_source))  # as the first stage with that name has it
+        self.caches = {name: firsts[name] for name in sorted(firsts, key=str)}
         # Only the last part of a path or URL, since a report is made to be passed on.
         place = target if is_recipe else self.caches[None].location
         self.name = os.path.basename(place.rstrip("/"))
@@ -83,6 +85,14 @@ class InspectedRun:
         run = Run(_configs(self.keywords))
         run.check()
         return run
+
+    def known_source(self, source: str) -> str:
+        names = [name for name in self.caches if name is not None]
+        if not names:
+            raise TokenmillError("--source names a part of a mixture, and this is one cache.")
+        if source not in names:
+            raise TokenmillError(f"There is no source {source!r}. {suggestion(source, names)}")
+        return source
 
     def label(self, source: str | None) -> str:
         return self.name if source is None else source

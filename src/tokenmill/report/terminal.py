@@ -21,6 +21,7 @@ _ROLES = {
     TokenRole.MASKED: ("color(16) on color(221)", "⟦{}⟧", "masked"),
     TokenRole.REPLACED: ("color(16) on color(217)", "⟦{}⟧", "replaced→by"),
     TokenRole.KEPT: ("color(16) on color(151)", "⟦={}⟧", "a target, left as it is"),
+    TokenRole.FOUND: ("color(16) on color(221)", "⟦{}⟧", ""),
     TokenRole.GAP: ("dim italic", "{}", ""),
 }
 _DOCUMENT_COLOURS = ("cyan", "green", "yellow", "blue")

@@ -1,12 +1,13 @@
 """Whole batches of documents as text."""
 
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, bounds_of
+from tokenmill.arrays import Ints, Tokens, bounds_of
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.reader import CacheReader
 from tokenmill.tokenization.tokenizer import Tokenizer
@@ -19,35 +20,50 @@ class BatchDecoder:
     """Gives what the tokenizer's library decodes, without the special tokens around a document.
 
     Most decoders only join their tokens' bytes, and some then drop a first space. That is done here
-    for a whole batch at once, if it equals the library on the whole vocabulary.
+    for a whole batch at once, if it equals the library on the whole vocabulary. A document with a
+    token that behaves otherwise is left to the library.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._backend, self._vocabulary = tokenizer.backend, tokenizer.vocabulary
-        pieces = dict(self._backend.pieces())
-        special = set(self._vocabulary.special_ids)
+        self.decode, self._vocabulary = tokenizer.backend.decode, tokenizer.vocabulary
+        pieces, special = dict(tokenizer.backend.pieces()), set(self._vocabulary.special_ids)
         self._pieces = [pieces.get(id_, b"") for id_ in range(self._vocabulary.size)]
-        self._table = pa.array(self._pieces, pa.large_binary())
-        self._ordinary = np.zeros(self._vocabulary.size, bool)
-        self._ordinary[list(pieces.keys() - special)] = True
-        self._dropped = self._dropped_prefix()
+        self._joins = np.zeros(self._vocabulary.size, bool)  # ids whose text is their piece
+        self._joins[[id_ for id_ in pieces.keys() - special if pieces[id_]]] = True
+        self._opens = np.ones(self._vocabulary.size, bool)  # even at the start of a text
+        whole = [id_ for id_ in np.flatnonzero(self._joins).tolist() if _is_text(pieces[id_])]
+        dropped = self._dropped_prefix(whole) if whole else None
+        if whole and dropped is None:
+            dropped = self._learn_pieces(whole)
+        self.dropped = dropped or ""
+        if dropped is None:
+            self._joins[:] = False
+        else:
+            self._admit(special, whole)
+        self.pieces = pa.array(self._pieces, pa.large_binary())
 
     def texts(self, documents: Documents) -> list[str]:
         tokens = documents.tokens
         starts, ends = self.text_spans(documents)
-        if self._dropped is None or not len(tokens):
-            return [
-                self._backend.decode(tokens[a:b].tolist())
-                for a, b in zip(starts, ends, strict=True)
-            ]
-        _, offsets, data = self._table.take(tokens).buffers()
-        at, view = np.frombuffer(offsets, np.int64), memoryview(data or b"")
+        data, at = self.joined(tokens)
         spans = zip(at[starts].tolist(), at[ends].tolist(), strict=True)
-        texts = [str(view[a:b], "utf-8", "replace").removeprefix(self._dropped) for a, b in spans]
-        unusual = np.flatnonzero(~self._ordinary.take(tokens))
-        for n in np.flatnonzero(unusual.searchsorted(starts) < unusual.searchsorted(ends)):
-            texts[n] = self._backend.decode(tokens[starts[n] : ends[n]].tolist())
+        texts = [str(data[a:b], "utf-8", "replace").removeprefix(self.dropped) for a, b in spans]
+        for n in np.flatnonzero(self.needs_library(tokens, starts, ends)):
+            texts[n] = self.decode(tokens[starts[n] : ends[n]].tolist())
         return texts
+
+    def joined(self, tokens: Tokens) -> tuple[memoryview, Ints]:
+        """The tokens' pieces one after another, and where each starts, with the end."""
+        _, offsets, data = self.pieces.take(tokens).buffers()
+        return memoryview(data or b""), np.frombuffer(offsets, np.int64, len(tokens) + 1)
+
+    def needs_library(self, tokens: Tokens, starts: Ints, ends: Ints) -> NDArray[np.bool_]:
+        """For some ranges of tokens, whether their text may differ from their joined pieces."""
+        found: NDArray[np.bool_] = (starts < ends) & ~self._opens[tokens.take(starts, mode="clip")]
+        if not self._joins.all():
+            unusual = np.flatnonzero(~self._joins.take(tokens))
+            found |= unusual.searchsorted(starts) < unusual.searchsorted(ends)
+        return found
 
     def text_spans(self, documents: Documents) -> tuple[Ints, Ints]:
         """Where each document's own tokens start and end in the batch."""
@@ -59,17 +75,42 @@ class BatchDecoder:
             ends -= (starts < ends) & (documents.tokens.take(ends - 1, mode="clip") == id_)
         return starts, ends
 
-    def _dropped_prefix(self) -> str | None:
+    def _dropped_prefix(self, whole: list[int], *more: list[int]) -> str | None:
         """What the library drops from the start of the joined bytes, if it does nothing else."""
-        ordinary = np.flatnonzero(self._ordinary).tolist()
-        whole = [id_ for id_ in ordinary if _is_text(self._pieces[id_])]
-        blank = [id_ for id_ in whole if self._pieces[id_].isspace()][:_PROBED_STARTS]
-        firsts = blank + whole[:: len(whole) // _PROBED_STARTS + 1]
-        rows = [whole, *([a, a, b] for a, b in pairwise(firsts))]
-        joined = [b"".join(self._pieces[id_] for id_ in row).decode() for row in rows]
-        decoded = [self._backend.decode(row) for row in rows]
+        opening = np.array(whole)[self._opens[whole]].tolist()
+        blank = [id_ for id_ in opening if self._pieces[id_].isspace()][:_PROBED_STARTS]
+        firsts = blank + opening[:: len(opening) // _PROBED_STARTS + 1]
+        rows = [opening[:1] + row for row in (whole, *more)]
+        rows += ([a, a, b] for a, b in pairwise(firsts))
+        joined, decoded = list(map(self._text, rows)), list(map(self.decode, rows))
         fits = (p for p in ("", " ") if [text.removeprefix(p) for text in joined] == decoded)
         return next(fits, None)
+
+    def _learn_pieces(self, whole: list[int]) -> str | None:
+        """Try again with what each id adds to a text. WordPiece has no space before a comma."""
+        for id_ in whole:
+            self._learn(id_, whole[0])
+            self._opens[id_] = self.decode([id_]) == self._text([id_]).removeprefix(" ")
+        letters = [id_ for id_ in whole if len(self._pieces[id_].strip()) == 1][:_PROBED_STARTS]
+        pairs = [id_ for pair in product(letters, repeat=2) for id_ in pair]
+        return self._dropped_prefix(whole, pairs) if self._opens[whole].any() else None
+
+    def _admit(self, special: set[int], whole: list[int]) -> None:
+        """Let in the special ids that join like any other, as those of conversations do."""
+        by_spacing = {self._pieces[id_].startswith(b" "): id_ for id_ in whole}
+        first = next(id_ for id_ in whole if self._opens[id_])
+        for id_ in special:
+            self._learn(id_, first)
+            rows = [[*row, b] for b in by_spacing.values() for row in ([id_], [first, id_, id_])]
+            self._joins[id_] = bool(self._pieces[id_]) and all(
+                self.decode(row) == self._text(row).removeprefix(self.dropped) for row in rows
+            )
+
+    def _learn(self, id_: int, before: int) -> None:
+        self._pieces[id_] = self.decode([before, id_]).removeprefix(self.decode([before])).encode()
+
+    def _text(self, ids: list[int]) -> str:
+        return b"".join([self._pieces[id_] for id_ in ids]).decode()
 
 
 def _is_text(piece: bytes) -> bool:

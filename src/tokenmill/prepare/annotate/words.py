@@ -14,7 +14,7 @@ from unicodedata import ucd_3_2_0 as unicode
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.arrays import Ints, bounds_of, ranges
+from tokenmill.arrays import Ints, Tokens, bounds_of, ranges
 from tokenmill.randomness import GOLDEN, Hashes, mix
 
 # Accents, Hebrew and Arabic vowel points, kana's voicing marks and variation selectors.
@@ -47,7 +47,9 @@ class Words:
         self.offsets = bounds_of(edges[1::2] - edges[::2])  # of each word in `letters`, and the end
         self.bounds: Ints = edges.searchsorted(text_starts - 1, "right") // 2  # each text's first
         self.counts = np.diff(self.bounds)
-        self._sums, self._inverses = _prefix_sums(self.letters, self.offsets)
+        self._sums, self._inverses = prefix_sums(
+            np.frombuffer(self.letters, np.uint8), self.offsets
+        )
 
     def hashes(self, starts: Ints | slice, stops: Ints | slice) -> Hashes:
         """A hash of each run of words. It does not depend on where the run lies."""
@@ -105,7 +107,7 @@ def _plain(character: str) -> str:
     code, category = ord(character), unicode.category(character)
     if _within(code, _IGNORED) or code == 0xAD or (category == "Cf" and code != 0x200B):
         return ""
-    if _within(code, _NEWER_SYMBOLS) if category == "Cn" else category[0] not in "LMN":
+    if is_newer_symbol(code) if category == "Cn" else category[0] not in "LMN":
         return " "
     if _within(code, _IDEOGRAPHS):
         return f" {character} "
@@ -114,15 +116,20 @@ def _plain(character: str) -> str:
     return f" {character}" if code % 4 == 0 and _within(code, _UNSPACED) else character
 
 
+def is_newer_symbol(code: int) -> bool:
+    """Whether a character that Unicode 3.2 lacks is a symbol, and not a letter."""
+    return _within(code, _NEWER_SYMBOLS)
+
+
 def _within(code: int, blocks: Sequence[tuple[int, int]]) -> bool:
     return any(first <= code <= last for first, last in blocks)
 
 
-def _prefix_sums(letters: bytes, offsets: Ints) -> tuple[Hashes, Hashes]:
-    """At each offset: the sum of letter * base**place before it, and base**-offset."""
+def prefix_sums(values: Tokens, offsets: Ints) -> tuple[Hashes, Hashes]:
+    """At each offset: the sum of value * base**place before it, and base**-offset."""
     sums, inverses = np.empty(len(offsets), np.uint64), np.empty(len(offsets), np.uint64)
     powers, inverse_powers = _powers(_BASE), _powers(pow(_BASE, -1, 2**64))
-    values, local, before = np.frombuffer(letters, np.uint8), np.zeros(_BLOCK + 1, np.uint64), 0
+    local, before = np.zeros(_BLOCK + 1, np.uint64), 0
     for start in range(0, len(values) + 1, _BLOCK):
         block = values[start : start + _BLOCK]
         np.cumsum(block * powers[: len(block)], out=local[1 : len(block) + 1])

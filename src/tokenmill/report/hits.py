@@ -1,0 +1,140 @@
+"""What `tokenmill search` prints: each hit in context, with its file, record and steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.cache.reader import CacheReader
+from tokenmill.errors import counted
+from tokenmill.load.run import Run
+from tokenmill.prepare.search.search import Hit, search
+from tokenmill.report.decoding import TokenDecoder
+from tokenmill.report.passages import Passage
+from tokenmill.report.target import InspectedRun
+from tokenmill.report.terminal import Terminal
+
+_LISTED_USES = 8
+
+
+class HitUse(NamedTuple):
+    step: int
+    row: int
+    whole: bool  # the row holds all of the hit, and not just a part
+
+
+@dataclass(frozen=True)
+class FoundPhrase:
+    source: str | None
+    cache: CacheReader  # all of it, even if a view was searched
+    hit: Hit
+    uses: list[HitUse] | None  # None if the run, or its end, is not known
+
+
+class SearchCommand:
+    def __init__(
+        self,
+        inspected: InspectedRun,
+        phrase: str,
+        *,
+        source: str | None,
+        before: int | None,
+        limit: int,
+        **options: Any,
+    ) -> None:
+        """`options` are keywords of `search`."""
+        self._inspected = inspected
+        self._before = inspected.saved_step if before is None else before
+        self._has_steps = (inspected.has_run or before is not None) and (
+            inspected.run.steps is not None or self._before is not None
+        )
+        hits: list[tuple[str | None, CacheReader, Hit]] = []
+        for name, reader in self._searched(source):
+            if (room := limit + 1 - len(hits)) > 0:
+                found = search(reader.as_cache(), phrase, limit=room, **options)
+                hits += [(name, reader.whole, hit) for hit in found]
+        self.complete = len(hits) <= limit
+        self.found = [FoundPhrase(*each, self._uses(*each)) for each in hits[:limit]]
+
+    def as_json(self) -> dict[str, Any]:
+        hits = [
+            {"source": each.source}
+            | each.hit._asdict()
+            | each.cache.as_cache().origin(each.hit.document)._asdict()
+            | {"uses": None if each.uses is None else [use._asdict() for use in each.uses]}
+            for each in self.found
+        ]
+        return {"complete": self.complete, "before": self._before, "hits": hits}
+
+    def lines(self, terminal: Terminal, *, context: int, full: bool) -> Iterator[str]:
+        decoders = {cache: TokenDecoder([cache]) for cache in {each.cache for each in self.found}}
+        when = "" if self._before is None else f" before step {self._before}"
+        for index, each in enumerate(self.found):
+            passage = _passage(each, decoders[each.cache], context)
+            yield from terminal.passage(passage, index, line_breaks=False)
+            if each.uses is not None:
+                yield f"└ {_listed(each.uses, full) or f'not used{when}'}"
+            yield ""
+        documents = {(each.source, each.cache, each.hit.document) for each in self.found}
+        total = f"{counted(len(self.found), 'hit')} in {counted(len(documents), 'document')}."
+        if not self.complete:
+            total += " There are more: raise --limit."
+        if steps := sorted({use.step for each in self.found for use in each.uses or ()}):
+            span = f"{len(steps):,} steps, from {steps[0]} to {steps[-1]}"
+            total += f" The run has them in {span if steps[1:] else f'step {steps[0]}'}."
+        elif self.found and self._has_steps:
+            total += f" The run uses none of them{when}."
+        elif self.found and self._inspected.has_run:
+            total += " The run is endless. To see their steps, add --before STEP."
+        yield terminal.paint(total if self.found else "No hits.", "bold")
+
+    def _searched(self, source: str | None) -> list[tuple[str | None, CacheReader]]:
+        """Each source's view, or its whole cache if the stages have different views of it."""
+        readers: dict[tuple[str | None, str], CacheReader] = {}
+        wanted = None if source is None else self._inspected.known_source(source)
+        for name, reader in self._inspected.every_source:
+            if wanted in (None, name):
+                first = readers.setdefault(key := (name, reader.whole.fingerprint), reader)
+                readers[key] = first if first.fingerprint == reader.fingerprint else reader.whole
+        return [(name, reader) for (name, _), reader in readers.items()]
+
+    def _uses(self, source: str | None, cache: CacheReader, hit: Hit) -> list[HitUse] | None:
+        if not self._has_steps:
+            return None
+        run, tokens, uses = self._inspected.run, range(hit.start, hit.start + hit.length), []
+        for step, row in run.find(hit.document, source, self._before, tokens):
+            # Stages that each have a lone cache have no names to tell them apart.
+            if run.source(source, step).reader.whole.fingerprint == cache.fingerprint:
+                uses.append(HitUse(step, row, _holds_all(run, step, row, hit)))
+        return uses
+
+
+def _holds_all(run: Run, step: int, row: int, hit: Hit) -> bool:
+    (pieces,) = run.trace(step, lambda _: [row])
+    spans = (range(p.start, p.start + p.length) for p in pieces if p.document == hit.document)
+    return any(hit.start in span and hit.start + hit.length - 1 in span for span in spans)
+
+
+def _listed(uses: Sequence[HitUse], full: bool) -> str:
+    shown = uses if full else uses[:_LISTED_USES]
+    words = [f"step {step} row {row}{'' if whole else ' (a part)'}" for step, row, whole in shown]
+    more = len(uses) - len(shown)
+    return ", ".join(words + [f"and {more:,} more (see --full)"] * (more > 0))
+
+
+def _passage(found: FoundPhrase, decoder: TokenDecoder, context: int) -> Passage:
+    document, start, length = found.hit
+    begin, end = (int(each[0]) for each in found.cache.store.spans(np.array([document])))
+    first, stop = max(start - context, 0), min(start + length + context, end - begin)
+    ids = found.cache.store.read(begin + first, begin + stop).astype(np.int64)
+    return Passage(
+        source=found.source,
+        document=document,
+        **found.cache.as_cache().origin(document)._asdict(),
+        start=start,
+        length=length,
+        document_length=end - begin,
+        width=length,
+        spans=decoder.highlighted(ids, start - first, start - first + length),
+    )

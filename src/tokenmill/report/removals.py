@@ -1,0 +1,89 @@
+"""What each annotator's verdict would remove from a cache, with a few of those documents."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.reader import CacheReader
+from tokenmill.prepare.annotate.quality.quality import GOPHER_HALVES, RULE_SETS
+from tokenmill.randomness import hashes, key_for
+from tokenmill.report.attributes import shown
+from tokenmill.report.decoding import TokenDecoder
+from tokenmill.report.passages import Passage, decode_document
+from tokenmill.report.target import InspectedRun
+
+# Marks that remove a document if true, and the attributes that say why. Verdicts do so if false.
+_MARKS = {
+    "duplicate": ("cluster", "cluster_size"),
+    "contaminated": ("contaminated_set", "contaminated_item"),
+}
+_SAMPLES, _SAMPLE_TOKENS = 3, 96
+
+
+@dataclass(frozen=True, kw_only=True)
+class Removal:
+    source: str | None
+    condition: str  # that the other documents meet
+    cache: CacheReader
+    documents: int
+    tokens: int
+    tokens_in_view: int  # of those, what the run's view still holds
+    samples: list[tuple[Passage, str]]  # each with its reasons
+
+
+def removals(inspected: InspectedRun) -> Iterator[Removal]:
+    decoder = TokenDecoder(inspected.caches.values())
+    for source, view in inspected.caches.items():
+        cache, attributes = view.whole, view.whole.attributes
+        names = [
+            name
+            for name in (*_MARKS, "gopher", *RULE_SETS)
+            if name in attributes.stored_names and attributes.schema.field(name).type == pa.bool_()
+        ]
+        if "gopher" in names:
+            names = [name for name in names if name not in GOPHER_HALVES]
+        for name in names:
+            documents, tokens, drawn = _removed(cache, name)
+            passages = [
+                decode_document(inspected, source, document, decoder, _SAMPLE_TOKENS)
+                for document in drawn.tolist()
+            ]
+            rows = attributes.take(attributes.stored_names, drawn).to_pylist() if documents else []
+            yield Removal(
+                source=source,
+                condition=f"NOT {name}" if name in _MARKS else name,
+                cache=cache,
+                documents=documents,
+                tokens=tokens,
+                tokens_in_view=_removed(view, name)[1] if view.steps else tokens,
+                samples=[(p, _reasons(name, row)) for p, row in zip(passages, rows, strict=True)],
+            )
+
+
+def _removed(reader: CacheReader, name: str) -> tuple[int, int, Ints]:
+    """How many documents and tokens would go, and a few such documents, drawn evenly."""
+    documents = tokens = 0
+    drawn, key = np.empty(0, np.int64), key_for(0, "samples", name)
+    for block in reader.attributes.blocks([name, "document", "tokens"]):
+        gone = block.filter(pc.equal(block[name], name in _MARKS).fill_null(True))
+        documents, tokens = documents + len(gone), tokens + int(np.sum(gone["tokens"].to_numpy()))
+        drawn = np.append(drawn, gone["document"].to_numpy())
+        drawn = drawn[hashes(key, drawn).argsort()[:_SAMPLES]]
+    return documents, tokens, np.sort(drawn)
+
+
+def _reasons(name: str, row: dict[str, Any]) -> str:
+    if name in _MARKS:
+        return ", ".join(f"{each} {shown(row[each])}" for each in _MARKS[name] if each in row)
+    return ", ".join(
+        f"{signal} {row[signal]:.3g} (needs {limits.condition('').strip()})"
+        for each in (GOPHER_HALVES if name == "gopher" else [name])
+        for signal, limits in RULE_SETS[each].limits.items()
+        if isinstance(row.get(signal), int | float)
+        and not limits.least <= row[signal] <= limits.most
+    )

@@ -1,0 +1,274 @@
+import io
+import json
+
+import numpy as np
+import pytest
+import sentencepiece
+import tiktoken
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from support.attributes import build
+from support.caches import cache_of, sentences
+from support.seeing import HOSTILE_TEXTS, command, hostile_recipe, recipe, text_cache
+from support.tokenizers import AWKWARD
+
+import tokenmill
+from tokenmill import TokenmillError, TokenmillWarning, search
+from tokenmill.cache.reader import open_reader
+from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.jobs import reading
+from tokenmill.prepare.search import search as searching
+
+pytestmark = pytest.mark.filterwarnings("ignore:This cache's tokenizer turns")
+
+_random = np.random.RandomState(0)
+_PARTS = [*AWKWARD, " the", " mill", "stone", "ing", " don't", " , ", "<|end|>", "</s>", "[SEP]"]
+TEXTS = [f"x{''.join(_PARTS[i] for i in _random.choice(len(_PARTS), n))}" for n in range(90)]
+TEXTS += ["a" * 90, " leading", "the mill " * 20]
+KINDS = [
+    *("bytes", "tiktoken", "sentencepiece", "byte fallback"),
+    *("openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"),
+]
+
+
+def ranks():
+    """Tokens of up to nine bytes, cut from the text with no regard for its characters."""
+    data, random = "".join(TEXTS).encode(), np.random.RandomState(0)
+    places = random.randint(len(data), size=400)
+    longer = {data[at : at + size] for at in places for size in range(2, 2 + at % 9)}
+    return [bytes([byte]) for byte in range(256)] + sorted(longer - {data[-1:]}, key=sorted_key)
+
+
+def sorted_key(token):
+    return len(token), token
+
+
+def tokenizer_of(kind):
+    if kind == "tiktoken":
+        table = {token: rank for rank, token in enumerate(ranks())}
+        special = {"<|endoftext|>": len(table), "<|end|>": len(table) + 1}
+        return tiktoken.Encoding(
+            "t", pat_str=r"[\s\S]+", mergeable_ranks=table, special_tokens=special
+        )
+    if kind == "sentencepiece":
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences(200)),
+            model_writer=(model := io.BytesIO()),
+            minloglevel=2,
+            model_type="bpe",
+            byte_fallback=True,
+            vocab_size=350,
+        )
+        return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    if kind == "byte fallback":  # as Llama 2's tokenizer.json
+        pieces = ["</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁themil", "▁t", "he"]
+        vocab = {piece: id_ for id_, piece in enumerate(pieces)}
+        model = tokenizers.models.BPE(vocab, [("▁", "t"), ("h", "e")], byte_fallback=True)
+        theirs, steps = tokenizers.Tokenizer(model), tokenizers.decoders
+        theirs.add_special_tokens(["</s>"])
+        theirs.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(split=False)
+        theirs.decoder = steps.Sequence(
+            [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+        )
+        return theirs
+    return kind
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def decoded(request, tmp_path_factory, hub):
+    """A cache, and each document's text as its tokenizer's library decodes it."""
+    tokenizer = hub(request.param) if "/" in request.param else tokenizer_of(request.param)
+    out = tmp_path_factory.mktemp("search") / "cache"
+    eos = "</s>" if request.param == "byte fallback" else None
+    cache = build(TEXTS, out, tokenizer=tokenizer, eos=eos, allow_special=True)
+    ids = open_reader(cache).vocabulary
+    return cache, [cache.decode(d[len(ids.before) : len(d) - len(ids.after)]) for d in cache]
+
+
+def places(text, phrase):
+    return [at for at in range(len(text)) if text.startswith(phrase, at)]
+
+
+def part_of(data, texts):
+    text = data.draw(st.sampled_from([text for text in texts if text]))
+    start = data.draw(st.integers(0, len(text) - 1))
+    return text[start : start + data.draw(st.sampled_from([1, 2, 3, 5, 8, 13, 30, 31, 32, 70]))]
+
+
+def test_whole_batches_decode_as_the_library_does(decoded):
+    cache, texts = decoded
+    reader = open_reader(cache)
+    assert decoder_for(reader).texts(reader.store.documents(0, len(cache))) == texts
+
+
+@given(data=st.data())
+def test_hits_equal_a_scan_of_the_decoded_text(decoded, data):
+    cache, texts = decoded
+    phrase = part_of(data, texts) + data.draw(st.sampled_from(["", "", "", "a", " "]))
+    hits = search(cache, phrase)
+    assert [hit.document for hit in hits] == [
+        number for number, text in enumerate(texts) for _ in places(text, phrase)
+    ]
+    for document, start, length in hits[:: len(hits) // 10 + 1]:
+        assert 0 < length <= len(phrase.encode()) + 2
+        assert phrase.strip() in cache.decode(cache[document][start : start + length])
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    cache = build(
+        TEXTS, tmp_path_factory.mktemp("uneven") / "c", tokenizer=tokenizer_of("tiktoken")
+    )
+    table = ranks()
+    pieces = [[table[id_] for id_ in document[:-1]] for document in cache]
+    assert any(len(p) > 1 and b"\x80" <= p < b"\xc0" for own in pieces for p in own)
+    return cache, pieces
+
+
+@pytest.mark.parametrize("block", [7, 2**20])
+@given(data=st.data())
+def test_ranges_are_exact_for_phrases_that_end_inside_characters(uneven, monkeypatch, block, data):
+    monkeypatch.setattr(reading, "BATCH_TOKENS", block * 40)
+    monkeypatch.setattr(searching, "_UNIT_TOKENS", block * 130)
+    cache, pieces = uneven
+    phrase, expected = part_of(data, [b"".join(own) for own in pieces]), []
+    for number, own in enumerate(pieces):
+        token_of = [token for token, piece in enumerate(own) for _ in piece]
+        for at in places(b"".join(own), phrase):
+            first, last = token_of[at], token_of[at + len(phrase) - 1]
+            expected.append((number, first, last - first + 1))
+    assert search(cache, phrase) == expected
+
+
+def test_no_hit_spans_two_documents_or_an_end_token(tmp_path):
+    cache = build(["one end", "ing two"], tmp_path / "c")
+    assert search(cache, "ending") == search(cache, cache.decode([cache.eos_id])) == []
+
+
+def test_views_workers_and_limits_give_the_same_hits(tmp_path, monkeypatch):
+    monkeypatch.setattr(searching, "_UNIT_TOKENS", 3000)
+    texts = sentences(400)
+    cache = build(texts, tmp_path / "c", shard_bytes=2000)
+    lead = int(cache[0][0] != ord("0"))
+    expected = [
+        (n, lead + at, 9)
+        for n, text in enumerate(texts)
+        for at in places(text.encode(), b"mill mill")
+    ]
+    assert len(expected) > 20
+    assert search(tmp_path / "c", "mill mill", workers=2) == expected
+    view = cache.where("document % 3 > 0").repeat("CASE WHEN document < 50 THEN 9 ELSE 2 END")
+    held = [hit for hit in expected if hit[0] % 3]
+    assert search(view, "mill mill") == held
+    for limit in 1, 7, len(held) - 1:
+        assert search(view, "mill mill", limit=limit) == held[:limit]
+        assert search(cache, "mill mill", limit=limit, workers=1 + (limit == 7)) == expected[:limit]
+    assert search(cache.where("false"), "mill") == []
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit", "split", "truncate"])
+def test_find_names_the_rows_that_hold_a_hit_and_exclude_removes_them(tmp_path, packing):
+    texts = [f"{text} QQQQ {text}" if n % 9 == 0 else text for n, text in enumerate(sentences(60))]
+    cache = build(texts, tmp_path / "c")
+    settings = {"seq_len": 48, "global_batch_size": 2, "packing": packing, "epochs": 2}
+    loader, hits = tokenmill.Loader(cache, **settings, layout="shifted"), search(cache, "QQQQ")
+
+    def rows_with_it(loader):
+        return {
+            (step, row)
+            for step, batch in enumerate(loader)
+            for key in ("inputs", "targets")
+            for row in np.flatnonzero((batch[key] == ord("Q")).any(axis=1))
+        }
+
+    found = {use for d, start, length in hits for use in loader.find(d, start=start, length=length)}
+    assert found == rows_with_it(loader) != set()
+    if packing != "truncate":
+        assert len(found) < len({use for hit in hits for use in loader.find(hit.document)})
+    transforms = [tokenmill.Exclude(hits)]
+    assert not rows_with_it(
+        tokenmill.Loader(cache, **settings, layout="shifted", transforms=transforms)
+    )
+
+
+def test_a_phrase_that_the_tokenizer_changes_gets_a_warning(tmp_path, hub):
+    cache = build(
+        ["The Mill turns"], tmp_path / "c", tokenizer=hub("google-bert/bert-base-uncased")
+    )
+    with pytest.warns(TokenmillWarning, match="turns 'The Mill' into 'the mill'"):
+        assert search(cache, "The Mill") == []
+    assert search(cache, "the mill") == [(0, 1, 2)]
+
+
+def test_refusals(tmp_path):
+    cache = build(["some words"], tmp_path / "c")
+    for phrase in "", None, ["a"], "\ud800":
+        with pytest.raises(TokenmillError, match="The phrase"):
+            search(cache, phrase)
+    with pytest.raises(TokenmillError, match="limit must be"):
+        search(cache, "a", limit=0)
+    with pytest.raises(TokenmillError, match="holds only ids"):
+        search(cache_of(tmp_path / "ids", [[1, 2]]), "a")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder, texts = tmp_path_factory.mktemp("run"), sentences(40)
+    text_cache(folder / "web", {"a.jsonl": texts, "b.jsonl": ["none", "水车 a needle here 水车"]})
+    text_cache(folder / "code", {"c.jsonl": [*texts, "needle and needle"]})
+    sources = {"web": "web", "code": "code"}
+    return recipe(folder / "run.toml", seq_len=8, global_batch_size=16, steps=150, sources=sources)
+
+
+def test_the_command_gives_each_hit_its_file_record_and_steps(run):
+    found = json.loads(command("search", run, "needle", "--json"))
+    assert [(hit["source"], hit["file"], hit["record"]) for hit in found["hits"]] == [
+        *[("web", "b.jsonl", 2), ("code", "c.jsonl", 41), ("code", "c.jsonl", 41)]
+    ]
+    batches = [batch["input_ids"] for batch in tokenmill.load_recipe(run)]
+    rows = {
+        (step, row): bytes(ids[ids < 256].tolist())
+        for step, batch in enumerate(batches)
+        for row, ids in enumerate(batch)
+    }
+    uses = [use for hit in found["hits"] for use in hit["uses"]]
+    whole = {(use["step"], use["row"]) for use in uses if use["whole"]}
+    assert whole == {place for place, text in rows.items() if b"needle" in text} != set()
+    assert len(whole) < len(uses)
+
+    printed = command("search", run, "needle", "--source", "web", "--context", 8)
+    assert "web document 41  b.jsonl, record 2" in printed
+    assert "│ 车 a ⟦needle⟧ here \n" in printed
+    assert all(
+        f"step {use['step']} row {use['row']}" in printed for use in found["hits"][0]["uses"]
+    )
+    assert "1 hit in 1 document. The run has them in" in printed
+
+
+def test_the_command_says_what_it_leaves_out(run, tmp_path):
+    assert "There are more: raise --limit" in command("search", run, "needle", "--limit", 2)
+    assert not json.loads(command("search", run, "needle", "--limit", 2, "--json"))["complete"]
+    assert "add --before STEP" in command("search", run.parent / "web", "needle", *ENDLESS)
+    assert command("search", run, "haystack") == "No hits.\n"
+    (tmp_path / "state.json").write_text(json.dumps(tokenmill.load_recipe(run).state_dict()))
+    early = command("search", run, "needle", "--state", tmp_path / "state.json")
+    assert "The run uses none of them before step 0." in early
+    with pytest.raises(TokenmillError, match="There is no source 'wbe'"):
+        command("search", run, "needle", "--source", "wbe")
+
+
+ENDLESS = "--seq-len", 8, "--global-batch-size", 2, "--epochs", "inf"
+
+
+def test_stages_with_different_caches_keep_their_own_steps(run):
+    stages = "".join(f'[[stages]]\ndata = "{name}"\nsteps = 90\n' for name in ("web", "code"))
+    (path := run.with_name("stages.toml")).write_text(f"seq_len=64\nglobal_batch_size=2\n{stages}")
+    for hit in json.loads(command("search", path, "39 ", "--json"))["hits"]:
+        assert {use["step"] < 90 for use in hit["uses"]} == {hit["file"] == "a.jsonl"}
+
+
+def test_users_text_stays_text(tmp_path):
+    printed = command("search", hostile_recipe(tmp_path), HOSTILE_TEXTS[5][:8], "--context", 99)
+    assert "1 hit" in printed
+    assert printed.replace("\n", "").isprintable()
