@@ -47,6 +47,28 @@ def test_verify_names_every_damaged_file(tmp_path):
     assert all(f"{path.name} does not match" in errors for path in paths)
 
 
+def test_verify_names_each_damaged_file_of_an_index(tmp_path):
+    cache = tokenmill.build(sentences(50), tmp_path / "cache", tokenizer="bytes")
+    stages = [
+        tokenmill.Stage(cache, seq_len=32, steps=2),
+        tokenmill.Stage(cache.select(range(30)), seq_len=64),
+    ]
+    indexes = tmp_path / "indexes"
+    batches = tokenmill.Loader(stages, global_batch_size=2, packing="best_fit", index_dir=indexes)
+    assert len(list(batches)) > 2
+    verify = "verify", tmp_path / "cache", "--index-dir", indexes
+    files = [path for path in indexes.rglob("*") if path.is_file() and path.stat().st_size]
+    assert len({path.parent for path in files}) >= 4 and "is sound" in command(*verify)
+    for number, path in enumerate(files):
+        saved = path.read_bytes()
+        path.write_bytes([bytes([saved[0] ^ 1]) + saved[1:], saved[:-1], saved + b"0"][number % 3])
+        with pytest.raises(tokenmill.TokenmillError, match=re.escape(f"{path} does not")):
+            command(*verify)
+        path.write_bytes(saved)
+    next(indexes.rglob("blocks.json")).unlink()  # as when its build was interrupted
+    run(*verify)
+
+
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", sentences(5000))
     build = words("build", source, "--out", tmp_path / "out", "--tokenizer", "bytes")

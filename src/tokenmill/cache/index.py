@@ -6,9 +6,9 @@ An index is a folder, named by all that decides it, and is planned a block of do
     N.json        its totals, and the checksum and first value of each page of those files
     blocks.json   every block's totals and lengths; written last
 
-Each JSON file starts with a line that is its checksum. Whatever is missing or damaged is planned
-again, even while the index is in use, so the folder is always safe to delete. Processes that build
-it at once write the same bytes under the same names, and need no lock.
+Each JSON file starts with a line of its checksum and the documents in a block. Whatever is missing
+or damaged is planned again, even while the index is in use, so the folder is always safe to delete.
+Processes that build it at once write the same bytes under the same names, and need no lock.
 """
 
 from collections import Counter
@@ -35,7 +35,7 @@ from tokenmill.storage.local import LocalFolder, atomic_write
 
 T = TypeVar("T")
 
-_VERSION = 2  # raise it when the files or any index's content change
+_VERSION = 3  # raise it when the files or any index's content change
 _MANY_RANKS = 8
 _MANY_DOCUMENTS = 100_000_000
 _BLOCKS = "blocks.json"
@@ -92,6 +92,32 @@ def load_index(
     return Index({name: IndexColumn(files, name) for name in stored}, files.totals(len(starts)))
 
 
+def damaged_indexes(root: Path) -> dict[Path, str]:
+    """Each damaged file of the indexes below a folder. An unfinished index is not damaged."""
+    damage = {}
+    for path in sorted(root.rglob("*.json")):
+        if path.name != _BLOCKS and not path.stem.isdecimal():
+            continue
+        folder = LocalFolder(path.parent)
+        stated, _, body = (folder.read(path.name) or b"").partition(b"\n")
+        if stated != _seal(path, stated.partition(b" ")[2].decode("latin-1"), body):
+            damage[path] = "does not match its checksum"
+        elif path.name != _BLOCKS:
+            for column, (checksums, _) in msgspec.json.decode(body)[1].items():
+                file = path.with_suffix(f".{column}")
+                if (data := folder.read(file.name)) is None:
+                    damage[file] = "is missing"
+                elif page_checksums(data) != checksums:
+                    damage[file] = "does not match its checksum"
+    return damage
+
+
+def _seal(path: Path, block_documents: int | str, body: bytes) -> bytes:
+    """The checksum covers the file's place too, so that another index's file is refused."""
+    place = to_json([*path.parts[-3:], str(block_documents)])
+    return f"{checksum(place + body)} {block_documents}".encode()
+
+
 class _Extent(NamedTuple):
     dtype: str
     length: int
@@ -113,8 +139,7 @@ class _IndexFiles:
     def __init__(
         self, path: Path, plan: Callable[[int, Mapping[str, int]], Index], block_documents: int
     ) -> None:
-        self._path, self._plan = path, plan
-        self._identity = [*path.parts[-2:], block_documents]
+        self._path, self._plan, self._block_documents = path, plan, block_documents
         self._described: BoundedDict[int, dict[str, PagedFile]] = BoundedDict()
         self.reader = FileReader(LocalFolder(path))
         self.blocks: list[_Block] = []
@@ -207,8 +232,7 @@ class _IndexFiles:
             file.write(data)
 
     def _seal(self, name: str, body: bytes) -> bytes:
-        """The checksum covers the file's place too, so that another index's file is refused."""
-        return checksum(to_json([*self._identity, name]) + body).encode()
+        return _seal(self._path / name, self._block_documents, body)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -1,9 +1,10 @@
 """The commands that look at a cache: `info` and `verify`."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from tokenmill.cli.flags import AttributesDir, CachePath, Json, StorageOptions, Where
+from tokenmill.cli.flags import AttributesDir, CachePath, IndexDir, Json, StorageOptions, Where
 from tokenmill.errors import TokenmillError, counted, printable
 
 
@@ -58,9 +59,12 @@ def info(
 
 
 def verify(
-    cache: CachePath, attributes_dir: AttributesDir = None, storage_options: StorageOptions = None
+    cache: CachePath,
+    attributes_dir: AttributesDir = None,
+    index_dir: IndexDir = None,
+    storage_options: StorageOptions = None,
 ) -> None:
-    """Check every file of a cache against its checksum.
+    """Check every file of a cache, and of its indexes, against its checksum.
 
     If any are damaged, this names them and exits with status 1.
 
@@ -68,6 +72,7 @@ def verify(
     Example:
       tokenmill verify caches/web
     """
+    from tokenmill.cache.index import damaged_indexes, index_folder
     from tokenmill.cache.manifest import read_manifest
     from tokenmill.cache.reader import CacheReader, open_reader
     from tokenmill.cache.verify import find_damage
@@ -85,5 +90,17 @@ def verify(
             "repeat the build with --overwrite, which redoes only the damaged shards."
             + " For an attribute that was added, repeat `tokenmill annotate --overwrite`."
             * any(name.endswith(".parquet") for name in damage)
+        )
+    indexes = Path(index_dir).expanduser().absolute() if index_dir else None
+    fingerprints = {CacheReader(folder, manifest, split).fingerprint for split in manifest.splits}
+    if lines := "".join(
+        f"\n  {path} {problem}"
+        for each in sorted(fingerprints)
+        for path, problem in damaged_indexes(index_folder(indexes, each)).items()
+    ):
+        raise TokenmillError(
+            f"The cache at {folder.location} is sound, but its indexes are damaged:{lines}\nNo "
+            "batch is affected, since a loader rebuilds what it finds damaged. Those files' "
+            "folders are safe to delete."
         )
     print(printable(f"{folder.location} is sound: every file matches its checksum."))

@@ -42,6 +42,7 @@ def switch(names: str, help: str) -> Any:
 
 
 CachePath = Annotated[str, Argument(metavar="CACHE", help=_ARGUMENTS["cache"][1])]
+IndexDir = Annotated[str | None, flag("Where packing indexes are kept.", "FOLDER")]
 AttributesDir = Annotated[str | None, flag("Where `annotate` has put more attributes.", "DIR")]
 Where = Annotated[str | None, flag("Keep the documents that meet this condition.", "SQL")]
 Json = Annotated[bool, switch("--json", "Print JSON, for programs.")]

@@ -8,7 +8,15 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from tokenmill.cli.flags import AttributesDir, StorageOptions, Where, flag, switch, with_parameters
+from tokenmill.cli.flags import (
+    AttributesDir,
+    IndexDir,
+    StorageOptions,
+    Where,
+    flag,
+    switch,
+    with_parameters,
+)
 
 
 def _recipe_value(text: str) -> Any:
@@ -70,7 +78,7 @@ _FLAGS: dict[str, Any] = {
     ],
     "where": Where,
     "attributes_dir": AttributesDir,
-    "index_dir": Annotated[str | None, flag("Where packing indexes are kept.", "FOLDER")],
+    "index_dir": IndexDir,
     "allow_code": Annotated[
         bool | None, switch("--allow-code", "Run the Python code that the recipe names.")
     ],

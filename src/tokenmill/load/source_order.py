@@ -184,11 +184,14 @@ class SourceOrder:
 
 def corpus_of(reader: CacheReader, config: "RunConfig") -> Corpus:
     """A cache's documents, to be packed with any index in the run's folder for those."""
+    folder = index_folder(config.index_dir, reader.whole.fingerprint)
+    if reader.fingerprint != reader.whole.fingerprint:  # a view's, where `verify` finds them
+        folder /= reader.fingerprint
     return Corpus(
         store=reader.store,
         vocabulary=reader.vocabulary,
         read_tokenizer=lambda: reader.tokenizer,
         has_line_ends=LINE_ENDS in reader.columns,
-        index_folder=index_folder(config.index_dir, reader.fingerprint),
+        index_folder=folder,
         ranks=config.processes,
     )
