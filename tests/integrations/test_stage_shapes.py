@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support.trainer_job import arguments, llama, logged, watch
+from support.trainer_job import arguments, by_hand, llama, logged, watch
 from support.training import all_plain
 
 import tokenmill
@@ -64,15 +64,8 @@ def test_the_trainer_keeps_to_its_tokens_and_resumes_at_a_boundary(prose, tmp_pa
         trainer.train(resume)
         return list(logged(trainer).values()), trainer.evaluate()["eval_loss"], sizes
 
-    model, expected = llama(), []
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for batch in dataloader(staged(prose)):
-        (loss := model(**batch).loss).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        expected.append(loss.item())
     losses, held_out, sizes = run(None)
-    assert losses == pytest.approx(expected, rel=1e-4)
+    assert losses == pytest.approx(by_hand(llama(), staged(prose)), rel=1e-4)
     assert sizes["rows"] == sizes["evaluated"] == [64] * 8 + [48] * 2
     assert run(tmp_path / "checkpoint-2")[:2] == (losses, held_out)
 

@@ -320,3 +320,13 @@ def test_only_a_stage_of_next_tokens_turns_the_models_cache_off(prose, workers):
     stages = [tokenmill.Stage(prose, objective=each, steps=1) for each in objectives]
     batches = dataloader(tokenmill.Loader(stages, seq_len=16, global_batch_size=2), workers)
     assert [batch.get("use_cache") for batch in batches] == [None, False, None]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"pin_memory": "false"}, {"persistent_workers": 2}, {"group": 1}, {"device": "gpu"}],
+)
+def test_an_option_of_the_wrong_type_is_refused_by_name(prose, option):
+    loader = tokenmill.Loader(prose, seq_len=16, global_batch_size=2)
+    with pytest.raises(tokenmill.TokenmillError, match=next(iter(option))):
+        dataloader(loader, **option)

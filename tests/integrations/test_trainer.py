@@ -10,6 +10,7 @@ from support.trainer_job import (
     AtStep,
     arguments,
     bert,
+    by_hand,
     checkpointed,
     held_out,
     llama,
@@ -56,18 +57,6 @@ def recording(model):
 
 def rows_of(batches):
     return [row for batch in batches for row in batch["input_ids"].tolist()]
-
-
-def by_hand(model, loader):
-    """The losses of plain gradient descent on whole global batches."""
-    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
-    for batch in dataloader(loader):
-        loss = model(**batch).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    return losses
 
 
 @pytest.fixture(scope="module")

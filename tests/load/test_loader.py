@@ -227,3 +227,13 @@ def test_no_global_generator_is_drawn_from(cache):
         np.random.get_state()[1].tolist(),
         np.random.get_state()[2],
     )
+
+
+@pytest.mark.parametrize(
+    "option", [{"drop_last": "false"}, {"split": ["train"]}, {"storage_options": "anon=true"}]
+)
+def test_a_keyword_of_the_wrong_type_is_refused_by_name(tmp_path, option):
+    place = "memory://cache" if "storage_options" in option else tmp_path / "cache"
+    tokenmill.build(iter(["some text"]), tmp_path / "cache", tokenizer="bytes", progress=False)
+    with pytest.raises(TokenmillError, match=f"{next(iter(option))} must be"):
+        Loader(place, seq_len=4, global_batch_size=1, **option)

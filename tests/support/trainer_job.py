@@ -59,6 +59,18 @@ def logged(trainer, key="loss"):
     return {entry["step"]: entry[key] for entry in trainer.state.log_history if key in entry}
 
 
+def by_hand(model, loader):
+    """The losses of plain gradient descent on whole global batches."""
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for batch in dataloader(loader):
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
 def held_out(cache, **options):
     """Its last batch is mostly padding."""
     return tokenmill.Loader(cache, **ROWS, split="validation", drop_last=False, **options)

@@ -20,7 +20,7 @@ from tokenmill.cache.store import TokenStore
 from tokenmill.cache.verify import find_damage
 from tokenmill.cache.views import steps
 from tokenmill.cache.views.steps import ViewStep
-from tokenmill.errors import TokenmillError, share, warn, whole_number
+from tokenmill.errors import TokenmillError, check_types, share, warn, whole_number
 from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 
@@ -353,6 +353,7 @@ def open_cache(
     """
     if not isinstance(verify_checksums, bool):
         raise TokenmillError(f"verify_checksums must be True or False, not {verify_checksums!r}.")
+    check_types(open_cache, {"split": split})
     folder = open_folder(path, storage_options)
     manifest = read_manifest(folder)
     if split is None:

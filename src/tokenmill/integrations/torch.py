@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from typing import Any, NoReturn
 
-from tokenmill.errors import TokenmillError, require, whole_number
+from tokenmill.errors import TokenmillError, check_types, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader
@@ -52,6 +52,16 @@ def dataloader(
         persistent_workers: Keep the workers for the next loop that starts at the same step.
         multiprocessing_context: How workers are started, such as `"spawn"`.
     """
+    check_types(dataloader, locals())
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TokenmillError(
+            'group must be a process group that this rank is in, such as mesh["dp"].get_group(), '
+            f"not {group!r}."
+        )
+    try:
+        device = None if device is None else torch.device(device)
+    except (TypeError, RuntimeError) as error:
+        raise TokenmillError(f"device={device!r} names no device. PyTorch says: {error}") from None
     options: dict[str, Any] = {
         "num_workers": whole_number("num_workers", num_workers, least=0),
         "pin_memory": torch.cuda.is_available() if pin_memory is None else pin_memory,
@@ -64,7 +74,7 @@ def dataloader(
             "persistent_workers": persistent_workers,
             "multiprocessing_context": multiprocessing_context,
         }
-    return DataLoader(loader, group, None if device is None else torch.device(device), options)
+    return DataLoader(loader, group, device, options)
 
 
 def isolates_documents(

@@ -69,6 +69,9 @@ def options_for(url: str, storage_options: StorageOptions) -> dict[str, Any]:
     """The options meant for one URL. They are given flat, or by protocol: `{"s3": {...}}`."""
     from fsspec.registry import available_protocols
 
+    if not isinstance(storage_options, Mapping | None):  # its value may hold a key, so is not shown
+        kind = type(storage_options).__name__
+        raise TokenmillError(f"storage_options must be a dict of fsspec's options, not a {kind}.")
     options, protocol = dict(storage_options or {}), url.partition("://")[0]
     nested = {key for key, value in options.items() if isinstance(value, Mapping)}
     if "::" not in protocol and options.keys() <= nested.intersection(available_protocols()):

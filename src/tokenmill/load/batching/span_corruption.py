@@ -46,7 +46,7 @@ class SpanCorruption(Objective):
         if share("noise_density", self.noise_density) in (0, 1):
             raise TokenmillError("noise_density must be above 0 and below 1.")
         length: Any = self.mean_span_length
-        if not isinstance(length, int | float) or not 1 <= length < math.inf:
+        if length is True or not isinstance(length, int | float) or not 1 <= length < math.inf:
             raise TokenmillError(f"mean_span_length must be a number of 1 or more, not {length!r}.")
         if (given := self.sentinels) is not None:
             if isinstance(given, str) or not isinstance(given, Sequence | np.ndarray):
