@@ -26,6 +26,7 @@ from tokenmill.storage.bucket import CONCURRENT_REQUESTS, concurrently
 MEMORY_BYTES = 256 * 2**20
 
 _SCATTERED = 8  # ranges; fewer are part of a scan, which will not come back
+_SCAN, _DENSE = 1024, 64  # this many look-ups, at this many a page, read whole pages at once
 # Neighbouring ranges join up to the first size, and a longer range is cut at the second.
 _LOCAL_BYTES, _REMOTE_BYTES = (2**18, 2**20), (2**21, 2**24)
 _UNCHECKED_BYTES = 256  # what a local read is rounded to if it needs no whole pages
@@ -104,6 +105,11 @@ class PagedArray:
             return out
         if memory := self._whole or self._load(files, indices, 1):
             return memory.take(files, indices)
+        if len(indices) >= _SCAN:
+            places = self._first_page[files] * self._per_page + indices
+            low, high = (int(place) // self._per_page for place in (places.min(), places.max()))
+            if (high - low) * _DENSE < len(indices):
+                return self._read_pages(low, high + 1).take(places - low * self._per_page)
         firsts = np.flatnonzero(np.append(True, (np.diff(indices) != 1) | (np.diff(files) != 0)))
         lengths = np.diff(firsts, append=len(indices))
         self._copy_from_files(files[firsts], indices[firsts], lengths, out, firsts)
@@ -118,6 +124,8 @@ class PagedArray:
         if memory := self._load(touched, np.zeros_like(touched), self.lengths[touched]):
             return memory.search(files, values)
         self._describe_all(touched)
+        if len(values) >= _SCAN and (scanned := self._search_densely(files, values)) is not None:
+            return scanned
         order = np.lexsort((values, files))
         pages, answers = self._pages_of(files[order], values[order]), np.empty_like(values)
         asked, found = values[order].tolist(), [0] * len(values)
@@ -136,6 +144,32 @@ class PagedArray:
         self._reader.read_all(requests, answer, keep=True)
         answers[order] = found
         return answers
+
+    def _search_densely(self, files: Ints, values: Ints) -> Ints | None:
+        """Search in one read of the pages from the first value's to the last's, if they are few."""
+        outer = np.array([files.min(), files.max()])
+        ends = np.array([values[files == outer[0]].min(), values[files == outer[1]].max()])
+        low, high = (self._first_page[outer] + self._pages_of(outer, ends)).tolist()
+        if (high - low) * _DENSE >= len(values):
+            return None
+        held, own = self._read_pages(low, high + 1), slice(outer[0], outer[1] + 1)
+        origins = (self._first_page[own] - low) * self._per_page
+        firsts, stops = origins.clip(0), (origins + self.lengths[own]).clip(0, len(held))
+        files = files - outer[0]
+        found = MemoryArray(held, firsts, stops - firsts).search(files, values)
+        return np.asarray(found + (firsts - origins)[files])
+
+    def _read_pages(self, low: int, high: int) -> NDArray[Any]:
+        """Some pages, numbered through all the files. A file's last page is padded."""
+        out = np.empty((high - low) * self._per_page, self._dtype)
+        self._copy_pages(np.arange(low, high), out, low)
+        return out
+
+    def _copy_pages(self, pages: Ints, out: NDArray[Any], first: int) -> None:
+        files = self._first_page.searchsorted(pages, "right") - 1
+        starts = (pages - self._first_page[files]) * self._per_page
+        lengths = np.minimum(self.lengths[files] - starts, self._per_page)
+        self._copy_from_files(files, starts, lengths, out, (pages - first) * self._per_page)
 
     def _pages_of(self, files: Ints, values: Ints) -> Ints:
         """The last page of its file that starts at or below each value. The files ascend."""
@@ -167,10 +201,7 @@ class PagedArray:
         )
         if len(missing := pages[~loaded[pages]]):
             missing = np.unique(missing)
-            files = self._first_page.searchsorted(missing, "right") - 1
-            starts = (missing - self._first_page[files]) * self._per_page
-            lengths = np.minimum(self.lengths[files] - starts, self._per_page)
-            self._copy_from_files(files, starts, lengths, memory.values, missing * self._per_page)
+            self._copy_pages(missing, memory.values, 0)
             loaded[missing] = True
             if loaded.all():
                 self._whole = memory

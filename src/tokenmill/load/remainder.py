@@ -4,7 +4,6 @@ Each token of the cache has been served some number of times, by any view and pa
 is the source's tokens that have been served least, with a document's adjoining pieces joined.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from tokenmill.arrays import Ints
+from tokenmill.arrays import Ints, starts_of
 from tokenmill.cache.index import Index
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.store import TokenStore
@@ -24,6 +23,7 @@ from tokenmill.load.packing.packer import BasePacking, Corpus, Packer
 from tokenmill.randomness import Hashes, hashes
 
 _PIECES_AT_ONCE = 2**18
+_PROBES = 16
 _LEVEL = "served "  # a block's totals name how often its least served token has been
 
 
@@ -132,16 +132,23 @@ def _rows_near(packer: Packer, first: int, stop: int) -> range:
 
     Every packer's rows go through its documents a block at a time.
     """
-
-    def block(row: int, pick: Any) -> int:
-        return int(pick(packer.pieces(np.array([row])).document)) // BLOCK_DOCUMENTS
-
     if not (held := packer.store.covering(first, stop)):
         return range(0)
-    rows = range(packer.num_rows)
-    low = bisect_left(rows, held[0] // BLOCK_DOCUMENTS, key=partial(block, pick=np.max))
-    high = bisect_left(rows, held[-1] // BLOCK_DOCUMENTS + 1, key=partial(block, pick=np.min))
-    return rows[low:high]
+    low = _first_row(packer, held[0] // BLOCK_DOCUMENTS, np.maximum)
+    return range(low, _first_row(packer, held[-1] // BLOCK_DOCUMENTS + 1, np.minimum))
+
+
+def _first_row(packer: Packer, block: int, pick: np.ufunc) -> int:
+    """The first row whose picked document lies in a block or later. It tries many at a time."""
+    low, high = 0, packer.num_rows
+    while low < high:
+        rows = np.arange(low, high, -(-(high - low) // _PROBES))
+        pieces = packer.pieces(rows)
+        picked = pick.reduceat(pieces.document, starts_of(np.bincount(pieces.row)))
+        before = int(np.count_nonzero(picked // BLOCK_DOCUMENTS < block))
+        low = int(rows[before - 1]) + 1 if before else low
+        high = int(rows[before]) if before < len(rows) else high
+    return low
 
 
 def _joined(spans: Ints) -> Ints:
