@@ -26,6 +26,8 @@ nav:
       - Views: views.md
       - From a raw crawl to a training view: curation.md
       - Quality rules: quality.md
+      - Near-duplicates: duplicates.md
+      - Contamination: contamination.md
       - Removing repeats and reordering: rewriting.md
       - Importing and exporting: converting.md
       - Past one machine: scale.md

@@ -80,6 +80,7 @@ def test_planted_questions_are_all_found_and_nothing_else(tmp_path, hub, tokeniz
 @given(st.data())
 def test_the_search_equals_a_slow_one(monkeypatch, data):
     monkeypatch.setattr(patterns, "_CANDIDATES", 5)
+    monkeypatch.setattr("tokenmill.prepare.annotate.words._GROUP_CHARACTERS", 4)
     word = st.sampled_from(["a", "b", "ab", "ba", "abababa", "bbbbbbbbbbbb"])
     texts = st.lists(st.lists(word, max_size=12), min_size=1, max_size=5)
     items, documents, n = data.draw(texts), data.draw(texts), data.draw(st.integers(1, 7))

@@ -82,6 +82,15 @@ def test_the_keys_never_change():
     assert xxhash.xxh64_hexdigest(keys.astype("<u8").tobytes()) == "b0ecab000c4bd87a"
 
 
+@given(st.lists(st.text("ab 水.\n", max_size=80), min_size=1, max_size=4), st.integers(1, 6))
+def test_a_long_text_has_the_same_keys_when_it_is_read_in_windows(texts, ngram):
+    hasher = minhash.MinHash(ngram=ngram, bands=30, rows=2, seed=0)
+    whole = hasher.keys(texts)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tokenmill.prepare.annotate.words._GROUP_CHARACTERS", 3)
+        assert np.array_equal(hasher.keys(texts), whole)
+
+
 def test_clusters_equal_a_slow_twins_in_any_blocks(tmp_path, small_blocks):
     chance, texts = random.Random(0), passages(60)[:25]
     for n in range(150):  # copies of copies, so that chains form

@@ -7,8 +7,10 @@ Stored attributes depend on every bit, so all of this is frozen. Characters are 
 Unicode 3.2, the one version that every Python carries unchanged.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain
 from unicodedata import ucd_3_2_0 as unicode
 
 import numpy as np
@@ -30,6 +32,7 @@ _NEWER_CASED = (0, 0x52F), (0x1C90, 0x1CBA), (0x1E00, 0x1EFF)
 _BASE = GOLDEN + 6  # of the polynomial; it is 3 modulo 8, for the longest period
 _BLOCK = 2**16  # letters summed at a time, so that the arrays stay in the processor's cache
 _GROUP_CHARACTERS, _GROUP_TEXTS = 2**19, 2**12
+_BLANK = re.compile("[ \n]")
 _SPACE = ord(" ")
 _ASCII = bytes(ord(chr(c).lower()) if chr(c).isalnum() else _SPACE for c in range(128)).ljust(256)
 
@@ -69,6 +72,40 @@ def in_groups(texts: Sequence[str]) -> Iterator[Sequence[str]]:
         if size >= _GROUP_CHARACTERS or stop - start == _GROUP_TEXTS or stop == len(texts):
             yield texts[start:stop]
             start, size = stop, 0
+
+
+def in_windows(
+    texts: Sequence[str], *, words: int = 0, letters: int = 0
+) -> Iterator[tuple[Ints, Words]]:
+    """The words of some texts in groups, with the text that each of a group's is from.
+
+    A long text becomes several, so that memory stays level. They overlap so far that any run of so
+    many words, or bytes of letters, lies whole in one.
+    """
+    windows = [list(_windows(text, words, letters)) for text in texts]
+    owners, first = np.arange(len(texts)).repeat(list(map(len, windows))), 0
+    for group in in_groups(list(chain.from_iterable(windows))):
+        yield owners[first : first + len(group)], Words(group)
+        first += len(group)
+
+
+def _windows(text: str, words: int, letters: int) -> Iterator[str]:
+    def space_from(place: int) -> int:
+        return found.start() if (found := _BLANK.search(text, place)) else len(text)
+
+    start = 0
+    while len(text) - start > 2 * _GROUP_CHARACTERS:
+        cut = stop = space_from(start + _GROUP_CHARACTERS)
+        while stop < len(text):
+            stop = space_from(2 * stop - cut + 1 + max(words, letters))
+            overlap = normalized([text[cut:stop]])[0].split()
+            if len(overlap) >= words and sum(map(len, overlap)) >= letters:
+                break
+        if stop == len(text):
+            break
+        yield text[start:stop]
+        start = cut
+    yield text[start:]
 
 
 def normalized(texts: Sequence[str]) -> list[bytes]:

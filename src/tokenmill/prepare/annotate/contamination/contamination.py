@@ -20,7 +20,7 @@ from tokenmill.prepare.annotate.contamination.patterns import PatternIndex, choo
 from tokenmill.prepare.annotate.contamination.sets import Items, read_items
 from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.annotate.summary import findings, how_to_drop, part_of
-from tokenmill.prepare.annotate.words import Words, in_groups
+from tokenmill.prepare.annotate.words import Words
 from tokenmill.prepare.jobs.reading import NumberedDocuments
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import EVERYTHING
@@ -161,15 +161,11 @@ class _ItemSearch(Annotator):
 def _columns(
     index: PatternIndex, table: pa.Table, reader: CacheReader, batch: NumberedDocuments
 ) -> dict[str, Any]:
-    pairs, count = [], 0
-    for texts in in_groups(decoder_for(reader).texts(batch.documents)):
-        documents, items = index.find(texts)
-        pairs.append((documents + count) * len(table) + items)
-        count += len(texts)
-    distinct, matches = np.unique(np.concatenate(pairs), return_counts=True)
+    documents, items = index.find(decoder_for(reader).texts(batch.documents))
+    distinct, matches = np.unique(documents * len(table) + items, return_counts=True)
     documents, items = np.divmod(distinct, len(table))
     items = items[np.lexsort((-matches, documents))]  # each document's best item comes first
-    counts = np.bincount(documents, minlength=count)
+    counts = np.bincount(documents, minlength=len(batch.documents))
     bounds = bounds_of(counts).astype(np.int32)
     best = table.take(pa.array(np.append(items, 0)[bounds[:-1]], mask=counts == 0))
     labels = pa.ListArray.from_arrays(bounds, table["label"].take(items).combine_chunks())

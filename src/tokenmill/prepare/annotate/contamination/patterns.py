@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, ranges
-from tokenmill.prepare.annotate.words import Words
+from tokenmill.prepare.annotate.words import Words, in_windows
 from tokenmill.randomness import GOLDEN, Hashes, hashes, mix
 
 _WIDTHS = 8, 16, 32  # bytes in an anchor: the most of these that the pattern has
@@ -75,6 +75,7 @@ class PatternIndex:
         offsets = words.offsets[starts]
         lengths = words.offsets[stops] - offsets
         self._narrowest = int(lengths.min(initial=_WIDTHS[0]))
+        self._longest = int(lengths.max(initial=0))
         tiers = np.searchsorted(_WIDTHS[1:], lengths, "right")
         self._lengths = {
             tier: _Multimap(anchors[tiers == tier], lengths[tiers == tier])
@@ -84,17 +85,16 @@ class PatternIndex:
 
     def find(self, texts: Sequence[str]) -> tuple[Ints, Ints]:
         """A text's number and an item, for each of the item's patterns that is in the text."""
-        words = Words(texts)
         found = [np.empty((2, 0), np.int64)]
-        for starts, lengths in self._candidates(words):
-            holders = words.bounds.searchsorted(starts, "right") - 1
-            ends = words.offsets[starts] + lengths
-            stops = np.minimum(words.offsets.searchsorted(ends), words.bounds[holders + 1])
-            fits = words.offsets[stops] == ends
-            known, patterns = self._items.places(words.hashes(starts[fits], stops[fits]))
-            found.append(_distinct(holders[fits][known], patterns))
-        holders, patterns = _distinct(*np.hstack(found))
-        return self._items.expand(holders, patterns)
+        for owners, words in in_windows(texts, letters=self._longest):
+            for starts, lengths in self._candidates(words):
+                holders = words.bounds.searchsorted(starts, "right") - 1
+                ends = words.offsets[starts] + lengths
+                stops = np.minimum(words.offsets.searchsorted(ends), words.bounds[holders + 1])
+                fits = words.offsets[stops] == ends
+                known, patterns = self._items.places(words.hashes(starts[fits], stops[fits]))
+                found.append(_distinct(owners[holders[fits][known]], patterns))
+        return self._items.expand(*_distinct(*np.hstack(found)))
 
     def _candidates(self, words: Words) -> Iterator[tuple[Ints, Ints]]:
         """Words at which a pattern may start, each with that pattern's length in bytes."""

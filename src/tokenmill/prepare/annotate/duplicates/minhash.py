@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, ranges
-from tokenmill.prepare.annotate.words import Words
+from tokenmill.prepare.annotate.words import Words, in_windows
 from tokenmill.randomness import Hashes, hashes, key_for, mix
 
 _BLOCK = 2**15  # shingles permuted at a time, so that they stay in the processor's cache
@@ -30,9 +30,21 @@ class MinHash:
 
     def keys(self, texts: Sequence[str]) -> Hashes:
         """A row of keys for each text. Keys of different bands differ."""
-        minima = self._minima(*_shingles(texts, self.ngram)).reshape(self.rows, self.bands, -1)
+        owners, found = [], []
+        for own, words in in_windows(texts, words=self.ngram):
+            shingles, bounds = _shingles(words, self.ngram)
+            for number in np.flatnonzero(words.counts == 0):  # symbols alone, such as emoji
+                symbols = "".join(texts[own[number]].split()).encode(errors="surrogatepass")
+                shingles[bounds[number]] = xxhash.xxh3_64_intdigest(symbols)
+            owners.append(own)
+            found.append(self._minima(_odd(shingles), bounds))
+        minima = np.hstack(found)
+        if minima.shape[1] > len(texts):
+            minima = np.minimum.reduceat(
+                minima, np.hstack(owners).searchsorted(range(len(texts))), 1
+            )
         keys = hashes(key_for(self.seed, "bands"), np.arange(self.bands))[:, None]
-        for row in minima:
+        for row in minima.reshape(self.rows, self.bands, -1):
             keys = mix(keys + row)
         return keys.T
 
@@ -68,18 +80,13 @@ def bands_for(threshold: float) -> tuple[int, int]:
     return min(((b, r) for b in range(1, most + 1) for r in range(1, most // b + 1)), key=area)
 
 
-def _shingles(texts: Sequence[str], ngram: int) -> tuple[NDArray[np.uint32], Ints]:
+def _shingles(words: Words, ngram: int) -> tuple[Hashes, Ints]:
     """A hash of each n-gram, and where each text's begin. A shorter text is its own one shingle."""
-    words = Words(texts)
     counts = np.maximum(words.counts - ngram + 1, 1)
     starts, bounds = ranges(words.bounds[:-1], counts), bounds_of(counts)
     stops = starts + ngram
     stops[bounds[1:] - 1] = words.bounds[1:]
-    shingles = words.hashes(starts, stops)
-    for number in np.flatnonzero(words.counts == 0):  # symbols alone, such as emoji
-        symbols = "".join(texts[number].split()).encode(errors="surrogatepass")
-        shingles[bounds[number]] = xxhash.xxh3_64_intdigest(symbols)
-    return _odd(shingles), bounds
+    return words.hashes(starts, stops), bounds
 
 
 def _odd(values: Hashes) -> NDArray[np.uint32]:
