@@ -178,8 +178,7 @@ def test_whose_documents_they_are(cache, tmp_path):
     )
     stages = [Stage(cache, steps=1), Stage(cache, transforms=[tokenmill.Goldfish()])]
     assert missing(stages, Exclude(range(20))) == ids_of(*range(20))
-    with pytest.warns(TokenmillWarning, match="the source 'high' still gives 1"):
-        assert missing(Mixture(halves), Exclude([1, 50], source="low")) == ids_of(1)
+    assert missing(Mixture(halves | {"c": other}), Exclude([1, 50], source="low")) == ids_of(1, 50)
     for data, exclude, message in [
         (Mixture({"a": cache, "b": other}), Exclude([1]), "source=, one of: a, b"),
         (Mixture({"web": cache}), Exclude([1], source="wab"), "Did you mean 'web'"),

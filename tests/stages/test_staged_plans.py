@@ -87,7 +87,7 @@ def test_a_state_gives_what_is_done_and_when_an_exclusion_began(recipe):
     assert done == {name: tokens for name, (tokens, _) in counted(loader, range(50)).items()}
     tokens = len(WEB[3]) + len(WEB[5])
     assert plan["exclusions"] == [
-        {"source": "web", "documents": 2, "stored_tokens": tokens, "steps": [[50, None]]}
+        {"sources": ["web"], "documents": 2, "stored_tokens": tokens, "steps": [[50, None]]}
     ]
     note = f"Excluded from web, from step 50 on: 2 documents with {tokens} tokens."
     assert note in command("plan", recipe(EXCLUDE), "--state", state)

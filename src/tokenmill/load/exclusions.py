@@ -54,14 +54,6 @@ class Exclusion:
         starts, ends = whole.store.spans(self.documents)
         return int((ends - starts).sum())
 
-    def among(self, cache: Cache) -> int:
-        """How many of the documents a view of their cache holds."""
-        if isinstance(self.documents, CacheReader):
-            cache = cache.without(cache.without(self.documents.as_cache()))
-        else:
-            cache = cache.select(self.documents)
-        return open_reader(cache).distinct_documents
-
 
 def exclusions_of(configs: Sequence[RunConfig]) -> list[list[Exclusion]]:
     """Each stage's exclusions, as they were asked for."""
@@ -122,27 +114,6 @@ def resumed(
     return exclusions
 
 
-def warn_of_other_sources(stages: Sequence[tuple[RunConfig, Sequence[Exclusion]]]) -> None:
-    """An excluded document may reach the model through another view of its cache."""
-    caches = {
-        name: source._cache
-        for config, _ in stages
-        for name, source in _sources(config.data).items()
-    }
-    exclusions = {(e.saved.source, e.saved.digest): e for _, each in stages for e in each}
-    for (name, digest), exclusion in exclusions.items():
-        whole = open_reader(caches[name]).whole.fingerprint
-        for other, cache in caches.items():
-            if (other, digest) in exclusions or open_reader(cache).whole.fingerprint != whole:
-                continue
-            if count := exclusion.among(cache):
-                holder = "a stage's lone cache" if other is None else f"the source {other!r}"
-                warn(
-                    f"Of the documents that are excluded{_of(name)}, {holder} still gives "
-                    f"{count:,}. To exclude them there too, give Exclude a view and no source."
-                )
-
-
 def _sources(data: Any) -> Mapping[Any, Source]:
     if isinstance(data, Mixture):
         return data._sources
@@ -154,7 +125,7 @@ def _sources(data: Any) -> Mapping[Any, Source]:
 def _meant(
     exclude: Exclude, readers: Mapping[tuple[int, str | None], CacheReader]
 ) -> list[tuple[int, str | None]]:
-    """The stages and sources that an exclusion applies to, of those within its reach."""
+    """Of the stages and sources within an exclusion's reach, all that read the cache it means."""
     names = list(dict.fromkeys(name for _, name in readers if name is not None))
     meant = [place for place in readers if exclude._source in (None, place[1])]
     if not meant:
@@ -173,7 +144,9 @@ def _meant(
             "Each cache numbers its own documents, and Exclude could mean several caches. Give it "
             f"{remedy if names and remedy else 'to one stage, or give it a view'}."
         )
-    return meant
+    return [
+        place for place in readers if readers[place].fingerprint == readers[meant[0]].fingerprint
+    ]
 
 
 def _documents(

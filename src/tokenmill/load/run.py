@@ -15,7 +15,7 @@ import numpy as np
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.config import RunConfig, in_stage
-from tokenmill.load.exclusions import exclusions_of, warn_of_other_sources, within
+from tokenmill.load.exclusions import exclusions_of, within
 from tokenmill.load.frozen import BatchPhase, StepRange
 from tokenmill.load.mixture import Mixture
 from tokenmill.load.mixture_checks import shared_vocabulary
@@ -123,7 +123,6 @@ class Run:
             with in_stage(number, len(self.stages)):
                 stage.sampler.check()
         self._checked = True
-        warn_of_other_sources([(stage.config, stage.exclusions) for stage in self.stages])
         if self.steps is not None and not self.stages[0].sampler.sequential:
             for name in (name for name, used in self.usage().items() if not used.rows):
                 if name is not None:

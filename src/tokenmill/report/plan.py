@@ -62,7 +62,7 @@ class StagePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class ExclusionPlan:
-    source: str
+    sources: list[str]
     documents: int
     stored_tokens: int
     steps: list[StepRange]
@@ -211,17 +211,18 @@ def _left_out(stage: StageRun, plan: StagePlan) -> tuple[int, int]:
 
 
 def _exclusions(inspected: InspectedRun) -> list[ExclusionPlan]:
-    found: dict[tuple[str | None, str], ExclusionPlan] = {}
+    found: dict[tuple[str, str], ExclusionPlan] = {}
     for stage in inspected.run.stages:
-        steps = stage.first_step, stage.next_first_step
         for exclusion in stage.exclusions:
             source, digest, documents, _, _ = exclusion.saved
-            whole, earlier = stage.sampler.sources[source].reader.whole, found.get((source, digest))
-            found[source, digest] = ExclusionPlan(
-                source=inspected.label(source),
-                documents=documents,
-                stored_tokens=exclusion.tokens(whole),
-                steps=exclusion.steps_with(earlier.steps if earlier else [], *steps),
+            whole = stage.sampler.sources[source].reader.whole
+            plan = found.get((whole.fingerprint, digest)) or ExclusionPlan(
+                sources=[], documents=documents, stored_tokens=exclusion.tokens(whole), steps=[]
+            )
+            found[whole.fingerprint, digest] = replace(
+                plan,
+                sources=sorted({*plan.sources, inspected.label(source)}),
+                steps=exclusion.steps_with(plan.steps, stage.first_step, stage.next_first_step),
             )
     return list(found.values())
 

@@ -99,8 +99,9 @@ def notes(plan: RunPlan) -> list[str]:
     for each in plan.exclusions:
         ends = (("on" if b is None else f"to {b - 1:,}", a) for a, b in each.steps)
         when = " and ".join(f"from step {first:,} {end}" for end, first in ends) or "at no step"
+        sources = one_line(", ".join(each.sources))
         found.append(
-            f"Excluded from {one_line(each.source)}, {when}: {counted(each.documents, 'document')} "
+            f"Excluded from {sources}, {when}: {counted(each.documents, 'document')} "
             f"with {counted(each.stored_tokens, 'token')}. The counts include their places."
         )
     if plan.left_out_rows:

@@ -17,7 +17,8 @@ class Exclude:
     Args:
         documents: Their numbers in the cache, hits of `search`, a view, or a condition as for
             `where`.
-        source: Their source in a mixture. It may be left out if only one cache can be meant.
+        source: A source that reads their cache, if the run has several caches. They leave every
+            source that reads it.
         from_step: The first step without them, counted through the whole run.
         until_step: The step from which they are back.
     """
