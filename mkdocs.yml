@@ -16,49 +16,53 @@ theme:
 
 nav:
   - Overview: index.md
-  - Build:
+  - Getting started:
+      - A whole recipe: whole-recipe.md
       - Building a cache: building.md
-      - Sources: sources.md
-      - Tokenizers: tokenizers.md
+      - Loading: loading.md
+      - Training: training.md
+  - Preparing data:
+      - From a raw crawl to a training view: curation.md
+      - Views: views.md
+      - Attributes: attributes.md
       - Conversations: conversations.md
       - Cleaning and filtering: cleaning.md
-      - Attributes: attributes.md
-      - Views: views.md
-      - From a raw crawl to a training view: curation.md
-      - Quality rules: quality.md
-      - Near-duplicates: duplicates.md
-      - Contamination: contamination.md
       - Removing repeats and reordering: rewriting.md
       - Importing and exporting: converting.md
       - Past one machine: scale.md
-      - Cramming's recipe: cramming.md
-  - Load:
-      - Loading: loading.md
-      - Packing: packing.md
-      - Batches: batches.md
+  - Running:
       - Mixtures: mixtures.md
       - Stages: stages.md
-      - Repairing a run: repair.md
-      - Streams: streams.md
-      - Training: training.md
       - Long contexts: long-contexts.md
+      - Other trainers: trainers.md
       - The loss of each source: evaluation.md
-      - Recipes: recipes.md
       - Inspecting a run: inspecting.md
       - Searching for a phrase: search.md
+      - Repairing a run: repair.md
+      - Streams: streams.md
       - Extending: extending.md
+  - Reference:
+      - Sources: sources.md
+      - Tokenizers: tokenizers.md
+      - Quality rules: quality.md
+      - Near-duplicates: duplicates.md
+      - Contamination: contamination.md
+      - Packing: packing.md
+      - Batches: batches.md
+      - Recipes: recipes.md
+      - Python API: api.md
+      - The cache format: format.md
+      - Guarantees: guarantees.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
   - Coming from:
+      - Alternatives: alternatives.md
       - Mistral: coming-from/mistral.md
       - ELECTRA: coming-from/electra.md
       - Cramming: coming-from/cramming.md
       - Composer: coming-from/composer.md
       - MaxText: coming-from/maxtext.md
-  - Reference:
-      - Guarantees: guarantees.md
-      - Python API: api.md
-      - The cache format: format.md
-      - Benchmarks: benchmarks.md
-      - Architecture: architecture.md
+      - Cramming's recipe: cramming.md
 
 # With --strict, a page outside the nav or a link to no heading fails the build.
 validation:
