@@ -7,6 +7,7 @@ CHAT_TOKENIZER names another tokenizer, with its template.
 import json
 import os
 import random
+import re
 import sys
 import time
 
@@ -23,7 +24,8 @@ def make_conversations(bench, megabytes):
     files = bench.files("prose")
     for file in files:
         lines = file.read_text().split("\n")[:-1]
-        text = "\n".join(json.loads(line)["text"] for line in lines).replace("<|", "< |")
+        text = "\n".join(json.loads(line)["text"] for line in lines)
+        text = re.sub(r"<(?=[\w|]+>)", "< ", text)  # transformers would read special tokens
         start, stop = 0, min(len(text) - 10_000, megabytes * 10**6 // len(files))
         with open(folder / file.name, "w") as out:
             while start < stop:

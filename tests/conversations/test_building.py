@@ -214,7 +214,14 @@ def test_the_date_is_fixed_and_a_record_can_set_variables(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "code", ["messages.append(1)", "messages[0].update(a=1)", "namespace().__class__.__name__"]
+    "code",
+    [
+        "messages.append(1)",
+        "messages[0].update(a=1)",
+        "namespace().__class__.__name__",
+        "''.split.__self__.upper()",
+        "'{0.__class__.__name__}'.format('')",
+    ],
 )
 def test_a_template_cannot_leave_its_sandbox(tmp_path, code):
     with pytest.raises(TokenmillError, match="unsafe"):

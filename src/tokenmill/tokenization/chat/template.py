@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn, TypeAlias
 
 import jinja2
@@ -20,6 +21,7 @@ Message: TypeAlias = dict[str, Any]
 # What `strftime_now` takes for today, so that builds agree. Llama 3's templates fall back on it.
 TODAY = datetime(2024, 7, 26)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_TEXT_METHODS = frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip"))
 
 
 class UnusableConversation(Exception):
@@ -92,6 +94,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is str and attribute in _TEXT_METHODS:
+            return getattr(obj, attribute)
         if kind is LoopContext and attribute in ("index0", "index", "first", "last"):
             return getattr(obj, attribute)
         if kind is Namespace and attribute[0] != "_":
@@ -99,6 +103,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if type(value) in (bool, int, str):
                 return value
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Likewise, for the methods of a text that are called on every message."""
+        is_of_text = type(obj) is BuiltinMethodType and type(obj.__self__) is str
+        if is_of_text and obj.__name__ in _TEXT_METHODS and kwargs.keys() <= {"_loop_vars"}:
+            return obj(*args)
+        return super().call(context, obj, *args, **kwargs)
 
 
 @jinja2.pass_context
