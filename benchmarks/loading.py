@@ -1,6 +1,6 @@
 """Shuffled batches from stored tokens, on one core. Peers also get workers, on every core.
 
-Sections: shuffled, resume, masked, objectives, mixture, checksums, cold, start, scale.
+Sections: shuffled, resume, masked, objectives, mixture, many_sources, checksums, cold, start, scale.
 """
 
 import itertools
@@ -323,6 +323,46 @@ def mixture(bench):
         bench.target("20 sources over one cache", many / one, at_least=0.5)
 
 
+def long_schedule(caches, step):
+    """Seconds to a first batch, from the start or from a state; and the state's MB."""
+    import json
+
+    import numpy as np
+
+    import tokenmill
+
+    random, sources = np.random.default_rng(0), {f"source-{n}": c for n, c in enumerate(caches)}
+    entries = random.random((1000, len(sources))).tolist()
+    schedule = {100 * n: dict(zip(sources, each, strict=True)) for n, each in enumerate(entries)}
+
+    def make():
+        mixture = tokenmill.Mixture(sources, schedule=schedule)
+        return tokenmill.Loader(mixture, seq_len=2048, global_batch_size=32, steps=100_000)
+
+    earlier = make()
+    earlier.seek(step)
+    state, started = earlier.state_dict(), time.perf_counter()
+    loader = make()
+    if step:
+        loader.load_state_dict(state)
+    next(iter(loader))
+    return time.perf_counter() - started, len(json.dumps(state)) / 1e6
+
+
+def many_sources(bench):
+    import tokenmill
+
+    documents = [{"ids": ids[:-1]} for ids in tokenmill.open_cache(bench.cache("prose"))]
+    parts = [ids_cache(bench, f"small-{number}", documents[number::500]) for number in range(500)]
+    contenders = {f"{n} sources": Timer(bench)(ours, parts[:n], *SHAPES[0]) for n in (50, 500)}
+    few, many = bench.compare("Many sources, 32 rows of 2,048", "M tokens/s", contenders).values()
+    print(f"- 500 sources over 50: {many / few:.2f}")
+    for step in (0, 50_000, 99_000):
+        seconds, megabytes = bench.call(long_schedule, parts, step).value
+        bench.target(f"seconds to step {step:,} of 1,000 entries", seconds, at_most=1)
+        print(f"- its state: {megabytes:.2f} MB")
+
+
 def checksums(bench):
     cache, timed = bench.cache("code"), Timer(bench)
     flat, grain = flat_file(bench, cache), bench.peer("grain")
@@ -382,7 +422,18 @@ def scale(bench):
 
 
 def main(bench):
-    for section in (shuffled, resume, masked, objectives, mixture, checksums, cold, start, scale):
+    for section in (
+        shuffled,
+        resume,
+        masked,
+        objectives,
+        mixture,
+        many_sources,
+        checksums,
+        cold,
+        start,
+        scale,
+    ):
         if bench.wants(section.__name__):
             section(bench)
 

@@ -133,7 +133,10 @@ def test_only_names_and_ratios_matter(caches):
     assert [row[0][1:] for row in twice["x"]] != [row[0][1:] for row in twice["y"]]
 
 
-def test_no_history_of_resumes_repeats_or_skips_a_row(caches):
+@pytest.mark.parametrize("long_schedule", [False, True])
+def test_no_history_of_resumes_repeats_or_skips_a_row(caches, monkeypatch, long_schedule):
+    if long_schedule:
+        monkeypatch.setattr("tokenmill.load.mixture_sampler._LONG_SCHEDULE", 0)
     alone = {
         name: load(Mixture({name: cache}), global_batch_size=1000)[0]["input_ids"].tolist()
         for name, cache in caches.items()
@@ -184,6 +187,28 @@ def test_no_history_of_resumes_repeats_or_skips_a_row(caches):
                 assert rows == alone[name][: len(rows)]
 
     run_state_machine_as_test(Training, settings=settings(stateful_step_count=25, max_examples=25))
+
+
+def test_the_state_of_a_long_schedule_holds_only_its_past(caches):
+    schedule = {step: {"a": 1, "b": step, "c": 0.5} for step in range(1, 900)}
+
+    def resumed(state=None, changes=(), **options):
+        mixture = Mixture(caches, schedule=schedule | dict(changes), **options)
+        return load(mixture, state, steps=900)
+
+    straight = resumed()
+    straight.seek(20)
+    state = straight.state_dict()
+    assert len(json.dumps(state)) < 4000 and state["version"] == 2
+    with pytest.raises(TokenmillError, match="another mixture"):
+        resumed(state, {800: {"a": 1}})
+    changes = {5: {"a": 1}, 30: {"c": 1}}
+    changed = resumed(state, changes, allow_changes=True)
+    changed.seek(3)
+    again = pickle.loads(pickle.dumps(resumed(changed.state_dict(), changes)))
+    for loader, stop in [(resumed(state), 900), (changed, 30), (again, 30)]:
+        assert all(loader.trace(step) == straight.trace(step) for step in range(0, stop, 4))
+    assert {piece.source for row in again.trace(30) for piece in row} == {"c"}
 
 
 def test_a_change_is_made_only_on_request(caches, tmp_path):
@@ -252,6 +277,6 @@ def test_weights_that_make_no_sense_are_refused(caches, options, message):
         Mixture(caches, **options)
 
 
-def test_a_mixture_needs_a_length(caches):
+def test_a_mixture_with_weights_needs_a_length(caches):
     with pytest.raises(TokenmillError, match="steps=N"):
-        Loader(Mixture(caches), seq_len=8, global_batch_size=2)
+        Loader(Mixture(caches, dict.fromkeys(caches, 1)), seq_len=8, global_batch_size=2)

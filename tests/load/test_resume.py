@@ -146,7 +146,7 @@ def test_other_data_is_refused(cache, tmp_path):
         (lambda state: state | {"step": -1}, "not a loader's state"),
         (lambda state: state | {"course": state["course"][:-9]}, "not a loader's state"),
         (lambda state: state | {"step": 2}, "seek"),
-        (lambda state: {"version": 2}, "Upgrade"),
+        (lambda state: {"version": 3}, "Upgrade"),
     ],
 )
 def test_a_broken_state_is_refused(cache, change, message):

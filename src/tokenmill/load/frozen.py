@@ -104,8 +104,11 @@ class SavedCache(msgspec.Struct, tag="cache", tag_field="kind"):
     cache: SavedSource
 
 
-class SavedMixture(msgspec.Struct, tag="mixture", tag_field="kind"):
+class SavedMixture(msgspec.Struct, tag="mixture", tag_field="kind", omit_defaults=True):
     sources: dict[str, SavedSource]  # also those that were removed
     vocabulary: VocabularySignature
     asked: RowWeights  # by the loader that saved this
     followed: RowWeights  # the same, with what came before each resume
+    # Of a long schedule there is only a digest, and what was followed until a step.
+    digest: str | None = None
+    until: int = 0

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from fractions import Fraction
 from numbers import Real
 from typing import Any
 
 from tokenmill.cache.reader import Cache
 from tokenmill.errors import TokenmillError, switch, whole_number
 from tokenmill.load.config import RunConfig
-from tokenmill.load.mixture_sampler import MixtureSampler, Shares
+from tokenmill.load.mixture_sampler import MixtureSampler
 from tokenmill.load.sampler import Dataset, RowSampler
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.source import Source
@@ -89,13 +88,13 @@ class Mixture(Dataset):
             )
         return MixtureSampler(self, config, schedule, earlier, state)
 
-    def _checked_shares(self, what: str, weights: Any) -> Shares:
-        numbers = self._by_source(what, weights)
-        if not (total := sum(numbers.values())):
+    def _checked_shares(self, what: str, weights: Any) -> dict[str, float]:
+        shares = {name: number for name, number in self._by_source(what, weights).items() if number}
+        if not shares:
             raise TokenmillError(f"{what} must give some source a weight above 0.")
-        return {name: number / total for name, number in numbers.items() if number}
+        return shares
 
-    def _by_source(self, what: str, numbers: Any) -> dict[str, Fraction]:
+    def _by_source(self, what: str, numbers: Any) -> dict[str, float]:
         if not isinstance(numbers, Mapping):
             raise TokenmillError(f"{what} must be a dict from source name to number.")
         for name, number in numbers.items():
@@ -105,11 +104,10 @@ class Mixture(Dataset):
                     f"The sources are: {', '.join(self.sources)}."
                 )
             if isinstance(number, bool) or not (
-                isinstance(number, Real) and 0 <= float(number) < math.inf
+                isinstance(number, (float, int, Real)) and 0 <= float(number) < math.inf
             ):
                 raise TokenmillError(f"{what} needs a number of 0 or more, not {number!r}.")
-        # Read as decimals, so that 0.7 and 0.3 are the same weights as 7 and 3.
-        return {name: Fraction(repr(float(numbers[name]))) for name in sorted(numbers)}
+        return {name: float(numbers[name]) for name in sorted(numbers)}
 
 
 def _is_name(name: object) -> bool:

@@ -1,25 +1,23 @@
-"""A mixture's rows, by position.
+"""A mixture's rows, by position, and how it goes on from a state."""
 
-A run is a series of blends. Each interleaves some sources by whole-number weights of rows, and
-takes each source up at the turn where the earlier blends left it.
-"""
-
-from collections import Counter
-from collections.abc import Hashable
-from fractions import Fraction
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
+import xxhash
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.reader import open_reader
 from tokenmill.errors import TokenmillError, warn
+from tokenmill.load.blends import Blends, LazyWeights, row_weights
 from tokenmill.load.cache_sampler import StoredSampler
 from tokenmill.load.config import RunConfig
-from tokenmill.load.frozen import TOTAL_WEIGHT, RowWeights, SavedMixture
+from tokenmill.load.frozen import RowWeights, SavedMixture
 from tokenmill.load.mixture_checks import agree, shared_vocabulary, signature, warn_of_mismatches
-from tokenmill.load.ordering.interleaving import Interleaving
 from tokenmill.load.schedule import BatchSchedule, before_step, from_step
 from tokenmill.load.source_order import EarlierStages
 from tokenmill.load.state import LoaderState
@@ -27,21 +25,7 @@ from tokenmill.load.state import LoaderState
 if TYPE_CHECKING:
     from tokenmill.load.mixture import Mixture
 
-Shares: TypeAlias = dict[str, Fraction]  # of tokens
-
-
-class _Blend(NamedTuple):
-    position: int
-    names: list[str]
-    interleaving: Interleaving
-    used: Counter[str]  # before it
-
-    def used_before(self, position: int) -> Counter[str]:
-        counts = self.interleaving.counts(position - self.position)
-        return self.used + Counter(dict(zip(self.names, counts, strict=True)))
-
-    def owed_at(self, position: int) -> dict[str, int]:
-        return dict(zip(self.names, self.interleaving.owed(position - self.position), strict=True))
+_LONG_SCHEDULE = 2000  # weights in all; a state then holds only the past, and a digest
 
 
 class MixtureSampler(StoredSampler):
@@ -58,24 +42,22 @@ class MixtureSampler(StoredSampler):
         super().__init__(mixture._sources, config, schedule, earlier)
         self._mixture, self.may_change = mixture, mixture._allow_changes
         self._numbers = {name: number for number, name in enumerate(readers)}
-        shares = mixture._shares.items()
-        asked = _changes_only({step: self._row_weights(entry) for step, entry in shares})
-        saved = {name: self.sources[name].saved() for name in readers}
-        self._saved = SavedMixture(saved, signature(self.vocabulary), asked, asked)
-        if state:
-            self._resume(state.data(SavedMixture), state.step)
-        owed = earlier.owed if config.epochs is None else {}
-        self._blends = _blends(self._saved.followed, schedule, dict(owed))
-        self._firsts = np.array([blend.position for blend in self._blends])
+        self._asked: LazyWeights = {
+            step: partial(self._row_weights, shares) for step, shares in mixture._shares.items()
+        }
+        self._sources = {name: self.sources[name].saved() for name in readers}
+        self._resumed_at = 0
+        followed = self._resume(state.data(SavedMixture), state.step) if state else self._asked
+        self._blends = Blends(followed, schedule, earlier.owed if config.epochs is None else {})
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         sources, turns = np.empty((2, len(positions)), np.int64)
-        in_blend = self._firsts.searchsorted(positions, side="right") - 1
-        for index in np.flatnonzero(np.bincount(in_blend)):
+        in_blend = self._blends.indices(positions)
+        for index in np.flatnonzero(np.bincount(in_blend)).tolist():
             blend, chosen = self._blends[index], np.flatnonzero(in_blend == index)
             leaves, taken = blend.interleaving.locate(positions[chosen] - blend.position)
-            sources[chosen] = np.array([self._number(name) for name in blend.names])[leaves]
-            turns[chosen] = np.array([blend.used[name] for name in blend.names])[leaves] + taken
+            sources[chosen] = np.array([self._number(name) for name in blend.weights])[leaves]
+            turns[chosen] = np.array([blend.used.get(n, 0) for n in blend.weights])[leaves] + taken
         return sources, turns
 
     def window(self, position: int) -> Hashable:
@@ -83,26 +65,34 @@ class MixtureSampler(StoredSampler):
         return position // size if size else None
 
     def saved(self, position: int) -> Any:
-        return self._saved
+        saved = SavedMixture(self._sources, signature(self.vocabulary), {}, {})
+        if sum(len(each or ()) for each in self._mixture._shares.values()) <= _LONG_SCHEDULE:
+            return msgspec.structs.replace(
+                saved, asked=self._all_asked, followed=self._blends.weights()
+            )
+        step, row = (int(each[0]) for each in self.schedule.locate(np.array([position])))
+        until = max(step + (row > 0), self._resumed_at)
+        return msgspec.structs.replace(
+            saved, followed=self._blends.weights(until), until=until, digest=self._digest
+        )
 
     def rows_used(self, stop: int) -> dict[str | None, int]:
-        used = self._blends[self._firsts.searchsorted(stop, side="right") - 1].used_before(stop)
-        return {name: used[name] for name in self._saved.sources}
+        used = self._blends.at(stop).used_before(stop)
+        return {name: used.get(name, 0) for name in self._sources}
 
     def owed(self, stop: int) -> dict[str, int]:
-        owed: dict[str, int] = {}
-        begun = self._blends[: self._firsts.searchsorted(stop)]
-        for blend, end in zip(begun, [*(each.position for each in begun[1:]), stop], strict=True):
-            owed |= blend.owed_at(end)
-        return owed
+        return self._blends.at(stop - 1).owed_at(stop) if stop else {}
 
     def positions_of(self, source: str | None, turns: Ints) -> Ints:
         assert source is not None
-        edges = [*turns.searchsorted([blend.used[source] for blend in self._blends]), len(turns)]
-        found = [turns[:0]]
-        for blend, (low, high) in zip(self._blends, pairwise(edges), strict=True):
-            if low < high:
-                leaf, taken = blend.names.index(source), turns[low:high] - blend.used[source]
+        found, count = [turns[:0]], len(self._blends.firsts)
+        for index in range(count):
+            if not len(turns):
+                break
+            later = self._blends[index + 1].used.get(source, 0) if index + 1 < count else math.inf
+            blend = self._blends[index]
+            if len(taken := turns[turns < later] - blend.used.get(source, 0)):
+                leaf, turns = list(blend.weights).index(source), turns[len(taken) :]
                 found.append(blend.position + blend.interleaving.positions(leaf, taken))
         return np.concatenate(found)
 
@@ -110,10 +100,10 @@ class MixtureSampler(StoredSampler):
         steps, most = self.config.steps, self._mixture._max_epochs
         if most and steps is None and self.total_rows is None:
             raise TokenmillError("An endless run passes any max_epochs. Give the loader steps=N.")
-        used = self.rows_used(self.total_rows or self.schedule.position(steps or 0))
+        used = self.rows_used(self.total_rows or self.schedule.position(steps or 0)) if most else {}
         epochs = {name: self.sources[name].epochs(used[name], with_earlier=True) for name in most}
         over = [
-            f"{name} {epochs[name]:.4g} times, past {float(most[name]):g}"
+            f"{name} {epochs[name]:.4g} times, past {most[name]:g}"
             for name in most
             if epochs[name] > most[name] * (1 + 1e-12)
         ]
@@ -127,49 +117,79 @@ class MixtureSampler(StoredSampler):
                 f"schedule has an entry for step {late[0]:,}, which never holds: the "
                 f"{'run' if self.config.last else 'stage'} has {steps:,} steps, counted from 0."
             )
-        warn_of_mismatches(
-            self.sources, {n for each in self._blends for n in each.names}, self.config
-        )
+        weighted = (each or self._numbers for each in self._mixture._shares.values())
+        warn_of_mismatches(self.sources, set().union(*weighted), self.config)
 
-    def _row_weights(self, shares: Shares | None) -> dict[str, int]:
-        """A source whose rows hold more padding needs more of them for the same tokens."""
-        packers = {name: self.sources[name].packer for name in shares or self._numbers}
-        rows = {name: Fraction(packer.num_rows) for name, packer in packers.items()}
-        if self.config.epochs is not None:
-            rows = {
-                name: Fraction(self.sources[name].turns_in(self.config.epochs)) for name in rows
-            }
-        for name, share in (shares or {}).items():
-            rows[name] *= share / packers[name].num_tokens
-        total = sum(rows.values())
-        return {name: max(round(part / total * TOTAL_WEIGHT), 1) for name, part in rows.items()}
+    def _row_weights(self, shares: Mapping[str, float] | None) -> dict[str, int]:
+        if shares is not None:
+            return row_weights(self._rows_per_token, shares)
+        epochs = self.config.epochs
+        rows = {
+            name: self.sources[name].turns_in(epochs)
+            if epochs
+            else self.sources[name].packer.num_rows
+            for name in self._numbers
+        }
+        return row_weights(rows, None)
 
-    def _resume(self, saved: SavedMixture, step: int) -> None:
-        now, followed = self._saved, saved.followed
-        for name in now.sources.keys() & saved.sources.keys():
+    @cached_property
+    def _rows_per_token(self) -> dict[str, int]:
+        """Times a common denominator. A source with more padding needs more rows for its share."""
+        packers = {name: self.sources[name].packer for name in self._numbers}
+        common = math.lcm(*(packer.num_tokens for packer in packers.values()))
+        return {name: each.num_rows * common // each.num_tokens for name, each in packers.items()}
+
+    @cached_property
+    def _all_asked(self) -> RowWeights:
+        entries = [(-1, {}), *((step, make()) for step, make in self._asked.items())]
+        return {step: new for (_, old), (step, new) in pairwise(entries) if new != old}
+
+    @cached_property
+    def _digest(self) -> str:
+        """Of the schedule. It is part of a state, so it is frozen."""
+        digest = xxhash.xxh3_64()
+        for step, shares in self._mixture._shares.items():
+            numbers = np.array([*(shares or {}).values()])
+            digest.update(msgspec.json.encode([step, list(shares or self._numbers)]))
+            digest.update((numbers / math.fsum(numbers)).astype("<f4").tobytes())
+        return digest.hexdigest()
+
+    def _resume(self, saved: SavedMixture, step: int) -> LazyWeights:
+        """The weights to follow: the state's before its step, and from there those asked for."""
+        for name in self._sources.keys() & saved.sources.keys():
             self.sources[name].check(saved.sources[name], f"the source {name!r}")
-        was, asked = saved.asked, now.asked
+        self._sources, self._resumed_at = saved.sources | self._sources, step
+        followed: LazyWeights = {first: each.copy for first, each in saved.followed.items()}
+        if self.config.replays or saved.digest == self._digest or not self._changed(saved, step):
+            if saved.digest is None:
+                return followed
+            self._resumed_at = step = max(step, saved.until)
+        return before_step(followed, step) | from_step(self._asked, step)
+
+    def _changed(self, saved: SavedMixture, step: int) -> bool:
+        """Whether the weights differ from a state's. That is an error, unless it is allowed."""
+        was, asked = saved.followed if saved.digest else saved.asked, self._all_asked
         if finished := self.config.finished_at(step):
             was, asked = before_step(was, step), before_step(asked, step)
-        if was != asked and not self.config.replays:
-            if finished or not self.may_change or self.config.epochs is not None:
-                remedy = "To go on with the new one, pass allow_changes=True to Mixture"
-                if finished:
-                    remedy = "It has finished this stage, so change only later ones"
-                elif self.may_change:
-                    remedy = "A changed mixture has no epochs, so give the loader steps=N"
-                raise TokenmillError(
-                    f"The state was saved with another mixture: {_difference(was, asked)}. "
-                    f"{remedy}."
-                )
-            if not agree(now.vocabulary, saved.vocabulary):
-                raise TokenmillError(
-                    "The state was saved with sources of another vocabulary. "
-                    "Build the new sources with the tokenizer that the run began with."
-                )
-            followed = _changes_only(before_step(followed, step) | from_step(asked, step))
-            _warn_of_past_changes(was, asked, step)
-        self._saved = SavedMixture(saved.sources | now.sources, now.vocabulary, now.asked, followed)
+        if was == asked and (finished or not saved.digest):
+            return False
+        if finished or not self.may_change or self.config.epochs is not None:
+            remedy = "To go on with the new one, pass allow_changes=True to Mixture"
+            if finished:
+                remedy = "It has finished this stage, so change only later ones"
+            elif self.may_change:
+                remedy = "A changed mixture has no epochs, so give the loader steps=N"
+            names = [saved.sources, self._numbers] if saved.digest else map(_names, (was, asked))
+            raise TokenmillError(
+                f"The state was saved with another mixture: {_difference(*names)}. {remedy}."
+            )
+        if not agree(signature(self.vocabulary), saved.vocabulary):
+            raise TokenmillError(
+                "The state was saved with sources of another vocabulary. "
+                "Build the new sources with the tokenizer that the run began with."
+            )
+        _warn_of_past_changes(was, asked, step)
+        return True
 
     def _number(self, name: str) -> int:
         if name not in self._numbers:
@@ -183,8 +203,7 @@ class MixtureSampler(StoredSampler):
 def _warn_of_past_changes(was: RowWeights, asked: RowWeights, step: int) -> None:
     """A change to an entry that a later one has replaced does nothing."""
     holding, coming = max(first for first in asked if first <= step), from_step(asked, step)
-    known = {name for weights in [*was.values(), *coming.values()] for name in weights}
-    unused = sorted({name for weights in asked.values() for name in weights} - known)
+    unused = sorted(_names(asked) - _names(was) - _names(coming))
     if unused or coming == from_step(was, step):
         lost = f"{', '.join(map(repr, unused))} gets no rows" if unused else "nothing changes"
         warn(
@@ -193,26 +212,12 @@ def _warn_of_past_changes(was: RowWeights, asked: RowWeights, step: int) -> None
         )
 
 
-def _blends(by_step: RowWeights, schedule: BatchSchedule, owed: dict[str, int]) -> list[_Blend]:
-    blends: list[_Blend] = []
-    used: Counter[str] = Counter()
-    for step, weights in by_step.items():
-        position = schedule.position(step)
-        if blends:
-            used = blends[-1].used_before(position)
-            owed |= blends[-1].owed_at(position)
-        interleaving = Interleaving(list(weights.values()), [owed.get(n, 0) for n in weights])
-        blends.append(_Blend(position, list(weights), interleaving, used))
-    return blends
+def _names(schedule: RowWeights) -> set[str]:
+    return {name for weights in schedule.values() for name in weights}
 
 
-def _changes_only(schedule: RowWeights) -> RowWeights:
-    entries: list[tuple[int, dict[str, int]]] = [(-1, {}), *schedule.items()]
-    return {step: new for (_, old), (step, new) in pairwise(entries) if new != old}
-
-
-def _difference(old: RowWeights, new: RowWeights) -> str:
-    was, now = ({name for weights in each.values() for name in weights} for each in (old, new))
+def _difference(old: Iterable[str], new: Iterable[str]) -> str:
+    was, now = set(old), set(new)
     changes = [f"{name!r} was added" for name in sorted(now - was)]
     changes += [f"{name!r} was removed" for name in sorted(was - now)]
     return ", ".join(changes) or "the weights, or their schedule, differ"

@@ -124,9 +124,15 @@ class Run:
                 stage.sampler.check()
         self._checked = True
         if self.steps is not None and not self.stages[0].sampler.sequential:
-            for name in (name for name, used in self.usage().items() if not used.rows):
-                if name is not None:
-                    warn(f"The run never uses the source {name!r}. Check its weight and the steps.")
+            # Most runs soon use every source, and counting to the end of a long schedule is slow.
+            for step in [
+                *(16**n for n in range(1, (self.steps.bit_length() + 3) // 4)),
+                self.steps,
+            ]:
+                if not (unused := [n for n, used in self.usage(step).items() if not used.rows]):
+                    break
+            for name in filter(None, unused):
+                warn(f"The run never uses the source {name!r}. Check its weight and the steps.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle  # a user's transform may be a lambda, or come from a recipe's file

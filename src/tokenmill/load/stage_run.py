@@ -128,7 +128,9 @@ class StageRun:
     def rows(self, steps: Iterable[int], pick: Pick) -> Generator[Rows, None, None]:
         """The transformed rows of some steps. It looks ahead in `steps`, and reads many at once."""
         steps, ahead = itertools.tee(steps)
-        most = min(_TOKENS_AHEAD // self.config.seq_len, _ROWS_AHEAD)
+        # Each source of a group costs as much as many rows, so hundreds of them get larger groups.
+        groups = min(1 + len(self.sampler.sources) // 100, 4)
+        most = groups * min(_TOKENS_AHEAD // self.config.seq_len, _ROWS_AHEAD)
         in_run = (self.first_step + step for step in steps)
         with (
             closing(self._read(ahead, pick, most)) as groups,

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from tokenmill.errors import TokenmillError
-from tokenmill.load.frozen import CUSTOM, STATE_VERSION, SavedRun, SavedState
+from tokenmill.load.frozen import (
+    CUSTOM,
+    STATE_VERSION,
+    SavedCache,
+    SavedMixture,
+    SavedRun,
+    SavedState,
+)
 from tokenmill.load.schedule import BatchSchedule
 
 T = TypeVar("T")
@@ -51,8 +58,7 @@ def encode_state(stages: Sequence[LoaderState]) -> dict[str, Any]:
     """The state of a run: the ends of its finished stages, and its place in the next."""
     *earlier, last = stages
     course = msgspec.json.encode(msgspec.structs.replace(last.run, earlier=earlier)).decode()
-    own_packings = b'"packing":' in msgspec.json.encode(last.run.data)
-    version = 2 if earlier or own_packings or last.run.exclusions else 1
+    version = 2 if earlier or last.run.exclusions or _is_new(last.run.data) else 1
     step, position = sum(each.step for each in stages), sum(each.position for each in stages)
     return msgspec.structs.asdict(SavedState(version, step, position, course))
 
@@ -81,6 +87,13 @@ def decode_state(state: object) -> list[LoaderState]:
             "To go on from another step, load the state as it was saved and call seek(step)."
         )
     return [*stages, LoaderState(step, position, msgspec.structs.replace(run, earlier=[]))]
+
+
+def _is_new(data: Any) -> bool:
+    """Whether a sampler's part has fields that a reader of version 1 would pass over."""
+    if isinstance(data, SavedMixture):
+        return bool(data.digest) or any(each.packing for each in data.sources.values())
+    return isinstance(data, SavedCache) and bool(data.cache.packing)
 
 
 def _not_a_state(error: Exception) -> TokenmillError:
