@@ -1,6 +1,7 @@
 """Shuffled batches from stored tokens, on one core. Peers also get workers, on every core.
 
-Sections: shuffled, resume, masked, objectives, mixture, many_sources, checksums, cold, start, scale.
+Sections: shuffled, resume, masked, objectives, mixture, many_sources, checksums, cold, start,
+scale.
 """
 
 import itertools

@@ -3,6 +3,7 @@
 No file under `fixtures` may ever be made again: a new version gets a folder of its own.
 """
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.caches import snapshot, texts_of
 from support.commands import run
-from support.golden import listed
+from support.golden import digest, listed
 
 import tokenmill
 
@@ -63,3 +64,23 @@ def test_a_saved_state_resumes_with_the_batch_that_came_next(folder, name):
     loader = LOADERS[name](folder)
     loader.load_state_dict(saved["state"])
     assert listed(next(iter(loader))) == saved["next batch"]
+
+
+def long_schedule(folder):
+    schedule = {step: {"a": 1, "b": step % 5} for step in range(1500)}
+    mixture = tokenmill.Mixture(
+        {"a": folder / "scored", "b": folder / "../cache"}, schedule=schedule
+    )
+    return tokenmill.Loader(mixture, seq_len=16, global_batch_size=2, steps=1500)
+
+
+@pytest.mark.parametrize("name", ["stages", "long schedule"])
+def test_a_state_of_version_2_resumes_with_the_batches_that_came_next(name):
+    """The stages also pin attributes, views, a remainder and an exclusion."""
+    folder = Path(__file__).parents[1] / "fixtures/v2/stages"
+    saved = json.loads((folder / "states.json").read_text())[name]
+    loader = (
+        tokenmill.load_recipe(folder / "run.toml") if name == "stages" else long_schedule(folder)
+    )
+    loader.load_state_dict(saved["state"])
+    assert digest(itertools.islice(loader, 5)) == saved["rest"]
