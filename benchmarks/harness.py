@@ -38,9 +38,11 @@ CORES = len(os.sched_getaffinity(0))
 PEERS = {
     "builders": (
         *("datatrove[io]==0.10.1", "datasets==5.2.0", "litdata==0.2.76"),
-        *("tokenizers<1", "regex", "torch==2.13.0"),
+        *("tokenizers==1.0.1", "regex", "torch==2.13.0"),
     ),
     "curation": ("datatrove[io]==0.10.1", "spacy==3.8.21", "regex", "tokenizers<1", "xxhash<4"),
+    # tokenmill as a user installs it. The tests' environment has the older, slower tokenizers.
+    "fresh": ("--editable", f"{Path(__file__).resolve().parents[1]}[fast]", "tokenizers==1.0.1"),
     "grain": ("grain==0.2.19",),
     "trl": ("trl==1.20.0", "torch==2.13.0"),
 }
@@ -134,8 +136,8 @@ class Bench:
                 sys.exit(f"{' '.join(words)} failed:\n{log.read()[-4000:]}")
             return Run(seconds, *peaks, out.read())
 
-    def tokenmill(self, *words):
-        return self.command(sys.executable, "-m", "tokenmill", *words)
+    def tokenmill(self, *words, python=sys.executable):
+        return self.command(python, "-m", "tokenmill", *words)
 
     def call(self, function, *arguments, python=sys.executable, **how):
         """Run a script's function in a new process. Arguments and result travel as JSON."""

@@ -86,4 +86,4 @@ def save(folder, spec, **other_files):
 
 
 def is_fast(encoder):
-    return encoder.engine.startswith("gigatoken")
+    return "checked against" in encoder.engine

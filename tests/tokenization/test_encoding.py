@@ -196,9 +196,9 @@ def test_an_engine_that_differs_on_awkward_text_is_never_used(monkeypatch):
     assert encode(load_tokenizer("bytes"), ["a\r"]) == [[*b"a\r", 256]]
 
 
-@pytest.mark.parametrize(("name", "fast"), [("bytes", True), (GPT2, True), (BERT, False)])
-def test_gigatoken_runs_where_it_loads(real, byte_encoder, name, fast):
-    assert is_fast(byte_encoder if name == "bytes" else real(name).encoder) == fast
+@pytest.mark.parametrize("name", ["bytes", GPT2])
+def test_gigatoken_runs_where_it_loads(real, byte_encoder, name):
+    assert is_fast(byte_encoder if name == "bytes" else real(name).encoder)
 
 
 def test_a_failure_of_the_library_is_a_tokenmill_error(tmp_path):

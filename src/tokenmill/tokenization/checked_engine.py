@@ -1,13 +1,14 @@
 """The fast engine, used only where it gives the reference's ids."""
 
 from contextlib import suppress
+from itertools import compress, count
 
 import numpy as np
 import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends.backend import Backend, Engine, FastEngine, Ids
-from tokenmill.tokenization.characters import DisputedCharacters, probe_tokens
+from tokenmill.tokenization.characters import DisputedCharacters
 from tokenmill.tokenization.panics import panics_as_errors, silent_on_error
 
 # The reference can be a hundred times slower, so a sample is this short.
@@ -25,9 +26,9 @@ class EngineMismatch(TokenmillError):
 
 
 class CheckedEngine:
-    """gigatoken, with the reference for each text on which the two might differ.
+    """A fast engine, with the reference for each text on which the two might differ.
 
-    If gigatoken fails, in whatever way, the reference does the rest.
+    If it fails, in whatever way, the reference does the rest.
     """
 
     def __init__(self, backend: Backend, hidden: frozenset[int], reference: Engine) -> None:
@@ -40,12 +41,13 @@ class CheckedEngine:
             self._fast = None
 
     @property
-    def is_fast(self) -> bool:
-        return self._fast is not None
+    def name(self) -> str | None:
+        """The fast engine's, while it is in use."""
+        return self._fast.name if self._fast else None
 
     def check_sample(self, texts: list[str]) -> None:
-        if self._fast and texts and not self._agrees([sample := _excerpt(texts)]):
-            raise EngineMismatch(f"gigatoken and the tokenizer's library differ on {sample!r}.")
+        if (name := self.name) and texts and not self._agrees([sample := _excerpt(texts)]):
+            raise EngineMismatch(f"{name} and the tokenizer's library differ on {sample!r}.")
 
     def __call__(self, texts: list[str]) -> list[Ids]:
         if self._fast is None:
@@ -53,36 +55,43 @@ class CheckedEngine:
         try:
             with silent_on_error(), panics_as_errors():
                 unsafe = self._unsafe(self._fast, texts)
-                safe = [text for text, skip in zip(texts, unsafe, strict=True) if not skip]
+                safe = texts.copy()
+                for index in unsafe:
+                    safe[index] = ""
                 encoded = self._fast.encode(safe)
+                unsafe += _with_ids_from(self._fast.first_unsafe_id, encoded)
         except Exception:
             self._fast = None  # its state may be broken now
             return self._reference(texts)
-        if len(safe) == len(texts):
-            return encoded
-        others = self._reference([text for text, skip in zip(texts, unsafe, strict=True) if skip])
-        fast_ids, reference_ids = iter(encoded), iter(others)
-        return [next(reference_ids if skip else fast_ids) for skip in unsafe]
+        if unsafe:
+            for index, ids in zip(unsafe, self._reference([texts[i] for i in unsafe]), strict=True):
+                encoded[index] = ids
+        return encoded
 
     def _load(self, backend: Backend, hidden: frozenset[int]) -> FastEngine | None:
         fast = backend.fast_engine(hidden)
-        if fast and fast.with_tokens:
-            probe = fast.with_tokens(probe_tokens())
+        if fast and fast.probe:
+            probe = fast.probe()
             fast_probe = probe.fast_engine(frozenset())
             assert fast_probe is not None
             engines = fast_probe.encode, probe.reference_engine(frozenset(), parallel=False)
             self._disputed = DisputedCharacters(engines, normalizes=fast.normalizes)
         return fast
 
-    def _unsafe(self, fast: FastEngine, texts: list[str]) -> list[bool]:
-        unsafe = list(map(fast.is_unsafe, texts)) if fast.is_unsafe else [False] * len(texts)
-        if self._disputed and self._disputed.occur_in(texts):
-            for index, text in enumerate(texts):
-                unsafe[index] |= not text.isascii() and self._disputed.occur_in([text])
-        return unsafe
+    def _unsafe(self, fast: FastEngine, texts: list[str]) -> list[int]:
+        unsafe = set(compress(count(), map(fast.is_unsafe, texts)) if fast.is_unsafe else ())
+        return sorted(unsafe.union(self._disputed.texts_with_any(texts) if self._disputed else ()))
 
     def _agrees(self, texts: list[str]) -> bool:
         return all(map(np.array_equal, self(texts), self._reference(texts)))
+
+
+def _with_ids_from(first: int | None, encoded: list[Ids]) -> list[int]:
+    """The numbers of the texts that have an id of `first` or more."""
+    if first is None or not encoded or not len(ids := np.concatenate(encoded)) or ids.max() < first:
+        return []
+    ends = np.cumsum(list(map(len, encoded)))
+    return sorted(set(ends.searchsorted(np.flatnonzero(ids >= first), side="right").tolist()))
 
 
 def _excerpt(texts: list[str]) -> str:

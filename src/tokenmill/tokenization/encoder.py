@@ -1,9 +1,9 @@
 """Encoding texts as documents of ids, with the fastest engine that agrees with the reference."""
 
 import re
+import sys
 from dataclasses import dataclass
 from functools import cache
-from importlib import metadata
 
 import numpy as np
 
@@ -60,8 +60,8 @@ class Encoder:
     def engine(self) -> str:
         """The name and version of what encodes, for people to read."""
         library = _with_version(self._library_name)
-        is_fast = self._checked and self._checked.is_fast
-        return f"{_with_version('gigatoken')}, checked against {library}" if is_fast else library
+        fast = self._checked and self._checked.name
+        return f"{_with_version(fast)}, checked against {library}" if fast else library
 
     def encode(self, texts: list[str], *, line_ends: bool = False) -> Encoded:
         """Encode a few megabytes of text, checking a sample of it against the reference.
@@ -118,7 +118,11 @@ def with_special_ids(bodies: list[Ids], vocabulary: Vocabulary) -> tuple[Tokens,
 
 @cache
 def _with_version(library: str) -> str:
-    return f"{library} {metadata.version(library)}"
+    if not (version := getattr(sys.modules.get(library), "__version__", None)):
+        from importlib import metadata  # which is slow to import
+
+        version = metadata.version(library)
+    return f"{library} {version}"
 
 
 def _cut(text: str) -> list[str]:

@@ -30,14 +30,17 @@ class TokenTable:
 
 @dataclass(frozen=True)
 class FastEngine:
-    """gigatoken, and what decides the texts that it may be given."""
+    """A faster library than the reference, and what decides the texts that it may be given."""
 
     encode: Engine
+    name: str = "gigatoken"  # as it is installed
     # Whether a text must go to the reference, whichever characters it holds.
     is_unsafe: Callable[[str], bool] | None = None
-    # If text is split by character classes: a tokenizer that splits alike, with these tokens.
-    with_tokens: Callable[[list[bytes]], "Backend"] | None = None
-    normalizes: bool = False  # to NFC
+    # Ids from this one on are in no vocabulary. A text that gets one must go to the reference.
+    first_unsafe_id: int | None = None
+    # If the ids depend on Unicode's tables: a tokenizer whose ids show how it treats a character.
+    probe: Callable[[], "Backend"] | None = None
+    normalizes: bool = False
 
 
 class Backend(ABC):
@@ -75,7 +78,7 @@ class Backend(ABC):
 
     @abstractmethod
     def fast_engine(self, hidden: frozenset[int]) -> FastEngine | None:
-        """gigatoken, if it follows all of this tokenizer's settings. It may also raise."""
+        """A fast engine, if one follows all of this tokenizer's settings. It may also raise."""
 
     def cuts_before_spaces(self) -> bool:
         """Whether ids are sure to stay the same if text is cut where a run of whitespace starts."""
@@ -105,6 +108,12 @@ def on_threads(encode: Callable[[str], Ids], *, parallel: bool) -> Engine:
 def any_of(tokens: Collection[str]) -> re.Pattern[str]:
     """A pattern whose one group is the longest of the tokens that match."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True)))})")
+
+
+def may_hold_any(tokens: Collection[str]) -> Callable[[str], bool]:
+    """A test for texts that may hold one of the tokens once spaces are added or become marks."""
+    pattern = any_of({max(re.split(f"[ {SPACE_MARK}]", token), key=len) for token in tokens})
+    return lambda text: bool(tokens and pattern.search(text))
 
 
 def sentencepiece_bytes(token: str, *, byte_fallback: bool) -> bytes:

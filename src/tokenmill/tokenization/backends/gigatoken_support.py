@@ -3,11 +3,10 @@
 It passes over settings that it does not know, so only those listed here are given to it.
 """
 
-import re
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
-from tokenmill.tokenization.backends.backend import SPACE_MARK, any_of
+from tokenmill.tokenization.backends.backend import SPACE_MARK, may_hold_any
 from tokenmill.tokenization.backends.tokenizer_json import Spec, steps
 
 _SPACES_TO_MARKS = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
@@ -83,12 +82,6 @@ def added_token_check(spec: Spec) -> Callable[[str], bool] | None:
     if not all(unicodedata.is_normalized("NFC", token["content"]) for token in added):
         return lambda text: True
     return lambda text: not unicodedata.is_normalized("NFC", text) or holds_unsafe(text)
-
-
-def may_hold_any(tokens: Collection[str]) -> Callable[[str], bool]:
-    """A test for texts that may hold one of the tokens once spaces are added or become marks."""
-    pattern = any_of({max(re.split(f"[ {SPACE_MARK}]", token), key=len) for token in tokens})
-    return lambda text: bool(tokens and pattern.search(text))
 
 
 def _depends_on_nfc(token: Spec) -> bool:

@@ -17,8 +17,10 @@ from tokenmill.tokenization.backends.backend import (
     TokenTable,
     on_threads,
 )
+from tokenmill.tokenization.backends.encoder_engines import encoder_engine
 from tokenmill.tokenization.backends.gigatoken_engine import from_spec
 from tokenmill.tokenization.backends.tokenizer_json import Spec
+from tokenmill.tokenization.characters import probe_ranks
 
 FILE = "tokenizer.json"
 
@@ -84,13 +86,15 @@ class HuggingFace(Backend):
     def fast_engine(self, hidden: frozenset[int]) -> FastEngine | None:
         spec = self._with_hidden(hidden)
         unhidden = set(self.matched_tokens())
-        # gigatoken keeps the ids as written, so it can be spared the search for hidden tokens.
+        # These engines keep the ids as written, so they can be spared the search for hidden tokens.
         visible = [
             added
             for added in spec["added_tokens"]
             if added["id"] not in hidden or added["content"] in unhidden
         ]
         spec = spec | {"added_tokens": visible}
+        if "merges" not in spec["model"]:
+            return encoder_engine(spec, self.with_changes)
         rewritten = gigatoken_rewrites.with_digits_as_tokens(spec)
         if not gigatoken_support.is_supported(rewritten):
             return None
@@ -102,15 +106,15 @@ class HuggingFace(Backend):
         return FastEngine(
             from_spec(rewritten),
             is_unsafe=(lambda text: any(check(text) for check in needed)) if needed else None,
-            with_tokens=self._with_tokens if byte_level else None,
+            probe=self._byte_level_probe if byte_level else None,
             normalizes=byte_level and bool(tokenizer_json.steps(spec.get("normalizer"))),
         )
 
     def with_changes(self, changes: Spec) -> "HuggingFace":
         return HuggingFace({FILE: msgspec.json.encode(self.spec | changes)})
 
-    def _with_tokens(self, tokens: list[bytes]) -> Backend:
-        model = tokenizer_json.bpe_of_ranks({token: id_ for id_, token in enumerate(tokens)})
+    def _byte_level_probe(self) -> Backend:
+        model = tokenizer_json.bpe_of_ranks(probe_ranks())
         return self.with_changes({"model": model, "added_tokens": [], "normalizer": None})
 
     @cached_property

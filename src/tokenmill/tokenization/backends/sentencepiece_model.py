@@ -16,11 +16,11 @@ from tokenmill.tokenization.backends.backend import (
     Ids,
     TokenTable,
     any_of,
+    may_hold_any,
     on_threads,
     sentencepiece_bytes,
 )
 from tokenmill.tokenization.backends.gigatoken_engine import gigatoken_engine
-from tokenmill.tokenization.backends.gigatoken_support import may_hold_any
 
 FILE = "tokenizer.model"
 

@@ -21,10 +21,11 @@ from tokenmill.tokenization.backends.backend import (
     FastEngine,
     Ids,
     TokenTable,
+    may_hold_any,
     on_threads,
 )
 from tokenmill.tokenization.backends.gigatoken_engine import from_spec
-from tokenmill.tokenization.backends.gigatoken_support import may_hold_any
+from tokenmill.tokenization.characters import probe_ranks
 
 FILE = "encoding.tiktoken"
 ENCODING_FILE = "encoding.json"
@@ -140,12 +141,11 @@ class Tiktoken(Backend):
         return FastEngine(
             from_spec(spec),
             is_unsafe=may_hold_any(allowed) if allowed else None,
-            with_tokens=self._with_tokens,
+            probe=self._probe,
         )
 
-    def _with_tokens(self, tokens: list[bytes]) -> Backend:
-        ranks = {token: rank for rank, token in enumerate(tokens)}
-        return Tiktoken(_files(ranks, EncodingConfig(self._config.pattern, {})))
+    def _probe(self) -> Backend:
+        return Tiktoken(_files(probe_ranks(), EncodingConfig(self._config.pattern, {})))
 
     def _allowed(self, hidden: frozenset[int]) -> dict[str, int]:
         specials = self._config.special_tokens
