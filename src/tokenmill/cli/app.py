@@ -1,5 +1,6 @@
 """The `tokenmill` command. Results go to standard output; all else goes to standard error."""
 
+import gc
 import importlib
 import inspect
 import io
@@ -83,7 +84,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # what its encoding lacks is spelled out
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        gc.disable()  # what the imports make lives on, so searching it for garbage is wasted
         app = create_app("".join(sys.argv[1:2]))
+        gc.freeze()
+        gc.enable()
         keywords.update(inspect.signature(app.registered_commands[0].callback or main).parameters)
         app(prog_name="tokenmill")
     except TokenmillError as error:

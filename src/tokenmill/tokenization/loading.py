@@ -73,7 +73,10 @@ def load_tokenizer(
     if add_bos is None:
         warn_of_unused_bos(files, table)
     stored = backend.files() | {CONFIG_FILE: config_file(vocabulary, table.tokens)}
-    return Tokenizer(stored, vocabulary)
+    tokenizer = Tokenizer(stored, vocabulary)
+    if isinstance(backend, huggingface.HuggingFace):
+        vars(tokenizer)["backend"] = backend  # spares parsing the same file again
+    return tokenizer
 
 
 def companion_files(spec: Any, names: tuple[str, ...]) -> Files:

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.arrays import bounds_of
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Column, Documents
@@ -17,7 +17,8 @@ from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.cleaning.drops import Drop, UsableRecords, usable_records
 from tokenmill.prepare.cleaning.validation import is_held_out
 from tokenmill.prepare.jobs.job import Job
-from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions
+from tokenmill.prepare.sources.id_rows import IdRows
+from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions, Records
 from tokenmill.prepare.sources.units import Unit
 from tokenmill.tokenization.encoder import Encoder, with_special_ids
 from tokenmill.tokenization.loading import load_tokenizer
@@ -45,6 +46,7 @@ class RecordConverter:
     vocabulary: Vocabulary
     tokenizer: Tokenizer | None
     parallel: bool  # the tokenizer's library may use every core
+    is_small: bool = False  # the input is, so a fast engine would take longer to load than it saves
     # An encoder is slow to make and serves one thread. One from before a fork may be in mid-call.
     _idle: "dict[tuple[int, bool], Encoder | ConversationConverter]" = field(
         default_factory=dict, init=False
@@ -108,6 +110,14 @@ class RecordConverter:
                     documents = encoder.encode(usable.values)
             finally:
                 self._idle[key] = encoder
+        elif (rows := _id_rows(blocks)) and rows.are_below(self.vocabulary.size):
+            whole = rows.between(self.vocabulary.before, self.vocabulary.after)
+            documents = Documents(whole.ids.astype(self.vocabulary.dtype), whole.lengths)
+            return ConvertedRecords(
+                documents.with_column(ORIGINS, first_record + np.arange(len(rows))),
+                np.array(self._held_out(rows, np.zeros(len(rows), bool)), bool),
+                [],
+            )
         else:
             usable = usable_records(blocks, first_record, self._checked_ids)
             documents = self._ready_made(usable)
@@ -133,7 +143,7 @@ class RecordConverter:
 
     def _encoder(self, tokenizer: Tokenizer, reference: bool) -> "Encoder | ConversationConverter":
         options = {
-            "reference": reference or bool(self.config.reference_engine),
+            "reference": reference or self.is_small or bool(self.config.reference_engine),
             "parallel": self.parallel,
         }
         if self.config.reading.conversations:
@@ -167,7 +177,7 @@ class RecordConverter:
             "check --tokenizer or --vocab-size"
         )
 
-    def _held_out(self, values: list[Any], by_key: list[bool]) -> list[bool]:
+    def _held_out(self, values: Sequence[Any], by_key: ArrayLike) -> ArrayLike:
         """Without a key, by a hash of the text, so that copies of a document land on one side."""
         fraction, ids = float(self.config.validation_fraction), self.config.reading.ids
         if not fraction or self.config.validation_key:
@@ -178,9 +188,20 @@ class RecordConverter:
         return [is_held_out(content, fraction) for content in contents]
 
 
+def _id_rows(blocks: Sequence[Block]) -> IdRows | None:
+    """All the blocks' records, if they came as whole arrays."""
+    values = [block.content.values for block in blocks if isinstance(block.content, Records)]
+    runs = [each for each in values if isinstance(each, IdRows)]
+    return IdRows.concatenate(runs) if 0 < len(runs) == len(blocks) else None
+
+
 def _largest_id(options: ReadOptions, units: Sequence[Unit], job: Job) -> int:
+    def rows_of(block: Block) -> list[Any]:
+        rows = _id_rows([block])
+        return [rows.ids] if rows and rows.are_below(MOST_IDS) else usable_records([block]).values
+
     def largest_in(unit: Unit) -> int:
-        rows = (ids for block in unit.blocks(options) for ids in usable_records([block]).values)
+        rows = (ids for block in unit.blocks(options) for ids in rows_of(block))
         return max((top for ids in rows if 0 <= (top := int(np.max(ids))) < MOST_IDS), default=0)
 
     found = job.map("Finding the largest id", largest_in, units, lambda unit: unit.size)

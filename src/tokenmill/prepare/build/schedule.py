@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from tokenmill.prepare.jobs.executors.base import Executor, usable_cores
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.storage.folder import Folder
 
+_SMALL_INPUT = 2**16  # bytes
+
 
 def run_build(
     config: BuildConfig, inputs: BuildInput, folder: Folder, settings: Mapping[str, Any]
@@ -42,6 +45,8 @@ def run_build(
         # This starts the workers, so that they are ready by the time the tokenizer is.
         parallel = type(job.executor) is Executor and options.processes >= usable_cores() > 1
         converter = RecordConverter.load(config, inputs.units, job, parallel=parallel)
+        if not inputs.in_order and sum(file.size for file in inputs.files) < _SMALL_INPUT:
+            converter = replace(converter, is_small=True)
         files = converter.tokenizer.files if converter.tokenizer else {}
         settings = {**settings, **converter.stored()}
         spec = CacheSpec.of(settings, converter.vocabulary, files, line_ends=config.line_ends)

@@ -1,7 +1,7 @@
 """Sorting records into those that can become documents and those that are dropped."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tokenmill.cache.format import PADDING
@@ -46,7 +46,14 @@ def usable_records(
     values, numbers, held_out, drops, fields, scored = found = UsableRecords([], [], [], [], [], {})
     for block in blocks:
         records = block.records()
-        for number, given, own_fields in records.rows():
+        rows = records.rows()
+        if not check and _are_texts(records.values):  # as nearly always, so with no loop
+            values += records.values
+            numbers += map(first.__add__, records.numbers)
+            held_out += map(records.held_out.__contains__, records.numbers)
+            fields += records.fields or [None] * len(records.values)
+            rows = iter(())
+        for number, given, own_fields in rows:
             value: Any = given
             if isinstance(given, PaddedIds):
                 if given.padding:
@@ -69,6 +76,10 @@ def usable_records(
         drops += [Drop(first, "not text, in an archive")] * records.passed_over
         first += block.count
     return found
+
+
+def _are_texts(values: Sequence[Any]) -> bool:
+    return set(map(type, values)) == {str} and all(values) and not any(map(str.isspace, values))
 
 
 def count_drops(drops: Iterable[Drop]) -> Counter[str]:

@@ -159,7 +159,7 @@ Row: TypeAlias = tuple[int, Value, Fields]  # a record's number, value and field
 class Records:
     """The parsed records of a block, as parallel lists."""
 
-    values: list[Value]  # empty and blank texts are passed on
+    values: Sequence[Value]  # empty and blank texts are passed on
     numbers: Sequence[int]  # of each value within the block; a blank line has no value
     fields: list[Fields] | None = None  # only `with_fields`
     passed_over: int = 0  # members of an archive that are not data, such as images

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ import xxhash
 from tokenmill.arrays import Ints
 from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
 from tokenmill.prepare.sources.conversations import completion_of, conversation_of
+from tokenmill.prepare.sources.id_rows import IdRows
 from tokenmill.prepare.sources.labels import LABELS, MISMATCH, scored_by
 from tokenmill.prepare.sources.padding import PaddedIds, attended, mask_name
 from tokenmill.prepare.sources.records import (
@@ -290,13 +292,43 @@ def gather(
         yield _block_of(Records(values, numbers, fields or None), size, noun)
 
 
+def gather_runs(
+    records: Iterable[Any], options: ReadOptions, noun: str = "record"
+) -> Iterator[Block]:
+    """The blocks that `gather` gives, where a run of records may come as one `IdRows`."""
+    records, size = iter(records), 0
+    waiting: list[IdRows] = []
+    for record in records:
+        if not isinstance(record, IdRows):
+            rest = chain(waiting, [record], records)
+            singly = (one for each in rest for one in (each if type(each) is IdRows else [each]))
+            yield from gather(singly if options.ids else rest, options, noun)
+            return
+        while len(record):
+            sizes = size + (RECORD_BYTES + ID_BYTES * record.lengths).cumsum()
+            head, record = record.split(int(sizes.searchsorted(BLOCK_BYTES)) + 1)
+            waiting.append(head)
+            if (size := int(sizes[len(head) - 1])) >= BLOCK_BYTES:
+                yield _block_of_runs(waiting, size, noun)
+                waiting, size = [], 0
+    if waiting:
+        yield _block_of_runs(waiting, size, noun)
+
+
+def _block_of_runs(runs: list[IdRows], size: int, noun: str) -> Block:
+    rows = IdRows.concatenate(runs)
+    return _block_of(Records(rows, range(len(rows))), size, noun)
+
+
 def _block_of(records: Records, size: int, noun: str = "record") -> Block:
     """A block of records that are parsed already."""
     numbers = list(records.numbers)
-    values: list[Any] = [
-        {PROBLEM_KEY: v.problem} if isinstance(v, BadRecord) else v for v in records.values
-    ]
-    values = [_parts_of(v) if isinstance(v, PaddedIds) else v for v in values]
+    values: Sequence[Any] = records.values
+    if isinstance(values, IdRows):
+        values = values.as_bytes()
+    else:
+        values = [{PROBLEM_KEY: v.problem} if isinstance(v, BadRecord) else v for v in values]
+        values = [_parts_of(v) if isinstance(v, PaddedIds) else v for v in values]
     plain = [values, numbers, ascii(records.fields), records.passed_over]
     packed = msgspec.msgpack.encode(plain, enc_hook=lambda ids: ids.astype("<i8").tobytes())
     count = numbers[-1] + 1 if numbers else 0

@@ -1,12 +1,15 @@
 """Worker processes on this machine.
 
 They are fresh interpreters: `fork` deadlocks once torch or tokenizers has started threads, and
-`multiprocessing`'s `spawn` runs the user's script again unless it has a `__main__` guard.
+`multiprocessing`'s `spawn` runs the user's script again unless it has a `__main__` guard. Only a
+process with one thread and no open file, such as the command, forks to spare the imports.
 
 loky solves both too, but failed the tests and the benchmark: its workers outlive a parent that gets
 SIGKILL, its resource tracker then warns of leaked semaphores, and it takes twice as long to start.
 """
 
+import ctypes
+import gc
 import os
 import pickle
 import signal
@@ -15,12 +18,12 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from itertools import islice
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
@@ -37,24 +40,27 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "RAYON_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
-    # Otherwise glibc hands back each large buffer, and faults its pages in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
 }
+# Otherwise glibc hands back each large buffer, and faults its pages in again for the next.
+_MALLOC_OPTIONS = {-3: 32 * 2**20, -1: 128 * 2**20}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
 
 
 class ProcessExecutor(Executor):
     def __init__(self, workers: int, preload: str) -> None:
         self.workers, self._preload = workers, preload
-        self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
+        self._processes: dict[Connection, subprocess.Popen[bytes] | _Fork] = {}
         self._start()
 
     def _start(self) -> None:
+        forks = _can_fork()
         while len(self._processes) < self.workers:
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 ours.setblocking(True)  # whatever `socket.setdefaulttimeout` says
                 theirs.setblocking(True)
+                if forks:
+                    self._processes[Connection(ours.detach())] = _Fork(theirs.fileno())
+                    continue
                 arguments = [str(theirs.fileno()), self._preload, *map(str, sys.path)]
                 self._processes[Connection(ours.detach())] = subprocess.Popen(
                     [sys.executable, "-c", _START, *arguments],
@@ -114,6 +120,70 @@ class ProcessExecutor(Executor):
         )
 
 
+def _can_fork() -> bool:
+    """Whether a child would share nothing with this process but its standard streams."""
+    try:
+        threads, files = (sorted(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd"))
+    except OSError:  # not Linux
+        return False
+    # The fourth file is the listing's own. A parent that ignores SIGCHLD cannot wait for a child.
+    waits = signal.getsignal(signal.SIGCHLD) == signal.SIG_DFL
+    return len(threads) == 1 and files == ["0", "1", "2", "3"] and waits
+
+
+class _Fork:
+    """A forked worker, with the methods of `Popen` that the executor uses."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._code: int | None = None
+        watched, self._held = os.pipe()
+        for stream in sys.stdout, sys.stderr:  # or the child might write the same again
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            self._pid = os.fork()
+            if not self._pid:
+                self._serve(descriptor, watched, blocked)
+        finally:
+            os.close(watched)
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+    @staticmethod
+    def _serve(descriptor: int, watched: int, blocked: Iterable[int]) -> NoReturn:
+        """The child never returns to its parent's code."""
+        code = 1
+        try:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            gc.freeze()  # collecting the parent's objects would copy their pages
+            os.dup2(watched, 0)
+            for other in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, descriptor}:
+                with suppress(OSError):  # the listing's own is closed already
+                    os.close(other)
+            os.environ.update(_ENVIRONMENT)
+            serve(descriptor, [])
+            code = 0
+        except SystemExit as error:  # a user's function asked for it
+            code = error.code if isinstance(error.code, int) else 1
+        finally:
+            os._exit(code)
+
+    def kill(self) -> None:
+        if self._code is None:
+            os.kill(self._pid, signal.SIGKILL)
+
+    def wait(self) -> int:
+        if self._code is None:
+            self._code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        return self._code
+
+    def communicate(self) -> None:
+        os.close(self._held)
+        self.wait()
+
+
 def pack(value: object) -> bytes:
     try:
         return bytes(cloudpickle.dumps(value))
@@ -127,6 +197,9 @@ def pack(value: object) -> bytes:
 def serve(descriptor: int, preload: list[str]) -> None:
     """A worker's life: run each unit that arrives, and send back what happens."""
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    with suppress(AttributeError):  # only glibc has it
+        for option in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(*option)
     for module in preload:
         import_module(module)
     with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:

@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from io import BufferedReader
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.prepare.frozen import ID_BYTES
 from tokenmill.prepare.sources.content import (
     READ_BYTES,
     Content,
@@ -17,12 +19,13 @@ from tokenmill.prepare.sources.content import (
     head_of,
     read_exactly,
 )
+from tokenmill.prepare.sources.id_rows import IdRows
 from tokenmill.prepare.sources.labels import LABELS
 from tokenmill.prepare.sources.padding import mask_name
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import (
     TOLERANT_JSON,
-    gather,
+    gather_runs,
     matching,
     missing,
     too_large,
@@ -30,6 +33,7 @@ from tokenmill.prepare.sources.values import (
 )
 
 _MOST_ROWS = 256  # decoded at once
+_MOST_ID_ROWS = 4096  # as plain ids need no Python objects
 _MOST_BYTES = 2**27  # decoded at once, even if every row repeats the longest value
 _PLAIN = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEWS = (pa.string_view(), pa.binary_view())
@@ -39,7 +43,7 @@ _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
-    return gather(records_of(_batches(content.stream, options), options), options, "row")
+    return gather_runs(records_of(_batches(content.stream, options), options), options, "row")
 
 
 def _batches(stream: BufferedReader, options: ReadOptions) -> Iterator[pa.RecordBatch]:
@@ -131,12 +135,13 @@ def needed_columns(schema: pa.Schema, options: ReadOptions) -> list[int]:
     return [n for n, name in enumerate(schema.names) if name in own or options.reads(name)]
 
 
-def rows_at_once(average: int, longest: int) -> int:
+def rows_at_once(average: int, longest: int, *, ids: bool = False) -> int:
     """How many rows to decode together, given the bytes of a usual one and the most that one has.
 
     A value that is stored once may be repeated in any number of rows.
     """
-    return max(1, min(_MOST_ROWS, READ_BYTES // max(average, 1), _MOST_BYTES // max(longest, 1)))
+    most = _MOST_ID_ROWS if ids else _MOST_ROWS
+    return max(1, min(most, READ_BYTES // max(average, 1), _MOST_BYTES // max(longest, 1)))
 
 
 def _longest_shared(column: pa.Array) -> int:
@@ -149,7 +154,10 @@ def _longest_shared(column: pa.Array) -> int:
 
 
 def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Iterator[Any]:
-    """The field's bare value in each row, or a dict if more of the row is needed."""
+    """The field's bare value in each row, or a dict if more of the row is needed.
+
+    Plain ids come many rows at a time, as `IdRows`.
+    """
     schema, paths, needed = None, [], []
     for batch in batches:
         if batch.schema != schema:
@@ -165,6 +173,9 @@ def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Itera
         decoded = batch.columns if as_dicts else [column]
         average = sum(each.nbytes for each in decoded) // max(len(column), 1)
         rows = rows_at_once(average, sum(map(_longest_shared, decoded)))
+        if options.ids and not as_dicts and not masks and (plain := _id_rows(column, options)):
+            yield from plain
+            continue
         for start in range(0, len(column), rows):
             if as_dicts:
                 read = _json_values if options.conversations else _python_values
@@ -179,6 +190,30 @@ def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Itera
                     yield dict(zip([options.field, *keys], row, strict=True))
             else:
                 yield from _values(column.slice(start, rows), options)
+
+
+def _id_rows(column: pa.Array, options: ReadOptions) -> Iterator[IdRows] | None:
+    """A column of lists of integers, unless one is null, holds a null or is too large."""
+    if not isinstance(column, pa.ListArray | pa.LargeListArray) or column.null_count:
+        return None
+    if not len(column) or not pa.types.is_integer(column.type.value_type):
+        return None
+    bounds = _integers(column.offsets).astype(np.int64)
+    lengths, values = np.diff(bounds), column.values.slice(bounds[0], bounds[-1] - bounds[0])
+    if values.null_count or not 0 < ID_BYTES * lengths.max() <= options.max_document_bytes:
+        return None
+    ids, bounds = _integers(values), bounds - bounds[0]
+    firsts = np.flatnonzero(np.diff(bounds[:-1] // READ_BYTES, prepend=-1)).tolist()
+    return (
+        IdRows(ids[bounds[low] : bounds[high]].astype(np.int64), lengths[low:high])
+        for low, high in pairwise([*firsts, len(lengths)])
+    )
+
+
+def _integers(array: pa.Array) -> Any:
+    """Without nulls. `to_numpy` would import pandas, where that is installed."""
+    dtype = np.dtype(str(array.type))
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
 def _column(batch: pa.RecordBatch, path: list[str]) -> pa.Array:

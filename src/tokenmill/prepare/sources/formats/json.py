@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from io import BufferedReader
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter, itemgetter, sub
 from typing import Any
 
 import msgspec
@@ -85,7 +85,12 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
         decode, wanted = _WHOLE.decode, itemgetter(options.field)
     quick = quick and not options.conversations
     longest, shallow = options.max_document_bytes, 2 * options.max_depth
-    for number, line in numbered_lines(data):
+    lines = numbered_lines(data)
+    if quick and not options.ids and not with_fields and len(data) <= longest:
+        lines = list(lines)
+        if plain := _plain_texts(lines, decode, wanted, options.max_depth):
+            return plain
+    for number, line in lines:
         if quick and len(line) <= longest and not (options.ids and _MASKS.search(line)):
             try:
                 value = wanted(parsed := decode(line))
@@ -112,6 +117,25 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
                 if with_fields:
                     fields.append(fields_of(each, values[-1], options))
     return Records(values, numbers, fields if with_fields else None)
+
+
+def _plain_texts(
+    numbered: list[tuple[int, bytes]],
+    decode: Callable[[bytes], Any],
+    wanted: Callable[[Any], Any],
+    max_depth: int,
+) -> Records | None:
+    """The usual block, with no loop in Python: each line is strict JSON with a text."""
+    lines = list(map(itemgetter(1), numbered))
+    try:
+        texts = list(map(wanted, map(decode, lines)))
+        rests = np.array(list(map(sub, map(len, lines), map(len, texts))))
+    except (ValueError, TypeError, RecursionError):  # a null has no length
+        return None
+    doubtful = np.flatnonzero(rests > 2 * max_depth).tolist()
+    if any(_deeper_than(lines[n], max_depth, int(rests[n])) for n in doubtful):
+        return None
+    return Records(texts, list(map(itemgetter(0), numbered)))
 
 
 def _record(data: bytes, options: ReadOptions) -> Any:

@@ -11,8 +11,9 @@ from tokenmill.prepare.frozen import ID_BYTES
 from tokenmill.prepare.sources.content import READ_BYTES, Content
 from tokenmill.prepare.sources.files import expect_end
 from tokenmill.prepare.sources.formats.arrow import needed_paths, records_of, rows_at_once
+from tokenmill.prepare.sources.id_rows import IdRows
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
-from tokenmill.prepare.sources.values import gather, too_large
+from tokenmill.prepare.sources.values import gather_runs, too_large
 
 # A page header in Thrift's compact form: the type of a dictionary page, and then its size.
 _DICTIONARY_PAGE = re.compile(rb"\x15\x04\x15([\x80-\xff]{0,4}[\x00-\x7f])")
@@ -29,6 +30,7 @@ class _ParquetColumn:
             stream, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         self.metadata, self._stream = self.reader.metadata, stream
+        self._ids = options.ids and not options.with_fields
         self.columns = [".".join(path) for path in needed_paths(self.reader.schema_arrow, options)]
         paths = [self.metadata.schema.column(n).path for n in range(self.metadata.num_columns)]
         self._leaves = [
@@ -52,7 +54,7 @@ class _ParquetColumn:
         size = sum(max(c.total_uncompressed_size, ID_BYTES * c.num_values) for c in chunks)
         rows = max(row_group.num_rows, 1)
         longest = sum(self._longest_shared(c) * max(c.num_values // rows, 1) for c in chunks)
-        return rows_at_once(size // rows, longest)
+        return rows_at_once(size // rows, longest, ids=self._ids)
 
     def _longest_shared(self, chunk: pq.ColumnChunkMetaData) -> int:
         """A bound on the bytes of a value that is stored once for several rows."""
@@ -90,7 +92,7 @@ def group_sizes(content: Content, options: ReadOptions) -> list[int]:
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
-    return gather(_records(content, options), options, "row")
+    return gather_runs(_records(content, options), options, "row")
 
 
 def _records(content: Content, options: ReadOptions) -> Iterator[Any]:
@@ -111,7 +113,7 @@ def _records(content: Content, options: ReadOptions) -> Iterator[Any]:
             use_threads=False,
         )
         for record in records_of(batches, options):
-            rows -= 1
+            rows -= len(record) if type(record) is IdRows else 1
             yield record
         if rows:
             raise BadFile(f"row group {group} does not hold the rows it lists. Fetch it again")
