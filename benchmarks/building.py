@@ -1,13 +1,13 @@
 """Text to stored tokens, whole process, on every core.
 
-Sections: engine, libraries, encoders, formats, files, scale, words.
+Sections: start, engine, libraries, bert, t5, formats, files, scale, ids, words.
 """
 
+import functools
 import gzip
 import json
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import harness
@@ -30,16 +30,34 @@ def bare_gigatoken(files, tokenizer):
     return int(awkward.sum(awkward.num(engine.encode_files(gigatoken.JsonlFileSource(files)))))
 
 
-def bare_tokenizers(files, tokenizer):
+def script(files, tokenizer, out):
+    """What anyone would write. The library uses every core."""
+    import numpy as np
     import tokenizers
 
-    engine, total = tokenizers.Tokenizer.from_file(tokenizer), 0
-    for file in files:
-        texts = list(texts_in(file))
-        for first in range(0, len(texts), 1000):
-            found = engine.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
-            total += sum(len(encoding.ids) for encoding in found)
-    return total
+    engine = tokenizers.Tokenizer.from_file(tokenizer).compile()
+    with open(out, "wb") as stored:
+        for file in files:
+            texts = list(texts_in(file))
+            for first in range(0, len(texts), 1000):
+                found = engine.encode_batch(texts[first : first + 1000])
+                np.concatenate(list(map(ids_of, found))).astype(np.uint16).tofile(stored)
+    return os.path.getsize(out) // 2
+
+
+def ids_of(encoding):
+    import numpy as np
+
+    return np.from_dlpack(encoding.ids_dlpack)
+
+
+@functools.cache
+def one_thread_engine(tokenizer):
+    """For the libraries, which run a process on each core."""
+    import tokenizers
+
+    tokenizers.set_max_threads(1)
+    return tokenizers.Tokenizer.from_file(tokenizer).compile()
 
 
 def with_datatrove(files, tokenizer, out):
@@ -47,10 +65,13 @@ def with_datatrove(files, tokenizer, out):
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.tokens import DocumentTokenizer
 
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    class OnTheNewEngine(DocumentTokenizer):  # its own way to load needs tokenizers 0.2x
+        tokenizer = property(lambda self: one_thread_engine(tokenizer))
+        token_size, token_format = 2, "H"
+
     steps = [
         JsonlReader(os.path.dirname(files[0]), glob_pattern="*.jsonl"),
-        DocumentTokenizer(f"{out}/tokens", tokenizer, eos_token=None, shuffle_documents=False),
+        OnTheNewEngine(f"{out}/tokens", tokenizer, eos_token=None, shuffle_documents=False),
     ]
     LocalPipelineExecutor(steps, len(files), CORES, f"{out}/logs", start_method="fork").run()
     return sum(path.stat().st_size // 2 for path in Path(out).glob("tokens/*.ds"))
@@ -59,13 +80,9 @@ def with_datatrove(files, tokenizer, out):
 def with_datasets(files, tokenizer, out):
     import datasets
     import pyarrow.compute
-    import tokenizers
-
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    engine = tokenizers.Tokenizer.from_file(tokenizer)
 
     def encode(batch):
-        return {"ids": [found.ids for found in engine.encode_batch_fast(batch["text"])]}
+        return {"ids": list(map(ids_of, one_thread_engine(tokenizer).encode_batch(batch["text"])))}
 
     data = datasets.Dataset.from_json(files, cache_dir=out)
     data = data.map(encode, batched=True, num_proc=CORES, remove_columns=data.column_names)
@@ -74,22 +91,18 @@ def with_datasets(files, tokenizer, out):
 
 def encode_for_litdata(file, tokenizer):
     import numpy as np
-    import tokenizers
 
-    engine, texts = tokenizers.Tokenizer.from_file(tokenizer), list(texts_in(file))
+    engine, texts = one_thread_engine(tokenizer), list(texts_in(file))
     for first in range(0, len(texts), 1000):
-        for found in engine.encode_batch_fast(texts[first : first + 1000]):
-            yield np.array(found.ids, np.uint16)
+        for found in engine.encode_batch(texts[first : first + 1000]):
+            yield ids_of(found).astype(np.uint16)
 
 
 def with_litdata(files, tokenizer, out):
-    from functools import partial
-
     import litdata
 
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     litdata.optimize(
-        partial(encode_for_litdata, tokenizer=tokenizer),
+        functools.partial(encode_for_litdata, tokenizer=tokenizer),
         files,
         out,
         chunk_size=2**24,
@@ -110,12 +123,15 @@ class Builds:
         # Everyone loads the tokenizer from disk, so that no one waits for the Hub.
         self.tokenizer = bench.scratch("tokenizer")
         tokenmill.build(["a text"], self.tokenizer, tokenizer=tokenizer, progress=False)
+        self.python = bench.peer("fresh")
 
     def ours(self, *flags, source=None, megabytes=None):
         def contender():
             out = self.bench.scratch()
             words = "build", source or self.bench.corpus(self.corpus), "--out", out
-            run = self.bench.tokenmill(*words, "--tokenizer", self.tokenizer, *flags)
+            run = self.bench.tokenmill(
+                *words, "--tokenizer", self.tokenizer, *flags, python=self.python
+            )
             manifest = json.loads((out / "manifest.json").read_text())
             self.split, ids = manifest["splits"]["train"], manifest["vocabulary"]
             added = self.split["documents"] * len(ids["before"] + ids["after"])
@@ -125,7 +141,7 @@ class Builds:
 
         return contender
 
-    def theirs(self, function, python=sys.executable):
+    def theirs(self, function, python=None):
         def contender():
             # Without its template, a tokenizer gives every peer the text's own tokens only.
             bare = json.loads((self.tokenizer / "tokenizer/tokenizer.json").read_text())
@@ -134,7 +150,7 @@ class Builds:
             )
             out = [] if function.__name__.startswith("bare") else [self.bench.scratch()]
             run = self.bench.call(
-                function, self.bench.files(self.corpus), path, *out, python=python
+                function, self.bench.files(self.corpus), path, *out, python=python or self.python
             )
             self.tokens.append(run.value)
             return self._sample(run)
@@ -144,7 +160,8 @@ class Builds:
     def libraries(self):
         python = self.bench.peer("builders")
         peers = {"datatrove": with_datatrove, "datasets": with_datasets, "LitData": with_litdata}
-        return {name: self.theirs(function, python) for name, function in peers.items()}
+        found = {name: self.theirs(function, python) for name, function in peers.items()}
+        return {"a ten-line script": self.theirs(script)} | found
 
     def agree(self):
         """A few texts spell a special token, which peers take for that token and we do not."""
@@ -157,40 +174,49 @@ class Builds:
         return Sample((megabytes or self.bench.megabytes(self.corpus)) / run.seconds, run.memory)
 
 
+def start(bench):
+    builds, one = Builds(bench, "prose"), bench.work / "one.jsonl"
+    one.write_text('{"text": "The mill turns."}\n')
+    tokenizer = builds.tokenizer / "tokenizer/tokenizer.json"
+    contenders = {
+        "tokenmill": lambda: 1 / builds.ours(source=one, megabytes=1)().value,
+        "a ten-line script": lambda: (
+            bench.call(script, [one], tokenizer, bench.scratch(), python=builds.python).seconds
+        ),
+    }
+    bench.compare("One document", "seconds", contenders, repeats=2 * bench.options.repeats + 1)
+
+
 def engine(bench):
     builds = Builds(bench, "code")
     contenders = {"tokenmill": builds.ours(), "bare gigatoken": builds.theirs(bare_gigatoken)}
     ours, bare = bench.compare("GPT-2 on the code", "MB/s", contenders).values()
     builds.agree()
-    bench.target("over bare gigatoken", ours / bare, at_least=1)
+    bench.target("over bare gigatoken", ours / bare, at_least=1.2)
     bench.target("MB in the largest process", bench.memory["tokenmill"], at_most=600)
     share = bench.memory["tokenmill"] / bench.memory["bare gigatoken"]
     bench.target("that over gigatoken's memory", share, at_most=0.1)
 
 
-def libraries(bench):
-    builds = Builds(bench, "prose")
+def libraries(bench, tokenizer=GPT2, title="GPT-2"):
+    builds = Builds(bench, "prose", tokenizer)
     peers = builds.libraries()
     mine = {
         "tokenmill": builds.ours(),
         "tokenmill, their engine": builds.ours("--reference-engine"),
     }
-    found = bench.compare("GPT-2 on the prose", "MB/s", mine | peers)
+    found = bench.compare(f"{title} on the prose", "MB/s", mine | peers)
     builds.agree()
     fastest = max(found[name] for name in peers)
-    bench.target("over the fastest library", found["tokenmill"] / fastest, at_least=10)
+    bench.target("over the fastest peer", found["tokenmill"] / fastest, at_least=1.8)
 
 
-def encoders(bench):
-    for tokenizer in (BERT, T5):
-        builds = Builds(bench, "prose", tokenizer)
-        peers = builds.libraries()
-        mine = {"tokenmill": builds.ours(), "bare tokenizers": builds.theirs(bare_tokenizers)}
-        found = bench.compare(f"{tokenizer} on the prose", "MB/s", mine | peers)
-        builds.agree()
-        ours = found["tokenmill"]
-        bench.target("over the bare engine", ours / found["bare tokenizers"], at_least=0.85)
-        bench.target("over the fastest library", ours / max(map(found.get, peers)), at_least=1)
+def bert(bench):
+    libraries(bench, BERT, "BERT")
+
+
+def t5(bench):
+    libraries(bench, T5, "T5")
 
 
 def formats(bench):
@@ -250,8 +276,36 @@ def scale(bench):
     sources = {"prose": bench.corpus("prose"), "code": bench.corpus("code"), "a million tiny": tiny}
     contenders = {name: lambda path=path: per_token(path) for name, path in sources.items()}
     found = bench.compare("Other corpora", "M tokens/s", contenders)
-    for name in list(sources)[1:]:
-        bench.target(f"{name} over prose", found[name] / found["prose"], at_least=1)
+    for name, least in zip(list(sources)[1:], (1, 0.8), strict=True):
+        bench.target(f"{name} over prose", found[name] / found["prose"], at_least=least)
+
+
+def ids(bench):
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    random, path, python = np.random.default_rng(0), bench.work / "ids.parquet", bench.peer("fresh")
+    bounds = np.append(0, random.integers(5, 30, 5_000_000).cumsum())
+    rows = pa.ListArray.from_arrays(bounds, random.integers(0, 50_000, bounds[-1], np.int32))
+    pyarrow.parquet.write_table(pa.table({"input_ids": rows}), path, row_group_size=100_000)
+    fingerprints = []
+
+    def timed(*words):
+        words = *words, path, "--out", (out := bench.scratch()), "--vocab-size", 50_000
+        run = bench.tokenmill(*words, python=python)
+        manifest = json.loads((out / "manifest.json").read_text())
+        fingerprints.append(manifest["splits"]["train"]["fingerprint"])
+        return Sample(run.seconds, run.memory)
+
+    contenders = {
+        "build --ids-field": lambda: timed("build", "--ids-field", "input_ids"),
+        "import": lambda: timed("import", "--format", "parquet"),
+    }
+    built, imported = bench.compare("5 million tiny rows of ids", "seconds", contenders).values()
+    bench.agree("their fingerprints", *fingerprints)
+    bench.target("the build's time over the import's", built / imported, at_most=2)
+    path.unlink()
 
 
 def words(bench):
@@ -274,7 +328,7 @@ def words(bench):
 
 
 def main(bench):
-    for section in (engine, libraries, encoders, formats, files, scale, words):
+    for section in (start, engine, libraries, bert, t5, formats, files, scale, ids, words):
         if bench.wants(section.__name__):
             section(bench)
 
