@@ -68,9 +68,7 @@ def test_a_saved_state_resumes_with_the_batch_that_came_next(folder, name):
 
 def long_schedule(folder):
     schedule = {step: {"a": 1, "b": step % 5} for step in range(1500)}
-    mixture = tokenmill.Mixture(
-        {"a": folder / "scored", "b": folder / "../cache"}, schedule=schedule
-    )
+    mixture = tokenmill.Mixture({"a": folder / "scored", "b": folder / "masked"}, schedule=schedule)
     return tokenmill.Loader(mixture, seq_len=16, global_batch_size=2, steps=1500)
 
 
