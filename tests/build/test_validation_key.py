@@ -92,8 +92,8 @@ def test_a_record_with_no_key_is_a_bad_one(build, tmp_path, odd):
 
 def test_refusals(build):
     assert "validation_fraction=" in build.error(ROWS, validation_key="url")
-    for key in ("", 3, ["url"]):
-        assert "must name a field" in build.error(ROWS, **BY_URL | {"validation_key": key})
+    for key, problem in [("", "must name a field"), (3, "a string"), (["url"], "a string")]:
+        assert problem in build.error(ROWS, **BY_URL | {"validation_key": key})
 
 
 def test_a_finished_cache_is_reused_only_with_the_same_keys(tmp_path):

@@ -88,7 +88,7 @@ def test_without_an_index_the_end_token_must_be_named_and_occur(tmp_path, format
 @settings(max_examples=25)
 @given(files=st.lists(ids.filter(len), min_size=1, max_size=3), shard=st.integers(20, 90))
 def test_raw_files_lose_no_token(fresh, files, shard):
-    folder, files = fresh(), [[EOS, 8], *files]
+    folder, files = fresh(), [[EOS, 8] * 3, *files]  # so that the token does not wrap documents
     for number, tokens in enumerate(files):
         save_raw(folder / f"in/part-{5 * number}.npy", tokens)
     cache = imported(folder / "in", folder / "out", "raw", eos_id=EOS, shard_tokens=shard)

@@ -160,7 +160,8 @@ def test_a_loader_with_a_lambda_pickles(cache):
     ("transforms", "message"),
     [
         (noisy, "must be a list"),
-        (["noisy"], "must be a list"),
+        ([3], "must be a list"),
+        (["noisy"], "There is no transform 'noisy'"),
         ([lambda rows: rows.tokens + 1], "returned a ndarray"),
         ([lambda rows: rows.tokens.fill(-100)], "set rows.scored"),
     ],

@@ -92,6 +92,7 @@ def test_more_than_two_to_the_32_tokens(tmp_path):
             file.write(np.arange(1, 9, dtype="<u2").tobytes())
     huge = stored(tmp_path, [[1]], pad_id=9)
     open_reader(huge).store = TokenStore.open(LocalFolder(tmp_path), table)
+    open_reader(huge).num_documents = 4
     for packing in ("concat", "best_fit", "split"):
         loader = whole_run(huge, 8, packing=packing, shuffle=True, index_dir=tmp_path / "index")
         assert loader.counts().rows == 2**30 + 2

@@ -203,7 +203,7 @@ def test_text_on_which_the_engines_differ_is_redone(data, texts, monkeypatch):
     encode = Encoder.encode
 
     def quarrel(self, texts, **options):
-        if self._fast and any(text.startswith("B") for text in texts):
+        if self._checked and any(text.startswith("B") for text in texts):
             raise EngineMismatch("They differ.")
         return encode(self, texts, **options)
 

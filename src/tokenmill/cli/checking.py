@@ -64,7 +64,7 @@ def verify(
     index_dir: IndexDir = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Check every file of a cache, and of its indexes, against its checksum.
+    """Check every file of a cache and its indexes.
 
     If any are damaged, this names them and exits with status 1.
 

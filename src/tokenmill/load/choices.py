@@ -61,6 +61,8 @@ def chosen(key: str, value: Any) -> Any:
         base = _BASES[key]
         if isinstance(value, base) and not isinstance(value, type):
             return value
+        if isinstance(value, type) and issubclass(value, base):
+            raise TokenmillError(f"{key} must be an instance, as in {value.__name__}().")
         raise TokenmillError(
             f"{key} must be one of {', '.join(kinds)}, or an instance of one of their classes or "
             f"of your own, not {value!r}."
@@ -69,7 +71,9 @@ def chosen(key: str, value: Any) -> Any:
     if (name := table.get("name")) is None:
         raise TokenmillError(f"The table {key} needs a name: one of {', '.join(kinds)}.")
     if not isinstance(name, str) or name not in kinds:
-        raise TokenmillError(f"There is no {key} {name!r}. {suggestion(str(name), kinds)}")
+        hint = suggestion(str(name), kinds)
+        listed = "" if ", ".join(kinds) in hint else f" The choices are: {', '.join(kinds)}."
+        raise TokenmillError(f"There is no {key} {name!r}. {hint}{listed}")
     return kinds[name](**arguments(key, kinds[name], table, given=["name"]))
 
 

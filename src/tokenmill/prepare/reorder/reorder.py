@@ -92,7 +92,7 @@ def reorder(
         storage_options: fsspec's options for both caches.
         progress: Show progress on standard error.
     """
-    check_types(reorder, locals())
+    check_types(reorder, locals() | {"token": None})  # a number gets advice of its own, later
     options = from_keywords(JobOptions, locals())
     one_of("by", by, KEYS)
     if by == "random":
