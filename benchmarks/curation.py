@@ -1,6 +1,6 @@
 """Near-duplicates and contamination.
 
-Sections: duplicates, curve, copies, contamination, memory.
+Sections: duplicates, split, curve, copies, contamination, memory.
 """
 
 import json
@@ -35,7 +35,7 @@ def marked(cache, name):
     return tokenmill.open_cache(cache).attributes(name)[name].to_numpy()
 
 
-def datatrove_minhash(source, work, whitespace):
+def datatrove_minhash(source, work, split_at_spaces):
     """Its three stages that find the duplicates. The fourth, which writes a corpus, is left out."""
     from pathlib import Path
 
@@ -44,7 +44,12 @@ def datatrove_minhash(source, work, whitespace):
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.utils.word_tokenizers import WhitespaceTokenizer
 
-    words = WhitespaceTokenizer() if whitespace else "eng"
+    class Split(WhitespaceTokenizer):
+        """Faster than any of its own, which all use spaCy."""
+
+        word_tokenize = staticmethod(str.split)
+
+    words = Split() if split_at_spaces else "eng"
     signatures = minhash.MinhashDedupSignature(f"{work}/signatures", language=words)
     stages = [
         ([JsonlReader(source, glob_pattern="*.jsonl"), signatures], CORES),
@@ -57,35 +62,43 @@ def datatrove_minhash(source, work, whitespace):
     return sum(path.stat().st_size // 4 for path in Path(work, "removed").glob("*.remove"))
 
 
-def duplicates(bench):
-    cache, size, peer = bench.cache("prose"), bench.megabytes("prose"), bench.peer("curation")
-    found = {}
+def duplicates(bench, split_at_spaces=False):
+    """datatrove takes minutes over all the prose, so it gets one file for each core."""
+    peer, whole, files = bench.peer("curation"), bench.cache("prose"), bench.files("prose")[:CORES]
+    (source := bench.scratch("some-prose")).mkdir()
+    for file in files:
+        (source / file.name).symlink_to(file)
+    size, found = sum(file.stat().st_size for file in files) / 1e6, {}
 
-    def ours(with_build):
-        seconds, path = 0, bench.scratch() if with_build else cache
-        if with_build:
-            build = "build", *bench.files("prose"), "--out", path, "--tokenizer", GPT2
-            seconds = bench.tokenmill(*build).seconds
-        run = bench.tokenmill("annotate", path, "near-duplicates", "--overwrite")
-        found["tokenmill"] = int(marked(path, "duplicate").sum())
-        return Sample(size / (seconds + run.seconds), run.total_memory)
+    def build():
+        return bench.tokenmill("build", *files, "--out", bench.scratch(), "--tokenizer", GPT2)
 
-    def theirs(name, whitespace):
-        arguments = bench.corpus("prose"), bench.scratch(), whitespace
+    def ours(cache, size, before=0):
+        run = bench.tokenmill("annotate", cache, "near-duplicates", "--overwrite")
+        found["tokenmill"] = int(marked(cache, "duplicate").sum())
+        return Sample(size / (before + run.seconds), run.total_memory)
+
+    def theirs():
+        arguments = source, bench.scratch(), split_at_spaces
         run = bench.call(datatrove_minhash, *arguments, python=peer)
-        found[name] = run.value
+        found["datatrove"] = run.value
         return Sample(size / run.seconds, run.total_memory)
 
-    peers = {"datatrove": False, "datatrove, words split at spaces": True}
-    speeds = bench.compare(
-        f"Finding near-duplicates in {size:,.0f} MB of prose",
-        "MB/s",
-        {"tokenmill": partial(ours, False), "tokenmill, with the build": partial(ours, True)}
-        | {name: partial(theirs, name, whitespace) for name, whitespace in peers.items()},
-    )
+    contenders = {
+        "tokenmill, all the prose": partial(ours, whole, bench.megabytes("prose")),
+        "tokenmill, with its build": lambda: ours(bench.work / "scratch", size, build().seconds),
+        "tokenmill": partial(ours, bench.work / "scratch", size),
+        "datatrove": theirs,
+    }
+    title = f"Near-duplicates in {size:,.0f} MB of prose" + ", by str.split" * split_at_spaces
+    speeds = bench.compare(title, "MB/s", contenders)
     print(f"- duplicates found: {found}")
-    for name in peers:
-        bench.target(f"against {name}", speeds["tokenmill"] / speeds[name], at_least=30)
+    for name in "tokenmill", "tokenmill, all the prose":
+        bench.target(f"{name}, against datatrove", speeds[name] / speeds["datatrove"], at_least=30)
+
+
+def split(bench):
+    duplicates(bench, split_at_spaces=True)
 
 
 def curve(bench):
@@ -194,7 +207,7 @@ def memory(bench):
 
 
 def main(bench):
-    for section in duplicates, curve, copies, contamination, memory:
+    for section in duplicates, split, curve, copies, contamination, memory:
         if bench.wants(section.__name__):
             section(bench)
 

@@ -154,6 +154,24 @@ def test_attributes_and_views_work_in_a_bucket(store, local, tmp_path):
     assert copy.attributes("size")["size"].to_pylist() == [len(TEXTS[n]) for n in kept]
 
 
+def test_annotators_share_a_bucket_as_a_job_array(store, local, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.prepare.annotate.annotator._LEAST_UNIT", 300_000)
+    url, options = store.upload(local / "cache"), {"workers": 1, "storage_options": store.options}
+    write_jsonl(tmp_path / "evals/a.jsonl", [max(TEXTS, key=len)])
+    sets = store.upload(tmp_path / "evals")
+    mine = {"attributes_dir": tmp_path / "local", "workers": 1}
+    for make in lambda _: tokenmill.NearDuplicates(), tokenmill.Contamination:
+        for share in 0, 1:  # each on a machine of its own
+            spill = {"spill_dir": tmp_path / f"spill-{share}", "share": share, "shares": 2}
+            tokenmill.annotate(url, make(sets), **spill, **options)
+        twin = tokenmill.annotate(local / "cache", make(tmp_path / "evals"), **mine)
+    assert (
+        tokenmill.open_cache(url, storage_options=store.options).attributes() == twin.attributes()
+    )
+    assert len(twin.where("contaminated")) > 0
+    assert not [name for name in store.download(url) if ".unfinished" in name]
+
+
 def test_an_epoch_survives_a_tenth_of_the_requests_failing(store, local):
     settings = {"seq_len": 512, "global_batch_size": 4, "drop_last": False}
     settings["shuffle"] = tokenmill.BlockShuffle(block_tokens=4096, window_blocks=2)

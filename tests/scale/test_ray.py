@@ -57,3 +57,17 @@ tokenmill.build(
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)
     expected = [text.upper() for text in sentences(6000)]
     assert texts_of(tokenmill.open_cache(tmp_path / "out")) == expected
+
+
+def test_near_duplicates_on_ray(tmp_path):
+    texts = sentences(12_000)
+    source = write_jsonl(tmp_path / "a.jsonl", texts * 4)  # enough keys for two runs
+    for name in "ray", "local":
+        tokenmill.build(source, tmp_path / name, tokenizer="bytes", workers=1)
+    flags, env = ("--executor", "ray", "--workers", 2), confined(tmp_path / "home")
+    assert (
+        "Matching" in run("annotate", tmp_path / "ray", "near-duplicates", *flags, env=env).stderr
+    )
+    local = tokenmill.annotate(tmp_path / "local", tokenmill.NearDuplicates(), workers=1)
+    assert tokenmill.open_cache(tmp_path / "ray").attributes() == local.attributes()
+    assert len(local.where("NOT duplicate")) <= len(texts)

@@ -14,6 +14,7 @@ from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 _PROBED_STARTS = 200
+_BLOCK = 2**18  # tokens
 
 
 class BatchDecoder:
@@ -45,8 +46,14 @@ class BatchDecoder:
     def texts(self, documents: Documents) -> list[str]:
         tokens = documents.tokens
         starts, ends = self.text_spans(documents)
-        data, at = self.joined(tokens)
-        spans = zip(at[starts].tolist(), at[ends].tolist(), strict=True)
+        edges = np.stack([starts, ends], 1).ravel()
+        joined, at = bytearray(), np.zeros(len(edges), np.int64)
+        for first in range(0, len(tokens), _BLOCK):  # an offset takes more room than its token
+            pieces, offsets = self.joined(tokens[first : first + _BLOCK])
+            own = slice(*edges.searchsorted([first, first + _BLOCK], "right"))
+            at[own] = len(joined) + offsets[edges[own] - first]
+            joined += pieces[: offsets[-1]]
+        data, spans = memoryview(joined), at.reshape(-1, 2).tolist()
         texts = [str(data[a:b], "utf-8", "replace").removeprefix(self.dropped) for a, b in spans]
         for n in np.flatnonzero(self.needs_library(tokens, starts, ends)):
             texts[n] = self.decode(tokens[starts[n] : ends[n]].tolist())
@@ -61,7 +68,7 @@ class BatchDecoder:
         """For some ranges of tokens, whether their text may differ from their joined pieces."""
         found: NDArray[np.bool_] = (starts < ends) & ~self._opens[tokens.take(starts, mode="clip")]
         if not self._joins.all():
-            unusual = np.flatnonzero(~self._joins.take(tokens))
+            unusual = np.flatnonzero(~self._joins[tokens])
             found |= unusual.searchsorted(starts) < unusual.searchsorted(ends)
         return found
 
