@@ -15,7 +15,7 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.load.choices import CHOICES
 from tokenmill.load.frozen import SERIALIZED
-from tokenmill.load.packing import best_fit
+from tokenmill.load.packing import piece_table
 
 
 class Scattered(tokenmill.Packing):
@@ -40,7 +40,7 @@ class OneEach(tokenmill.Packing):
 
 @given(lengths=lengths_around(8), seed=st.integers(0, 99), block=st.sampled_from([3, 2**20]))
 def test_rows_counts_and_find_follow_the_pieces(tmp_path, monkeypatch, lengths, seed, block):
-    monkeypatch.setattr(best_fit, "BLOCK_DOCUMENTS", block)
+    monkeypatch.setattr(piece_table.PieceTablePacker, "_block", block)
     documents, expected = numbered(lengths), []
     for first in range(0, len(lengths), block):
         given = list(Scattered(seed).pack(lengths[first : first + block], 8))
