@@ -48,8 +48,12 @@ def rows_of(texts, seq_len):
     seq_len=st.sampled_from([None, 1, 4, 11, 1000]),
     per_shard=st.integers(1, 14),
     shard_tokens=st.sampled_from([9, 40, None]),
+    many=st.sampled_from([3, 256]),
 )
-def test_it_equals_a_stable_sort(documents, by, descending, seq_len, per_shard, shard_tokens):
+def test_it_equals_a_stable_sort(
+    monkeypatch, documents, by, descending, seq_len, per_shard, shard_tokens, many
+):
+    monkeypatch.setattr("tokenmill.prepare.reorder.reorder._MANY_SHARDS", many)
     with tempfile.TemporaryDirectory() as name:
         lines = [sorted({*range(3, len(ids), 5), len(ids)}) for ids in documents]
         source = cache_of(Path(name, "in"), documents, per_shard=per_shard, line_ends=lines, size=4)

@@ -250,3 +250,23 @@ def test_a_store_that_refuses_conditional_writes(store, local):
         assert proxy.spoiled == [501]
         assert not open_folder(out, through).write("manifest.json", b"other", replace=False)
     assert store.download(out) == files_of(local / "cache")
+
+
+@pytest.mark.parametrize(("format", "name"), [("megatron", "web_text"), ("parquet", "rows/")])
+def test_an_export_to_a_bucket_has_a_local_ones_files(store, tmp_path, format, name):
+    cache = tokenmill.build(TEXTS[:500], tmp_path / "cache", tokenizer="bytes", workers=1)
+    url, settings = f"s3://corpus/{uuid.uuid4().hex}", {"format": format, "workers": 1}
+    if format == "parquet":
+        tokenmill.export_tokens(
+            cache, f"{url}/{name}", file_tokens=9000, **settings, storage_options=store.options
+        )
+        with pytest.raises(TokenmillError, match=r"s3://corpus/.* is already there"):
+            tokenmill.export_tokens(
+                cache, f"{url}/{name}", **settings, storage_options=store.options
+            )
+    paths = tokenmill.export_tokens(cache, f"{tmp_path}/out/{name}", **settings)
+    urls = tokenmill.export_tokens(
+        cache, f"{url}/{name}", **settings, overwrite=True, storage_options=store.options
+    )
+    assert urls == [f"{url}/{path.relative_to(tmp_path / 'out')}" for path in paths]
+    assert store.download(url) == files_of(tmp_path / "out")

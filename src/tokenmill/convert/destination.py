@@ -2,15 +2,20 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenmill.cache.format import TOKENIZER
+from tokenmill.cache.manifest import checksum
 from tokenmill.convert.outputs import ExportFormat
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.names import is_cache
-from tokenmill.storage.folder import Location
+from tokenmill.storage.bucket import Bucket
+from tokenmill.storage.folder import Folder, Location, StorageOptions
+from tokenmill.storage.home import home
+from tokenmill.storage.local import LocalFolder
 from tokenmill.storage.remote import is_url
 
 
@@ -22,11 +27,16 @@ class ExportDestination:
     folder: Path
     stem: str | None = None  # of the one file that was named
     suffix: str = ""
+    bucket: Bucket | None = None  # where the files go from `folder`, which is then temporary
 
     @classmethod
-    def of(cls, out: Location, format: ExportFormat, *, prefix: bool) -> "ExportDestination":
-        if not isinstance(out, str | os.PathLike) or not os.fspath(out) or is_url(out):
-            raise TokenmillError("An export goes to a path on this machine. Copy it from there.")
+    def of(
+        cls, out: Location, format: ExportFormat, storage_options: StorageOptions, *, prefix: bool
+    ) -> "ExportDestination":
+        if not isinstance(out, str | os.PathLike) or not os.fspath(out):
+            raise TokenmillError(f"An export goes to a path or a URL, not {out!r}.")
+        if is_url(out := os.fspath(out).removeprefix("file://")):
+            return cls._in_bucket(out, format, storage_options, prefix=prefix)
         path = Path(out).expanduser().absolute()
         for folder in (path.resolve(), *path.resolve().parents):
             if os.access(folder, os.R_OK) and folder.is_dir() and is_cache(os.listdir(folder)):
@@ -46,6 +56,31 @@ class ExportDestination:
             )
         return cls(format, path)
 
+    @classmethod
+    def _in_bucket(
+        cls, url: str, format: ExportFormat, storage_options: StorageOptions, *, prefix: bool
+    ) -> "ExportDestination":
+        local = home() / "exports" / checksum(url.encode())
+        name = url.partition("://")[2].partition("/")[2].rpartition("/")[2]
+        named = cls.of(f"{local}/{name}", format, None, prefix=prefix)
+        bucket = Bucket(url.rpartition("/")[0] if named.stem else url, storage_options)
+        bucket.scratch().close()  # refuses one that can only be read
+        if is_cache(bucket.entries()):
+            raise TokenmillError(
+                f"--out is, or lies in, the cache at {bucket.location}. Name another."
+            )
+        return replace(named, folder=local, bucket=bucket)
+
+    def upload(self, paths: list[Path], replaced: list[str]) -> list[str]:
+        """Move the finished files to the bucket, in their order, and return their URLs."""
+        assert self.bucket
+        self.bucket.delete(replaced)  # all go first, so that old and new never pair up
+        names = [path.relative_to(self.folder).as_posix() for path in paths]
+        for path, name in zip(paths, names, strict=True):
+            self.bucket.upload(path, name)
+        shutil.rmtree(self.folder)
+        return list(map(self.bucket.locate, names))
+
     def names(
         self, split: str, number: int, count: int, *, main: bool, masked: bool
     ) -> dict[str, str]:
@@ -57,28 +92,32 @@ class ExportDestination:
 
     def replaced(
         self, splits: Iterable[str], tokenizer: Mapping[str, bytes], *, overwrite: bool
-    ) -> list[Path]:
+    ) -> list[str]:
         """The files that are in the way. The same tokenizer is not: splits may share it."""
-        paths = [path for split in splits for path in self._existing(split)]
-        there = [p for p in (self.folder / TOKENIZER).glob("*") if p.is_file()] if tokenizer else []
-        if any(p.name not in tokenizer or p.read_bytes() != tokenizer[p.name] for p in there):
-            paths += there
-        if paths and not overwrite:
-            more = f", with {len(paths) - 1:,} more" * (len(paths) > 1)
+        folder = self.bucket or LocalFolder(self.folder)
+        names = [name for split in splits for name in self._existing(folder, split)]
+        there = [TOKENIZER + name for name in _entries(folder, TOKENIZER)] if tokenizer else []
+        there = [name for name in there if not os.path.isdir(folder.locate(name))]
+        if any(folder.read(name) != tokenizer.get(name.removeprefix(TOKENIZER)) for name in there):
+            names += there
+        if names and not overwrite:
+            more = f", with {len(names) - 1:,} more" * (len(names) > 1)
             raise TokenmillError(
-                f"{min(paths)} is already there{more}. Pass --overwrite to replace "
+                f"{folder.locate(min(names))} is already there{more}. Pass --overwrite to replace "
                 f"{'them' if more else 'it'}, or choose another --out."
             )
-        return paths
+        return names
 
-    def _existing(self, split: str) -> list[Path]:
+    def _existing(self, folder: Folder, split: str) -> list[str]:
         """The files of an earlier export of this split, however many there were."""
         found = set()
         for companion in {"", *self.format.companions, self.format.loss_mask or ""}:
             for main in (True, False):
-                parent, _, name = self._name(split, "\0", "\0", main, companion).rpartition("/")
+                parent, slash, name = self._name(split, "\0", "\0", main, companion).rpartition("/")
                 pattern = re.compile("[0-9]{5,}".join(map(re.escape, name.split("\0"))))
-                found |= {p for p in (self.folder / parent).glob("*") if pattern.fullmatch(p.name)}
+                found |= {
+                    parent + slash + n for n in filter(pattern.fullmatch, _entries(folder, parent))
+                }
         return sorted(found)
 
     def _name(self, split: str, number: str, count: str, main: bool, companion: str) -> str:
@@ -92,3 +131,10 @@ class ExportDestination:
             count=count,
         )
         return name + (companion or self.format.suffixes[0])
+
+
+def _entries(folder: Folder, parent: str) -> list[str]:
+    try:
+        return (folder.child(parent.rstrip("/")) if parent else folder).entries()
+    except NotADirectoryError:
+        return []

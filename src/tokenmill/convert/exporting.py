@@ -1,6 +1,7 @@
 """`export_tokens`: from a cache to another tool's token files."""
 
 import os
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.local import LocalFolder
+from tokenmill.storage.remote import display
 
 _FORMATS = {
     "megatron": megatron.EXPORT,
@@ -67,6 +69,7 @@ def export_tokens(
         cache: A cache's path or URL, for all its splits; or an open cache, for that split.
         out: A folder, which gets each split and the tokenizer. A path with the format's suffix
             is one file of one split. For Megatron, a path that is no folder is the prefix.
+            Any of these may be a URL, and the result is then a list of URLs.
         format: The tool to write for. `"raw"` is nanoGPT's and OLMo's.
         split: The one split to write.
         dtype: The type of the ids. By default, the format's narrowest for the vocabulary.
@@ -91,13 +94,18 @@ def export_tokens(
         share: In a job array, this task's number, from 0. Only the last to end gives the result,
             and in Python the others return None.
         shares: The number of tasks in the job array.
-        storage_options: fsspec's options for the cache.
+        storage_options: fsspec's options for the cache and for `out`.
         progress: Show progress on standard error.
     """
     check_types(export_tokens, locals())
     options = from_keywords(JobOptions, locals())
     target = _FORMATS[one_of("format", format, _FORMATS)]
-    destination = ExportDestination.of(out, target, prefix=format == "megatron")
+    destination = ExportDestination.of(out, target, storage_options, prefix=format == "megatron")
+    if destination.bucket and (options.executor == "ray" or options.in_array):
+        raise TokenmillError(
+            "An export to a bucket passes through this machine's disk, so it cannot run on Ray or "
+            "as a job array. Export to a shared folder, and copy that."
+        )
     splits = _splits(
         cache, split, storage_options, attributes_dir, where, only_one=destination.stem is not None
     )
@@ -140,7 +148,7 @@ def export_tokens(
     token_type = _token_type(target, dtype, max(ids.size - 1, eos_id or 0))
     tokenizer = splits[0].tokenizer_files if destination.stem is None else {}
     if format == "datatrove":
-        exported_to = destination.folder if tokenizer else None
+        exported_to = destination.folder if tokenizer and not destination.bucket else None
         tokenizer_name = datatrove.tokenizer_name(tokenizer_name, splits[0], exported_to)
     elif tokenizer_name is not None:
         raise TokenmillError("--tokenizer-name is only for --format datatrove. Leave it out.")
@@ -184,10 +192,16 @@ def export_tokens(
         ]
     replaced = partial(destination.replaced, names, tokenizer, overwrite=overwrite)
     try:
-        return run_export(units, destination.folder, tokenizer, replaced, options)
+        if destination.bucket is None:
+            return run_export(units, destination.folder, tokenizer, replaced, options)
+        replaced()
+        shutil.rmtree(destination.folder, ignore_errors=True)  # left by an upload that was cut off
+        paths = run_export(units, destination.folder, tokenizer, list, options)
+        return destination.upload(paths or [], replaced())
     except OSError as error:
         raise TokenmillError(
-            f"Cannot export to {os.fspath(out)}: {error}. Put that right and run the command again."
+            f"Cannot export to {display(os.fspath(out))}: {error}. Put that right and run the "
+            "command again."
         ) from error
 
 

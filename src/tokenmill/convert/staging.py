@@ -37,7 +37,7 @@ def run_export(
     units: list[ExportUnit],
     folder: Path,
     tokenizer: Mapping[str, bytes],
-    replaced: Callable[[], list[Path]],
+    replaced: Callable[[], list[str]],
     options: JobOptions,
 ) -> list[Path] | None:
     """Write the files and move them into `folder`, in place of those that `replaced` lists."""
@@ -80,13 +80,13 @@ def run_export(
     return None
 
 
-def _publish(staging: Path, folder: Path, names: list[str], replaced: list[Path]) -> None:
+def _publish(staging: Path, folder: Path, names: list[str], replaced: list[str]) -> None:
     shutil.rmtree(staging / UNFINISHED)
     if not folder.exists():
         staging.rename(folder)
         return
-    for path in replaced:  # all go first, so that old and new never pair up
-        path.unlink()
+    for name in replaced:  # all go first, so that old and new never pair up
+        (folder / name).unlink()
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)

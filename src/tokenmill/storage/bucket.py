@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folder import Folder, StorageOptions
+from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.remote import attempt, display, filesystem, is_web, options_for
 from tokenmill.storage.retries import ShortBody, http_status, is_transient
 
@@ -98,6 +98,10 @@ class Bucket(Folder):
             return True
 
         return self._request("write", name, put)
+
+    def upload(self, path: Location, name: str) -> None:
+        """Store a local file of any size."""
+        self._request("write", name, lambda fs, there: fs.put_file(os.fspath(path), there))
 
     def delete(self, names: Iterable[str]) -> None:
         def remove(name: str) -> None:

@@ -32,7 +32,7 @@ from tokenmill.storage.locations import open_folder
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 _OWN_SPILL = f"{UNFINISHED}/spill"
-_MOST_SHARDS = 2**14  # in a reorder, each shard reads a slice of every other
+_MOST_SHARDS = 2**14  # a reorder holds a sample of keys from each
 
 # Gives the documents that take the place of a span of a split's tokens, and counts those dropped.
 ShardContent: TypeAlias = Callable[[range, Counter[str]], Iterable[Documents]]

@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.local import atomic_write
 
-FORMAT = 2  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
+FORMAT = 3  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
 _ENTRY = struct.Struct("<3Q")
 
 

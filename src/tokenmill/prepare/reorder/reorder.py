@@ -3,10 +3,14 @@
 It is a sample sort, which reads the input only from front to back and holds one shard at a time.
 A sample of the keys says where each new shard begins. Each span of the input is sorted and
 spilled as a slice for each shard, and each shard merges its slices.
+
+That is a slice for every pair of shards. With many shards, spans are therefore cut only into bands
+of shards. One more pass joins each band's slices from a group of spans, and cuts those by shard.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -34,6 +38,7 @@ from tokenmill.storage.locations import open_folder
 Keys: TypeAlias = NDArray[np.complex128]
 
 _SAMPLES_IN_A_SHARD = 128
+_MANY_SHARDS = 256
 
 
 def reorder(
@@ -158,34 +163,65 @@ class _SampleSort:
     spill: SpillFolder
     shard_tokens: int
 
+    @property
+    def _shards(self) -> int:
+        return -(-self.cache.num_tokens // self.shard_tokens)
+
+    @property
+    def _band(self) -> int:
+        """The shards in a band, and the number of groups of spans."""
+        return math.isqrt(self._shards) if self._shards > _MANY_SHARDS else 1
+
     def partition(self, rewriting: RewriteJob) -> None:
-        """Sort and spill each span of the input that is not spilled yet."""
-        spans, job = rewriting.spans(self.cache), rewriting.job
-        if self.spill.names() >= {str(span.start) for span in spans}:
+        """Sort and spill whatever is not spilled yet."""
+        spans, job, band = rewriting.spans(self.cache), rewriting.job, self._band
+        by_span = {str(span.start) for span in spans}
+        parts = [(group, first) for first in range(0, len(spans), band) for group in range(band)]
+        if self.spill.names() >= (by_span if band == 1 else set(map(_name, parts))):
             return
         samples = job.map("Scoring", self._sample, spans, rewriting.size)
         keys = np.sort(np.concatenate([sample for _, sample in samples]))
-        spill = partial(self._spill, keys[np.arange(1, len(spans)) * len(keys) // len(spans)])
-        job.run("Sorting", spill, spans, rewriting.size, self._spilled)
+        firsts = keys[np.arange(1, len(spans)) * len(keys) // len(spans)]
+        spill = partial(self._spill_span, firsts[band - 1 :: band])
+        job.run("Sorting", spill, spans, rewriting.size, lambda s: self._spilled(str(s.start)))
+        if band > 1:
+            size = rewriting.size(range(self.cache.num_tokens)) // len(parts)
+            spill_part = partial(self._spill_part, firsts)
+            job.run(
+                "Regrouping", spill_part, parts, lambda _: size, lambda p: self._spilled(_name(p))
+            )
+            self.spill.delete(by_span)
 
-    def _spilled(self, span: range) -> bool | None:
-        return (self.spill.path / str(span.start)).exists() or None
+    def _spilled(self, name: str) -> bool | None:
+        return (self.spill.path / name).exists() or None
 
     def merge(self, span: range, _: Counter[str]) -> Iterator[Documents]:
         """The documents of the shard that takes the place of a span."""
-        manifest = self.cache.manifest
-        types = [np.complex128, *Documents.array_types(manifest.vocabulary.dtype, self.columns)]
-        slices = [
-            self.spill.read(str(start), span.start // self.shard_tokens * len(types), types)
-            for start in range(0, self.cache.num_tokens, self.shard_tokens)
-        ]
+        shard, band = span.start // self.shard_tokens, self._band
+        if band == 1:
+            documents, _keys = self._merged(map(str, self._starts), shard)
+        else:
+            names = (_name((group, shard - shard % band)) for group in range(band))
+            documents, _keys = self._merged(names, shard % band)
+        if len(documents):
+            yield documents
+
+    @property
+    def _starts(self) -> range:
+        return range(0, self.cache.num_tokens, self.shard_tokens)
+
+    def _merged(self, names: Iterable[str], index: int) -> tuple[Documents, Keys]:
+        """One slice of each of some spill files, in order."""
+        dtype = self.cache.manifest.vocabulary.dtype
+        types = [np.complex128, *Documents.array_types(dtype, self.columns)]
+        slices = [self.spill.read(name, index * len(types), types) for name in names]
         keys = np.concatenate([each[0] for each in slices])
         documents = Documents.concatenate(
             [Documents.from_arrays(each[1:], self.columns) for each in slices]
         )
         del slices
-        if len(documents):
-            yield documents.take(np.argsort(keys, kind="stable"))
+        order = np.argsort(keys, kind="stable")
+        return documents.take(order) if len(order) else documents, keys[order]
 
     def _sample(self, span: range) -> Keys:
         """The keys at random tokens, so that the shards get equal shares of tokens."""
@@ -195,14 +231,23 @@ class _SampleSort:
         offsets = (draws % np.uint64(max(len(documents.tokens), 1))).view(np.int64)
         return keys[np.cumsum(documents.lengths).searchsorted(offsets, side="right")]
 
-    def _spill(self, firsts: Keys, span: range) -> None:
+    def _spill_span(self, firsts: Keys, span: range) -> None:
         documents, keys = self._read(span)
         order = np.argsort(keys.real, kind="stable")
         documents, keys = documents.take(order), keys[order]
+        self._spill(str(span.start), documents, keys, firsts)
+
+    def _spill_part(self, firsts: Keys, part: tuple[int, int]) -> None:
+        """A group's spans lie far apart, so that a sorted input also gives small parts."""
+        (group, first), band = part, self._band
+        documents, keys = self._merged(map(str, self._starts[group::band]), first // band)
+        self._spill(_name(part), documents, keys, firsts[first : first + band - 1])
+
+    def _spill(self, name: str, documents: Documents, keys: Keys, firsts: Keys) -> None:
         arrays: list[NDArray[Any]] = []
         for low, high in pairwise([0, *keys.searchsorted(firsts), len(keys)]):
             arrays += [keys[low:high], *documents[low:high].arrays(self.columns)]
-        self.spill.write(str(span.start), arrays)
+        self.spill.write(name, arrays)
 
     def _read(self, span: range) -> tuple[Documents, Keys]:
         batch = next(read_with_attributes(self.cache, span, self.seq_len, len(span)), None)
@@ -216,3 +261,7 @@ class _SampleSort:
         if self.seq_len:  # anywhere but last, a short row would shift all the rows after it
             keys.real[batch.documents.lengths < self.seq_len] = np.inf
         return batch.documents, keys
+
+
+def _name(part: tuple[int, int]) -> str:
+    return "group-{}-from-{}".format(*part)
