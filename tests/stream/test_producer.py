@@ -21,6 +21,7 @@ import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.load import prefetch
 from tokenmill.stream import loop_warnings
+from tokenmill.tokenization.backends.backend import Backend
 from tokenmill.tokenization.encoder import Encoder, EngineMismatch
 
 
@@ -277,3 +278,17 @@ def test_a_stream_has_no_random_access(data, texts):
     with pytest.raises(TypeError, match="no known length"):
         len(loader)
     assert "3 files" in repr(loader)
+
+
+def test_a_finished_stream_frees_its_tokenizer_without_a_garbage_collection(data, texts):
+    def engines():
+        return sum(issubclass(type(each), Encoder | Backend) for each in gc.get_objects())
+
+    gc.collect()
+    before = engines()
+    gc.disable()
+    try:
+        one_pass(stream_of(data))
+        assert engines() <= before
+    finally:
+        gc.enable()

@@ -18,6 +18,7 @@ from tokenmill.report.plan import RunPlan
 COLOURS = ("#3b6fd4", "#e8923a", "#2fa58a", "#c4568f", "#8a6fd1", "#c2b032", "#4db3d9", "#d1574a")
 
 _INK, _MUTED, _RULE, _PADDING = "#1f2733", "#667085", "#d5dae1", "#eceff3"
+_MOST_SHAPES = 500  # more are drawn as pixels, or long rows would make the page huge
 _PIECES = ("#3b6fd4", "#9db8ec")
 _STYLE: dict[str, Any] = {
     "svg.hashsalt": "tokenmill",  # the same run gives the same file
@@ -81,7 +82,8 @@ def packed_rows(packings: Mapping[str, list[list[int]]], seq_len: int) -> str:
                 for width, end in list(zip(row, np.cumsum(row), strict=True))[parity::2]
             ]
             heights, starts, ends = np.reshape(pieces, (-1, 3)).T
-            axes.hlines(heights, starts, ends, shade, linewidth=4.2, capstyle="butt")
+            lines = axes.hlines(heights, starts, ends, shade, linewidth=4.2, capstyle="butt")
+            lines.set_rasterized(len(pieces) > _MOST_SHAPES)
         axes.set(title=name.partition("(")[0] + "(…)" * ("(" in name), yticks=[])
         axes.set(xlim=(0, seq_len), ylim=(max(map(len, packings.values())), -1))
         axes.set_xticks([0, seq_len], ["0", f"{seq_len:,}"])

@@ -19,6 +19,7 @@ from tokenmill.report.target import InspectedRun
 _PICTURED_ROWS = 24
 _SAMPLE_ROWS = 4
 _PASSAGE_TOKENS = 96
+_ROW_PASSAGES = 32
 
 
 def write_report(inspected: InspectedRun, out: Path) -> None:
@@ -88,6 +89,7 @@ def _facts(inspected: InspectedRun) -> dict[str, Any]:
         "most_dropped": max((d.number / d.whole for ds in drops.values() for d in ds), default=0),
         "skipped": [bad for c in inspected.caches.values() for bad in c.manifest.skipped[:3]],
         "batches": _samples(inspected),
+        "most_passages": _ROW_PASSAGES,
     }
 
 

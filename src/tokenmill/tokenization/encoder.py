@@ -3,13 +3,13 @@
 import re
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from tokenmill.arrays import Ints, Tokens, starts_of
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.backends.backend import Ids
+from tokenmill.tokenization.backends.backend import Engine, Ids
 from tokenmill.tokenization.checked_engine import CheckedEngine, EngineMismatch
 from tokenmill.tokenization.lines import encode_by_line, lengths_of
 from tokenmill.tokenization.panics import panics_as_errors
@@ -52,7 +52,9 @@ class Encoder:
         hidden = frozenset(() if allow_special else vocabulary.special_ids)
         self._vocabulary = vocabulary
         self._cuts_before_spaces = backend.cuts_before_spaces()
-        self._library = backend.reference_engine(hidden, parallel=parallel)
+        library = backend.reference_engine(hidden, parallel=parallel)
+        # Not a method: a cycle would keep the engines' memory until a garbage collection.
+        self._reference = partial(_encode_in_parts, library, self._cuts_before_spaces)
         self._library_name = backend.name
         self._checked = None if reference else CheckedEngine(backend, hidden, self._reference)
 
@@ -85,24 +87,26 @@ class Encoder:
         starts = np.repeat(firsts, [len(own) for own in ends])
         return Encoded(tokens, lengths, starts + np.concatenate(ends))
 
-    def _reference(self, texts: list[str]) -> list[Ids]:
-        if not self._cuts_before_spaces or max(map(len, texts), default=0) <= _LONG_TEXT:
-            return self._run_library(texts)
-        cuts = [_cut(text) for text in texts]
-        encoded = iter(self._run_library([part for parts in cuts for part in parts]))
-        return [np.concatenate([next(encoded) for _ in parts]) for parts in cuts]
 
-    def _run_library(self, texts: list[str]) -> list[Ids]:
-        try:
-            with panics_as_errors():
-                return self._library(texts)
-        except MemoryError:
-            raise
-        except Exception as error:  # tokenizers 0.2x raises nothing narrower
-            raise TokenmillError(
-                f"The tokenizer's library failed on some text: {error}. "
-                "Use a tokenizer that covers this text, or filter the text out."
-            ) from None
+def _encode_in_parts(library: Engine, cuts_before_spaces: bool, texts: list[str]) -> list[Ids]:
+    if not cuts_before_spaces or max(map(len, texts), default=0) <= _LONG_TEXT:
+        return _run(library, texts)
+    cuts = [_cut(text) for text in texts]
+    encoded = iter(_run(library, [part for parts in cuts for part in parts]))
+    return [np.concatenate([next(encoded) for _ in parts]) for parts in cuts]
+
+
+def _run(library: Engine, texts: list[str]) -> list[Ids]:
+    try:
+        with panics_as_errors():
+            return library(texts)
+    except MemoryError:
+        raise
+    except Exception as error:  # tokenizers 0.2x raises nothing narrower
+        raise TokenmillError(
+            f"The tokenizer's library failed on some text: {error}. "
+            "Use a tokenizer that covers this text, or filter the text out."
+        ) from None
 
 
 def with_special_ids(bodies: list[Ids], vocabulary: Vocabulary) -> tuple[Tokens, Ints]:

@@ -1,7 +1,7 @@
 """A tokenizer.json, run by either line of the `tokenizers` library."""
 
-from collections.abc import Mapping
-from functools import cache, cached_property
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
 import msgspec
@@ -36,7 +36,6 @@ class HuggingFace(Backend):
             spec["model"]["dropout"] = None
         spec.setdefault("added_tokens", [])
         self._spec = spec
-        self._with_hidden = cache(lambda hidden: tokenizer_json.with_hidden(self.spec, hidden))
 
     def files(self) -> dict[str, bytes]:
         return {FILE: msgspec.json.encode(self.spec)}
@@ -116,6 +115,10 @@ class HuggingFace(Backend):
     def _byte_level_probe(self) -> Backend:
         model = tokenizer_json.bpe_of_ranks(probe_ranks())
         return self.with_changes({"model": model, "added_tokens": [], "normalizer": None})
+
+    @cached_property
+    def _with_hidden(self) -> Callable[[frozenset[int]], Spec]:
+        return cache(partial(tokenizer_json.with_hidden, self.spec))
 
     @cached_property
     def _library(self) -> Any:
