@@ -13,6 +13,7 @@ from support.caches import sentences, snapshot, texts_of, write_jsonl
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
+from tokenmill.prepare.build.capped import WorkersAhead
 
 TEXTS = sentences(300)
 
@@ -192,3 +193,18 @@ def test_wrong_settings_are_explained(data, tmp_path, settings, message):
     with pytest.raises(TokenmillError, match=message):
         build(data, tmp_path / "out", **settings)
     assert not (tmp_path / "out/manifest.json").exists()
+
+
+@pytest.mark.parametrize("cap", [{"max_documents": 900}, {"max_tokens": 50_000}])
+def test_workers_go_ahead_of_a_capped_build_and_change_nothing(tmp_path, monkeypatch, cap):
+    monkeypatch.setattr("tokenmill.prepare.build.capped._LEAST_SECONDS", 0)
+    taken, ahead = [], WorkersAhead.__call__
+    monkeypatch.setattr(WorkersAhead, "__call__", lambda *a: taken.append(ahead(*a)) or taken[-1])
+    # Long records come first, so that workers overshoot, as far as a bad record.
+    first = [{"text": "a", "unread": "b" * 999}] * 40
+    write_jsonl(tmp_path / "a.jsonl", [*first, *sentences(2000), {"other": 1}, *sentences(900)])
+    for workers in (1, 2):
+        options = {"tokenizer": "bytes", "shard_bytes": 20_000, "workers": workers}
+        tokenmill.build(tmp_path / "a.jsonl", tmp_path / str(workers), **options, **cap)
+    assert sum(taken) > 10
+    assert snapshot(tmp_path / "2") == snapshot(tmp_path / "1")

@@ -24,6 +24,11 @@ class SizeCap(NamedTuple):
     def less(self, documents: int, tokens: int) -> "SizeCap":
         return SizeCap(self.documents - documents, self.tokens - tokens)
 
+    def over_used(self, whole: "SizeCap") -> float:
+        """What is left of a cap, over what has been used of it."""
+        limits = [(left, cap) for left, cap in zip(self, whole, strict=True) if cap < math.inf]
+        return min(left / max(cap - left, 1) for left, cap in limits)
+
 
 @dataclass(frozen=True)
 class BuildInput:
@@ -53,8 +58,12 @@ class BuildInput:
     @property
     def in_order(self) -> bool:
         """Whether one process has to read the units one after another."""
-        unknown = any(file.version is None for file in self.files)
-        return self.in_memory or unknown or self.cap != SizeCap()
+        return not self.is_stable or self.cap != SizeCap()
+
+    @property
+    def is_stable(self) -> bool:
+        """Whether any process can read the files, and tell that they have not changed."""
+        return not self.in_memory and all(file.version is not None for file in self.files)
 
     def starts_padded(self, options: ReadOptions) -> bool:
         """Whether the first block of the first file holds ids with padding."""

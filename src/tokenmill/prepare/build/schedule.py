@@ -14,6 +14,7 @@ from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.summary import headline
 from tokenmill.errors import TokenmillError, warn
+from tokenmill.prepare.build.capped import WorkersAhead
 from tokenmill.prepare.build.chunks import UnitLane, spread
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.converter import RecordConverter
@@ -63,7 +64,9 @@ def run_build(
             sources.work_began = True
             if inputs.in_order:
                 total = sum(task.size for task in tasks) if inputs.cap == SizeCap() else 0
-                [(_, commits)] = job.map("Tokenizing", tokenize.in_order, [inputs], lambda _: total)
+                ahead = WorkersAhead(tokenize, options) if inputs.is_stable else None
+                in_order = partial(tokenize.in_order, ahead=ahead)
+                [(_, commits)] = job.map("Tokenizing", in_order, [inputs], lambda _: total)
             else:
                 found = job.run(
                     "Tokenizing", tokenize, tasks, lambda t: t.size, tokenize.committed, divide

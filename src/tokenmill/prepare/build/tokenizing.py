@@ -56,18 +56,42 @@ class UnitTokenizer:
             chunk.blocks.clear()  # or two chunks would be in memory while the next is read
         self.writer.write(self._unit_key(task.unit), keys)
 
-    def in_order(self, inputs: BuildInput) -> list[CommitRecord]:
-        """Commit all the units one after another, until each split reaches its cap."""
-        commits, caps = [], {unit.split: inputs.cap for unit in inputs.units}
-        for unit in (unit for unit in inputs.units if unit.split in caps):
+    def in_order(
+        self, inputs: BuildInput, ahead: Callable[[list[Unit], int, float], int] | None = None
+    ) -> list[CommitRecord]:
+        """Commit all the units one after another, until each split reaches its cap.
+
+        `ahead` may commit some of the next units, given the bytes read and those likely to fit.
+        """
+        commits: list[CommitRecord] = []
+        caps = {unit.split: inputs.cap for unit in inputs.units}
+        read, prepared = Counter[str](), Counter[str]()  # bytes, and units ahead, by split
+        for number, unit in enumerate(inputs.units):
+            if (split := unit.split) not in caps:
+                continue
+            if ahead and read[split] and not prepared[split]:
+                room = read[split] * caps[split].over_used(inputs.cap)
+                coming = [each for each in inputs.units[number:] if each.split == split]
+                prepared[split] = ahead(coming, read[split], room)
+            read[split] += unit.size
+            if prepared[split]:
+                prepared[split] -= 1
+                if done := self.committed(UnitLane(unit)):
+                    left = caps[split].less(
+                        sum(c.documents for c in done), sum(c.tokens for c in done)
+                    )
+                    if min(left) > 0:
+                        commits += done
+                        caps[split] = left
+                        continue
             before: Counter[str] = Counter()
             for chunk in self.chunks(unit):
-                cap = caps.pop(unit.split)
+                cap = caps.pop(split)
                 commits.append(last := self._commit(unit, chunk, before, cap))
                 if last.capped:
                     break
                 before.update(dict(last.records))
-                caps[unit.split] = cap.less(last.documents, last.tokens)
+                caps[split] = cap.less(last.documents, last.tokens)
         return commits
 
     def chunks(self, unit: Unit) -> Iterator[ShardInput]:
