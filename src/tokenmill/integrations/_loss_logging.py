@@ -60,6 +60,6 @@ def _token_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
     shift = int("use_cache" in batch and "position_ids" in batch)  # a next-token model's
     labels = batch["labels"].to(logits.device).flatten().roll(-shift)  # no row starts with a label
     rows = max(_LOGITS_AT_ONCE // logits.shape[-1], 1)
-    parts = zip(logits.flatten(0, -2).split(rows), labels.split(rows), strict=True)
+    parts = zip(torch.split(logits.flatten(0, -2), rows), torch.split(labels, rows), strict=True)
     losses = [torch.nn.functional.cross_entropy(x.float(), y, reduction="none") for x, y in parts]
     return torch.cat(losses).roll(shift)

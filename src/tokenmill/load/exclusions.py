@@ -5,7 +5,7 @@ A state remembers those steps, so an exclusion that is added on resuming holds o
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from tokenmill.arrays import Ints
 from tokenmill.cache.manifest import checksum
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.cache.views.steps import Select
+from tokenmill.cache.views.store import PieceStore
 from tokenmill.errors import TokenmillError, counted, warn
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.config import RunConfig
@@ -39,7 +40,7 @@ class Exclusion:
         own: Any = self.documents
         if not self.saved.documents:
             return np.zeros(len(documents), bool)
-        own = own.store.number_column if isinstance(own, CacheReader) else own
+        own = cast(PieceStore, own.store).number_column if isinstance(own, CacheReader) else own
         found: Ints = own[np.maximum(own.searchsorted(documents, side="right") - 1, 0)]
         return found == documents  # type: ignore[no-any-return]
 

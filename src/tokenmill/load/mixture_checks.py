@@ -70,7 +70,7 @@ def _warn_of_overlap(views: Mapping[str, SourceOrder], config: "RunConfig") -> N
     names, readers = list(views), [each.reader for each in views.values()]
 
     def count_shared(first: int, stop: int, _: Mapping[str, int]) -> Index:
-        owners, shared = np.full(stop - first, -1), {}
+        owners, shared = np.full(stop - first, -1), dict[str, int]()
         for later, reader in enumerate(readers):
             pieces, held = reader.store.covering(first, stop), np.zeros(stop - first, bool)
             held[reader.store.numbers(np.arange(pieces.start, pieces.stop)) - first] = True

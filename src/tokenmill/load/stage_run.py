@@ -129,8 +129,8 @@ class StageRun:
         """The transformed rows of some steps. It looks ahead in `steps`, and reads many at once."""
         steps, ahead = itertools.tee(steps)
         # Each source of a group costs as much as many rows, so hundreds of them get larger groups.
-        groups = min(1 + len(self.sampler.sources) // 100, 4)
-        most = groups * min(_TOKENS_AHEAD // self.config.seq_len, _ROWS_AHEAD)
+        times = min(1 + len(self.sampler.sources) // 100, 4)
+        most = times * min(_TOKENS_AHEAD // self.config.seq_len, _ROWS_AHEAD)
         in_run = (self.first_step + step for step in steps)
         with (
             closing(self._read(ahead, pick, most)) as groups,

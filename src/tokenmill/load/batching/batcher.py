@@ -87,7 +87,7 @@ class Batcher:
             return None
         own = labels != IGNORED
         own.ravel()[origins.added] = False
-        return origins.places[own]
+        return np.asarray(origins.places[own])
 
     def batch(self, rows: Rows, extras: Sequence[str] = ()) -> Batch:
         arrays, aligned = self.label(rows)
