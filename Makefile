@@ -3,7 +3,9 @@ TOKENIZER ?= bytes
 BIN := .venv/bin
 JOBS ?= building conversations loading views packing stages streaming adapters long_contexts remote rewrite curation quality seeing agreement chart
 
-.PHONY: demo test families lint docs bench
+TRAINERS ?= composer lightning litgpt maxtext megatron_lm torchtitan
+
+.PHONY: demo test trainers families lint docs bench
 
 demo: .venv/has-core
 	$(BIN)/python examples/demo.py --tokenizer "$(TOKENIZER)" $(if $(DATA),--data "$(DATA)")
@@ -12,6 +14,23 @@ demo: .venv/has-core
 test: .venv/has-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile -m "not alone"
 	$(BIN)/pytest -m alone
+
+# These trainers' requirements conflict, so each has an environment of its own.
+trainers: $(TRAINERS:%=.venv-trainers/%/ready)
+	for name in $(TRAINERS); do \
+		.venv-trainers/$$name/bin/python -m pytest tests/trainers/test_$$name.py || exit; \
+	done
+
+# Megatron-LM and MaxText need Python 3.12.
+.venv-trainers/%/ready: tests/trainers/%.txt pyproject.toml | .venv/has-uv
+	$(BIN)/uv venv --quiet --clear --python 3.12 $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable . --requirements $< \
+		--excludes tests/trainers/excluded.txt pytest pytest-timeout hypothesis
+	touch $@
+
+.venv/has-uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	touch $@
 
 # Every family of decoders and encoders in transformers, under the Trainer.
 families: .venv/has-test

@@ -78,7 +78,7 @@ def test_the_architecture_names_code_that_exists():
 
 def test_the_api_page_lists_exactly_the_public_names():
     public = set(tokenmill.__all__) - {"integrations"}
-    for adapter in ("jax", "torch", "transformers"):  # read, since importing them takes seconds
+    for adapter in tokenmill.integrations.__all__:  # read, since importing them takes seconds
         code = (SOURCE / "integrations" / f"{adapter}.py").read_text()
         names = ast.literal_eval(re.search(r"^__all__ = (\[[^]]*])", code, re.MULTILINE)[1])
         public |= {f"integrations.{adapter}.{name}" for name in names}

@@ -53,14 +53,15 @@ def warn(message: str) -> None:
     warnings.warn(TokenmillWarning(message), stacklevel=3)
 
 
-def require(module: str, *, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that brings it."""
+def require(module: str, *, purpose: str, extra: str = "", package: str = "") -> ModuleType:
+    """Import an optional dependency, or name the extra or the package that brings it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        own = f'`pip install ".[{extra}]"` in tokenmill\'s folder'
         raise TokenmillError(
             f"{purpose} needs the package {error.name}. "
-            f'Install it with `pip install ".[{extra}]"` in tokenmill\'s folder.'
+            f"Install it with {own if extra else f'`pip install {package}`'}."
         ) from None
 
 

@@ -189,4 +189,5 @@ def kill(processes):
 def torchrun(ranks, module, *arguments):
     loopback = "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"
     launcher = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback
-    return Job(*launcher, "-m", f"support.{module}", *arguments)
+    program = [module] if module.endswith(".py") else ["-m", f"support.{module}"]
+    return Job(*launcher, *program, *arguments)

@@ -1,3 +1,9 @@
+from . import composer as composer
 from . import jax as jax
+from . import lightning as lightning
+from . import litgpt as litgpt
+from . import maxtext as maxtext
+from . import megatron as megatron
 from . import torch as torch
+from . import torchtitan as torchtitan
 from . import transformers as transformers

@@ -44,6 +44,10 @@ class RunCursor:
         self._ranks = self._ranks or self._find_ranks()
         return self._ranks
 
+    def rewind(self) -> None:
+        """Go back to where a new loop begins: step 0, or that of the last seek or load."""
+        self.seek(self._start)
+
     def bind(self, rank: int | None, world_size: int | None) -> None:
         _check_ranks(rank, world_size, self.run.batch_sizes)
         self.run = self.run.for_ranks(rank, world_size)

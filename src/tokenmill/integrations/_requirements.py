@@ -1,0 +1,107 @@
+"""What a trainer requires of a run, checked before it trains."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+from tokenmill.errors import TokenmillError
+from tokenmill.load.batching.rows import RowContext
+from tokenmill.load.loader import Loader, cursor_of
+from tokenmill.load.packing.split import SplitDocuments
+from tokenmill.load.packing.truncate import Truncate
+from tokenmill.load.packing.windows import Windows
+from tokenmill.load.recipe import load_recipe
+from tokenmill.load.run import Run
+
+LoaderOrRecipe: TypeAlias = str | os.PathLike[str] | Loader
+
+
+def as_loader(data: LoaderOrRecipe) -> Loader:
+    if isinstance(data, str | os.PathLike):
+        return load_recipe(data)
+    cursor_of(data, "An adapter takes a recipe's path or")
+    return data
+
+
+def contexts(run: Run) -> list[RowContext]:
+    return [stage.batcher.context for stage in run.stages]
+
+
+def packs_isolated_documents(run: Run) -> bool:
+    """Whether some row holds several documents that the model must keep apart."""
+    return any(
+        stage.batcher.isolated and not isinstance(packing, SplitDocuments | Truncate | Windows)
+        for stage in run.stages
+        for packing in stage.batcher.context.packings
+    )
+
+
+def require_next_tokens(run: Run, trainer: str) -> None:
+    for config in run.configs:
+        if config.objective.bidirectional or config.seq_len != config.input_len:
+            raise TokenmillError(
+                f"The adapter for {trainer} gives next-token targets, which "
+                f"{type(config.objective).__name__} has none of. Use CausalLM."
+            )
+
+
+def require_shifted(run: Run, trainer: str) -> None:
+    """For a trainer that takes inputs and targets, with positions from 0 and nothing else."""
+    for config in run.configs:
+        if config.layout != "shifted":
+            raise TokenmillError(f'{trainer} needs layout="shifted", not "{config.layout}".')
+        if config.position_offset or config.extras:
+            name = "extras" if config.extras else "position_offset"
+            raise TokenmillError(f"{trainer} has no use for {name}=. Leave it out.")
+
+
+def require_one_state(run: Run, trainer: str) -> None:
+    if run.per_rank:
+        raise TokenmillError(
+            f"The adapter for {trainer} saves one state for all ranks, and with Stream(shard=True) "
+            "each has its own. Use shard=False, or build a cache."
+        )
+
+
+def require_vocabulary(run: Run, size: int, option: str) -> None:
+    if size < (needed := max(context.vocabulary.size for context in contexts(run))):
+        raise TokenmillError(
+            f"The data has {needed:,} token ids, and {option} is {size:,}. Raise it."
+        )
+
+
+class Phase(NamedTuple):
+    """Steps whose batches have one shape."""
+
+    steps: range
+    batch_size: int
+    seq_len: int
+
+
+def phases(run: Run, start: int, stop: int) -> Iterator[Phase]:
+    firsts = [start, *(each.step for each in run.schedule.phases if start < each.step < stop)]
+    for first, end in zip(firsts, [*firsts[1:], stop], strict=True):
+        if first < end:
+            seq_len = run.stage_at(first).config.input_len
+            yield Phase(range(first, end), run.schedule.batch_size(first), seq_len)
+
+
+def require_length(run: Run, stop: int, option: str) -> None:
+    if run.steps is not None and stop > run.steps:
+        raise TokenmillError(
+            f"{option} asks for {stop:,} steps, and the loader has {run.steps:,}. Lower it, or "
+            "raise the loader's steps= or epochs=."
+        )
+
+
+def require_same(
+    name: str, wanted: int, option: str, phase: Phase, *, steps_option: str | None = None
+) -> None:
+    """Refuse a phase whose `batch_size` or `seq_len` is not the one that a trainer was given."""
+    if (own := getattr(phase, name)) != wanted:
+        first, keyword = phase.steps.start, name.replace("batch", "global_batch")
+        later = f", or end this job there with {steps_option} and resume" if steps_option else ""
+        raise TokenmillError(
+            f"From step {first:,} the loader has {keyword}={own}, and {option} is {wanted}. "
+            f"Make them agree{later if first else ''}."
+        )

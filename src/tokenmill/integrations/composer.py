@@ -1,0 +1,91 @@
+"""A loader as the data of Composer's `Trainer`."""
+
+# ruff: noqa: E402
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tokenmill.errors import TokenmillError, require, switch
+from tokenmill.integrations._requirements import LoaderOrRecipe, as_loader, require_one_state
+from tokenmill.load.batching.objective import Batch
+from tokenmill.load.loader import Loader
+
+require("composer", package="mosaicml", purpose="Training with Composer")
+
+import torch
+from composer.core import DataSpec
+from composer.utils import dist
+
+from tokenmill.integrations import _tensors
+from tokenmill.integrations._adapter import bind
+from tokenmill.integrations.torch import DataLoader, _Sealed
+
+__all__ = ["dataloader"]
+
+
+def dataloader(loader: LoaderOrRecipe, *, evaluation: bool = False) -> DataSpec:
+    """A `DataSpec` whose batches are the loader's steps, which Composer cuts into micro-batches.
+
+    Args:
+        loader: The run, or a recipe's path. Its state goes into Composer's checkpoints.
+        evaluation: For `eval_dataloader`: each loop starts again, and no state is saved.
+    """
+    data = _DataLoader(as_loader(loader), switch("evaluation", evaluation))
+    return DataSpec(
+        data,
+        split_batch=lambda batch, rows: data.micro_batches(batch, rows=rows),
+        get_num_samples_in_batch=lambda batch: _inputs(batch).numel() // data._seq_len_of(batch),
+        get_num_tokens_in_batch=lambda batch: {
+            "total": _inputs(batch).numel(),
+            "loss_generating": int(_tensors.count_scored(batch)),
+        },
+    )
+
+
+class _DataLoader(DataLoader):
+    def __init__(self, loader: Loader, evaluation: bool) -> None:
+        super().__init__(loader, None, None, {"pin_memory": torch.cuda.is_available()})
+        self._evaluation, self._resumed, self._ended = evaluation, False, False
+        if not evaluation:
+            require_one_state(self._cursor.run, "Composer")
+            vars(self)["dataset"] = _Dataset(self)
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        if self._ended and not self._evaluation:
+            raise TokenmillError(
+                f"The loader ended after {self.step:,} steps, and Composer asks for more. A loader "
+                "is the whole run: use max_duration='1ep', or raise its steps= or epochs=."
+            )
+        # In a second `fit`, Composer itself skips what it has had, unless it loaded a state.
+        if self._resumed:
+            self.seek(self.step)
+        self._cursor.rewind()
+        for batch in super().__iter__():
+            self._ended = self.step == self._cursor.run.steps
+            yield batch
+        self._ended = True
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._resumed, self._ended = True, False
+
+    def _find_ranks(self) -> None:
+        """Composer's tensor parallelism leaves the choice of rows to the user, so ours does too."""
+        if self._cursor.given_ranks == (None, None):
+            bind(self._cursor, dist.get_global_rank(), dist.get_world_size(), "Composer")
+
+
+class _Dataset(_Sealed):
+    """Composer looks for a state on the dataloader's dataset, and then skips no batches itself."""
+
+    def __init__(self, data: DataLoader) -> None:
+        self._data = data
+
+    def state_dict(self, num_samples: int, from_beginning: bool) -> dict[str, Any]:
+        return self._data.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._data.load_state_dict(state)
+
+
+def _inputs(batch: Batch) -> Any:
+    return batch["input_ids" if "input_ids" in batch else "inputs"]

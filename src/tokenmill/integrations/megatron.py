@@ -1,0 +1,216 @@
+"""A loader as Megatron's micro-batches, and as the data of Megatron-LM's `pretrain`."""
+
+# ruff: noqa: E402
+import copy
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError, require, switch, whole_number
+from tokenmill.integrations import _requirements
+from tokenmill.integrations._adapter import bind
+from tokenmill.integrations._requirements import LoaderOrRecipe, Phase, as_loader
+from tokenmill.load.batching.objective import Batch
+from tokenmill.load.batching.rows import IGNORED
+from tokenmill.load.loader import Loader, cursor_of
+from tokenmill.load.run import Run
+
+require("megatron.core", package="megatron-core", purpose="Training with Megatron")
+
+import torch
+from megatron.core import num_microbatches_calculator, parallel_state
+
+from tokenmill.integrations._micro_batches import MicroBatches
+
+__all__ = ["DataLoader", "dataloader", "provider"]
+
+
+def dataloader(
+    loader: LoaderOrRecipe, *, micro_batch_size: int = 1, attention_mask: bool = False
+) -> "DataLoader":
+    """An iterator of micro-batches: `tokens`, shifted `labels`, `loss_mask` and `position_ids`.
+
+    Isolated documents add `cu_seqlens` and `max_seqlen`, with a row for each row. The ranks are
+    Megatron's data-parallel ones, once `initialize_model_parallel` has run.
+
+    Args:
+        loader: A loader of any layout, or a recipe's path. It shares its place with the result.
+        micro_batch_size: Rows in a micro-batch. It must divide each rank's share of a step.
+        attention_mask: In place of `cu_seqlens`, give the boolean mask that Megatron's local
+            attention takes. It is True where a token may not look.
+    """
+    loader, rows = as_loader(loader), whole_number("micro_batch_size", micro_batch_size, least=1)
+    masked = switch("attention_mask", attention_mask)
+    isolated = any(stage.batcher.isolated for stage in cursor_of(loader).run.stages)
+    return DataLoader(loader, rows, packed=isolated and not masked, masked=masked)
+
+
+def provider(
+    train: LoaderOrRecipe, validation: LoaderOrRecipe | None = None
+) -> Callable[..., tuple[Any, Any, None]]:
+    """The `train_valid_test_dataset_provider` of Megatron-LM's `pretrain`.
+
+    It needs `--dataloader-type external`. The loader's state is saved with Megatron's arguments,
+    and a checkpoint without one resumes from its consumed samples.
+    """
+
+    def provide(sizes: object, vp_stage: int | None = None) -> tuple[Any, Any, None]:
+        from megatron.training import global_vars
+
+        args = global_vars.get_args()
+        # Newer releases keep their counters apart from their arguments.
+        progress = getattr(global_vars, "get_train_state", global_vars.get_args)()
+        if args.dataloader_type != "external":
+            raise TokenmillError("tokenmill's provider needs `--dataloader-type external`.")
+        if validation is None and args.eval_iters:
+            raise TokenmillError("Give provider() a validation loader, or pass `--eval-iters 0`.")
+        # Each virtual pipeline stage reads the run for itself.
+        data = _Training(copy.copy(as_loader(train)), args, progress)
+        if validation is None:
+            return data, None, None
+        return data, _validation(copy.copy(as_loader(validation)), args, progress), None
+
+    provide.is_distributed = True  # type: ignore[attr-defined]  # so that every rank checks
+    return provide
+
+
+class DataLoader(MicroBatches):
+    """What `dataloader` returns. It is an iterator, so a second loop goes on from the first."""
+
+    def __init__(self, loader: Loader, rows: int, *, packed: bool, masked: bool) -> None:
+        _requirements.require_next_tokens(cursor_of(loader).run, "Megatron")
+        self._micro_batch_size, self._packed, self._masked = rows, packed, masked
+        super().__init__(loader, None, "Megatron")
+
+    def _rows(self, phase: Phase) -> int:
+        return self._micro_batch_size
+
+    def _find_ranks(self) -> None:
+        """Tensor-, pipeline- and context-parallel ranks share one data-parallel rank."""
+        if parallel_state.is_initialized():
+            rank = parallel_state.get_data_parallel_rank()
+            bind(self._cursor, rank, parallel_state.get_data_parallel_world_size(), "Megatron")
+
+    def _convert(self, batch: Batch) -> Batch:
+        batch = self._as_rows(batch)
+        scored, positions = batch["labels"] != IGNORED, batch["position_ids"]
+        batch |= {"labels": batch["labels"] * scored, "loss_mask": scored.float()}
+        starts, width = positions == positions[0, 0], positions.shape[1]
+        if self._masked:
+            segments = starts.cumsum(1)
+            apart = segments[:, None, :, None] != segments[:, None, None, :]
+            batch["attention_mask"] = apart | torch.ones(width, width, dtype=torch.bool).triu(1)
+        if self._packed:
+            # Rows with fewer documents repeat their end, as in Megatron's own dataset.
+            places = torch.arange(width).where(starts, width).sort().values
+            bounds = torch.nn.functional.pad(places[:, : starts.sum(1).max()], (0, 1), value=width)
+            batch |= {"cu_seqlens": bounds.int(), "max_seqlen": bounds.diff().amax(1).int()}
+        return batch
+
+
+class _Training(DataLoader):
+    """The run under `pretrain`. Its checkpoints hold its arguments, so the state is one of them."""
+
+    def __init__(self, loader: Loader, args: Any, progress: Any) -> None:
+        run, self._args = cursor_of(loader).run, args
+        _requirements.require_one_state(run, "Megatron")
+        super().__init__(loader, args.micro_batch_size, **_boundaries(run, args))
+        if consumed := progress.consumed_train_samples:
+            self._resume(consumed, progress.iteration)
+        run, left = self._cursor.run, (args.train_iters or 0) - progress.iteration
+        _requirements.require_length(run, self.step + left, "`--train-iters`")
+        if exit_interval := args.exit_interval:
+            left = min(left, exit_interval - progress.iteration % exit_interval)
+        for phase in _requirements.phases(run, self.step, self.step + left):
+            _requirements.require_same(
+                "seq_len", args.seq_length, "`--seq-length`", phase, steps_option="--exit-interval"
+            )
+        args.tokenmill_state = json.dumps(self.state_dict())
+
+    def __next__(self) -> Any:
+        if not self._waiting:  # Megatron has a ramp of its own, so look at every step
+            size = num_microbatches_calculator.get_current_global_batch_size()
+            option = "Megatron's global batch"
+            _requirements.require_same("batch_size", size, option, self._phase(self.step))
+        batch = super().__next__()
+        if not self._waiting:
+            self._args.tokenmill_state = json.dumps(self.state_dict())
+        return batch
+
+    def _resume(self, consumed: int, iteration: int) -> None:
+        from megatron.training.checkpointing import load_args_from_checkpoint
+
+        found = load_args_from_checkpoint(copy.copy(self._args))
+        if text := isinstance(found, tuple) and getattr(found[1], "tokenmill_state", None):
+            self.load_state_dict(json.loads(text))
+            if self.step == iteration:
+                return
+        step, row = _locate(self._cursor.run, consumed)
+        if row:
+            raise TokenmillError(
+                f"The checkpoint has consumed {consumed:,} samples, which is inside the loader's "
+                f"step {step:,}. Give global_batch_size the sizes that the run has had, by step."
+            )
+        self.seek(step)
+
+
+def _validation(loader: Loader, args: Any, progress: Any) -> Iterator[Batch]:
+    """Like Megatron's own, each evaluation goes on from the last. At the end it starts again."""
+    if args.full_validation:
+        raise TokenmillError("`--full-validation` is not supported. Use `--eval-iters`.")
+    run, rows = cursor_of(loader).run, getattr(args, "eval_micro_batch_size", None)
+    data = DataLoader(loader, rows or args.micro_batch_size, **_boundaries(run, args))
+    for phase in _requirements.phases(run, 0, len(loader)):
+        _requirements.require_same("seq_len", args.seq_length, "`--seq-length`", phase)
+    total = sum(
+        len(each.steps) * each.batch_size for each in _requirements.phases(run, 0, len(loader))
+    )
+    step, row = _locate(run, progress.consumed_valid_samples % total)
+    data.seek(step)
+    data._go_to(row // (data._micro_batch_size * loader.world_size))
+
+    def cycle() -> Iterator[Batch]:
+        while True:
+            yield from data
+            data.seek(0)
+
+    return cycle()
+
+
+def _boundaries(run: Run, args: Any) -> dict[str, bool]:
+    """How `pretrain_gpt.py` learns where documents end. Refuses settings that would ignore it."""
+    if size := getattr(args, "padded_vocab_size", None):
+        _requirements.require_vocabulary(run, size, "Megatron's padded vocabulary")
+    flag = getattr(args, "dataloader_inter_document_masking", None)  # None in older releases
+    masked, local = args.create_attention_mask_in_dataloader, args.transformer_impl == "local"
+    if not _requirements.packs_isolated_documents(run):
+        return {"packed": bool(flag), "masked": masked}
+    needs = {"`--context-parallel-size 1`": args.context_parallel_size == 1}
+    no_pipeline = {"`--pipeline-model-parallel-size 1`": args.pipeline_model_parallel_size == 1}
+    if local:
+        needs |= no_pipeline | {
+            "`--no-masked-softmax-fusion`": not args.masked_softmax_fusion,
+            "the attention mask from the dataloader": masked,
+            "no `--window-size`": not args.window_size,
+        }
+    elif flag is None:
+        needs |= no_pipeline | {
+            "`--tensor-model-parallel-size 1`": args.tensor_model_parallel_size == 1,
+            "`--micro-batch-size 1`": args.micro_batch_size == 1,
+        }
+    else:
+        needs["`--dataloader-inter-document-masking`"] = flag
+    if missing := [name for name, met in needs.items() if not met]:
+        raise TokenmillError(
+            f"To keep packed documents apart with `--transformer-impl {args.transformer_impl}`, "
+            f"this Megatron needs {' and '.join(missing)}. Or let them attend to each other, with "
+            "CausalLM(isolate_documents=False)."
+        )
+    return {"packed": not local, "masked": local}
+
+
+def _locate(run: Run, samples: int) -> tuple[int, int]:
+    steps, rows = run.schedule.locate(np.array([samples]))
+    return int(steps[0]), int(rows[0])

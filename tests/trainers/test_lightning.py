@@ -1,0 +1,132 @@
+"""Lightning's `Trainer`. As a program under torchrun: FOLDER CACHE."""
+
+import os
+import sys
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from support.tiny_decoder import Decoder, optimizer_of, plain_loop, staged, weights
+from support.training import stream_of, torchrun
+from torch.testing import assert_close
+
+import tokenmill
+from tokenmill.integrations.lightning import DataModule
+
+ROWS = {"seq_len": 32, "global_batch_size": 4}
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model, self.trained, self.validated = Decoder(), [], []
+
+    def training_step(self, batch):
+        self.trained += batch["input_ids"].tolist()
+        return self.model(**batch)
+
+    def validation_step(self, batch):
+        self.validated += batch["input_ids"].tolist()
+
+    def configure_optimizers(self):
+        return optimizer_of(self)
+
+
+def fit(folder, data, resume=None, **options):
+    saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    usual = {"accelerator": "cpu", "accumulate_grad_batches": 2, "num_sanity_val_steps": 0}
+    trainer, module = lightning.Trainer(callbacks=[saving], **quiet | usual | options), Module()
+    trainer.fit(module, datamodule=data, ckpt_path=resume and f"{folder}/step={resume}.ckpt")
+    return module
+
+
+def rows_of(loader, start=0):
+    return [row for batch in list(loader)[start:] for row in batch["input_ids"].tolist()]
+
+
+def test_it_trains_once_through_the_stages_and_resumes_at_every_step(prose, tmp_path):
+    straight = fit(tmp_path, DataModule(staged(prose)))
+    assert straight.trained == rows_of(staged(prose))
+    assert straight.trainer.global_step == 6
+    assert_close(weights(straight), plain_loop(staged(prose), parts=2))
+    for step in range(1, 7):
+        resumed = fit(tmp_path, DataModule(staged(prose)), resume=step)
+        assert resumed.trained == rows_of(staged(prose), step)
+        assert weights(resumed).equal(weights(straight))
+
+
+def test_a_run_that_max_steps_ended_goes_on(prose, tmp_path):
+    fit(tmp_path, DataModule(staged(prose)), max_steps=3).trainer.save_checkpoint(
+        tmp_path / "step=last.ckpt"
+    )
+    resumed = fit(tmp_path, DataModule(staged(prose)), resume="last")
+    assert_close(weights(resumed), plain_loop(staged(prose), parts=2))
+
+
+def test_a_look_at_a_batch_loses_none_and_a_second_fit_goes_on(prose, tmp_path):
+    loader = staged(prose)
+    next(iter(loader))
+    data = DataModule(loader)
+    module = fit(tmp_path, data, max_steps=3)
+    module.trainer.fit_loop.epoch_loop.max_steps = 6
+    module.trainer.fit(module, datamodule=data)
+    assert module.trained == rows_of(staged(prose))
+
+
+@pytest.mark.parametrize("source", ["endless", "stream"])
+def test_a_run_of_unknown_length_skips_no_batch(prose, tmp_path, source):
+    def loader(**length):
+        if source == "stream":
+            return tokenmill.Loader(stream_of(tmp_path), **ROWS, **length)
+        return tokenmill.Loader(prose, **ROWS, **length or {"epochs": None})
+
+    fit(tmp_path, DataModule(loader()), max_steps=2)
+    resumed = fit(tmp_path, DataModule(loader()), resume=2, max_steps=4)
+    assert resumed.trained == rows_of(loader(steps=4), 2)
+
+
+def test_a_recipe_trains_and_each_validation_sees_all_its_rows(prose, tmp_path):
+    recipe = tmp_path / "run.toml"
+    recipe.write_text(f'data = "{prose}"\nseq_len = 32\nglobal_batch_size = 4\nsteps = 4\n')
+    held_out = tokenmill.Loader(prose, **ROWS, split="validation", steps=3)
+    expected = rows_of(held_out)
+    module = fit(tmp_path, DataModule(recipe, held_out), val_check_interval=4)
+    assert module.trained == rows_of(tokenmill.load_recipe(recipe))
+    assert module.validated == expected * 2
+
+
+def test_more_epochs_repeat_nothing_and_warn(prose, tmp_path):
+    with pytest.warns(tokenmill.TokenmillWarning, match="max_epochs"):
+        assert fit(tmp_path, DataModule(staged(prose)), max_epochs=3).trainer.global_step == 6
+
+
+def test_what_is_refused(prose, tmp_path):
+    with pytest.raises(tokenmill.TokenmillError, match="accumulate_grad_batches=8"):
+        fit(tmp_path, DataModule(staged(prose)), accumulate_grad_batches=8)
+    with pytest.raises(tokenmill.TokenmillError, match="shard=True"):
+        fit(tmp_path, DataModule(tokenmill.Loader(stream_of(tmp_path, shard=True), **ROWS)))
+    fit(tmp_path, DataModule(staged(prose)), max_steps=1)
+    with pytest.raises(tokenmill.TokenmillError, match="seed was 0"):
+        fit(tmp_path, DataModule(staged(prose, seed=1)), resume=1)
+
+
+def test_two_processes_train_and_resume_on_two_and_on_one(prose, tmp_path):
+    with torchrun(2, __file__, tmp_path, prose) as job:
+        job.finish()
+    straight, resumed = torch.load(tmp_path / "weights.pt")
+    assert_close(straight, plain_loop(staged(prose), parts=4))
+    assert resumed.equal(straight)
+    # On resuming, Lightning saved step 3 again, after the first micro-batch of the next.
+    alone = fit(tmp_path, DataModule(staged(prose)), resume=3, accumulate_grad_batches=4)
+    assert alone.trained == rows_of(staged(prose), 3)
+    assert_close(weights(alone), straight)
+
+
+if __name__ == "__main__":
+    folder, cache = sys.argv[1:]
+    ddp = {"strategy": "ddp", "devices": 2}
+    runs = [weights(fit(folder, DataModule(staged(cache)), step, **ddp)) for step in (None, 3)]
+    if os.environ["RANK"] == "0":
+        torch.save(runs, f"{folder}/weights.pt")

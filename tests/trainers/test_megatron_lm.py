@@ -1,0 +1,136 @@
+"""Megatron-LM's `pretrain`, on a GPU if there is one. As a program: FOLDER CACHE FLAG..."""
+
+import os
+import shutil
+import sys
+from collections import defaultdict
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from support.training import Journal, global_rows, journals, torchrun
+
+import tokenmill
+
+FLAGS = """
+    --num-layers 1 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 32
+    --hidden-dropout 0 --attention-dropout 0 --init-method-std 0.3 --use-cpu-initialization
+    --tokenizer-type NullTokenizer --vocab-size 260 --transformer-impl local
+    --no-masked-softmax-fusion --no-gradient-accumulation-fusion --no-persist-layer-norm
+    --no-bias-gelu-fusion --no-bias-dropout-fusion --no-rope-fusion --no-one-logger
+    --lr 0.01 --lr-decay-style constant --calculate-per-token-loss --clip-grad 0
+    --seq-length 32 --micro-batch-size 2 --global-batch-size 8 --train-iters 4 --log-interval 1
+    --dataloader-type external --eval-iters 1 --eval-interval 2 --save-interval 2 --no-save-rng
+    --no-load-rng --distributed-backend gloo
+"""
+
+
+def loader_of(cache, **options):
+    usual = {"seq_len": 32, "global_batch_size": 8, "steps": 4, "layout": "shifted"}
+    usual["seed"] = 1234  # Megatron's default
+    return tokenmill.Loader(cache, transforms=[tokenmill.Goldfish()], **usual | options)
+
+
+def run(folder, cache, *flags, ranks=1):
+    with torchrun(ranks, __file__, folder, cache, *flags) as job:
+        job.finish()
+    return journals(folder, ranks)
+
+
+def test_it_trains_on_two_processes_and_resumes_on_two_and_on_one(prose, tmp_path):
+    straight = run(tmp_path / "straight", prose, ranks=2)
+    steps = [batch["inputs"].tolist() for batch in loader_of(prose)]
+    assert global_rows(straight, "trained", 8) == steps
+    held_out = [batch["inputs"].tolist() for batch in loader_of(prose, split="validation", steps=2)]
+    assert global_rows(straight, "validated", 8) == [*held_out, held_out[0]]
+
+    for name in ("two", "one", "other"):
+        shutil.copytree(tmp_path / "straight/iter_0000002", tmp_path / name / "iter_0000002")
+        (tmp_path / name / "latest_checkpointed_iteration.txt").write_text("2")
+    two, one = run(tmp_path / "two", prose, ranks=2), run(tmp_path / "one", prose)
+    for resumed in (two, one):
+        assert global_rows(resumed, "trained", 8) == steps[2:]
+        assert global_rows(resumed, "validated", 8) == held_out[::-1]
+    losses = [[rank["loss"][-6:] for rank in each] for each in (straight, two)]
+    assert losses[0] == losses[1]
+    last = sum(sum(rank["loss"][-2:]) for rank in straight)
+    assert sum(one[0]["loss"][-4:]) == pytest.approx(last, rel=1e-4)
+
+    # Only the loader's state, in Megatron's checkpoint, can tell that this is another order.
+    with pytest.raises(AssertionError, match="seed was 1234 and is now 1"):
+        run(tmp_path / "other", prose, "--seed", "1")
+
+
+def cpu_for_cuda():
+    from megatron.core import tensor_parallel
+    from megatron.training import training
+
+    class OnCpu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            if function in (torch.Tensor.cuda, torch.Tensor.pin_memory):
+                return arguments[0]
+            options = dict(options or {})
+            if "cuda" in str(options.get("device")):
+                options["device"] = "cpu"
+            return function(*arguments, **options)
+
+    for name in (
+        "synchronize",
+        "empty_cache",
+        "set_device",
+        "Stream",
+        "Event",
+        "current_stream",
+        "get_device_properties",
+        "nvtx",
+        "stream",
+        "default_stream",
+    ):
+        setattr(torch.cuda, name, mock.MagicMock())
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.memory_stats = lambda *device: defaultdict(int)
+    tensor_parallel.model_parallel_cuda_manual_seed = mock.Mock()
+    torch.cuda.device_count = lambda: 1
+    torch.cuda.memory_allocated = torch.cuda.max_memory_allocated = lambda *device: 0
+    torch.cuda.memory_reserved = torch.cuda.max_memory_reserved = lambda *device: 0
+    training.set_jit_fusion_options = training.warmup_training_kernels = mock.Mock()
+    training.report_memory = mock.Mock()
+    training.initialize_megatron = partial(training.initialize_megatron, allow_no_cuda=True)
+    tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *arguments: nullcontext()
+    return OnCpu()
+
+
+def main(folder, cache, *flags):
+    from megatron.core.enums import ModelType
+    from megatron.training import argument_utils, arguments, global_vars, pretrain
+
+    from tokenmill.integrations.megatron import provider
+
+    note = Journal(folder, os.environ["RANK"]).note
+
+    def loss_of(mask, losses):
+        total, count = (losses * mask).sum(), mask.sum().int()
+        note("loss", total.item())
+        return total, count, {"lm loss": torch.stack([total.detach(), count])}
+
+    def forward_step(batches, model):
+        batch = {name: array.cuda() for name, array in next(batches).items()}
+        note("trained" if model.training else "validated", batch["tokens"].tolist())
+        inputs = (batch[name] for name in ("tokens", "position_ids", "attention_mask"))
+        return model(*inputs, labels=batch["labels"]), partial(loss_of, batch["loss_mask"])
+
+    sys.argv[1:] = *FLAGS.split(), "--save", folder, "--load", folder, *flags
+    args = arguments.parse_and_validate_args()
+    config = argument_utils.pretrain_cfg_container_from_args(
+        args, argument_utils.gpt_config_from_args(args)
+    )
+    global_vars.set_run_config(config)
+    data = provider(loader_of(cache, seed=args.seed), loader_of(cache, split="validation", steps=2))
+    pretrain(config, data, ModelType.encoder_or_decoder, forward_step)
+
+
+if __name__ == "__main__":
+    with nullcontext() if torch.cuda.is_available() else cpu_for_cuda():
+        main(*sys.argv[1:])
