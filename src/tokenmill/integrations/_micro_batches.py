@@ -25,6 +25,10 @@ class MicroBatches(Adapter):
     A subclass says how many rows one has, in `_rows`, and what the trainer gets, in `_convert`.
     """
 
+    _batches: Iterator[Batch] | None  # the loop over the loader's steps, once it has begun
+    _waiting: deque[Batch]  # the rest of the latest step
+    _taken: int  # of that step's micro-batches, if some are left
+
     def __init__(
         self, loader: Loader, ranks: tuple[int, int] | None, trainer: str, *, pinned: bool = False
     ) -> None:
@@ -102,8 +106,7 @@ class MicroBatches(Adapter):
 
     def _go_to(self, taken: int) -> None:
         """Start again at the loader's step, past this many of its micro-batches."""
-        self._taken, self._waiting = taken, deque[Batch]()
-        self._batches: Iterator[Batch] | None = None
+        self._batches, self._waiting, self._taken = None, deque(), taken
 
     def _check(self) -> None:
         run = self._cursor.run

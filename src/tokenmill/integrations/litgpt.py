@@ -57,7 +57,7 @@ class DataModule(litgpt.data.DataModule):  # type: ignore[misc]
         return _Validation(self._validation, *self._shape)
 
 
-class _Rows(MicroBatches, torch.utils.data.DataLoader[Any]):
+class _Rows(MicroBatches, torch.utils.data.DataLoader[Any]):  # type: ignore[misc]
     """Fabric takes only a `DataLoader`, and leaves one over an iterable dataset unsharded."""
 
     def __init__(self, loader: Loader, rows: int, seq_len: int | None) -> None:
