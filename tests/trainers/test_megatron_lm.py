@@ -1,9 +1,8 @@
-"""Megatron-LM's `pretrain`, on a GPU if there is one. As a program: FOLDER CACHE FLAG..."""
+"""Megatron-LM's `pretrain`, with a CPU for its GPU. As a program: FOLDER CACHE FLAG..."""
 
 import os
 import shutil
 import sys
-from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -63,43 +62,44 @@ def test_it_trains_on_two_processes_and_resumes_on_two_and_on_one(prose, tmp_pat
         run(tmp_path / "other", prose, "--seed", "1")
 
 
-def cpu_for_cuda():
+class OnCpu(torch.overrides.TorchFunctionMode):
+    """Whatever asks for a CUDA device gets the CPU."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function in (torch.Tensor.cuda, torch.Tensor.pin_memory):
+            return arguments[0]
+        options = dict(options or {})
+        if "cuda" in str(options.get("device")):
+            options["device"] = "cpu"
+        return function(*arguments, **options)
+
+
+def do_without_cuda():
+    """Streams, memory reports, kernels' warm-up and the GPU's random generator do nothing."""
     from megatron.core import tensor_parallel
-    from megatron.training import training
+    from megatron.training import initialize, training
 
-    class OnCpu(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), options=None):
-            if function in (torch.Tensor.cuda, torch.Tensor.pin_memory):
-                return arguments[0]
-            options = dict(options or {})
-            if "cuda" in str(options.get("device")):
-                options["device"] = "cpu"
-            return function(*arguments, **options)
-
-    for name in (
+    for name in [
         "synchronize",
         "empty_cache",
         "set_device",
         "Stream",
         "Event",
         "current_stream",
-        "get_device_properties",
-        "nvtx",
         "stream",
-        "default_stream",
-    ):
+    ]:
         setattr(torch.cuda, name, mock.MagicMock())
-    torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.memory_stats = lambda *device: defaultdict(int)
+    torch.cuda.current_device, torch.cuda.device_count = lambda: "cpu", lambda: 1
+    torch.cuda.max_memory_allocated = torch.cuda.memory_allocated = lambda *device: 0
+    torch.cuda.get_rng_state = torch.get_rng_state
     tensor_parallel.model_parallel_cuda_manual_seed = mock.Mock()
-    torch.cuda.device_count = lambda: 1
-    torch.cuda.memory_allocated = torch.cuda.max_memory_allocated = lambda *device: 0
-    torch.cuda.memory_reserved = torch.cuda.max_memory_reserved = lambda *device: 0
-    training.set_jit_fusion_options = training.warmup_training_kernels = mock.Mock()
-    training.report_memory = mock.Mock()
-    training.initialize_megatron = partial(training.initialize_megatron, allow_no_cuda=True)
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *arguments: nullcontext()
-    return OnCpu()
+    training.set_jit_fusion_options = training.warmup_training_kernels = mock.Mock()
+    training.report_memory = initialize._compile_dependencies = mock.Mock()
+    training.initialize_megatron = partial(training.initialize_megatron, allow_no_cuda=True)
+    torch.distributed.init_process_group("gloo")
+    barrier = torch.distributed.barrier
+    torch.distributed.barrier = lambda *group, device_ids=None, **others: barrier(*group, **others)
 
 
 def main(folder, cache, *flags):
@@ -132,5 +132,6 @@ def main(folder, cache, *flags):
 
 
 if __name__ == "__main__":
-    with nullcontext() if torch.cuda.is_available() else cpu_for_cuda():
+    do_without_cuda()
+    with OnCpu():
         main(*sys.argv[1:])

@@ -141,6 +141,7 @@ def main(folder, cache):
     gpu = mock.MagicMock()
     gpu.device_count.return_value, gpu.get_device_name.return_value = 1, "CPU"
     gpu.get_device_properties().total_memory, gpu.memory_stats.return_value = 1, {}
+    gpu.current_device.return_value = 0
     utils.device_type, utils.device_module = "cpu", gpu
     utils.get_local_device = lambda: torch.device("cpu")
 
