@@ -1,5 +1,6 @@
 """Megatron-LM's `pretrain`, with a CPU for its GPU. As a program: FOLDER CACHE FLAG..."""
 
+import itertools
 import os
 import shutil
 import sys
@@ -60,6 +61,63 @@ def test_it_trains_on_two_processes_and_resumes_on_two_and_on_one(prose, tmp_pat
     # Only the loader's state, in Megatron's checkpoint, can tell that this is another order.
     with pytest.raises(AssertionError, match="seed was 1234 and is now 1"):
         run(tmp_path / "other", prose, "--seed", "1")
+
+
+@pytest.fixture
+def provided(monkeypatch):
+    """The provider's training data under some flags, after some samples and with no checkpoint."""
+    from megatron.training import arguments, global_vars
+    from megatron.training.state import TrainState
+
+    def provide(loader, flags="", consumed=0):
+        monkeypatch.setattr(sys, "argv", ["pretrain", *FLAGS.split(), *flags.split()])
+        progress = TrainState(iteration=consumed // 8, consumed_train_samples=consumed)
+        monkeypatch.setattr(global_vars, "_GLOBAL_ARGS", arguments.parse_args())
+        monkeypatch.setattr(global_vars, "get_train_state", lambda: progress)
+        return tokenmill.integrations.megatron.provider(loader, loader)(None)[0]
+
+    calculator = "megatron.core.num_microbatches_calculator.get_current_global_batch_size"
+    monkeypatch.setattr(calculator, lambda: 8)
+    return provide
+
+
+def test_a_checkpoint_without_a_state_resumes_from_its_consumed_samples(prose, provided):
+    batch = next(provided(loader_of(prose), consumed=24))
+    assert batch["tokens"].tolist() == loader_of(prose)[3]["inputs"][:2].tolist()
+    with pytest.raises(tokenmill.TokenmillError, match="inside the loader's step 2"):
+        provided(loader_of(prose), consumed=20)
+
+
+def test_megatron_flattens_the_boundaries_for_transformer_engine(prose, provided):
+    from megatron.core.utils import flatten_batch_for_packed_sequences
+
+    flags = "--transformer-impl transformer_engine --dataloader-inter-document-masking"
+    counts = set()
+    for batch in itertools.islice(provided(loader_of(prose), flags), 16):
+        flat = flatten_batch_for_packed_sequences(batch)
+        starts = (flat["position_ids"][0] == 0).nonzero().flatten().tolist()
+        assert flat["cu_seqlens"].tolist() == [[*starts, 64]]
+        counts.add(len(starts))
+    assert len(counts) > 1
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "message"),
+    [
+        ({}, "--dataloader-type single", "external"),
+        ({}, "--train-iters 5", "asks for 5 steps"),
+        ({}, "--seq-length 16", "seq_len=32"),
+        ({"global_batch_size": 4}, "", "global_batch_size=4"),
+        ({}, "--transformer-impl transformer_engine", "inter-document-masking"),
+        ({}, "--no-create-attention-mask-in-dataloader", "attention mask"),
+        ({}, "--pipeline-model-parallel-size 2", "pipeline-model-parallel-size 1"),
+        ({}, "--context-parallel-size 2", "context-parallel-size 1"),
+        ({}, "--full-validation", "full-validation"),
+    ],
+)
+def test_what_is_refused(prose, provided, options, flags, message):
+    with pytest.raises(tokenmill.TokenmillError, match=message):
+        next(provided(loader_of(prose, **options), flags))
 
 
 class OnCpu(torch.overrides.TorchFunctionMode):
