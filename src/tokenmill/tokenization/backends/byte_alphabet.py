@@ -5,7 +5,8 @@ _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 
 CHARACTERS = [chr(256 + _OTHERS.index(b)) if b in _OTHERS else chr(b) for b in range(256)]
 
-_BYTES = {character: byte for byte, character in enumerate(CHARACTERS)}
+# To Latin-1, in which any character outside the alphabet then fails.
+_BYTES = dict.fromkeys(_OTHERS, 256) | {ord(c): byte for byte, c in enumerate(CHARACTERS)}
 _CHARACTERS = dict(enumerate(CHARACTERS))
 
 
@@ -15,6 +16,7 @@ def from_bytes(data: bytes) -> str:
 
 def to_bytes(token: str) -> bytes:
     """A token's bytes. Added tokens may hold other characters, which stand for themselves."""
-    if all(character in _BYTES for character in token):
-        return bytes(_BYTES[character] for character in token)
-    return token.encode()
+    try:
+        return token.translate(_BYTES).encode("latin-1")
+    except UnicodeEncodeError:
+        return token.encode()
