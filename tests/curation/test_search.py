@@ -254,6 +254,8 @@ def test_the_command_says_what_it_leaves_out(run, tmp_path):
     (tmp_path / "state.json").write_text(json.dumps(tokenmill.load_recipe(run).state_dict()))
     early = command("search", run, "needle", "--state", tmp_path / "state.json")
     assert "The run uses none of them before step 0." in early
+    with pytest.raises(TokenmillError, match="is empty"):
+        command("search", run.parent / "web", "needle", "--where", "tokens < 0")
     with pytest.raises(TokenmillError, match="There is no source 'wbe'"):
         command("search", run, "needle", "--source", "wbe")
 

@@ -71,3 +71,19 @@ def test_near_duplicates_on_ray(tmp_path):
     local = tokenmill.annotate(tmp_path / "local", tokenmill.NearDuplicates(), workers=1)
     assert tokenmill.open_cache(tmp_path / "ray").attributes() == local.attributes()
     assert len(local.where("NOT duplicate")) <= len(texts)
+
+
+def test_quality_and_search_give_what_they_do_here(source, tmp_path):
+    script = f"""
+import tokenmill
+
+here, there = (tokenmill.build({str(source)!r}, out, tokenizer="bytes") for out in "ab")
+tokenmill.annotate(here, tokenmill.Quality())
+tokenmill.annotate(there, tokenmill.Quality(), executor="ray", workers=2)
+assert here.attributes() == there.attributes()
+view = here.where("gopher_repetition")
+hits = tokenmill.search(view, "mill mill", executor="ray", workers=2)
+assert hits == tokenmill.search(view, "mill mill") != []
+"""
+    env = confined(tmp_path / "home")
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)

@@ -51,6 +51,7 @@ class SearchCommand:
         )
         hits: list[tuple[str | None, CacheReader, Hit]] = []
         for name, reader in self._searched(source):
+            reader.require_documents()  # or a wrong condition would pass for proof
             if (room := limit + 1 - len(hits)) > 0:
                 found = search(reader.as_cache(), phrase, limit=room, **options)
                 hits += [(name, reader.whole, hit) for hit in found]

@@ -1,5 +1,6 @@
 """Whole batches of documents as text."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise, product
 
@@ -41,7 +42,7 @@ class BatchDecoder:
             self._joins[:] = False
         else:
             self._admit(special, whole)
-        self.pieces = pa.array(self._pieces, pa.large_binary())
+        self.pieces = binary_array(self._pieces)
 
     def texts(self, documents: Documents) -> list[str]:
         tokens = documents.tokens
@@ -61,7 +62,9 @@ class BatchDecoder:
 
     def joined(self, tokens: Tokens) -> tuple[memoryview, Ints]:
         """The tokens' pieces one after another, and where each starts, with the end."""
-        _, offsets, data = self.pieces.take(tokens).buffers()
+        buffers = [None, pa.py_buffer(np.ascontiguousarray(tokens))]
+        indices = pa.Array.from_buffers(pa.from_numpy_dtype(tokens.dtype), len(tokens), buffers)
+        _, offsets, data = self.pieces.take(indices).buffers()
         return memoryview(data or b""), np.frombuffer(offsets, np.int64, len(tokens) + 1)
 
     def needs_library(self, tokens: Tokens, starts: Ints, ends: Ints) -> NDArray[np.bool_]:
@@ -118,6 +121,13 @@ class BatchDecoder:
 
     def _text(self, ids: list[int]) -> str:
         return b"".join([self._pieces[id_] for id_ in ids]).decode()
+
+
+def binary_array(values: Sequence[bytes]) -> pa.Array:
+    """`pa.array` would first import pandas, which takes each worker longer than its decoder."""
+    offsets = bounds_of(np.fromiter(map(len, values), np.int64, len(values)))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
 
 
 def _is_text(piece: bytes) -> bool:

@@ -8,7 +8,6 @@ documents that pass are decoded, and the hits come from their text.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,7 @@ import pyarrow.compute as pc
 
 from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.documents import Documents
-from tokenmill.prepare.annotate.decoding import BatchDecoder
+from tokenmill.prepare.annotate.decoding import BatchDecoder, binary_array
 
 _FOLLOWED = 31  # bytes of the phrase; a state of 64 bits has room for a token of as many again
 
@@ -27,14 +26,14 @@ class PhraseMatcher:
         # Too many tokens end in whitespace for it to be a good start.
         part, pieces = (phrase.lstrip() or phrase)[:_FOLLOWED], decoder.pieces
         self._whole = 1 << len(part)
-        self._lengths = np.minimum(pc.binary_length(pieces), _FOLLOWED + 1).astype(np.int64)
+        self._lengths = np.minimum(_numbers(pc.binary_length(pieces)), _FOLLOWED + 1)
         # The state after each id, if the phrase starts in it.
         self._after = _bit(pc.match_substring(pieces, part), len(part))
         # The states that each id goes on from.
         self._follows = np.zeros(len(pieces), np.int64)
         for seen in range(1, len(part)):
             rest = part[seen:]
-            prefixes = pa.array([rest[:stop] for stop in range(1, len(rest))], pieces.type)
+            prefixes = binary_array([rest[:stop] for stop in range(1, len(rest))])
             fits = pc.or_(pc.starts_with(pieces, rest), pc.is_in(pieces, prefixes))
             self._follows |= _bit(fits, seen)
             self._after |= _bit(pc.ends_with(pieces, part[:seen]), seen)
@@ -92,5 +91,10 @@ class PhraseMatcher:
             start += 1
 
 
-def _bit(where: Any, number: int) -> Ints:
-    return np.asarray(where).astype(np.int64) << number
+def _numbers(array: pa.Array) -> Ints:
+    """Arrow's own conversions would import pandas."""
+    return np.frombuffer(array.cast(pa.int64()).buffers()[1], np.int64, len(array))
+
+
+def _bit(where: pa.Array, number: int) -> Ints:
+    return _numbers(where) << number
