@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 Ints: TypeAlias = NDArray[np.int64]
 Tokens: TypeAlias = NDArray[np.unsignedinteger[Any]]
 
+_COUNTING = np.arange(2**17)  # enough for a step's rows, which then need one array less
+
 
 def starts_of(lengths: Ints) -> Ints:
     """Where each item starts in the flat array."""
@@ -23,7 +25,9 @@ def bounds_of(lengths: NDArray[np.integer[Any]]) -> Ints:
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Every `range(start, start + length)`, one after another."""
-    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
+    values = np.asarray(starts - starts_of(lengths), np.int64).repeat(lengths)
+    values += _COUNTING[: len(values)] if len(values) <= len(_COUNTING) else np.arange(len(values))
+    return values
 
 
 def ascends(values: Ints) -> bool:

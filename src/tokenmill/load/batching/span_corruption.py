@@ -72,9 +72,9 @@ class SpanCorruption(Objective):
         input_marks, label_marks = (inputs.firsts + kept)[marked], labels.firsts[marked]
         ids, end = np.broadcast_to(sentinels, marked.shape)[marked], context.vocabulary.eos_id
         batch = {
-            "input_ids": inputs.ids(tokens, input_marks, ids, end, context.pad_id),
-            "attention_mask": inputs.real.astype(np.int64),
-            "labels": labels.ids(tokens, label_marks, ids, end, IGNORED),
+            "input_ids": inputs.ids(rows, input_marks, ids, end, context.pad_id),
+            "attention_mask": inputs.mask(rows),
+            "labels": labels.ids(rows, label_marks, ids, end, IGNORED),
         }
 
         # A sentinel belongs to its span's first token, and the end token to the row's last.
@@ -155,15 +155,25 @@ class _Sequences:
         stops, rows = lengths.cumsum(axis=1), np.arange(len(starts)) * width
         used = stops[:, -1]
         self.firsts, self.ends = stops - lengths + rows[:, None], (rows + used)[has_text]
-        self.real = np.arange(width) < (used + has_text)[:, None]
+        real, self._shape = used + has_text, (len(starts), width)
+        self._padding = ranges(rows + real, width - real)
         starts, lengths = np.column_stack([starts, rows]), np.column_stack([lengths, width - used])
         self.places = ranges(starts.ravel(), lengths.ravel())
 
-    def ids(self, tokens: Ints, marks: Ints, sentinels: Ints, end: Any, padding: int) -> Ints:
-        ids = tokens.take(self.places, mode="clip")
-        ids[marks], ids[self.ends] = sentinels, end
-        np.putmask(ids, ~self.real.ravel(), padding)
-        return ids.reshape(self.real.shape)
+    def ids(self, rows: Rows, marks: Ints, sentinels: Ints, end: Any, padding: int) -> Ints:
+        ids = rows.tokens.take(self.places, mode="clip", out=self._new_array(rows))
+        ids[marks], ids[self.ends], ids[self._padding] = sentinels, end, padding
+        return ids.reshape(self._shape)
+
+    def mask(self, rows: Rows) -> Ints:
+        mask = self._new_array(rows)
+        mask[:], mask[self._padding] = 1, 0
+        return mask.reshape(self._shape)
+
+    def _new_array(self, rows: Rows) -> Ints:
+        size = len(self.places)
+        fits = size <= rows.tokens.size  # a row of two or three tokens is shorter than its inputs
+        return rows._new_array().ravel()[:size] if fits else np.empty(size, np.int64)
 
 
 def _random_lengths(keys: Hashes, totals: Ints, counts: Ints, most: int, longest: int) -> Ints:
@@ -178,12 +188,13 @@ def _random_lengths(keys: Hashes, totals: Ints, counts: Ints, most: int, longest
         low_bits = np.uint32(2 ** longest.bit_length() - 1)  # hold the gap, and break ties
         ranks = hashes(keys[:, None], np.arange(-(-longest // 2))).astype("<u8", copy=False)
         gaps = np.arange(1, 2 * ranks.shape[1] + 1, dtype=np.uint32)
-        halves = ranks.view("<u4")[:, : longest - 1]
-        gaps = gaps[: longest - 1]
+        halves = ranks.view("<u4")
         halves &= ~low_bits
         halves |= gaps
-        np.putmask(halves, gaps >= totals.astype(np.uint32)[:, None], 2**32 - 1)
-        lowest = np.sort(np.partition(halves, most - 2, axis=1)[:, : most - 1], axis=1) & low_bits
+        late = max(totals.min() - 1, 0)  # every row has the gaps before this one
+        np.copyto(halves[:, late:], 2**32 - 1, where=gaps[late:] >= totals[:, None])
+        halves.partition(most - 2, axis=1)
+        lowest = np.sort(halves[:, : most - 1], axis=1) & low_bits
         np.copyto(edges[:, 1:-1], lowest, where=np.arange(1, most) < counts[:, None])
         edges.sort(axis=1)
     return np.diff(edges, axis=1)
