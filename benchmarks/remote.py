@@ -4,6 +4,7 @@ Sections: bucket, huge.
 """
 
 import asyncio
+import os
 import sys
 import threading
 import time
@@ -95,28 +96,44 @@ def bucket(bench):
         bench.target(what, server.sent / used, at_most=1.2)
 
 
-def synthetic_cache(path, shards=200_000, tokens=50_000_000, per_document=1000):
-    """Ten trillion tokens: a table whose every row names one shard, of zeros."""
+def synthetic_cache(path, shards, tokens=50_000_000, per_document=1000, originals=4):
+    """Shards that each have files and names of their own, as hard links to a few random shards.
+
+    So a loader opens and checks as much as in a real cache, with every page already in memory.
+    """
     import msgspec
     import numpy as np
 
+    from tokenmill.cache import format
     from tokenmill.cache.commits import CommitRecord, add_up
     from tokenmill.cache.documents import ORIGINS, Documents
+    from tokenmill.cache.shards import shard_name
     from tokenmill.cache.spec import CacheSpec
     from tokenmill.cache.writer import ShardWriter
     from tokenmill.storage.local import LocalFolder
     from tokenmill.tokenization.vocabulary import Vocabulary
 
     folder, ids, count = LocalFolder(path), Vocabulary(size=2**16), tokens // per_document
-    lengths, origins = np.full(count, per_document), np.arange(count)
-    with ShardWriter(folder, "train", ids.dtype) as writer:
-        writer.add(Documents(np.zeros(tokens, ids.dtype), lengths, {ORIGINS: origins}))
-        receipt = CommitRecord(
-            key="", shards={"train": writer.commit()}, records=[("zeros", count)]
-        )
-    manifest, files = add_up(CacheSpec.of({}, ids, {}), [receipt] * shards, {}, None, {})
+    random, written, receipts = np.random.default_rng(0), [], []
+    for _ in range(min(originals, shards)):
+        lengths = random.integers(1, 2 * per_document, count)
+        values = random.integers(ids.size, size=lengths.sum(), dtype=ids.dtype)
+        with ShardWriter(folder, "train", ids.dtype) as writer:
+            writer.add(Documents(values, lengths, {ORIGINS: np.arange(count)}))
+            written.append(writer.commit())
+    for number in range(shards):
+        original = written[number % originals]
+        checksums = list(original.checksums)
+        checksums[format.STORED_COLUMNS.index(format.ORIGINS)] = number  # a loader never reads it
+        for column in (format.TOKENS, format.ENDS, format.PAGES):
+            names = (shard_name("train", each, column) for each in (original.checksums, checksums))
+            os.link(*map(folder.locate, names))
+        shard = msgspec.structs.replace(original, checksums=tuple(checksums))
+        receipts.append(CommitRecord(key="", shards={"train": shard}, records=[("ids", count)]))
+    manifest, files = add_up(CacheSpec.of({}, ids, {}), receipts, {}, None, {})
     for name, data in {**files, "manifest.json": msgspec.json.encode(manifest)}.items():
         folder.write(name, data)
+    return path
 
 
 def huge(bench):

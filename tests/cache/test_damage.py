@@ -245,6 +245,13 @@ def test_look_ups_cross_pages_and_shards(sound, either_way, checked, monkeypatch
     offsets, documents = rng.permutation(len(tokens)), rng.integers(0, len(ends), 3000)
     assert np.array_equal(store.documents_at(offsets), ends.searchsorted(offsets, "right"))
     assert np.array_equal(store.ends(documents), ends[documents])
+    edges = np.sort(
+        np.append(offsets[:60], ends[[0, 2047, 2048, 2599, 2600, -1]])[::-1].reshape(-1, 2)
+    )
+    expected = [ends[(ends > start) & (ends <= stop)] for start, stop in edges]
+    counts, found = store.ends_within(*edges.T)
+    assert counts.tolist() == list(map(len, expected))
+    assert np.array_equal(found, np.concatenate(expected))
 
 
 def test_an_index_column_looks_up_as_an_array_does(tmp_path, either_way):

@@ -17,7 +17,7 @@ from support.caches import cache_of
 from support.rows import joined, numbered, stored, varied, whole_run
 
 from tokenmill import Loader, MaskedLM, Mixture, TokenmillError
-from tokenmill.cache import checked_files
+from tokenmill.cache import checked_files, paged_array
 from tokenmill.cache.format import EMPTY_CHECKSUM, ENDS, PAGES, TOKENS, shard_row
 from tokenmill.cache.pages import page_checksums
 from tokenmill.cache.reader import open_reader
@@ -157,3 +157,26 @@ def test_damaged_document_ends_are_an_error(tmp_path, packing):
     np.array([16, 33, 48]).tofile(next(tmp_path.rglob("*.ds.index")))
     with pytest.raises(TokenmillError, match=r"\.ds\.index"):
         list(whole_run(tmp_path / "c", 8, packing=packing, index_dir=tmp_path / "index"))
+
+
+@pytest.mark.parametrize("memory", [0, 2**30])
+@pytest.mark.parametrize("layout", ["transformers", "shifted"])
+def test_hundreds_of_shards_give_the_batches_of_one(tmp_path, monkeypatch, memory, layout):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(paged_array, "MEMORY_BYTES", memory)
+    documents = numbered(varied(900, longest=30))
+    one, many = (stored(tmp_path, documents, per_shard=count) for count in (900, 3))
+    for packing in ("concat", "best_fit"):
+        options = {"seq_len": 24, "global_batch_size": 400, "steps": 3, "layout": layout}
+        expected, found = (joined(Loader(c, packing=packing, **options)) for c in (one, many))
+        assert all(np.array_equal(found[name], array) for name, array in expected.items())
+
+
+@pytest.mark.parametrize("memory", [0, 2**30])
+def test_a_row_reads_only_the_pages_that_it_needs(tmp_path, monkeypatch, memory):
+    monkeypatch.setattr(paged_array, "MEMORY_BYTES", memory)
+    cache = cache_of(tmp_path, list(np.ones((120_000, 2), np.uint16)), per_shard=60_000)
+    loader, pread, read = Loader(cache, seq_len=8, global_batch_size=3), os.pread, []
+    monkeypatch.setattr(os, "pread", lambda *request: read.append(request[1]) or pread(*request))
+    assert (loader[0]["position_ids"] == [0, 1] * 4).all()
+    assert 0 < sum(read) < 10 * 2**14 < 120_000 * 8  # of the document ends alone

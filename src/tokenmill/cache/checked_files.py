@@ -15,7 +15,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.arrays import Ints
 from tokenmill.cache.format import PAGE_BYTES
 from tokenmill.cache.manifest import DamagedCache
 from tokenmill.cache.pages import page_checksums
@@ -29,6 +28,7 @@ V = TypeVar("V")
 
 # A read from the page cache takes a few microseconds. One that takes longer than these waited for:
 _DISK_SECONDS, _NETWORK_SECONDS = 40e-6, 1e-3
+_OPENING_SECONDS = 150e-6  # a disk, if the file had to be opened too
 _TIMED_TOGETHER = 64  # requests, at most
 
 
@@ -50,12 +50,14 @@ class BoundedDict(dict[K, V], Generic[K, V]):
         self[key] = value
         quota.entries.append((weakref.ref(self), key, cost))
         quota.used += cost
-        with suppress(IndexError):
-            while quota.used > quota.limit:
+        while quota.used > quota.limit:
+            try:
                 reference, oldest, freed = quota.entries.popleft()
-                quota.used -= freed
-                if owner := reference():
-                    owner.pop(oldest, None)
+            except IndexError:
+                break
+            quota.used -= freed
+            if owner := reference():
+                owner.pop(oldest, None)
         return value
 
 
@@ -69,7 +71,7 @@ class PagedFile(NamedTuple):
     name: str
     size: int
     checksums: Sequence[int] | None  # of each page; None reads without checks
-    first_values: Ints | None = None  # of each page, if they are stored
+    first_values: Sequence[int] | None = None  # of each page, if they are stored
 
 
 class Requests(NamedTuple):
@@ -84,6 +86,7 @@ class Requests(NamedTuple):
 class _Descriptor:
     """Closed by its last user, so that a thread can go on reading a file that was evicted."""
 
+    __slots__ = ("number",)
     _close = staticmethod(os.close)  # module globals may be gone by then
 
     def __init__(self, number: int) -> None:
@@ -106,23 +109,37 @@ class FileReader:
         """The bytes from `start` to `stop`, or to the file's end."""
         name, size, checksums, _ = file
         wanted = (stop if stop < size else size) - start
-        if descriptor := self._open.get(name):
+        if self.remote:
+            data = self.folder.read_range(name, start, start + wanted)
+        else:
             try:
+                descriptor = self._open.get(name) or self._opened(file)
                 data = os.pread(descriptor.number, wanted, start)
             except OSError:
                 data = b""
             if len(data) == wanted and _matches(data, checksums, start):
                 return data
             self._open.pop(name, None)  # the file may have been replaced by a sound one
-        if self.remote:
-            data = self.folder.read_range(name, start, start + wanted)
-        else:
             data = self._open_and_read(file, start, wanted)
         if len(data) != wanted:
             raise DamagedCache(self.folder, name, "is missing or cut short")
         if not _matches(data, checksums, start):
             raise DamagedCache(self.folder, name, "does not match its checksum")
         return data
+
+    def read_once(self, name: str, size: int) -> bytes:
+        """A whole small file, unchecked. It is not kept open."""
+        if not self.remote:
+            try:
+                descriptor = os.open(self.folder.locate(name), os.O_RDONLY)
+                try:
+                    if len(data := os.pread(descriptor, size + 1, 0)) == size:
+                        return data
+                finally:
+                    os.close(descriptor)
+            except OSError:
+                pass  # the next read names the fault
+        return self.read(PagedFile(name, size, None), 0, size)
 
     def _read_and_keep(self, file: PagedFile, start: int, stop: int) -> bytes:
         """Like `read`, but the pages are kept for a while. It is for a bucket's small columns."""
@@ -172,6 +189,15 @@ class FileReader:
                 self._advise(requests, range(done, count))
             length = 1 if wait > _NETWORK_SECONDS else min(2 * length, _TIMED_TOGETHER)
 
+    def for_each(self, read: Callable[[int], object], files: list[int]) -> None:
+        """Call what may read a small file for each of some: many at once, if those wait."""
+        done, slow = 0, 2 * self.remote
+        while slow < 2 and done < len(files):  # one pause may be the scheduler's
+            began = time.perf_counter()
+            read(files[done])
+            done, slow = done + 1, (slow + 1) * (time.perf_counter() - began > _OPENING_SECONDS)
+        concurrently(read, files[done:])
+
     def _advise(self, requests: Requests, run: range) -> None:
         """Have the system start on all these reads at once, where it takes such advice."""
         describe, files, starts, stops = requests
@@ -181,9 +207,11 @@ class FileReader:
                 descriptor = self._open.get(file.name) or self._opened(file)
                 os.posix_fadvise(descriptor.number, starts[i], size, os.POSIX_FADV_WILLNEED)
 
-    def _opened(self, file: PagedFile) -> _Descriptor:
+    def _opened(self, file: PagedFile, *, measure: bool = False) -> _Descriptor:
+        """The size matters only if no checksum vouches for what is read, or to explain a fault."""
         descriptor = _Descriptor(os.open(self.folder.locate(file.name), os.O_RDONLY))
-        if (size := os.fstat(descriptor.number).st_size) != file.size:
+        measure |= file.checksums is None
+        if measure and (size := os.fstat(descriptor.number).st_size) != file.size:
             problem = f"has {size:,} bytes and should have {file.size:,}"
             raise DamagedCache(self.folder, file.name, problem)
         return self._open.add(file.name, descriptor, OPEN_FILES)
@@ -191,7 +219,7 @@ class FileReader:
     def _open_and_read(self, file: PagedFile, start: int, wanted: int) -> bytes:
         path, data = self.folder.locate(file.name), b""
         try:
-            descriptor = self._opened(file)
+            descriptor = self._opened(file, measure=True)
             while len(data) < wanted and (
                 more := os.pread(descriptor.number, wanted - len(data), start + len(data))
             ):
@@ -209,5 +237,11 @@ def _matches(data: bytes, checksums: Sequence[int] | None, start: int) -> bool:
     page = start // PAGE_BYTES
     if len(data) <= PAGE_BYTES:  # most reads, for which a list would cost a tenth of the time
         return xxh3_64_intdigest(data) & 0xFFFFFFFF == checksums[page]
+    if len(data) <= 2 * PAGE_BYTES:
+        view = memoryview(data)
+        return (
+            xxh3_64_intdigest(view[:PAGE_BYTES]) & 0xFFFFFFFF == checksums[page]
+            and xxh3_64_intdigest(view[PAGE_BYTES:]) & 0xFFFFFFFF == checksums[page + 1]
+        )
     found = page_checksums(data)
     return found == list(checksums[page : page + len(found)])

@@ -173,7 +173,7 @@ class _IndexFiles:
             for name, (dtype, length, _) in block.columns.items():
                 checksums, first_values = (np.array(each, np.int64) for each in pages[name])
                 size = length * np.dtype(dtype).itemsize
-                files[name] = PagedFile(f"{number}.{name}", size, checksums.data, first_values)
+                files[name] = PagedFile(f"{number}.{name}", size, checksums.data, first_values.data)
             cost = sum(file.size for file in files.values()) // (PAGE_BYTES // 16) + 2**11
             self._described.add(number, files, TABLE_BYTES, cost)
         return files[column]

@@ -8,7 +8,8 @@ import time
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, ascends, bounds_of, ranges
 from tokenmill.cache.checked_files import FileReader, PagedFile, Requests
-from tokenmill.cache.copying import copy_ranges, runs
+from tokenmill.cache.copying import runs
 from tokenmill.cache.format import PAGE_BYTES
+from tokenmill.cache.memory_array import Found, MemoryArray, search_between
 from tokenmill.errors import warn
-from tokenmill.storage.bucket import CONCURRENT_REQUESTS, concurrently
+from tokenmill.storage.bucket import CONCURRENT_REQUESTS
 
 # An array is kept in memory if all that the process keeps then stays within this. Tokens stop at
 # half of it, since a page of document ends or of an index serves many more rows.
@@ -33,37 +35,6 @@ _UNCHECKED_BYTES = 256  # what a local read is rounded to if it needs no whole p
 _SLOW_TOKENS_A_SECOND = 2e6
 
 _in_memory: "weakref.WeakValueDictionary[int, NDArray[Any]]" = weakref.WeakValueDictionary()
-
-
-class MemoryArray:
-    """The files' values at known places of one array. Each call names a file for each item."""
-
-    def __init__(self, values: NDArray[Any], firsts: Ints, lengths: Ints) -> None:
-        self.values, self.firsts, self.lengths = values, firsts, lengths
-
-    @classmethod
-    def of(cls, values: NDArray[Any]) -> "MemoryArray":
-        return cls(values, np.zeros(1, np.int64), np.array([len(values)]))
-
-    def copy(
-        self, files: Ints, starts: Ints, lengths: Ints, out: NDArray[Any], places: Ints
-    ) -> None:
-        """Copy ranges, none empty and each within its file, to places in `out`."""
-        copy_ranges(self.values, self.firsts[files] + starts, lengths, out, places)
-
-    def take(self, files: Ints, indices: Ints) -> NDArray[Any]:
-        return self.values.take(self.firsts[files] + indices)
-
-    def search(self, files: Ints, values: Ints) -> Ints:
-        """For each value, how many of its file's ascending values are no greater."""
-        order = slice(None) if ascends(files) else files.argsort(kind="stable")
-        (touched, bounds), values = runs(files[order]), values[order]
-        found, answers = np.empty((2, len(values)), np.int64)
-        for file, (low, high) in zip(touched, pairwise(bounds), strict=True):
-            held = self.values[self.firsts[file] : self.firsts[file] + self.lengths[file]]
-            found[low:high] = held.searchsorted(values[low:high], "right")
-        answers[order] = found
-        return answers
 
 
 class PagedArray:
@@ -80,7 +51,7 @@ class PagedArray:
         checked: bool = True,
     ) -> None:
         """`describe` is called for every read, with the number of a file."""
-        self.lengths, self._dtype, self._per_token = lengths, dtype, per_token
+        self.lengths, self.dtype, self._per_token = lengths, dtype, per_token
         self._reader, self._describe = reader, describe
         self._joined, self._longest = _REMOTE_BYTES if reader.remote else _LOCAL_BYTES
         self._unit = PAGE_BYTES if checked or reader.remote else _UNCHECKED_BYTES
@@ -100,7 +71,7 @@ class PagedArray:
             self._copy_from_files(files, starts, lengths, out, places)
 
     def take(self, files: Ints, indices: Ints) -> NDArray[Any]:
-        out = np.empty(len(indices), self._dtype)
+        out = np.empty(len(indices), self.dtype)
         if not len(indices):
             return out
         if memory := self._whole or self._load(files, indices, 1):
@@ -120,30 +91,47 @@ class PagedArray:
             return values
         if self._whole:
             return self._whole.search(files, values)
-        touched = np.unique(files)
-        if memory := self._load(touched, np.zeros_like(touched), self.lengths[touched]):
-            return memory.search(files, values)
-        self._describe_all(touched)
-        if len(values) >= _SCAN and (scanned := self._search_densely(files, values)) is not None:
-            return scanned
-        order = np.lexsort((values, files))
-        pages, answers = self._pages_of(files[order], values[order]), np.empty_like(values)
-        asked, found = values[order].tolist(), [0] * len(values)
+        if not (self._memory or self._reserve()):
+            if len(values) >= _SCAN and (found := self._search_densely(files, values)) is not None:
+                return found
+            return self._search_files(files, values, values).firsts
+        order = slice(None) if ascends(files) else files.argsort(kind="stable")
+        lows = np.empty(len(values), np.int64)
+        lows[order] = self._pages_of(files[order], values[order]) * self._per_page
+        memory = self._load(files, lows, 1)
+        assert memory
+        highs = np.minimum(lows + self._per_page, self.lengths[files])
+        return memory.bisect(files, values, lows, highs)
 
-        starts = pages * PAGE_BYTES
-        requests, bounds, _ = self._requests(files[order], starts, starts + PAGE_BYTES)
-        code: Any = self._dtype.char
+    def between(self, files: Ints, lows: Ints, highs: Ints) -> Found:
+        if self._memory or self._reserve() or not len(files):
+            return search_between(self, files, lows, highs)
+        return self._search_files(files, lows, highs)
+
+    def _search_files(self, files: Ints, lows: Ints, highs: Ints) -> Found:
+        """As `between`, with one read of each page."""
+        order = np.lexsort((lows, files))
+        files, edges = files[order], np.stack([lows, highs], axis=1)[order]
+        self._describe_all(files)
+        pages = self._pages_of(files.repeat(2), edges.ravel()) * PAGE_BYTES
+        requests, bounds, starts = self._requests(files, pages[::2], pages[1::2] + PAGE_BYTES)
+        (low, high), items = edges.T.tolist(), order.tolist()
+        firsts, parts = [0] * len(items), [b""] * len(items)
+        code: Any = self.dtype.char
 
         def answer(results: Iterator[tuple[int, bytes]]) -> None:
             for request, data in results:
                 held = memoryview(data).cast(code)
-                before = requests.starts[request] // held.itemsize
-                for item in range(bounds[request], bounds[request + 1]):
-                    found[item] = before + bisect_right(held, asked[item])
+                for i in range(bounds[request], bounds[request + 1]):
+                    firsts[items[i]] = first = bisect_right(held, low[i])
+                    if high[i] > low[i]:
+                        parts[items[i]] = held[first : bisect_right(held, high[i], first)].tobytes()
 
         self._reader.read_all(requests, answer, keep=True)
-        answers[order] = found
-        return answers
+        found, counts = np.array([firsts, [*map(len, parts)]])
+        found[order] += starts // self.dtype.itemsize
+        values = np.frombuffer(b"".join(parts), self.dtype)
+        return Found(found, counts // self.dtype.itemsize, values)
 
     def _search_densely(self, files: Ints, values: Ints) -> Ints | None:
         """Search in one read of the pages from the first value's to the last's, if they are few."""
@@ -161,7 +149,7 @@ class PagedArray:
 
     def _read_pages(self, low: int, high: int) -> NDArray[Any]:
         """Some pages, numbered through all the files. A file's last page is padded."""
-        out = np.empty((high - low) * self._per_page, self._dtype)
+        out = np.empty((high - low) * self._per_page, self.dtype)
         self._copy_pages(np.arange(low, high), out, low)
         return out
 
@@ -174,21 +162,17 @@ class PagedArray:
     def _pages_of(self, files: Ints, values: Ints) -> Ints:
         """The last page of its file that starts at or below each value. The files ascend."""
         touched, bounds = runs(files)
-        after = np.empty_like(values)
-        for number, (low, high) in zip(touched, pairwise(bounds), strict=True):
-            file, asked = self._describe(number), values[low:high]
-            if file.first_values is not None:
-                after[low:high] = file.first_values.searchsorted(asked, "right")
-                continue
+        asked, after = values.tolist(), list[int]()
+        for file, (low, high) in zip(map(self._describe, touched), pairwise(bounds), strict=True):
+            if (firsts := file.first_values) is None:
+                offsets, key = range(0, file.size, PAGE_BYTES), partial(self._first_value, file)
+                after += [bisect_right(offsets, value, key=key) for value in asked[low:high]]
+            else:
+                after += map(bisect_right, repeat(firsts), asked[low:high])
+        return np.array(after, np.int64).clip(1) - 1
 
-            def first_value(at: int, file: PagedFile = file) -> int:
-                return int(
-                    np.frombuffer(self._reader.read(file, at, at + PAGE_BYTES), self._dtype)[0]
-                )
-
-            offsets = range(0, file.size, PAGE_BYTES)
-            after[low:high] = [bisect_right(offsets, value, key=first_value) for value in asked]
-        return np.maximum(after - 1, 0)
+    def _first_value(self, file: PagedFile, at: int) -> int:
+        return int(np.frombuffer(self._reader.read(file, at, at + PAGE_BYTES), self.dtype)[0])
 
     def _load(self, files: Ints, starts: Ints, lengths: Ints | int) -> MemoryArray | None:
         """Bring some ranges into memory, if the array may be kept there."""
@@ -215,7 +199,7 @@ class PagedArray:
         others = (reference() for reference in _in_memory.valuerefs())
         if sum(other.nbytes for other in others if other is not None) > room:
             return None
-        values = np.empty(pages * self._per_page, self._dtype)
+        values = np.empty(pages * self._per_page, self.dtype)
         _in_memory[id(values)] = values
         memory = MemoryArray(values, self._first_page * self._per_page, self.lengths)
         self._memory = memory, np.zeros(pages, bool)
@@ -224,7 +208,7 @@ class PagedArray:
     def _copy_from_files(
         self, files: Ints, starts: Ints, lengths: Ints, out: NDArray[Any], places: Ints
     ) -> None:
-        began, width, unit = time.monotonic(), self._dtype.itemsize, self._unit
+        began, width, unit = time.monotonic(), self.dtype.itemsize, self._unit
         longest = self._longest // width
         if lengths.max() > longest:
             parts = -(-lengths // longest)
@@ -271,9 +255,8 @@ class PagedArray:
         return requests, bounds.tolist(), lows[firsts].repeat(np.diff(bounds))
 
     def _describe_all(self, files: Ints) -> None:
-        """Fetch a bucket's page tables first, or each request for a file would fetch its own."""
-        if self._reader.remote:
-            concurrently(self._describe, np.unique(files).tolist())
+        """Fetch page tables first, or each request for a file would wait for its own."""
+        self._reader.for_each(self._describe, runs(files)[0])
 
     def _warn_if_slow(self, requests: int, tokens: int, seconds: float) -> None:
         scattered = requests >= CONCURRENT_REQUESTS and tokens < requests * 2 * PAGE_BYTES

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import xxhash
 
+from tokenmill.arrays import Ints
 from tokenmill.cache.format import ENDS, PAGE_BYTES, StoredColumn
 
 
@@ -26,14 +27,10 @@ def pages_size(sizes: Mapping[StoredColumn, int]) -> int:
     return 8 * page_count(sizes[ENDS]) + 4 * sum(map(page_count, sizes.values()))
 
 
-class PageTable:
-    """The content of a `.pages` file, given the sizes of the shard's other files."""
-
-    def __init__(self, data: bytes, sizes: Mapping[StoredColumn, int]) -> None:
-        self.first_ends = np.frombuffer(data, "<i8", page_count(sizes[ENDS]))
-        rest, self.checksums = memoryview(data)[self.first_ends.nbytes :].cast("I"), {}
-        for column, size in sizes.items():
-            self.checksums[column], rest = rest[: page_count(size)], rest[page_count(size) :]
+def table_edges(sizes: Mapping[StoredColumn, Ints]) -> Ints:
+    """For each shard, where each column's checksums start in its `.pages` file, and its size."""
+    pages = {column: -(-size // PAGE_BYTES) for column, size in sizes.items()}
+    return np.stack([8 * pages[ENDS], *(4 * each for each in pages.values())], 1).cumsum(axis=1)
 
 
 class PageHasher:

@@ -88,6 +88,15 @@ class ShardTable:
         absent = self.rows["checksums"][:, self.columns.index(column)] == format.EMPTY_CHECKSUM
         return np.where(absent, 0, self.rows[str(column.counted_by)].astype(np.int64))
 
+    def sizes(self) -> dict[StoredColumn, Ints]:
+        """Each shard's bytes in every column. The page table itself counts as none."""
+        return {
+            column: self.lengths(column) * np.dtype(column.dtype or self.token_type).itemsize
+            if column.counted_by
+            else np.zeros(len(self.rows), np.int64)
+            for column in self.columns
+        }
+
     def files(self) -> Iterator[ShardFile]:
         """Every file of the split. An empty column has none."""
         for shard in range(len(self.rows)):
@@ -106,13 +115,17 @@ def table_name(split: str) -> str:
 
 
 def shard_name(split: str, checksums: Sequence[int], column: StoredColumn) -> str:
+    return shard_stem(split, np.asarray(checksums, "<u8")) + column.suffix
+
+
+def shard_stem(split: str, checksums: NDArray[np.uint64]) -> str:
     """Named by the checksums of all the shard's files, so other content has another name.
 
     Later versions' files count only if the shard has them, so its name is the same in any table.
     """
-    while format.version_of(len(checksums)) > 1 and checksums[-1] == format.EMPTY_CHECKSUM:
+    while format.version_of(len(checksums)) > 1 and checksums.item(-1) == format.EMPTY_CHECKSUM:
         checksums = checksums[:-1]
-    return f"{split}/{checksum(np.asarray(checksums, '<u8').tobytes())}{column.suffix}"
+    return f"{split}/{checksum(checksums.tobytes())}"
 
 
 def extend_fingerprint(partial: int, document_hashes: Iterable[int]) -> int:

@@ -5,17 +5,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, Tokens, ascends, bounds_of, ranges, starts_of
 from tokenmill.cache import format
-from tokenmill.cache.checked_files import TABLE_BYTES, BoundedDict, FileReader, PagedFile
+from tokenmill.cache.checked_files import FileReader
 from tokenmill.cache.documents import Column, Documents
-from tokenmill.cache.format import ENDS, LINES, ORIGINS, PAGES, TOKENS, StoredColumn
-from tokenmill.cache.manifest import DamagedCache
-from tokenmill.cache.paged_array import MemoryArray, PagedArray
-from tokenmill.cache.pages import PageTable
+from tokenmill.cache.format import ENDS, LINES, ORIGINS, TOKENS, StoredColumn
+from tokenmill.cache.memory_array import MemoryArray
+from tokenmill.cache.paged_array import PagedArray
+from tokenmill.cache.shard_files import ShardFiles
 from tokenmill.cache.shards import ShardTable
 from tokenmill.storage.folder import Folder
 
@@ -39,6 +38,7 @@ class TokenStore:
         self._first_record = table.rows["first_record"].astype(np.int64)
         self.num_tokens = int(self._first_token[-1])
         self.num_documents = int(self._first_document[-1])
+        self.num_shards = len(table.rows)
         self.dtype = table.token_type
         self.remote = remote  # reads wait on a network
 
@@ -46,7 +46,7 @@ class TokenStore:
     def open(cls, folder: Folder, table: ShardTable, *, verify: bool = True) -> "TokenStore":
         """A store of shard files. Without `verify`, pages of tokens are not checked."""
         reader, arrays = FileReader(folder), {}
-        files = _ShardFiles(folder, table, verify)
+        files = ShardFiles(reader, table, verify)
         for slot, column in enumerate(table.columns):
             if column.counted_by:
                 arrays[column] = PagedArray(
@@ -115,14 +115,9 @@ class TokenStore:
         apart = np.flatnonzero((starts[1:] != ends[:-1]) | (shifts[1:] != shifts[:-1]))
         firsts, lasts = np.concatenate([[0], apart + 1]), np.concatenate([apart, [-1]])
         starts, ends, shifts = starts[firsts], ends[lasts], shifts[firsts]
-        shards = _shards_of(self._first_token, starts)
-        if (ends > self._first_token[shards + 1]).any():
-            count = _shards_of(self._first_token, ends - 1) - shards + 1
-            whole, shards = np.repeat(np.arange(len(shards)), count), ranges(shards, count)
-            starts = np.maximum(starts[whole], self._first_token[shards])
-            ends, shifts = np.minimum(ends[whole], self._first_token[shards + 1]), shifts[whole]
+        owners, shards, starts, ends = self._by_shard(starts, ends)
         within = starts - self._first_token[shards]
-        self._copy(column, shards, within, ends - starts, out, starts + shifts)
+        self._copy(column, shards, within, ends - starts, out, starts + shifts[owners])
 
     def spans(self, documents: Ints) -> tuple[Ints, Ints]:
         """Where the given documents start and end."""
@@ -136,6 +131,15 @@ class TokenStore:
         """Where the given documents end."""
         shards, within = locate(self._first_document, documents)
         return np.asarray(self._first_token[shards] + self._arrays[ENDS].take(shards, within))
+
+    def ends_within(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        """How many documents end after each start and by its stop, and where they end."""
+        owners, shards, lows, highs = self._by_shard(starts, stops)
+        first = self._first_token[shards]
+        _, counts, ends = self._arrays[ENDS].between(shards, lows - first, highs - first)
+        offsets = first.repeat(counts)
+        offsets += ends
+        return np.bincount(owners, counts, len(starts)).astype(np.int64), offsets
 
     def documents_at(self, offsets: Ints) -> Ints:
         """The document that holds each of the given tokens."""
@@ -168,6 +172,16 @@ class TokenStore:
     def between(self, bounds: Ints, columns: Sequence[Column] = ()) -> Documents:
         """The tokens between consecutive offsets as documents, cut as by `Documents.recut`."""
         return self._between(bounds, self.documents_at(bounds[:-1]), columns)
+
+    def _by_shard(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Ranges of tokens, cut where shards end: each part's range, shard, start and stop."""
+        owners, shards = np.arange(len(starts)), _shards_of(self._first_token, starts)
+        if (stops > self._first_token[shards + 1]).any():
+            count = _shards_of(self._first_token, stops - 1) - shards + 1
+            owners, shards = owners.repeat(count), ranges(shards, count)
+            starts = np.maximum(starts[owners], self._first_token[shards])
+            stops = np.minimum(stops[owners], self._first_token[shards + 1])
+        return owners, shards, starts, stops
 
     def _between(self, bounds: Ints, owners: Ints, columns: Sequence[Column]) -> Documents:
         first, last = int(bounds[0]), int(bounds[-1])
@@ -214,35 +228,6 @@ class TokenStore:
                 ]
         if len(shards):
             self._arrays[column].copy(shards, starts, counts, out, places)
-
-
-class _ShardFiles:
-    """Each shard's files with their pages' checksums, which are read on first use."""
-
-    def __init__(self, folder: Folder, table: ShardTable, verify: bool) -> None:
-        self._folder, self._table, self._verify = folder, table, verify
-        self._known: BoundedDict[int, dict[int, PagedFile]] = BoundedDict()
-
-    def describe(self, slot: int, shard: int) -> PagedFile:
-        return (self._known.get(shard) or self._read(shard))[slot]
-
-    def _read(self, shard: int) -> dict[int, PagedFile]:
-        files = {column: self._table.file(shard, column) for column in self._table.columns}
-        own, folder = files.pop(PAGES), self._folder
-        data = FileReader(folder).read(PagedFile(own.name, own.size, None), 0, own.size)
-        if xxhash.xxh3_64_intdigest(data) != own.checksum:
-            raise DamagedCache(folder, own.name, "does not match its checksum")
-        pages = PageTable(data, {column: file.size for column, file in files.items()})
-        described = {
-            self._table.columns.index(column): PagedFile(
-                file.name,
-                file.size,
-                pages.checksums[column] if self._verify or column is not TOKENS else None,
-                pages.first_ends if column is ENDS else None,
-            )
-            for column, file in files.items()
-        }
-        return self._known.add(shard, described, TABLE_BYTES, own.size + 2**11)
 
 
 def locate(firsts: Ints, indices: Ints) -> tuple[Ints, Ints]:

@@ -96,6 +96,11 @@ class PieceStore(TokenStore):
     def ends(self, documents: Ints) -> Ints:
         return self._columns["ends"][documents]
 
+    def ends_within(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        edges = self.documents_at(np.stack([starts, stops], axis=1).ravel())
+        counts = edges[1::2] - edges[::2]
+        return counts, self.ends(ranges(edges[::2], counts))
+
     def documents_at(self, offsets: Ints) -> Ints:
         return self._columns["ends"].searchsorted(offsets, side="right")
 

@@ -6,13 +6,14 @@ other: a piece, or a row's whole text when documents are not isolated, or a row'
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, ranges
+from tokenmill.cache.copying import runs
 from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.packing.packer import Packer, TokenSpans
@@ -20,6 +21,7 @@ from tokenmill.randomness import hashes, key_for
 
 # A list of places takes four times the memory of their tokens, so few are listed at a time.
 _PLACES_AT_ONCE = 2**17
+_SHARDS_AT_ONCE = 256
 
 
 class RowSelection(NamedTuple):
@@ -95,13 +97,16 @@ class TokenGrid:
         if any(selection.packer.store.remote for selection in group.selections):
             from tokenmill.storage.bucket import concurrently
 
-            piece_starts = concurrently(self._read, group.selections)
+            read = concurrently(self._read_by_shards, group.selections)
         else:
-            piece_starts = [self._read(selection) for selection in group.selections]
+            read = [self._read_by_shards(selection) for selection in group.selections]
         row_starts = np.arange(count) * self._width
-        text_starts = piece_starts if isolated else [row_starts[self.filled > 0]]
+        text_starts = chain(*read) if isolated else [row_starts[self.filled > 0]]
         padding_starts = (row_starts + self.filled)[self.filled < self._width]
-        self._segment_starts = np.sort(np.concatenate([*text_starts, padding_starts]))
+        narrow = np.int32 if self.tokens.size < 2**31 else np.int64  # which sorts twice as fast
+        starts = np.concatenate([*text_starts, padding_starts], dtype=narrow)
+        starts.sort()
+        self._segment_starts = starts.astype(np.int64)
 
     def steps(self, pad_id: int) -> Iterator[GridSlice]:
         unscored = int((self._width - self.filled + self._context).sum())
@@ -181,9 +186,20 @@ class TokenGrid:
         table = np.concatenate(tables, axis=1)
         return table[:, table[0].argsort()]
 
-    def _read(self, selection: RowSelection) -> Ints:
-        """Fill some slots, and return each piece's place."""
+    def _read_by_shards(self, selection: RowSelection) -> list[Ints]:
+        """Fill some slots, and return the pieces' places.
+
+        Rows ascend with their shards. Reading a few shards at a time keeps those shards' page
+        tables at hand from the documents' ends to the tokens.
+        """
         _, packer, rows, slots = selection
+        if (shards := packer.store.whole.num_shards) <= _SHARDS_AT_ONCE:
+            return self._read(packer, rows, slots)
+        firsts = runs((rows * (shards / packer.num_rows)).astype(np.int64))[1][:-1]
+        parts = starmap(slice, pairwise([*firsts[::_SHARDS_AT_ONCE], len(rows)]))
+        return [starts for part in parts for starts in self._read(packer, rows[part], slots[part])]
+
+    def _read(self, packer: Packer, rows: Ints, slots: Ints) -> list[Ints]:
         spans, flat = packer.spans(rows, isolated=self._isolated), self.tokens.ravel()
         starts, filled = self._place(spans.row, packer.widths(spans), slots)
         if filled.max() > self._seq_len or spans.length.min() < 0:
@@ -214,8 +230,9 @@ class TokenGrid:
         self.filled[slots], self._context[slots] = filled, packer.context(rows)
         if spans.parts:
             count, part_offsets = spans.parts
-            return part_offsets + (starts - spans.offset).repeat(count)
-        return starts
+            part_offsets += (starts - spans.offset).repeat(count)
+            return [starts, part_offsets]
+        return [starts]
 
     def _place(self, row: Ints, widths: Ints, slots: Ints) -> tuple[Ints, Ints]:
         """Lay spans side by side in their rows: each one's place, and each row's width."""

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tokenmill.arrays import Ints, ranges, starts_of
+from tokenmill.arrays import Ints, starts_of
 from tokenmill.cache.index import Index
 from tokenmill.errors import check_types
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals, TokenSpans
@@ -88,11 +88,10 @@ class ConcatPacker(Packer):
         left, right = self._edges(rows)
         continues, parts = right < self._places, None
         if isolated:
-            first, count = self._documents_between(left, right)
-            ends, firsts = self.store.ends(ranges(first, count)), starts_of(count)
-            offsets = np.empty_like(ends)
-            offsets[1:], offsets[firsts] = ends[:-1], left
-            continues, parts = right < ends[firsts + count - 1], (count, offsets)
+            count, ends = self.store.ends_within(left, right)
+            lasts, closed = count.cumsum() - 1, count > 0
+            closed[closed] = ends[lasts[closed]] == right[closed]
+            continues, parts = ~closed, (count - closed, np.delete(ends, lasts[closed]))
         row = np.arange(len(rows))
         return TokenSpans(
             row=row, offset=left, length=right - left, continues=continues, parts=parts

@@ -59,7 +59,7 @@ class TokenSpans:
     continues: NDArray[np.bool_]  # its last document has tokens after it
     opens: NDArray[np.bool_] | None = None  # the packer's `before` ids go in front of it
     closes: NDArray[np.bool_] | None = None  # the packer's `after` ids go behind it
-    parts: tuple[Ints, Ints] | None = None  # how many pieces each one holds, and their offsets
+    parts: tuple[Ints, Ints] | None = None  # how many more pieces begin in each, and where
 
 
 @dataclass(frozen=True, kw_only=True)
