@@ -1,10 +1,11 @@
 """Loading from a distant bucket, and from a cache of ten trillion tokens.
 
-Sections: bucket, huge.
+Sections: bucket, local_blocks, shards, huge.
 """
 
 import asyncio
 import os
+import shutil
 import sys
 import threading
 import time
@@ -96,6 +97,49 @@ def bucket(bench):
         bench.target(what, server.sent / used, at_most=1.2)
 
 
+def some_steps(cache, options, share, packing):
+    """The tokens of one of 8 ranks, the rows' share of padding, and the seconds."""
+    import s3fs  # noqa: F401
+
+    import tokenmill
+
+    view = tokenmill.open_cache(cache, storage_options=options).sample(share)
+    settings = {"seq_len": SEQ_LEN, "global_batch_size": 32, "rank": 0, "world_size": 8}
+    loader = tokenmill.Loader(
+        view, packing=packing, shuffle=tokenmill.BlockShuffle(), steps=1024, **settings
+    )
+    counts, started = loader.counts(), time.perf_counter()
+    tokens = sum(batch["input_ids"].size for batch in loader)
+    return tokens, counts.padding / counts.rows / SEQ_LEN, time.perf_counter() - started
+
+
+def local_blocks(bench):
+    server, notes = SlowBucket(bench.cache("code")), {}
+
+    def contender(name, share, packing):
+        server.sent = server.requests = 0
+        run = bench.call(some_steps, "s3://bucket", server.options, share, packing)
+        tokens, padding, seconds = run.value
+        notes[name] = (
+            f"{server.requests:,} requests, {server.sent / 2 / tokens:.2f} times the bytes used, "
+            f"{padding:.2%} padding"
+        )
+        return tokens / seconds / 1e6
+
+    within = {"name": "best_fit", "block_tokens": 2**17}
+    cases = {
+        "concat": (1, "concat"),
+        "best_fit": (1, "best_fit"),
+        "best_fit in blocks": (1, within),
+        "a view of a quarter, concat": (0.25, "concat"),
+        "a view of a quarter, best_fit in blocks": (0.25, within),
+    }
+    contenders = {name: lambda n=name: contender(n, *cases[n]) for name in cases}
+    bench.compare("BlockShuffle from a bucket, 4 rows of a batch", "M tokens/s", contenders)
+    for name, note in notes.items():
+        print(f"- {name}: {note}")
+
+
 def synthetic_cache(path, shards, tokens=50_000_000, per_document=1000, originals=4):
     """Shards that each have files and names of their own, as hard links to a few random shards.
 
@@ -113,6 +157,9 @@ def synthetic_cache(path, shards, tokens=50_000_000, per_document=1000, original
     from tokenmill.storage.local import LocalFolder
     from tokenmill.tokenization.vocabulary import Vocabulary
 
+    if (path / "manifest.json").exists():
+        return path
+    shutil.rmtree(path, ignore_errors=True)
     folder, ids, count = LocalFolder(path), Vocabulary(size=2**16), tokens // per_document
     random, written, receipts = np.random.default_rng(0), [], []
     for _ in range(min(originals, shards)):
@@ -136,8 +183,31 @@ def synthetic_cache(path, shards, tokens=50_000_000, per_document=1000, original
     return path
 
 
+def in_a_loop(cache):
+    """Million tokens a second, once the read-ahead has its full size."""
+    import tokenmill
+
+    batches = iter(tokenmill.Loader(cache, seq_len=SEQ_LEN, global_batch_size=32, epochs=None))
+    for steps in (213, 384):  # each ends where a read does
+        started = time.perf_counter()
+        for _ in range(steps):
+            next(batches)
+    return steps * 32 * SEQ_LEN / (time.perf_counter() - started) / 1e6
+
+
+def shards(bench):
+    def contender(cache):
+        run = bench.call(in_a_loop, cache, one_core=True)
+        return harness.Sample(run.value, run.memory)
+
+    counts = 4, 2000, 20_000, 200_000
+    caches = {n: synthetic_cache(bench.work / f"shards-{n}", n) for n in counts}
+    contenders = {f"{n:,} shards": lambda c=cache: contender(c) for n, cache in caches.items()}
+    bench.compare("The exact shuffle, 32 rows of 2,048", "M tokens/s", contenders)
+
+
 def huge(bench):
-    synthetic_cache(path := bench.scratch("huge"))
+    path = synthetic_cache(bench.work / "shards-200000", 200_000)
     settings = "seq_len=8192, global_batch_size=16384, rank=4095, world_size=4096"
 
     def contender(step):
@@ -152,7 +222,7 @@ def huge(bench):
 
 
 def main(bench):
-    for section in (bucket, huge):
+    for section in (bucket, local_blocks, shards, huge):
         if bench.wants(section.__name__):
             section(bench)
 

@@ -16,7 +16,7 @@ from support.commands import run
 import tokenmill
 from tokenmill import Loader, TokenmillError
 from tokenmill.cache import paged_array
-from tokenmill.cache.index import Index, load_index
+from tokenmill.cache.index import IndexBlock, load_index
 from tokenmill.cache.reader import open_reader
 
 PAGE = 2**14
@@ -258,8 +258,8 @@ def test_an_index_column_looks_up_as_an_array_does(tmp_path, either_way):
     whole = np.sort(np.random.default_rng(2).integers(5, 900, 15_000)).astype(np.int32)
     cuts = [0, 0, 9000, 9000, 9001, 15_000, 15_000]
 
-    def plan(start, stop, _):
-        return Index({"values": whole[cuts[start] : cuts[stop]]}, {"blocks": 1})
+    def plan(start, stop):
+        return IndexBlock({"values": whole[cuts[start] : cuts[stop]]}, {"blocks": 1})
 
     columns, totals = load_index(tmp_path, 6, plan, 1)
     column, asked = columns["values"], np.arange(1000)[::-1]

@@ -1,8 +1,12 @@
+from itertools import groupby
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.rows import best_fit_bins, numbered, stored, traced, varied, whole_run
 
+from tokenmill import BestFit, TokenmillError
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing import best_fit
 from tokenmill.load.packing.bins import best_fit_decreasing
@@ -36,6 +40,21 @@ def test_rows_keep_to_their_block_of_documents(tmp_path, monkeypatch):
     for document in range(len(documents)):
         holding = [n for n, row in enumerate(expected) if document in [piece[0] for piece in row]]
         assert loader.find(document) == [divmod(number, 3) for number in holding]
+
+
+@pytest.mark.parametrize("block_tokens", [1, 35, 10**30])
+def test_blocks_of_tokens_are_each_packed_as_a_cache_of_their_own(tmp_path, block_tokens):
+    lengths = [*varied(30), *[10] * 9, *varied(7)]
+    documents, packing = numbered(lengths), BestFit(block_tokens=block_tokens)
+    loader = whole_run(cache := stored(tmp_path, documents), 10, packing=packing)
+    expected = []
+    for _, block in groupby(range(len(lengths)), lambda d: int(sum(lengths[:d])) // block_tokens):
+        expected += traced(whole_run(cache.select(list(block)), 10, packing="best_fit"))
+    assert traced(loader) == expected
+    holding = [n for n, row in enumerate(expected) if 17 in [piece[0] for piece in row]]
+    assert loader.find(17) == [divmod(number, 3) for number in holding]
+    with pytest.raises(TokenmillError, match="block_tokens"):
+        whole_run(cache, 10, packing="best_fit").load_state_dict(loader.state_dict())
 
 
 def test_wikipedia_rows_are_nearly_full(sample):

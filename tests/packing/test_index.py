@@ -60,11 +60,22 @@ def test_an_interrupted_index_keeps_its_blocks(cache, tmp_path, planned):
     assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
 
 
-def test_many_builders_at_once_agree(cache, tmp_path):
+def test_many_builders_at_once_share_the_blocks(cache, tmp_path, planned):
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda _: traced(load(cache, tmp_path / "a")), range(8)))
+    assert planned["count"] == 5
     assert found == [traced(load(cache, tmp_path / "b"))] * 8
     assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
+
+
+def test_the_claim_of_a_dead_builder_only_delays(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "_PATIENCE_SECONDS", 0.1)
+    rows = traced(load(cache, tmp_path / "index"))
+    sound, (block,) = snapshot(tmp_path / "index"), (tmp_path / "index").rglob("2.json")
+    block.rename(block.with_suffix(".claim"))
+    block.with_name("blocks.json").unlink()
+    assert traced(load(cache, tmp_path / "index")) == rows
+    assert snapshot(tmp_path / "index") == sound
 
 
 def test_index_files_follow_the_umask(cache, tmp_path):

@@ -147,7 +147,7 @@ def test_a_decoder_whose_end_token_is_also_sep_gets_none_inside_a_document(tmp_p
         ("split", 2, "seq_len of at least 3"),
         ("truncate", 2, "seq_len of at least 3"),
         (Windows(stride=8), 8, "must be less than seq_len=8"),
-        ("bestfit", 8, "concat, best_fit, split, truncate"),
+        ("bestfit", 8, "Did you mean 'best_fit'"),
         (BestFit, 8, "BestFit"),
     ],
 )

@@ -242,6 +242,22 @@ def test_block_shuffle_reads_each_byte_about_once_in_few_requests(store, tmp_pat
             tokenmill.Loader(url, rank=0, **remote)[0]
 
 
+@pytest.mark.parametrize("packing", ["concat", tokenmill.BestFit(block_tokens=2**15)])
+@pytest.mark.parametrize("share", [1, 0.2])
+def test_views_and_local_best_fit_make_few_requests(store, tmp_path, packing, share):
+    lengths = np.random.RandomState(0).randint(1, 700, 12_000)
+    ids = np.random.RandomState(1).randint(0, 50_000, lengths.sum())
+    cache = cache_of(tmp_path, np.split(ids, lengths.cumsum()[:-1]), per_shard=5000)
+    settings = {"seq_len": 1024, "global_batch_size": 4, "rank": 1, "world_size": 4}
+    settings |= {"packing": packing, "shuffle": tokenmill.BlockShuffle(block_tokens=2**17)}
+    with Proxy(store.port) as proxy:
+        remote = tokenmill.open_cache(store.upload(tmp_path), storage_options=options(proxy.port))
+        found = batches(tokenmill.Loader(remote.sample(share), **settings))
+    assert found == batches(tokenmill.Loader(cache.sample(share), **settings))
+    sizes = [size for _, path, size in proxy.log if path.endswith(".ds")]
+    assert np.mean(sizes) > 2**17 and sum(sizes) < 0.4 * 2 * cache.num_tokens
+
+
 def test_a_store_that_refuses_conditional_writes(store, local):
     out = f"s3://corpus/{uuid.uuid4().hex}"
     with Proxy(store.port, conditional_writes=False) as proxy:

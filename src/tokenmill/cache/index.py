@@ -4,16 +4,20 @@ An index is a folder, named by all that decides it, and is planned a block of do
 
     N.COLUMN      block N's part of a column
     N.json        its totals, and the checksum and first value of each page of those files
+    N.claim       there while a process plans the block, so that others take the next
     blocks.json   every block's totals and lengths; written last
 
 Each JSON file starts with a line of its checksum and the documents in a block. Whatever is missing
 or damaged is planned again, even while the index is in use, so the folder is always safe to delete.
-Processes that build it at once write the same bytes under the same names, and need no lock.
+Processes that build it at once share the blocks. A claim is no lock: two processes that plan the
+same block write the same bytes.
 """
 
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -22,7 +26,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tokenmill.arrays import Ints, bounds_of
+from tokenmill.arrays import Ints, bounds_of, starts_of
 from tokenmill.cache.checked_files import TABLE_BYTES, BoundedDict, FileReader, PagedFile
 from tokenmill.cache.format import PAGE_BYTES
 from tokenmill.cache.manifest import DamagedCache, checksum, to_json
@@ -35,21 +39,39 @@ from tokenmill.storage.local import LocalFolder, atomic_write
 
 T = TypeVar("T")
 
-_VERSION = 3  # raise it when the files or any index's content change
+_VERSION = 4  # raise it when the files or any index's content change
 _MANY_RANKS = 8
-_MANY_DOCUMENTS = 100_000_000
+_MANY_DOCUMENTS = 800_000_000  # tens of seconds, if only one machine's ranks share them
+_PATIENCE_SECONDS = 5.0  # with claims that bring no block, since their process may have died
 _BLOCKS = "blocks.json"
 
 
+class Running(NamedTuple):
+    """A block's part of a column that goes on from one of the earlier blocks' totals.
+
+    That total is added as the column is read, so blocks can be planned in any order.
+    """
+
+    values: Ints
+    total: str
+
+
 class Index(NamedTuple):
-    """Columns of whole numbers and their totals, for a block of documents or for them all."""
+    """Columns of whole numbers and their totals."""
 
     columns: Mapping[str, "NDArray[Any] | IndexColumn"]
     totals: Mapping[str, int]  # added up over the blocks
 
 
-# From a block's first document, its last one's successor, and the totals of the earlier blocks.
-BlockPlanner: TypeAlias = Callable[[int, int, Mapping[str, int]], Index]
+class IndexBlock(NamedTuple):
+    """The same for one block of documents, as it is planned."""
+
+    columns: Mapping[str, NDArray[Any] | Running]
+    totals: Mapping[str, int]
+
+
+# From a block's first document and its last one's successor.
+BlockPlanner: TypeAlias = Callable[[int, int], IndexBlock]
 
 
 def index_folder(index_dir: Path | None, fingerprint: str) -> Path:
@@ -66,18 +88,23 @@ def load_index(
     """
     starts = range(0, documents, block_documents)
 
-    def plan_block(number: int, before: Mapping[str, int]) -> Index:
-        return plan(starts[number], min(starts[number] + block_documents, documents), before)
+    def plan_block(number: int) -> IndexBlock:
+        return plan(starts[number], min(starts[number] + block_documents, documents))
 
     totals: Counter[str] = Counter()
     if folder is None:
         parts = []
         for number in range(len(starts)):
-            columns, own = plan_block(number, totals.copy())
-            parts.append(columns)
+            columns, own = plan_block(number)
+            parts.append(
+                {
+                    name: each.values + totals[each.total] if isinstance(each, Running) else each
+                    for name, each in columns.items()
+                }
+            )
             totals.update({name: int(count) for name, count in own.items()})
         names = parts[0] if parts else ()
-        return Index({name: np.concatenate([p[name][:] for p in parts]) for name in names}, totals)
+        return Index({name: np.concatenate([p[name] for p in parts]) for name in names}, totals)
 
     files = _IndexFiles(folder, plan_block, block_documents)
     if not files.open():
@@ -88,8 +115,10 @@ def load_index(
                 f"index folder that every rank can read. It goes in {folder}."
             )
         files.build(len(starts))
+    for block in files.blocks:
+        totals.update(block.totals)
     stored = files.blocks[0].columns if files.blocks else ()
-    return Index({name: IndexColumn(files, name) for name in stored}, files.totals(len(starts)))
+    return Index({name: IndexColumn(files, name) for name in stored}, totals)
 
 
 def damaged_indexes(root: Path) -> dict[Path, str]:
@@ -122,6 +151,7 @@ class _Extent(NamedTuple):
     dtype: str
     length: int
     first_value: int
+    running: str  # the total that it goes on from, if any
 
 
 class _Block(msgspec.Struct):
@@ -136,9 +166,7 @@ _Pages: TypeAlias = dict[str, tuple[list[int], list[int]]]  # checksums and firs
 class _IndexFiles:
     """An index's folder: reading its files, and writing those that are missing or damaged."""
 
-    def __init__(
-        self, path: Path, plan: Callable[[int, Mapping[str, int]], Index], block_documents: int
-    ) -> None:
+    def __init__(self, path: Path, plan: Callable[[int], IndexBlock], block_documents: int) -> None:
         self._path, self._plan, self._block_documents = path, plan, block_documents
         self._described: BoundedDict[int, dict[str, PagedFile]] = BoundedDict()
         self.reader = FileReader(LocalFolder(path))
@@ -149,28 +177,46 @@ class _IndexFiles:
         return bool(self.blocks)
 
     def build(self, count: int) -> None:
-        """Plan the blocks that no earlier or other builder has stored."""
+        """Plan the blocks that no other builder has stored or claimed, and wait for those."""
         # Once glibc has freed this much at once, it keeps each block's memory for the next.
         np.empty(24 * 2**20, np.uint8)
-        totals: Counter[str] = Counter()
-        for number in range(count):
-            stored = self._read(f"{number}.json", tuple[_Block, _Pages])
-            self.blocks.append((stored or self._write_block(number, totals.copy()))[0])
-            totals.update(self.blocks[-1].totals)
+        found: dict[int, _Block] = {}
+        deadline = math.inf
+        while missing := [number for number in range(count) if number not in found]:
+            given_up = time.monotonic() > deadline
+            if new := {n: block for n in missing if (block := self._obtain(n, given_up))}:
+                found |= new
+                deadline = math.inf
+            else:
+                deadline = min(deadline, time.monotonic() + _PATIENCE_SECONDS)
+                time.sleep(0.02)
+        self.blocks = [found[number] for number in range(count)]
         self._write_json(_BLOCKS, self.blocks)
 
-    def totals(self, blocks: int) -> Counter[str]:
-        totals: Counter[str] = Counter()
-        for block in self.blocks[:blocks]:
-            totals.update(block.totals)
-        return totals
+    def _obtain(self, number: int, despite_claim: bool) -> _Block | None:
+        """A block as it is stored, or planned now. None while another process is at it."""
+        claim, name, kind = self._path / f"{number}.claim", f"{number}.json", tuple[_Block, _Pages]
+        if stored := self._read(name, kind):
+            return stored[0]
+        with self._explaining():
+            self._path.mkdir(parents=True, exist_ok=True)
+            try:
+                claim.touch(exist_ok=False)
+            except FileExistsError:
+                if not despite_claim:
+                    return None
+        try:  # it may have been stored since the first look
+            return (self._read(name, kind) or self._write_block(number))[0]
+        finally:
+            with suppress(OSError):
+                claim.unlink()
 
     def describe(self, column: str, number: int) -> PagedFile:
         if not (files := self._described.get(number)):
             block, files = self.blocks[number], {}
             stored = self._read(f"{number}.json", tuple[_Block, _Pages])
             pages = stored[1] if stored and stored[0] == block else self._rebuild(number)
-            for name, (dtype, length, _) in block.columns.items():
+            for name, (dtype, length, *_) in block.columns.items():
                 checksums, first_values = (np.array(each, np.int64) for each in pages[name])
                 size = length * np.dtype(dtype).itemsize
                 files[name] = PagedFile(f"{number}.{name}", size, checksums.data, first_values.data)
@@ -194,20 +240,22 @@ class _IndexFiles:
             self._rebuild(number)
 
     def _rebuild(self, number: int) -> _Pages:
-        return self._write_block(number, self.totals(number), self.blocks[number])[1]
+        return self._write_block(number, self.blocks[number])[1]
 
-    def _write_block(
-        self, number: int, before: Mapping[str, int], expected: _Block | None = None
-    ) -> tuple[_Block, _Pages]:
-        columns, totals = self._plan(number, before)
-        arrays = {name: np.ascontiguousarray(values[:]) for name, values in columns.items()}
+    def _write_block(self, number: int, expected: _Block | None = None) -> tuple[_Block, _Pages]:
+        planned, totals = self._plan(number)
+        columns = {n: c if isinstance(c, Running) else Running(c, "") for n, c in planned.items()}
+        arrays = {name: np.ascontiguousarray(each.values) for name, each in columns.items()}
         pages = {
             name: (page_checksums(a.data.cast("B")), a[:: PAGE_BYTES // a.itemsize].tolist())
             for name, a in arrays.items()
         }
         block = _Block(
             {name: int(count) for name, count in totals.items()},
-            {name: _Extent(a.dtype.str, len(a), int(a[:1].sum())) for name, a in arrays.items()},
+            {
+                name: _Extent(a.dtype.str, len(a), int(a[:1].sum()), columns[name].total)
+                for name, a in arrays.items()
+            },
             checksum(to_json(pages)),
         )
         if expected not in (None, block):
@@ -252,13 +300,16 @@ class IndexColumn:
     """A column of a stored index, with the few methods of a NumPy array that look values up."""
 
     def __init__(self, files: _IndexFiles, name: str) -> None:
-        types, lengths, first_values = zip(*(b.columns[name] for b in files.blocks), strict=True)
+        extents = (block.columns[name] for block in files.blocks)
+        types, lengths, first_values, (running, *_) = zip(*extents, strict=True)
+        self._bases = starts_of(np.array([b.totals.get(running, 0) for b in files.blocks]))
+        self._has_bases = self._bases.any()
         counts, describe = np.array(lengths, np.int64), partial(files.describe, name)
         self._array = PagedArray(files.reader, describe, counts, np.dtype(types[0]))
         self._repairing = files.repairing
         self._firsts = bounds_of(counts)
         self._filled = np.flatnonzero(counts)
-        self._first_values = np.array(first_values, np.int64)[self._filled]
+        self._first_values = (np.array(first_values, np.int64) + self._bases)[self._filled]
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -268,7 +319,10 @@ class IndexColumn:
         flat = places.ravel()
         if len(flat) and flat.min() < 0:
             flat = np.where(flat < 0, flat + len(self), flat)
-        values = self._repairing(self._array.take, *locate(self._firsts, flat))
+        blocks, within = locate(self._firsts, flat)
+        values = self._repairing(self._array.take, blocks, within)
+        if self._has_bases:
+            values += self._bases[blocks]
         return values.reshape(places.shape)
 
     def take(self, at: Ints, mode: Literal["clip"]) -> NDArray[Any]:
@@ -280,5 +334,6 @@ class IndexColumn:
             return np.zeros_like(asked)
         flat = asked.ravel() - (side == "left")
         blocks = self._filled[np.maximum(self._first_values.searchsorted(flat, "right") - 1, 0)]
-        found = self._firsts[blocks] + self._repairing(self._array.search, blocks, flat)
+        own = flat - self._bases[blocks] if self._has_bases else flat
+        found = self._firsts[blocks] + self._repairing(self._array.search, blocks, own)
         return found.reshape(asked.shape)

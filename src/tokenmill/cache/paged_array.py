@@ -31,6 +31,7 @@ _SCATTERED = 8  # ranges; fewer are part of a scan, which will not come back
 _SCAN, _DENSE = 1024, 64  # this many look-ups, at this many a page, read whole pages at once
 # Neighbouring ranges join up to the first size, and a longer range is cut at the second.
 _LOCAL_BYTES, _REMOTE_BYTES = (2**18, 2**20), (2**21, 2**24)
+_REMOTE_GAP_BYTES = 2**16  # fetching so many unwanted bytes is far quicker than one more request
 _UNCHECKED_BYTES = 256  # what a local read is rounded to if it needs no whole pages
 _SLOW_TOKENS_A_SECOND = 2e6
 
@@ -169,7 +170,7 @@ class PagedArray:
                 after += [bisect_right(offsets, value, key=key) for value in asked[low:high]]
             else:
                 after += map(bisect_right, repeat(firsts), asked[low:high])
-        return np.array(after, np.int64).clip(1) - 1
+        return np.asarray(np.maximum(after, 1) - 1)
 
     def _first_value(self, file: PagedFile, at: int) -> int:
         return int(np.frombuffer(self._reader.read(file, at, at + PAGE_BYTES), self.dtype)[0])
@@ -239,13 +240,14 @@ class PagedArray:
             self._warn_if_slow(len(requests.files), int(lengths.sum()), time.monotonic() - began)
 
     def _requests(self, files: Ints, lows: Ints, highs: Ints) -> tuple[Requests, list[int], Ints]:
-        """Join ranges of bytes that touch. They ascend by file, and then by start.
+        """Join ranges of bytes that lie together. They ascend by file, and then by start.
 
         Also returns the bounds of each request's ranges, and each range's request's start.
         """
-        shifts = files * (int(highs.max()) + 1)  # sets the files apart on one line
+        gap = _REMOTE_GAP_BYTES if self._reader.remote and self._per_token else 0
+        shifts = files * (int(highs.max()) + gap + 1)  # sets the files apart on one line
         line = shifts + lows
-        apart = np.append(True, line[1:] > np.maximum.accumulate(shifts + highs)[:-1])
+        apart = np.append(True, line[1:] > np.maximum.accumulate(shifts + highs)[:-1] + gap)
         into_run = line - np.maximum.accumulate(line * apart)
         apart[1:] |= np.diff(into_run // self._joined) != 0
         firsts = np.flatnonzero(apart)
@@ -265,6 +267,7 @@ class PagedArray:
             warn(
                 f"Reading {self._reader.folder.location} is slow: {tokens / seconds:,.0f} tokens a "
                 f"second, at {tokens // requests:,} a request. If training waits for it, use "
-                'shuffle=tokenmill.BlockShuffle() with packing="concat" for few large reads, '
-                "or copy the cache to a local disk."
+                'shuffle=tokenmill.BlockShuffle() with packing="concat" or '
+                "tokenmill.BestFit(block_tokens=2**17) for few large reads, or copy the cache to a "
+                "local disk."
             )

@@ -22,7 +22,7 @@ STATE_VERSION = 2
 # An option is written only if it differs from the value here, so options can be added.
 SERIALIZED: dict[str, tuple[str, dict[str, Any]]] = {
     "concat": ("Concat", {"drop_cls": False}),
-    "best_fit": ("BestFit", {"max_pieces": None}),
+    "best_fit": ("BestFit", {"max_pieces": None, "block_tokens": None}),
     "split": ("Split", {}),
     "truncate": ("Truncate", {}),
     "windows": ("Windows", {"stride": None}),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import IndexBlock
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, counted, warn
 from tokenmill.load.frozen import BLOCK_DOCUMENTS, VocabularySignature
@@ -69,7 +69,7 @@ def _warn_of_overlap(views: Mapping[str, SourceOrder], config: "RunConfig") -> N
     """The shared documents are counted once, as an index."""
     names, readers = list(views), [each.reader for each in views.values()]
 
-    def count_shared(first: int, stop: int, _: Mapping[str, int]) -> Index:
+    def count_shared(first: int, stop: int) -> IndexBlock:
         owners, shared = np.full(stop - first, -1), dict[str, int]()
         for later, reader in enumerate(readers):
             pieces, held = reader.store.covering(first, stop), np.zeros(stop - first, bool)
@@ -77,7 +77,7 @@ def _warn_of_overlap(views: Mapping[str, SourceOrder], config: "RunConfig") -> N
             counts = np.bincount(owners[held] + 1)[1:]
             shared |= {f"{later} {earlier}": counts[earlier] for earlier in np.flatnonzero(counts)}
             owners[held] = later
-        return Index({}, shared)
+        return IndexBlock({}, shared)
 
     name = f"overlap-{checksum(to_json([reader.fingerprint for reader in readers]))}"
     cache = corpus_of(readers[0].whole, config)

@@ -4,7 +4,7 @@ Each token of the cache has been served some number of times, by any view and pa
 is the source's tokens that have been served least, with a document's adjoining pieces joined.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints, starts_of
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import IndexBlock
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.store import TokenStore
 from tokenmill.cache.views.store import PieceStore, in_passes, piece_block
@@ -91,8 +91,7 @@ def _plan(
     trims: tuple[int, int],
     first: int,
     stop: int,
-    before: Mapping[str, int],
-) -> Index:
+) -> IndexBlock:
     held = store.covering(first, stop)
     copies = np.bincount(
         store.numbers(np.arange(held.start, held.stop)) - first, minlength=stop - first
@@ -121,10 +120,10 @@ def _plan(
     apart = (np.diff(parts, prepend=-2) != 1) | (np.diff(owners[parts], prepend=-1) != 0)
     opens = np.flatnonzero(apart | (np.diff(passes, prepend=0) != 0))
     lows, highs = edges[parts[opens]], edges[parts[np.append(opens, len(parts))[1:] - 1] + 1]
-    columns, totals = piece_block(first + owners[parts[opens]], lows, highs - lows, before)
+    columns, totals = piece_block(first + owners[parts[opens]], lows, highs - lows)
     if wanted.any():
         totals = {**totals, f"{_LEVEL}{(served[wanted > 0] // wanted[wanted > 0]).min()}": 1}
-    return Index(columns, totals)
+    return IndexBlock(columns, totals)
 
 
 def _rows_near(packer: Packer, first: int, stop: int) -> range:

@@ -1,11 +1,10 @@
 """A list of pieces of a cache as one stream of tokens, which packers read like a cache's own.
 
 Its index has, for each piece, its `documents` in the cache, where it `ends` in the new stream, and
-the `shifts` from there to the cache's stream. Pieces are grouped by block of the cache's
+the `shifts` from the cache's stream to that one. Pieces are grouped by block of the cache's
 documents, and `block_ends` says where each group ends.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import xxhash
 
 from tokenmill.arrays import Ints, Tokens, ranges
 from tokenmill.cache.format import LINES, TOKENS, StoredColumn
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import Index, IndexBlock, Running
 from tokenmill.cache.store import TokenStore
 
 
@@ -28,18 +27,18 @@ def in_passes(counts: Ints) -> tuple[Ints, Ints]:
     return np.concatenate(passes), np.arange(len(passes)).repeat([len(each) for each in passes])
 
 
-def piece_block(documents: Ints, offsets: Ints, lengths: Ints, before: Mapping[str, int]) -> Index:
+def piece_block(documents: Ints, offsets: Ints, lengths: Ints) -> IndexBlock:
     """One block of the index, from each piece's document, offset in the cache, and length."""
-    ends = before["tokens"] + lengths.cumsum()
-    columns = {
+    ends = lengths.cumsum()
+    columns: dict[str, Ints | Running] = {
         "documents": documents,
-        "ends": ends,
-        "shifts": offsets + lengths - ends,
-        "block_ends": np.array([before["pieces"] + len(ends)]),
+        "ends": Running(ends, "tokens"),
+        "shifts": Running(ends - lengths - offsets, "tokens"),
+        "block_ends": Running(np.array([len(ends)]), "pieces"),
     }
     digest = xxhash.xxh3_64_intdigest(documents.astype("<i8", copy=False).data) >> 1
     totals = {"pieces": len(ends), "tokens": int(lengths.sum()), "digest": digest * bool(len(ends))}
-    return Index(columns, totals)
+    return IndexBlock(columns, totals)
 
 
 class PieceStore(TokenStore):
@@ -64,7 +63,7 @@ class PieceStore(TokenStore):
 
     def cache_offsets(self, documents: Ints, offsets: Ints) -> Ints:
         shifts: Ints = self._columns["shifts"][documents]
-        return offsets + shifts
+        return offsets - shifts
 
     def covering(self, first: int, stop: int) -> range:
         ends = [0, *self._columns["block_ends"][:].tolist()]

@@ -1,6 +1,6 @@
 """A view: a cache and the steps that choose from it. Its documents are a derived index."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.reader import AttributeReader
-from tokenmill.cache.index import Index, index_folder, load_index
+from tokenmill.cache.index import Index, IndexBlock, index_folder, load_index
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import Cache, CacheReader
 from tokenmill.cache.store import TokenStore
@@ -105,7 +105,7 @@ class ViewReader(CacheReader):
         count = self._whole.num_documents
         return load_index(folder, count, self._plan, BLOCK_DOCUMENTS, ranks=self._ranks)
 
-    def _plan(self, start: int, stop: int, before: Mapping[str, int]) -> Index:
+    def _plan(self, start: int, stop: int) -> IndexBlock:
         counts, left = np.ones(stop - start, np.int64), {}
         for number, step in enumerate(self.steps):
             counts = step.apply(counts, start)
@@ -117,8 +117,8 @@ class ViewReader(CacheReader):
             )
         held, bounds = in_passes(counts)[0], self._whole.store.bounds(start, stop)
         offsets, ends = bounds.take(held), bounds[1:].take(held)
-        columns, totals = piece_block(start + held, offsets, ends - offsets, before)
-        return Index(columns, {**totals, **left, "changed": int((counts != 1).any())})
+        columns, totals = piece_block(start + held, offsets, ends - offsets)
+        return IndexBlock(columns, {**totals, **left, "changed": int((counts != 1).any())})
 
 
 class View(Cache):

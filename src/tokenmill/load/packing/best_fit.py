@@ -9,16 +9,17 @@ numbered by document: its whole rows, then the row that it leads. The index has:
     member_ends    for each document, where the row that it leads ends in `members`
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, ranges, starts_of
-from tokenmill.cache.index import Index
+from tokenmill.cache.copying import runs
+from tokenmill.cache.index import Index, IndexBlock, Running
 from tokenmill.errors import whole_number
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing.bins import best_fit_decreasing
@@ -31,27 +32,32 @@ class BestFit(BasePacking):
 
     Args:
         max_pieces: The most documents that a row may hold.
+        block_tokens: Fit together only documents that start in the same block of this many
+            tokens. Neighbouring rows then lie together, and `BlockShuffle` reads them at once.
     """
 
     max_pieces: int | None = None
+    block_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        if self.max_pieces is not None:
-            whole_number("max_pieces", self.max_pieces, least=1)
+        for name in ("max_pieces", "block_tokens"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), least=1)
 
     def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
-        return _BestFitPacker(corpus, seq_len, self.max_pieces or seq_len)
+        return _BestFitPacker(corpus, seq_len, self)
 
 
 class _BestFitPacker(Packer):
-    def __init__(self, corpus: Corpus, seq_len: int, max_pieces: int) -> None:
+    def __init__(self, corpus: Corpus, seq_len: int, options: BestFit) -> None:
         super().__init__(corpus, seq_len)
-        self._max_pieces = max_pieces
+        self._max_pieces, self._block_tokens = options.max_pieces or seq_len, options.block_tokens
         self._block = BLOCK_DOCUMENTS
 
     @cached_property
     def _index(self) -> Index:
         name = f"best-fit-{self.seq_len}-{self._max_pieces}"
+        name += f"-within-{self._block_tokens}" if self._block_tokens else ""
         return self._corpus.index(name, self._plan, self._block)
 
     @property
@@ -103,12 +109,26 @@ class _BestFitPacker(Packer):
     def _member_start(self, documents: Ints) -> Ints:
         return np.where(documents > 0, self._index.columns["member_ends"][documents - 1], 0)
 
-    def _plan(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
-        lengths = np.diff(self.store.bounds(start, stop))
+    def _fit(self, tails: Ints, offsets: Ints) -> tuple[Ints, Ints, Ints]:
+        """As `best_fit_decreasing`, within each block of tokens."""
+        if not self._block_tokens or not len(tails):
+            return best_fit_decreasing(tails, self.seq_len, self._max_pieces)
+        found, opened = [], 0
+        for low, high in pairwise(runs(offsets // min(self._block_tokens, 2**62))[1]):
+            items, bins, seats = best_fit_decreasing(
+                tails[low:high], self.seq_len, self._max_pieces
+            )
+            found.append([low + items, opened + bins, seats])
+            opened += int(bins.max()) + 1
+        items, bins, seats = np.concatenate(found, axis=1)
+        return items, bins, seats
+
+    def _plan(self, start: int, stop: int) -> IndexBlock:
+        lengths = np.diff(bounds := self.store.bounds(start, stop))
         whole = lengths // self.seq_len
         tails = lengths - whole * self.seq_len
         tailed = np.flatnonzero(tails)
-        items, bins, seats = best_fit_decreasing(tails[tailed], self.seq_len, self._max_pieces)
+        items, bins, seats = self._fit(tails[tailed], bounds[tailed])
         documents = tailed[items]
         leaders = documents[seats == 0]
         led = np.zeros_like(lengths)
@@ -117,10 +137,10 @@ class _BestFitPacker(Packer):
         member_starts = starts_of(led)
         members[member_starts[leaders][bins] + seats] = documents
         rows = whole + (led > 0)
-        columns: dict[str, NDArray[Any]] = {
-            "first_rows": totals["rows"] + starts_of(rows),
+        columns: dict[str, NDArray[Any] | Running] = {
+            "first_rows": Running(starts_of(rows), "rows"),
             "members": members,
-            "member_ends": totals["members"] + member_starts + led,
+            "member_ends": Running(member_starts + led, "members"),
         }
         cut = int(np.count_nonzero(lengths > self.seq_len))
-        return Index(columns, {"rows": int(rows.sum()), "members": len(members), "cut": cut})
+        return IndexBlock(columns, {"rows": int(rows.sum()), "members": len(members), "cut": cut})

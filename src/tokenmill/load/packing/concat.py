@@ -1,13 +1,12 @@
 """The stream of tokens, cut every `seq_len`. It needs no index."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from tokenmill.arrays import Ints, starts_of
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import Index, IndexBlock
 from tokenmill.errors import check_types
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals, TokenSpans
 from tokenmill.tokenization.vocabulary import Vocabulary
@@ -145,7 +144,7 @@ class ConcatPacker(Packer):
             unsure = unsure[documents[unsure] != guess]
         return documents
 
-    def _count_cuts(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
+    def _count_cuts(self, start: int, stop: int) -> IndexBlock:
         bounds = self.store.bounds(start, stop) - self._skip * np.arange(start, stop + 1)
         reach = bounds[:-1] // self._stride * self._stride + self.seq_len
-        return Index({}, {"cut": int(np.count_nonzero(bounds[1:] > reach))})
+        return IndexBlock({}, {"cut": int(np.count_nonzero(bounds[1:] > reach))})

@@ -2,7 +2,6 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +10,7 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import Index, IndexBlock
 from tokenmill.errors import TokenmillError
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer
 from tokenmill.load.packing.piece_table import PieceTablePacker
@@ -92,11 +91,11 @@ class _CustomPacker(PieceTablePacker):
             )
         return np.stack([dense, document, start, length])
 
-    def _plan(self, first: int, stop: int, totals: Mapping[str, int]) -> Index:
+    def _plan(self, first: int, stop: int) -> IndexBlock:
         lengths = np.diff(self.store.bounds(first, stop))
-        columns, sums = self._block_of(first, lengths, table := self._table(lengths), totals)
+        columns, sums = self._block_of(first, lengths, table := self._table(lengths))
         digest = xxhash.xxh3_64_intdigest(table.tobytes(), first) >> 20  # room to add up
-        return Index(columns, {**sums, "digest": digest})
+        return IndexBlock(columns, {**sums, "digest": digest})
 
     def _refusal(self, problem: str) -> TokenmillError:
         return TokenmillError(f"{type(self._packing).__name__}.pack {problem}.")

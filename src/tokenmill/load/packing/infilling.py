@@ -4,14 +4,13 @@ The index says which pieces are infilled, so that rows have room for the sentine
 exact. Where a piece is cut depends on its row's position in the run.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from tokenmill.arrays import Ints, Tokens, ranges, starts_of
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import Index, IndexBlock
 from tokenmill.errors import TokenmillError, share
 from tokenmill.load.frozen import INFILLING_DOCUMENTS
 from tokenmill.load.packing.bins import best_fit_decreasing
@@ -108,7 +107,7 @@ class _InfillingPacker(PieceTablePacker):
         ]
         return np.array(parts).transpose(2, 0, 1)
 
-    def _plan(self, first: int, stop: int, totals: Mapping[str, int]) -> Index:
+    def _plan(self, first: int, stop: int) -> IndexBlock:
         lengths, added = np.diff(self.store.bounds(first, stop)), len(self.before)
         most = -(-lengths // (self.seq_len - added))
         document, part = np.arange(len(lengths)).repeat(most), ranges(0 * most, most)
@@ -126,8 +125,8 @@ class _InfillingPacker(PieceTablePacker):
         order = np.lexsort((seats, row))
         chosen = kept[items[order]]
         table = np.stack([row[order], document[chosen], start[chosen], length[chosen]])
-        columns, sums = self._block_of(first, lengths, table, totals)
-        return Index(
+        columns, sums = self._block_of(first, lengths, table)
+        return IndexBlock(
             {**columns, "infilled": infilled[chosen].astype(np.int32)},
             {**sums, "tokens": int(widths.sum())},
         )

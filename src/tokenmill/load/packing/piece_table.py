@@ -6,12 +6,10 @@ The index has each piece's `document`, `start` and `length`, row after row, and 
     cut, lost      the cut documents and the discarded tokens that are counted with it
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from tokenmill.arrays import Ints, ranges, starts_of
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import IndexBlock, Running
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing.packer import Packer, Pieces, RowTotals
 
@@ -52,7 +50,7 @@ class PieceTablePacker(Packer):
         low = np.where(rows > 0, ends[rows - 1], 0)
         return low, ends[rows] - low
 
-    def _block_of(self, first: int, lengths: Ints, table: Ints, totals: Mapping[str, int]) -> Index:
+    def _block_of(self, first: int, lengths: Ints, table: Ints) -> IndexBlock:
         """One block of the index, from its pieces' rows, documents, starts and lengths."""
         row, document, start, length = table
         counts = np.bincount(row)
@@ -66,14 +64,14 @@ class PieceTablePacker(Packer):
         cut[document[length == lengths[document]]] = 0
         first_rows = np.zeros_like(lengths)  # a document is counted with the row that begins it
         first_rows[document[order][::-1]] = row[order][::-1]
-        columns = {
+        columns: dict[str, Ints | Running] = {
             "document": first + document,
             "start": start,
             "length": length,
-            "piece_ends": totals["pieces"] + counts.cumsum(),
-            "block_ends": np.array([totals["pieces"] + len(row)]),
+            "piece_ends": Running(counts.cumsum(), "pieces"),
+            "block_ends": Running(np.array([len(row)]), "pieces"),
             "cut": np.bincount(first_rows, cut, len(counts))[: len(counts)].astype(np.int64),
             "lost": np.bincount(first_rows, lost, len(counts))[: len(counts)].astype(np.int64),
         }
         sums = {"tokens": length.sum(), "cut": cut.sum(), "discarded": lost.sum()}
-        return Index(columns, {"rows": len(counts), "pieces": len(row)} | sums)
+        return IndexBlock(columns, {"rows": len(counts), "pieces": len(row)} | sums)

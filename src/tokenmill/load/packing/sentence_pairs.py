@@ -4,7 +4,6 @@ The index has, for each row, the offset of A and the lengths of A and B. Under `
 has the tokens that a document loses, with its first row.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, ranges, starts_of
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import Index, IndexBlock
 from tokenmill.errors import TokenmillError, share, switch, whole_number
 from tokenmill.load.frozen import SHORTEST_PAIR
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
@@ -131,7 +130,7 @@ class _PairPacker(Packer):
         lost = self._index.columns["lost"][rows].sum() if self._options.truncate else 0
         return RowTotals(int(self.widths(pieces).sum()), int(cut.sum()), int(lost))
 
-    def _plan(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
+    def _plan(self, start: int, stop: int) -> IndexBlock:
         bounds = self.store.bounds(start, stop)
         lines = np.append(self.store.line_ends(int(bounds[0]), int(bounds[-1])), bounds[-1])
         cursor, end = bounds[:-1] + self._stored_ids[0], bounds[1:] - self._stored_ids[1]
@@ -153,7 +152,7 @@ class _PairPacker(Packer):
         if self._options.truncate:
             lost = np.bincount(firsts.repeat(np.diff(firsts, append=len(a))), skipped, len(a))
             columns["lost"], sums["discarded"] = lost.astype(np.int64), int(skipped.sum())
-        return Index(columns, sums)
+        return IndexBlock(columns, sums)
 
     def _cut(self, start: Ints, end: Ints, lines: Ints) -> tuple[Ints, Ints, Ints]:
         """Where A and B end in the rows that begin at `start`, and where the next rows begin."""

@@ -1,13 +1,12 @@
 """One piece a row. A long document goes on in further rows."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import Index, IndexBlock, Running
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces
 
 
@@ -70,10 +69,10 @@ class _SplitPacker(Packer):
         text = (np.diff(bounds) - lead - trail).astype(np.int64)
         return np.maximum(-(-text // self._text), 1), text
 
-    def _plan(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
+    def _plan(self, start: int, stop: int) -> IndexBlock:
         rows, text = self._rows_for(start, stop)
         tokens = int(text.sum() + rows.sum() * (self.seq_len - self._text))
-        return Index(
-            {"first_rows": totals["rows"] + np.cumsum(rows) - rows},
+        return IndexBlock(
+            {"first_rows": Running(np.cumsum(rows) - rows, "rows")},
             {"rows": int(rows.sum()), "tokens": tokens, "cut": int(np.count_nonzero(rows > 1))},
         )

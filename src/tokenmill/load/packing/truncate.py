@@ -1,13 +1,12 @@
 """One document a row. What does not fit is discarded, and counted."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.index import Index
+from tokenmill.cache.index import Index, IndexBlock
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
 
 
@@ -62,6 +61,8 @@ class _TruncatePacker(Packer):
         totals = super().totals(rows)
         return totals._replace(discarded_tokens=int((end - begin).sum()) - totals.tokens)
 
-    def _count(self, start: int, stop: int, totals: Mapping[str, int]) -> Index:
+    def _count(self, start: int, stop: int) -> IndexBlock:
         excess = np.maximum(np.diff(self.store.bounds(start, stop)) - self.seq_len, 0)
-        return Index({}, {"cut": int(np.count_nonzero(excess)), "discarded": int(excess.sum())})
+        return IndexBlock(
+            {}, {"cut": int(np.count_nonzero(excess)), "discarded": int(excess.sum())}
+        )
