@@ -90,8 +90,15 @@ def test_a_record_with_no_key_is_a_bad_one(build, tmp_path, odd):
     assert build.manifest["dropped"] == {"bad record": 1, "empty": 1}
 
 
+def test_a_key_with_no_fraction_warns(tmp_path):
+    with pytest.warns(
+        tokenmill.TokenmillWarning, match="nothing out without a validation_fraction="
+    ):
+        cache = tokenmill.build(ROWS, tmp_path / "c", tokenizer="bytes", validation_key="url")
+    assert cache.splits == ("train",) and len(cache) == len(ROWS)
+
+
 def test_refusals(build):
-    assert "validation_fraction=" in build.error(ROWS, validation_key="url")
     for key, problem in [("", "must name a field"), (3, "a string"), (["url"], "a string")]:
         assert problem in build.error(ROWS, **BY_URL | {"validation_key": key})
 
