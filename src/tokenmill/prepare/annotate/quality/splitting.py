@@ -115,16 +115,12 @@ def _is_full_stop(classes: Classes, dots: Ints) -> Mask:
 
 def _divides(own: Classes, before: Classes, after: Classes, full_stop: Mask) -> Mask:
     """Whether a mark in the middle of a word divides it, as in "3-4", "and/or" or "end.Next"."""
-    digit, letter, letter_next = (
-        among(before, DIGITS),
-        among(before, LETTERS),
-        among(after, LETTERS),
-    )
+    digit, letter = among(before, DIGITS), among(before, LETTERS)
     return (
         (among(own, "+-*^") & digit & among(after, DIGITS + "-"))
         | (full_stop & among(before, LOWER + _QUOTES) & among(after, UPPER + _QUOTES))
-        | ((own == ord(",")) & letter & letter_next)
-        | (among(own, ":<>=/") & (letter | digit) & letter_next)
+        | (among(own, ",") & letter & among(after, LETTERS))
+        | (among(own, ":<>=/") & (letter | digit) & among(after, LETTERS))
     )
 
 
