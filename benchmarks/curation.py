@@ -84,6 +84,7 @@ def duplicates(bench, split_at_spaces=False):
         found["datatrove"] = run.value
         return Sample(size / run.seconds, run.total_memory)
 
+    ours(whole, 1)  # a cold start would count for much in so short a run
     contenders = {
         "tokenmill, all the prose": partial(ours, whole, bench.megabytes("prose")),
         "tokenmill, with its build": lambda: ours(bench.work / "scratch", size, build().seconds),

@@ -61,7 +61,7 @@ tokenmill.build(
 
 def test_near_duplicates_on_ray(tmp_path):
     texts = sentences(12_000)
-    source = write_jsonl(tmp_path / "a.jsonl", texts * 4)  # enough keys for two runs
+    source = write_jsonl(tmp_path / "a.jsonl", texts * 7)  # enough keys for two runs
     for name in "ray", "local":
         tokenmill.build(source, tmp_path / name, tokenizer="bytes", workers=1)
     flags, env = ("--executor", "ray", "--workers", 2), confined(tmp_path / "home")

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Argument
 
@@ -96,8 +96,12 @@ def _keywords(name: str) -> dict[str, inspect.Parameter]:
 
 def _parameters() -> list[inspect.Parameter]:
     words = inspect.Parameter("words", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=_Words)
-    theirs = {key: each for name in ANNOTATORS for key, each in _keywords(name).items()}
-    return [words, *(theirs | _OWN).values()]
+    flags: dict[str, inspect.Parameter] = {}
+    for keywords in [*map(_keywords, ANNOTATORS), _OWN]:
+        for key, each in keywords.items():
+            if (first := flags.setdefault(key, each)) is not each:  # one flag, with both helps
+                get_args(first.annotation)[1].help += f" {get_args(each.annotation)[1].help}"
+    return [words, *flags.values()]
 
 
 with_parameters(annotate, _parameters())

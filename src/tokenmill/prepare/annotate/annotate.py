@@ -56,8 +56,9 @@ def annotate(
     Args:
         cache: An open cache, for that split; or a cache's path or URL, for all its splits. Values
             in document order are for one split. A list of caches returns a list.
-        attributes: Arrays by name, a table, or Parquet or JSON Lines files. Or a function from a
-            list of texts to a list of values, by name, or to a dict of such lists.
+        attributes: An annotator, such as `NearDuplicates()`. Or arrays by name, a table, or Parquet
+            or JSON Lines files. Or a function from a list of texts to a list of values, by name, or
+            to a dict of such lists.
         on: The attributes to join the rows on, such as a kept id. By default `document`, or `file`
             and `record`, if the rows have them. Without keys, rows are in document order.
         fields: The fields to take from a table or files, as for `build`. By default all.
