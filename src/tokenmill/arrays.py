@@ -33,3 +33,9 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 def ascends(values: Ints) -> bool:
     """Whether no value is less than the one before it."""
     return not (values[1:] < values[:-1]).any()
+
+
+def distinct(values: Ints) -> Ints:
+    """As `np.unique`, which is slower and first imports `numpy.ma`."""
+    values = np.sort(values)
+    return np.delete(values, np.flatnonzero(values[1:] == values[:-1]))

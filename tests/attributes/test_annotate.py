@@ -181,6 +181,7 @@ def test_joining_on_an_attribute(cache, tmp_path):
         ({"id": ["nobody"], "x": [1]}, "No key matches"),
         ({"id": [1], "x": [1]}, "of type string in the cache"),
         ({"key": [1], "x": [1]}, "no column 'id'"),
+        (save(tmp_path / "empty.jsonl", []), "no record of attributes"),
     ]:
         with pytest.raises(TokenmillError, match=message):
             annotate(cache, given, on="id")

@@ -75,12 +75,12 @@ def test_a_type_that_changes(tmp_path, shard_bytes, first, second, expected):
         assert repr(values(build(tmp_path / "raw", **arguments), "v")) == repr(expected)
 
 
-def test_plain_fields_need_no_pandas(tmp_path):
+def test_plain_fields_need_no_slow_import(tmp_path):
     rows = [{"text": "a", "i": -(2**63), "x": 1, "s": "é", "b": True}, {"text": "b", "x": 0.5}]
     program = (
         "import sys, tokenmill;"
         "tokenmill.build(*sys.argv[1:], tokenizer='bytes', fields='i,x,s,b', workers=1);"
-        "assert 'pandas' not in sys.modules"
+        "assert not {'pandas', 'pyarrow.compute'} & set(sys.modules)"
     )
     paths = save(tmp_path / "a.jsonl", rows), tmp_path / "cache"
     subprocess.run([sys.executable, "-c", program, *paths], check=True)

@@ -62,6 +62,18 @@ def test_masks_of_any_type_are_applied_and_counted(from_parquet, tmp_path, kind)
     assert json.loads((tmp_path / "out/manifest.json").read_text())["dropped"] == DROPPED
 
 
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("spell", [str, lambda values: " ".join(map(str, values))])
+def test_masks_and_labels_that_are_spelled_as_text(tmp_path, suffix, spell):
+    row = {"input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], "labels": [-100, 6, 7, -100]}
+    rows = [{name: spell(values) for name, values in row.items()}]
+    rows.append({"input_ids": spell([8, 0]), "attention_mask": "", "labels": ""})
+    source = save(tmp_path / f"a.{suffix}", rows)
+    cache = tokenmill.build(source, tmp_path / "cache", ids_field="input_ids", workers=1)
+    assert lists(cache) == [[5, 6, 7], [8, 0]]
+    assert cache.loss_mask(0).tolist() == [False, True, True]
+
+
 def test_each_field_has_its_own_mask(from_parquet):
     row = ROWS[0] | {"labels": [1, 2, 3, 4], "decoder_input_ids": [7, 8, 9]}
     assert lists(from_parquet([row], "labels")) == [[1, 2, 3, 4]]

@@ -1,6 +1,8 @@
 """`validation_key`: a field's raw value decides which side a document is on."""
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xxhash
 from support.commands import run
@@ -33,6 +35,16 @@ def expected(key, rows=ROWS):
 def test_every_format_gives_the_same_sides(build, tmp_path, suffix, key):
     source = save(tmp_path / f"a.{suffix}", ROWS)
     assert build.splits(source, validation_fraction=0.3, validation_key=key) == expected(key)
+
+
+def test_no_other_column_is_read(build, tmp_path):
+    rows = [{"text": f"text {n}", "key": n, "other": f"unread {n}"} for n in range(50)]
+    path = tmp_path / "a.parquet"
+    options = {"compression": "none", "write_page_checksum": True}
+    pq.write_table(pa.Table.from_pylist(rows), path, **options)
+    path.write_bytes(path.read_bytes().replace(b"unread 25", b"broken 25"))
+    held_out = {"validation_fraction": 0.3, "validation_key": "key"}
+    assert build.splits(path, **held_out) == build.splits(rows, **held_out)
 
 
 def test_integers_that_pandas_made_floats(build):

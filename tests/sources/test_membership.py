@@ -169,6 +169,18 @@ def test_a_copy_of_a_hub_dataset_gives_its_default_config(tmp_path, build, uploa
     assert build.texts(copy) == ["a"]
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_glob_over_a_config_and_its_sample_is_pointed_out(tmp_path, build, suffix):
+    copy = tmp_path / "copy"
+    paths = [save(copy / f"{name}/a.{suffix}", [name]) for name in ("data", "sample")]
+    save(copy / "README.md", card({"default": {"train": "data/*"}, "s": {"train": "sample/*"}}))
+    for source in (f"{copy}/**/*.{suffix}", paths):
+        with pytest.warns(TokenmillWarning, match="sample/a.* not in the config 'default'"):
+            assert build.texts(source) == ["data", "sample"]
+    with warnings.catch_warnings(action="error"):
+        assert build.texts(f"{copy}/s*/*.{suffix}") == ["sample"]
+
+
 def test_a_card_holds_files_out_and_may_leave_the_choice_open(tmp_path, build):
     for name in ("a", "b", "dev"):
         save(tmp_path / f"{name}.jsonl", [name])
@@ -177,7 +189,8 @@ def test_a_card_holds_files_out_and_may_leave_the_choice_open(tmp_path, build):
     save(tmp_path / "README.md", card({"x": {"train": "a.*"}, "y": {"train": "b.*"}}))
     assert "several configs: x, y" in build.error(tmp_path)
     assert build.texts(tmp_path, config="y") == ["b"]
-    assert build.texts(tmp_path / "[ab].jsonl") == ["a", "b"]
+    with pytest.warns(TokenmillWarning, match="several configs"):
+        assert build.texts(tmp_path / "[ab].jsonl") == ["a", "b"]
     save(tmp_path / "README.md", card({"x": {"train": "*.jsonl", "test": "b.*"}}))
     assert "b.jsonl in two splits" in build.error(tmp_path)
 

@@ -39,6 +39,7 @@ def lay_out(folder, names):
         ["owtvalidation.jsonl", "owttrain.jsonl"],
         ["owtval.txt", "owttrain.txt"],
         ["wikiTest_3.jsonl", "wikiTrain_10.jsonl"],
+        ["tst.jsonl", "trn.jsonl"],
         ["testset.jsonl", "corpus.jsonl"],
         ["train/holdout.jsonl", "train/a.jsonl"],
         ["train.dev_to.jsonl", "train.wiki.jsonl"],

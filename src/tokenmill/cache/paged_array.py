@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, ascends, bounds_of, ranges
+from tokenmill.arrays import Ints, ascends, bounds_of, distinct, ranges
 from tokenmill.cache.checked_files import FileReader, PagedFile, Requests
 from tokenmill.cache.copying import runs
 from tokenmill.cache.format import PAGE_BYTES
@@ -185,7 +185,7 @@ class PagedArray:
             self._first_page[files] + lows, -(-(starts + lengths) // self._per_page) - lows
         )
         if len(missing := pages[~loaded[pages]]):
-            missing = np.unique(missing)
+            missing = distinct(missing)
             self._copy_pages(missing, memory.values, 0)
             loaded[missing] = True
             if loaded.all():

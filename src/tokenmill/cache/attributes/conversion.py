@@ -47,6 +47,8 @@ def as_attribute(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
 
 def cast(name: str, values: Any, kind: pa.DataType) -> Any:
     """The same values in another type, unless one of them would change."""
+    if values.type == kind:
+        return values
     if values.null_count == len(values):
         return pa.nulls(len(values), kind)
     try:
@@ -83,14 +85,15 @@ def plain_array(values: Any, kind: Any) -> pa.Array:
     if kind is str:
         encoded = [value.encode() for value in values]
         ends = np.fromiter(map(len, [b"", *encoded]), np.int64).cumsum()
-        stored, buffers = pa.large_string(), [ends, b"".join(encoded)]
+        if ends[-1] >= 2**31:
+            raise OverflowError
+        stored, buffers = pa.string(), [ends.astype(np.int32), b"".join(encoded)]
     elif kind is bool:
         stored, buffers = pa.bool_(), [np.packbits(values, bitorder="little")]
     else:
         numbers = np.asarray(values, np.int64 if kind is int else np.float64)
         stored, buffers = pa.from_numpy_dtype(numbers.dtype), [numbers]
-    array = pa.Array.from_buffers(stored, len(values), [valid, *map(pa.py_buffer, buffers)])
-    return array.cast(stored_type(stored))
+    return pa.Array.from_buffers(stored, len(values), [valid, *map(pa.py_buffer, buffers)])
 
 
 def _from_numpy(values: Any) -> Any:
@@ -131,6 +134,8 @@ def _from_python(name: str, values: list[Any]) -> Any:
             arrays[row] = cast(name, array, kind)
         except UnfitValue as unfit:
             raise UnfitValue(row, unfit.problem) from None
+    if sum(array.nbytes for array in arrays) >= 2**31:
+        raise UnfitValue(0, f"its {name!r} and those of the next records hold over 2 GB of text")
     return pa.concat_arrays(arrays)
 
 

@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from tokenmill.cache.attributes.conversion import UnfitValue, cast, widened
 from tokenmill.cache.attributes.index import staged_name
-from tokenmill.cache.attributes.types import wider_type
-from tokenmill.cache.attributes.untyped import UNTYPED, guessed_type, shaped_for
+from tokenmill.cache.attributes.types import UNTYPED, wider_type
 from tokenmill.cache.attributes.values import AttributeValues
 from tokenmill.cache.manifest import checksum
 from tokenmill.errors import TokenmillError
@@ -58,6 +57,8 @@ def common_schema(runs: Iterable[StagedRun]) -> pa.Schema:
             name = field.name
             typed.setdefault(name, pa.null())
             if field.metadata == UNTYPED and field.type != pa.null():
+                from tokenmill.cache.attributes.untyped import guessed_type  # a slow import
+
                 guessed[name] = guessed_type(guessed.get(name, pa.null()), values)
             elif field.type != pa.null():
                 declared.setdefault(name, field.type)
@@ -75,6 +76,8 @@ def with_schema(runs: Iterable[StagedRun], schema: pa.Schema) -> Iterator[pa.Tab
     for run, first, table in _numbered(runs):
         found = dict(zip(table.column_names, table.columns, strict=True))
         for field in (field for field in table.schema if field.metadata == UNTYPED):
+            from tokenmill.cache.attributes.untyped import shaped_for
+
             found[field.name] = shaped_for(found[field.name], schema.field(field.name).type)
         with _reported(run, first):
             columns = [

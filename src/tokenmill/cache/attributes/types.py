@@ -5,6 +5,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types as is_
 
+UNTYPED = {b"untyped": b""}  # the metadata of a staged field whose format has no types
 _UTC = ", tz=UTC]"
 
 

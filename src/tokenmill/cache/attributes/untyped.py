@@ -9,8 +9,6 @@ import pyarrow.compute as pc
 
 from tokenmill.cache.attributes.types import wider_type
 
-UNTYPED = {b"untyped": b""}  # a staged field's metadata
-
 # With a leading zero, or too many digits for a float, it is a code and stays a string.
 _SPELLINGS = [
     (pa.bool_(), "true|false"),

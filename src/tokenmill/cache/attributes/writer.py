@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.cache.attributes import index
@@ -66,9 +65,7 @@ class _AttributeWriter:
 
     def add(self, values: pa.ChunkedArray) -> None:
         for chunk in values.chunks:
-            if pa.types.is_floating(chunk.type):  # in SQL, NaN would pass every `score >= x`
-                chunk = pc.if_else(pc.is_nan(chunk), pa.nulls(len(chunk), chunk.type), chunk)
-            for piece in _pieces(chunk):
+            for piece in map(_without_nan, _pieces(chunk)):
                 if self._documents + len(piece) > _FILE_DOCUMENTS or self._bytes >= _FILE_BYTES:
                     self._flush()
                 self._held.append(piece)
@@ -104,3 +101,14 @@ def _pieces(values: pa.Array) -> Iterator[pa.Array]:
         yield from _pieces(values[len(values) // 2 :])
     elif len(values):
         yield values
+
+
+def _without_nan(values: pa.Array) -> pa.Array:
+    """With null for NaN, which in SQL would pass every `score >= x`."""
+    if not pa.types.is_floating(values.type):
+        return values
+    width = values.type.byte_width
+    numbers = np.frombuffer(values.buffers()[1], f"f{width}", len(values), values.offset * width)
+    if not (nan := np.isnan(numbers)).any():
+        return values
+    return pa.array(numbers, mask=nan | np.asarray(values.is_null()))

@@ -50,6 +50,8 @@ def read_side_files(
             except UnfitValue as unfit:
                 raise unfit.at(where(unfit.row)) from None
             runs.append(staging.StagedRun(partial(staging.read_staged, spill, key), where))
+    if not runs:
+        raise TokenmillError(f"There is no record of attributes in {', '.join(locations[:5])}.")
     return runs
 
 

@@ -43,7 +43,8 @@ class DocumentConfig:
             by_key = ValidationKey(key, keywords["validation_fraction"])
             cleaning = replace(cleaning, validation_key=by_key)
         fields = named_fields(keywords.get("fields"))
-        also = {"whole_records": cleaning.reads_fields, "also_read": tuple(fields.values())}
+        wanted = (*fields.values(), *[key] * isinstance(key, str))
+        also = {"whole_records": cleaning.reads_fields, "also_read": wanted}
         reading = from_keywords(ReadOptions, keywords, **also)
         return from_keywords(cls, keywords, reading=reading, cleaning=cleaning, fields=fields)
 

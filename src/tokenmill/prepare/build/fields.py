@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
 from tokenmill.cache.attributes.finishing import read_origins
 from tokenmill.cache.attributes.staging import stage
-from tokenmill.cache.attributes.untyped import UNTYPED
+from tokenmill.cache.attributes.types import UNTYPED
 from tokenmill.cache.attributes.values import AttributeValues
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import ATTRIBUTES, Documents

@@ -49,7 +49,7 @@ class Cleaning:
 
     @property
     def reads_fields(self) -> bool:
-        return bool(self.validation_key) or any(step.reads_fields for step in self.steps)
+        return any(step.reads_fields for step in self.steps)
 
     @property
     def reads_text(self) -> bool:

@@ -35,10 +35,9 @@ class ValidationKey:
             if not is_usable(value):  # it is counted as what it is
                 continue
             if not (key := _key_bytes(reach(fields or {}, where))):
-                names = ", ".join(repr(name) for name in list(fields or ())[:30])
                 values[index] = BadRecord(
-                    f"it has no value of {self.field!r} to choose its split by (its fields are "
-                    f"{names}); name a field that every record has with --validation-key"
+                    f"it has no value of {self.field!r} to choose its split by; name a field that "
+                    "every record has with --validation-key"
                 )
             elif is_held_out(key, float(self.fraction)):
                 held_out.add(number)

@@ -21,7 +21,7 @@ _LETTERS = re.compile(r"[^\W\d_]+")
 # Names that say held-out data, but not by one of the words above.
 _NEAR_MISS = re.compile(
     r"""h[eo]ld[-_. ]?out|(?<!in)validation
-    |(?<![^\W\d_])((test|eval|evaluation)s|validate|dev-?test
+    |(?<![^\W\d_])((test|eval|evaluation)s|validate|tst|dev-?test
       |(test|eval|dev|val|valid)(set|data|split)s?)(?![^\W\d_])""",
     re.VERBOSE,
 )

@@ -241,8 +241,8 @@ def _with_masks(ids: Ints, record: Any, options: ReadOptions) -> Value:
         beside = field_of(record, ReadOptions(text_field=parent))
     if not isinstance(beside, Mapping):
         return ids
-    mask, scored, count = beside.get(mask_name(name, beside)), None, len(ids)
-    labels = beside.get(LABELS) if options.reads_labels and name != LABELS else None
+    mask, scored, count = _unspelled(beside.get(mask_name(name, beside))), None, len(ids)
+    labels = _unspelled(beside.get(LABELS)) if options.reads_labels and name != LABELS else None
     if labels is not None and (scored := scored_by(labels, ids)) is None:
         return BadRecord(f"{MISMATCH}; to ignore them, pass --loss-on all")
     if mask is not None:
@@ -252,6 +252,13 @@ def _with_masks(ids: Ints, record: Any, options: ReadOptions) -> Value:
     if scored is not None and not scored.all():
         return PaddedIds(ids, count - len(ids), scored)
     return ids if len(ids) == count else PaddedIds(ids, count - len(ids))
+
+
+def _unspelled(value: Any) -> Any:
+    """A mask or labels as numbers, where they are text as in a CSV cell. An empty cell has none."""
+    if not isinstance(value, str | bytes) or (numbers := spelled_ids(value)) is None:
+        return value
+    return numbers if value.strip() else None
 
 
 def fields_of(record: Any, value: Value, options: ReadOptions) -> Fields:

@@ -36,20 +36,22 @@ def follow_catalogs(
     seen = {above for path in (*seen, *files) for above in _up_to(path, parent)}
     whole = tuple(f"{each.root.rstrip('/')}/" for each in found if each.whole)
     unnamed = {file.name for each in found if not each.named for file in each.files}
+    picked = not all(each.whole for each in found)  # by a glob, or one by one
     excluded: dict[str, str] = {}
     splits: dict[str, str] = {}
     for path, folder in _folders(files, seen, _table_root(parent), storage_options, only):
         formats = {type_of(name).format for name in folder.files}
         for marker, format, read in CATALOGS:
             at = f"{path}/{marker}"
-            if format is None:  # a card is about a whole copy, and on the Hub `datasets` reads it
-                applies = at in seen and not hub.is_dataset(folder.address)
-                applies &= at.startswith(whole)
+            if format is None:  # a card binds a whole copy, and on the Hub `datasets` reads it
+                binding = at.startswith(whole)
+                applies = at in seen and binding and not hub.is_dataset(folder.address)
+                applies |= picked and not binding and os.path.isfile(f"{folder.address}/{marker}")
             else:
+                binding = at in seen or any(f.name in unnamed for f in folder.files.values())
                 applies = format in formats and (at in seen or _exists(folder, marker, at, whole))
             if not applies:
                 continue
-            binding = at in seen or any(f.name in unnamed for f in folder.files.values())
             if not (members := _members(folder, marker, read, binding)):
                 continue
             if not binding:
@@ -98,15 +100,15 @@ def _folders(
     storage_options: StorageOptions,
     only: str | None,
 ) -> Iterator[tuple[str, CatalogFolder]]:
-    """Each folder that has a README, or Arrow or Parquet files under it."""
-    wanted = {posixpath.dirname(path) for path in seen if path.endswith("/README.md")}
+    """The top folder, and each that has a README, or Arrow or Parquet files under it."""
+    wanted = {top, *(posixpath.dirname(path) for path in seen if path.endswith("/README.md"))}
     formats = {path: type_of(path).format for path in files}
     tables = {
         posixpath.dirname(p) for p, format in formats.items() if format in ("arrow", "parquet")
     }
     wanted |= {above for path in tables for above in _up_to(path, top)}
     folders: dict[str, CatalogFolder] = {}
-    for path, file in files.items() if wanted else ():
+    for path, file in files.items():
         if only in (None, formats[path]) and not remote.is_web(file.address):
             for above in wanted.intersection(_up_to(path, top)) - {"/"}:
                 address = file.address.removesuffix(path[len(above) :])
