@@ -36,13 +36,14 @@ def script(files, tokenizer, out):
     import tokenizers
 
     engine = tokenizers.Tokenizer.from_file(tokenizer).compile()
-    with open(out, "wb") as stored:
+    os.mkdir(out)
+    with open(f"{out}/ids", "wb") as stored:
         for file in files:
             texts = list(texts_in(file))
             for first in range(0, len(texts), 1000):
                 found = engine.encode_batch(texts[first : first + 1000])
                 np.concatenate(list(map(ids_of, found))).astype(np.uint16).tofile(stored)
-    return os.path.getsize(out) // 2
+    return os.path.getsize(f"{out}/ids") // 2
 
 
 def ids_of(encoding):

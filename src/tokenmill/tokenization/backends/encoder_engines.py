@@ -94,7 +94,7 @@ def _marks_every_word(metaspace: Spec) -> bool:
 
 def _single_characters(spec: Spec) -> Spec:
     """A model whose ids show each character that the real one can match, and word starts."""
-    model = spec["model"]
+    model: Spec = spec["model"]
     characters = sorted(set("".join(model_tokens(spec).values())))
     if isinstance(model["vocab"], list):
         vocab = [(token, -1.0) for token in (_UNKNOWN, *characters)]
