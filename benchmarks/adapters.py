@@ -65,8 +65,9 @@ def torch(bench):
             "dataloader, defaults": (through_torch, cache, rows, length, 0),
             "dataloader, 1 worker": (through_torch, cache, rows, length, 1),
         }
-        alone, default, _ = _compare(bench, f"PyTorch, {rows} rows of {length:,}", calls)
+        alone, default, worker = _compare(bench, f"PyTorch, {rows} rows of {length:,}", calls)
         bench.target("defaults over the bare loader", default / alone, at_least=0.8)
+        bench.target("a worker over the bare loader", worker / alone, at_least=0.3)
 
 
 def jax(bench):
@@ -76,7 +77,8 @@ def jax(bench):
             "the bare loader, shifted": (bare, cache, rows, length, "shifted", "inputs"),
             "dataloader": (through_jax, cache, rows, length),
         }
-        _compare(bench, f"JAX on one device, {rows} rows of {length:,}", calls)
+        alone, placed = _compare(bench, f"JAX on one device, {rows} rows of {length:,}", calls)
+        bench.target("JAX over the bare loader", placed / alone, at_least=0.5)
 
 
 def seconds_to_learn(cache):

@@ -210,19 +210,26 @@ def test_a_loader_in_use_is_forked_spawned_and_pickled(prose):
 
 
 @pytest.mark.parametrize("count", [0, 1])
-def test_pinning_is_left_to_pytorchs_own_dataloader(prose, monkeypatch, count):
+def test_batches_are_pinned_where_there_is_a_gpu(prose, monkeypatch, count):
     """There is no GPU in the tests, so PyTorch is told of one, and pinning negates a tensor."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: -tensor)
     loader = loader_of(prose)
     with nothing_left():
         batch = next(iter(dataloader(loader, count)))
     assert np.array_equal(batch["labels"], -loader[0]["labels"]) and batch["use_cache"] is False
     assert plain(next(iter(dataloader(loader, count, pin_memory=False)))) == plain(loader[0])
+
+
+@pytest.mark.parametrize("layout", ["transformers", "varlen"])
+def test_a_workers_batches_stay_whole_while_it_reuses_its_memory(prose, layout):
+    """The batches grow and shrink, and all are kept until the end."""
+    options = {"global_batch_size": {0: 2, 9: 16, 20: 1}, "steps": 30, "layout": layout}
+    loader = loader_of(prose, **options, objective=tokenmill.MaskedLM(return_chosen=True))
+    batches = list(dataloader(loader, 2, prefetch_factor=3))
+    assert all_plain(batches) == all_plain(loader[step] for step in range(30))
+    assert batches[0]["chosen"].dtype == torch.bool and not batches[0]["labels"].is_shared()
 
 
 def test_batches_go_to_the_given_device(prose):

@@ -11,9 +11,19 @@ from tokenmill.load.batching.objective import Batch
 from tokenmill.load.batching.rows import IGNORED
 
 
-def as_tensors(batch: Batch) -> Batch:
-    """The tensors share the arrays' memory."""
-    return {k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in batch.items()}
+def as_tensors(batch: Batch, *, pinned: bool = False) -> Batch:
+    """The tensors share the arrays' memory, unless they are copied to pinned memory."""
+    convert = _pinned if pinned else torch.from_numpy
+    return {k: convert(v) if isinstance(v, np.ndarray) else v for k, v in batch.items()}
+
+
+def can_pin() -> bool:
+    """As PyTorch's `DataLoader` decides it."""
+    return torch.accelerator.is_available() and not torch.backends.mps.is_available()
+
+
+def _pinned(array: Any) -> torch.Tensor:
+    return torch.from_numpy(array).pin_memory()
 
 
 def on_device(batch: Batch, device: torch.device, *, pinned: bool) -> Batch:

@@ -22,6 +22,7 @@ import torch.distributed as dist
 import torch.utils.data
 
 from tokenmill.integrations import _isolation, _tensors
+from tokenmill.integrations._shared_batches import Receiver, Sender, SharedBatch
 
 __all__ = ["DataLoader", "dataloader", "isolates_documents"]
 
@@ -110,7 +111,7 @@ def isolates_documents(
 
 
 class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
-    """What `dataloader` returns. Each loop runs an ordinary `DataLoader` from the start step."""
+    """What `dataloader` returns. With workers, each loop runs an ordinary `DataLoader`."""
 
     _is_accelerate_prepared = True  # so that Accelerate neither shards it again nor reads ahead
     _extras: tuple[str, ...] = ()  # that the Trainer asks for, beside the loader's
@@ -126,7 +127,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         torch.utils.data.DataLoader.__init__(self, _Sealed(), batch_size=None, **options)
         self._group, self._device, self._options = group, device, options
         self._latest_seq_len = loader.seq_len  # of the batch that was handed out last
-        self._idle: dict[_Batches, torch.utils.data.DataLoader[Batch]] = {}
+        self._idle: dict[_Batches, torch.utils.data.DataLoader[SharedBatch]] = {}
         if group is not None:
             self._find_ranks()
 
@@ -217,35 +218,36 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
 
     def _read(self, batches: "_Batches") -> Generator[Batch, None, None]:
         workers = min(self.num_workers, batches.most_workers())
-        if not workers and not self.pin_memory:
-            yield from batches  # PyTorch's iterator would add nothing but time
+        pinned = self.pin_memory and _tensors.can_pin()
+        if not workers:  # PyTorch's iterator would add nothing but time
+            yield from (_tensors.as_tensors(batch, pinned=pinned) for batch in batches.arrays())
             return
         # Workers hold a copy of the run, so those that are kept serve only the same run and start.
         reader = self._idle.pop(batches, None)
         self._idle.clear()
         if reader is None:
-            options = self._options | {"num_workers": workers} if workers else {"pin_memory": True}
+            options: dict[str, Any] = self._options | {"num_workers": workers, "pin_memory": False}
             reader = torch.utils.data.DataLoader(
                 batches,
                 batch_size=None,
-                collate_fn=dict,
+                collate_fn=_unchanged,
                 generator=torch.Generator(),  # a seed from the global one would shift dropout
                 **options,
             )
         iterator, keep = iter(reader), False
         try:
             with suppress(GeneratorExit):
-                yield from iterator
+                yield from map(Receiver(pinned=pinned).receive, iterator)
             keep = reader.persistent_workers
         finally:
             if keep:
                 self._idle = {batches: reader}
-            elif workers:  # now, since a traceback can keep the iterator alive
+            else:  # now, since a traceback can keep the iterator alive
                 iterator._shutdown_workers()  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
-class _Batches(torch.utils.data.IterableDataset[Batch]):
+class _Batches(torch.utils.data.IterableDataset[SharedBatch]):
     """A rank's batches from a step on. Workers take turns, as PyTorch reads from them."""
 
     run: Run
@@ -259,21 +261,23 @@ class _Batches(torch.utils.data.IterableDataset[Batch]):
             return 0
         return sys.maxsize if all(each.window(0) is None for each in samplers) else 1
 
-    def __iter__(self) -> Iterator[Batch]:
-        steps = range(self.start, self.run.steps or sys.maxsize)
-        if (worker := torch.utils.data.get_worker_info()) and isinstance(worker.dataset, _Batches):
-            steps = steps[worker.id :: worker.num_workers]
+    def arrays(self, turn: int = 0, turns: int = 1) -> Iterator[Batch]:
+        steps = range(self.start + turn, self.run.steps or sys.maxsize, turns)
+        batches = self.run.batches(steps, self.ranks.rows, self.extras)
+        for batch, step in zip(batches, steps, strict=False):
+            config = self.run.stage_at(step).config  # each stage may have its own objective
+            # With a cache, transformers would let packed documents attend to each other.
+            causal = not config.objective.bidirectional and config.layout != "shifted"
+            yield batch | ({"use_cache": False} if causal else {})
+
+    def __iter__(self) -> Iterator[SharedBatch]:
+        worker = torch.utils.data.get_worker_info()
+        assert worker is not None
         try:
-            batches = self.run.batches(steps, self.ranks.rows, self.extras)
-            for batch, step in zip(batches, steps, strict=False):
-                config = self.run.stage_at(step).config  # each stage may have its own objective
-                # With a cache, transformers would let packed documents attend to each other.
-                causal = not config.objective.bidirectional and config.layout != "shifted"
-                yield _tensors.as_tensors(batch) | ({"use_cache": False} if causal else {})
+            yield from map(Sender(worker.id).send, self.arrays(worker.id, worker.num_workers))
         except TokenmillError as error:
-            if worker:  # PyTorch passes on only those kinds that it can make from a message
-                raise TokenmillError(str(error)) from error
-            raise
+            # PyTorch passes on only those kinds that it can make from a message.
+            raise TokenmillError(str(error)) from error
 
 
 class _Sealed(torch.utils.data.IterableDataset[Batch]):
@@ -290,6 +294,10 @@ def _refuse_rereading() -> NoReturn:
         "with load_state_dict() or seek(), not skip_first_batches(). For the Hugging Face Trainer, "
         "give the Loader to tokenmill.integrations.transformers.Trainer."
     )
+
+
+def _unchanged(shared: Any) -> Any:
+    return shared
 
 
 def _distributed() -> bool:

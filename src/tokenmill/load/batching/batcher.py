@@ -1,7 +1,8 @@
 """From selected rows to a batch: gather, rows, transforms, objective, layout."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class Batcher:
         # A batch's large arrays are views of one fresh block: with separate blocks, glibc would
         # return the pages to the system and fault them in again at every step.
         self._arrays = 8 if self._shifted else 3 + objective.bidirectional
+        self._empty: Callable[..., Any] = _aligned if self._shifted else np.empty
         self._type = np.int32 if self._shifted else np.int64
 
     def gather(self, group: StepGroup) -> TokenGrid:
@@ -54,7 +56,7 @@ class Batcher:
         """The rows of each step in a grid, transformed. `steps` gives their numbers."""
         for part, step in zip(grid.steps(self.context.pad_id), steps, strict=False):
             shape = self._arrays, len(grid.filled[part.rows]), grid.tokens.shape[1]
-            rows = Rows(self.context, grid, part, step, np.empty(shape, self._type))
+            rows = Rows(self.context, grid, part, step, self._empty(shape, self._type))
             if self._transforms or self._by_source:
                 self._transform(rows)
             yield rows
@@ -112,6 +114,15 @@ class Batcher:
                 f"A transform put the id {least} in the rows of step {rows.step:,}. To leave a "
                 "token out of the loss, set rows.scored to False there."
             )
+
+
+def _aligned(shape: tuple[int, int, int], dtype: type[np.int32]) -> Any:
+    """Empty arrays that each start at a multiple of 64 bytes, so that JAX need not copy them."""
+    count, size = shape[0], shape[1] * shape[2]
+    stride = size + -size % 16
+    raw = np.empty(count * stride + 16, dtype)
+    start = -raw.ctypes.data % 64 // 4
+    return raw[start : start + count * stride].reshape(count, stride)[:, :size].reshape(shape)
 
 
 def _apply(transforms: Sequence[Transform], whose: str, rows: Rows) -> None:
