@@ -4,6 +4,7 @@ import struct
 import subprocess
 import sys
 import tarfile
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.caches import sentences
+from support.caches import sentences, snapshot
 from support.source_files import (
     COMPRESSORS,
     EVERY_FORMAT,
@@ -24,6 +25,7 @@ from support.source_files import (
     tar,
 )
 
+import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.prepare.sources.content import zstd
 from tokenmill.prepare.sources.listing import list_sources
@@ -275,3 +277,18 @@ def test_a_value_that_is_stored_once_is_not_expanded_for_every_row_at_once(tmp_p
     *lengths, peak_kilobytes = map(int, output.split())
     assert lengths == [2**23] * 6
     assert peak_kilobytes < 700_000
+
+
+def test_a_filter_holds_one_copy_of_a_large_field(tmp_path, monkeypatch):
+    shared = pa.DictionaryArray.from_arrays([0] * 100, ["\xe9" * 2**19])
+    save(tmp_path / "a.parquet", parquet(pa.table({"text": ["a"] * 100, "notes": shared})))
+    options = {"tokenizer": "bytes", "clean": ["keep:notes!=b"], "workers": 1}
+    tokenmill.build(tmp_path / "a.parquet", tmp_path / "warm", **options)
+    tracemalloc.start()
+    tokenmill.build(tmp_path / "a.parquet", tmp_path / "in parts", **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40e6
+    monkeypatch.setattr("tokenmill.prepare.sources.values._LARGE_FIELDS", 2**40)
+    tokenmill.build(tmp_path / "a.parquet", tmp_path / "at once", **options)
+    assert snapshot(tmp_path / "in parts") == snapshot(tmp_path / "at once")

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -32,6 +33,7 @@ TOLERANT_JSON = json.JSONDecoder(
     strict=False, parse_int=lambda n: int(n) if len(n) < 99 else float(n)
 )
 _IDS = re.compile(r"\[?\s*-?\d{1,18}(?:[,\s]+-?\d{1,18})*+\s*\]?", re.ASCII)
+_LARGE_FIELDS = 2**24  # characters in a block
 
 
 def too_large(options: ReadOptions) -> BadRecord:
@@ -336,10 +338,28 @@ def _block_of(records: Records, size: int, noun: str = "record") -> Block:
     else:
         values = [{PROBLEM_KEY: v.problem} if isinstance(v, BadRecord) else v for v in values]
         values = [_parts_of(v) if isinstance(v, PaddedIds) else v for v in values]
-    plain = [values, numbers, ascii(records.fields), records.passed_over]
-    packed = msgspec.msgpack.encode(plain, enc_hook=lambda ids: ids.astype("<i8").tobytes())
-    count = numbers[-1] + 1 if numbers else 0
-    return Block(count, size, xxhash.xxh3_128_digest(packed), records, noun)
+    # The digest is frozen: that of [values, numbers, ascii(fields), passed_over] in MessagePack.
+    pack = partial(msgspec.msgpack.encode, enc_hook=lambda ids: ids.astype("<i8").tobytes())
+    digest = xxhash.xxh3_128(b"\x94")
+    for part in chain(map(pack, (values, numbers)), _packed_fields(records.fields)):
+        digest.update(part)
+    digest.update(pack(records.passed_over))
+    return Block(numbers[-1] + 1 if numbers else 0, size, digest.digest(), records, noun)
+
+
+def _packed_fields(fields: Sequence[Any] | None) -> Iterator[bytes]:
+    """Large fields come a record at a time, since many records may share one large value."""
+    parts, size = [], 0
+    for each in fields or ():
+        size += len(text := ascii(each)) + 2
+        parts += [text] if size < _LARGE_FIELDS else []
+    if not fields or size < _LARGE_FIELDS:
+        yield msgspec.msgpack.encode(f"[{', '.join(parts)}]" if fields else ascii(fields))
+        return
+    yield b"\xdb" + (size % 2**32).to_bytes(4, "big")
+    for number, each in enumerate(fields):
+        yield f"{', ' if number else '['}{each!a}".encode()
+    yield b"]"
 
 
 def _parts_of(value: PaddedIds) -> list[Any]:

@@ -35,6 +35,7 @@ from tokenmill.prepare.sources.values import (
 _MOST_ROWS = 256  # decoded at once
 _MOST_ID_ROWS = 4096  # as plain ids need no Python objects
 _MOST_BYTES = 2**27  # decoded at once, even if every row repeats the longest value
+_FEW_ROWS = 64  # are decoded at once only if some values are large
 _PLAIN = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEWS = (pa.string_view(), pa.binary_view())
 _FILE_MARK = b"ARROW1\0\0"
@@ -153,12 +154,29 @@ def _longest_shared(column: pa.Array) -> int:
     return int(column.get_total_buffer_size()) if shares else 0
 
 
+class _SharedValues:
+    """Keeps one copy of each recent value, as a block holds rows with fields of any size."""
+
+    def __init__(self) -> None:
+        self._known: dict[str | bytes, str | bytes] = {}
+        self._size = 0
+
+    def once(self, values: list[Any]) -> list[Any]:
+        for number, value in enumerate(values):
+            if isinstance(value, str | bytes):
+                if self._size > _MOST_BYTES:
+                    self._known, self._size = {}, 0
+                self._size += 0 if value in self._known else len(value) + 64
+                values[number] = self._known.setdefault(value, value)
+        return values
+
+
 def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Iterator[Any]:
     """The field's bare value in each row, or a dict if more of the row is needed.
 
     Plain ids come many rows at a time, as `IdRows`.
     """
-    schema, paths, needed = None, [], []
+    schema, paths, needed, shared = None, [], [], _SharedValues()
     for batch in batches:
         if batch.schema != schema:
             schema, paths = batch.schema, needed_paths(batch.schema, options)
@@ -180,6 +198,8 @@ def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Itera
             if as_dicts:
                 read = _json_values if options.conversations else _python_values
                 columns = map(read, batch.slice(start, rows).columns)
+                if rows < _FEW_ROWS:
+                    columns = map(shared.once, columns)
                 names = batch.schema.names
                 for row in zip(*columns, strict=True):
                     yield dict(zip(names, row, strict=True))
