@@ -101,4 +101,4 @@ def _single_characters(spec: Spec) -> Spec:
         return {"type": "Unigram", "unk_id": 0, "vocab": vocab}
     inner = [model["continuing_subword_prefix"] + character for character in characters]
     tokens = dict.fromkeys([_UNKNOWN, *characters, *inner])
-    return model | {"unk_token": _UNKNOWN, "vocab": {t: id_ for id_, t in enumerate(tokens)}}
+    return {**model, "unk_token": _UNKNOWN, "vocab": {t: id_ for id_, t in enumerate(tokens)}}
