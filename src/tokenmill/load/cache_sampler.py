@@ -1,7 +1,7 @@
 """Samplers over stored caches: what one cache and a mixture share, and one cache on its own."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -31,13 +31,17 @@ class StoredSampler(RowSampler):
         config: RunConfig,
         schedule: BatchSchedule,
         earlier: EarlierStages,
+        saved: Iterable[str] = (),
     ) -> None:
+        """Of sources with the same rows, the first takes up an earlier stage's order.
+
+        Those of a state come first, in its order, so that one added on resuming moves no other.
+        """
         self.config, self.schedule = config, schedule
-        self.sources: dict[str | None, SourceOrder] = {}
-        for name, source in sources.items():
-            self.sources[name] = SourceOrder(
-                name, source, config, earlier, [*self.sources.values()]
-            )
+        made: dict[str | None, SourceOrder] = {}
+        for name in dict.fromkeys([*(name for name in saved if name in sources), *sources]):
+            made[name] = SourceOrder(name, sources[name], config, earlier, [*made.values()])
+        self.sources = {name: made[name] for name in sources}
         orders = self.sources.values()
         self._names = [each.name for each in orders for _ in each.parts]
         self._packers = [part.packer for each in orders for part in each.parts]

@@ -26,7 +26,7 @@ from tokenmill.load.ordering.block_shuffle import BlockOrder, BlockShuffle
 from tokenmill.load.ordering.orders import ExactShuffle, Order, StoredOrder
 from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.sampler import Dataset
-from tokenmill.load.schedule import batch_sizes_of
+from tokenmill.load.schedule import Ramp, batch_sizes_of, is_ramp_table
 from tokenmill.load.source import Source
 from tokenmill.load.stage import Stage
 from tokenmill.load.tables import arguments
@@ -41,6 +41,7 @@ class RunConfig:
     seq_len: int  # of the packed rows
     input_len: int  # the loader's `seq_len`, which is less if the objective shortens rows
     batch_sizes: dict[int, int]  # from each step on
+    ramp: Ramp | None  # if they come from one
     packing: BasePacking
     transforms: tuple[Transform, ...]
     exclusions: tuple[Exclude, ...]
@@ -76,7 +77,9 @@ class RunConfig:
         transforms, exclusions = chosen_transforms(given["transforms"])
         length = _run_length(given)
         rows = length["tokens"] and Fraction(length["tokens"], objective._row_length(seq_len))
-        batch_sizes = batch_sizes_of(given["global_batch_size"], length["steps"], rows)
+        if is_ramp_table(size := given["global_batch_size"]):
+            size = Ramp(**arguments("global_batch_size", Ramp, dict(size), ()))
+        batch_sizes = batch_sizes_of(size, length["steps"], rows)
         return cls(
             data=_open(
                 given["data"], given["split"], given["storage_options"], given["verify_checksums"]
@@ -84,6 +87,7 @@ class RunConfig:
             seq_len=objective._row_length(seq_len),
             input_len=seq_len,
             batch_sizes=batch_sizes,
+            ramp=size if isinstance(size, Ramp) else None,
             packing=chosen("packing", given["packing"]),
             transforms=transforms,
             exclusions=exclusions,

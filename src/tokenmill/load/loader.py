@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
-from tokenmill.cache.reader import Cache
+from tokenmill.cache.reader import Cache, open_reader
 from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.load.batching.context_parallel import ContextShare
 from tokenmill.load.batching.exclude import Exclude
@@ -179,20 +179,25 @@ class Loader:
         self,
         document: int,
         *,
-        source: str | None = None,
+        source: str | Cache | None = None,
         before: int | None = None,
         start: int = 0,
         length: int | None = None,
     ) -> list[Use]:
         """Where the run uses a document, in order, up to the step `before` if that is given.
 
+        `source` is a name in a mixture; or a cache, for every stage and source that reads it.
         With `start` or `length`, only the rows that hold some of those tokens of it are listed.
         """
         tokens, first = None, whole_number("start", start, least=0)
         if first or length is not None:
             count = 2**62 if length is None else whole_number("length", length, least=1)
             tokens = range(first, first + count)
-        return self._cursor.run.find(document, source, before, tokens)
+        run = self._cursor.run
+        if isinstance(source, Cache):
+            cache = open_reader(source).whole.fingerprint
+            return run.find(document, run.source_names, cache, before, tokens)
+        return run.find(document, [source], run.cache_of(source), before, tokens)
 
     def counts(self, source: str | None = None) -> Counts:
         """The rows, tokens, padding, cuts and discarded tokens of this stage's epoch."""

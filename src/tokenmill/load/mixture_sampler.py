@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -39,7 +39,8 @@ class MixtureSampler(StoredSampler):
     ) -> None:
         readers = {name: open_reader(cache) for name, cache in mixture.sources.items()}
         self.vocabulary = shared_vocabulary({n: r.vocabulary for n, r in readers.items()})
-        super().__init__(mixture._sources, config, schedule, earlier)
+        known = state.data(SavedMixture).sources if state else {}
+        super().__init__(mixture._sources, config, schedule, earlier, known)
         self._mixture, self.may_change = mixture, mixture._allow_changes
         self._numbers = {name: number for number, name in enumerate(readers)}
         self._asked: LazyWeights = {
@@ -158,6 +159,13 @@ class MixtureSampler(StoredSampler):
         """The weights to follow: the state's before its step, and from there those asked for."""
         for name in self._sources.keys() & saved.sources.keys():
             self.sources[name].check(saved.sources[name], f"the source {name!r}")
+        for (gone, was), (name, kept) in combinations(saved.sources.items(), 2):
+            removed = gone not in self.sources and name in self.sources
+            if removed and was == kept and self.sources[name].continues:
+                raise TokenmillError(
+                    f"Without the source {gone!r}, which has the same rows, {name!r} would change "
+                    "its order. Put it back, with a weight of 0."
+                )
         self._sources, self._resumed_at = saved.sources | self._sources, step
         followed: LazyWeights = {first: each.copy for first, each in saved.followed.items()}
         if self.config.replays or saved.digest == self._digest or not self._changed(saved, step):

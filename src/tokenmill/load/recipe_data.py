@@ -45,6 +45,9 @@ def stage_keywords(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
     stages = []
     for stage in keywords.get("stages") or [{}]:
         replaced = {"data", *MIXTURE} if stage.keys() & {"data", "sources"} else set()
+        if not isinstance(keywords.get("max_epochs"), Mapping):  # these two name no source
+            replaced.discard("max_epochs")
+        replaced.discard("allow_changes")
         merged = {key: value for key, value in keywords.items() if key not in replaced} | stage
         if "weights" in stage and "sources" not in stage:
             named = {

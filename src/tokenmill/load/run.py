@@ -5,7 +5,7 @@ import itertools
 import operator
 import pickle
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -205,26 +205,44 @@ class Run:
         return traced
 
     def find(
-        self, document: int, source: str | None, before: int | None, tokens: range | None = None
+        self,
+        document: int,
+        sources: Collection[str | None],
+        cache: str,
+        before: int | None,
+        tokens: range | None = None,
     ) -> list[Use]:
-        count = max(order.reader.whole.num_documents for _, order in self._orders(source))
-        if whole_number("document", document, least=0) >= count:
-            raise TokenmillError(f"There is no document {document}: the source has {count:,}.")
-        found = [np.empty(0, np.int64)]
-        for stage, order in self._orders(source):
-            if document < order.reader.whole.num_documents:
-                stop = stage.sampler.rows_used(self.rows_before(stage, before))[source]
-                turns = order.turns_of(document, tokens, stop)
-                found.append(stage.first_position + stage.sampler.positions_of(source, turns))
-        steps, rows = self.schedule.locate(np.concatenate(found))
-        uses = sorted(map(self._use, steps.tolist(), rows.tolist()))
-        without = self.steps_without(document, source)
-        return [use for use in uses if not within(without, use.step)]
+        """Where some sources use a document of the cache with this fingerprint."""
+        uses = []
+        for stage, order in self._reading(sources, cache):
+            if whole_number("document", document, least=0) >= (
+                count := order.reader.whole.num_documents
+            ):
+                raise TokenmillError(f"There is no document {document}: the source has {count:,}.")
+            stop = stage.sampler.rows_used(self.rows_before(stage, before))[order.name]
+            positions = stage.sampler.positions_of(
+                order.name, order.turns_of(document, tokens, stop)
+            )
+            steps, rows = self.schedule.locate(stage.first_position + positions)
+            without = self.steps_without(document, order.name, cache)
+            found = map(self._use, steps.tolist(), rows.tolist())
+            uses += [use for use in found if not within(without, use.step)]
+        return sorted(uses)
 
-    def steps_without(self, document: int, source: str | None) -> list[StepRange]:
+    def cache_of(self, source: str | None) -> str:
+        """The fingerprint of the one cache that a source reads."""
+        cache, *others = {order.reader.whole.fingerprint for _, order in self._orders(source)}
+        if others:
+            raise TokenmillError(
+                "Each cache numbers its own documents, and the stages read several under one name. "
+                "Pass the cache that you mean, as in source=tokenmill.open_cache(path)."
+            )
+        return cache
+
+    def steps_without(self, document: int, source: str | None, cache: str) -> list[StepRange]:
         """The steps from which a document is excluded."""
         steps: list[StepRange] = []
-        for stage in self.stages:
+        for stage, _ in self._reading([source], cache):
             for each in stage.exclusions:
                 if each.saved.source == source and each.holds(np.array([document]))[0]:
                     steps = each.steps_with(steps, stage.first_step, stage.next_first_step)
@@ -261,6 +279,14 @@ class Run:
             return found
         names = dict.fromkeys(repr(each) for stage in self.stages for each in stage.sampler.sources)
         raise TokenmillError(f"source must be one of {', '.join(names)}, not {name!r}.")
+
+    def _reading(
+        self, sources: Collection[str | None], cache: str
+    ) -> list[tuple[StageRun, SourceOrder]]:
+        named = (each for name in sources for each in self._orders(name))
+        if found := [each for each in named if each[1].reader.whole.fingerprint == cache]:
+            return found
+        raise TokenmillError("No source of the run reads that cache and split.")
 
     def rows_before(self, stage: StageRun, step: int | None) -> int:
         """How many of a stage's rows come before a step of the run."""

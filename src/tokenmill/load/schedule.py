@@ -12,7 +12,6 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError, share, whole_number
 from tokenmill.load.frozen import BatchPhase
-from tokenmill.load.tables import arguments
 
 T = TypeVar("T")
 
@@ -42,6 +41,9 @@ class Ramp:
                 f"The ramp's size, {size:,}, must be 1 to {_MOST_SIZES:,} times its increment, "
                 f"{increment:,}. Change the increment."
             )
+
+    def _reaches(self, size: int) -> bool:
+        return size == self.size or (size < self.size and size % self.increment == 0)
 
     def _batch_sizes(self, steps: int | None, rows: Fraction | None) -> dict[int, int]:
         """Each step has the first multiple of `increment` above the line from 0 to `size`."""
@@ -112,8 +114,6 @@ def is_ramp_table(setting: object) -> bool:
 
 def batch_sizes_of(setting: Any, steps: int | None, rows: Fraction | None) -> dict[int, int]:
     """The `global_batch_size` setting, as the size from each step on, for a run of this length."""
-    if is_ramp_table(setting):
-        setting = Ramp(**arguments("global_batch_size", Ramp, dict(setting), ()))
     if isinstance(setting, Ramp):
         return setting._batch_sizes(steps, rows)
     given = setting if isinstance(setting, Mapping) else {0: setting}

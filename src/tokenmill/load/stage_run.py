@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.format import MASK
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, counted
 from tokenmill.load.batching.balancing import balanced_orders, picked
 from tokenmill.load.batching.batcher import Batcher
 from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
 from tokenmill.load.batching.rows import RowContext, Rows
 from tokenmill.load.cache_sampler import CacheSampler
 from tokenmill.load.config import RunConfig
-from tokenmill.load.exclusions import Exclusion, resumed
-from tokenmill.load.frozen import SavedRun
+from tokenmill.load.exclusions import Exclusion, resumed, within
+from tokenmill.load.frozen import SavedMixture, SavedRun
 from tokenmill.load.prefetch import Prefetch
 from tokenmill.load.sampler import Dataset, Pick, RowSampler
 from tokenmill.load.schedule import BatchSchedule, before_step
@@ -64,6 +64,7 @@ class StageRun:
         # Those of a source that was removed are kept, for the day that it is put back.
         self._idle_exclusions = [each for each in saved if each.source not in sources]
         if state:
+            self._check_renamed(state, exclusions)
             taken = range(self.first_step, self.first_step + state.step)
             exclusions = resumed(exclusions, [e for e in saved if e.source in sources], taken)
         self.exclusions = exclusions
@@ -180,6 +181,21 @@ class StageRun:
         grid.positions[grid.positions >= 0] += self.first_position  # they key the random draws
         return grid
 
+    def _check_renamed(self, state: LoaderState, asked: list[Exclusion]) -> None:
+        """An exclusion must not lapse because its cache comes back under a new name."""
+        for was in self._idle_exclusions:
+            before = state.data(SavedMixture).sources
+            old, step = before[str(was.source)], self.first_step + state.step
+            kept = {each.saved.source for each in asked if each.saved.digest == was.digest}
+            for name, source in self.sampler.sources.items():
+                same = source.reader.whole.fingerprint == (old.cache or old.fingerprint)
+                if same and name not in {*before, *kept} and within(was.followed, step):
+                    raise TokenmillError(
+                        f"The state's run excludes {counted(was.documents, 'document')} from "
+                        f"{was.source!r}, and {name!r} now reads that cache without it. Keep that "
+                        f"Exclude, with source={name!r}."
+                    )
+
     def _count_steps(self) -> int | None:
         total, config = self.sampler.total_rows, self.config
         if total is None:
@@ -208,7 +224,8 @@ def _check_same_past(state: LoaderState, config: RunConfig) -> None:
     was, now = (
         before_step(each, state.step) for each in (state.run.batch_sizes, config.batch_sizes)
     )
-    if was != now:
+    # Cutting a stage short makes its `Ramp` steeper. The state says when the size really grew.
+    if was != now and not (config.ramp and all(map(config.ramp._reaches, was.values()))):
         raise TokenmillError(
             f"The state has finished this stage, with a global_batch_size of {was} by step, and "
             f"it is now {now}. Put that back, and change only later stages."

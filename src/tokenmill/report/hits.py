@@ -103,12 +103,9 @@ class SearchCommand:
     def _uses(self, source: str | None, cache: CacheReader, hit: Hit) -> list[HitUse] | None:
         if not self._has_steps:
             return None
-        run, tokens, uses = self._inspected.run, range(hit.start, hit.start + hit.length), []
-        for step, row in run.find(hit.document, source, self._before, tokens):
-            # Stages that each have a lone cache have no names to tell them apart.
-            if run.source(source, step).reader.whole.fingerprint == cache.fingerprint:
-                uses.append(HitUse(step, row, _holds_all(run, step, row, hit)))
-        return uses
+        run, tokens = self._inspected.run, range(hit.start, hit.start + hit.length)
+        uses = run.find(hit.document, [source], cache.fingerprint, self._before, tokens)
+        return [HitUse(step, row, _holds_all(run, step, row, hit)) for step, row in uses]
 
 
 def _holds_all(run: Run, step: int, row: int, hit: Hit) -> bool:

@@ -123,10 +123,11 @@ class ShowCommand:
         if before is None and run.steps is None:
             yield from self._note("The run is endless. To see where it is used, add --before STEP.")
             return
-        uses = run.find(document, source, before)
+        cache = self._inspected.caches[source].whole.fingerprint
+        uses = run.find(document, [source], cache, before)
         when = "" if before is None else f" before step {before}"
         yield ""
-        for first, stop in run.steps_without(document, source):
+        for first, stop in run.steps_without(document, source, cache):
             yield f"It is excluded from step {first} {'on' if stop is None else f'to {stop - 1}'}."
         if not uses:
             yield f"The run does not use it{when}."

@@ -1,6 +1,6 @@
 """`Exclude`: documents that a run leaves out, with every other token where it was."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Exclude:
         from_step: int = 0,
         until_step: int | None = None,
     ) -> None:
-        if not isinstance(documents, Cache | str | Iterable):
+        if not isinstance(documents, Cache | str | Iterable) or isinstance(documents, Mapping):
             raise TokenmillError(
                 "Exclude takes a list of documents' numbers, hits, a view or a condition, "
                 f"not {documents!r:.80}."
@@ -39,6 +39,8 @@ class Exclude:
         if not isinstance(documents, Cache | str):
             if not hasattr(documents, "__array__"):
                 documents = [getattr(each, "document", each) for each in documents]
+                if any(isinstance(each, list | tuple) for each in documents):
+                    raise TokenmillError("Exclude takes one flat list of documents' numbers.")
             documents = np.array(documents)
         if not isinstance(source, str | None):
             raise TokenmillError(f"source is a name in a mixture, not {source!r:.80}.")
