@@ -58,6 +58,7 @@ def test_a_stage_with_a_ramp_can_be_cut_short(web):
         other.load_state_dict(state_at(plain, 12))
 
 
+@pytest.mark.filterwarnings("ignore:The run never uses")
 def test_a_second_name_for_a_cache_does_not_move_the_first(web):
     def load(weights, state=None):
         mixture = Mixture(dict.fromkeys(weights, web), weights, allow_changes=True)
@@ -97,3 +98,14 @@ def test_a_recipes_cap_holds_for_a_stage_with_its_own_sources(web, tmp_path):
 def test_documents_that_are_no_list_are_refused(documents):
     with pytest.raises(TokenmillError, match="Exclude takes"):
         Exclude(documents)
+
+
+def test_a_plan_counts_each_stages_cache_on_its_own(web, tmp_path):
+    cache_of(tmp_path / "code", numbered([16] * 80, first=30_000), pad_id=0)
+    recipe, state = tmp_path / "run.toml", tmp_path / "state.json"
+    recipe.write_text(HEAD + 'stages = [{data = "web", steps = 3}, {data = "code", steps = 10}]')
+    state.write_text(json.dumps(state_at(tokenmill.load_recipe(recipe), 8)))
+    plan = json.loads(command("plan", recipe, "--state", state, "--json"))
+    rows = {name: each["run"]["rows"] for name, each in plan["sources"].items()}
+    assert rows == {"web": 12, "code": 40} and plan["sources"]["code"]["epochs"] == 0.5
+    assert plan["before_saved_step"]["code"] == {"epochs": 0.25, "tokens": 320}

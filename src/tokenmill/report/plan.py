@@ -98,7 +98,7 @@ class RunPlan:
 def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
     run = inspected.run
     stages = [_plan_stage(inspected, stage) for stage in run.stages]
-    labels = map(inspected.label, inspected.caches)
+    labels = _labels(inspected)
     left_out_rows, left_out_tokens = _left_out(run.stages[-1], stages[-1])
     return RunPlan(
         seq_len=stages[0].seq_len,
@@ -138,7 +138,7 @@ def _plan_stage(inspected: InspectedRun, stage: StageRun) -> StagePlan:
     config, totals = stage.config, None
     used = {} if stage.steps is None else stage.sampler.rows_used(stage.position(stage.steps))
     sources = {
-        inspected.label(name): _plan_source(source, used.get(name))
+        inspected.label(name, source.reader): _plan_source(source, used.get(name))
         for name, source in stage.sampler.sources.items()
     }
     if stage.steps is not None:
@@ -221,7 +221,7 @@ def _exclusions(inspected: InspectedRun) -> list[ExclusionPlan]:
             )
             found[whole.fingerprint, digest] = replace(
                 plan,
-                sources=sorted({*plan.sources, inspected.label(source)}),
+                sources=sorted({*plan.sources, inspected.label(source, whole)}),
                 steps=exclusion.steps_with(plan.steps, stage.first_step, stage.next_first_step),
             )
     return list(found.values())
@@ -230,16 +230,22 @@ def _exclusions(inspected: InspectedRun) -> list[ExclusionPlan]:
 def _progress(inspected: InspectedRun) -> dict[str, SourceProgress]:
     if (step := inspected.saved_step) is None:
         return {}
-    run, tokens = inspected.run, dict.fromkeys(inspected.caches, 0)
+    run = inspected.run
+    done = dict.fromkeys(_labels(inspected), SourceProgress(epochs=0.0, tokens=0))
     for stage in run.stages:
         used = stage.sampler.rows_used(run.rows_before(stage, step))
         for name, source in stage.sampler.sources.items():
-            tokens[name] += row_totals(source, used[name]).tokens
-    usage = run.usage(step)
-    return {
-        inspected.label(name): SourceProgress(epochs=usage[name].epochs, tokens=count)
-        for name, count in tokens.items()
-    }
+            label = inspected.label(name, source.reader)
+            done[label] = SourceProgress(
+                epochs=done[label].epochs + source.epochs(used[name]),
+                tokens=done[label].tokens + row_totals(source, used[name]).tokens,
+            )
+    return done
+
+
+def _labels(inspected: InspectedRun) -> list[str]:
+    every = (inspected.label(*each) for each in inspected.every_source)
+    return list(dict.fromkeys([*map(inspected.label, inspected.caches), *every]))
 
 
 def _sum(parts: list[Totals]) -> Totals:

@@ -94,8 +94,24 @@ class InspectedRun:
             raise TokenmillError(f"There is no source {source!r}. {suggestion(source, names)}")
         return source
 
-    def label(self, source: str | None) -> str:
-        return self.name if source is None else source
+    def label(self, source: str | None, reader: CacheReader | None = None) -> str:
+        """A source's name. Lone caches have none, so `reader` says which; by default the first."""
+        if source is not None:
+            return source
+        reader = self.caches[None] if reader is None else reader
+        return self._lone_labels.get(reader.whole.fingerprint, self.name)
+
+    @cached_property
+    def _lone_labels(self) -> dict[str, str]:
+        """By fingerprint, if the stages read several caches outside of mixtures."""
+        labels: dict[str, str] = {}
+        for name, reader in self.every_source:
+            if name is None and reader.whole.fingerprint not in labels:
+                label = os.path.basename(reader.location.rstrip("/"))
+                while label in self.caches or label in labels.values():
+                    label += "'"
+                labels[reader.whole.fingerprint] = label
+        return labels if len(labels) > 1 else {}
 
 
 def _read_state(path: Path) -> list[LoaderState]:
