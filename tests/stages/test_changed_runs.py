@@ -109,3 +109,17 @@ def test_a_plan_counts_each_stages_cache_on_its_own(web, tmp_path):
     rows = {name: each["run"]["rows"] for name, each in plan["sources"].items()}
     assert rows == {"web": 12, "code": 40} and plan["sources"]["code"]["epochs"] == 0.5
     assert plan["before_saved_step"]["code"] == {"epochs": 0.25, "tokens": 320}
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        ("[stages.anneal]\nsteps = 3", "double brackets"),
+        ("stages = [{steps = 3}, {weights = {web = -1}}]", "In stage 2 of 2: weights needs"),
+        ("stages = [{steps = 3}, {weights = {}}]", "In stage 2 of 2: weights must"),
+    ],
+)
+def test_a_wrong_stage_in_a_recipe_is_named(web, tmp_path, stages, message):
+    (tmp_path / "run.toml").write_text(HEAD + 'sources = {web = "web"}\n' + stages)
+    with pytest.raises(TokenmillError, match=message):
+        tokenmill.load_recipe(tmp_path / "run.toml")

@@ -128,6 +128,8 @@ class _Values:
                 return {
                     name: self._source(f"{where}.{name}", name, sources[name]) for name in sources
                 }
+            case "stages" if isinstance(value, dict):
+                raise TokenmillError("Begin each stage with [[stages]], in double brackets.")
             case "stages":
                 stages = enumerate(typed(where, value, list[dict[str, Any]]), 1)
                 return [self.table(f"stages.{n}", stage, _OF_A_STAGE) for n, stage in stages]

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill.cache.reader import Cache, open_cache
 from tokenmill.errors import TokenmillError
+from tokenmill.load.config import in_stage
 from tokenmill.load.mixture import Mixture
 from tokenmill.load.source import Source
 from tokenmill.load.stage import Stage
@@ -33,10 +34,11 @@ def loader_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     rest = {key: value for key, value in keywords.items() if key not in of_data}
     if not keywords.get("stages"):
         return rest | {"data": _data(keywords)}
-    stages = [
-        Stage(_data(each), **{key: own[key] for key in own if key not in of_data})
-        for own, each in zip(keywords["stages"], stage_keywords(keywords), strict=True)
-    ]
+    stages, merged = [], stage_keywords(keywords)
+    for number, own in enumerate(keywords["stages"]):
+        with in_stage(number, len(merged)):
+            data = _data(merged[number])
+        stages.append(Stage(data, **{key: own[key] for key in own if key not in of_data}))
     return rest | {"data": stages}
 
 
@@ -49,7 +51,7 @@ def stage_keywords(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
             replaced.discard("max_epochs")
         replaced.discard("allow_changes")
         merged = {key: value for key, value in keywords.items() if key not in replaced} | stage
-        if "weights" in stage and "sources" not in stage:
+        if stage.get("weights") and "sources" not in stage:
             named = {
                 *stage["weights"],
                 *(n for w in merged.get("schedule", {}).values() for n in w),
