@@ -254,3 +254,9 @@ def test_wrong_stages_are_refused(cache, tmp_path):
             Loader(stages, seq_len=8, global_batch_size=1)
     endless = Loader([Stage(cache, epochs=math.inf)], seq_len=8, global_batch_size=1)
     assert np.shape(endless[10**9]["labels"]) == (1, 8)
+
+
+def test_a_length_that_the_last_stage_replaces_warns(cache):
+    with pytest.warns(tokenmill.TokenmillWarning, match="steps=9 is only a default"):
+        loader = Loader([Stage(cache, steps=2)] * 2, seq_len=8, global_batch_size=1, steps=9)
+    assert len(loader) == 4

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.cache.reader import Cache, open_cache
-from tokenmill.errors import TokenmillError, one_of, switch, whole_number
+from tokenmill.errors import TokenmillError, one_of, switch, warn, whole_number
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.extras import chosen_extras
 from tokenmill.load.batching.layouts import LAYOUTS
@@ -167,6 +167,11 @@ def stage_configs(given: Mapping[str, Any]) -> list[RunConfig]:
         lengths = {"steps": None, "tokens": None, "epochs": 1}
         if not own.keys() & lengths.keys():
             lengths = {} if last else {"epochs": 1}
+        elif last and (unused := [key for key in ("steps", "tokens") if given[key] is not None]):
+            warn(
+                f"{unused[0]}={given[unused[0]]} is only a default for the stages, and the last "
+                "has a length of its own. The run is as long as its stages together."
+            )
         with in_stage(number, len(stages)):
             config = RunConfig.of({**given, "transforms": transforms, **lengths, **own})
             config = replace(config, exclusions=exclusions + config.exclusions)
