@@ -8,7 +8,7 @@ from support.spawn_job import SHAPE
 from support.training import Job, all_plain, journals, stream_of
 
 import tokenmill
-from tokenmill.integrations.torch import _collective_device
+from tokenmill.integrations._tensors import _collective_device
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,8 @@ def test_ranks_read_whole_blocks_and_each_token_once(tmp_path, monkeypatch, worl
     def record(self, shards, starts, lengths, out, places):
         order = starts.argsort()
         gaps = np.flatnonzero(starts[order][1:] != (starts + lengths)[order][:-1]) + 1
-        requests.extend(np.add.reduceat(lengths[order], np.append(0, gaps)).tolist())
+        if self._per_token:  # and not the documents' ends
+            requests.extend(np.add.reduceat(lengths[order], np.append(0, gaps)).tolist())
         copy(self, shards, starts, lengths, out, places)
 
     monkeypatch.setattr(PagedArray, "copy", record)

@@ -172,8 +172,8 @@ def test_annotators_share_a_bucket_as_a_job_array(store, local, tmp_path, monkey
     assert not [name for name in store.download(url) if ".unfinished" in name]
 
 
-def test_an_epoch_survives_a_tenth_of_the_requests_failing(store, local):
-    settings = {"seq_len": 512, "global_batch_size": 4, "drop_last": False}
+def test_a_run_survives_a_tenth_of_the_requests_failing(store, local):
+    settings = {"seq_len": 512, "global_batch_size": 4, "drop_last": False, "epochs": 3}
     settings["shuffle"] = tokenmill.BlockShuffle(block_tokens=4096, window_blocks=2)
     with Proxy(store.port, every=10) as proxy:
         flaky = options(proxy.port) | {"config_kwargs": {"read_timeout": 1}}

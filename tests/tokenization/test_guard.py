@@ -80,6 +80,11 @@ SPLIT, RAW = split_by(tiktoken_encoding.LLAMA3_PATTERN), byte_level(use_regex=Fa
 DIGITS = {"type": "Digits", "individual_digits": True}
 MARKS = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 LEADING = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, MARKS]}
+# tokenizers 1 refuses to load these.
+PREFIXED = (
+    sequence(SPLIT, RAW | {"add_prefix_space": True}),
+    sequence(DIGITS, byte_level(add_prefix_space=True)),
+)
 BYTE_LEVEL = st.fixed_dictionaries(
     {
         "model": st.just(byte_level_model()),
@@ -92,10 +97,9 @@ BYTE_LEVEL = st.fixed_dictionaries(
                 sequence(SPLIT, RAW),
                 sequence(SPLIT | {"behavior": "Removed", "invert": True}, RAW),
                 sequence(SPLIT, byte_level()),
-                sequence(SPLIT, RAW | {"add_prefix_space": True}),
                 sequence(SPLIT, DIGITS, RAW),
                 sequence(DIGITS, byte_level()),
-                sequence(DIGITS, byte_level(add_prefix_space=True)),
+                *(() if tokenizers.__version__.startswith("1.") else PREFIXED),
                 sequence(DIGITS | {"individual_digits": False}, byte_level()),
             ]
         ),

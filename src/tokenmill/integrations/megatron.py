@@ -125,7 +125,11 @@ class _Training(DataLoader):
             left = min(left, exit_interval - progress.iteration % exit_interval)
         for phase in _requirements.phases(run, self.step, self.step + left):
             _requirements.require_same(
-                "seq_len", args.seq_length, "`--seq-length`", phase, steps_option="--exit-interval"
+                "seq_len",
+                args.seq_length,
+                "`--seq-length`",
+                phase,
+                steps_option="`--exit-interval`",
             )
         args.tokenmill_state = json.dumps(self.state_dict())
 
