@@ -173,12 +173,15 @@ def test_annotators_share_a_bucket_as_a_job_array(store, local, tmp_path, monkey
 
 
 def test_a_run_survives_a_tenth_of_the_requests_failing(store, local):
-    settings = {"seq_len": 512, "global_batch_size": 4, "drop_last": False, "epochs": 3}
+    settings = {"seq_len": 512, "global_batch_size": 4, "drop_last": False}
     settings["shuffle"] = tokenmill.BlockShuffle(block_tokens=4096, window_blocks=2)
     with Proxy(store.port, every=10) as proxy:
         flaky = options(proxy.port) | {"config_kwargs": {"read_timeout": 1}}
         found = tokenmill.Loader(store.upload(local / "cache"), storage_options=flaky, **settings)
-        assert batches(found) == batches(tokenmill.Loader(local / "cache", **settings))
+        expected = batches(tokenmill.Loader(local / "cache", **settings))
+        assert batches(found) == expected
+        # A loop makes too few requests to meet every kind of fault, and single steps make more.
+        assert batches(found[step] for step in range(25)) == expected[:25]
     assert len(set(proxy.spoiled)) == 7
 
 
