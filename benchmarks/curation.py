@@ -63,11 +63,8 @@ def datatrove_minhash(source, work, split_at_spaces):
 
 
 def duplicates(bench, split_at_spaces=False):
-    """datatrove takes minutes over all the prose, so it gets one file for each core."""
-    peer, whole, files = bench.peer("curation"), bench.cache("prose"), bench.files("prose")[:CORES]
-    (source := bench.scratch("some-prose")).mkdir()
-    for file in files:
-        (source / file.name).symlink_to(file)
+    peer, whole, files = bench.peer("curation"), bench.cache("prose"), bench.files("prose")
+    source = bench.corpus("prose")
     size, found = sum(file.stat().st_size for file in files) / 1e6, {}
 
     def build():
@@ -86,7 +83,6 @@ def duplicates(bench, split_at_spaces=False):
 
     ours(whole, 1)  # a cold start would count for much in so short a run
     contenders = {
-        "tokenmill, all the prose": partial(ours, whole, bench.megabytes("prose")),
         "tokenmill, with its build": lambda: ours(bench.work / "scratch", size, build().seconds),
         "tokenmill": partial(ours, bench.work / "scratch", size),
         "datatrove": theirs,
@@ -94,8 +90,7 @@ def duplicates(bench, split_at_spaces=False):
     title = f"Near-duplicates in {size:,.0f} MB of prose" + ", by str.split" * split_at_spaces
     speeds = bench.compare(title, "MB/s", contenders)
     print(f"- duplicates found: {found}")
-    for name in "tokenmill", "tokenmill, all the prose":
-        bench.target(f"{name}, against datatrove", speeds[name] / speeds["datatrove"], at_least=30)
+    bench.target("against datatrove", speeds["tokenmill"] / speeds["datatrove"], at_least=30)
 
 
 def split(bench):
