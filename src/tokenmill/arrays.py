@@ -30,6 +30,11 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     return values
 
 
+def intervals_of(mask: NDArray[np.bool_]) -> Ints:
+    """Where each run of true values starts, over where each ends."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
+
+
 def ascends(values: Ints) -> bool:
     """Whether no value is less than the one before it."""
     return not (values[1:] < values[:-1]).any()

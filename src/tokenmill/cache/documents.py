@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tokenmill.arrays import Ints, bounds_of, ranges, starts_of
+from tokenmill.arrays import Ints, bounds_of, intervals_of, ranges, starts_of
 from tokenmill.cache.attributes.values import AttributeValues, from_array, to_array
 from tokenmill.cache.copying import copy_ranges
 
@@ -159,10 +159,12 @@ class Documents:
 
     def without_tokens(self, removed: NDArray[np.bool_]) -> Self:
         """Without the masked tokens. Every document stays, even if it is now empty."""
-        gone, kept, bounds = np.flatnonzero(removed), ~removed, bounds_of(self.lengths)
+        firsts, ends = intervals_of(removed)
+        gone, kept, bounds = bounds_of(ends - firsts), ~removed, bounds_of(self.lengths)
 
         def moved(at: Ints) -> Ints:
-            return at - gone.searchsorted(at)
+            begun = firsts.searchsorted(at)
+            return np.maximum(at, np.append(0, ends)[begun]) - gone[begun]
 
         def surviving(marks: Ints) -> Ints:
             starts = bounds[bounds.searchsorted(marks) - 1]

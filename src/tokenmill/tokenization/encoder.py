@@ -2,8 +2,11 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +21,9 @@ from tokenmill.tokenization.vocabulary import Vocabulary
 
 __all__ = ["Encoded", "Encoder", "EngineMismatch", "with_special_ids"]
 
-# tokenizers 0.2x takes some hundred bytes of memory for each character of a text.
+# An engine takes from 4 to some hundred bytes of memory for each character of a text.
 _LONG_TEXT = 2**18
+_PARTS_AT_ONCE = 8
 _SPACES_START = re.compile(r"(?<=\S)[ \t\r\n]")
 
 
@@ -52,11 +56,13 @@ class Encoder:
         hidden = frozenset(() if allow_special else vocabulary.special_ids)
         self._vocabulary = vocabulary
         self._cuts_before_spaces = backend.cuts_before_spaces()
-        library = backend.reference_engine(hidden, parallel=parallel)
-        # Not a method: a cycle would keep the engines' memory until a garbage collection.
-        self._reference = partial(_encode_in_parts, library, self._cuts_before_spaces)
+        library = partial(_run, backend.reference_engine(hidden, parallel=parallel))
         self._library_name = backend.name
-        self._checked = None if reference else CheckedEngine(backend, hidden, self._reference)
+        self._checked = None if reference else CheckedEngine(backend, hidden, library)
+        self._engine: Engine = self._checked or library
+        if self._cuts_before_spaces:
+            # Not a method: a cycle would keep the engines' memory until a garbage collection.
+            self._engine = partial(_encode_in_parts, self._engine, vocabulary.dtype)
 
     @property
     def engine(self) -> str:
@@ -72,13 +78,12 @@ class Encoder:
         """
         if self._checked:
             self._checked.check_sample(texts)
-        engine = self._checked or self._reference
         if line_ends:
             bodies, ends = encode_by_line(
-                engine, texts, cuts_before_spaces=self._cuts_before_spaces
+                self._engine, texts, cuts_before_spaces=self._cuts_before_spaces
             )
         else:
-            bodies = engine(texts)
+            bodies = self._engine(texts)
 
         tokens, lengths = with_special_ids(bodies, self._vocabulary)
         if not line_ends or not texts:
@@ -88,12 +93,18 @@ class Encoder:
         return Encoded(tokens, lengths, starts + np.concatenate(ends))
 
 
-def _encode_in_parts(library: Engine, cuts_before_spaces: bool, texts: list[str]) -> list[Ids]:
-    if not cuts_before_spaces or max(map(len, texts), default=0) <= _LONG_TEXT:
-        return _run(library, texts)
-    cuts = [_cut(text) for text in texts]
-    encoded = iter(_run(library, [part for parts in cuts for part in parts]))
-    return [np.concatenate([next(encoded) for _ in parts]) for parts in cuts]
+def _encode_in_parts(engine: Engine, dtype: np.dtype[Any], texts: list[str]) -> list[Ids]:
+    if max(map(len, texts), default=0) <= _LONG_TEXT:
+        return engine(texts)
+    short = iter(engine([text for text in texts if len(text) <= _LONG_TEXT]))
+    return [next(short) if len(t) <= _LONG_TEXT else _encode_long(engine, dtype, t) for t in texts]
+
+
+def _encode_long(engine: Engine, dtype: np.dtype[Any], text: str) -> Ids:
+    parts, stored = _cut(text), bytearray()  # which grows in place, where joining arrays would copy
+    while some := list(islice(parts, _PARTS_AT_ONCE)):
+        stored += np.concatenate(engine(some), dtype=dtype, casting="unsafe").data
+    return np.frombuffer(stored, dtype)
 
 
 def _run(library: Engine, texts: list[str]) -> list[Ids]:
@@ -129,10 +140,10 @@ def _with_version(library: str) -> str:
     return f"{library} {version}"
 
 
-def _cut(text: str) -> list[str]:
+def _cut(text: str) -> Iterator[str]:
     """Cut a long text into parts, each where a run of whitespace starts."""
-    parts, start = [], 0
+    start = 0
     while space := _SPACES_START.search(text, start + _LONG_TEXT):
-        parts.append(text[start : space.start()])
+        yield text[start : space.start()]
         start = space.start()
-    return [*parts, text[start:]]
+    yield text[start:]

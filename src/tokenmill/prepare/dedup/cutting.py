@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.arrays import Ints, bounds_of, starts_of
+from tokenmill.arrays import Ints, bounds_of, intervals_of, starts_of
 from tokenmill.cache.documents import Documents
-from tokenmill.prepare.dedup.intervals import Mask, intervals_of, text_in
+from tokenmill.prepare.dedup.intervals import Mask, text_in
+from tokenmill.prepare.jobs.reading import BATCH_TOKENS
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 REPEATED_TOKENS = "tokens in repeated spans"
@@ -52,12 +54,16 @@ class SpanCutter:
         """A character goes only if all its tokens do."""
         if self.character_starts is None:
             return
-        continues = ~self.character_starts.take(documents.tokens)
+        continues = (~self.character_starts)[documents.tokens]  # `take` would widen every id
         continues[bounds[:-1]] = False
-        members = np.flatnonzero(continues | np.append(continues[1:], False))
-        firsts = np.flatnonzero(~continues[members])
-        whole = np.logical_and.reduceat(removed[members], firsts)
-        removed[members] = np.repeat(whole, np.diff(firsts, append=len(members)))
+        # Offsets take 8 bytes a token, so a long document is done in parts, of whole characters.
+        cuts = {at + int(continues[at:].argmin()) for at in range(0, len(removed), BATCH_TOKENS)}
+        for start, stop in pairwise([*sorted(at for at in cuts if not continues[at]), None]):
+            part, marked = continues[start:stop], removed[start:stop]
+            members = np.flatnonzero(part | np.append(part[1:], False))
+            firsts = np.flatnonzero(~part[members])
+            whole = np.logical_and.reduceat(marked[members], firsts)
+            marked[members] = np.repeat(whole, np.diff(firsts, append=len(members)))
 
     def _divide(self, documents: Documents, places: Ints) -> Documents:
         """Start a new document at each place."""

@@ -27,10 +27,6 @@ def covered(starts: Ints, ends: Ints, *, size: int) -> Mask:
     return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
 
 
-def intervals_of(mask: Mask) -> Ints:
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
-
-
 def text_in(tokens: Tokens, bounds: Ints, vocabulary: Vocabulary) -> Mask:
     """Which tokens are text, and not what stands around or between documents.
 

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.arrays import Ints, bounds_of
+from tokenmill.arrays import Ints, bounds_of, intervals_of
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
-from tokenmill.prepare.dedup.intervals import Mask, covered, intervals_of, merged
+from tokenmill.prepare.dedup.intervals import Mask, covered, merged
 from tokenmill.prepare.dedup.sorting import partition_starts, positions_in, sorted_blocks
 from tokenmill.prepare.jobs.progress import size
 from tokenmill.prepare.jobs.rewriting import RewriteJob
