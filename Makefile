@@ -45,11 +45,12 @@ lint: .venv/has-test .venv/has-lint
 docs: .venv/has-docs
 	$(BIN)/mkdocs build --strict
 
+# A job that fails does not cost the rest of so long a run.
 bench: .venv/has-test
 	for job in $(JOBS); do \
 		$(BIN)/python benchmarks/$$job.py \
-			$(if $(PROSE),--prose "$(PROSE)") $(if $(CODE),--code "$(CODE)") || exit; \
-	done
+			$(if $(PROSE),--prose "$(PROSE)") $(if $(CODE),--code "$(CODE)") || failed="$$failed $$job"; \
+	done; [ -z "$$failed" ] || { echo "These jobs failed:$$failed" >&2; exit 1; }
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

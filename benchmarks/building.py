@@ -1,6 +1,6 @@
 """Text to stored tokens, whole process, on every core.
 
-Sections: start, engine, libraries, bert, t5, formats, files, scale, ids, words.
+Sections: start, engine, libraries, bert, t5, formats, files, scale, ids, words, document.
 """
 
 import functools
@@ -328,8 +328,32 @@ def words(bench):
     shutil.rmtree(folder)
 
 
+def document(bench):
+    """A document is held whole, and as a string it takes 4 bytes a character if it has an emoji."""
+    builds, contenders = Builds(bench, "prose"), {}
+    for name in ("code", "prose"):
+        text = ""
+        for file in bench.files(name):
+            if len(text) < 10**8:
+                text += "\n".join(t for t in texts_in(file) if name == "prose" or t.isascii())
+        text = text.encode()[: 10**8].decode(errors="ignore")
+        (path := bench.work / f"huge-{name}.jsonl").write_text(
+            json.dumps({"text": text}, ensure_ascii=False)
+        )
+
+        def dedup():
+            out = "--out", bench.scratch("unique"), "--min-span", 50, "--memory", "500MB"
+            run = bench.tokenmill("dedup", bench.work / "scratch", *out)
+            return Sample(100 / run.seconds, run.memory)
+
+        contenders[f"build, {name}"] = builds.ours(source=path, megabytes=100)
+        contenders[f"dedup of spans, {name}"] = dedup
+    bench.compare("One document of 100 MB", "MB/s", contenders)
+
+
 def main(bench):
-    for section in (start, engine, libraries, bert, t5, formats, files, scale, ids, words):
+    sections = start, engine, libraries, bert, t5, formats, files, scale, ids, words, document
+    for section in sections:
         if bench.wants(section.__name__):
             section(bench)
 

@@ -15,7 +15,7 @@ from support.rewriting import dropped, listed, slow_dedup, windows
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.cache.reader import open_reader
-from tokenmill.prepare.dedup import hashing, sorting
+from tokenmill.prepare.dedup import cutting, hashing, sorting
 from tokenmill.prepare.jobs import reading
 from tokenmill.tokenization.loading import load_tokenizer
 
@@ -123,10 +123,12 @@ def byte_tokenizer():
     texts=documents_of(st.sampled_from("aéèÃ水氵🙂🙃"), 6),
     min_span=st.integers(2, 12),
     items_in_memory=st.sampled_from([40, 10**6]),
+    at_once=st.sampled_from([1, 5, 2**20]),
 )
-def test_it_equals_the_twin_and_cuts_no_character(texts, min_span, items_in_memory):
+def test_it_equals_the_twin_and_cuts_no_character(texts, min_span, items_in_memory, at_once):
     documents = [[*"".join(text).encode(), 256] for text in texts]
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cutting, "BATCH_TOKENS", at_once)
         folder = Path(name)
         source = cache_of(folder / "in", documents, tokenizer=byte_tokenizer())
         how = {"separators": [256], "continuing": range(0x80, 0xC0)}
@@ -200,6 +202,20 @@ def test_memory_stays_within_the_setting(tmp_path, monkeypatch, ids):
         tracemalloc.stop()
     assert result.num_tokens == (50 if ids == 1 else len(tokens))
     assert peak < 20e6
+
+
+def test_a_huge_document_takes_a_few_bytes_a_token(tmp_path, monkeypatch):
+    monkeypatch.setattr(cutting, "BATCH_TOKENS", 2**14)
+    tokens = np.frombuffer("水氵".encode() * 400_000, np.uint8)
+    source = cache_of(tmp_path / "in", [tokens], tokenizer=byte_tokenizer())
+    tracemalloc.start()
+    try:
+        result = dedup(source, tmp_path / "out", min_span=60, memory="10MB")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert result.num_tokens < 100
+    assert peak < 10 * len(tokens)
 
 
 def test_items_that_share_a_sort_key_are_told_apart(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from support.tokenizers import (
     added,
     awkward_texts,
@@ -132,10 +133,10 @@ def test_added_tokens_after_a_special_one_keep_their_ids_in_both_engines(tmp_pat
         assert encode(tokenizer, ["mill<tool>"], reference=reference) == [[261, *b"<tool>", 256]]
 
 
-@pytest.mark.parametrize("name", REAL[1:])
-@given(texts=awkward_texts)
-def test_cutting_long_texts_changes_no_id(real, name, texts, monkeypatch):
-    monkeypatch.setattr(encoder_module, "_LONG_TEXT", 1)
+@pytest.mark.parametrize("name", REAL)
+@given(texts=awkward_texts, longest=st.sampled_from([1, 12]))
+def test_cutting_long_texts_changes_no_id(real, name, texts, longest, monkeypatch):
+    monkeypatch.setattr(encoder_module, "_LONG_TEXT", longest)
     assert split(real(name).encoder.encode(texts)) == list(map(real(name).expected, texts))
 
 
