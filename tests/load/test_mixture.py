@@ -200,6 +200,10 @@ def test_the_state_of_a_long_schedule_holds_only_its_past(caches):
     straight.seek(20)
     state = straight.state_dict()
     assert len(json.dumps(state)) < 4000 and state["version"] == 2
+    late = resumed()
+    late.seek(850)
+    late = resumed(late.state_dict())
+    assert all(late.trace(step) == straight.trace(step) for step in range(899, 0, -7))
     with pytest.raises(TokenmillError, match="another mixture"):
         resumed(state, {800: {"a": 1}})
     changes = {5: {"a": 1}, 30: {"c": 1}}

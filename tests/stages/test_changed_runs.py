@@ -123,3 +123,37 @@ def test_a_wrong_stage_in_a_recipe_is_named(web, tmp_path, stages, message):
     (tmp_path / "run.toml").write_text(HEAD + 'sources = {web = "web"}\n' + stages)
     with pytest.raises(TokenmillError, match=message):
         tokenmill.load_recipe(tmp_path / "run.toml")
+
+
+@pytest.mark.parametrize("first_steps", [1, 2, 5])
+def test_a_later_stage_with_epochs_can_be_cut_short(web, tmp_path, first_steps):
+    caches = {"web": web, "code": cache_of(tmp_path / "code", numbered(varied(40), first=30_000))}
+    first = Stage(Mixture(caches, {"web": 5, "code": 2}), steps=first_steps)
+    plain = Loader([first, Stage(Mixture(caches), epochs=1)], **SHAPE)
+    stages = [first, Stage(Mixture(caches), steps=9), Stage(Mixture(caches), epochs=1)]
+    branch, later = Loader(stages, **SHAPE), Loader(stages, **SHAPE, drop_last=False)
+    branch.load_state_dict(state_at(plain, cut := first_steps + 9))
+    later.load_state_dict(state_at(branch, cut + 1))
+    later = pickle.loads(pickle.dumps(later))
+    assert [later.trace(n) for n in range(cut)] == [plain.trace(n) for n in range(cut)]
+    rows = [row for step in range(len(later)) for row in later.trace(step)]
+    served = [(p.source, p.document, p.start) for row in rows for p in row]
+    assert len(served) == len(set(served))
+    assert sum(p.length for row in rows for p in row) == web.num_tokens + caches["code"].num_tokens
+
+
+def test_a_later_stage_cannot_take_up_epochs_halfway(web):
+    def load(**length):
+        return Loader([Stage(web, steps=2), Stage(Mixture({"web": web}), **length)], **SHAPE)
+
+    with pytest.raises(TokenmillError, match="halfway"):
+        load(epochs=1).load_state_dict(state_at(load(steps=9), 4))
+
+
+def test_stages_that_end_documents_with_different_tokens_get_a_warning(tmp_path):
+    one, other = (cache_of(tmp_path / str(n), [[7] * 63 + [n]] * 4, after=(n,)) for n in (1, 2))
+    with pytest.warns(tokenmill.TokenmillWarning, match="stage 1 with 1, stage 2 with 2"):
+        Loader([Stage(one, steps=2), Stage(other, steps=2)], **SHAPE)[0]
+    with pytest.warns(tokenmill.TokenmillWarning, match="'a' with 1, 'b' with 2") as caught:
+        Loader([Stage(one, steps=1), Stage(Mixture({"a": one, "b": other}), steps=2)], **SHAPE)[0]
+    assert len(caught) == 1

@@ -7,12 +7,14 @@ where the earlier blends left it. They are worked out when first needed, as ther
 import math
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from functools import cache
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.load.frozen import TOTAL_WEIGHT, RowWeights
+from tokenmill.load.frozen import TOTAL_WEIGHT, RowWeights, SavedBlend
 from tokenmill.load.ordering.interleaving import Interleaving
 from tokenmill.load.schedule import BatchSchedule
 
@@ -37,19 +39,29 @@ class Blend(NamedTuple):
         owed = self.interleaving.owed(position - self.position)
         return self.owed | dict(zip(self.weights, owed, strict=True))
 
+    def saved(self) -> SavedBlend:
+        return SavedBlend(self.step, self.position, self.used, self.owed)
+
 
 class Blends:
     """The blend of each entry of a schedule. One that changes no weight continues the last."""
 
     def __init__(self, entries: LazyWeights, schedule: BatchSchedule, owed: dict[str, int]) -> None:
-        self._entries, self._owed = list(entries.items()), owed
+        self._entries, self._owed = [(step, cache(make)) for step, make in entries.items()], owed
         self.firsts = np.array([schedule.position(step) for step in entries])
         self._made: dict[int, Blend] = {}  # two threads may add the same one
 
     def __getitem__(self, index: int) -> Blend:
-        for number in range(len(self._made), index + 1):
+        known = next((n for n in range(index, -1, -1) if n in self._made), -1)
+        for number in range(known + 1, index + 1):
             self._made[number] = self._make(number)
         return self._made[index]
+
+    def take_up(self, saved: SavedBlend) -> None:
+        """Take a blend from a state, so that those before it are worked out only if asked for."""
+        number = int(self.indices(saved.position))
+        if (self._entries[number][0], self.firsts[number]) == (saved.step, saved.position):
+            self._made[number] = self._begin(number, saved.used, saved.owed)
 
     def indices(self, positions: Ints | int) -> Ints:
         return np.asarray(self.firsts.searchsorted(positions, side="right") - 1)
@@ -59,19 +71,26 @@ class Blends:
 
     def weights(self, before: float = math.inf) -> RowWeights:
         """Of the blends that begin before a step."""
-        begun = (self[n] for n, (step, _) in enumerate(self._entries) if step < before)
-        return {blend.step: blend.weights for blend in begun}
+        return changes({step: make for step, make in self._entries if step < before})
 
     def _make(self, number: int) -> Blend:
-        step, make_weights = self._entries[number]
-        weights, position, used, owed = make_weights(), int(self.firsts[number]), {}, self._owed
-        if number:
-            last = self._made[number - 1]
-            if last.weights == weights:
-                return last
-            used, owed = last.used_before(position), last.owed_at(position)
+        if not number:
+            return self._begin(0, {}, self._owed)
+        last, position = self._made[number - 1], int(self.firsts[number])
+        if last.weights == self._entries[number][1]():
+            return last
+        return self._begin(number, last.used_before(position), last.owed_at(position))
+
+    def _begin(self, number: int, used: dict[str, int], owed: dict[str, int]) -> Blend:
+        step, weights = self._entries[number][0], self._entries[number][1]()
         interleaving = Interleaving(list(weights.values()), [owed.get(n, 0) for n in weights])
-        return Blend(step, position, weights, interleaving, used, owed)
+        return Blend(step, int(self.firsts[number]), weights, interleaving, used, owed)
+
+
+def changes(entries: LazyWeights) -> RowWeights:
+    """The entries whose weights differ from those before."""
+    made = [(-1, {}), *((step, make()) for step, make in entries.items())]
+    return {step: new for (_, old), (step, new) in pairwise(made) if new != old}
 
 
 def row_weights(rows: Mapping[str, int], shares: Mapping[str, float] | None) -> dict[str, int]:

@@ -104,6 +104,15 @@ class SavedCache(msgspec.Struct, tag="cache", tag_field="kind"):
     cache: SavedSource
 
 
+class SavedBlend(NamedTuple):
+    """Each source's turns, and what it is owed, where an entry of a schedule begins."""
+
+    step: int
+    position: int
+    used: dict[str, int]
+    owed: dict[str, int]
+
+
 class SavedMixture(msgspec.Struct, tag="mixture", tag_field="kind", omit_defaults=True):
     sources: dict[str, SavedSource]  # also those that were removed
     vocabulary: VocabularySignature
@@ -112,3 +121,5 @@ class SavedMixture(msgspec.Struct, tag="mixture", tag_field="kind", omit_default
     # Of a long schedule there is only a digest, and what was followed until a step.
     digest: str | None = None
     until: int = 0
+    latest: SavedBlend | None = None  # spares going through the entries before it
+    began_with_epochs: bool = False  # in a later stage, which then took over nothing that was owed

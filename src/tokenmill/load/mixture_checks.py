@@ -1,6 +1,6 @@
 """Whether sources can be mixed: one vocabulary, one end token, and no document twice."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -44,25 +44,42 @@ def shared_vocabulary(vocabularies: Mapping[str, Vocabulary]) -> Vocabulary:
 def warn_of_mismatches(
     sources: Mapping[str | None, SourceOrder], used: Collection[str], config: "RunConfig"
 ) -> None:
-    ends: dict[int, str] = {}
     by_cache: dict[str, dict[str, SourceOrder]] = {}
-    for name in sorted(sources.keys() & used):  # type: ignore[type-var]
-        assert name is not None
-        reader = sources[name].reader
-        by_cache.setdefault(reader.whole.fingerprint, {})[name] = sources[name]
+    for name in (names := sorted(used)):
+        by_cache.setdefault(sources[name].reader.whole.fingerprint, {})[name] = sources[name]
+    _warn_of_ends("sources", _end_tokens({repr(name): sources[name] for name in names}))
+    for group in by_cache.values():
+        if len(group) > 1 and any(each.reader.steps for each in group.values()):
+            _warn_of_overlap(group, config)
+
+
+def warn_of_stage_ends(stages: Sequence[Mapping[str | None, SourceOrder]]) -> None:
+    """A stage whose own sources differ has been warned of already."""
+    own = [_end_tokens({repr(name): each for name, each in stage.items()}) for stage in stages]
+    ends = {end: f"stage {n}" for n, each in enumerate(own, 1) for end in each}
+    if all(len(each) < len(ends) for each in own):
+        _warn_of_ends("stages", ends)
+
+
+def _end_tokens(sources: Mapping[str, SourceOrder]) -> dict[int, str]:
+    """Each end token, and the first source that has it."""
+    ends: dict[int, str] = {}
+    for name, source in sources.items():
+        reader = source.reader
         if "loss_mask" not in [column.name for column in reader.columns]:  # a template ends those
             for end in reader.vocabulary.after[-1:] or [reader.vocabulary.eos_id]:
                 if end is not None:
                     ends.setdefault(end, name)
+    return ends
+
+
+def _warn_of_ends(what: str, ends: Mapping[int, str]) -> None:
     if len(ends) > 1:
-        listed = ", ".join(f"{name!r} with {end}" for end, name in ends.items())
+        listed = ", ".join(f"{name} with {end}" for end, name in ends.items())
         warn(
-            f"The sources end their documents with different tokens: {listed}. The model will "
+            f"The {what} end their documents with different tokens: {listed}. The model will "
             "learn each as an end. If that is not meant, build them with the same --eos."
         )
-    for group in by_cache.values():
-        if len(group) > 1 and any(each.reader.steps for each in group.values()):
-            _warn_of_overlap(group, config)
 
 
 def _warn_of_overlap(views: Mapping[str, SourceOrder], config: "RunConfig") -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property, partial
-from itertools import combinations, pairwise
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -13,7 +13,7 @@ import xxhash
 from tokenmill.arrays import Ints
 from tokenmill.cache.reader import open_reader
 from tokenmill.errors import TokenmillError, warn
-from tokenmill.load.blends import Blends, LazyWeights, row_weights
+from tokenmill.load.blends import Blends, LazyWeights, changes, row_weights
 from tokenmill.load.cache_sampler import StoredSampler
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import RowWeights, SavedMixture
@@ -39,8 +39,10 @@ class MixtureSampler(StoredSampler):
     ) -> None:
         readers = {name: open_reader(cache) for name, cache in mixture.sources.items()}
         self.vocabulary = shared_vocabulary({n: r.vocabulary for n, r in readers.items()})
-        known = state.data(SavedMixture).sources if state else {}
-        super().__init__(mixture._sources, config, schedule, earlier, known)
+        saved = state and state.data(SavedMixture)
+        super().__init__(
+            mixture._sources, config, schedule, earlier, saved.sources if saved else {}
+        )
         self._mixture, self.may_change = mixture, mixture._allow_changes
         self._numbers = {name: number for number, name in enumerate(readers)}
         self._asked: LazyWeights = {
@@ -48,8 +50,18 @@ class MixtureSampler(StoredSampler):
         }
         self._sources = {name: self.sources[name].saved() for name in readers}
         self._resumed_at = 0
-        followed = self._resume(state.data(SavedMixture), state.step) if state else self._asked
-        self._blends = Blends(followed, schedule, earlier.owed if config.epochs is None else {})
+        # Epochs must come out exact, so nothing that earlier stages owe may tilt them.
+        with_epochs = bool(earlier.step) and config.epochs is not None
+        self._began_with_epochs = saved.began_with_epochs if saved else with_epochs
+        if with_epochs and not self._began_with_epochs:
+            raise TokenmillError(
+                "The state was saved when this stage had no epochs, and its sources cannot take "
+                "them up halfway. Give it steps=N or tokens=N."
+            )
+        followed = self._resume(saved, state.step) if saved and state else self._asked
+        self._blends = Blends(followed, schedule, {} if self._began_with_epochs else earlier.owed)
+        if saved and saved.latest:
+            self._blends.take_up(saved.latest)
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         sources, turns = np.empty((2, len(positions)), np.int64)
@@ -67,12 +79,14 @@ class MixtureSampler(StoredSampler):
 
     def saved(self, position: int) -> Any:
         saved = SavedMixture(self._sources, signature(self.vocabulary), {}, {})
+        saved.began_with_epochs = self._began_with_epochs
         if sum(len(each or ()) for each in self._mixture._shares.values()) <= _LONG_SCHEDULE:
             return msgspec.structs.replace(
                 saved, asked=self._all_asked, followed=self._blends.weights()
             )
         step, row = (int(each[0]) for each in self.schedule.locate(np.array([position])))
         until = max(step + (row > 0), self._resumed_at)
+        saved.latest = self._blends.at(position - 1).saved() if position else None
         return msgspec.structs.replace(
             saved, followed=self._blends.weights(until), until=until, digest=self._digest
         )
@@ -142,8 +156,7 @@ class MixtureSampler(StoredSampler):
 
     @cached_property
     def _all_asked(self) -> RowWeights:
-        entries = [(-1, {}), *((step, make()) for step, make in self._asked.items())]
-        return {step: new for (_, old), (step, new) in pairwise(entries) if new != old}
+        return changes(self._asked)
 
     @cached_property
     def _digest(self) -> str:
@@ -181,6 +194,9 @@ class MixtureSampler(StoredSampler):
             was, asked = before_step(was, step), before_step(asked, step)
         if was == asked and (finished or not saved.digest):
             return False
+        is_unweighted = self._mixture._shares == {0: None}
+        if finished and saved.began_with_epochs and is_unweighted and _names(was) == _names(asked):
+            return False  # it was cut short, and its weights had followed what its epochs had left
         if finished or not self.may_change or self.config.epochs is not None:
             remedy = "To go on with the new one, pass allow_changes=True to Mixture"
             if finished:

@@ -18,7 +18,7 @@ from tokenmill.load.config import RunConfig, in_stage
 from tokenmill.load.exclusions import exclusions_of, within
 from tokenmill.load.frozen import BatchPhase, StepRange
 from tokenmill.load.mixture import Mixture
-from tokenmill.load.mixture_checks import shared_vocabulary
+from tokenmill.load.mixture_checks import shared_vocabulary, warn_of_stage_ends
 from tokenmill.load.sampler import Pick, SequentialSampler
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.source_order import EarlierStages, SourceOrder
@@ -123,6 +123,7 @@ class Run:
             with in_stage(number, len(self.stages)):
                 stage.sampler.check()
         self._checked = True
+        warn_of_stage_ends([stage.sampler.sources for stage in self.stages])
         if self.steps is not None and not self.stages[0].sampler.sequential:
             # Most runs soon use every source, and counting to the end of a long schedule is slow.
             for step in [
