@@ -164,7 +164,7 @@ class Documents:
 
         def moved(at: Ints) -> Ints:
             begun = firsts.searchsorted(at)
-            return np.maximum(at, np.append(0, ends)[begun]) - gone[begun]
+            return np.asarray(np.maximum(at, np.append(0, ends)[begun]) - gone[begun])
 
         def surviving(marks: Ints) -> Ints:
             starts = bounds[bounds.searchsorted(marks) - 1]
