@@ -15,7 +15,7 @@ from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.units import Unit
 
-_LEAST_SECONDS = 8  # of work for one process; for less, workers are not worth starting
+_LEAST_SECONDS = 2  # of work for one process; for less, workers are not worth starting
 
 
 class WorkersAhead:
