@@ -1,6 +1,6 @@
 """Text to stored tokens, whole process, on every core.
 
-Sections: start, engine, libraries, bert, t5, formats, files, scale, ids, words, document.
+Sections: start, engine, libraries, bert, t5, formats, files, scale, ids, words, document, capped.
 """
 
 import functools
@@ -351,9 +351,19 @@ def document(bench):
     bench.compare("One document of 100 MB", "MB/s", contenders)
 
 
+def capped(bench):
+    builds, cap = Builds(bench, "code"), ("--max-tokens", 300_000_000)
+    contenders = {
+        name: lambda flags=flags: 1 / builds.ours(*cap, *flags, megabytes=1)().value
+        for name, flags in {"every core": (), "--workers 1": ("--workers", 1)}.items()
+    }
+    bench.compare("The first 300 million tokens of the code", "seconds", contenders)
+    bench.agree("their fingerprints", *builds.fingerprints)
+
+
 def main(bench):
-    sections = start, engine, libraries, bert, t5, formats, files, scale, ids, words, document
-    for section in sections:
+    against_peers = start, engine, libraries, bert, t5
+    for section in (*against_peers, formats, files, scale, ids, words, document, capped):
         if bench.wants(section.__name__):
             section(bench)
 

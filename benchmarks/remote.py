@@ -195,6 +195,19 @@ def in_a_loop(cache):
     return steps * 32 * SEQ_LEN / (time.perf_counter() - started) / 1e6
 
 
+def bytes_read(cache):
+    """By 20 steps after the first, over the bytes of their tokens. They read nothing ahead."""
+    import psutil
+
+    import tokenmill
+
+    loader = tokenmill.Loader(cache, seq_len=SEQ_LEN, global_batch_size=32)
+    loader[0]
+    before = psutil.Process().io_counters().read_chars
+    used = sum(2 * loader[step]["input_ids"].size for step in range(1, 21))
+    return (psutil.Process().io_counters().read_chars - before) / used
+
+
 def shards(bench):
     def contender(cache):
         run = bench.call(in_a_loop, cache, one_core=True)
@@ -204,6 +217,7 @@ def shards(bench):
     caches = {n: synthetic_cache(bench.work / f"shards-{n}", n) for n in counts}
     contenders = {f"{n:,} shards": lambda c=cache: contender(c) for n, cache in caches.items()}
     bench.compare("The exact shuffle, 32 rows of 2,048", "M tokens/s", contenders)
+    print(f"- bytes read over bytes used: {bench.call(bytes_read, caches[2000]).value:.1f}")
 
 
 def huge(bench):

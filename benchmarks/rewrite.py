@@ -1,6 +1,6 @@
 """Removing repeats, reordering, and Cramming's whole preparation.
 
-Sections: spans, documents, reorder, cramming.
+Sections: spans, documents, reorder, shards, cramming.
 """
 
 import os
@@ -8,6 +8,7 @@ import re
 import shlex
 import sys
 import threading
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -108,6 +109,25 @@ def reorder(bench):
     bench.compare("Reordering the code", "seconds", contenders)
 
 
+def opens_in_reorder(cache, out, shards):
+    import tokenmill
+
+    events = Counter()
+    sys.addaudithook(lambda event, _: event == "open" and events.update([event]))
+    size = -(-opened(cache).num_tokens // shards)
+    tokenmill.reorder(cache, out, by="random", shard_tokens=size, workers=1, progress=False)
+    return events["open"]
+
+
+def shards(bench):
+    cache = bench.cache("prose")
+    contenders = {
+        f"{n:,} shards": lambda n=n: bench.call(opens_in_reorder, cache, bench.scratch(), n).value
+        for n in (100, 1000)
+    }
+    bench.compare("Reordering the prose into more shards", "files opened", contenders, repeats=1)
+
+
 def cramming(bench):
     """The commands and the loop of docs/cramming.md, as they are written there."""
     blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```$", RECIPE.read_text(), re.M | re.S))
@@ -139,7 +159,7 @@ def cramming(bench):
 
 
 def main(bench):
-    for section in spans, documents, reorder, cramming:
+    for section in spans, documents, reorder, shards, cramming:
         if bench.wants(section.__name__):
             section(bench)
 

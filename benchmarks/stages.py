@@ -1,13 +1,14 @@
-"""What a change of length costs: indexing the remainder, and loading from it.
+"""What a change of length costs, and what ranks gain by sharing the work on an index.
 
-Sections: remainder, loading.
+Sections: remainder, ranks, loading.
 """
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import harness
-from harness import Sample
+from harness import CORES, Sample
 from loading import rate
 
 DOCUMENTS = 50_000_000
@@ -58,10 +59,15 @@ def last_batch(path, packing, index_dir):
     return time.perf_counter() - started
 
 
-def remainder(bench):
+def many_lengths(bench):
     path = bench.work / "caches" / "many-lengths"
     path.parent.mkdir(exist_ok=True)
     bench.call(make_many, path)
+    return path
+
+
+def remainder(bench):
+    path = many_lengths(bench)
     for packing in ("concat", "best_fit"):
 
         def start(fresh, packing=packing):
@@ -74,6 +80,27 @@ def remainder(bench):
         seconds = bench.compare(title, "seconds", contenders)["with no index"]
         bench.target("seconds to index and pack the remainder", seconds, at_most=30)
         bench.target("MB", bench.memory["with no index"], at_most=500)
+    bench.scratch("indexes")
+
+
+def start_rank(path, rank, index_dir):
+    import tokenmill
+
+    shape = {"seq_len": FIRST_LENGTH, "global_batch_size": 64 * CORES, "packing": "best_fit"}
+    tokenmill.Loader(path, **shape, rank=rank, world_size=CORES, index_dir=index_dir)[0]
+
+
+def ranks(bench):
+    path = many_lengths(bench)
+
+    def start(shared):
+        folder = bench.scratch("indexes")
+        calls = [(path, rank, folder / str(0 if shared else rank)) for rank in range(CORES)]
+        with ThreadPoolExecutor(CORES) as pool:
+            return max(pool.map(lambda call: bench.call(start_rank, *call).seconds, calls))
+
+    contenders = {"one index_dir": lambda: start(True), "one each": lambda: start(False)}
+    bench.compare(f"{CORES} ranks that start best_fit together", "seconds", contenders)
     bench.scratch("indexes")
 
 
@@ -107,7 +134,7 @@ def loading(bench):
 
 
 def main(bench):
-    for section in (remainder, loading):
+    for section in (remainder, ranks, loading):
         if bench.wants(section.__name__):
             section(bench)
 

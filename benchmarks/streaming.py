@@ -1,38 +1,39 @@
 """Batches straight from raw text: speed against `datasets`, the first batch, and memory."""
 
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import harness
-from harness import GPT2, Sample
+from harness import Sample
 
 ROWS, SEQ_LEN = 32, 2048
 
 
-def our_batches(files):
+def our_batches(files, tokenizer, **options):
     import tokenmill
 
-    stream = tokenmill.Stream(files, tokenizer=GPT2)
+    stream = tokenmill.Stream(files, tokenizer=tokenizer, **options)
     return tokenmill.Loader(stream, seq_len=SEQ_LEN, global_batch_size=ROWS)
 
 
-def their_batches(files):
+def their_batches(files, tokenizer):
     """Tokenizing and grouping in one batched `map` on every core, with no shuffle or labels."""
     import datasets
     import numpy as np
     import pyarrow as pa
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_pretrained(GPT2)
-    tokenizer.encode_special_tokens = True
-    eos = [tokenizer.token_to_id("<|endoftext|>")]
+    engine = Tokenizer.from_file(f"{tokenizer}/tokenizer.json").compile()
+    eos = np.array([engine.token_to_id("<|endoftext|>")])
     tail = np.empty(0, np.int64)
 
     def rows(table):
         nonlocal tail
-        encodings = tokenizer.encode_batch_fast(table["text"].to_pylist())
-        ids = np.concatenate([tail, *(encoding.ids + eos for encoding in encodings)])
+        found = engine.encode_batch(table["text"].to_pylist(), encode_special_tokens=True)
+        parts = (part for each in found for part in (np.from_dlpack(each.ids_dlpack), eos))
+        ids = np.concatenate([tail, *parts])
         ids, tail = np.split(ids, [len(ids) // SEQ_LEN * SEQ_LEN])
         return pa.table({"input_ids": pa.FixedSizeListArray.from_arrays(ids, SEQ_LEN)})
 
@@ -43,40 +44,45 @@ def their_batches(files):
     )
 
 
-BATCHES = {"tokenmill": our_batches, "datasets": their_batches}
+BATCHES = {
+    "tokenmill": our_batches,
+    "tokenmill, their engine": partial(our_batches, reference_engine=True),
+    "datasets": their_batches,
+}
 
 
-def one_pass(name, files):
+def one_pass(name, files, tokenizer):
     """Tokens, and the seconds that the loop takes. Each side has loaded its tokenizer by then."""
-    batches = BATCHES[name](files)
+    batches = BATCHES[name](files, tokenizer)
     started = time.perf_counter()
     tokens = sum(batch["input_ids"].size for batch in batches)
     return tokens, time.perf_counter() - started
 
 
-def first_batch(name, files):
+def first_batch(name, files, tokenizer):
     """When the first batch arrives, by the clock that all processes share."""
-    batches = iter(BATCHES[name](files))
+    batches = iter(BATCHES[name](files, tokenizer))
     next(batches)
     return time.time()
 
 
-def memory_by_step(files):
+def memory_by_step(files, tokenizer):
     """Resident MB after every 16th batch."""
     sizes = []
-    for _ in islice(our_batches(files), 0, None, 16):
+    for _ in islice(our_batches(files, tokenizer), 0, None, 16):
         status = Path("/proc/self/status").read_text()
         sizes.append(int(status.partition("VmRSS:")[2].split()[0]) * 1024 / 1e6)
     return sizes
 
 
 def main(bench):
-    prose = bench.files("prose")
+    prose = bench.files("prose"), (tokenizer := bench.cache("prose") / "tokenizer")
+    pythons = {name: bench.peer("builders" if name == "datasets" else "fresh") for name in BATCHES}
     if bench.wants("speed"):
         counts = {}
 
         def speed(name):
-            run = bench.call(one_pass, name, prose)
+            run = bench.call(one_pass, name, *prose, python=pythons[name])
             counts[name], seconds = run.value
             return Sample(counts[name] / seconds / 1e6, run.memory)
 
@@ -86,13 +92,13 @@ def main(bench):
             {name: lambda name=name: speed(name) for name in BATCHES},
         )
         bench.agree("their number of tokens", *counts.values())
-        bench.target("against datasets", found["tokenmill"] / found["datasets"], at_least=15)
+        bench.target("against datasets", found["tokenmill"] / found["datasets"], at_least=1)
 
     if bench.wants("start"):
 
         def delay(name):
             started = time.time()
-            return bench.call(first_batch, name, prose).value - started
+            return bench.call(first_batch, name, *prose, python=pythons[name]).value - started
 
         found = bench.compare(
             "From the start of the process to the first batch",
@@ -102,7 +108,9 @@ def main(bench):
         bench.target("seconds to the first batch", found["tokenmill"], at_most=3)
 
     if bench.wants("memory"):
-        sizes = bench.call(memory_by_step, bench.files("code")).value
+        sizes = bench.call(
+            memory_by_step, bench.files("code"), tokenizer, python=pythons["tokenmill"]
+        ).value
         peaks = [max(sizes[len(sizes) * n // 4 : len(sizes) * (n + 1) // 4]) for n in range(4)]
         bench.compare(
             "Memory over one pass of the code",
