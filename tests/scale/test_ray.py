@@ -6,6 +6,7 @@ import psutil
 import pytest
 from support.caches import sentences, snapshot, texts_of, write_jsonl
 from support.commands import receipts, run, start, wait_until
+from support.object_stores import options, s3_server
 from support.ray_cluster import confined, kill_tree, two_nodes
 
 import tokenmill
@@ -87,3 +88,20 @@ assert hits == tokenmill.search(view, "mill mill") != []
 """
     env = confined(tmp_path / "home")
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)
+
+
+def test_a_copy_to_a_bucket_needs_no_folder_to_spill_to(source, tmp_path):
+    tokenmill.build(source, tmp_path / "cache", tokenizer="bytes", workers=1)
+    with s3_server("moto", tmp_path) as port:
+        script = f"""
+import tokenmill
+
+tokenmill.copy_cache(
+    tokenmill.open_cache("cache"), "s3://corpus/copy", storage_options={options(port)!r},
+    shard_tokens=50_000, executor="ray", workers=2,
+)
+"""
+        env = confined(tmp_path / "home")
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)
+        copy = tokenmill.open_cache("s3://corpus/copy", storage_options=options(port))
+        assert texts_of(copy) == sentences(6000)

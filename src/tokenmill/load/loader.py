@@ -52,8 +52,9 @@ class Loader:
         steps: The length of the run, in place of `epochs`.
         tokens: Its length in positions, such as `"1.5B"`, rounded up to whole steps.
         drop_last: Leave out a last batch that is not full. False pads it.
-        rank: This process's data-parallel rank. By default, the variable `RANK`.
-        world_size: The number of data-parallel ranks. By default, `WORLD_SIZE`.
+        rank: This process's data-parallel rank. By default, that of `torch.distributed` or JAX,
+            or else the variable `RANK`.
+        world_size: The number of data-parallel ranks. Its default is found as that of `rank` is.
         split: The split to open, when `data` is a path or URL.
         storage_options: For fsspec, when `data` is a URL.
         verify_checksums: Check tokens as they are read, when `data` is a path or URL.

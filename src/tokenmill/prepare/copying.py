@@ -62,5 +62,5 @@ def copy_cache(
         settings={"command": "copy"},
         vocabulary=source.vocabulary,
         shard_tokens=shard_tokens,
-        spill_dir=None,
+        spills=False,
     )

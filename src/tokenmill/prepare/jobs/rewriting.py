@@ -84,7 +84,8 @@ def rewrite(
     vocabulary: Vocabulary,
     also_read: Sequence[CacheReader] = (),
     shard_tokens: int | None,
-    spill_dir: Location | None,
+    spills: bool = True,
+    spill_dir: Location | None = None,
 ) -> Cache:
     """Unless the cache is there already, make it from the records and drops that `work` returns."""
     if options.in_array:
@@ -92,7 +93,8 @@ def rewrite(
             f"{settings['command']} makes several passes, and each needs all of the one before, so "
             "it cannot run as a job array. Leave out --share and --shares, or use --executor ray."
         )
-    if options.executor == "ray" and spill_dir is None and not isinstance(folder, LocalFolder):
+    spill_is_private = spill_dir is None and not isinstance(folder, LocalFolder)
+    if options.executor == "ray" and spills and spill_is_private:
         raise TokenmillError(
             "With --executor ray and a URL as --out, pass a --spill-dir that every node can reach."
         )
