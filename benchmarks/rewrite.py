@@ -11,6 +11,7 @@ import threading
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from string import Template
 
 import harness
 from harness import GPT2, Sample
@@ -151,7 +152,9 @@ def cramming(bench):
         run = bench.command(sys.executable, "-c", code)
         return Sample(run.seconds, run.total_memory)
 
-    lines = blocks["sh"].replace("\\\n", " ").splitlines()
+    script = blocks["sh"].replace("\\\n", " ")
+    variables = dict(re.findall(r"^(\w+)=(.*)$", script, re.M))
+    lines = re.findall(r"^tokenmill .*$", Template(script).substitute(variables), re.M)
     steps = {line.split()[1]: lambda n=n, line=line: step(n, line) for n, line in enumerate(lines)}
     bench.compare("Cramming's preparation of the prose", "seconds", steps | {"one epoch": load})
     print("```\n" + "".join(printed.values()).replace(f"{bench.work}/", "") + "```")
