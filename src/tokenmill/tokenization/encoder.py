@@ -56,10 +56,10 @@ class Encoder:
         hidden = frozenset(() if allow_special else vocabulary.special_ids)
         self._vocabulary = vocabulary
         self._cuts_before_spaces = backend.cuts_before_spaces()
-        library = partial(_run, backend.reference_engine(hidden, parallel=parallel))
+        self._reference = partial(_run, backend.reference_engine(hidden, parallel=parallel))
         self._library_name = backend.name
-        self._checked = None if reference else CheckedEngine(backend, hidden, library)
-        self._engine: Engine = self._checked or library
+        self._checked = None if reference else CheckedEngine(backend, hidden, self._reference)
+        self._engine: Engine = self._checked or self._reference
         if self._cuts_before_spaces:
             # Not a method: a cycle would keep the engines' memory until a garbage collection.
             self._engine = partial(_encode_in_parts, self._engine, vocabulary.dtype)
