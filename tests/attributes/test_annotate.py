@@ -3,6 +3,7 @@
 import datetime
 import gzip
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -109,6 +110,23 @@ def test_writers_at_once_lose_nothing(cache):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda n: annotate(cache, {f"c{n}": [n] * 40}), range(6)))
     assert [values(cache, f"c{n}") for n in range(6)] == [[n] * 40 for n in range(6)]
+
+
+@pytest.mark.parametrize("on", [None, "document"])
+def test_a_rival_may_tidy_away_any_folder_that_is_still_empty(cache, monkeypatch, on):
+    def tidied(path, *arguments, **keywords):
+        make(path, *arguments, **keywords)
+        name = os.fspath(path)
+        is_shared = "/cache/attributes/" in name and "/annotate-" not in name  # as a spill is not
+        if is_shared and name not in seen:
+            seen.add(name)
+            os.rmdir(path)
+
+    make, seen = os.mkdir, set()
+    monkeypatch.setattr(os, "mkdir", tidied)
+    annotate(cache, {"n": list(range(40))} | ({on: list(range(40))} if on else {}), on=on)
+    assert {".unfinished", "n"} <= {os.path.basename(name) for name in seen}
+    assert values(cache, "n") == list(range(40))
 
 
 def test_a_writer_whose_files_a_rival_has_replaced_adds_nothing(cache, monkeypatch):

@@ -3,14 +3,16 @@
 import errno
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
-from typing import IO, cast
+from typing import IO, TypeVar, cast
 
 from tokenmill.storage.folder import UNFINISHED, Folder, Location
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS}
+_TRIES = 20
+T = TypeVar("T")
 
 
 class ScratchFile(io.BufferedWriter):
@@ -20,8 +22,8 @@ class ScratchFile(io.BufferedWriter):
     """
 
     def __init__(self, folder: Location) -> None:
-        os.makedirs(folder, exist_ok=True)
-        super().__init__(io.FileIO(os.path.join(folder, f"{os.urandom(12).hex()}.tmp"), "x"))
+        path = os.path.join(folder, f"{os.urandom(12).hex()}.tmp")
+        super().__init__(_in_folder(folder, lambda: io.FileIO(path, "x")))
 
     def publish(self, path: Location, *, replace: bool = True, durable: bool = True) -> bool:
         """Give the file its name in one step. Without `replace`, return False if that is taken."""
@@ -29,10 +31,9 @@ class ScratchFile(io.BufferedWriter):
         if durable:
             os.fsync(self.fileno())
         parent = os.path.dirname(os.path.abspath(path))
-        os.makedirs(parent, exist_ok=True)
         if replace:
-            os.replace(self.name, path)
-        elif not _rename_if_absent(self.name, path):
+            _in_folder(parent, lambda: os.replace(self.name, path))
+        elif not _in_folder(parent, lambda: _rename_if_absent(self.name, path)):
             return False
         if durable:
             _sync_folder(parent)
@@ -109,6 +110,20 @@ class LocalFolder(Folder):
         for parent in sorted(parents, reverse=True):
             with suppress(OSError):  # only an empty one goes
                 os.rmdir(self.locate(parent))
+
+
+def make_folder(path: Location) -> None:
+    _in_folder(path, lambda: None)
+
+
+def _in_folder(folder: Location, create: Callable[[], T]) -> T:
+    """Make a folder, and something in it. Until then, another writer may remove it as empty."""
+    for _ in range(_TRIES):
+        with suppress(FileNotFoundError, FileExistsError):
+            os.makedirs(folder, exist_ok=True)
+            return create()
+    os.makedirs(folder, exist_ok=True)
+    return create()
 
 
 def _rename_if_absent(source: str, target: Location) -> bool:

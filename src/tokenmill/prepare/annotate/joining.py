@@ -10,6 +10,7 @@ from tokenmill.cache.attributes.types import type_name, wider_type
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError, counted, warn
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations
+from tokenmill.storage.local import make_folder
 
 _MEMORY = "1GB"
 _ROWS = 2**16
@@ -29,7 +30,7 @@ def join(
     values = pa.schema([field for field in schema if field.name not in keys])
     run.check_names(values.names)
     splits = run.splits[:1] if "document" in keys else run.splits  # each split counts from 0
-    run.spill.path.mkdir(parents=True, exist_ok=True)
+    make_folder(run.spill.path)
     config: dict[str, Any] = {"memory_limit": _MEMORY, "autoinstall_known_extensions": False}
     database = duckdb.connect(run.spill.path / f"{os.urandom(8).hex()}.duckdb", config=config)
     run.cleanup.callback(database.close)

@@ -27,7 +27,7 @@ from tokenmill.prepare.jobs.reading import read_with_attributes
 from tokenmill.prepare.jobs.spill import FORMAT, SpillFolder
 from tokenmill.storage.folder import UNFINISHED, Folder, Location
 from tokenmill.storage.home import home
-from tokenmill.storage.local import LocalFolder
+from tokenmill.storage.local import LocalFolder, make_folder
 from tokenmill.storage.locations import open_folder
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -210,7 +210,7 @@ def _prepare_spill(writer: CacheWriter, spill: SpillFolder) -> None:
         other.clear()
     writer.write("spill", str(spill.path.parent))
     try:
-        spill.path.mkdir(parents=True, exist_ok=True)
+        make_folder(spill.path)
     except OSError as error:
         raise TokenmillError(
             f"Cannot spill to {spill.path}: {error}. Pass another --spill-dir."
