@@ -1,5 +1,7 @@
 import io
 import json
+import pickle
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,13 +16,11 @@ from support.seeing import HOSTILE_TEXTS, command, hostile_recipe, recipe, text_
 from support.tokenizers import AWKWARD
 
 import tokenmill
-from tokenmill import TokenmillError, TokenmillWarning, search
+from tokenmill import TokenmillError, search
 from tokenmill.cache.reader import open_reader
 from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.jobs import reading
 from tokenmill.prepare.search import search as searching
-
-pytestmark = pytest.mark.filterwarnings("ignore:This cache's tokenizer turns")
 
 _random = np.random.RandomState(0)
 _PARTS = [*AWKWARD, " the", " mill", "stone", "ing", " don't", " , ", "<|end|>", "</s>", "[SEP]"]
@@ -106,10 +106,16 @@ def test_whole_batches_decode_as_the_library_does(decoded):
 def test_hits_equal_a_scan_of_the_decoded_text(decoded, data):
     cache, texts = decoded
     phrase = part_of(data, texts) + data.draw(st.sampled_from(["", "", "", "a", " "]))
-    hits = search(cache, phrase)
-    assert [hit.document for hit in hits] == [
-        number for number, text in enumerate(texts) for _ in places(text, phrase)
-    ]
+    expected = [number for number, text in enumerate(texts) for _ in places(text, phrase)]
+    try:
+        hits = search(cache, phrase)
+    except TokenmillError as error:
+        assert "cannot show which documents" in str(error)
+        hits = []
+    if searching._forms(phrase.encode(), open_reader(cache).tokenizer)[0][1:]:
+        assert Counter(hit.document for hit in hits) >= Counter(expected)  # and the other form's
+        return
+    assert [hit.document for hit in hits] == expected
     for document, start, length in hits[:: len(hits) // 10 + 1]:
         assert 0 < length <= len(phrase.encode()) + 2
         assert phrase.strip() in cache.decode(cache[document][start : start + length])
@@ -192,13 +198,52 @@ def test_find_names_the_rows_that_hold_a_hit_and_exclude_removes_them(tmp_path, 
     )
 
 
-def test_a_phrase_that_the_tokenizer_changes_gets_a_warning(tmp_path, hub):
-    cache = build(
-        ["The Mill turns"], tmp_path / "c", tokenizer=hub("google-bert/bert-base-uncased")
-    )
-    with pytest.warns(TokenmillWarning, match="turns 'The Mill' into 'the mill'"):
-        assert search(cache, "The Mill") == []
-    assert search(cache, "the mill") == [(0, 1, 2)]
+WRITTEN = ["Ask Jane Doe's café (e-mail: jd@x.org)\nor call", "Other  text, also by Jane Doe", "Al"]
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small"])
+def test_what_a_document_said_is_found_though_the_tokenizer_changed_it(tmp_path, hub, name):
+    cache = build(WRITTEN, tmp_path / "c", tokenizer=hub(name))
+    phrases = "Jane Doe", "ane Do", "Doe's café", "(e-mail: jd@x.org)\nor", "Other  text", " Al "
+    for phrase in phrases:
+        expected = [number for number, text in enumerate(WRITTEN) if phrase in text]
+        assert [hit.document for hit in search(cache, phrase)] == expected, phrase
+    assert search(cache, b"Jane Doe") == search(cache, "Jane\nDoe") == search(cache, "Jane Doe")
+    assert search(cache, "John Doe") == []
+
+
+def test_a_phrase_that_the_tokenizer_cannot_spell_is_refused(tmp_path, hub):
+    texts = ["The mill of 张伟 stands by the river.", "The barn of 李娜 stands on the hill."]
+    cache = build(texts, tmp_path / "c", tokenizer=hub("google-t5/t5-small"))
+    for phrase in "张伟", "mill of 张伟", "\n":
+        with pytest.raises(TokenmillError, match="cannot show which documents had the phrase"):
+            search(cache, phrase)
+    assert [hit.document for hit in search(cache, "of <unk>")] == [0, 1]
+    assert search(cache, "shed of <unk>") == []
+
+
+def test_a_path_is_searched_in_every_split(tmp_path):
+    files = {"train.jsonl": ["plain", "a needle"], "test.jsonl": ["needle and secret"]}
+    cache, path = text_cache(tmp_path / "c", files), tmp_path / "c"
+
+    def found(*given, **options):
+        hits = pickle.loads(pickle.dumps(search(*given, **options)))
+        return [(hit.split, *hit) for hit in hits]
+
+    both = [("train", 1, 2, 6), ("test", 0, 0, 6)]
+    assert found(path, "needle") == found(path, "needle", limit=2, workers=2) == both
+    assert found(path, "needle", limit=1) == found(cache, "needle") == both[:1]
+    assert found(path, "needle", split="test") == both[1:]
+
+    printed = command("search", path, "secret", "--seq-len", 4, "--global-batch-size", 1)
+    assert "test document 0  test.jsonl, record 1" in printed
+    assert "1 hit in 1 document. The run uses none of them." in printed
+    hits = json.loads(command("search", path, "needle", "--json"))["hits"]
+    assert [(hit["split"], hit["document"]) for hit in hits] == [each[:2] for each in both]
+    run = recipe(tmp_path / "run.toml", data="c", seq_len=4, global_batch_size=1)
+    for narrowed in [run], [path, "--split", "train"], [path, "--where", "tokens > 0"]:
+        printed = command("search", *narrowed, "secret")
+        assert printed.startswith("No hits.\nSplits that were not searched: 'test'.")
 
 
 def test_refusals(tmp_path):

@@ -16,6 +16,7 @@ from tokenmill.report.target import InspectedRun
 from tokenmill.report.terminal import Terminal
 
 _LISTED_USES = 8
+_NARROWING = {"split", "where"}
 
 
 class HitUse(NamedTuple):
@@ -50,7 +51,12 @@ class SearchCommand:
             inspected.run.steps is not None or self._before is not None
         )
         hits: list[tuple[str | None, CacheReader, Hit]] = []
-        for name, reader in self._searched(source):
+        searched = self._searched(source)
+        self._other_splits = sorted(
+            {split for _, reader in searched for split in reader.manifest.splits}
+            - {reader.split for _, reader in searched}
+        )
+        for name, reader in searched:
             reader.require_documents()  # or a wrong condition would pass for proof
             if (room := limit + 1 - len(hits)) > 0:
                 found = search(reader.as_cache(), phrase, limit=room, **options)
@@ -60,13 +66,18 @@ class SearchCommand:
 
     def as_json(self) -> dict[str, Any]:
         hits = [
-            {"source": each.source}
+            {"source": each.source, "split": each.cache.split}
             | each.hit._asdict()
             | each.cache.as_cache().origin(each.hit.document)._asdict()
             | {"uses": None if each.uses is None else [use._asdict() for use in each.uses]}
             for each in self.found
         ]
-        return {"complete": self.complete, "before": self._before, "hits": hits}
+        return {
+            "complete": self.complete,
+            "splits_not_searched": self._other_splits,
+            "before": self._before,
+            "hits": hits,
+        }
 
     def lines(self, terminal: Terminal, *, context: int, full: bool) -> Iterator[str]:
         decoders = {cache: TokenDecoder([cache]) for cache in {each.cache for each in self.found}}
@@ -89,20 +100,31 @@ class SearchCommand:
         elif self.found and self._inspected.has_run:
             total += " The run is endless. To see their steps, add --before STEP."
         yield terminal.paint(total if self.found else "No hits.", "bold")
+        if self._other_splits:
+            names = ", ".join(map(repr, self._other_splits))
+            yield f"Splits that were not searched: {names}. Name one with --split."
 
     def _searched(self, source: str | None) -> list[tuple[str | None, CacheReader]]:
-        """Each source's view, or its whole cache if the stages have different views of it."""
+        """Each source's view, or its whole cache if the stages have different views of it.
+
+        A cache that is given with no recipe, split or view is searched in all its splits.
+        """
         readers: dict[tuple[str | None, str], CacheReader] = {}
         wanted = None if source is None else self._inspected.known_source(source)
         for name, reader in self._inspected.every_source:
             if wanted in (None, name):
                 first = readers.setdefault(key := (name, reader.whole.fingerprint), reader)
                 readers[key] = first if first.fingerprint == reader.fingerprint else reader.whole
-        return [(name, reader) for (name, _), reader in readers.items()]
+        searched = [(name, reader) for (name, _), reader in readers.items()]
+        if not self._inspected.is_recipe and not self._inspected.keywords.keys() & _NARROWING:
+            searched += [(None, other) for other in searched[0][1].other_splits()]
+        return searched
 
     def _uses(self, source: str | None, cache: CacheReader, hit: Hit) -> list[HitUse] | None:
         if not self._has_steps:
             return None
+        if all(cache.split != read.split for _, read in self._inspected.every_source):
+            return []
         run, tokens = self._inspected.run, range(hit.start, hit.start + hit.length)
         uses = run.find(hit.document, [source], cache.fingerprint, self._before, tokens)
         return [HitUse(step, row, _holds_all(run, step, row, hit)) for step, row in uses]
@@ -126,8 +148,9 @@ def _passage(found: FoundPhrase, decoder: TokenDecoder, context: int) -> Passage
     begin, end = (int(each[0]) for each in found.cache.store.spans(np.array([document])))
     first, stop = max(start - context, 0), min(start + length + context, end - begin)
     ids = found.cache.store.read(begin + first, begin + stop).astype(np.int64)
+    split = None if found.cache.split == "train" else found.cache.split
     return Passage(
-        source=found.source,
+        source=" ".join(filter(None, [found.source, split])) or None,
         document=document,
         **found.cache.as_cache().origin(document)._asdict(),
         start=start,

@@ -48,6 +48,7 @@ class InspectedRun:
             os.path.isfile(target)
             or (target.lower().endswith(".toml") and not os.path.isdir(target))
         )
+        self.is_recipe = is_recipe
         given = keywords_of(flags, Path.cwd(), allow_code)
         keywords = read_recipe(target, allow_code) if is_recipe else {"data": target}
         if given.keys() & _LENGTHS:

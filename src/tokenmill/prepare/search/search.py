@@ -1,16 +1,17 @@
 """`search`: every place where a cache's text has a phrase."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
 from itertools import chain, islice
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import Cache, CacheReader, open_reader
-from tokenmill.errors import TokenmillError, check_types, warn, whole_number
+from tokenmill.cache.documents import Documents
+from tokenmill.cache.reader import Cache, CacheReader, open_reader, open_splits
+from tokenmill.errors import TokenmillError, check_types, whole_number
 from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Job
@@ -20,20 +21,43 @@ from tokenmill.prepare.jobs.reading import read_in_blocks
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.search.matching import PhraseMatcher
 from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.tokenization.backends.backend import Engine
+from tokenmill.tokenization.tokenizer import Tokenizer
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 _UNIT_TOKENS = 2**24
 _TOKENS_FOR_A_WORKER = 2**27  # one process searches fewer before another has started
 
-_matcher = lru_cache(1)(PhraseMatcher)
+_matcher = lru_cache(2)(PhraseMatcher)
 
 
-class Hit(NamedTuple):
-    """A place where a phrase is: within the ids `cache[document][start : start + length]`."""
-
+class _Place(NamedTuple):
     document: int
-    """Its number in the cache, even if a view was searched."""
     start: int
     length: int
+
+
+class Hit(_Place):
+    """A place where a phrase is: within the ids `cache[document][start : start + length]`.
+
+    It unpacks as those three numbers.
+
+    Attributes:
+        document (int): Its number in its split, even if a view was searched.
+        start (int): The first token that holds some of the phrase.
+        length (int): How many tokens do.
+        split (str | None): The split that it was found in.
+    """
+
+    split: str | None = None
+
+    def __new__(cls, document: int, start: int, length: int, *, split: str | None = None) -> Self:
+        hit = super().__new__(cls, document, start, length)
+        hit.split = split
+        return hit
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__().removesuffix(')')}, split={self.split!r})"
 
 
 def search(
@@ -50,14 +74,15 @@ def search(
 ) -> list[Hit]:
     """Find a phrase in the decoded text, wherever the token boundaries fall. It needs no index.
 
-    Each hit has a `document`, and the `start` and `length` of the tokens that hold the phrase,
-    which `Loader.find` takes. Hits are in the cache's order, and may overlap.
+    Each hit has a `split`, a `document`, and the `start` and `length` of the tokens that hold the
+    phrase, which `Loader.find` takes. Hits are in the cache's order, with those of `train` first,
+    and may overlap.
 
     Args:
-        cache: A cache or a view, or a cache's path or URL.
-        phrase: The exact text, with its case and spacing; or its UTF-8 bytes.
+        cache: An open cache or a view, for that split; or a cache's path or URL, for all splits.
+        phrase: The text, or its UTF-8 bytes. Case and spacing count, if the tokenizer keeps them.
         limit: Stop after this many hits.
-        split: The split to search, when `cache` is a path or URL.
+        split: The one split to search.
         workers: How many processes to use. By default one a core, if there is work for them.
         executor: Run on this machine, or on Ray.
         ray_address: The Ray cluster, as for `build`.
@@ -67,14 +92,21 @@ def search(
     check_types(search, locals())
     options, wanted = from_keywords(JobOptions, locals()), _as_bytes(phrase)
     limit = limit if limit is None else whole_number("limit", limit, least=1)
-    reader = open_reader(cache, split, storage_options)
-    _ = reader.tokenizer  # refuses a cache that has none
-    most = workers or reader.num_tokens // _TOKENS_FOR_A_WORKER
-    job = Job(options, most_workers=most, preload=__name__)
-    with job, closing(_in_order(job, reader, wanted, limit)) as found:
-        hits = list(islice(found, limit))
-    if not hits and isinstance(phrase, str):
-        _warn_if_changed(reader, phrase)
+    if isinstance(cache, Cache) or split is not None:
+        readers = [open_reader(cache, split, storage_options)]
+    else:
+        readers = open_splits([cache], storage_options)
+        readers.sort(key=lambda reader: reader.split != "train")
+    forms, refusal = _forms(wanted, readers[0].tokenizer)
+    most = workers or sum(reader.num_tokens for reader in readers) // _TOKENS_FOR_A_WORKER
+    hits: list[Hit] = []
+    with Job(options, most_workers=most, preload=__name__) as job:
+        for reader in readers:
+            room = None if limit is None else limit - len(hits)
+            with closing(_in_order(job, reader, forms, room)) as found:
+                hits += islice(found, room)
+    if refusal and not hits:
+        raise TokenmillError(refusal)
     return hits
 
 
@@ -89,13 +121,44 @@ def _as_bytes(phrase: object) -> bytes:
         ) from None
 
 
+def _forms(phrase: bytes, tokenizer: Tokenizer) -> tuple[list[bytes], str | None]:
+    """The phrase, and what the tokenizer makes of it, such as "jane doe" of "Jane Doe".
+
+    If the tokenizer cannot spell it, finding nothing proves nothing. The message then says so.
+    """
+    try:
+        text = phrase.decode()
+    except UnicodeDecodeError:  # it starts or ends inside a character
+        return [phrase], None
+    vocabulary, inner = tokenizer.vocabulary, text.strip(" ")
+    (ids,) = _engine(tuple(tokenizer.files.items()), vocabulary)([inner])
+    kept = tokenizer.decode(ids).strip(" ")
+    has_unknown = vocabulary.unk_id in ids.tolist()
+    if kept == inner or (has_unknown and tokenizer.decode([vocabulary.unk_id]).strip() in inner):
+        return [phrase], None
+    if has_unknown or not kept:
+        return [phrase], (
+            f"This cache's tokenizer turns {inner!r:.200} into {kept!r:.200}, so the cache cannot "
+            "show which documents had the phrase. Search for a part that the tokenizer keeps, or "
+            "search a cache of the same files that is built with the tokenizer `bytes`."
+        )
+    return [phrase, text.replace(inner, kept).encode()], None
+
+
+@lru_cache(1)
+def _engine(files: tuple[tuple[str, bytes], ...], vocabulary: Vocabulary) -> Engine:
+    """It takes longer to load than a small cache does to search."""
+    backend = Tokenizer(dict(files), vocabulary).backend
+    return backend.reference_engine(frozenset(vocabulary.special_ids), parallel=False)
+
+
 def _in_order(
-    job: Job, reader: CacheReader, phrase: bytes, limit: int | None
+    job: Job, reader: CacheReader, forms: Sequence[bytes], limit: int | None
 ) -> Generator[Hit, None, None]:
     tokens, itemsize = range(reader.num_tokens), reader.vocabulary.dtype.itemsize
     spans = [tokens[start : start + _UNIT_TOKENS] for start in tokens[::_UNIT_TOKENS]]
     has_copies = reader.distinct_documents < reader.num_documents
-    function = partial(_search_span, reader, phrase, None if has_copies else limit)
+    function = partial(_search_span, reader, forms, None if has_copies else limit)
     waiting, due, latest = dict[int, Ints](), 0, (-1, -1)
     for number, found in job.map("Searching", function, spans, lambda s: len(s) * itemsize):
         waiting[number] = found
@@ -105,14 +168,18 @@ def _in_order(
             for document, (place, start, length) in zip(documents, rows.tolist(), strict=True):
                 if document > latest[0] or place == latest[1]:  # or it is a view's further copy
                     latest = document, place
-                    yield Hit(document, start, length)
+                    yield Hit(document, start, length, split=reader.split)
 
 
-def _search_span(reader: CacheReader, phrase: bytes, limit: int | None, span: range) -> Ints:
+def _search_span(
+    reader: CacheReader, forms: Sequence[bytes], limit: int | None, span: range
+) -> Ints:
     """A row for each hit, with its document's place in the view."""
-    matcher, found, count = _matcher(decoder_for(reader), phrase), [np.empty((0, 3), np.int64)], 0
+    matchers = [_matcher(decoder_for(reader), form) for form in forms]
+    found, count = [np.empty((0, 3), np.int64)], 0
     for documents, first, _ in read_in_blocks(reader, span):
-        hits = np.fromiter(chain.from_iterable(matcher.find(documents)), np.int64).reshape(-1, 3)
+        rows = _find_any(matchers, documents)
+        hits = np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, 3)
         hits[:, 0] += first
         found.append(hits)
         emit(ProgressEvent(documents.tokens.nbytes, len(documents.tokens)))
@@ -121,12 +188,13 @@ def _search_span(reader: CacheReader, phrase: bytes, limit: int | None, span: ra
     return np.concatenate(found)
 
 
-def _warn_if_changed(reader: CacheReader, phrase: str) -> None:
-    """Finding nothing must not pass for proof, if the tokenizer would not have kept the phrase."""
-    encode = reader.tokenizer.backend.reference_engine(frozenset(), parallel=False)
-    kept = reader.tokenizer.decode(encode([phrase])[0])
-    if kept.strip() != phrase.strip():
-        warn(
-            f"This cache's tokenizer turns {phrase!r:.200} into {kept!r:.200}, and only the "
-            "decoded text can be searched. Search for that."
-        )
+def _find_any(
+    matchers: Sequence[PhraseMatcher], documents: Documents
+) -> list[tuple[int, int, int]]:
+    """The hits of all the forms, in order. Where two forms start in one token, the first counts."""
+    hits = list(matchers[0].find(documents))
+    for matcher in matchers[1:]:
+        taken = {hit[:2] for hit in hits}
+        hits += [hit for hit in matcher.find(documents) if hit[:2] not in taken]
+        hits.sort()
+    return hits
