@@ -1,6 +1,8 @@
 import subprocess
 import sys
+import threading
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
@@ -58,6 +60,45 @@ tokenmill.build(
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)
     expected = [text.upper() for text in sentences(6000)]
     assert texts_of(tokenmill.open_cache(tmp_path / "out")) == expected
+
+
+@pytest.fixture
+def proxy():
+    """A proxy on loopback that forwards nothing: its URL, and the URLs that it was asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+        do_PUT = do_POST = do_CONNECT = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_a_cluster_of_its_own_asks_no_metadata_address_even_beside_tpus(source, tmp_path, proxy):
+    url, asked = proxy
+    script = f"""
+import requests
+
+# Ray asks through requests, so it must not start unless those go to the proxy. This sends nothing.
+for host in "169.254.169.254", "metadata.google.internal":
+    assert requests.utils.get_environ_proxies("http://" + host)["http"] == {url!r}
+
+from ray._private.accelerators.tpu import TPUAcceleratorManager
+import tokenmill
+
+TPUAcceleratorManager.get_current_node_num_accelerators = staticmethod(lambda: 4)
+tokenmill.build({str(source)!r}, "out", tokenizer="bytes", executor="ray", workers=1)
+"""
+    env = confined(tmp_path / "home") | {"http_proxy": url, "https_proxy": url}
+    (tmp_path / "home/ray_bootstrap_config.yaml").unlink()
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)
+    assert asked == []
 
 
 def test_near_duplicates_on_ray(tmp_path):

@@ -29,9 +29,11 @@ class RayExecutor(Executor):
         self._limit = workers
         self._connected = not ray.is_initialized()
         if self._connected:
-            local = {"num_cpus": workers, "include_dashboard": False} if address == "local" else {}
             try:
-                ray.init(address, logging_level=logging.ERROR, **local)
+                if address == "local":
+                    _start_local_cluster(ray, workers)
+                else:
+                    ray.init(address, logging_level=logging.ERROR)
             except (ConnectionError, ValueError) as error:
                 raise TokenmillError(
                     f"Cannot reach the Ray cluster at {address}: {error} Check --ray-address, or "
@@ -85,6 +87,24 @@ class RayExecutor(Executor):
 
     def _cores(self) -> int:
         return max(1, int(self._ray.cluster_resources().get("CPU", 1)))
+
+
+def _start_local_cluster(ray: Any, workers: int | None) -> None:
+    """Start Ray without the two parts that ask the clouds' metadata addresses where they run.
+
+    One is the API server, which asks even with the dashboard and usage reports off. Tasks do not
+    need it, and no option leaves it out. The other is the detection of TPUs.
+    """
+    from unittest.mock import patch
+
+    with patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            "local",
+            num_cpus=workers,
+            resources={"TPU": 0},
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
 
 
 _unpack = lru_cache(1)(pickle.loads)  # a function keeps its loaded tokenizer from unit to unit
