@@ -137,8 +137,10 @@ def test_a_rebuild_leaves_nothing_stale(tmp_path):
     save(source, [row | {"n": -row["n"]} for row in ROWS])
     with pytest.raises(TokenmillError, match="has changed"):
         build(source, out, fields="n")
-    with pytest.warns(TokenmillWarning, match="are deleted"):
-        new = build(source, out, fields="n", overwrite=True)
+    with pytest.raises(TokenmillError, match="would lose"):
+        build(source, out, fields="n", overwrite=True)
+    shutil.rmtree(out / "attributes/added")
+    new = build(source, out, fields="n", overwrite=True)
     assert new.fingerprint == old.fingerprint
     assert new.attributes().column_names[4:] == ["n"]
     assert values(new, "n") == [-row["n"] for row in KEPT]

@@ -15,8 +15,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tokenmill.cache.attributes.index import StoredAttribute, staged_name
-from tokenmill.cache.attributes.upkeep import delete_stale
+from tokenmill.cache.attributes.index import StoredAttribute, read_own, staged_name
+from tokenmill.cache.attributes.rebuilding import (
+    AttributesAtRisk,
+    carry_over,
+    delete_stale,
+    refuse_if_added,
+)
 from tokenmill.cache.commits import CommitLog, CommitRecord, add_up, read_commits
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.format import MANIFEST, RECEIPTS, SOURCES
@@ -30,12 +35,17 @@ from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import UNFINISHED, Folder
 
+MAY_HAVE_CHANGED = "the iterable may have changed"  # a difference that only the work can confirm
+
 _SPEC = f"{UNFINISHED}/plan.json"
 _NOTICE = f"{UNFINISHED}/README"
 _OURS = re.compile(
     rf"{re.escape(UNFINISHED)}/.*|[^/]+/(shards\.bin|[0-9a-f]{{32}}\.(ds|ds\.index|origins|lines|pages|mask))"
 )
 _HARMLESS = {".DS_Store", ".gitkeep", "lost+found"}
+_REPLACED = "replaced"  # the key under which a rebuild keeps the earlier manifest
+# A rebuild that changes only these is expected to give the same documents.
+_SAME_DOCUMENTS = {"fields", "shard_bytes", "shard_tokens", "reference_engine", "input_attributes"}
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,8 @@ class CacheWriter(CommitLog):
                 first = self._claim(old, overwrite)
             try:
                 return work(first)
+            except AttributesAtRisk:
+                raise
             except (TokenmillError, OSError) as error:
                 # Whatever failed, a writer that finishes or takes over may have removed its files.
                 if self._rival() or self._finished():
@@ -118,6 +130,7 @@ class CacheWriter(CommitLog):
             if find_manifest(self.folder) != manifest:
                 self.stop_if_overtaken()
                 self._check_shards(commits)
+                self._keep_added(manifest, attributes, files)
                 delete_stale(self.folder, manifest, attributes)
                 for name, data in files.items():
                     self.folder.write(name, data)
@@ -126,6 +139,24 @@ class CacheWriter(CommitLog):
                     raise self._refusal("a cache", [f"it has another {MANIFEST}"])
             self._sweep()
         return manifest
+
+    def _keep_added(
+        self, manifest: Manifest, own: list[StoredAttribute], files: Mapping[str, bytes]
+    ) -> None:
+        """Give the earlier cache's added attributes to this one, or else put that cache back."""
+        old = self.read(_REPLACED, Manifest)
+        try:
+            carry_over(self.folder, old, manifest, own)
+        except AttributesAtRisk:
+            if old and old.tokenizer_files() == manifest.tokenizer_files():
+                for name in old.tokenizer_files():
+                    self.folder.write(name, files[name])
+                self.folder.write(MANIFEST, old.encode(), replace=False)
+                with suppress(TokenmillError):  # the earlier cache may have been damaged
+                    delete_stale(self.folder, old, read_own(self.folder, old))
+                self._sweep()
+            self.folder.delete([_SPEC])
+            raise
 
     def _write_attributes(
         self, commits: Sequence[CommitRecord], sources: SourceTable | None
@@ -140,16 +171,28 @@ class CacheWriter(CommitLog):
     def _compare(
         self, changes: Callable[[Manifest], list[str]], *, overwrite: bool
     ) -> tuple[Manifest | None, list[str]]:
-        """The folder's manifest if it has one, and why its cache is not the one wanted."""
+        """The folder's manifest if it has one, and why its cache is not the one wanted.
+
+        With `overwrite`, this refuses to make other documents where attributes were added.
+        """
         manifest = None
         try:
-            if (manifest := find_manifest(self.folder)) is None:
+            manifest = find_manifest(self.folder)
+            earlier = manifest or self.read(_REPLACED, Manifest)
+            if earlier and (overwrite or not manifest):
+                spec = CacheSpec.from_manifest(earlier)
+                refuse_if_added(self.folder, _shaping(self.spec).differences(_shaping(spec)))
+            if manifest is None:
                 return None, []
             problems = self.spec.differences(CacheSpec.from_manifest(manifest))
             if not problems:
                 damage = find_damage(self.folder, manifest, thorough=overwrite)
                 problems = [f"{name} {what}" for name, what in damage.items()][:5]
-            return manifest, problems or changes(manifest)
+            if not problems:
+                problems = changes(manifest)
+                if overwrite and problems != [MAY_HAVE_CHANGED]:
+                    refuse_if_added(self.folder, problems)
+            return manifest, problems
         except DamagedCache:
             if not overwrite:
                 raise
@@ -199,6 +242,8 @@ class CacheWriter(CommitLog):
             notice = b"This cache is unfinished. Run its command again to go on.\n"
             self.folder.write(_NOTICE, notice, replace=False)
             first = self.folder.write(_SPEC, self._own_claim, replace=bool(problems))
+            if old:
+                self.write(_REPLACED, old)
             if old or (overwrite and RECEIPTS in entries):  # a damaged manifest goes too
                 self.folder.delete([MANIFEST, *(old.tokenizer_files() if old else ())])
             return first
@@ -265,6 +310,12 @@ class CacheWriter(CommitLog):
             f"over. From that command to this one: {'; '.join(problems)}. Give each its own --out, "
             "or run them one after the other."
         )
+
+
+def _shaping(spec: CacheSpec) -> CacheSpec:
+    """The spec without the settings that change no document."""
+    settings = {name: value for name, value in spec.settings.items() if name not in _SAME_DOCUMENTS}
+    return msgspec.structs.replace(spec, settings=settings)
 
 
 @contextmanager

@@ -89,7 +89,7 @@ def verify(
             f"The cache at {folder.location} is damaged:{lines}\nCopy these files again, or "
             "repeat the build with --overwrite, which redoes only the damaged shards."
             + " For an attribute that was added, repeat `tokenmill annotate --overwrite`."
-            * any(name.endswith(".parquet") for name in damage)
+            * any(name.endswith(".parquet") or "added/" in name for name in damage)
         )
     indexes = Path(index_dir).expanduser().absolute() if index_dir else None
     fingerprints = {CacheReader(folder, manifest, split).fingerprint for split in manifest.splits}

@@ -99,15 +99,28 @@ def encode_addition(attributes: list[StoredAttribute]) -> bytes:
 def read_additions(folder: Folder, manifest: Manifest) -> Iterator[list[StoredAttribute]]:
     """What has been added to this cache in a folder of attributes, oldest first."""
     for number in itertools.count():
-        if (data := folder.read(name := addition_name(manifest, number))) is None:
+        if (attributes := read_addition(folder, addition_name(manifest, number))) is None:
             return
-        try:
-            addition = msgspec.json.decode(data, type=_Addition)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise DamagedAttribute(folder, name, "cannot be parsed") from None
-        if addition.checksum != checksum(to_json(addition.attributes)):
-            raise DamagedAttribute(folder, name, "does not match its checksum")
-        yield addition.attributes
+        yield attributes
+
+
+def read_addition(folder: Folder, name: str) -> list[StoredAttribute] | None:
+    """What one `annotate` added, or None if there is no such list."""
+    if (data := folder.read(name)) is None:
+        return None
+    try:
+        addition = msgspec.json.decode(data, type=_Addition)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise DamagedAttribute(folder, name, "cannot be parsed") from None
+    if addition.checksum != checksum(to_json(addition.attributes)):
+        raise DamagedAttribute(folder, name, "does not match its checksum")
+    return addition.attributes
+
+
+def addition_names(folder: Folder) -> list[str]:
+    """The lists of added attributes in a folder, whichever caches they belong to."""
+    names = (f"{ADDED}/{name}" for name in folder.child(ADDED).sizes())
+    return sorted(filter(OURS.fullmatch, names))
 
 
 def located(folder: Folder, attributes: list[StoredAttribute]) -> AttributeIndex:

@@ -1,9 +1,10 @@
-"""Finding the damaged files of attributes, and deleting those of an earlier build."""
+"""Finding the damaged files of attributes."""
+
+from contextlib import suppress
 
 from tokenmill.cache.attributes import index
 from tokenmill.cache.attributes.index import DamagedAttribute, StoredAttribute
 from tokenmill.cache.manifest import Manifest
-from tokenmill.errors import warn
 from tokenmill.storage.folder import Folder
 
 
@@ -18,9 +19,12 @@ def damaged_attributes(
         attributes = list(index.read_index(cache, manifest, elsewhere).values())
     except DamagedAttribute as damage:
         attributes, found = [], {damage.location: damage.problem} if added else {}
+    own = index.read_own(cache, manifest)
     if not added:
-        own = index.read_own(cache, manifest)
         attributes = [each for each in attributes if each.stored in own]
+    elif not found:
+        for folder in filter(None, (cache.child(index.FOLDER), elsewhere)):
+            found |= _lost_lists(folder, manifest, own)
     for folder in dict.fromkeys(folder for folder, _ in attributes):
         files = dict(path for at in attributes if at.folder is folder for path in at.stored.paths())
         sizes = {} if thorough else folder.sizes_of(files)
@@ -33,19 +37,40 @@ def damaged_attributes(
     return {name.removeprefix(cache.locate("")): problem for name, problem in found.items()}
 
 
-def delete_stale(cache: Folder, manifest: Manifest, own: list[StoredAttribute]) -> None:
-    """Before a manifest is written, delete the attributes that belong to any other."""
-    folder = cache.child(index.FOLDER)
-    if not (names := {name for name in folder.sizes() if index.OURS.fullmatch(name)}):
-        return
-    additions = list(index.read_additions(folder, manifest))
-    current = index.located(folder, [*own, *(each for added in additions for each in added)])
-    names -= {name for _, stored in current.values() for name, _ in stored.paths()}
-    names -= {index.addition_name(manifest, number) for number in range(len(additions))}
-    folder.delete(names)
-    cache.delete([] if own else [index.INDEX])
-    if any(name.endswith(".json") for name in names):
-        warn(
-            f"The attributes that `tokenmill annotate` had added to {cache.location} were those "
-            "of the earlier cache, and are deleted. Annotate it again."
-        )
+def _lost_lists(
+    folder: Folder, manifest: Manifest, listed: list[StoredAttribute]
+) -> dict[str, str]:
+    """The traces of a lost list: a gap in the numbers, or a whole attribute that none names."""
+    if not folder.entries():  # or it cannot be listed, as on a web server
+        return {}
+    names = index.addition_names(folder)
+    own = [name for name in names if manifest.checksum in name]
+    expected = (index.addition_name(manifest, number) for number in range(len(own)))
+    found = {folder.locate(name): "is missing" for name in expected if name not in own}
+    for name in names:
+        with suppress(DamagedAttribute):  # another cache's list, or else reported already
+            listed = listed + (index.read_addition(folder, name) or [])
+    known = {index.column_folder(each.split, each.name).lower() for each in listed}
+    stored = sorted(name for name in folder.sizes() if index.OURS.fullmatch(name))
+    last_files = {name.rpartition("/")[0]: name for name in stored if name.endswith(".parquet")}
+    for column, name in last_files.items():
+        if f"{column}/".lower() not in known and _ends_a_split(folder, name, manifest):
+            found[folder.locate(name)] = (
+                f"holds an attribute whose list is missing from {index.ADDED}/ (if the attribute "
+                "is not wanted, delete its folder)"
+            )
+    return found
+
+
+def _ends_a_split(folder: Folder, name: str, manifest: Manifest) -> bool:
+    """Whether a file reaches its split's last document, unlike those of a stopped `annotate`."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    split, _, file = name.split("/")
+    try:
+        rows: int = pq.read_metadata(pa.BufferReader(folder.read(name) or b"")).num_rows
+    except (pa.ArrowException, OSError):
+        return False
+    first = int(file.partition("-")[0])
+    return split in manifest.splits and first + rows == manifest.splits[split].documents

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from tokenmill.cache.cache_writer import MAY_HAVE_CHANGED
 from tokenmill.cache.commits import CommitRecord, added_or_removed, first_changed, read_commits
 from tokenmill.cache.manifest import Manifest
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput
@@ -27,7 +28,7 @@ class SourceComparison:
     def changes(self, manifest: Manifest) -> list[str]:
         """What differs. The sources are read again unless they are known to be untouched."""
         if self.inputs.in_memory and self.job.options.overwrite and not self.work_began:
-            return ["the iterable may have changed"]  # comparing would use up a generator
+            return [MAY_HAVE_CHANGED]  # comparing would use up a generator
         commits = read_commits(self.tokenizer.writer.folder, manifest)
         if skipping := next((r for r in commits if not self.tokenizer.accepts(r)), None):
             return [
