@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.rows import FIRST, joined, listed, numbered, stored, traced, varied
 
 import tokenmill
-from tokenmill import BlockShuffle, Loader, TokenmillError, TokenmillWarning
+from tokenmill import BlockShuffle, Loader, TokenmillError
 from tokenmill.cache.reader import open_reader
 
 SHUFFLES = st.sampled_from([True, False, BlockShuffle(block_tokens=12, window_blocks=2)])
@@ -137,17 +137,31 @@ def test_looking_does_not_move_the_loader(cache):
     assert (len(batches), len(loader), loader.step) == (7, 12, 12)
 
 
-def test_a_second_loop_repeats_and_says_so(cache):
-    loader = load(cache)
+@pytest.mark.parametrize(("shuffle", "start"), [(True, 0), (True, 9), (False, 9), (False, 11)])
+def test_a_second_loop_is_refused_unless_it_is_asked_for(cache, shuffle, start):
+    loader = load(cache, shuffle=shuffle)
+    loader.seek(start)
     first = joined(loader)
-    with pytest.warns(TokenmillWarning, match="epochs=") as caught:
-        assert listed(joined(loader)) == listed(first)
-    assert [w.filename for w in caught] == [joined.__code__.co_filename]
-    with warnings.catch_warnings(action="error"):
-        loader.seek(0)
-        list(loader)
-        evaluation = load(cache, shuffle=False)
-        list(evaluation), list(evaluation)
+    with pytest.raises(TokenmillError, match=rf"again at step {start}.*epochs=.*seek\({start}\)"):
+        iter(loader)
+    loader.seek(start)
+    assert listed(joined(loader)) == listed(first)
+
+
+def test_a_loop_of_peeks_is_refused(cache):
+    loader = load(cache)
+    with pytest.raises(TokenmillError, match="again at step 0"):
+        for _ in range(3):
+            next(iter(loader))
+
+
+def test_evaluation_in_the_stored_order_may_repeat(cache):
+    loader = load(cache, shuffle=False)
+    assert listed(joined(loader)) == listed(joined(loader))
+    stages = [tokenmill.Stage(cache, steps=2, shuffle=False), tokenmill.Stage(cache, steps=2)]
+    list(loader := load(stages))
+    with pytest.raises(TokenmillError, match="again at step 0"):
+        iter(loader)
 
 
 def test_a_running_loop_follows_a_seek(cache):

@@ -2,12 +2,11 @@
 
 import itertools
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tokenmill.errors import TokenmillError, TokenmillWarning, whole_number
+from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.load.config import RunConfig
 from tokenmill.load.ranks import Ranks, find_ranks, framework_ranks, likely_world_size
 from tokenmill.load.run import Run
@@ -30,6 +29,8 @@ class RunCursor:
         self.bind(rank, world_size)
         self.step = self._start = 0
         self._moves = 0  # seeks and loads, which a running loop follows
+        self._handed_out = 0  # batches, since the last of those
+        self._ended = False  # a loop has run to the end since then
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has no process group, so it takes the ranks along."""
@@ -57,7 +58,7 @@ class RunCursor:
     def seek(self, step: int) -> None:
         at_end = whole_number("step", step, least=0) == self.run.steps
         self.step = self._start = operator.index(step) if at_end else self.run.checked_step(step)
-        self._moves += 1
+        self._moves, self._handed_out, self._ended = self._moves + 1, 0, False
 
     def load(self, state: Mapping[str, Any]) -> None:
         stages = decode_state(state)
@@ -68,16 +69,21 @@ class RunCursor:
     def loop(self, produce: Callable[[Run, Iterable[int]], Iterable[T]]) -> Iterator[T]:
         """Begin a loop over what `produce` makes of the steps, and count what it hands out."""
         self.run.check()
-        if self.run.configs[0].shuffle and self.step > self._start + 1:
-            warnings.warn(
-                f"This loop starts again at step {self._start:,}, so it repeats the same batches "
-                "in the same order. A loader is the whole run: for more passes, each in a new "
-                "order, pass epochs= and loop once.",
-                TokenmillWarning,
-                stacklevel=3,  # the loop, past its `__iter__`
-            )
+        self._refuse_restart()
         self.step = self._start
         return self._hand_out(produce)
+
+    def _refuse_restart(self) -> None:
+        """One peek is free, and so is evaluating again from step 0 in the stored order."""
+        is_peek = self._handed_out <= (0 if self._ended else 1)
+        if is_peek or not (self._start or any(each.shuffle for each in self.run.configs)):
+            return
+        raise TokenmillError(
+            f"This loop would start again at step {self._start:,}, and repeat the same batches in "
+            "the same order. A loader is the whole run: for several passes, pass epochs= and loop "
+            "once. To go on after a break, call seek(loader.step) first. To repeat the batches on "
+            f"purpose, call seek({self._start}), or for evaluation pass shuffle=False."
+        )
 
     def _find_ranks(self) -> Ranks:
         ranks = find_ranks(*self.given_ranks)
@@ -97,10 +103,11 @@ class RunCursor:
             moves, start, stop = self._moves, self._start, self.run.steps
             steps = itertools.count(start) if stop is None else range(start, stop)
             for step, item in enumerate(produce(self.run, steps), start):
-                self.step = step + 1
+                self.step, self._handed_out = step + 1, self._handed_out + 1
                 yield item
                 if moves != self._moves:
                     break
+        self._ended = True
 
 
 def _check_ranks(rank: int | None, world_size: int | None, batch_sizes: Iterable[int]) -> None:
