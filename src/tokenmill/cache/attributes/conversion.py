@@ -96,6 +96,24 @@ def plain_array(values: Any, kind: Any) -> pa.Array:
     return pa.Array.from_buffers(stored, len(values), [valid, *map(pa.py_buffer, buffers)])
 
 
+def without_nan(values: pa.Array) -> pa.Array:
+    """With null for NaN, also inside lists. In SQL it would pass every `score >= x`."""
+    if pa.types.is_list(values.type) and len(values):
+        first, last = values.offsets[0].as_py(), values.offsets[-1].as_py()
+        items = values.values[first:last]
+        if (cleared := without_nan(items)) is items:
+            return values
+        bounds = np.asarray(values.offsets) - first
+        return pa.ListArray.from_arrays(bounds, cleared, values.type, mask=values.is_null())
+    if not pa.types.is_floating(values.type) or not len(values):
+        return values
+    width = values.type.byte_width
+    numbers = np.frombuffer(values.buffers()[1], f"f{width}", len(values), values.offset * width)
+    if not (nan := np.isnan(numbers)).any():
+        return values
+    return pa.array(numbers, mask=nan | np.asarray(values.is_null()))
+
+
 def _from_numpy(values: Any) -> Any:
     if values.ndim == 2 and values.shape[1] == 1:  # a model's output
         values = values[:, 0]

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.cache.attributes import index
-from tokenmill.cache.attributes.conversion import plain_array
+from tokenmill.cache.attributes.conversion import plain_array, without_nan
 from tokenmill.cache.attributes.index import AttributeFile, StoredAttribute
 from tokenmill.cache.attributes.types import type_name
 from tokenmill.cache.manifest import Manifest, checksum
@@ -65,7 +65,7 @@ class _AttributeWriter:
 
     def add(self, values: pa.ChunkedArray) -> None:
         for chunk in values.chunks:
-            for piece in map(_without_nan, _pieces(chunk)):
+            for piece in map(without_nan, _pieces(chunk)):
                 if self._documents + len(piece) > _FILE_DOCUMENTS or self._bytes >= _FILE_BYTES:
                     self._flush()
                 self._held.append(piece)
@@ -101,14 +101,3 @@ def _pieces(values: pa.Array) -> Iterator[pa.Array]:
         yield from _pieces(values[len(values) // 2 :])
     elif len(values):
         yield values
-
-
-def _without_nan(values: pa.Array) -> pa.Array:
-    """With null for NaN, which in SQL would pass every `score >= x`."""
-    if not pa.types.is_floating(values.type):
-        return values
-    width = values.type.byte_width
-    numbers = np.frombuffer(values.buffers()[1], f"f{width}", len(values), values.offset * width)
-    if not (nan := np.isnan(numbers)).any():
-        return values
-    return pa.array(numbers, mask=nan | np.asarray(values.is_null()))

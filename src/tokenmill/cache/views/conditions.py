@@ -2,35 +2,40 @@
 
 An expression must give the same value on every machine and at any time, and for one document
 whatever the others are. So DuckDB's own parser reads it first, and only plain expressions of
-functions that its catalogue calls consistent are let through. Files and the network are off.
+functions whose values are fixed are let through. Files and the network are off.
 """
 
 import json
-import os
-import threading
-from collections.abc import Iterator
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tokenmill.cache.attributes.conversion import without_nan
 from tokenmill.cache.attributes.reader import AttributeReader
+from tokenmill.cache.views import sql
+from tokenmill.cache.views.corrections import correct
+from tokenmill.cache.views.sql import Node, nodes
 from tokenmill.errors import TokenmillError
 
-_SETTINGS: dict[str, Any] = {
-    "enable_external_access": False,
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "python_enable_replacements": False,
-    "threads": 1,
-}
 _PLAIN = {"BETWEEN", "CASE", "CAST", "COLLATE", "COLUMN_REF", "COMPARISON", "CONJUNCTION"}
 _PLAIN |= {"CONSTANT", "FUNCTION", "LAMBDA", "OPERATOR", "TYPE"}
-# The catalogue may call these consistent, but they read the clock or the process.
-_UNSTABLE = {"age", "current_setting", "getenv", "getvariable", "version"}
+# The catalogue may call these consistent.
+_UNSTABLE = re.compile(
+    # They read the clock, the process or the machine.
+    r"age|current_.*|getenv|getvariable|get_block_size|version|(session_)?user|path_join"
+    r"|pg_(?!typeof|size_pretty).*|has_.*_privilege|inet_.*"
+    # DuckDB's releases are free to change them.
+    r"|hash|.*sort_key|index_key|.*collate_.*|__.*|.*_comparable|variant_comparator"
+    r"|json_(de)?serialize_.*|can_cast_implicitly|to_aggregate_state|equi_width_bins"
+    # They estimate, or sample.
+    r"|.*approx_.*|reservoir_quantile"
+)
+_FIXED_COLLATIONS = {"binary", "c", "nfc", "noaccent", "nocase", "posix"}  # the others follow ICU
+_TOO_DEEP = "is nested too deeply. Group its terms in parentheses, as in (a + b) + (c + d)"
 
 
 class Expression:
@@ -39,7 +44,17 @@ class Expression:
     def __init__(self, text: str, attributes: AttributeReader, kind: str) -> None:
         """`kind` is what it must give: `BOOLEAN`, or `DOUBLE` for any number."""
         self._text, self._attributes = text, attributes
-        self.names = sorted({self._resolve(name) for name in self._columns(text, set())})
+        try:
+            with sql.deep_recursion():
+                tree = self._parse(text)
+                self.names = sorted({self._resolve(name) for name in self._columns(tree, set())})
+                correct(tree)
+                if tree != sql.parse(text):
+                    text = sql.as_text(tree)
+        except RecursionError:
+            raise self._refusal(_TOO_DEEP) from None
+        except duckdb.Error as error:
+            raise self._refusal(f"cannot be evaluated: {_first_line(error)}") from None
         self._query = f"SELECT ({text}\n) FROM documents"
         given = self._run(attributes.schema.empty_table().select(["document", *self.names])).type
         is_number = pa.types.is_integer(given) or pa.types.is_floating(given)
@@ -56,8 +71,10 @@ class Expression:
 
     def _run(self, table: pa.Table) -> pa.ChunkedArray:
         names = list(dict.fromkeys(table.column_names))
-        table = pa.table([table.column(table.column_names.index(n)) for n in names], names)
-        connection = _connection()
+        columns = [table.column(table.column_names.index(name)) for name in names]
+        columns = [pa.chunked_array(map(without_nan, c.chunks), c.type) for c in columns]
+        table = pa.table(columns, names)
+        connection = sql.connection()
         try:
             connection.register("documents", table)
             return pa.table(connection.sql(self._query)).column(0)
@@ -75,10 +92,10 @@ class Expression:
                 hint = " A nested field's attribute is named by its last part."
             raise TokenmillError(f"In {self._text!r}: {error}{hint}") from None
 
-    def _columns(self, text: str, macros: set[str]) -> set[str]:
+    def _columns(self, tree: Node, macros: set[str]) -> set[str]:
         """The names that an expression reads. This refuses what it may not do."""
         names, parameters = set(), set()
-        for node in _nodes(self._parse(text)):
+        for node in nodes(tree):
             if node["class"] not in _PLAIN:
                 raise self._refusal(
                     f"holds a {node['class'].lower()} part, and may only look at one document"
@@ -87,17 +104,28 @@ class Expression:
                 names.add(node["column_names"][0])
             elif node["class"] == "LAMBDA":
                 parameters |= {
-                    n["column_names"][0] for n in _nodes(node["lhs"]) if "column_names" in n
+                    n["column_names"][0] for n in nodes(node["lhs"]) if "column_names" in n
                 }
             elif node["class"] == "FUNCTION":
-                self._check_function(node["function_name"].lower(), macros)
+                self._check_function(name := node["function_name"].lower(), macros)
+                if name in sql.LIST_AGGREGATES:
+                    self._check_aggregate(node)
+            elif node["class"] == "COLLATE" and (
+                {*node["collation"].lower().split(".")} - _FIXED_COLLATIONS
+            ):
+                raise self._refusal(
+                    f"uses the collation {node['collation']}, which could differ between DuckDB's "
+                    "releases. Use NOCASE or NOACCENT"
+                )
         # The arrow of `meta -> 'key'` parses as a lambda too.
         known = set() if macros else {name.lower() for name in self._attributes.names}
         return {name for name in names if name not in parameters or name.lower() in known}
 
     def _check_function(self, name: str, macros: set[str]) -> None:
-        if not (forms := _catalogue().get(name)):
+        if not (forms := sql.catalogue().get(name)):
             raise self._refusal(f"calls {name}(), which is none of DuckDB's built-in functions")
+        if _UNSTABLE.fullmatch(name):
+            raise self._unstable(name)
         kinds = {form.kind for form in forms}
         if "aggregate" in kinds and "scalar" not in kinds:
             raise self._refusal(f"calls {name}(), and may only look at one document")
@@ -106,19 +134,26 @@ class Expression:
         for form in forms:
             if form.kind == "macro" and name not in macros:
                 # Any other name in a macro is a keyword, such as `current_timestamp`.
-                stable &= self._columns(form.definition, macros | {name}) <= {*form.parameters}
-        if name in _UNSTABLE or not stable:
-            raise self._refusal(
-                f"calls {name}(), which could differ between ranks or runs. For a random choice, "
-                "use sample()"
-            )
+                read = self._columns(sql.parse(form.definition), macros | {name})
+                stable &= read <= {*form.parameters}
+        if not stable:
+            raise self._unstable(name)
+
+    def _check_aggregate(self, call: Node) -> None:
+        for argument in call["arguments"][1:2]:
+            if (literal := argument["expression"].get("literal")) is None:
+                raise self._refusal("must name a list's aggregate in 'single quotes'")
+            if _UNSTABLE.fullmatch(name := literal.get("text", "").lower()):
+                raise self._unstable(name)
+
+    def _unstable(self, function: str) -> TokenmillError:
+        return self._refusal(
+            f"calls {function}(), which could differ between ranks, runs or DuckDB's releases. "
+            "For a random choice, use sample(), and for a fixed hash, md5_number_lower()"
+        )
 
     def _parse(self, text: str) -> Any:
-        query = "SELECT json_serialize_sql(?::VARCHAR)"
-        ours, bare = (
-            json.loads(_connection().execute(query, [f"SELECT {each}"]).fetchall()[0][0])
-            for each in (text, "1")
-        )
+        ours, bare = json.loads(sql.serialized(text)), json.loads(sql.serialized("1"))
         if ours["error"]:
             raise self._refusal(f"is not an SQL expression: {ours['error_message']}")
         node, bare = ours["statements"][0]["node"], bare["statements"][0]["node"]
@@ -128,46 +163,10 @@ class Expression:
         return selected[0]
 
     def _refusal(self, problem: str) -> TokenmillError:
-        return TokenmillError(f"{self._text!r} {problem.rstrip('.')}.")
-
-
-def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(tree, dict):
-        if "class" in tree:
-            yield tree
-        tree = list(tree.values())
-    for child in tree if isinstance(tree, list) else ():
-        yield from _nodes(child)
-
-
-def _connection() -> duckdb.DuckDBPyConnection:
-    return _connect(os.getpid(), threading.get_ident())
-
-
-@lru_cache(maxsize=8)
-def _connect(process: int, thread: int) -> duckdb.DuckDBPyConnection:
-    connection = duckdb.connect(config=_SETTINGS)
-    connection.execute("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'")
-    return connection.execute("SET lock_configuration = true")
-
-
-class _Overload(NamedTuple):
-    kind: str
-    stability: str
-    definition: str  # of a macro
-    parameters: list[str]
-
-
-@cache
-def _catalogue() -> dict[str, list[_Overload]]:
-    query = (
-        "SELECT DISTINCT function_name, function_type, stability, macro_definition, parameters "
-        "FROM duckdb_functions() WHERE function_type IN ('scalar', 'macro', 'aggregate')"
-    )
-    forms: dict[str, list[_Overload]] = {}
-    for name, *form in _connection().execute(query).fetchall():
-        forms.setdefault(name, []).append(_Overload(*form))
-    return forms
+        if "max_expression_depth" in problem:  # DuckDB's advice is a setting that is locked
+            problem = _TOO_DEEP
+        shown = self._text if len(self._text) <= 500 else f"{self._text[:500]}..."
+        return TokenmillError(f"{shown!r} {problem.rstrip('.')}.")
 
 
 def _first_line(error: Exception) -> str:

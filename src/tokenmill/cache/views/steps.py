@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MOST_REPEATS = 10_000
 _LONGEST_EXPRESSION = 2**16
+_MEANING = 2  # raised when an expression may give other values, so that no old index is used
 
 
 class ViewStep(ABC):
@@ -53,7 +54,7 @@ class Formula:
         named = (
             n for n in attributes.names if re.search(rf"(?<!\w){re.escape(n.lower())}(?!\w)", words)
         )
-        self.key = [text, kind, {name: attributes.digest(name) for name in named}]
+        self.key = [_MEANING, text, kind, {name: attributes.digest(name) for name in named}]
         # Once it has been checked, a loader that finds the view's index never imports DuckDB.
         checked = home() / "conditions" / checksum(to_json(self.key))
         if not checked.exists():
