@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +15,7 @@ from tokenmill.arrays import bounds_of
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Column, Documents
 from tokenmill.cache.manifest import checksum
 from tokenmill.prepare.build.config import DocumentConfig
-from tokenmill.prepare.cleaning.drops import Drop, UsableRecords, usable_records
+from tokenmill.prepare.cleaning.drops import BAD, Drop, UsableRecords, usable_records
 from tokenmill.prepare.cleaning.validation import is_held_out
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.sources.id_rows import IdRows
@@ -24,6 +25,7 @@ from tokenmill.tokenization.encoder import Encoder, with_special_ids
 from tokenmill.tokenization.loading import load_tokenizer
 from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.transformers_config import CONFIG_FILE
+from tokenmill.tokenization.unknown_text import UnknownText
 from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
 
 if TYPE_CHECKING:  # it imports Jinja
@@ -80,7 +82,8 @@ class RecordConverter:
         return self.config.stored() | {"chat_template": files and checksum(files[CONFIG_FILE])}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_idle": {}}
+        state = {name: value for name, value in vars(self).items() if name != "_unknown"}
+        return state | {"_idle": {}}
 
     def convert(
         self,
@@ -127,10 +130,16 @@ class RecordConverter:
         if self.config.fields:
             documents = documents.with_column(RECORDS, np.fromiter(fields, object, len(fields)))
         own_tokens = documents.lengths - len(self.vocabulary.before) - len(self.vocabulary.after)
-        kept = own_tokens > 0
-        drops += [Drop(record, "no tokens") for record in origins[~kept].tolist()]
+        unknown = self._unknown_texts(values, documents)
+        drops += [Drop(numbers[index], BAD, problem) for index, problem in unknown.items()]
+        kept = np.ones(len(documents), bool)
+        kept[list(unknown)] = False
+        drops += [
+            Drop(record, "no tokens") for record in origins[kept & (own_tokens == 0)].tolist()
+        ]
+        kept &= own_tokens > 0
         if cutoff := self.config.cleaning.cutoff:
-            cut = ~cutoff.keeps(values, own_tokens)
+            cut = kept & ~cutoff.keeps(values, own_tokens)
             drops += [Drop(record, cutoff.identity) for record in origins[cut].tolist()]
             kept &= ~cut
         held_out = np.array(self._held_out(values, by_key), bool)[kept]
@@ -151,6 +160,19 @@ class RecordConverter:
 
             return ConversationConverter(self.config, tokenizer, **options)
         return Encoder(tokenizer, allow_special=bool(self.config.allow_special), **options)
+
+    def _unknown_texts(self, values: Sequence[Any], documents: Documents) -> dict[int, str]:
+        """The problem of each document whose text the tokenizer has lost, by its index."""
+        if self._unknown is None:
+            return {}
+        texts = [value.text for value in values] if self.config.reading.conversations else values
+        return self._unknown.problems(texts, documents.tokens, documents.lengths)
+
+    @cached_property
+    def _unknown(self) -> UnknownText | None:
+        return (
+            None if self.config.reading.ids or not self.tokenizer else UnknownText(self.tokenizer)
+        )
 
     def _ready_made(self, usable: UsableRecords) -> Documents:
         """Added ids are scored if the token beside them is."""

@@ -84,6 +84,10 @@ class Backend(ABC):
         """Whether ids are sure to stay the same if text is cut where a run of whitespace starts."""
         return False
 
+    def drops_unknown_characters(self) -> bool:
+        """Whether a character that it cannot spell leaves no token, not even the unknown one."""
+        return False
+
 
 def on_threads(encode: Callable[[str], Ids], *, parallel: bool) -> Engine:
     """Make an engine of a function that releases the GIL.

@@ -70,6 +70,15 @@ class HuggingFace(Backend):
     def cuts_before_spaces(self) -> bool:
         return tokenizer_json.cuts_before_spaces(self._spec)
 
+    def drops_unknown_characters(self) -> bool:
+        spec, model = self._spec, self._spec["model"]
+        if "merges" not in model or any(
+            map(model.get, ("unk_token", "byte_fallback", "byte_level"))
+        ):
+            return False
+        steps = (tokenizer_json.steps(spec.get(part)) for part in ("normalizer", "pre_tokenizer"))
+        return not any(step.get("type") == "ByteLevel" for own in steps for step in own)
+
     def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine:
         tokenizer = _load(self._with_hidden(hidden))
         if not hasattr(tokenizer, "encode_batch_fast"):
