@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.rows import FIRST, joined, lengths_around, listed, numbered, stored, varied
 
 import tokenmill
-from tokenmill import Exclude, Loader, Mixture, Source, Stage, TokenmillError, TokenmillWarning
+from tokenmill import Exclude, Loader, Mixture, Source, Stage, TokenmillError
 
 DOCUMENTS = numbered(varied(60, 40))
 SHAPE = {"seq_len": 16, "global_batch_size": 4}
@@ -157,10 +157,68 @@ def test_resuming_without_one_is_not_silent(cache):
     for changed in ([], [Exclude([7])], [Exclude([7, 9], from_step=11)]):
         with pytest.raises(TokenmillError, match=r"excluded 2 documents since step 5.*until_step"):
             resumed(cache, state_at(loader, 10), *changed)
-    with pytest.warns(TokenmillWarning, match="was to exclude 2 documents from step 5"):
+    with pytest.raises(TokenmillError, match="was to exclude 2 documents from step 5"):
         resumed(cache, state_at(loader, 5))
+    called_off = resumed(cache, state_at(loader, 5), Exclude([7, 9], from_step=5, until_step=5))
+    assert ids_of(7, 9) <= ids_in(resumed(cache, called_off.state_dict()))
     ended = resumed(cache, state_at(loader, 10), Exclude([9, 7], from_step=5, until_step=10))
     assert list(map(listed, ended)) == list(map(listed, Loader(cache, epochs=3, **SHAPE)))[10:]
+
+
+def test_one_of_a_later_stage_cannot_be_dropped_either(cache, tmp_path):
+    other = stored(tmp_path, numbered(varied(30), first=30_000), eos_id=5)
+
+    def load(later, *transforms, state=None):
+        loader = Loader([Stage(other, steps=5), Stage(later)], transforms=transforms, **SHAPE)
+        if state:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+        return loader
+
+    state = state_at(load(cache, Exclude([7], cache=cache)), 2)
+    for changed in ([], [Exclude([8], cache=cache)]):
+        with pytest.raises(TokenmillError, match="exclude 1 document in a later stage"):
+            load(Mixture({"renamed": cache}), *changed, state=state)
+    assert not ids_of(7) & ids_in(load(cache, Exclude([7], cache=cache), state=state))
+    assert ids_of(7) <= ids_in(load(cache, Exclude([7], cache=cache, until_step=0), state=state))
+    assert len(load(other, state=state)) > 5
+
+
+def test_hits_and_numbers_know_their_cache(tmp_path):
+    def build(name, **options):
+        texts = [f"{name} {n}: {'secret' if n % 9 == len(name) else 'flour'}" for n in range(90)]
+        return tokenmill.build(texts, tmp_path / name, tokenizer="bytes", progress=False, **options)
+
+    def text_of(data, exclude):
+        options = {"seq_len": 32, "global_batch_size": 1, "packing": "split"}
+        loader = Loader(data, transforms=[exclude], **options)
+        return " ".join(a.decode(batch["input_ids"]) for batch in loader)
+
+    a, b = build("a", validation_fraction=0.5), build("bb")
+    every_split = pickle.loads(pickle.dumps(tokenmill.search(tmp_path / "a", "secret")))
+    held_out = tokenmill.search(tmp_path / "a", "secret", split="validation")
+    assert 0 < len(held_out) < len(every_split)
+    text = text_of(Mixture({"a": a, "b": b}), Exclude(every_split + tokenmill.search(b, "secret")))
+    assert "secret" not in text
+    assert text.count("flour") == len(tokenmill.search(a, "flour")) + 80
+    for data, exclude in [
+        (b, Exclude(every_split)),
+        (a, Exclude(held_out)),
+        (a, Exclude(every_split + tokenmill.search(b, "secret"))),
+        (a, {"name": "exclude", "documents": [1], "cache": b.fingerprint}),
+    ]:
+        with pytest.raises(TokenmillError, match="no source reads that cache and split"):
+            text_of(data, exclude)
+    with pytest.raises(TokenmillError, match="fingerprint"):
+        Exclude([1], cache="caches/web")
+
+
+def test_traced_pieces_leave_their_own_sources(cache, tmp_path):
+    other = stored(tmp_path, numbered(varied(30), first=30_000), eos_id=5)
+    mixture = Mixture({"a": cache, "b": other})
+    pieces = [piece for row in Loader(mixture, **SHAPE).trace(3) for piece in row]
+    loader = Loader(mixture, transforms=[Exclude(pieces)], **SHAPE)
+    every = (piece for step in range(len(loader)) for row in loader.trace(step) for piece in row)
+    assert {p[:2] for p in every if p.excluded} == {p[:2] for p in pieces}
 
 
 def test_whose_documents_they_are(cache, tmp_path):

@@ -3,7 +3,7 @@
 A state remembers those steps, so an exclusion that is added on resuming holds only from there.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -15,10 +15,10 @@ from tokenmill.cache.manifest import checksum
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.cache.views.steps import Select
 from tokenmill.cache.views.store import PieceStore
-from tokenmill.errors import TokenmillError, counted, warn
-from tokenmill.load.batching.exclude import Exclude
+from tokenmill.errors import TokenmillError, counted
+from tokenmill.load.batching.exclude import Exclude, ExcludedDocuments
 from tokenmill.load.config import RunConfig
-from tokenmill.load.frozen import SavedExclusion, StepRange
+from tokenmill.load.frozen import LaterExclusion, SavedExclusion, StepRange
 from tokenmill.load.mixture import Mixture
 from tokenmill.load.source import Source
 from tokenmill.load.tables import suggestion
@@ -72,13 +72,14 @@ def exclusions_of(configs: Sequence[RunConfig]) -> list[list[Exclusion]]:
     found: list[dict[tuple[str | None, str], Exclusion]] = [{} for _ in configs]
     for exclude, scope in scopes.items():
         readers = {place: open_reader(stages[place[0]][place[1]]._cache).whole for place in scope}
-        meant = _meant(exclude, readers)
-        documents, count, digest = _documents(exclude, readers[meant[0]], configs[0])
-        for number, name in meant:
-            same = found[number].get((name, digest))
-            steps = _merged([exclude._steps, *(same.saved.asked if same else ())])
-            saved = SavedExclusion(name, digest, count, steps, steps)
-            found[number][name, digest] = Exclusion(documents, saved)
+        for group in _without_other_splits(exclude._groups, readers.values()):
+            meant = _meant(group, readers)
+            documents, count, digest = _documents(group.documents, readers[meant[0]], configs[0])
+            for number, name in meant:
+                same = found[number].get((name, digest))
+                steps = _merged([exclude._steps, *(same.saved.asked if same else ())])
+                saved = SavedExclusion(name, digest, count, steps, steps)
+                found[number][name, digest] = Exclusion(documents, saved)
     return [list(each.values()) for each in found]
 
 
@@ -99,10 +100,7 @@ def resumed(
                     f"To bring them back, give it until_step={steps.stop}."
                 )
         elif coming is None and (planned := _clipped(was.followed, steps.stop, _NEVER)):
-            warn(
-                f"The state's run was to exclude {what} from step {planned[0][0]:,}, and this one "
-                "does not."
-            )
+            raise _dropped(f"{what} from step {planned[0][0]:,}")
     before = {(each.source, each.digest): each for each in saved}
     exclusions = []
     for each in asked:
@@ -115,6 +113,23 @@ def resumed(
     return exclusions
 
 
+def check_later_exclusions(
+    saved: Sequence[LaterExclusion], caches: Collection[str], asked: Sequence[LaterExclusion]
+) -> None:
+    """The stages that have not begun keep their exclusions, if they still read those caches."""
+    for was in saved:
+        if was.cache in caches and was not in asked:
+            raise _dropped(f"{counted(was.documents, 'document')} in a later stage")
+
+
+def _dropped(what: str) -> TokenmillError:
+    return TokenmillError(
+        f"The state's run was to exclude {what}, and this one does not. Keep that Exclude as it "
+        "was, and add another for more documents. To call it off, give it an until_step that "
+        "equals its from_step."
+    )
+
+
 def _sources(data: Any) -> Mapping[Any, Source]:
     if isinstance(data, Mixture):
         return data._sources
@@ -123,27 +138,36 @@ def _sources(data: Any) -> Mapping[Any, Source]:
     return {None: data} if isinstance(data, Source) else {}
 
 
+def _without_other_splits(
+    groups: Sequence[ExcludedDocuments], readers: Collection[CacheReader]
+) -> Sequence[ExcludedDocuments]:
+    """A search finds hits in every split. Those of a split that is not read need no excluding."""
+    splits = {split.fingerprint for each in readers for split in each.manifest.splits.values()}
+    unread = splits - {each.fingerprint for each in readers}
+    return [group for group in groups if group.cache not in unread] or groups
+
+
 def _meant(
-    exclude: Exclude, readers: Mapping[tuple[int, str | None], CacheReader]
+    group: ExcludedDocuments, readers: Mapping[tuple[int, str | None], CacheReader]
 ) -> list[tuple[int, str | None]]:
     """Of the stages and sources within an exclusion's reach, all that read the cache it means."""
     names = list(dict.fromkeys(name for _, name in readers if name is not None))
-    meant = [place for place in readers if exclude._source in (None, place[1])]
+    meant = [place for place in readers if group.source in (None, place[1])]
     if not meant:
-        remedy = suggestion(str(exclude._source), names) if names else "This is no mixture."
-        raise TokenmillError(f"Exclude names the source {exclude._source!r}. {remedy}")
-    if isinstance(exclude._documents, Cache):
-        whole = open_reader(exclude._documents).whole.fingerprint
-        if not (meant := [place for place in meant if readers[place].fingerprint == whole]):
-            raise TokenmillError(
-                f"Exclude has {exclude._documents!r}, and no source{_named(exclude._source)} "
-                "reads that cache and split."
-            )
+        remedy = suggestion(str(group.source), names) if names else "This is no mixture."
+        raise TokenmillError(f"Exclude names the source {group.source!r}. {remedy}")
+    meant = [place for place in meant if group.cache in (None, readers[place].fingerprint)]
+    if not meant:
+        raise TokenmillError(
+            f"Exclude has documents of the cache with the fingerprint {group.cache}, and no "
+            f"source{_named(group.source)} reads that cache and split. Each numbers its own "
+            "documents, so look for them in the cache and split that the run reads."
+        )
     if len({readers[place].fingerprint for place in meant}) > 1:
-        remedy = f"source=, one of: {', '.join(names)}" if exclude._source is None else ""
+        by_name = f", or source=, one of: {', '.join(names)}" if names and not group.source else ""
         raise TokenmillError(
             "Each cache numbers its own documents, and Exclude could mean several caches. Give it "
-            f"{remedy if names and remedy else 'to one stage, or give it a view'}."
+            f"cache={by_name}."
         )
     return [
         place for place in readers if readers[place].fingerprint == readers[meant[0]].fingerprint
@@ -151,10 +175,10 @@ def _meant(
 
 
 def _documents(
-    exclude: Exclude, whole: CacheReader, config: RunConfig
+    given: Ints | Cache | str, whole: CacheReader, config: RunConfig
 ) -> tuple[Ints | CacheReader, int, str]:
     """The documents, their count, and a digest of them."""
-    given, cache = exclude._documents, whole.as_cache()
+    cache = whole.as_cache()
     if isinstance(given, np.ndarray):
         numbers = Select.of(given, whole.num_documents).numbers
         return numbers, len(numbers), checksum(numbers.astype("<i8").tobytes())
@@ -166,6 +190,11 @@ def _documents(
 
 def within(ranges: Sequence[StepRange], step: int) -> bool:
     return any(first <= step and (stop is None or step < stop) for first, stop in ranges)
+
+
+def holds_from(ranges: Sequence[StepRange], step: int) -> bool:
+    """Whether they have this step, or any later one."""
+    return bool(_clipped(ranges, step, _NEVER))
 
 
 def _clipped(ranges: Sequence[StepRange], low: int, high: int) -> list[StepRange]:

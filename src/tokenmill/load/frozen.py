@@ -77,6 +77,14 @@ class SavedExclusion(NamedTuple):
     followed: list[StepRange]  # the same, with what came before each resume
 
 
+class LaterExclusion(NamedTuple):
+    """Documents that a stage that has not begun is to leave out."""
+
+    cache: str  # its fingerprint
+    digest: str
+    documents: int
+
+
 class SavedRun(msgspec.Struct, kw_only=True, omit_defaults=True):
     """All that decides which rows each step of a stage holds. Steps count from its start."""
 
@@ -86,6 +94,7 @@ class SavedRun(msgspec.Struct, kw_only=True, omit_defaults=True):
     phases: Annotated[list[BatchPhase], msgspec.Meta(min_length=1)]
     data: Any  # the sampler's part
     exclusions: list[SavedExclusion] = []
+    later_exclusions: list[LaterExclusion] = []
     earlier: list[tuple[_Count, _Count, "SavedRun"]] = []  # finished stages, with steps and rows
 
 

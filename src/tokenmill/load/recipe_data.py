@@ -23,6 +23,14 @@ VIEWS: dict[str, Any] = {
     "without": str,  # or a table of these keys
     "repeat": float | str,
 }
+_FILTERS = ("select", "where", "without")
+
+
+def amended(keywords: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords under a stage's or a command's. Filters add up, as a tuple. Others are replaced."""
+    both = [key for key in _FILTERS if key in keywords and key in changes]
+    filters = {key: (*_each(keywords[key]), *_each(changes[key])) for key in both}
+    return {**keywords, **changes, **filters}
 
 
 def loader_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,10 +55,8 @@ def stage_keywords(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
     stages = []
     for stage in keywords.get("stages") or [{}]:
         replaced = {"data", *MIXTURE} if stage.keys() & {"data", "sources"} else set()
-        if not isinstance(keywords.get("max_epochs"), Mapping):  # these two name no source
-            replaced.discard("max_epochs")
-        replaced.discard("allow_changes")
-        merged = {key: value for key, value in keywords.items() if key not in replaced} | stage
+        replaced -= {"max_epochs", "allow_changes"}
+        merged = amended({k: v for k, v in keywords.items() if k not in replaced}, stage)
         if stage.get("weights") and "sources" not in stage:
             named = {
                 *stage["weights"],
@@ -58,8 +64,10 @@ def stage_keywords(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
             }
             merged["sources"] = {n: each for n, each in merged["sources"].items() if n in named}
             merged["weights"] = dict.fromkeys(named, 0) | stage["weights"]
-            if isinstance(most := merged.get("max_epochs"), Mapping):
-                merged["max_epochs"] = {name: most[name] for name in most if name in named}
+        if isinstance(most := merged.get("max_epochs"), Mapping) and "sources" in merged:
+            listed = {*keywords.get("sources", ()), *stage.get("sources", ())}
+            absent = listed - merged["sources"].keys()
+            merged["max_epochs"] = {name: most[name] for name in most if name not in absent}
         stages.append(merged)
     return stages
 
@@ -88,11 +96,16 @@ def _data(keywords: Mapping[str, Any]) -> Cache | Mixture:
 
 def _view(view: Cache, table: Mapping[str, Any], whole: Cache) -> Cache:
     for key in (key for key in VIEWS if key in table):
-        value = table[key]
-        if key == "without":
-            value = _view(whole, value if isinstance(value, dict) else {"where": value}, whole)
-        if isinstance(value, dict):
-            view = view.sample(**arguments("sample", view.sample, value, ()))
-        else:
-            view = getattr(view, key)(value)
+        for value in _each(table[key]):
+            if key == "without":
+                other = value if isinstance(value, dict) else {"where": value}
+                view = view.without(_view(whole, other, whole))
+            elif isinstance(value, dict):
+                view = view.sample(**arguments("sample", view.sample, value, ()))
+            else:
+                view = getattr(view, key)(value)
     return view
+
+
+def _each(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)

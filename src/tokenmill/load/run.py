@@ -15,8 +15,8 @@ import numpy as np
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.config import RunConfig, in_stage
-from tokenmill.load.exclusions import exclusions_of, within
-from tokenmill.load.frozen import BatchPhase, StepRange
+from tokenmill.load.exclusions import check_later_exclusions, exclusions_of, within
+from tokenmill.load.frozen import BatchPhase, LaterExclusion, StepRange
 from tokenmill.load.mixture import Mixture
 from tokenmill.load.mixture_checks import shared_vocabulary, warn_of_stage_ends
 from tokenmill.load.sampler import Pick, SequentialSampler
@@ -112,6 +112,12 @@ class Run:
                     f"The state is at step {state.step:,}, past the end of {whose} "
                     f"{stage.steps:,} steps. Raise steps= or epochs=."
                 )
+        later = run.stages[len(states) :]
+        check_later_exclusions(
+            states[-1].run.later_exclusions,
+            {each.reader.whole.fingerprint for s in later for each in s.sampler.sources.values()},
+            _exclusions_in(later),
+        )
         run.check()
         return run
 
@@ -163,12 +169,11 @@ class Run:
         return stage.first_position + stage.position(step - stage.first_step)
 
     def state(self, step: int) -> dict[str, Any]:
-        """The state from which `step` is the next. It knows no stage that has not begun."""
+        """The state from which `step` is the next. Of later stages it knows only exclusions."""
         begun = [stage for stage in self.stages if stage.first_step < step] or self.stages[:1]
         ends = [*map(_FIRST_STEP, begun[1:]), step]
-        return encode_state(
-            [s.state(end - s.first_step) for s, end in zip(begun, ends, strict=True)]
-        )
+        states = [s.state(end - s.first_step) for s, end in zip(begun, ends, strict=True)]
+        return encode_state(states, _exclusions_in(self.stages[len(begun) :], planned=True))
 
     def checked_step(self, step: int) -> int:
         """A step of the run, counted from 0. A negative one counts from the end."""
@@ -303,6 +308,17 @@ class _NoSuchStep(TokenmillError, IndexError):
 
 
 _FIRST_STEP = operator.attrgetter("first_step")
+
+
+def _exclusions_in(stages: Sequence[StageRun], *, planned: bool = False) -> list[LaterExclusion]:
+    """With `planned`, only those that hold in some step."""
+    found = set()
+    for stage in stages:
+        for source, digest, documents, _, steps in (each.saved for each in stage.exclusions):
+            if not planned or (steps and documents):
+                cache = stage.sampler.sources[source].reader.whole.fingerprint
+                found.add(LaterExclusion(cache, digest, documents))
+    return sorted(found)
 
 
 def _names(data: Any) -> Iterable[str | None]:

@@ -18,7 +18,7 @@ from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
 from tokenmill.load.batching.rows import RowContext, Rows
 from tokenmill.load.cache_sampler import CacheSampler
 from tokenmill.load.config import RunConfig
-from tokenmill.load.exclusions import Exclusion, resumed, within
+from tokenmill.load.exclusions import Exclusion, holds_from, resumed
 from tokenmill.load.frozen import SavedMixture, SavedRun
 from tokenmill.load.prefetch import Prefetch
 from tokenmill.load.sampler import Dataset, Pick, RowSampler
@@ -189,7 +189,7 @@ class StageRun:
             kept = {each.saved.source for each in asked if each.saved.digest == was.digest}
             for name, source in self.sampler.sources.items():
                 same = source.reader.whole.fingerprint == (old.cache or old.fingerprint)
-                if same and name not in {*before, *kept} and within(was.followed, step):
+                if same and name not in {*before, *kept} and holds_from(was.followed, step):
                     raise TokenmillError(
                         f"The state's run excludes {counted(was.documents, 'document')} from "
                         f"{was.source!r}, and {name!r} now reads that cache without it. Keep that "

@@ -9,6 +9,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.load.frozen import (
     CUSTOM,
     STATE_VERSION,
+    LaterExclusion,
     SavedCache,
     SavedMixture,
     SavedRun,
@@ -54,11 +55,14 @@ class LoaderState(NamedTuple):
             raise _not_a_state(error) from None
 
 
-def encode_state(stages: Sequence[LoaderState]) -> dict[str, Any]:
+def encode_state(
+    stages: Sequence[LoaderState], later_exclusions: Sequence[LaterExclusion] = ()
+) -> dict[str, Any]:
     """The state of a run: the ends of its finished stages, and its place in the next."""
     *earlier, last = stages
-    course = msgspec.json.encode(msgspec.structs.replace(last.run, earlier=earlier)).decode()
-    version = 2 if earlier or last.run.exclusions or _is_new(last.run.data) else 1
+    run = msgspec.structs.replace(last.run, earlier=earlier, later_exclusions=[*later_exclusions])
+    course = msgspec.json.encode(run).decode()
+    version = 2 if earlier or run.exclusions or later_exclusions or _is_new(run.data) else 1
     step, position = sum(each.step for each in stages), sum(each.position for each in stages)
     return msgspec.structs.asdict(SavedState(version, step, position, course))
 

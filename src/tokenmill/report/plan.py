@@ -33,6 +33,8 @@ Totals = TypeVar("Totals", RunTotals, Counts)
 
 @dataclass(frozen=True, kw_only=True)
 class SourcePlan:
+    view: str | None  # every step that chooses its documents; None for a whole cache
+    cache_documents: int
     documents: int
     stored_tokens: int
     epoch: Counts
@@ -176,6 +178,8 @@ def _plan_source(source: SourceOrder, rows: int | None) -> SourcePlan:
         totals = RunTotals(rows=rows, padding=rows * packer.seq_len - held.tokens, **held._asdict())
     turns = packer.num_rows if rows is None else rows
     return SourcePlan(
+        view=str(source.reader) if source.reader.steps else None,
+        cache_documents=source.reader.whole.num_documents,
         documents=packer.store.num_documents,
         stored_tokens=packer.store.num_tokens,
         epoch=packer.counts(),

@@ -17,11 +17,14 @@ def plan_lines(plan: RunPlan, terminal: Terminal) -> Iterator[str]:
         for number, stage in enumerate(plan.stages, 1):
             yield from ("", stage_headline(number, stage))
             yield from terminal.table(source_table(stage, scored=True))
+            yield from views(stage)
             yield long_pieces(stage)
     if plan.run or not staged:
         scope = "One epoch of each source" if plan.run is None else "The whole run"
         yield from ("", scope if staged else f"{scope}, packed by {plan.packing}")
         yield from terminal.table(source_table(plan))
+    if not staged:
+        yield from views(plan.stages[0])
     yield from notes(plan)
     if plan.saved_step is not None:
         yield from ("", f"Before the saved step, {plan.saved_step:,}")
@@ -43,6 +46,16 @@ def stage_headline(number: int, stage: StagePlan) -> str:
     start = f"Stage {number}, from step {stage.first_step:,}"
     epoch = " (one epoch of each source is counted)" * (stage.steps is None)
     return f"{start}: {_shape(stage)}, packed by {stage.packing}{epoch}"
+
+
+def views(stage: StagePlan) -> Iterator[str]:
+    for name, source in stage.sources.items():
+        if source.view:
+            yield (
+                f"{one_line(name)} is {one_line(source.view)}: "
+                f"{counted(source.documents, 'document')} of the cache's "
+                f"{source.cache_documents:,}, with {counted(source.stored_tokens, 'token')}"
+            )
 
 
 def long_pieces(stage: StagePlan) -> str:

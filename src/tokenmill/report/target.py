@@ -12,12 +12,13 @@ from typing import Any
 
 from tokenmill.cache.reader import CacheReader, open_reader
 from tokenmill.errors import TokenmillError
+from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.choices import deserialize
 from tokenmill.load.config import RunConfig, stage_configs
 from tokenmill.load.frozen import CUSTOM, LONGER_ROWS
 from tokenmill.load.loader import Loader
 from tokenmill.load.recipe import keywords_of, read_recipe
-from tokenmill.load.recipe_data import caches_of, loader_keywords, stage_keywords
+from tokenmill.load.recipe_data import amended, caches_of, loader_keywords, stage_keywords
 from tokenmill.load.run import Run
 from tokenmill.load.state import LoaderState, decode_state
 from tokenmill.load.tables import suggestion
@@ -37,7 +38,8 @@ class InspectedRun:
         *,
         resumes: bool = False,
     ) -> None:
-        """`flags` are keys of a recipe, and replace the target's; or `allow_code`.
+        """`flags` are keys of a recipe, or `allow_code`. They replace the target's keys, but its
+        filters and exclusions still hold.
 
         The run is the one that saved the state or, with `resumes`, the target's after loading it.
         """
@@ -53,7 +55,10 @@ class InspectedRun:
         keywords = read_recipe(target, allow_code) if is_recipe else {"data": target}
         if given.keys() & _LENGTHS:
             keywords = {k: v for k, v in keywords.items() if k not in _LENGTHS}
-        self.keywords: dict[str, Any] = keywords | given
+        if "transforms" in given:
+            own = keywords.get("transforms", ())
+            given["transforms"] += [each for each in own if isinstance(each, Exclude)]
+        self.keywords = amended(keywords, given)
         self.states = [] if state is None else _read_state(state)
         self.saved_step = sum(each.step for each in self.states) if self.states else None
         self.every_source: list[tuple[str | None, CacheReader]] = [

@@ -1,12 +1,22 @@
 """`Exclude`: documents that a run leaves out, with every other token where it was."""
 
+import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.cache.reader import Cache
+from tokenmill.arrays import Ints
+from tokenmill.cache.reader import Cache, open_reader
 from tokenmill.errors import TokenmillError, whole_number
+
+
+class ExcludedDocuments(NamedTuple):
+    """Documents of one cache, with what is known of that cache."""
+
+    documents: Ints | Cache | str  # numbers, a view or a condition
+    cache: str | None  # its fingerprint
+    source: str | None  # a source that reads it
 
 
 class Exclude:
@@ -16,7 +26,9 @@ class Exclude:
 
     Args:
         documents: Their numbers in the cache, hits of `search`, a view, or a condition as for
-            `where`.
+            `where`. Hits and views know their cache, and pieces of `trace` their source.
+        cache: The cache that the numbers belong to, or its fingerprint. A run that does not read
+            it is refused.
         source: A source that reads their cache, if the run has several caches. They leave every
             source that reads it.
         from_step: The first step without them, counted through the whole run.
@@ -27,6 +39,7 @@ class Exclude:
         self,
         documents: Any,
         *,
+        cache: Any = None,
         source: str | None = None,
         from_step: int = 0,
         until_step: int | None = None,
@@ -36,18 +49,41 @@ class Exclude:
                 "Exclude takes a list of documents' numbers, hits, a view or a condition, "
                 f"not {documents!r:.80}."
             )
-        if not isinstance(documents, Cache | str):
-            if not hasattr(documents, "__array__"):
-                documents = [getattr(each, "document", each) for each in documents]
-                if any(isinstance(each, list | tuple) for each in documents):
-                    raise TokenmillError("Exclude takes one flat list of documents' numbers.")
-            documents = np.array(documents)
         if not isinstance(source, str | None):
             raise TokenmillError(f"source is a name in a mixture, not {source!r:.80}.")
-        self._documents, self._source = documents, source
+        self._groups = _by_cache(documents, _fingerprint(cache), source)
         first = whole_number("from_step", from_step, least=0)
         stop = None if until_step is None else whole_number("until_step", until_step, least=first)
         self._steps = first, stop
 
     def __repr__(self) -> str:
         return f"<Exclude from step {self._steps[0]:,}>"
+
+
+def _fingerprint(cache: Any) -> str | None:
+    if isinstance(cache, Cache):
+        return open_reader(cache).whole.fingerprint
+    if cache is None or (isinstance(cache, str) and re.fullmatch("[0-9a-f]{32}", cache)):
+        return cache
+    raise TokenmillError(
+        "cache takes an open cache, or the fingerprint that `tokenmill info` prints for its split, "
+        f"not {cache!r:.80}. A path would name other documents after a rebuild."
+    )
+
+
+def _by_cache(documents: Any, cache: str | None, source: str | None) -> list[ExcludedDocuments]:
+    if isinstance(documents, Cache):
+        return [ExcludedDocuments(documents, _fingerprint(documents), source)]
+    if isinstance(documents, str):
+        return [ExcludedDocuments(documents, cache, source)]
+    if hasattr(documents, "__array__"):
+        return [ExcludedDocuments(np.array(documents), cache, source)]
+    numbers: dict[tuple[str | None, str | None], list[Any]] = {}
+    for each in documents:
+        number = getattr(each, "document", each)
+        if isinstance(number, list | tuple):
+            raise TokenmillError("Exclude takes one flat list of documents' numbers.")
+        owner = getattr(each, "cache", None) or cache, getattr(each, "source", None) or source
+        numbers.setdefault(owner, []).append(number)
+    numbers = numbers or {(cache, source): []}
+    return [ExcludedDocuments(np.array(own), *owner) for owner, own in numbers.items()]

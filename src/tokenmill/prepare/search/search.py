@@ -47,13 +47,23 @@ class Hit(_Place):
         start (int): The first token that holds some of the phrase.
         length (int): How many tokens do.
         split (str | None): The split that it was found in.
+        cache (str | None): That split's fingerprint, by which `Exclude` knows whose number it is.
     """
 
     split: str | None = None
+    cache: str | None = None
 
-    def __new__(cls, document: int, start: int, length: int, *, split: str | None = None) -> Self:
+    def __new__(
+        cls,
+        document: int,
+        start: int,
+        length: int,
+        *,
+        split: str | None = None,
+        cache: str | None = None,
+    ) -> Self:
         hit = super().__new__(cls, document, start, length)
-        hit.split = split
+        hit.split, hit.cache = split, cache
         return hit
 
     def __repr__(self) -> str:
@@ -168,7 +178,8 @@ def _in_order(
             for document, (place, start, length) in zip(documents, rows.tolist(), strict=True):
                 if document > latest[0] or place == latest[1]:  # or it is a view's further copy
                     latest = document, place
-                    yield Hit(document, start, length, split=reader.split)
+                    cache = reader.whole.fingerprint
+                    yield Hit(document, start, length, split=reader.split, cache=cache)
 
 
 def _search_span(
