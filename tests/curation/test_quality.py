@@ -240,7 +240,7 @@ def test_the_command_prints_what_fails_and_the_report_shows_it(tmp_path):
     assert cache.where(condition).documents.tolist() == [0, 1]
 
     tokenmill.annotate(cache, {"duplicate": [False, True, False, False]}, progress=False)
-    flags = "--seq-len", 64, "--global-batch-size", 2, "--where", "c4"
+    flags = "--seq-len", 64, "--global-batch-size", 2, "--where", "c4", "--show-text"
     command("report", tmp_path / "c", *flags, "--out", tmp_path / "page.html")
     section = re.search(r'id="removals".*?</section>', (tmp_path / "page.html").read_text(), re.S)[
         0

@@ -36,7 +36,7 @@ def browser():
 def hostile(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     path, out = hostile_recipe(folder), folder / "new" / "page.html"
-    assert command("report", path, "--out", out) == f"{out}\n"
+    assert command("report", path, "--out", out, "--show-text") == f"{out}\n"
     return path, out
 
 
@@ -75,7 +75,7 @@ def test_hostile_text_stays_text_and_no_request_leaves(browser, hostile, bypass_
     ]:
         assert text in batches
     assert r"<i>$\frac{$</i>\x1b[5m水" in page.inner_text("#mixture")
-    assert "<u>field</u>" in page.inner_text("#drops")
+    assert "<img src=x onerror=alert(1)>" in page.inner_text("#drops")
 
 
 def test_the_page_has_the_plan_and_the_drops_and_fits_a_phone(browser, hostile):
@@ -96,7 +96,7 @@ def test_the_page_has_the_plan_and_the_drops_and_fits_a_phone(browser, hostile):
 def test_one_row_of_bare_ids_in_an_endless_masked_run(browser, tmp_path):
     cache_of(tmp_path / "ids", [[7, 8, 9]], mask_id=3)
     flags = "--seq-len", 8, "--global-batch-size", 1, "--epochs", "inf", "--objective", "masked_lm"
-    command("report", tmp_path / "ids", *flags, "--out", tmp_path / "page.html")
+    command("report", tmp_path / "ids", *flags, "--out", tmp_path / "page.html", "--show-text")
     page, events = visit(browser, tmp_path / "page.html")
     assert events == []
     assert page.evaluate(ALL_IMAGES_DRAWN)

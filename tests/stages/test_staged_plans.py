@@ -74,7 +74,7 @@ def test_each_stage_has_the_figures_of_its_batches(recipe):
     heading = "Stage 3, from step 101: 9 steps of 3 rows of 64 tokens, packed by best_fit"
     assert heading in command("plan", recipe())
     assert "packed by concat (chat: best_fit)" in command("plan", recipe())
-    command("report", recipe(), "--out", page := recipe().with_name("report.html"))
+    command("report", recipe(), "--show-text", "--out", page := recipe().with_name("report.html"))
     assert heading in page.read_text() and "Step 101" in page.read_text()
 
 

@@ -1,5 +1,6 @@
 """Records of committed work, and the manifest and tables that a list of them adds up to."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,16 @@ from tokenmill.storage.folder import UNFINISHED, Folder
 T = TypeVar("T")
 
 LISTED_BAD_RECORDS = 20
+# A message up to where it could begin to quote a record: at a quote, a bracket or a colon.
+_BEFORE_QUOTATION = re.compile(
+    r"""(?: \b(?:its|no\ field|no\ value\ of|prompt,)\ '[\w. -]+'  # a field that the user named
+          | \bthe\ member\ '[^']+'  # of an archive: a file's name
+          | \w's\b
+          | (?!:\ )[^'"(\[{]
+        )*""",
+    re.VERBOSE,
+)
+_ADVICE = re.compile(r"; [a-z ]+ --[a-z-]+[a-z ,-]*\Z")  # it ends a message, and names a flag
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,11 @@ class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     capped: bool = False  # a cap on the cache's size left some of the input unused
     engine: str | None = None  # what tokenized the input, with its version; for people to read
 
+    def __post_init__(self) -> None:
+        # Caches are passed on, and a bad record may be the very text that must not be.
+        bad = [(record, _without_quotation(problem)) for record, problem in self.bad]
+        msgspec.structs.force_setattr(self, "bad", bad)
+
     @property
     def documents(self) -> int:
         return sum(shard.documents for shard in self.shards.values())
@@ -75,6 +91,14 @@ class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     def files(self, token_type: np.dtype[Any]) -> Iterator[ShardFile]:
         for split, shard in self.shards.items():
             yield from ShardTable.of(split, [(shard, 0)], token_type).files()
+
+
+def _without_quotation(problem: str) -> str:
+    start = _BEFORE_QUOTATION.findall(problem)[0]
+    if start == problem:
+        return problem
+    advice = _ADVICE.search(problem, len(start))
+    return f"{start.rstrip()} …{advice[0] if advice else ''}"
 
 
 def read_commits(folder: Folder, manifest: Manifest) -> list[CommitRecord]:

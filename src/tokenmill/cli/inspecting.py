@@ -55,12 +55,15 @@ def plan(
 def report(
     target: Target,
     out: Annotated[Path, flag("The file to write.", "FILE")] = Path("report.html"),
+    show_text: Annotated[
+        bool, switch("--show-text", "Add samples of the text, file names and string attributes.")
+    ] = False,
     state: _State = None,
     **flags: Any,
 ) -> None:
     """Picture a run in one HTML file that works offline.
 
-    The page holds samples of the corpus. Flags replace a recipe's keys.
+    The page holds nothing of the corpus's text unless you ask. Flags replace a recipe's keys.
 
     \b
     Example:
@@ -71,7 +74,7 @@ def report(
 
     if out.exists() and out.suffix.lower() not in (".html", ".htm"):
         raise TokenmillError(f"{out} exists, and is not a page. Name an .html file with --out.")
-    write_report(InspectedRun(target, flags, state, resumes=True), out)
+    write_report(InspectedRun(target, flags, state, resumes=True), out, show_text=show_text)
     print(printable(str(out)))
 
 

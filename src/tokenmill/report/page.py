@@ -1,5 +1,9 @@
-"""The report: one HTML file with no script, which asks the network for nothing."""
+"""The report: one HTML file with no script, which asks the network for nothing.
 
+It is made for passing on, so it gets the corpus's text, file names and strings only on request.
+"""
+
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +13,7 @@ from tokenmill.errors import counted
 from tokenmill.load.choices import describe, serialize
 from tokenmill.load.packing.packer import Packer
 from tokenmill.report import figures, measures, tables
-from tokenmill.report.attributes import shown, summarize_attributes
+from tokenmill.report.attributes import AttributeSummary, shown, summarize_attributes
 from tokenmill.report.decoding import TokenDecoder
 from tokenmill.report.passages import DecodedBatch, decode_batch, one_line
 from tokenmill.report.plan import RunPlan, make_plan, rival_packers
@@ -22,7 +26,7 @@ _PASSAGE_TOKENS = 96
 _ROW_PASSAGES = 32
 
 
-def write_report(inspected: InspectedRun, out: Path) -> None:
+def write_report(inspected: InspectedRun, out: Path, *, show_text: bool) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tokenmill.report", "."),
         autoescape=True,
@@ -39,12 +43,12 @@ def write_report(inspected: InspectedRun, out: Path) -> None:
         "colour": figures.colour,
     }
     with figures.style():
-        page = environment.get_template("page.html").render(_facts(inspected))
+        page = environment.get_template("page.html").render(_facts(inspected, show_text))
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(page, encoding="utf-8")
 
 
-def _facts(inspected: InspectedRun) -> dict[str, Any]:
+def _facts(inspected: InspectedRun, show_text: bool) -> dict[str, Any]:
     plan, run = make_plan(inspected), inspected.run
     lengths = [measures.lengths(cache) for cache in inspected.caches.values()]
     largest = max(run.stages[0].sampler.sources, key=lambda name: run.source(name).packer.num_rows)
@@ -55,6 +59,7 @@ def _facts(inspected: InspectedRun) -> dict[str, Any]:
         inspected.label(name): measures.drops(cache) for name, cache in inspected.caches.items()
     }
     is_mixture = list(inspected.caches) != [None]
+    skipped = [bad for cache in inspected.caches.values() for bad in cache.manifest.skipped[:3]]
     return {
         "name": inspected.name,
         "plan": plan,
@@ -81,16 +86,21 @@ def _facts(inspected: InspectedRun) -> dict[str, Any]:
         "mixture": is_mixture and figures.mixture_over_time(measures.history(inspected)),
         "drops": drops,
         "attributes": [
-            (name, cache, summary)
+            (name, cache, summary if show_text else _without_strings(summary))
             for name, cache in inspected.caches.items()
             for summary in summarize_attributes(cache)
         ],
-        "removals": list(removals(inspected)),
+        "removals": list(removals(inspected, with_samples=show_text)),
         "most_dropped": max((d.number / d.whole for ds in drops.values() for d in ds), default=0),
-        "skipped": [bad for c in inspected.caches.values() for bad in c.manifest.skipped[:3]],
-        "batches": _samples(inspected),
+        "skipped": skipped if show_text else [],
+        "batches": _samples(inspected) if show_text else [],
         "most_passages": _ROW_PASSAGES,
     }
+
+
+def _without_strings(summary: AttributeSummary) -> AttributeSummary:
+    commonest = [share for share in summary.commonest if not isinstance(share.value, str)]
+    return replace(summary, commonest=commonest)
 
 
 def _settings(inspected: InspectedRun, plan: RunPlan) -> dict[str, object]:

@@ -36,7 +36,7 @@ class Removal:
     samples: list[tuple[Passage, str]]  # each with its reasons
 
 
-def removals(inspected: InspectedRun) -> Iterator[Removal]:
+def removals(inspected: InspectedRun, *, with_samples: bool) -> Iterator[Removal]:
     decoder = TokenDecoder(inspected.caches.values())
     for source, view in inspected.caches.items():
         cache, attributes = view.whole, view.whole.attributes
@@ -49,11 +49,12 @@ def removals(inspected: InspectedRun) -> Iterator[Removal]:
             names = [name for name in names if name not in GOPHER_HALVES]
         for name in names:
             documents, tokens, drawn = _removed(cache, name)
+            drawn = drawn if with_samples else drawn[:0]
             passages = [
                 decode_document(inspected, source, document, decoder, _SAMPLE_TOKENS)
                 for document in drawn.tolist()
             ]
-            rows = attributes.take(attributes.stored_names, drawn).to_pylist() if documents else []
+            rows = attributes.take(attributes.stored_names, drawn).to_pylist() if len(drawn) else []
             yield Removal(
                 source=source,
                 condition=f"NOT {name}" if name in _MARKS else name,
