@@ -13,6 +13,7 @@ from support.seeing import command
 
 import tokenmill
 from tokenmill import Loader, TokenmillError, TokenmillWarning
+from tokenmill.cache.views import steps
 
 RECORDS = [
     {
@@ -80,7 +81,61 @@ def test_samples_nest_and_fractions_come_out_even(tmp_path):
     assert abs(len(cache.repeat(2.25)) - 45_000) < 250
     assert abs(len(cache.repeat(0.5).repeat(0.5).sample(0.5)) - 2500) < 200
     with pytest.warns(TokenmillWarning, match="another seed"):
-        cache.without(cache.sample(0.5)).sample(0.5)
+        assert not len(cache.without(cache.sample(0.5, seed=7)).sample(0.5, seed=7))
+
+
+def test_each_sample_is_independent_of_those_before_it(tmp_path):
+    cache = stored(tmp_path, [[1]] * 20_000)
+    half = cache.sample(0.5)
+    assert half.fingerprint == cache.sample(0.5, seed=0).fingerprint
+    for view, share in [
+        (half.sample(0.5), 1 / 4),
+        (half.sample(0.5).sample(0.5, seed=1).sample(0.5), 1 / 16),
+        (cache.sample(0.5, seed=0).sample(0.5), 1 / 4),
+        (cache.without(cache.sample(0.1)).sample(0.1), 0.09),
+        (cache.without(half.without(half.sample(0.5))).sample(0.5), 3 / 8),
+    ]:
+        assert abs(len(view) - 20_000 * share) < 250
+    assert set(half.sample(0.1).documents) < set(half.sample(0.3).documents)
+
+
+def test_views_built_on_each_other_apply_each_step_once(tmp_path, monkeypatch):
+    cache, applied, apply = stored(tmp_path, [[1]] * 400), [], steps.Select.apply
+    monkeypatch.setattr(steps.Select, "apply", lambda *given: applied.append(1) or apply(*given))
+    rest, groups = cache, []
+    for number in range(60):
+        rest = rest.without(rest.select([number, 100 + number]))
+        group = cache.select(range(number + 1))
+        for earlier in groups:
+            group = group.without(earlier)
+        groups.append(group)
+    assert rest.documents.tolist() == [*range(60, 100), *range(160, 400)]
+    assert pickle.loads(pickle.dumps(groups[-1])).documents.tolist() == [59]
+    assert len(applied) <= 120 and len(repr(rest) + repr(groups[-1])) < 5000
+
+
+@pytest.mark.parametrize("times", [0.5, 1.5])
+def test_without_a_view_that_shares_its_first_steps(tmp_path, times):
+    base = stored(tmp_path, [[1]] * 400).sample(0.8).repeat(times).sample(0.9)
+    for other in (base, base.sample(0.5), base.repeat(0.4), base.without(base.repeat(0.4))):
+        gone = set(other.documents)
+        assert sorted(base.without(other).documents) == sorted(
+            number for number in base.documents if number not in gone
+        )
+
+
+@pytest.mark.filterwarnings("ignore:This view has already used")
+def test_the_change_that_continues_a_run_is_named(web):
+    def load(view):
+        return Loader(view, seq_len=32, global_batch_size=4)
+
+    one_seed = web.without(web.sample(0.8).sample(0.2, seed=0)).sample(0.5, seed=0)
+    for saved, now, advice in [
+        (one_seed, web.without(web.sample(0.8).sample(0.2)).sample(0.5), "seed=0"),
+        (web.where("score > 1"), web.where("score < 4").where("score > 1"), "out where.'score < 4"),
+    ]:
+        with pytest.raises(TokenmillError, match=f"To continue that run, .*{advice}"):
+            load(now).load_state_dict(load(saved).state_dict())
 
 
 def test_copies_of_a_document_lie_apart(web):

@@ -1,5 +1,6 @@
 """Opening a finished cache. Reading takes no lock and writes nothing."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -136,15 +137,22 @@ class Cache:
         """A view of the documents with these numbers in the cache."""
         return self._then(steps.Select.of(documents, self._reader.whole.num_documents))
 
-    def sample(self, fraction: float, *, seed: int = 0) -> "Cache":
-        """A view of a random share of the documents. With one seed, smaller shares are subsets."""
-        step = steps.Sample(share("fraction", fraction), whole_number("seed", seed, least=0))
-        if step.seed in steps.sample_seeds(self._reader.steps):
+    def sample(self, fraction: float, *, seed: int | None = None) -> "Cache":
+        """A view of a random share of the documents. Smaller shares of one view are subsets.
+
+        With no seed, it is independent of the samples that this view was made with.
+        """
+        fraction, used = share("fraction", fraction), steps.sample_draws(self._reader.steps)
+        if seed is None:
+            draw = next(n for n in itertools.count() if (0, n) not in used)
+            return self._then(steps.Sample(fraction, 0, draw))
+        seed = whole_number("seed", seed, least=0)
+        if (seed, 0) in used:
             warn(
                 f"This view has already used sample with seed={seed}, and one seed always favours "
-                f"the same documents. To get {fraction} of what is left, pass another seed."
+                f"the same documents. To get {fraction} of what is left, pass another seed or none."
             )
-        return self._then(step)
+        return self._then(steps.Sample(fraction, seed))
 
     def without(self, other: "Cache") -> "Cache":
         """A view of the documents that another view of the same cache does not hold."""
@@ -154,7 +162,7 @@ class Cache:
                 f"without takes a view of the same cache and split, not {other!r:.200}. For a list "
                 "of documents, pass cache.select(numbers)."
             )
-        return self._then(steps.Without(other._reader.steps))
+        return self._then(steps.Without.of(other._reader.steps, self._reader.steps))
 
     def repeat(self, times: float | str, *, seed: int = 0) -> "Cache":
         """A view that holds each document some number of times, or as often as an expression says.

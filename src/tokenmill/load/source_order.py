@@ -10,6 +10,7 @@ from tokenmill.arrays import Ints
 from tokenmill.cache.documents import LINE_ENDS
 from tokenmill.cache.index import index_folder
 from tokenmill.cache.reader import CacheReader, open_reader
+from tokenmill.cache.views.view import change_that_gives
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import serialize
 from tokenmill.load.frozen import SavedSource
@@ -151,11 +152,13 @@ class SourceOrder:
         now, remedy = self.saved(), "that the run began with, or start without this state."
         if now.fingerprint != saved.fingerprint:
             if (now.cache or now.fingerprint) == (saved.cache or saved.fingerprint):
+                cause = change_that_gives(self.reader, saved.fingerprint) or (
+                    "The view has changed, or an attribute that it reads has. Use the view and "
+                    f"the values {remedy}"
+                )
                 raise TokenmillError(
                     f"The state was saved with other documents of the same cache: {what} held "
-                    f"{saved.documents:,}, and is now {self.reader.as_cache()!r}. The view has "
-                    f"changed, or an attribute that it reads has. Use the view and the values "
-                    f"{remedy}"
+                    f"{saved.documents:,}, and is now {self.reader.as_cache()!r}. {cause}"
                 )
             raise TokenmillError(
                 f"The state was saved with other data: {what} had {saved.documents:,} documents, "

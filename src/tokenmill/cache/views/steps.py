@@ -11,6 +11,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.reader import AttributeReader
@@ -27,12 +28,21 @@ _LONGEST_EXPRESSION = 2**16
 _MEANING = 2  # raised when an expression may give other values, so that no old index is used
 
 
+@dataclass(frozen=True)
+class Block:
+    """The documents from `start` on, while a view's steps are applied to them."""
+
+    start: int
+    # By the digest of a `Without`: whether its view holds each document, or -1 if not yet asked.
+    answers: dict[str, NDArray[np.int8]] = field(default_factory=dict)
+
+
 class ViewStep(ABC):
     """One call of `where`, `select`, `sample`, `without` or `repeat`."""
 
     @abstractmethod
-    def apply(self, counts: Ints, start: int) -> Ints:
-        """The new counts of the documents from `start` on."""
+    def apply(self, counts: Ints, block: Block) -> Ints:
+        """The new counts of a block's documents."""
 
     def key(self) -> Any:
         """All that decides the step's result, for the name of an index."""
@@ -85,8 +95,8 @@ class Formula:
 class Where(ViewStep):
     condition: Formula
 
-    def apply(self, counts: Ints, start: int) -> Ints:
-        kept: Ints = self.condition.evaluate(counts, start, null=False)
+    def apply(self, counts: Ints, block: Block) -> Ints:
+        kept: Ints = self.condition.evaluate(counts, block.start, null=False)
         return counts * kept
 
     def key(self) -> Any:
@@ -113,7 +123,8 @@ class Select(ViewStep):
             raise TokenmillError(f"There is no document {wrong[0]}: the cache has {count:,}.")
         return cls(np.unique(numbers.astype(np.int64)))
 
-    def apply(self, counts: Ints, start: int) -> Ints:
+    def apply(self, counts: Ints, block: Block) -> Ints:
+        start = block.start
         low, high = self.numbers.searchsorted([start, start + len(counts)])
         return counts * np.bincount(self.numbers[low:high] - start, minlength=len(counts))
 
@@ -128,30 +139,56 @@ class Select(ViewStep):
 class Sample(ViewStep):
     fraction: float
     seed: int
+    draw: int = 0  # samples with no seed take draws 0, 1, ... of seed 0, which are independent
 
-    def apply(self, counts: Ints, start: int) -> Ints:
-        kept = _uniform(key_for(self.seed, "sample"), start, len(counts)) < self.fraction
-        return np.where(kept, counts, 0)
-
-    def __str__(self) -> str:
-        return f"sample({self.fraction}, seed={self.seed})"
-
-
-@dataclass(frozen=True)
-class Without(ViewStep):
-    steps: tuple[ViewStep, ...]  # of the other view
-
-    def apply(self, counts: Ints, start: int) -> Ints:
-        other = np.minimum(counts, 1)
-        for step in self.steps:
-            other = step.apply(other, start)
-        return np.where(other == 0, counts, 0)
+    def apply(self, counts: Ints, block: Block) -> Ints:
+        key = key_for(self.seed, "sample", *([str(self.draw)] if self.draw else []))
+        return np.where(_uniform(key, block.start, len(counts)) < self.fraction, counts, 0)
 
     def key(self) -> Any:
-        return ["without", [step.key() for step in self.steps]]
+        return [str(self), self.draw] if self.draw else str(self)
 
     def __str__(self) -> str:
-        return f"without({'.'.join(map(str, self.steps)) or 'the whole cache'})"
+        seed = "" if self.draw else f", seed={self.seed}"
+        return f"sample({self.fraction}{seed})"
+
+
+class Without(ViewStep):
+    """Views may be built on each other to any depth, so nothing here walks one of them twice."""
+
+    def __init__(self, steps: tuple[ViewStep, ...]) -> None:
+        self.steps = steps  # of the other view
+        self.draws = sample_draws(steps)
+        self._digest = checksum(to_json([step.key() for step in steps]))
+
+    @classmethod
+    def of(cls, other: tuple[ViewStep, ...], own: tuple[ViewStep, ...]) -> "Without":
+        """Steps that both views begin with are skipped: every document still held passed them."""
+        shared = 0
+        for theirs, ours in zip(other[:-1], own, strict=False):
+            # A later repeat rounds by the number of copies, so repeats must be applied again.
+            if isinstance(theirs, Repeat) or (theirs is not ours and theirs.key() != ours.key()):
+                break
+            shared += 1
+        return cls(other[shared:])
+
+    def apply(self, counts: Ints, block: Block) -> Ints:
+        if self._digest not in block.answers:
+            block.answers[self._digest] = np.full(len(counts), -1, np.int8)
+        held = block.answers[self._digest]
+        if (new := (counts > 0) & (held < 0)).any():
+            other = new.astype(np.int64)
+            for step in self.steps:
+                other = step.apply(other, block)
+            held[new] = other[new] > 0
+        return np.where(held == 0, counts, 0)
+
+    def key(self) -> Any:
+        return ["without", self._digest]
+
+    def __str__(self) -> str:
+        parts = ["without(...)" if _is_nested(step) else str(step) for step in self.steps]
+        return f"without({'.'.join(parts) or 'the whole cache'})"
 
 
 @dataclass(frozen=True)
@@ -171,8 +208,9 @@ class Repeat(ViewStep):
                 f"gives one, not {times!r}."
             )
 
-    def apply(self, counts: Ints, start: int) -> Ints:
+    def apply(self, counts: Ints, block: Block) -> Ints:
         times: Any = self.times
+        start = block.start
         if isinstance(times, Formula):
             times = times.evaluate(counts, start, null=math.nan)
         with np.errstate(invalid="ignore"):
@@ -197,9 +235,26 @@ class Repeat(ViewStep):
         return f"repeat({self.times.text if isinstance(self.times, Formula) else self.times!r})"
 
 
-def sample_seeds(steps: tuple[ViewStep, ...]) -> set[int]:
-    nested = (sample_seeds(step.steps) for step in steps if isinstance(step, Without))
-    return {step.seed for step in steps if isinstance(step, Sample)}.union(*nested)
+def sample_draws(steps: tuple[ViewStep, ...]) -> set[tuple[int, int]]:
+    """The seed and the draw of each sample that has shaped a view."""
+    own = {(step.seed, step.draw) for step in steps if isinstance(step, Sample)}
+    return own.union(*(step.draws for step in steps if isinstance(step, Without)))
+
+
+def with_one_draw(steps: tuple[ViewStep, ...]) -> tuple[ViewStep, ...]:
+    """The same steps, as if each sample with no seed had been given seed=0."""
+    changed: list[ViewStep] = []
+    for step in steps:
+        if isinstance(step, Sample):
+            step = Sample(step.fraction, step.seed)
+        elif isinstance(step, Without) and any(draw for _, draw in step.draws):
+            step = Without(with_one_draw(step.steps))
+        changed.append(step)
+    return tuple(changed)
+
+
+def _is_nested(step: ViewStep) -> bool:
+    return isinstance(step, Without) and any(isinstance(each, Without) for each in step.steps)
 
 
 def _uniform(key: Any, start: int, count: int) -> Any:

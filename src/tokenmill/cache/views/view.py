@@ -1,6 +1,7 @@
 """A view: a cache and the steps that choose from it. Its documents are a derived index."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from tokenmill.cache.index import Index, IndexBlock, index_folder, load_index
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import Cache, CacheReader
 from tokenmill.cache.store import TokenStore
-from tokenmill.cache.views.steps import ViewStep
+from tokenmill.cache.views.steps import Block, ViewStep, sample_draws, with_one_draw
 from tokenmill.cache.views.store import PieceStore, in_passes, piece_block
 from tokenmill.errors import TokenmillError
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 BLOCK_DOCUMENTS = 2**18  # frozen: a view's order and its fingerprint depend on it
 _MOST_IN_A_BLOCK = 2**24  # copies of documents, which bounds the memory
+_MOST_STEPS_TRIED = 8  # to explain a changed view, since each try builds an index
 
 
 class ViewReader(CacheReader):
@@ -106,9 +108,9 @@ class ViewReader(CacheReader):
         return load_index(folder, count, self._plan, BLOCK_DOCUMENTS, ranks=self._ranks)
 
     def _plan(self, start: int, stop: int) -> IndexBlock:
-        counts, left = np.ones(stop - start, np.int64), {}
+        counts, left, block = np.ones(stop - start, np.int64), {}, Block(start)
         for number, step in enumerate(self.steps):
-            counts = step.apply(counts, start)
+            counts = step.apply(counts, block)
             left[f"after {number}"] = int(np.count_nonzero(counts))
         if counts.sum() > _MOST_IN_A_BLOCK:
             raise TokenmillError(
@@ -134,6 +136,27 @@ class View(Cache):
 
     def __repr__(self) -> str:
         return super().__repr__().replace("<Cache", "<View of", 1)[:-1] + f", {self._reader}>"
+
+
+def change_that_gives(view: CacheReader, fingerprint: str) -> str | None:
+    """Advice on the one change to a view, if there is one, that gives it a saved fingerprint."""
+    steps = view.steps
+    if len(steps) > _MOST_STEPS_TRIED:
+        return None
+    changes = {}
+    if any(draw for _, draw in sample_draws(steps)):
+        changes["give each sample that has no seed seed=0"] = with_one_draw(steps)
+    for number, step in enumerate(steps):
+        advice = (
+            f"leave out {step}. A recipe's top-level filter holds in every stage, so move it "
+            "into the stages that had it. To take documents out from here on, use Exclude"
+        )
+        changes[advice] = steps[:number] + steps[number + 1 :]
+    for advice, changed in changes.items():
+        with suppress(TokenmillError):  # a later step may fail on what another left out
+            if ViewReader(view.whole, changed).fingerprint == fingerprint:
+                return f"To continue that run, {advice}."
+    return None
 
 
 class _ViewAttributes(AttributeReader):
