@@ -187,8 +187,10 @@ class Without(ViewStep):
         return ["without", self._digest]
 
     def __str__(self) -> str:
-        parts = ["without(...)" if _is_nested(step) else str(step) for step in self.steps]
-        return f"without({'.'.join(parts) or 'the whole cache'})"
+        inner = (each for step in self.steps if isinstance(step, Without) for each in step.steps)
+        if any(isinstance(each, Without) for each in inner):
+            return "without(...)"
+        return f"without({'.'.join(map(str, self.steps)) or 'the whole cache'})"
 
 
 @dataclass(frozen=True)
@@ -251,10 +253,6 @@ def with_one_draw(steps: tuple[ViewStep, ...]) -> tuple[ViewStep, ...]:
             step = Without(with_one_draw(step.steps))
         changed.append(step)
     return tuple(changed)
-
-
-def _is_nested(step: ViewStep) -> bool:
-    return isinstance(step, Without) and any(isinstance(each, Without) for each in step.steps)
 
 
 def _uniform(key: Any, start: int, count: int) -> Any:
