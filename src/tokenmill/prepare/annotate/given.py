@@ -10,9 +10,12 @@ from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue
 from tokenmill.cache.attributes.names import check_names
 from tokenmill.errors import TokenmillError
+from tokenmill.prepare.annotate import lining_up
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator, table_of
-from tokenmill.prepare.annotate.joining import join
-from tokenmill.prepare.annotate.side_files import chosen, read_side_files, typed
+from tokenmill.prepare.annotate.evidence import EVIDENCE
+from tokenmill.prepare.annotate.joining import POSITION, Join
+from tokenmill.prepare.annotate.side_files import chosen, own_keys, read_side_files, typed
+from tokenmill.storage.local import LocalFolder
 
 
 def columns_of(table: Any) -> dict[Any, Any] | None:
@@ -45,29 +48,61 @@ class GivenValues(Annotator):
     fields: Mapping[str, str]
 
     def _annotate(self, run: AnnotationJob) -> Annotations:
-        reader = run.splits[0]
         if self.columns is None:
-            runs = read_side_files(self.files, run, self.on, self.fields)
-        else:
-            columns = chosen(self.columns, self.on, self.fields)
-            if not (self.on or self.fields or _own_keys(list(columns))):
-                run.check_names(list(columns))
-                return {reader: [table_of(columns, reader, 0, reader.num_documents)]}
+            return self._from_files(run)
+        columns = chosen(self.columns, self.on, self.fields)
+        keys = self.on or own_keys(columns)
+        _check_one_cache(run, keys)
+        if keys:
             runs = [_in_memory(columns)]
-        schema = staging.common_schema(runs)
+            schema = self._schema(runs)
+            return Join(run, staging.with_schema(runs, schema), schema, keys).annotations()
+        run.check_names(list(columns))
+        table = table_of(columns, run.splits[0], 0, run.splits[0].num_documents)
+        self._check_fields(table.schema)
+        return {run.splits[0]: [table]}
+
+    def _from_files(self, run: AnnotationJob) -> Annotations:
+        files = read_side_files(self.files, run, self.on, self.fields)
+        caches = lining_up.sources_of(run.splits)
+        names = {name for file in files for name in file.columns}
+        keys = self.on or own_keys(names)
+        _check_one_cache(run, keys)
+        if not keys:
+            files, keys, first = lining_up.in_document_order(files, caches[0]), [POSITION], 0
+            for file in files:
+                file.number_rows(first)
+                first += file.rows
+        elif {*keys} == {"file", "record"} and not {*keys} & names:
+            lining_up.line_up(files, caches)
+        spill = LocalFolder(run.spill.path)
+        runs = [each for part, file in enumerate(files) for each in file.runs(spill, part)]
+        schema = self._schema(runs)
+        tables = staging.with_schema(runs, schema)
+        if keys == [POSITION] and not any(name.startswith(EVIDENCE) for name in names):
+            run.check_names(wanted := [name for name in schema.names if name in names])
+            return {run.splits[0]: (table.select(wanted) for table in tables)}
+        join = Join(run, tables, schema, keys)
+        for found in join.text_mismatches():
+            lining_up.check_texts(files[found.part], found, caches)
+        return join.annotations()
+
+    def _schema(self, runs: Sequence[staging.StagedRun]) -> pa.Schema:
+        self._check_fields(schema := staging.common_schema(runs))
+        return schema
+
+    def _check_fields(self, schema: pa.Schema) -> None:
         for name, field in self.fields.items():
             if name not in schema.names or schema.field(name).type == pa.null():
                 raise TokenmillError(f"The new attributes have no field {field!r} with a value.")
-        tables = staging.with_schema(runs, schema)
-        if keys := self.on or _own_keys(schema.names):
-            return join(run, tables, schema, keys)
-        run.check_names(schema.names)
-        return {reader: tables}
 
 
-def _own_keys(names: Sequence[str]) -> list[str]:
-    """The keys that need no `on`, since they cannot be new attributes."""
-    return next((keys for keys in (["document"], ["file", "record"]) if {*keys} <= {*names}), [])
+def _check_one_cache(run: AnnotationJob, keys: Sequence[str]) -> None:
+    if (not keys or "document" in keys) and len({each.location for each in run.splits}) > 1:
+        raise TokenmillError(
+            "Each cache numbers its own documents. Annotate one at a time, or name keys to join "
+            "on with --on."
+        )
 
 
 def _in_memory(columns: Mapping[str, Any]) -> staging.StagedRun:

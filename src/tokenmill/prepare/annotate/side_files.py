@@ -1,13 +1,15 @@
 """Reading files of attributes: Parquet or JSON Lines, as Dolma or a classifier writes them."""
 
 import json
-import posixpath
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.cache.attributes import staging
@@ -15,51 +17,148 @@ from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
 from tokenmill.cache.attributes.names import check_names
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.annotator import AnnotationJob
+from tokenmill.prepare.annotate.evidence import (
+    EVIDENCE,
+    IDENTIFIER,
+    TEXT,
+    content_field,
+    row_hashes,
+)
+from tokenmill.prepare.annotate.joining import PART, POSITION
 from tokenmill.prepare.sources.content import READ_BYTES, open_content
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.listing import find, merge, report_passed_over
+from tokenmill.prepare.sources.listing import check_shards, find, merge, report_passed_over
 from tokenmill.prepare.sources.names import type_of
 from tokenmill.prepare.sources.records import BadFile, ReadOptions
+from tokenmill.storage.folder import Folder
 from tokenmill.storage.local import LocalFolder
 
 _ROWS = 2**14
 
 
+class _Batch(NamedTuple):
+    staged: str
+    lines: Sequence[int]  # each row's number in the file, from 1
+
+
+@dataclass
+class SideFile:
+    """A file of attributes, read and staged."""
+
+    file: SourceFile
+    argument: int  # the number of the location that it was found by
+    in_folder: bool  # and not chosen by name or by a glob
+    batches: list[_Batch]
+    columns: set[str]
+    source: str | None = None  # the one that it lines up with
+    _first: int | None = None  # the first row's number, unless rows go by their lines
+
+    @property
+    def rows(self) -> int:
+        return sum(len(batch.lines) for batch in self.batches)
+
+    @property
+    def last_line(self) -> int:
+        return self.batches[-1].lines[-1] if self.batches else 0
+
+    def number_rows(self, first: int) -> None:
+        self._first = first
+
+    def runs(self, spill: Folder, part: int) -> Iterator[staging.StagedRun]:
+        """Its tables, with the keys that their place gives them."""
+        first = self._first
+        for staged, lines in self.batches:
+            numbers = lines if first is None else range(first, first := first + len(lines))
+            tables = partial(self._tables, spill, staged, numbers, part)
+            yield staging.StagedRun(tables, partial(_place, self.file, lines))
+
+    def _tables(
+        self, spill: Folder, staged: str, numbers: Sequence[int], part: int
+    ) -> list[pa.Table]:
+        [table] = staging.read_staged(spill, staged)
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        columns[PART] = pa.repeat(part, len(numbers))
+        listed = np.arange(numbers[0], numbers[-1] + 1) if type(numbers) is range else numbers
+        if self.source is not None:
+            columns |= {"file": pa.repeat(self.source, len(numbers)), "record": listed}
+        elif self._first is not None:
+            columns[POSITION] = listed
+        return [pa.table(columns)]
+
+
 def read_side_files(
     locations: Sequence[str], run: AnnotationJob, on: Sequence[str], fields: Mapping[str, str]
-) -> list[staging.StagedRun]:
+) -> list[SideFile]:
     """Read the files once, and stage their tables in the spill."""
-    listing = merge(
-        [find(location, run.storage_options) for location in locations],
-        run.storage_options,
-        for_import=True,
-    )
+    found = [find(location, run.storage_options) for location in locations]
+    listing = merge(found, run.storage_options, for_import=True)
     if not listing.files:
         raise TokenmillError(f"There is no file of attributes in {', '.join(locations[:5])}.")
     report_passed_over(listing)
-    spill, runs = LocalFolder(run.spill.path), []
-    sources = [name for reader in run.splits for name in reader.sources.records]
+    check_shards(listing.files, listing.passed_over, found)
+    arguments = {file.target: number for number, each in enumerate(found) for file in each.files}
+    choice = _ColumnChoice(run, on, fields)
+    spill, files = LocalFolder(run.spill.path), []
     for file in listing.files:
-        for numbers, found in _batches(file):
-            columns = chosen(found, on, fields)
-            if {*on} == {"file", "record"} and not {*on} & {*columns}:
-                columns |= {"file": [_source_of(file, sources)] * len(numbers), "record": numbers}
-            where = partial(_place, file, numbers)
+        argument = arguments.get(file.target, 0)
+        files.append(side := SideFile(file, argument, found[argument].whole, [], set()))
+        for lines, given in _batches(file):
             try:
-                key = staging.stage(spill, [typed(columns)])
+                table = choice.table(given)
             except UnfitValue as unfit:
-                raise unfit.at(where(unfit.row)) from None
-            runs.append(staging.StagedRun(partial(staging.read_staged, spill, key), where))
-    if not runs:
+                raise unfit.at(_place(file, lines, unfit.row)) from None
+            side.batches.append(_Batch(staging.stage(spill, [table]), lines))
+            side.columns.update(table.column_names)
+    if not any(side.batches for side in files):
         raise TokenmillError(f"There is no record of attributes in {', '.join(locations[:5])}.")
-    return runs
+    return files
+
+
+class _ColumnChoice:
+    """Takes the wanted columns of a file's records, and the evidence of whose they are."""
+
+    def __init__(self, run: AnnotationJob, on: Sequence[str], fields: Mapping[str, str]) -> None:
+        self._on, self._fields = on, fields
+        self._overwrite = run.job.options.overwrite
+        self._content = content_field(run.splits[0])
+        kept = set.intersection(*({*reader.attributes.stored_names} for reader in run.splits))
+        # Dolma's rows repeat their document's `source`.
+        self._identifiers = {
+            name for name in kept if IDENTIFIER.fullmatch(name) or (name == "source" and not fields)
+        } - {*on, *fields, *fields.values()}
+
+    def table(self, given: Mapping[str, Any]) -> pa.Table:
+        leaves = dict(_leaves(given))
+        columns = _chosen(leaves, self._on, self._fields)
+        keyed = {*(self._on or own_keys(list(columns)))}
+        by_place = not keyed or (keyed == {"file", "record"} and not keyed & columns.keys())
+        by_name = {path[-1]: values for path, values in leaves.items()}
+        if by_place or not (self._fields or self._overwrite):
+            for name in sorted(self._identifiers & by_name.keys()):
+                columns.pop(name, None)
+                with suppress(UnfitValue, pa.ArrowException):  # then it identifies nothing
+                    columns[EVIDENCE + name] = as_attribute(name, by_name[name]).cast(pa.string())
+        for path, values in leaves.items():
+            if by_place and ".".join(path) == self._content:
+                columns[TEXT] = row_hashes(values)
+        return typed(columns)
+
+
+def own_keys(names: Collection[str]) -> list[str]:
+    """The keys that need no `on`, since they cannot be new attributes."""
+    return next((keys for keys in (["document"], ["file", "record"]) if {*keys} <= {*names}), [])
 
 
 def chosen(
     columns: Mapping[str, Any], on: Sequence[str], fields: Mapping[str, str]
 ) -> dict[str, Any]:
     """The keys and the wanted fields, or all. Nested ones are named by their last part."""
-    leaves = dict(_leaves(columns))
+    return _chosen(dict(_leaves(columns)), on, fields)
+
+
+def _chosen(
+    leaves: Mapping[tuple[str, ...], Any], on: Sequence[str], fields: Mapping[str, str]
+) -> dict[str, Any]:
     named = [(path[-1], values) for path, values in leaves.items()]
     if fields:
         by_field = {".".join(map(str, path)): values for path, values in leaves.items()}
@@ -147,24 +246,3 @@ def _record(number: int, line: bytes) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise BadFile(f"line {number} is not a JSON object. Save one object on each line")
     return record
-
-
-def _source_of(file: SourceFile, sources: Sequence[str]) -> str:
-    """The source that a file lines up with: `a/en.signals.json.gz` with `a/en.json.gz`."""
-
-    def stem(name: str) -> str:
-        folder, base = posixpath.split(name)
-        return posixpath.join("/", folder, base.partition(".")[0])
-
-    own = stem(file.location)
-    found = {name for name in sources if own.endswith(stem(name))}
-    found = {name for name in found if len(stem(name)) == max(len(stem(n)) for n in found)}
-    if len(found) > 1:
-        found = {name for name in found if file.location.endswith(name)}
-    if len(found) != 1:
-        raise TokenmillError(
-            f"{file.location} has no fields 'file' and 'record', and its path does not end like "
-            f"that of just one of the cache's sources, such as {sources[0]!r}. Add those fields, "
-            "or name a kept field to join with --on."
-        )
-    return found.pop()

@@ -1,0 +1,142 @@
+"""What can show whether a row belongs to a document: its identifiers, and its text."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from tokenmill.cache.commits import read_commits
+from tokenmill.cache.reader import CacheReader
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.jobs.reading import BATCH_TOKENS
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.records import Block, ReadOptions
+from tokenmill.prepare.sources.units import cut_into_units
+
+EVIDENCE = "\t="  # starts the name of a column that is compared with the documents', and not stored
+TEXT = EVIDENCE  # a hash of the text
+IDENTIFIER = re.compile(r"(.*_)?(id|uid|uuid|url)", re.IGNORECASE)
+
+_IGNORED = bytes(byte for byte in range(128) if not chr(byte).isalnum())
+_PROBE = "E\u0301 \u00c9 \ufb01 \u4e2d\u6587 \U0001f642"  # what a lossy tokenizer changes
+_SHARD_BYTES = [2**power for power in range(22, 29)]  # the defaults of a build
+
+
+def history(reader: CacheReader) -> list[Mapping[str, Any]]:
+    """The settings of the command that made a cache, and of each before it, back to the build."""
+    found = [reader.manifest.settings]
+    while "input_settings" in found[-1]:
+        found.append(found[-1]["input_settings"])
+    return list(found)
+
+
+def is_capped(reader: CacheReader) -> bool:
+    """Whether the build may have stopped before the end of a source."""
+    return bool({"max_documents", "max_tokens"} & history(reader)[-1].keys())
+
+
+def joins_records(reader: CacheReader) -> bool:
+    return any(str(step).startswith("join:") for step in history(reader)[-1].get("clean", ()))
+
+
+def content_field(reader: CacheReader) -> str | None:
+    """The field that the documents were made from."""
+    built = history(reader)[-1]
+    return built.get("text_field") or built.get("messages_field") or built.get("ids_field")
+
+
+def row_hashes(values: Any) -> pa.Array:
+    """A hash of each text. Other content gets one that no document has."""
+    listed = values if isinstance(values, list) else values.to_pylist()
+    hashes = [_hash(each) if isinstance(each, str) else each and 0 for each in listed]
+    return pa.array([each if isinstance(each, int) else None for each in hashes], pa.uint64())
+
+
+def document_hashes(reader: CacheReader, first: int, last: int) -> NDArray[np.uint64]:
+    if not _holds_texts(reader):
+        return np.ones(last - first, np.uint64)
+    decoder, bounds = decoder_for(reader), reader.store.bounds(first, last)
+    starts = first + np.flatnonzero(np.diff(bounds[:-1] // BATCH_TOKENS, prepend=-1))
+    batches = (reader.store.documents(a, b, ()) for a, b in pairwise([*starts.tolist(), last]))
+    return np.fromiter((_hash(t) for batch in batches for t in decoder.texts(batch)), np.uint64)
+
+
+def _hash(text: str) -> int:
+    """Of the letters and digits in lower case, which most tokenizers and cleaning leave alone."""
+    plain = text.lower().replace("\u2581", "").replace("\ufffd", "")
+    return xxhash.xxh3_64_intdigest(plain.encode(errors="ignore").translate(None, _IGNORED))
+
+
+def _holds_texts(reader: CacheReader) -> bool:
+    built = history(reader)[-1]
+    return bool(reader.tokenizer_files) and "text_field" in built and "prompt_field" not in built
+
+
+class BuiltSources:
+    """What a cache can tell of the sources that it was built from."""
+
+    def __init__(self, reader: CacheReader) -> None:
+        self._reader = reader
+
+    @cached_property
+    def keeps_texts(self) -> bool:
+        """Whether each document decodes to its record's text."""
+        *rewrites, built = history(reader := self._reader)
+        filters_only = all(str(step).startswith("keep:") for step in built.get("clean", ()))
+        cut = any(each.get("min_span") or each.get("seq_len") for each in rewrites)
+        if cut or not filters_only or not _holds_texts(reader):
+            return False
+        from tokenmill.tokenization.encoder import Encoder
+
+        ids = Encoder(reader.tokenizer, reference=True, parallel=False).encode([_PROBE]).tokens
+        return _PROBE in reader.tokenizer.decode(ids)
+
+    def is_unchanged(self, file: SourceFile, source: str) -> bool | None:
+        """Whether a file is the source as the build read it, or None if nothing can tell."""
+        if source not in self._digests or joins_records(self._reader):
+            return None
+        built = self._reader.manifest.settings
+        given = {f.name: built[f.name] for f in fields(ReadOptions) if f.name in built}
+        also_read = (*built.get("fields", {}).values(), built.get("validation_key"))
+        plain = ReadOptions(**given, also_read=tuple(filter(None, also_read)))
+        # The digests depend on two things that a cache does not record.
+        with suppress(TokenmillError):
+            for options in (plain, replace(plain, whole_records=True)):
+                sizes = [built["shard_bytes"]] if "shard_bytes" in built else _SHARD_BYTES
+                for units in dict.fromkeys(
+                    tuple(cut_into_units([file], n, options)) for n in sizes
+                ):
+                    blocks = (block for unit in units for block in unit.blocks(options))
+                    if _match(blocks, self._digests[source]):
+                        return True
+        return False
+
+    @cached_property
+    def _digests(self) -> dict[str, list[tuple[int, str]]]:
+        """For each source, its runs' counts of records and hashes. A rewritten cache has none."""
+        found: dict[str, list[tuple[int, str]]] = {}
+        for commit in read_commits(self._reader.folder, self._reader.manifest):
+            for (name, count), digest in zip(commit.records, commit.digests, strict=False):
+                found.setdefault(name, []).append((count, digest))
+        return found
+
+
+def _match(blocks: Iterator[Block], runs: Sequence[tuple[int, str]]) -> bool:
+    for count, wanted in runs:
+        digest = xxhash.xxh3_128()
+        for block in blocks:
+            digest.update(block.digest())
+            if (count := count - block.count) <= 0:
+                break
+        if digest.hexdigest() != wanted:
+            return False
+    return True
