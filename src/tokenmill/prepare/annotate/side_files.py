@@ -25,15 +25,17 @@ from tokenmill.prepare.annotate.evidence import (
     row_hashes,
 )
 from tokenmill.prepare.annotate.joining import PART, POSITION
-from tokenmill.prepare.sources.content import READ_BYTES, open_content
+from tokenmill.prepare.sources.content import READ_BYTES, Content, open_content
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import check_shards, find, merge, report_passed_over
 from tokenmill.prepare.sources.names import type_of
-from tokenmill.prepare.sources.records import BadFile, ReadOptions
+from tokenmill.prepare.sources.records import BadFile, BadRecord, ReadOptions
+from tokenmill.prepare.sources.units import reader_of
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.local import LocalFolder
 
 _ROWS = 2**14
+_RECORDS = ReadOptions(whole_records=True, any_field=True)
 
 
 class _Batch(NamedTuple):
@@ -206,7 +208,8 @@ def _batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]
     with file.open() as stored:
         content = open_content(stored, type_of(file.name, None), ReadOptions())
         if content.format in ("json", "jsonl"):
-            yield from _json_batches(content.stream)
+            by_line = reader_of("json").has_lines(content, _RECORDS)
+            yield from _json_batches(content.stream) if by_line else _array_batches(content)
             return
         if content.format != "parquet":
             raise BadFile("attributes are read from Parquet or JSON Lines. Save it as one of those")
@@ -224,6 +227,18 @@ def _batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]
             columns = {name: each for name, each in named if not name.startswith("__index_level_")}
             yield range(first, first + len(batch)), columns
             first += len(batch)
+
+
+def _array_batches(content: Content) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
+    """Any other JSON, such as an array of objects, is read as a build reads it."""
+    first = 1
+    for block in reader_of("json").read(content, _RECORDS):
+        records = block.records()
+        for number, value, _ in records.rows():
+            if value is not None:
+                problem = value.problem if isinstance(value, BadRecord) else "it is not an object"
+                raise BadFile(f"record {first + number}: {problem}")
+        yield range(first, first := first + block.count), _by_field(records.fields)
 
 
 def _json_batches(lines: Iterable[bytes]) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
