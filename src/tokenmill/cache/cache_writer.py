@@ -44,8 +44,15 @@ _OURS = re.compile(
 )
 _HARMLESS = {".DS_Store", ".gitkeep", "lost+found"}
 _REPLACED = "replaced"  # the key under which a rebuild keeps the earlier manifest
-# A rebuild that changes only these is expected to give the same documents.
-_SAME_DOCUMENTS = {"fields", "shard_bytes", "shard_tokens", "reference_engine", "input_attributes"}
+# A rebuild that changes only these may give the same documents.
+_SAME_DOCUMENTS = {
+    "fields",
+    "shard_bytes",
+    "shard_tokens",
+    "reference_engine",
+    "input_attributes",
+    "function_code",
+}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
 from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.annotate.given import columns_of
+from tokenmill.prepare.cleaning.function import digest_of
 from tokenmill.prepare.jobs.reading import NumberedDocuments
 
 
@@ -23,7 +24,9 @@ class TextFunctions(Annotator):
     _one_pass = True
 
     def _identity(self, splits: Sequence[CacheReader]) -> Any:
-        return None if self.version is None else [list(self.functions), str(self.version)]
+        if self.version is None:
+            return None
+        return [list(self.functions), str(self.version), *map(digest_of, self.functions.values())]
 
     def _annotate(self, run: AnnotationJob) -> Annotations:
         if self.version is None and run.job.options.in_array:

@@ -152,6 +152,7 @@ class BuildConfig(DocumentConfig):
         """The manifest's settings, but for the revision, which the listing finds."""
         return super().stored() | {
             "fields": self.fields or None,
+            "function_code": self.cleaning.function_code or None,
             "format": self.reading.format,
             "config": self.reading.config,
             "split": self.reading.split,

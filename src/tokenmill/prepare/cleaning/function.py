@@ -5,12 +5,14 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.prepare.cleaning.code_digest import code_digest
 from tokenmill.prepare.cleaning.step import RecordStep
 from tokenmill.prepare.sources.records import BadRecord, ReadOptions
 
@@ -21,8 +23,8 @@ class CleaningFunction:
     """Your own step for `clean=`: a function from a record to its new text, or None to drop it.
 
     The record is a dict whose text field holds the text as earlier steps left it. The function must
-    always give the same result for the same record. A cache knows it only by `name` and `version`,
-    so change the version whenever its results change.
+    always give the same result for the same record. A cache knows it by `name`, `version` and its
+    code. Change the version when its results change for another reason, such as a new model.
     """
 
     def __init__(
@@ -42,7 +44,9 @@ class CleaningFunction:
 
 
 def step_of(given: CleaningFunction) -> RecordStep:
-    return RecordStep(given._identity, partial(_apply, given), reads_fields=True)
+    return RecordStep(
+        given._identity, partial(_apply, given), reads_fields=True, code=digest_of(given._function)
+    )
 
 
 def _apply(
@@ -87,11 +91,24 @@ def referenced_function(reference: str) -> tuple[Callable[[Any], Any], str, str]
         raise TokenmillError(f"Cannot read {place}: {error.strerror}.") from None
     _load(place, source, name)
     # The file's source travels to the workers, which may be on other machines.
-    return partial(_call, place, source, name), name, version
+    return _ReferencedFunction(place, source, name), name, version
 
 
-def _call(place: str, source: bytes | None, name: str, record: dict[str, Any]) -> Any:
-    return _load(place, source, name)(record)
+@dataclass(frozen=True)
+class _ReferencedFunction:
+    place: str
+    source: bytes | None
+    name: str
+
+    def __call__(self, argument: Any) -> Any:
+        return _load(self.place, self.source, self.name)(argument)
+
+
+def digest_of(function: Callable[[Any], Any]) -> str:
+    """A hash of the code that a function runs, whether it was passed or referenced."""
+    if isinstance(function, _ReferencedFunction):
+        function = _load(function.place, function.source, function.name)
+    return code_digest(function)
 
 
 def _load(place: str, source: bytes | None, name: str) -> Any:

@@ -48,6 +48,11 @@ class Cleaning:
         return [step.identity for step in self.steps] + cutoff
 
     @property
+    def function_code(self) -> list[str]:
+        """A hash of each of the user's own functions."""
+        return [step.code for step in self.steps if isinstance(step, RecordStep) and step.code]
+
+    @property
     def reads_fields(self) -> bool:
         return any(step.reads_fields for step in self.steps)
 

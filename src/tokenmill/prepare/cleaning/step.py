@@ -35,6 +35,7 @@ class RecordStep:
     identity: str  # stored among the cache's settings, and given as the reason for a drop
     function: Callable[..., str | Dropped | BadRecord | None]
     reads_fields: bool = False  # the function also takes the record's fields and the options
+    code: str | None = None  # a hash of the user's own function
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
         return (replace(b, content=partial(self._records, b, options)) for b in blocks)
