@@ -122,7 +122,7 @@ def curve(bench):
     matched, unrelated = np.zeros(len(similarity)), 0
     for seed in range(SEEDS):
         hasher = MinHash(ngram=5, bands=14, rows=8, seed=seed)
-        links = common(np.concatenate([hasher.keys(group) for group in in_groups(texts)]))
+        links = common(np.concatenate([hasher.keys(own, own) for own in in_groups(texts)]))
         matched += (found := links[pairs.row, pairs.col] > 0)
         unrelated += links.nnz - found.sum()
     print(f"\n### Matches among {len(texts):,} documents, over {SEEDS} seeds\n")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 # These options take no value as flags.
 _SWITCHES = re.compile(
     r"overwrite|line_ends|add_[be]os|allow_special|reference_engine|shuffle|drop_loss_mask"
+    r"|check_matches|against_splits"
 )
 # After these, a plain word is a value, as in `--on-error skip`, unless it is one of `_PROSE`.
 _NAMED_VALUES = re.compile(

@@ -175,11 +175,10 @@ def test_another_folder(cache, tmp_path):
     other = build(iter(TEXTS[::-1]), tmp_path / "other")
     with pytest.raises(TokenmillError, match="holds no attributes of the cache"):
         open_cache(tmp_path / "other", attributes_dir=tmp_path / "mine")
-    with pytest.raises(TokenmillError, match="of another cache"):
-        annotate(other, {"id": IDS}, attributes_dir=tmp_path / "mine")
-    other = annotate(other, {"id": IDS[::-1]}, attributes_dir=tmp_path / "mine", overwrite=True)
-    assert other.attributes().column_names[4:] == ["id"]
-    assert not (tmp_path / "mine/train/n").exists()
+    for overwrite in False, True:
+        with pytest.raises(TokenmillError, match="of another cache"):
+            annotate(other, {"id": IDS}, attributes_dir=tmp_path / "mine", overwrite=overwrite)
+    assert (values(opened, "id"), values(opened, "n")) == (IDS, list(range(40)))
 
 
 def test_joining_on_an_attribute(cache, tmp_path):

@@ -2,6 +2,7 @@
 
 import random
 import shlex
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -17,10 +18,16 @@ from support.seeing import HOSTILE_TEXTS, command, recipe
 import tokenmill
 from tokenmill import NearDuplicates, TokenmillError
 from tokenmill.prepare.annotate import annotator
-from tokenmill.prepare.annotate.duplicates import clusters, matching, minhash, near_duplicates
+from tokenmill.prepare.annotate.duplicates import (
+    clusters,
+    groups,
+    matching,
+    minhash,
+    near_duplicates,
+)
 from tokenmill.prepare.jobs.spill import SpillFolder
 
-NAMES = ["duplicate", "cluster", "cluster_size"]
+NAMES = ["duplicate", "cluster", "cluster_size", "duplicate_similarity"]
 A, B, C, D = passages(200, 8)[:4]
 
 
@@ -47,23 +54,30 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(minhash, "_BLOCK", 500)
     monkeypatch.setattr(matching, "_STAGED_KEYS", 50)
     monkeypatch.setattr(matching, "_capacity", lambda _: 300)
-    monkeypatch.setattr(clusters, "_BLOCK", 16)
+    monkeypatch.setattr(groups, "_BLOCK", 16)
+    monkeypatch.setattr(clusters, "_BATCH_DOCUMENTS", 5)
+    monkeypatch.setattr(clusters, "BATCH_TOKENS", 700)
+    monkeypatch.setattr(clusters, "_REMEMBERED_SHINGLES", 100)
+    monkeypatch.setattr(near_duplicates, "_LEAST_UNIT", 20)
     monkeypatch.setattr(near_duplicates, "BLOCK_DOCUMENTS", 7)
 
 
+@pytest.mark.parametrize("check_matches", [True, False])
 @pytest.mark.parametrize("options", [{}, {"threshold": 0.55}])
-def test_matches_follow_the_curve_of_exact_jaccard_similarity(tmp_path, options):
+def test_matches_follow_the_curve_of_exact_jaccard_similarity(tmp_path, options, check_matches):
     originals = passages(80, 7)
     copies = [edited(text, n % 11, n) for n, text in enumerate(originals)]
     pairs = [(shingles(one), shingles(other)) for one, other in zip(originals, copies, strict=True)]
     similarity = np.array([len(one & other) / len(one | other) for one, other in pairs])
     cache, count, matched = cache_with(tmp_path / "c", originals + copies), len(pairs), []
     for seed in range(8):
-        found = NearDuplicates(seed=seed, **options)
+        found = NearDuplicates(seed=seed, check_matches=check_matches, **options)
         cluster = np.array(values(annotate(cache, found, overwrite=True), "cluster"))
         assert (cluster % count == np.arange(2 * count) % count).all()  # no two unrelated texts
         matched.append(cluster[:count] == cluster[count:])
     chance = 1 - (1 - similarity**found.rows) ** found.bands
+    if check_matches:
+        chance[similarity < options.get("threshold", 0.75)] = 0
     for low, high in (0, 0.4), (0.4, 0.55), (0.55, 0.7), (0.7, 0.85), (0.85, 1):
         within = (low < similarity) & (similarity <= high)
         expected, spread = 8 * chance[within], 8 * (chance * (1 - chance))[within]
@@ -72,27 +86,30 @@ def test_matches_follow_the_curve_of_exact_jaccard_similarity(tmp_path, options)
 
 
 @pytest.mark.parametrize("threshold", [0.3, 0.5, 0.75, 0.9, 0.98])
-def test_half_of_the_pairs_match_at_the_threshold(threshold):
+def test_the_share_of_pairs_that_are_found_at_the_threshold(threshold):
     found = NearDuplicates(threshold=threshold)
+    assert 1 - (1 - threshold**found.rows) ** found.bands >= 0.7
+    found = NearDuplicates(threshold=threshold, check_matches=False)
     assert abs((1 - 0.5 ** (1 / found.bands)) ** (1 / found.rows) - threshold) < 0.03
 
 
 def test_the_keys_never_change():
     texts = ["The quick brown fox jumps over the lazy dog.", "我爱你，中国的大好河山", "hi", "🙂"]
-    keys = minhash.MinHash(ngram=5, bands=14, rows=8, seed=0).keys(texts)
+    keys = minhash.MinHash(ngram=5, bands=14, rows=8, seed=0).keys(texts, texts)[:, :14]
     assert xxhash.xxh64_hexdigest(keys.astype("<u8").tobytes()) == "b0ecab000c4bd87a"
 
 
 @given(st.lists(st.text("ab 水.\n", max_size=80), min_size=1, max_size=4), st.integers(1, 6))
 def test_a_long_text_has_the_same_keys_when_it_is_read_in_windows(texts, ngram):
     hasher = minhash.MinHash(ngram=ngram, bands=30, rows=2, seed=0)
-    whole = hasher.keys(texts)
+    whole, keys = hasher.shingles_and_keys(texts, texts)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tokenmill.prepare.annotate.words._GROUP_CHARACTERS", 3)
-        assert np.array_equal(hasher.keys(texts), whole)
+        assert np.array_equal(hasher.keys(texts, texts), keys)
+        assert all(map(np.array_equal, hasher.shingles(texts), whole))
 
 
-def test_clusters_equal_a_slow_twins_in_any_blocks(tmp_path, small_blocks):
+def test_unchecked_clusters_equal_a_slow_twins_in_any_blocks(tmp_path, small_blocks):
     chance, texts = random.Random(0), passages(60)[:25]
     for n in range(150):  # copies of copies, so that chains form
         texts.append(edited(chance.choice(texts), chance.randrange(3), n))
@@ -100,23 +117,142 @@ def test_clusters_equal_a_slow_twins_in_any_blocks(tmp_path, small_blocks):
     scores = [chance.choice([None, 1, 2, 3]) for _ in texts]
     records = [{"text": t, "my score": s} for t, s in zip(texts, scores, strict=True)]
     hasher = minhash.MinHash(ngram=5, bands=14, rows=8, seed=0)
-    keys = [set(hasher.keys([text])[0].tolist()) for text in texts]
-    groups = [{n} for n in range(len(texts))]
+    keys = [set(hasher.keys([text], [text])[0].tolist()) for text in texts]
+    linked = [{n} for n in range(len(texts))]
     for one, other in np.argwhere([[bool(a & b) for a in keys] for b in keys]):
-        joined = groups[one] | groups[other]
-        groups = [joined if n in joined else group for n, group in enumerate(groups)]
-    assert max(map(len, groups)) > 8
+        joined = linked[one] | linked[other]
+        linked = [joined if n in joined else group for n, group in enumerate(linked)]
+    assert max(map(len, linked)) > 8
 
     cache = cache_with(tmp_path / "c", records, fields=["my score"], shard_bytes=5000)
-    annotate(cache)
-    assert values(cache, "cluster") == list(map(min, groups))
-    assert values(cache, "cluster_size") == list(map(len, groups))
-    assert values(cache, "duplicate") == [n != min(group) for n, group in enumerate(groups)]
+    annotate(cache, NearDuplicates(check_matches=False))
+    assert values(cache, "cluster") == list(map(min, linked))
+    assert values(cache, "cluster_size") == list(map(len, linked))
+    assert values(cache, "duplicate") == [n != min(group) for n, group in enumerate(linked)]
     for best, sign in ("my score", 1), ('-"my score"', -1):
-        annotate(cache, NearDuplicates(best=best), overwrite=True)
+        annotate(cache, NearDuplicates(best=best, check_matches=False), overwrite=True)
         rank = [(score is None, -sign * (score or 0), n) for n, score in enumerate(scores)]
-        kept = {min(group, key=rank.__getitem__) for group in groups}
+        kept = {min(group, key=rank.__getitem__) for group in linked}
         assert cache.where("NOT duplicate").documents.tolist() == sorted(kept)
+
+
+def jaccard(one, other):
+    one, other = shingles(one), shingles(other)
+    return len(one & other) / len(one | other)
+
+
+def random_words(count, seed):
+    chance = random.Random(seed)
+    return " ".join(f"w{chance.getrandbits(30)}" for _ in range(count))
+
+
+@pytest.mark.parametrize("best", [None, "score"])
+def test_each_duplicate_is_like_the_document_that_stays(tmp_path, small_blocks, best):
+    chance, texts = random.Random(0), passages(100, 7)[:12]
+    for n in range(150):  # copies of copies, so that chains form
+        texts.append(edited(chance.choice(texts), chance.randrange(3), n))
+    chance.shuffle(texts)
+    scores = [chance.randrange(3) if best else 0 for _ in texts]
+    hasher = minhash.MinHash(ngram=5, bands=14, rows=8, seed=0)
+    first_with_key, keepers, similarities = {}, {}, {}
+    for n in sorted(range(len(texts)), key=lambda n: -scores[n]):
+        keys = hasher.keys([texts[n]], [texts[n]])[0].tolist()
+        others = {first_with_key[key] for key in keys if key in first_with_key}
+        others = sorted(others, key=lambda m: (-jaccard(texts[n], texts[m]), -scores[m], m))
+        if others and jaccard(texts[n], texts[others[0]]) >= 0.75:
+            keepers[n], similarities[n] = others[0], jaccard(texts[n], texts[others[0]])
+        else:
+            keepers[n], first_with_key = n, dict.fromkeys(keys, n) | first_with_key
+    members = [[m for m in keepers if keepers[m] == keepers[n]] for n in range(len(texts))]
+    assert 12 < len({*keepers.values()}) < 60
+
+    records = [{"text": text, "score": score} for text, score in zip(texts, scores, strict=True)]
+    cache = cache_with(tmp_path / "c", records, fields=["score"], shard_bytes=5000)
+    annotate(cache, NearDuplicates(best=best))
+    assert values(cache, "duplicate") == [keepers[n] != n for n in range(len(texts))]
+    assert values(cache, "duplicate_similarity") == list(map(similarities.get, range(len(texts))))
+    assert values(cache, "cluster") == list(map(min, members))
+    assert values(cache, "cluster_size") == list(map(len, members))
+
+
+def test_a_shared_preamble_drops_only_the_copies(tmp_path):
+    problems = [f"{random_words(300, 0)} {random_words(70, n + 1)}" for n in range(400)]
+    copies = [edited(text, n % 2, n) for n, text in enumerate(problems[::10])]
+    cache = annotate(cache_with(tmp_path / "c", problems + copies))
+    assert values(cache, "cluster") == [*range(400), *range(0, 400, 10)]
+    unchecked = annotate(cache, NearDuplicates(check_matches=False), overwrite=True)
+    assert len(unchecked.where("NOT duplicate")) < 300
+
+
+TEMPLATES = {
+    "turns": "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}",
+    "system inside the first turn": (
+        "{% for m in messages if m.role != 'system' %}{{ m.role }}: "
+        "{% if loop.first and messages[0].role == 'system' %}"
+        "{{ messages[0].content }} {% endif %}{{ m.content }}<eos>{% endfor %}"
+    ),
+}
+
+
+@pytest.mark.parametrize("loss_on", ["assistant", "all"])
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_system_prompt_or_a_short_answer_makes_no_conversations_alike(
+    tmp_path, template, loss_on
+):
+    def conversation(n, question, answer):
+        system = f"Today is day {n % 2}. {random_words(1500, 0)}"
+        turns = {"system": system, "user": question, "assistant": answer}
+        return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+    talks = [(n, random_words(12, n + 1), random_words(150, -n - 99)) for n in range(20)]
+    quiz = [(n, random_words(12, n + 50), "Yes.") for n in range(20)]
+    copies = [(n, question, edited(answer, 1)) for n, question, answer in talks[:4]] + quiz[-2:]
+    records = [conversation(*each) for each in talks + quiz + copies]
+    options = {"messages_field": "messages", "chat_template": TEMPLATES[template]}
+    built = cache_with(tmp_path / "c", records, loss_on=loss_on, **options)
+    for cache in tokenmill.copy_cache(built, tmp_path / "copy", progress=False), built:
+        assert values(annotate(cache), "cluster") == [*range(40), 0, 1, 2, 3, 38, 39]
+    with pytest.raises(TokenmillError, match="Leave out check_matches=False"):
+        annotate(built, NearDuplicates(check_matches=False), overwrite=True)
+
+
+def test_a_copy_of_any_held_out_document_leaves_the_training_split(tmp_path):
+    first = random_words(200, 0)
+    second = first + " " + random_words(40, 1)
+    near_second = second + " " + random_words(30, 2)
+    assert jaccard(first, near_second) < 0.75 < jaccard(first, second)
+    write_jsonl(tmp_path / "web/train.jsonl", [near_second, A])
+    write_jsonl(tmp_path / "web/validation.jsonl", [first, second])
+    web = build(tmp_path / "web", tmp_path / "c")
+    for each in web, tmp_path / "c", web.select([0]):
+        annotate(each, NearDuplicates(bands=40), overwrite=True)
+        assert values(web, "duplicate")[0]
+    annotate(tmp_path / "c", where="record = 1 AND file = 'train.jsonl'", overwrite=True)
+    assert values(web, "duplicate") == [True, None]
+
+
+def test_on_a_view_each_cluster_keeps_a_member_of_the_view(tmp_path):
+    texts = [B, A, edited(A, 1), edited(A, 2), C, C]
+    records = [{"text": text, "good": n not in (1, 5)} for n, text in enumerate(texts)]
+    cache = cache_with(tmp_path / "c", records, fields=["good"])
+    for view in cache.where("good"), cache.where("good").repeat(2):
+        annotate(view, overwrite=True)
+        assert values(cache, "duplicate") == [False, None, False, True, False, None]
+        assert values(cache, "cluster") == [0, None, 2, 2, 4, None]
+    assert "Cluster 2: 2 documents" in command("show", tmp_path / "c", "--cluster", 2)
+    annotate(cache.where("good"), NearDuplicates(against=cache), overwrite=True)
+    assert values(cache, "duplicate") == [False, None, True, True, True, None]
+
+
+def test_a_cache_that_is_named_twice_is_compared_once(tmp_path):
+    cache = cache_with(tmp_path / "c", [A, B, A])
+    (tmp_path / "link").symlink_to(tmp_path / "c")
+    annotate([tmp_path / "c", tmp_path / "link"])
+    assert values(cache, "duplicate") == [False, False, True]
+    with pytest.raises(TokenmillError, match="only what is being annotated"):
+        annotate(cache, NearDuplicates(against=tmp_path / "link"), overwrite=True)
+    with pytest.raises(TokenmillError, match="given twice"):
+        annotate([cache.select([0]), cache.select([1])], overwrite=True)
 
 
 @given(st.lists(st.tuples(st.integers(0, 39), st.integers(0, 39)), max_size=60), st.integers(1, 9))
@@ -125,21 +261,23 @@ def test_union_find(tmp_path, links, step):
     for one, other in links:
         low, high = sorted((labels[one], labels[other]))
         labels = [low if label == high else label for label in labels]
-    with open(tmp_path / "file", "w+b") as file:
-        found = clusters.Clusters(40, file)
-        for at in range(0, len(links), step):
-            found.join(*np.array(links[at : at + step]).T)
-        found.count()
-        assert found.rows(0, 40)[1].tolist() == labels
+    found = groups.Groups(40, tmp_path)
+    for at in range(0, len(links), step):
+        found.join(*np.array(links[at : at + step]).T)
+    assert found.roots(np.arange(40)).tolist() == labels
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(groups, "_BLOCK", 7)
+        batches = [batch.tolist() for batch in found.batches(step)]
+    linked = [n for n in range(40) if labels.count(labels[n]) > 1]
+    assert [n for batch in batches for n in batch] == sorted(linked, key=labels.__getitem__)
+    assert all(labels[one[-1]] != labels[other[0]] for one, other in pairwise(batches))
 
 
 def test_a_long_chain_and_many_copies_take_linear_time(tmp_path):
     count = 200_000  # a step for each pair would take hours
-    with open(tmp_path / "file", "w+b") as file:
-        chain = clusters.Clusters(count, file)
-        chain.join(np.arange(1, count), np.arange(count - 1))
-        chain.count()
-        assert set(chain.rows(0, count)[2].tolist()) == {count}
+    chain = groups.Groups(count, tmp_path)
+    chain.join(np.arange(1, count), np.arange(count - 1))
+    assert list(map(len, chain.batches(10))) == [count]
     cache = annotate(cache_with(tmp_path / "c", ["Not found", "not  found!"] * (count // 2)))
     assert cache.where("NOT duplicate").documents.tolist() == [0]
     assert set(values(cache, "cluster_size")) == {count}
@@ -176,12 +314,17 @@ def test_several_caches_and_held_out_splits(tmp_path):
     held = tokenmill.open_cache(tmp_path / "one", "validation")
     news = cache_with(tmp_path / "two", [edited(C, 1), edited(D, 1), "alone"])
 
-    assert values(annotate(web), "duplicate") == [False, False, True, False]
-    for found in NearDuplicates(against_splits=True), NearDuplicates(against=tmp_path / "one"):
+    annotate(web, NearDuplicates(against_splits=False))
+    assert values(web, "duplicate") == [False, False, True, False]
+    for found in (
+        NearDuplicates(),
+        NearDuplicates(against_splits=True),
+        NearDuplicates(against=tmp_path / "one"),
+    ):
         annotate(web, found, overwrite=True)
         assert values(web, "duplicate") == [True, False, True, False]
         assert "duplicate" not in held.attributes().column_names
-    annotate(web, NearDuplicates(against=news.select([1, 2])), overwrite=True)
+    annotate(web, NearDuplicates(against=news.select([1, 2]), against_splits=False), overwrite=True)
     assert values(web, "duplicate") == [False, False, True, False]
 
     annotate([tmp_path / "one", tmp_path / "two"], overwrite=True)
@@ -246,7 +389,7 @@ def test_an_interrupted_run_goes_on(pair, tmp_path, monkeypatch, damaged):
                 path.unlink()
         with pytest.raises(TokenmillError, match="Run the same command again"):
             annotate(cache)
-    monkeypatch.setattr(minhash.MinHash, "keys", lambda s, t: hashed.extend(t) or keys(s, t))
+    monkeypatch.setattr(minhash.MinHash, "keys", lambda s, t, u: hashed.extend(t) or keys(s, t, u))
     assert annotate(cache).attributes(NAMES) == expected
     assert len(hashed) < 20 if damaged == "*.attributes" else not hashed
 
@@ -267,7 +410,7 @@ def test_a_finished_run_is_reused_only_while_its_input_is_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"threshold": 0.8, "bands": 3}, "threshold= chooses bands="),
+        ({"threshold": 0.8, "bands": 3, "check_matches": False}, "threshold= chooses bands="),
         ({"threshold": 80}, "from 0 to 1"),
         ({"threshold": 1}, "use dedup"),
         ({"bands": 1000, "rows": 1000}, "at most 10,000"),

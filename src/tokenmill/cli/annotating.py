@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 from typer import Argument
 
 import tokenmill
-from tokenmill.cli.flags import flag_parameters, with_parameters
+from tokenmill.cli.flags import flag, flag_parameters, with_parameters
 from tokenmill.cli.making import print_summary, share_done
 from tokenmill.errors import TokenmillError, printable
 from tokenmill.prepare.annotate.annotate import annotate_and_summarize
@@ -28,10 +28,11 @@ _Words = Annotated[
         "Parquet or JSON Lines files, or function:FILE.py:NAME@VERSION.",
     ),
 ]
+_Name = Annotated[str | None, flag("A name to put before those of the new attributes.", "NAME")]
 _OWN = {each.name: each for each in flag_parameters(tokenmill.annotate)[2:]}
 
 
-def annotate(words: list[str], **flags: Any) -> None:
+def annotate(words: list[str], name: str | None, **flags: Any) -> None:
     """Add attributes to a cache.
 
     They come from an annotator, from files, or from your function over a list of texts. Nothing is
@@ -40,19 +41,25 @@ def annotate(words: list[str], **flags: Any) -> None:
 
     \b
     Examples:
-      tokenmill annotate caches/web caches/news near-duplicates --best score
-      tokenmill annotate caches/web contamination evals --fields question
+      tokenmill annotate caches/web caches/news near-duplicates --where gopher --best score
+      tokenmill annotate caches/web contamination evals --fields question --name exams
       tokenmill annotate caches/web quality gopher c4 fineweb language
       tokenmill annotate caches/web scores.parquet --on id
       tokenmill annotate caches/web function:rules.py:capitals@1
     """
-    given = {name: value for name, value in flags.items() if value is not None}
-    caches, name, arguments = _divided(words)
-    attributes = _annotator(name, arguments, given) if name else arguments
+    given = {key: value for key, value in flags.items() if value is not None}
+    caches, kind, arguments = _divided(words)
+    attributes = _annotator(kind, arguments, given) if kind else arguments
+    if name is not None:
+        if not kind:
+            raise TokenmillError(
+                "--name is only for an annotator. Rename a file's field with --fields NAME=FIELD."
+            )
+        attributes = {name: attributes}
     for stray in sorted(given.keys() - _OWN.keys()):
         owners = [each for each in ANNOTATORS if stray in _keywords(each)]
         raise TokenmillError(f"--{stray.replace('_', '-')} is only for {' and '.join(owners)}.")
-    keywords = {name: given.get(name) for name in _OWN}
+    keywords = {key: given.get(key) for key in _OWN}
     annotated, summary = annotate_and_summarize(caches, attributes, keywords)
     if annotated is None:
         print(share_done(keywords, "attributes"))
@@ -101,7 +108,8 @@ def _parameters() -> list[inspect.Parameter]:
         for key, each in keywords.items():
             if (first := flags.setdefault(key, each)) is not each:  # one flag, with both helps
                 get_args(first.annotation)[1].help += f" {get_args(each.annotation)[1].help}"
-    return [words, *flags.values()]
+    name = inspect.Parameter("name", inspect.Parameter.KEYWORD_ONLY, annotation=_Name, default=None)
+    return [words, name, *flags.values()]
 
 
 with_parameters(annotate, _parameters())

@@ -100,6 +100,7 @@ def show(
     file: Annotated[str | None, flag("The source file of a document.", "NAME")] = None,
     record: Annotated[int | None, flag("Its line or row there, from 1. [default: 1]", "N")] = None,
     cluster: Annotated[int | None, flag("A cluster of near-duplicates, side by side.", "N")] = None,
+    name: Annotated[str | None, flag("The name that `annotate` gave the clusters.", "NAME")] = None,
     source: Annotated[str | None, flag("The document's source in a mixture.", "NAME")] = None,
     before: Annotated[int | None, flag("List only the uses before this step.", "STEP")] = None,
     full: Annotated[bool, switch("--full", "Shorten nothing.")] = False,
@@ -129,6 +130,8 @@ def show(
         )
     if record is not None and file is None:
         raise TokenmillError("--record counts within a source file. Name it with --file.")
+    if name is not None and cluster is None:
+        raise TokenmillError("--name goes with --cluster.")
     strays = source if cluster is None else None, before
     if strays != (None, None) and (document, file) == (None, None):
         raise TokenmillError("--source and --before go with --document or --file.")
@@ -137,7 +140,7 @@ def show(
     inspected = InspectedRun(target, flags, state)
     show = ShowCommand(inspected, full=full, ids=ids, colour=colour)
     if cluster is not None:
-        print("\n".join(show.cluster(cluster, source)))
+        print("\n".join(show.cluster(cluster, source, name)))
     elif file is not None:
         print("\n".join(show.record(file, 1 if record is None else record, source, before)))
     elif document is None and (of_step or inspected.has_run):

@@ -16,7 +16,7 @@ from tokenmill.report.decoding import TokenDecoder
 from tokenmill.report.passages import one_line
 from tokenmill.report.terminal import Terminal
 
-_NAMES = "document", "cluster", "duplicate", "cluster_size"
+_NAMES = "cluster", "duplicate", "cluster_size"
 _LISTED, _COMPARED = 20, 3  # members, unless all are asked for
 _TOKENS, _DIFFERENCES, _CHANGED_WORDS = 2**13, 5, 60  # of each, likewise
 _CONTEXT_WORDS = 8
@@ -28,6 +28,7 @@ class Member(NamedTuple):
     title: str
     document: int
     duplicate: bool
+    similarity: float | None
 
 
 def cluster_lines(
@@ -36,17 +37,21 @@ def cluster_lines(
     cluster: int,
     terminal: Terminal,
     *,
+    name: str | None,
     full: bool,
     ids: bool,
 ) -> Iterator[str]:
-    members, count, size = _members(caches, source, cluster, None if full else _LISTED)
+    prefix = "" if name is None else f"{name}_"
+    members, count, size = _members(caches, source, prefix, cluster, None if full else _LISTED)
     yield terminal.paint(f"Cluster {cluster}: {counted(size, 'document')}", "bold")
-    table = [("", "tokens", "duplicate")]
+    table = [("", "tokens", "duplicate", "similarity")]
     for member in members:
         cache = member.reader.as_cache()
         file, record = cache.origin(member.document)
-        name = f"{member.title}  {one_line(file)}, record {record}"
-        table.append((name, f"{len(cache[member.document]):,}", str(member.duplicate).lower()))
+        title = f"{member.title}  {one_line(file)}, record {record}"
+        tokens = f"{len(cache[member.document]):,}"
+        similarity = "" if member.similarity is None else f"{member.similarity:.2f}"
+        table.append((title, tokens, str(member.duplicate).lower(), similarity))
     yield from terminal.table(table)
     if size > count:
         yield f"Members in other caches, or left out of this copy: {size - count:,}."
@@ -59,29 +64,38 @@ def cluster_lines(
 
 
 def _members(
-    caches: Mapping[str | None, CacheReader], source: str | None, cluster: int, most: int | None
+    caches: Mapping[str | None, CacheReader],
+    source: str | None,
+    prefix: str,
+    cluster: int,
+    most: int | None,
 ) -> tuple[list[Member], int, int]:
     """Some members, with the kept one first; how many the caches hold; and the cluster's size."""
     own = caches[source].whole
-    if not {*_NAMES} <= {*own.attributes.names}:
+    if not {prefix + name for name in _NAMES} <= {*own.attributes.names}:
         raise TokenmillError(
-            f"The {own.split} split of {own.location} has no clusters. Find them with "
-            "`tokenmill annotate CACHE near-duplicates`."
+            f"The {own.split} split of {own.location} has no clusters in {prefix + 'cluster'!r}. "
+            "Find them with `tokenmill annotate CACHE near-duplicates`, and give both commands the "
+            "same --name."
         )
-    made_by, splits = _made_by(own), {(own.location, own.split): (source, own)}
+    made_by, splits = _made_by(own, prefix), {(own.location, own.split): (source, own)}
     for name, cache in caches.items():  # clusters are numbered alike only within one run
         for reader in [cache.whole, *cache.whole.other_splits()]:
-            if made_by and _made_by(reader) == made_by:
+            if made_by and _made_by(reader, prefix) == made_by:
                 splits.setdefault((reader.location, reader.split), (name, reader))
     members, count, size = list[Member](), 0, 0
     for name, reader in splits.values():
         place = [one_line(name or ""), reader.split * (reader.split != own.split), "document"]
-        for block in reader.attributes.blocks(_NAMES):
+        attributes = reader.attributes
+        held = [n for n in (*_NAMES, "duplicate_similarity") if prefix + n in attributes.names]
+        for block in attributes.blocks(["document", *(prefix + n for n in held)]):
+            block = block.rename_columns(["document", *held])
             rows = block.filter(pa.array(np.asarray(block["cluster"]) == cluster))
             count += len(rows)
             for row in rows.sort_by("duplicate")[:most].to_pylist():
                 title = " ".join([*filter(None, place), str(row["document"])])
-                members.append(Member(reader, title, row["document"], bool(row["duplicate"])))
+                verdict = bool(row["duplicate"]), row.get("duplicate_similarity")
+                members.append(Member(reader, title, row["document"], *verdict))
                 size = row["cluster_size"]
     if not members:
         raise TokenmillError(
@@ -91,9 +105,9 @@ def _members(
     return sorted(members, key=lambda member: member.duplicate)[:most], count, size
 
 
-def _made_by(reader: CacheReader) -> str:
+def _made_by(reader: CacheReader, prefix: str) -> str:
     index = read_index(reader.folder, reader.manifest, reader.attributes_folder)
-    found = index.get((reader.split, "cluster"))
+    found = index.get((reader.split, f"{prefix}cluster".lower()))
     return found.stored.made_by if found else ""
 
 

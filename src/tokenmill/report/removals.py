@@ -9,8 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.arrays import Ints
+from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.reader import CacheReader
 from tokenmill.prepare.annotate.quality.quality import GOPHER_HALVES, RULE_SETS
+from tokenmill.prepare.annotate.summary import in_sql
 from tokenmill.randomness import hashes, key_for
 from tokenmill.report.attributes import shown
 from tokenmill.report.decoding import TokenDecoder
@@ -40,38 +42,52 @@ def removals(inspected: InspectedRun, *, with_samples: bool) -> Iterator[Removal
     decoder = TokenDecoder(inspected.caches.values())
     for source, view in inspected.caches.items():
         cache, attributes = view.whole, view.whole.attributes
-        names = [
-            name
-            for name in (*_MARKS, "gopher", *RULE_SETS)
-            if name in attributes.stored_names and attributes.schema.field(name).type == pa.bool_()
-        ]
-        if "gopher" in names:
-            names = [name for name in names if name not in GOPHER_HALVES]
-        for name in names:
-            documents, tokens, drawn = _removed(cache, name)
+        for prefix, name in _verdicts(attributes):
+            documents, tokens, drawn = _removed(cache, prefix + name, name in _MARKS)
             drawn = drawn if with_samples else drawn[:0]
             passages = [
                 decode_document(inspected, source, document, decoder, _SAMPLE_TOKENS)
                 for document in drawn.tolist()
             ]
             rows = attributes.take(attributes.stored_names, drawn).to_pylist() if len(drawn) else []
+            rows = [
+                {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix)}
+                for row in rows
+            ]
+            in_view = _removed(view, prefix + name, name in _MARKS)[1] if view.steps else tokens
+            column = in_sql(prefix + name)
             yield Removal(
                 source=source,
-                condition=f"NOT {name}" if name in _MARKS else name,
+                condition=f"NOT {column}" if name in _MARKS else column,
                 cache=cache,
                 documents=documents,
                 tokens=tokens,
-                tokens_in_view=_removed(view, name)[1] if view.steps else tokens,
+                tokens_in_view=in_view,
                 samples=[(p, _reasons(name, row)) for p, row in zip(passages, rows, strict=True)],
             )
 
 
-def _removed(reader: CacheReader, name: str) -> tuple[int, int, Ints]:
+def _verdicts(attributes: AttributeReader) -> list[tuple[str, str]]:
+    """Each verdict's prefix, which is empty unless its annotator was named, and its own name."""
+    found = [
+        (stored.removesuffix(name), name)
+        for name in (*_MARKS, "gopher", *RULE_SETS)
+        for stored in attributes.stored_names
+        if f"_{stored}".endswith(f"_{name}") and attributes.schema.field(stored).type == pa.bool_()
+    ]
+    return [
+        (prefix, name)
+        for prefix, name in found
+        if name not in GOPHER_HALVES or (prefix, "gopher") not in found
+    ]
+
+
+def _removed(reader: CacheReader, name: str, bad: bool) -> tuple[int, int, Ints]:
     """How many documents and tokens would go, and a few such documents, drawn evenly."""
     documents = tokens = 0
     drawn, key = np.empty(0, np.int64), key_for(0, "samples", name)
     for block in reader.attributes.blocks([name, "document", "tokens"]):
-        gone = block.filter(pc.equal(block[name], name in _MARKS).fill_null(True))
+        gone = block.filter(pc.equal(block[name], bad))  # a null was not judged
         documents, tokens = documents + len(gone), tokens + int(np.sum(gone["tokens"].to_numpy()))
         drawn = np.append(drawn, gone["document"].to_numpy())
         drawn = drawn[hashes(key, drawn).argsort()[:_SAMPLES]]

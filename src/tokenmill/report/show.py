@@ -81,12 +81,12 @@ class ShowCommand:
             yield from [""] * (index > 0)
             yield from self.document(document, name, before)
 
-    def cluster(self, cluster: int, source: str | None) -> Iterator[str]:
+    def cluster(self, cluster: int, source: str | None, name: str | None) -> Iterator[str]:
         from tokenmill.report.clusters import cluster_lines
 
         caches, source = self._inspected.caches, self._one_source(source, "clusters")
         return cluster_lines(
-            caches, source, cluster, self._terminal, full=self._full, ids=self._ids
+            caches, source, cluster, self._terminal, name=name, full=self._full, ids=self._ids
         )
 
     def _one_source(self, source: str | None, numbered: str) -> str | None:

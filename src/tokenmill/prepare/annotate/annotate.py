@@ -2,22 +2,23 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenmill.cache.attributes.names import named_fields
+import pyarrow as pa
+
 from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.errors import TokenmillError, check_types, printable
-from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotator
+from tokenmill.prepare.annotate.annotator import AnnotationJob, split_identity, without_copies
 from tokenmill.prepare.annotate.destination import AttributeDestination
-from tokenmill.prepare.annotate.function import TextFunctions
-from tokenmill.prepare.annotate.given import GivenValues, columns_of
-from tokenmill.prepare.cleaning.function import referenced_function
+from tokenmill.prepare.annotate.named import NamedAnnotator, named_annotators
+from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.spill import SpillFolder
@@ -38,6 +39,7 @@ def annotate(
     fields: str | Sequence[str] | None = None,
     version: str | int | None = None,
     split: str | None = None,
+    where: str | None = None,
     attributes_dir: Location | None = None,
     spill_dir: Location | None = None,
     overwrite: bool = False,
@@ -54,17 +56,20 @@ def annotate(
     The new attributes arrive together or not at all.
 
     Args:
-        cache: An open cache, for that split; or a cache's path or URL, for all its splits. Values
-            in document order are for one split. A list of caches returns a list.
-        attributes: An annotator, such as `NearDuplicates()`. Or arrays by name, a table, or Parquet
-            or JSON Lines files. Or a function from a list of texts to a list of values, by name, or
-            to a dict of such lists.
+        cache: An open cache, for that split; a view, for its documents, with null for the others;
+            or a cache's path or URL, for all its splits. Values in document order are for one
+            split. A list of caches returns a list.
+        attributes: An annotator, such as `NearDuplicates()`, or annotators by name, which is put
+            before their attributes' names. Or arrays by name, a table, or Parquet or JSON Lines
+            files. Or a function from a list of texts to a list of values, by name, or to a dict of
+            such lists.
         on: The attributes to join the rows on, such as a kept id. By default `document`, or `file`
             and `record`, if the rows have them. Without keys, rows are in document order.
         fields: The fields to take from a table or files, as for `build`. By default all.
-        version: Your name for a function's behaviour. While it stays the same, an interrupted run
-            is continued and a finished one is reused.
+        version: Your name for a function's behaviour. While it and the function's code stay the
+            same, an interrupted run is continued and a finished one is reused.
         split: The one split to annotate.
+        where: An SQL condition. Only the documents that meet it are annotated.
         attributes_dir: A folder or URL for the new attributes, in place of the cache's own.
         spill_dir: A local folder for what does not fit in memory. By default beside the
             attributes, or if they are at a URL, the user's cache directory.
@@ -90,33 +95,22 @@ def annotate_and_summarize(
 ) -> tuple[list[Cache] | None, str | None]:
     """The caches, unless other tasks of a job array will finish them, and what was found."""
     options = from_keywords(JobOptions, keywords)
-    split, attributes_dir = keywords["split"], keywords["attributes_dir"]
     spill_dir, storage_options = keywords["spill_dir"], keywords["storage_options"]
-    annotator = _annotator(attributes, keywords["on"], keywords["fields"], keywords.get("version"))
-    if options.in_array and not annotator._one_pass:
+    given = named_annotators(
+        attributes, keywords["on"], keywords["fields"], keywords.get("version")
+    )
+    if options.in_array and len(given) > 1:
+        raise TokenmillError("A job array runs one annotator. Give each an array of its own.")
+    if options.in_array and not given[0].annotator._one_pass:
         raise TokenmillError(
             "These attributes cannot be made by a job array. Leave out --share and --shares."
         )
-    given: list[Any] = list(cache) if isinstance(cache, list | tuple) else [cache]
-    if not given or (len(given) > 1 and attributes_dir is not None):
-        raise TokenmillError("Name a cache to annotate, and only one with --attributes-dir.")
-    mains, splits = [], dict[tuple[str, str], CacheReader]()
-    for each in given:
-        main = open_reader(each, split, storage_options)
-        if main.steps:
-            raise TokenmillError(
-                "Attributes belong to a cache's documents, so annotate takes no view. Annotate the "
-                "cache, or first write the view out with copy_cache."
-            )
-        if attributes_dir is not None:
-            main = main.with_attributes_folder(open_folder(attributes_dir, storage_options))
-        mains.append(main)
-        alone = split is not None or not isinstance(each, str | os.PathLike)
-        for reader in [main] if alone else [main, *main.other_splits()]:
-            splits.setdefault((reader.location, reader.split), reader)
-    annotator = annotator._opened(list(splits.values()), storage_options)
+    mains, splits = _open(list(cache) if isinstance(cache, list | tuple) else [cache], keywords)
+    annotators = [
+        replace(each, annotator=each.annotator._opened(splits, storage_options)) for each in given
+    ]
     try:
-        done = _run(annotator, list(splits.values()), options, spill_dir, storage_options)
+        done = _run(annotators, splits, options, spill_dir, storage_options)
     except OSError as error:
         raise TokenmillError(
             f"Cannot write the attributes: {error}. If the cache is read-only, name another "
@@ -124,56 +118,117 @@ def annotate_and_summarize(
         ) from error
     if not done:
         return None, None
-    summary = annotator._summary({reader: reader.attributes for reader in splits.values()})
-    return [main.as_cache() for main in mains], summary
+    summaries = [
+        each.annotator._summary(Results(splits, each.name, each.stored_name)) for each in annotators
+    ]
+    return [main.as_cache() for main in mains], "\n".join(filter(None, summaries))
+
+
+def _open(
+    caches: list[Any], keywords: Mapping[str, Any]
+) -> tuple[list[CacheReader], list[CacheReader]]:
+    """The main split of each cache that was given, and every split to annotate, each once."""
+    split, where = keywords["split"], keywords["where"]
+    attributes_dir, storage_options = keywords["attributes_dir"], keywords["storage_options"]
+    if not caches or (len(caches) > 1 and attributes_dir is not None):
+        raise TokenmillError("Name a cache to annotate, and only one with --attributes-dir.")
+    mains, splits = [], dict[tuple[Hashable, str], CacheReader]()
+    for each in caches:
+        main = open_reader(each, split, storage_options)
+        if attributes_dir is not None:
+            main = main.with_attributes_folder(open_folder(attributes_dir, storage_options))
+        readers = [main]
+        if split is None and isinstance(each, str | os.PathLike):
+            readers += main.other_splits()
+        readers = [open_reader(reader, where=where) for reader in readers]
+        mains.append(readers[0])
+        for reader in map(without_copies, readers):
+            if splits.setdefault(split_identity(reader), reader).fingerprint != reader.fingerprint:
+                raise TokenmillError(
+                    f"The {reader.split} split of {reader.location} is given twice, with other "
+                    "documents. Give one view that holds them all."
+                )
+    if not any(reader.num_documents for reader in splits.values()):
+        mains[0].require_documents()
+    return mains, list(splits.values())
 
 
 def _run(
-    annotator: Annotator,
+    annotators: list[NamedAnnotator],
     splits: list[CacheReader],
     options: JobOptions,
     spill_dir: Location | None,
     storage_options: StorageOptions,
 ) -> bool:
     """Return False if finishing is left to other tasks of a job array."""
-    identity = annotator._identity(splits)
-    inputs = [type(annotator).__name__, [(each.manifest.checksum, each.split) for each in splits]]
-    key = "" if identity is None else checksum(to_json([inputs, identity]))
+    identities = [each.annotator._identity(splits) for each in annotators]
+    key, reusable = _key(annotators, identities, splits), None not in identities
     destination = AttributeDestination(splits, made_by=key, overwrite=options.overwrite)
-    if not options.overwrite and destination.is_done():
+
+    def is_done() -> bool:
+        return reusable and not options.overwrite and destination.is_done()
+
+    if is_done():
         return True
-    destination.check_folder()
-    destination.check(annotator._names)
-    own = f"annotate-{key or os.urandom(16).hex()}"
+    destination.check([each.stored_name(n) for each in annotators for n in each.annotator._names])
+    own = f"annotate-{key if reusable else os.urandom(16).hex()}"
     work = destination.folder_of(splits[0]).child(f"{UNFINISHED}/{own}")
     spill = _spill_for(work, own, spill_dir)
     most = -(-sum(each.num_tokens for each in splits) // _TOKENS_FOR_A_WORKER)
     clear = partial(_clear, destination.folder_of(splits[0]), work, spill)
     try:
         with Job(options, most_workers=most) as job, ExitStack() as cleanup:
-            run = AnnotationJob(
-                job=job,
-                splits=splits,
-                log=CommitLog(work),
-                spill=spill,
-                cleanup=cleanup,
-                storage_options=storage_options,
-                check_names=destination.check,
-            )
-            destination.store(annotator._annotate(run))
+            results = []
+            for number, each in enumerate(annotators):
+                run = AnnotationJob(
+                    job=job,
+                    splits=splits,
+                    log=CommitLog(work.child(str(number))),
+                    spill=spill / str(number),
+                    cleanup=cleanup,
+                    storage_options=storage_options,
+                    check_names=partial(_check_names, destination, each.stored_name),
+                )
+                annotations = each.annotator._annotate(run).items()
+                results.append({reader: _renamed(tables, each) for reader, tables in annotations})
+            destination.store(results)
             cleanup.close()
             clear()
             return True
     except (TokenmillError, OSError):
-        # Another process has done the same, and swept this one's work away.
-        if options.overwrite or not destination.is_done():
+        if not is_done():  # or else another process has done the same, and swept this work away
             raise
         clear()
         return True
     finally:
-        if not key:  # no later run could use it
+        if not reusable:
             clear()
     return False
+
+
+def _key(annotators: list[NamedAnnotator], identities: list[Any], splits: list[CacheReader]) -> str:
+    """A hash of a call's input and annotators. It is stored with the attributes."""
+    inputs = [
+        [each.manifest.checksum, each.split, *([each.fingerprint] if each.steps else [])]
+        for each in splits
+    ]
+    parts: list[Any] = []
+    for each, identity in zip(annotators, identities, strict=True):
+        parts += [[type(each.annotator).__name__, inputs], identity]
+        if each.name is not None:
+            parts.append(each.name)
+    return checksum(to_json(parts))
+
+
+def _check_names(
+    destination: AttributeDestination, stored_name: Callable[[str], str], names: Sequence[str]
+) -> None:
+    destination.check([stored_name(name) for name in names])
+
+
+def _renamed(tables: Iterable[pa.Table], named: NamedAnnotator) -> Iterator[pa.Table]:
+    for table in tables:
+        yield table.rename_columns([named.stored_name(name) for name in table.column_names])
 
 
 def _clear(attributes: Folder, work: Folder, spill: SpillFolder) -> None:
@@ -193,33 +248,3 @@ def _spill_for(work: Folder, own: str, spill_dir: Location | None) -> SpillFolde
             f"--spill-dir must be a folder on this machine, not {parent.location}."
         )
     return SpillFolder(Path(parent.location, f"tokenmill-{own}"))
-
-
-def _annotator(given: Any, on: Any, fields: Any, version: str | int | None) -> Annotator:
-    keys = [on] if isinstance(on, str) else on or []
-    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
-        raise TokenmillError(f"on must be an attribute's name or a list of them, not {on!r}.")
-    keys = list(dict.fromkeys(part.strip() for key in keys for part in key.split(",")))
-    if isinstance(given, str | os.PathLike):
-        given = [given]
-    named = isinstance(given, list | tuple) and all(isinstance(g, str | os.PathLike) for g in given)
-    files = [os.fspath(each) for each in given] if named else []
-    if len(files) == 1 and files[0].startswith("function:"):
-        function, name, version = referenced_function(files[0].removeprefix("function:"))
-        given, files = {name: function}, []
-    elif callable(given):
-        given = {getattr(given, "__name__", type(given).__name__): given}
-    functions = isinstance(given, Mapping) and given and all(map(callable, given.values()))
-    if version is not None and not functions:
-        raise TokenmillError("--version is only for a function.")
-    if functions or isinstance(given, Annotator):
-        if keys or fields is not None:
-            raise TokenmillError("--on and --fields are only for a table or files.")
-        return TextFunctions(given, version) if functions else given
-    columns = None if files else columns_of(given)
-    if not files and not columns:
-        raise TokenmillError(
-            'annotate takes arrays by name, as in {"score": scores}, a table, files or a function, '
-            f"not {given!r:.60}."
-        )
-    return GivenValues(columns, files, keys, named_fields(fields))

@@ -1,27 +1,30 @@
 """The interface of whatever makes attributes, and the job that it runs in."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
-from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.reader import CacheReader, open_reader
 from tokenmill.errors import TokenmillError
+from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.jobs.executors.base import R, emit
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.jobs.reading import NumberedDocuments, read_in_blocks
 from tokenmill.prepare.jobs.spill import SpillFolder
 from tokenmill.storage.folder import UNFINISHED, StorageOptions
+from tokenmill.storage.local import LocalFolder
 
 # For each split, tables of one schema that together have a row for each document, in order.
 Annotations: TypeAlias = Mapping[CacheReader, Iterable[pa.Table]]
@@ -54,7 +57,7 @@ class Annotator(ABC):
     def _annotate(self, run: "AnnotationJob") -> Annotations:
         """Do the work. The tables may be read lazily, from the spill."""
 
-    def _summary(self, results: Mapping[CacheReader, AttributeReader]) -> str | None:
+    def _summary(self, results: Results) -> str | None:
         """What was found, from the stored attributes. An earlier run may have made them."""
         return None
 
@@ -64,7 +67,7 @@ class AnnotationJob:
     """A running `annotate`. Its log and its spill are its own, and last until it has finished."""
 
     job: Job
-    splits: Sequence[CacheReader]  # of one cache or several
+    splits: Sequence[CacheReader]  # or views of them, of one cache or several
     log: CommitLog
     spill: SpillFolder
     cleanup: ExitStack  # closed once the tables have been read
@@ -111,6 +114,22 @@ class AnnotationJob:
         return {reader: staging.with_schema(own, schema) for reader, own in runs.items()}
 
 
+def split_identity(reader: CacheReader) -> tuple[Hashable, str]:
+    """A value that is equal for two readers of one stored split, by whatever link or mount."""
+    if isinstance(reader.folder, LocalFolder):
+        status = os.stat(reader.location)
+        return (status.st_dev, status.st_ino), reader.split
+    return reader.location, reader.split
+
+
+def without_copies(reader: CacheReader) -> CacheReader:
+    """A view's documents, each once and in the cache's order, even if it repeats some."""
+    if reader.num_documents == reader.distinct_documents:
+        return reader
+    whole = reader.whole.as_cache()
+    return open_reader(whole.without(whole.without(reader.as_cache())))
+
+
 def read_committed(log: CommitLog, unit: str, staged: str) -> list[pa.Table]:
     """Tables that a unit has staged. If they are lost, the next run does the unit again."""
     try:
@@ -123,7 +142,8 @@ def read_committed(log: CommitLog, unit: str, staged: str) -> list[pa.Table]:
 def place_of(reader: CacheReader, first: int, row: int) -> str:
     """A document, for a message."""
     file, record = reader.as_cache().origin(first + row)
-    return f"Document {first + row:,} of the {reader.split} split ({file}, record {record})"
+    (document,) = reader.store.numbers(np.array([first + row]))
+    return f"Document {document:,} of the {reader.split} split ({file}, record {record})"
 
 
 def table_of(columns: Mapping[str, Any], reader: CacheReader, first: int, count: int) -> pa.Table:

@@ -1,15 +1,16 @@
 """Where new attributes go, and whether they may."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
+from tokenmill.arrays import Ints
 from tokenmill.cache.attributes import index
 from tokenmill.cache.attributes.names import check_names
+from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS
 from tokenmill.cache.attributes.writer import add_attributes, write_attributes
 from tokenmill.cache.manifest import find_manifest
 from tokenmill.cache.reader import CacheReader
@@ -18,32 +19,35 @@ from tokenmill.prepare.annotate.annotator import Annotations
 from tokenmill.storage.folder import Folder
 
 
-@dataclass(frozen=True)
 class AttributeDestination:
-    splits: Sequence[CacheReader]
-    made_by: str  # identifies the annotator and its input, or is empty if nothing can
-    overwrite: bool
+    """The splits that one call annotates. Each cache's attributes arrive in one step."""
+
+    def __init__(self, splits: Sequence[CacheReader], *, made_by: str, overwrite: bool) -> None:
+        """`made_by` identifies the call, so that a rerun knows its own attributes."""
+        self.splits, self.made_by, self.overwrite = splits, made_by, overwrite
+        own: dict[str, set[str]] = {}
+        for reader in splits:
+            own.setdefault(reader.location, set()).update(self._own_names(reader))
+        # A call that was killed between two caches has left these in only some of them.
+        self._unfinished = set.union(*own.values()) - set.intersection(*own.values())
 
     @staticmethod
     def folder_of(reader: CacheReader) -> Folder:
         return reader.attributes_folder or reader.folder.child(index.FOLDER)
 
     def is_done(self) -> bool:
-        """Whether the same annotator has finished, and all that it made is still there."""
+        """Whether the same call has finished, and all that it made is still there."""
 
         def done(reader: CacheReader) -> bool:
-            now = index.read_index(reader.folder, reader.manifest, reader.attributes_folder)
-            additions = index.read_additions(self.folder_of(reader), reader.manifest)
-            made = (
-                each
-                for addition in additions
+            made = {
+                each.name.lower()
+                for addition in index.read_additions(self.folder_of(reader), reader.manifest)
                 for each in addition
                 if (each.split, each.made_by) == (reader.split, self.made_by)
-            )
-            kept = [now[each.split, each.name.lower()].stored.made_by for each in made]
-            return set(kept) == {self.made_by}
+            }
+            return bool(made) and made <= self._own_names(reader)
 
-        return bool(self.made_by) and all(map(done, self.splits))
+        return all(map(done, self.splits))
 
     def check(self, names: Sequence[str], splits: Iterable[CacheReader] | None = None) -> None:
         """Refuse names that cannot be added, and a cache that is no longer the one opened."""
@@ -53,43 +57,65 @@ class AttributeDestination:
                 raise TokenmillError(
                     f"The cache at {reader.location} was rebuilt while open. Open it again."
                 )
+            self._check_folder(reader)
             taken = {name.lower() for name in reader.attributes.stored_names}
+            taken -= self._unfinished & self._own_names(reader)
             for name in names:
                 if name.lower() in taken and not self.overwrite:
                     raise TokenmillError(
                         f"The {reader.split} split of {reader.location} already has an attribute "
-                        f"{name!r}. Pass --overwrite to replace it, or choose another name. If it "
-                        "is a key to join on, name it with --on."
+                        f"{name!r}, made from other input, settings or code. Pass --overwrite to "
+                        "replace it, or choose another name: an annotator takes one as in "
+                        '`annotate(cache, {"v2": annotator})` or `--name v2`. If it is a key to '
+                        "join on, name it with --on."
                     )
 
-    def check_folder(self) -> None:
-        if not self.overwrite and self._foreign(reader := self.splits[0]):
-            raise TokenmillError(
-                f"{self.folder_of(reader).location} holds the attributes of another cache, or of "
-                "an earlier build. Pass --overwrite to delete them, or name another folder."
-            )
+    def store(self, results: Sequence[Annotations]) -> None:
+        """Write each annotator's tables, and then list each cache's attributes in one step."""
+        stored: dict[CacheReader, list[index.StoredAttribute]] = {}
+        for annotations in results:
+            schemas: list[pa.Schema] = []
+            # An empty view has no table of its own, so it comes after one that shows the schema.
+            for reader in sorted(annotations, key=lambda reader: not reader.num_documents):
+                tables = self._checked(reader, annotations[reader], schemas)
+                if reader.steps:
+                    tables = _with_nulls_outside(reader, tables, schemas)
+                written = write_attributes(self.folder_of(reader), reader.split, tables)
+                stored.setdefault(reader, []).extend(written)
+        for own in stored.values():
+            check_names([each.name for each in own], "Give its annotator another name.")
+        for location in dict.fromkeys(reader.location for reader in stored):
+            readers = [reader for reader in stored if reader.location == location]
+            attributes = [
+                msgspec.structs.replace(each, made_by=self.made_by)
+                for reader in readers
+                for each in stored[reader]
+            ]
+            names = list(dict.fromkeys(each.name for each in attributes))
+            check = partial(self.check, names, readers)
+            add_attributes(self.folder_of(readers[0]), readers[0].manifest, attributes, check)
 
-    def store(self, annotations: Annotations) -> None:
-        """Write the tables, and list each cache's in one step."""
-        for _, group in groupby(annotations, lambda reader: reader.location):
-            readers, stored = list(group), []
-            folder = self.folder_of(readers[0])
-            foreign = self._foreign(readers[0]) if self.overwrite else []
-            for reader in readers:
-                tables = self._checked(reader, annotations[reader])
-                stored += write_attributes(folder, reader.split, tables)
-            stored = [msgspec.structs.replace(each, made_by=self.made_by) for each in stored]
-            names = list(dict.fromkeys(each.name for each in stored))
-            add_attributes(folder, readers[0].manifest, stored, partial(self.check, names, readers))
-            folder.delete({*foreign} - {name for each in stored for name, _ in each.paths()})
+    def _own_names(self, reader: CacheReader) -> set[str]:
+        """The split's attributes that this call has made, in lower case."""
+        now = index.read_index(reader.folder, reader.manifest, reader.attributes_folder)
+        return {
+            name
+            for (split, name), each in now.items()
+            if (split, each.stored.made_by) == (reader.split, self.made_by)
+        }
 
-    def _checked(self, reader: CacheReader, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    def _checked(
+        self, reader: CacheReader, tables: Iterable[pa.Table], schemas: list[pa.Schema]
+    ) -> Iterator[pa.Table]:
+        """The tables, if their names and their length are right. Their schema joins `schemas`."""
         rows = 0
         for table in tables:
             if not rows:
                 self.check(table.column_names, [reader])
+                schemas.append(table.schema)
             rows += len(table)
-            yield table
+            if rows <= reader.num_documents:
+                yield table
         if rows != reader.num_documents:
             raise TokenmillError(
                 f"The new attributes have {rows:,} rows for {reader.num_documents:,} documents of "
@@ -97,10 +123,35 @@ class AttributeDestination:
                 "join on with --on. A build leaves out empty, filtered and held-out records."
             )
 
-    def _foreign(self, reader: CacheReader) -> list[str]:
-        """The files in a folder outside the cache, if they were made for another."""
+    def _check_folder(self, reader: CacheReader) -> None:
+        """Refuse an `attributes_dir` of another cache, whose files have the same paths as ours."""
         if (folder := reader.attributes_folder) is None:
-            return []
-        names = [name for name in folder.sizes() if index.OURS.fullmatch(name)]
-        listed = any(name.endswith(".json") for name in names)
-        return names if listed and index.addition_name(reader.manifest, 0) not in names else []
+            return
+        if any(reader.manifest.checksum not in name for name in index.addition_names(folder)):
+            raise TokenmillError(
+                f"{folder.location} holds the attributes of another cache, or of an earlier build. "
+                "Give each cache its own --attributes-dir, or delete that folder if nothing needs "
+                "it."
+            )
+
+
+def _with_nulls_outside(
+    view: CacheReader, tables: Iterable[pa.Table], schemas: Sequence[pa.Schema]
+) -> Iterator[pa.Table]:
+    """From a row for each document of a view, a row for each document of its split."""
+
+    def spread(table: pa.Table, numbers: Ints, start: int, stop: int) -> Iterator[pa.Table]:
+        for first in range(start, stop, BLOCK_DOCUMENTS):
+            rows = np.full(min(BLOCK_DOCUMENTS, stop - first), -1)
+            held = np.arange(*numbers.searchsorted([first, first + len(rows)]))
+            rows[numbers[held] - first] = held
+            yield table.take(pa.array(rows, mask=rows < 0))
+
+    read = written = 0
+    for table in tables:
+        if len(table):
+            numbers = view.store.numbers(np.arange(read, read + len(table)))
+            yield from spread(table, numbers, written, int(numbers[-1]) + 1)
+            read, written = read + len(table), int(numbers[-1]) + 1
+    rest = schemas[-1].empty_table()
+    yield from spread(rest, np.empty(0, np.int64), written, view.whole.num_documents)

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 import xxhash
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError, check_types, warn, whole_number
@@ -19,7 +18,7 @@ from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Ann
 from tokenmill.prepare.annotate.contamination.patterns import PatternIndex, choose_patterns
 from tokenmill.prepare.annotate.contamination.sets import Items, read_items
 from tokenmill.prepare.annotate.decoding import decoder_for
-from tokenmill.prepare.annotate.summary import findings, how_to_drop, part_of
+from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
 from tokenmill.prepare.annotate.words import Words
 from tokenmill.prepare.jobs.reading import NumberedDocuments
 from tokenmill.prepare.sources.records import ReadOptions
@@ -138,24 +137,24 @@ class _ItemSearch(Annotator):
     def _annotate(self, run: AnnotationJob) -> Annotations:
         return run.map_batches("Matching", partial(_columns, self._index, self._table))
 
-    def _summary(self, results: Mapping[CacheReader, AttributeReader]) -> str:
+    def _summary(self, results: Results) -> str:
         found = np.zeros(len(self._table), bool)
-        for attributes in results.values():
-            for block in attributes.blocks(["contaminated_items"]):
+        for reader in results.splits:
+            for block in results.blocks(reader, ["contaminated_items"]):
                 labels = pc.list_flatten(block.column(0)).unique()
                 found |= np.asarray(pc.is_in(self._table["label"], labels))
 
         def by_set(items: Ints) -> list[int]:
             return list(np.bincount(self._set_numbers[items], minlength=len(self._sets)).tolist())
 
-        lines = [*findings(results, "contaminated", "contaminated"), "Found of each set:"]
+        lines = [*results.findings("contaminated", "contaminated"), "Found of each set:"]
         sizes, hits = by_set(np.arange(len(found))), by_set(np.flatnonzero(found))
         unsought = {why: by_set(items) for why, items in self._unsought.items()}
         for number, name in enumerate(self._sets):
             left = [f"{each[number]:,} {why}" for why, each in unsought.items() if each[number]]
             note = f"; not looked for: {', '.join(left)}" * bool(left)
             lines.append(f"  {name}: {part_of(hits[number], sizes[number], 'items')}{note}")
-        return "\n".join([*lines, how_to_drop("NOT contaminated")])
+        return "\n".join([*lines, how_to_drop(f"NOT {results.in_sql('contaminated')}")])
 
 
 def _columns(

@@ -5,7 +5,8 @@
 3. The keys' range is cut into partitions. Each gathers its slice of every run, and spills the
    links between runs.
 
-A link joins a document to the first that has the same key, so n copies make n links a band.
+Keys are numbered through all documents. A link joins a key to the first that equals it, so n copies
+of a document make n links a band.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,9 +22,8 @@ from tokenmill.cache.attributes import staging
 from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.reader import CacheReader
 from tokenmill.prepare.annotate.annotator import AnnotationJob, read_committed
-from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.annotate.duplicates.minhash import MinHash
-from tokenmill.prepare.annotate.words import in_groups
+from tokenmill.prepare.annotate.duplicates.similarity import keys_of
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.jobs.reading import read_in_blocks
@@ -32,6 +32,7 @@ from tokenmill.randomness import Hashes
 
 _LEAST_RUN = 2**19  # keys
 _STAGED_KEYS = 2**18  # in a file
+_HASHED_DOCUMENTS = 2**12  # at a time
 _KEY_BYTES = 8
 
 
@@ -47,20 +48,21 @@ class StagedKeys(NamedTuple):
 def find_links(
     run: AnnotationJob, readers: Sequence[CacheReader], minhash: MinHash
 ) -> Iterator[list[Ints]]:
-    """Pairs of documents that share a key, some at a time, numbered through all the readers."""
+    """Pairs of equal keys, some at a time. A document has `bands + 1` consecutive keys."""
     sign = partial(_sign_span, run.log, minhash)
     committed = run.map_spans("Hashing", sign, list[tuple[str, int]], readers)
-    total = sum(reader.num_documents for reader in readers) * minhash.bands
+    width = minhash.bands + 1
+    total = sum(reader.num_documents for reader in readers) * width
     capacity = _capacity(total)
     runs: dict[int, list[StagedKeys]] = {}
     first = 0
     for unit, _, files in committed:
         for file, documents in files:
             staged = StagedKeys(unit, file, first, documents)
-            runs.setdefault(first * minhash.bands // capacity, []).append(staged)
+            runs.setdefault(first * width // capacity, []).append(staged)
             first += documents
     spill = (run.spill / "keys").only(f"{FORMAT}-{capacity}-{_STAGED_KEYS}")
-    sorter = _KeySorter(run.log, spill, minhash.bands, len(runs), -(-total // capacity))
+    sorter = _KeySorter(run.log, spill, width, len(runs), -(-total // capacity))
 
     def spilled(label: str, kind: str, function: Any, inputs: Sequence[Any]) -> list[str]:
         units = {f"{kind}-{number}": each for number, each in enumerate(inputs)}
@@ -91,8 +93,8 @@ def _sign_span(
         held.clear()
 
     for documents, _, _ in read_in_blocks(reader, span):
-        for texts in in_groups(decoder_for(reader).texts(documents)):
-            held.append(minhash.keys(texts))
+        for start in range(0, len(documents), _HASHED_DOCUMENTS):
+            held.append(keys_of(minhash, reader, documents[start : start + _HASHED_DOCUMENTS]))
             if sum(keys.size for keys in held) >= _STAGED_KEYS:
                 flush()
         emit(ProgressEvent(documents.tokens.nbytes, len(documents.tokens)))
@@ -107,7 +109,7 @@ class _KeySorter:
 
     log: CommitLog
     spill: SpillFolder
-    bands: int
+    width: int  # keys for each document
     runs: int
     partitions: int
 
@@ -115,7 +117,7 @@ class _KeySorter:
         name, files = unit
         tables = (read_committed(self.log, each.unit, each.file)[0] for each in files)
         keys = np.concatenate([table["keys"].to_numpy() for table in tables])
-        links, keys, firsts = _grouped(keys, files[0].first + np.arange(len(keys)) // self.bands)
+        links, keys, firsts = _grouped(keys, files[0].first * self.width + np.arange(len(keys)))
         starts = [(n << 64) // self.partitions for n in range(1, self.partitions)]
         cuts = keys.searchsorted(np.array(starts, np.uint64))
         slices = zip(np.split(keys, cuts), np.split(firsts, cuts), strict=True)
@@ -129,14 +131,14 @@ class _KeySorter:
         self.spill.write(name, links)
 
 
-def _grouped(keys: Hashes, documents: Ints) -> tuple[list[Ints], Hashes, Ints]:
-    """The links, the distinct keys in order, and the first document that has each."""
+def _grouped(keys: Hashes, numbers: Ints) -> tuple[list[Ints], Hashes, Ints]:
+    """The links, the distinct keys in order, and the first number of each."""
     order = keys.argsort()
-    keys, documents = keys[order], documents[order]
+    keys, numbers = keys[order], numbers[order]
     is_new = np.ones(len(keys), bool)
     is_new[1:] = keys[1:] != keys[:-1]
     starts = np.flatnonzero(is_new)
-    firsts = np.minimum.reduceat(documents, starts)
+    firsts = np.minimum.reduceat(numbers, starts)
     targets = firsts.repeat(np.diff(starts, append=len(keys)))
-    linked = documents != targets
-    return [documents[linked], targets[linked]], keys[starts], firsts
+    linked = numbers != targets
+    return [numbers[linked], targets[linked]], keys[starts], firsts

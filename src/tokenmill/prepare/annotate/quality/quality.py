@@ -1,12 +1,11 @@
 """`Quality`: the verdicts of published rules, and the signals behind them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tokenmill.arrays import starts_of
-from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError, one_of, warn
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
@@ -18,7 +17,7 @@ from tokenmill.prepare.annotate.quality.gopher import GOPHER_QUALITY
 from tokenmill.prepare.annotate.quality.repetition import GOPHER_REPETITION
 from tokenmill.prepare.annotate.quality.rules import RuleSet, Signals
 from tokenmill.prepare.annotate.quality.texts import TextArray
-from tokenmill.prepare.annotate.summary import findings, how_to_drop, part_of
+from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
 from tokenmill.prepare.annotate.words import in_groups
 from tokenmill.prepare.jobs.reading import NumberedDocuments
 
@@ -89,22 +88,22 @@ class Quality(Annotator):
             } | verdicts
         return verdicts | signals
 
-    def _summary(self, results: Mapping[CacheReader, AttributeReader]) -> str:
+    def _summary(self, results: Results) -> str:
         verdicts = [name for name in self._rules if name != "language"]
         lines = []
-        for reader, attributes in results.items():
-            own = {reader: attributes}
+        for reader in results.splits:
             lines += [reader.location] * (reader.location not in lines)
             for name in verdicts:
-                lines += findings(own, name, f"fail {name}", bad=False)[1:]
+                lines.append(results.finding(reader, name, f"fail {name}", bad=False))
                 sets = GOPHER_HALVES if name == "gopher" else [name]
-                lines += _commonest_failures([RULE_SETS[each] for each in sets], attributes)
+                lines += _commonest_failures([RULE_SETS[each] for each in sets], results, reader)
             if "language" in self._rules:
-                lines += _languages(reader, attributes)
+                lines += _languages(results, reader)
         if verdicts:
-            lines.append(how_to_drop(" AND ".join(verdicts)))
+            lines.append(how_to_drop(" AND ".join(map(results.in_sql, verdicts))))
         if "language" in self._rules:
-            lines.append("To keep one language: .where(\"language = 'en'\")")
+            condition = f"{results.in_sql('language')} = 'en'"
+            lines.append(f"To keep one language: .where({condition!r})")
         return "\n".join(lines)
 
 
@@ -135,22 +134,25 @@ def _parts(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _commonest_failures(sets: Sequence[RuleSet], attributes: AttributeReader) -> list[str]:
+def _commonest_failures(
+    sets: Sequence[RuleSet], results: Results, reader: CacheReader
+) -> list[str]:
     limits = {name: each for rules in sets for name, each in rules.limits.items()}
     failed = dict.fromkeys(limits, 0)
-    for block in attributes.blocks(list(limits)):
+    for block in results.blocks(reader, list(limits)):
         signals = {name: np.asarray(block[name]) for name in limits}
         for name, outside in (each for rules in sets for each in rules.failures(signals).items()):
             failed[name] += int(outside.sum())
     commonest = sorted(filter(failed.get, failed), key=lambda name: -failed[name])[:3]
     return [
-        f"    {failed[name]:,} miss the limit {limits[name].condition(name)}" for name in commonest
+        f"    {failed[name]:,} miss the limit {limits[name].condition(results.in_sql(name))}"
+        for name in commonest
     ]
 
 
-def _languages(reader: CacheReader, attributes: AttributeReader) -> list[str]:
+def _languages(results: Results, reader: CacheReader) -> list[str]:
     counts: dict[str | None, tuple[int, int]] = {}
-    for block in attributes.blocks(["language", "tokens"]):
+    for block in results.blocks(reader, ["language", "tokens"]):
         sums = block.group_by("language").aggregate([([], "count_all"), ("tokens", "sum")])
         for row in sums.to_pylist():
             documents, tokens = counts.get(row["language"], (0, 0))

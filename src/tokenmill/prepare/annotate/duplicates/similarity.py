@@ -1,0 +1,87 @@
+"""The text by which documents are compared, and the exact similarity of two.
+
+Plain documents have the Jaccard similarity of their sets of word n-grams, or shingles. In
+conversations, shared text counts only if it is scored. Templates put system prompts and tools in
+many places, but never there. Text that differs counts wherever it is, so equal answers to other
+questions stay apart.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.cache.documents import LOSS_MASK, Documents
+from tokenmill.cache.reader import CacheReader
+from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.annotate.duplicates.minhash import MinHash
+from tokenmill.randomness import Hashes
+from tokenmill.tokenization.chat.masks import any_of
+
+
+class ComparedText(NamedTuple):
+    """A document's distinct shingles in ascending order, and its keys."""
+
+    whole: Hashes
+    scored: Hashes
+    keys: Hashes
+
+    def similarity(self, other: "ComparedText") -> float:
+        shared = _common(self.whole, other.whole)
+        differing = len(self.whole) + len(other.whole) - 2 * shared
+        if not differing:
+            return 1.0
+        if self.scored is not self.whole or other.scored is not other.whole:
+            shared = _common(self.scored, other.scored)
+        return shared / (shared + differing)
+
+
+def keys_of(minhash: MinHash, reader: CacheReader, documents: Documents) -> Hashes:
+    """A row of keys for each document."""
+    return minhash.keys(*_texts(reader, documents))
+
+
+def compared_texts(
+    minhash: MinHash, reader: CacheReader, documents: Documents
+) -> list[ComparedText]:
+    texts, scored_texts = _texts(reader, documents)
+    scored, keys = minhash.shingles_and_keys(texts, scored_texts)
+    whole = scored if scored_texts is texts else minhash.shingles(texts)
+    return list(map(ComparedText, whole, scored, keys))
+
+
+def has_prompts(reader: CacheReader) -> bool:
+    """Whether the documents are conversations, or prompts and completions."""
+    settings = reader.manifest.settings
+    while "input_settings" in settings:  # of the build that a rewrite started from
+        settings = settings["input_settings"]
+    return LOSS_MASK in reader.columns or bool({"messages_field", "prompt_field"} & settings.keys())
+
+
+def _texts(reader: CacheReader, documents: Documents) -> tuple[Sequence[str], Sequence[str]]:
+    """Each document's text, and its scored text."""
+    decoder = decoder_for(reader)
+    texts = decoder.texts(documents)
+    if not has_prompts(reader):
+        return texts, texts
+    if LOSS_MASK not in documents.columns:
+        special = any_of(list(reader.tokenizer.special_tokens))
+        return texts, [_last_turn(special.split(text)) for text in texts]
+    unscored = documents.columns[LOSS_MASK] == 0
+    if unscored.all():
+        return texts, [""] * len(texts)
+    bare = Documents(documents.tokens, documents.lengths)
+    return texts, decoder.texts(bare.without_tokens(unscored))
+
+
+def _last_turn(parts: list[str]) -> str:
+    """What stands in for scored text where no mask is stored, from the text between special tokens.
+
+    If there is only one such part, it may hold a system prompt.
+    """
+    turns = [part for part in parts if part.strip()]
+    return turns[-1] if len(turns) > 1 else ""
+
+
+def _common(one: Hashes, other: Hashes) -> int:
+    return int(np.count_nonzero(one.take(one.searchsorted(other), mode="clip") == other))
