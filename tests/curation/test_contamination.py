@@ -1,5 +1,6 @@
 """`Contamination`: planted items are all found, and nothing else is."""
 
+import csv
 import json
 import random
 import re
@@ -171,6 +172,30 @@ def test_other_shapes_of_sets(three, tmp_path):
     assert values(three, "contaminated_set") == ["quiz", None, "quiz"]
 
 
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    "first",
+    [
+        ["Which, of these; is it?", "one", "two", "B"],
+        ["Gravity is", "weak", "strong", "A"],  # like a header, but for its answer
+        ["Two squared", "2", "4", "B"],
+        ['Read "this".\nid,question\n' + "On and on, it goes.\n" * 300, "yes", "no", "B"],
+    ],
+    ids=["question", "names", "numbers", "passage"],
+)
+def test_a_table_without_a_header_as_in_mmlu(three, tmp_path, separator, first):
+    rows = [first, *([question, "1", "same", "A"] for question in QUESTIONS[:3])]
+    rows[1][:2] = "Pick one.", QUESTIONS[0]
+    suffix = "tsv" if separator == "\t" else "csv"
+    if separator == ";":
+        rows[0] = [cell[:400] for cell in first]  # a separator must show in the first 4 KiB
+    with open(path := tmp_path / f"law_test.{suffix}", "w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows(rows)
+    with warnings.catch_warnings(action="ignore"):  # of the items that are too short
+        assert found_items(three, path) == [4, None, 2]
+        assert found_items(three, path, fields="1") == [4, None, None]
+
+
 def plain(text):
     return text.replace('"', "")
 
@@ -181,7 +206,13 @@ def plain(text):
         ("a.jsonl", '{"q": "a"}\n{"q": ', {}, "a.jsonl, line 2: it is not valid JSON"),
         ("a.jsonl", '{"q": "café"}'.encode("cp1252"), {}, "line 1: it is not valid UTF-8"),
         ("a.csv", "id,q\n1,café".encode("cp1252"), {}, "row 1: it is not valid UTF-8"),
-        ("a.csv", "What is the capital of France?,Paris\nAnd of Spain?,Madrid", {}, "no header"),
+        (
+            "a.csv",
+            "Why?,a\nHow?,b\nWell, who?,c",
+            {},
+            "line 3 has 3 cells, but the first row has 2",
+        ),
+        ("a.csv", "Why?,a\nHow?,b", {"fields": "question"}, "Its fields are '1', '2'"),
         ("a.jsonl", '{"q": "a"}', {"fields": "question"}, "no text in 'question'.*are 'q'"),
         ("a.jsonl", '{"q": "a"}', {"fields": "q,anser"}, "No evaluation set has .*'anser'"),
         ("a.jsonl", '{"ids": [1, 2]}', {}, "no text in any field"),

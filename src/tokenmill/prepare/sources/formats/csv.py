@@ -1,4 +1,7 @@
-"""CSV and TSV. The header is the first row that names the field, and shows the separator."""
+"""CSV and TSV. The header is the first row that names the field, and shows the separator.
+
+An evaluation set needs no header: its columns are then named by their numbers, from 1.
+"""
 
 import importlib.util
 import itertools
@@ -9,6 +12,7 @@ from io import BufferedReader
 from typing import Any
 
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
+from tokenmill.prepare.sources.formats.csv_head import HEAD_ROWS, TableHead, dialects
 from tokenmill.prepare.sources.lines import count_line_ends
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, Cell, ReadOptions
 from tokenmill.prepare.sources.values import (
@@ -20,13 +24,11 @@ from tokenmill.prepare.sources.values import (
     undecodable,
 )
 
-_HEADER_LINES = 20  # a title and empty rows may come first
 _LONGEST_HEADER = 2**20
 _MOST_COLUMNS = 2**16
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
 _REST_OF_CELL = re.compile(rb'(?:[^"]++|"")*+"' + _LINE.pattern)
 _BLANK_LINES = re.compile(rb"[\r\n]*(?:\n|\r(?=[^\n]))")  # never half of a CRLF
-_NAME = re.compile(r"[^\s,;|?]+( [^\s,;|?]+){0,4}")  # of a column, and not a sentence
 
 
 def _own_csv_module() -> Any:
@@ -108,28 +110,27 @@ class _LineFeeder:
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
-    keyed = _with_some_column(content, options) if options.any_field else options
-    return gather(_rows(content, keyed), options, "row")
+    rows = _rows_of_any_table if options.any_field else _rows
+    return gather(rows(content, options), options, "row")
 
 
-def _with_some_column(content: Content, options: ReadOptions) -> ReadOptions:
-    """The options with a field that shows the header: a wanted one, or any in a row of names."""
-    lines = head_of(content.stream).decode(errors="surrogateescape").splitlines()[:_HEADER_LINES]
-    rows = [
-        [cell.strip() for cell in next(csv.reader([line], delimiter=separator)) if cell.strip()]
-        for line in lines
-        for separator in ",;\t|"
-        if not line.startswith("sep=")
-    ]
-    cells = {cell for row in rows for cell in row}
-    wanted = [replace(options, text_field=name) for name in options.also_read]
-    if wanted or not cells:
-        return next((each for each in wanted if _column_name(cells, each)), [*wanted, options][0])
-    names = [row for row in rows if row and all(map(_NAME.fullmatch, row))]
-    first = next(filter(None, rows))
-    if header := next((row for row in names if len(row) > 1), first if first in names else None):
-        return replace(options, text_field=header[0])
-    raise BadFile("it has no header. A table needs the names of its columns as the first row")
+def _rows_of_any_table(
+    content: Content, options: ReadOptions
+) -> Iterator[dict[str, Any] | BadRecord]:
+    """The header is a row with a wanted field, or else a first row of names, if there is one."""
+    head = head_of(content.stream).decode(errors="surrogateescape")
+    tables = [TableHead(head, each) for each in dialects(content.format, head)]
+    cells = {cell for table in tables for row in table.rows for cell in row}
+    for name in options.also_read:
+        wanted = replace(options, text_field=name)
+        if not name.isdecimal() and _column_name(cells, wanted):
+            return _rows(content, wanted)
+    if not cells or "\0" in head[:2]:  # it is empty, or in another encoding
+        return _rows(content, options)
+    table = max(tables, key=lambda each: each.evenness)
+    if first_name := table.first_name():
+        return _rows(content, replace(options, text_field=first_name))
+    return _rows(content, replace(options, text_field="1"), headless=table)
 
 
 def _column_name(names: Collection[str], options: ReadOptions) -> str | None:
@@ -140,14 +141,11 @@ def _column_name(names: Collection[str], options: ReadOptions) -> str | None:
 def _header(
     lines: _LineFeeder, format: str, options: ReadOptions
 ) -> tuple[list[str], dict[str, Any]]:
-    quoting = csv.QUOTE_NONE if format == "tsv-unquoted" else csv.QUOTE_MINIMAL
-    separators = ",;\t|" if format == "csv" else "\t,;|"
-    above: dict[str, list[list[str]]] = {separator: [] for separator in separators}
-    for line in itertools.islice(lines, _HEADER_LINES):
+    above: dict[str, list[list[str]]] = {}  # by separator
+    for line in itertools.islice(lines, HEAD_ROWS):
         lines.start_row()
-        for separator, earlier in above.items():
-            dialect: dict[str, Any] = {"delimiter": separator, "quoting": quoting}
-            dialect["skipinitialspace"] = 0 < line.count(separator) == line.count(separator + " ")
+        for dialect in dialects(format, line):
+            earlier = above.setdefault(dialect["delimiter"], [])
             cells = [cell.strip() for cell in next(csv.reader([line[:_LONGEST_HEADER]], **dialect))]
             filled = [cell for cell in cells if cell]
             name = _column_name(dict.fromkeys(cells), options)
@@ -167,10 +165,14 @@ def _header(
     raise BadFile(f"{missing(first, options).problem}. A table needs its header as the first row")
 
 
-def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | BadRecord]:
+def _rows(
+    content: Content, options: ReadOptions, headless: TableHead | None = None
+) -> Iterator[dict[str, Any] | BadRecord]:
     lines = _LineFeeder(content.stream, options.max_document_bytes)
     try:
-        header, dialect = _header(lines, content.format, options)
+        header, dialect = (
+            (["1"], headless.dialect) if headless else _header(lines, content.format, options)
+        )
     except _RowTooLarge:
         raise BadFile(f"in its header, {too_large(options).problem}") from None
     name = _column_name(header, options)
@@ -178,7 +180,9 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
         return
     column = header.index(name)
     ids = options.ids and bool(matching(options.field, header))
-    width = max(index for index, cell in enumerate(header) if cell) + 1
+    # Without a header, the first row of data sets the width.
+    width = 0 if headless else max(index for index, cell in enumerate(header) if cell) + 1
+    titles, first_row = (headless.titles(), "first row") if headless else (0, "header")
     cell_type = Cell if options.also_read or options.any_field else str
     reader = csv.reader(lines, strict=True, **dialect)
     while True:
@@ -204,13 +208,18 @@ def _rows(content: Content, options: ReadOptions) -> Iterator[dict[str, Any] | B
         if not row:
             lines.start_row()
             lines.skip_blank_lines()
-        if not row or (row == header and width > 1):  # joined files repeat the header
+        if not width:
+            if not any(map(str.strip, row)) or (titles := titles - 1) >= 0:
+                continue
+            header, width = [str(number + 1) for number in range(len(row))], len(row)
+        # Joined files repeat the header.
+        if not row or (row == header and width > 1 and not headless):
             continue
         if not any(cell.strip() for cell in row):
             yield {options.field: None}
         elif len(row) < width or any(row[len(header) :]):
             yield BadRecord(
-                f"the row on line {lines.number} has {len(row)} cells, but the header has "
+                f"the row on line {lines.number} has {len(row)} cells, but the {first_row} has "
                 f"{len(header)}; a cell with {dialect['delimiter']!r} or a line break needs quotes"
             )
         else:
