@@ -229,6 +229,28 @@ def test_languages(tmp_path):
     assert "train: language de: 1 of 5 documents (20.00%)" in printed
 
 
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda text: f"{text.upper()} www.example.org",
+        str.title,
+        lambda text: f"{text} " + "https://example.org/de/produkte/index.php?id=12&x=ab " * 40,
+        lambda text: f"INFO@EXAMPLE.ORG {text[:50].upper()}{text[50:]} example.com/a",
+    ],
+)
+def test_capitals_and_addresses_change_no_language(tmp_path, disguise):
+    texts = {
+        "en": "The old mill stands on the bank of the river and still grinds wheat.",
+        "de": "Die alte Mühle steht am Ufer des Flusses und mahlt noch immer Weizen.",
+        "ru": "Старая мельница стоит на берегу реки уже сто лет.",
+        "zh": "古老的水车位于河湾处，春天那里的水流最急。",
+        None: "",
+    }
+    cache = judged((disguise(text) or "123" for text in texts.values()), tmp_path, "language")
+    assert values(cache, "language") == list(texts)
+    assert min(values(cache, "language_score")[:-1]) > 0.65
+
+
 def test_the_command_prints_what_fails_and_the_report_shows_it(tmp_path):
     texts = [GOOD, GOOD.replace("mill", "barn"), HOSTILE_TEXTS[0], f"{GOOD}\n" * 3]
     cache = build(texts, tmp_path / "c")
