@@ -5,6 +5,7 @@ import shutil
 import warnings
 
 import pytest
+from support.attributes import build
 from support.tokenizers import added, encode, save, template, word_spec
 
 from tokenmill import TokenmillError, TokenmillWarning
@@ -91,10 +92,19 @@ def test_ids_that_do_not_fit_are_refused(tmp_path, config, message):
 @pytest.mark.parametrize(
     "setting", ["add_prefix_space", "do_lower_case", "fix_mistral_regex", "add_bos_token"]
 )
-def test_a_setting_that_is_not_followed_is_named(tmp_path, setting):
-    save(tmp_path, word_spec(), tokenizer_config={setting: True})
-    with pytest.warns(TokenmillWarning, match=f"{setting}=True"):
-        load_tokenizer(tmp_path, eos="</s>")
+def test_files_that_disagree_stop_a_build(tmp_path, setting):
+    folder = save(tmp_path / "t", word_spec(), tokenizer_config={setting: True})
+    with pytest.raises(TokenmillError, match=f"{setting}=True"):
+        build(["a b"], tmp_path / "c", tokenizer=folder, eos="</s>")
+    alone = save(tmp_path / "alone", word_spec())
+    assert build(["a b"], tmp_path / "c", tokenizer=alone, eos="</s>")[0].tolist() == [3, 4, 2]
+
+
+@pytest.mark.parametrize(("add_bos", "ids"), [(True, [1, 3, 2]), (False, [3, 2])])
+def test_the_user_settles_a_disputed_bos(tmp_path, add_bos, ids):
+    config = {"add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"}
+    folder = save(tmp_path / "t", word_spec(), tokenizer_config=config)
+    assert build(iter(["a"]), tmp_path / "c", tokenizer=folder, add_bos=add_bos)[0].tolist() == ids
 
 
 def test_there_is_no_warning_where_the_files_agree_or_the_user_chose(tmp_path):
@@ -117,3 +127,10 @@ def test_tokens_that_a_sentencepiece_model_lacks_are_named(hub, tmp_path):
         load_tokenizer(tmp_path)
     with pytest.warns(TokenmillWarning, match="left out"):
         assert load_tokenizer(tmp_path, eos="</s>").vocabulary.after == (1,)
+    for option in ({"allow_special": True},):
+        with pytest.raises(TokenmillError, match="a folder of its own"):
+            build(["a b"], tmp_path / "c", tokenizer=tmp_path, eos="</s>", **option)
+    config = decoder(added(32000, "<think>", special=False))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(TokenmillError, match="lacks, such as '<think>'"):
+        load_tokenizer(tmp_path)

@@ -47,6 +47,7 @@ class CheckedEngine:
 
     def check_sample(self, texts: list[str]) -> None:
         if (name := self.name) and texts and not self._agrees([sample := _excerpt(texts)]):
+            self._fast = None  # it may also differ on text that no sample shows
             raise EngineMismatch(f"{name} and the tokenizer's library differ on {sample!r}.")
 
     def __call__(self, texts: list[str]) -> list[Ids]:

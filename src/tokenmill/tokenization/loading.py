@@ -21,8 +21,8 @@ from tokenmill.tokenization.tokenizer import BACKENDS, Tokenizer
 from tokenmill.tokenization.transformers_config import (
     CONFIG_FILE,
     CONFIG_FILES,
+    check_bos,
     configured,
-    warn_of_unused_bos,
 )
 
 Files: TypeAlias = dict[str, bytes]
@@ -38,12 +38,21 @@ _CHOICES = (
 
 
 def load_tokenizer(
-    spec: Any, *, eos: str | None = None, add_bos: bool | None = None, add_eos: bool | None = None
+    spec: Any,
+    *,
+    eos: str | None = None,
+    add_bos: bool | None = None,
+    add_eos: bool | None = None,
+    makes_documents: bool = False,
+    spells_special: bool = False,
 ) -> Tokenizer:
     """Load a tokenizer from a name, a path or another library's object, which is left unchanged.
 
     By default a document is the tokenizer's template around the text, ending in exactly one end
     token. `eos` names that token; `add_bos` and `add_eos` switch either side on or off.
+
+    Some doubts about a tokenizer's files matter only to some callers, and are refused for those:
+    the BOS token with `makes_documents`, and missing special tokens with `spells_special`.
     """
     for option, value in (("add_bos", add_bos), ("add_eos", add_eos)):
         if value is not None and not isinstance(value, bool):
@@ -58,20 +67,20 @@ def load_tokenizer(
         files = _named_files(spec) if named else _object_files(spec)
         main, read = next((each.main_file, each) for each in BACKENDS if each.main_file in files)
         try:
-            backend, table = configured(read(files), files, eos=eos)
+            backend, table = configured(read(files), files, eos=eos, spells_special=spells_special)
             max(table.tokens)
         except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
             pointer = files[main].startswith(b"version https://git-lfs")
             cause = "a Git LFS pointer: run `git lfs pull`" if pointer else f"damaged ({error!r})"
             raise TokenmillError(f"As a {main}, it is {cause}. {_CHOICES}") from None
+        if makes_documents and add_bos is None:
+            check_bos(files, table)
         vocabulary = vocabulary_of(
             backend.name, table, files, eos=eos, add_bos=add_bos, add_eos=add_eos
         )
     except (TokenmillError, OSError) as error:
         label = repr(os.fspath(spec)) if named else f"of type {type(spec).__name__}"
         raise TokenmillError(f"Cannot use the tokenizer {label}. {error}") from None
-    if add_bos is None:
-        warn_of_unused_bos(files, table)
     stored = backend.files() | {CONFIG_FILE: config_file(vocabulary, table.tokens)}
     tokenizer = Tokenizer(stored, vocabulary)
     if isinstance(backend, huggingface.HuggingFace):

@@ -1,7 +1,7 @@
 """The settings that transformers keeps beside a tokenizer's main file.
 
 tokenizer.json is the tokenizer. What only these files say is written into it where transformers'
-AutoTokenizer is sure to do the same, and is otherwise named in a message.
+AutoTokenizer is sure to do the same, and is otherwise refused.
 """
 
 import json
@@ -34,6 +34,7 @@ _PIPELINE_SETTINGS = {
 _APPLYING_CLASS = re.compile(r"(?i)(bart|bert|distilbert|gpt2|gpt_?neox|roberta)(tokenizer.*)?")
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # these ignore BERT's settings
 _USE_THE_OBJECT = "For AutoTokenizer's ids, load it with that class and pass the object."
+_USE_THE_FILE = "For those of the file alone, copy it to a folder of its own."
 
 
 def read_config(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
@@ -45,7 +46,7 @@ def read_config(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
 
 
 def configured(
-    backend: Backend, files: Mapping[str, bytes], *, eos: str | None
+    backend: Backend, files: Mapping[str, bytes], *, eos: str | None, spells_special: bool
 ) -> tuple[Backend, TokenTable]:
     """The backend with the settings of the files beside it, and its tokens."""
     config = read_config(files, CONFIG_FILE)
@@ -76,29 +77,33 @@ def configured(
         return backend, table
 
     known = set(table.tokens.values())
-    if missing := [t["content"] for t in numbered + named if t["content"] not in known]:
-        problem = f"adds tokens that {backend.main_file} lacks, such as {missing[0]!r}"
+    if missing := {t["content"]: t for t in numbered + named if t["content"] not in known}:
+        # Text never becomes a special token by default, so then none of those is missed.
+        needed = [name for name, token in missing.items() if spells_special or not token["special"]]
+        problem = f"adds tokens that {backend.main_file} lacks, such as {[*needed, *missing][0]!r}"
         if eos is None and _content(config.get("eos_token")) in missing:
             raise TokenmillError(
                 f"Its configuration {problem}, and ends documents with one. {_USE_THE_OBJECT} "
                 "Or name another end token with --eos TOKEN."
             )
+        if needed:
+            raise TokenmillError(f"Its configuration {problem}. {_USE_THE_OBJECT} {_USE_THE_FILE}")
         warn(f"The tokenizer's configuration {problem}. They are left out. {_USE_THE_OBJECT}")
     if "add_prefix_space" in config and config["add_prefix_space"] is not None:
         (ids,) = backend.reference_engine(frozenset(), parallel=False)(["a"])
         if backend.pieces()[int(ids[0])].startswith(b" ") != config["add_prefix_space"]:
-            _warn_unapplied("add_prefix_space", config)
+            raise _contradiction("add_prefix_space", config)
     return backend, table
 
 
-def warn_of_unused_bos(files: Mapping[str, bytes], table: TokenTable) -> None:
-    """Warn if `add_bos_token` contradicts the template: transformers 4 and 5 differ on that."""
+def check_bos(files: Mapping[str, bytes], table: TokenTable) -> None:
+    """Refuse an `add_bos_token` that contradicts the template. transformers 4 and 5 differ."""
     wanted = read_config(files, CONFIG_FILE).get("add_bos_token")
     if isinstance(wanted, bool) and wanted != bool(table.before):
-        warn(
-            f"The tokenizer's {CONFIG_FILE} has add_bos_token={wanted}, but the tokenizer itself "
-            f"adds {'no' if wanted else 'a'} BOS token, and documents follow the tokenizer. "
-            "Choose with --add-bos or --no-add-bos."
+        raise TokenmillError(
+            f"Its {CONFIG_FILE} has add_bos_token={wanted}, but the tokenizer itself adds "
+            f"{'no' if wanted else 'a'} BOS token. Say whether documents start with one: pass "
+            "--add-bos or --no-add-bos."
         )
 
 
@@ -169,9 +174,13 @@ def _pipeline_changes(spec: Spec, config: Mapping[str, Any], model: Mapping[str,
         if step.get("type") == step_type and _APPLYING_CLASS.fullmatch(str(name)):
             changes[component] = step | {key: wanted}
         elif step.get("type") == step_type or setting == "add_prefix_space" or wanted:
-            _warn_unapplied(setting, config)
-    if config.get("fix_mistral_regex"):
-        _warn_unapplied("fix_mistral_regex", config)
+            raise _contradiction(setting, config)
+    # The corrected pattern tells capitals from small letters, and a file may have it already.
+    patterns = [
+        step.get("pattern", {}).get("Regex", "") for step in steps(spec.get("pre_tokenizer"))
+    ]
+    if config.get("fix_mistral_regex") and not any(r"\p{Lu}" in each for each in patterns):
+        raise _contradiction("fix_mistral_regex", config)
     return changes
 
 
@@ -193,8 +202,8 @@ def _does(spec: Spec, setting: str) -> bool:
     return False
 
 
-def _warn_unapplied(setting: str, config: Mapping[str, Any]) -> None:
-    warn(
-        f"The tokenizer's {CONFIG_FILE} has {setting}={config[setting]}, but the tokenizer's own "
-        f"file says otherwise, and is followed. {_USE_THE_OBJECT}"
+def _contradiction(setting: str, config: Mapping[str, Any]) -> TokenmillError:
+    return TokenmillError(
+        f"Its {CONFIG_FILE} has {setting}={config[setting]}, but the tokenizer's own file says "
+        f"otherwise, and they give different ids. {_USE_THE_OBJECT} {_USE_THE_FILE}"
     )

@@ -71,7 +71,12 @@ class RecordConverter:
             loaded = chat_tokenizer(config)
         else:
             loaded = load_tokenizer(
-                config.tokenizer, eos=config.eos, add_bos=add_bos, add_eos=add_eos
+                config.tokenizer,
+                eos=config.eos,
+                add_bos=add_bos,
+                add_eos=add_eos,
+                makes_documents=True,
+                spells_special=bool(config.allow_special),
             )
         # The caller's own tokenizer object may not pickle.
         return cls(replace(config, tokenizer=loaded), loaded.vocabulary, loaded, parallel)
