@@ -140,6 +140,17 @@ def decoder_for(reader: CacheReader) -> BatchDecoder:
     return _decoder(tuple(tokenizer.files.items()), tokenizer.vocabulary)
 
 
+def known_texts(reader: CacheReader, documents: Documents) -> list[str]:
+    """The documents' texts with a space for each unknown token, whose spelling is no word."""
+    decoder, unk_id = decoder_for(reader), reader.vocabulary.unk_id
+    texts = decoder.texts(documents)
+    if unk_id is not None and len(places := np.flatnonzero(documents.tokens == unk_id)):
+        spelling = decoder.decode([unk_id]).strip() or " "
+        for number in np.unique(documents.lengths.cumsum().searchsorted(places, "right")):
+            texts[number] = texts[number].replace(spelling, " ")
+    return texts
+
+
 @lru_cache(2)
 def _decoder(files: tuple[tuple[str, bytes], ...], vocabulary: Vocabulary) -> BatchDecoder:
     return BatchDecoder(Tokenizer(dict(files), vocabulary))
