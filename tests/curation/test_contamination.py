@@ -1,10 +1,13 @@
 """`Contamination`: planted items are all found, and nothing else is."""
 
+import calendar
 import csv
+import html
 import json
 import random
 import re
 import warnings
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +24,7 @@ import tokenmill
 from tokenmill import Contamination, TokenmillError, TokenmillWarning
 from tokenmill.prepare.annotate import annotator
 from tokenmill.prepare.annotate.contamination import patterns, sets
+from tokenmill.prepare.annotate.contamination.informative import informative
 from tokenmill.prepare.annotate.words import Words
 
 PROSE = passages(40, 6)
@@ -138,8 +142,93 @@ def test_copies_of_an_item_and_items_from_a_template_are_not_boilerplate(tmp_pat
     cache = cache_with(tmp_path / "c", [QUESTIONS[0], sums[7], sums[7].replace("7", "77")])
     assert found_items(cache, QUESTIONS[:1] * 20 + sums) == [1, 28, None]
     assert len(values(cache, "contaminated_items")[0]) == 20
-    with pytest.warns(TokenmillWarning, match="only boilerplate.*20 of 20"):
-        assert not any(found_items(cache, [{"id": f"n{n}", "q": QUESTIONS[0]} for n in range(20)]))
+    shared = [{"id": f"n{n}", "q": QUESTIONS[0]} for n in range(20)]
+    with pytest.warns(TokenmillWarning, match="only boilerplate.*20 of 21"):
+        assert not any(found_items(cache, [*shared, {"q": QUESTIONS[1]}]))
+    with pytest.raises(TokenmillError, match=r"No item of .*'same'.*only boilerplate"):
+        found_items(cache, {"good": QUESTIONS[1:3], "same": shared})
+
+
+SERIES = [
+    " ".join(map(str, range(1, 15))),
+    ", ".join(map(str, range(1990, 2010))),
+    " ".join(str(2**n) for n in range(16)),
+    " ".join("abcdefghijklmnop"),
+    "0 1 1 0 1 0 0 1 1 0 0 1 0 1 1 0",
+    "True, False, " * 8,
+    " ".join(calendar.month_name),
+    "I II III IV V VI VII VIII IX X XI XII XIII XIV",
+]
+
+
+def test_a_series_alone_is_no_match_and_its_question_is(tmp_path):
+    questions = [f"Continue: {series}" for series in SERIES]
+    pages = [f"Pages: {series} Next" for series in SERIES]
+    cache = cache_with(tmp_path / "c", [*pages, *(f"Quiz. {q} Good luck!" for q in questions)])
+    expected = [None] * len(pages) + list(range(1, len(questions) + 1))
+    assert found_items(cache, questions) == expected
+    choices = [{"q": q, "answer": series} for q, series in zip(questions, SERIES, strict=True)]
+    assert found_items(cache, choices) == expected
+    with pytest.raises(TokenmillError, match="only numbers, lists or repeats"):
+        found_items(cache, iter(SERIES))
+
+
+def test_data_and_arithmetic_are_still_found(tmp_path):
+    data = " ".join(map(str, random.Random(0).sample(range(10**5), 20)))
+    items = [f"Sort {data}", "Simplify (x + 1)(x - 2)(x + 3)(x - 4)"]
+    cache = cache_with(tmp_path / "c", [f"Put in order: {data}", f"7. {items[1]}"])
+    assert found_items(cache, items) == [1, 2]
+
+
+@given(st.lists(st.lists(st.sampled_from(["aa", "bb", "cc", "dd", "x", "7"])), min_size=1))
+def test_the_informative_patterns_equal_a_slow_choice(items):
+    words, flat = Words([*map(" ".join, items)]), [word for item in items for word in item]
+    rules = {"ngram": 6, "min_words": 5}
+    every = patterns.choose_patterns(words, np.arange(len(items)), max_shared=99, **rules)
+
+    def is_informative(start, stop, text):
+        different = set(flat[start:stop])
+        keys = len(different - {"x", "7"})
+        return (keys and len(different) >= 3) if stop - start == len(items[text]) else keys >= 3
+
+    expected = [each for each in zip(*every, strict=True) if is_informative(*each)]
+    assert list(zip(*informative(words, every, **rules), strict=True)) == expected
+
+
+CODE = [
+    "total = 0\nfor item in items:\n\tif item < limit:\n\t\ttotal += item\nreturn total",
+    'names = text.split("\\n")\nnames.sort()\nreturn "\\t".join(names)\n# all done',
+    "Café für\nZoë & René:\n$a \\times b < \\frac{c}{d}$\nisn't 𠀀 naïve",
+]
+ESCAPES = {
+    "none": str,
+    "JSON": json.dumps,
+    "JSON with its own characters": partial(json.dumps, ensure_ascii=False),
+    "JSON in JSON": lambda text: json.dumps({"arguments": json.dumps({"code": text})}),
+    "Windows line ends in JSON": lambda text: json.dumps(text.replace("\n", "\r\n")),
+    "JSON that is safe in HTML": lambda text: json.dumps(text).replace("<", "\\u003c"),
+    "Python": lambda text: ascii(text.replace("𠀀", "\0")).replace("\\x00", "𠀀"),
+    "HTML": html.escape,
+}
+
+
+@pytest.mark.parametrize("escape", ESCAPES)
+def test_escaped_text_is_found(tmp_path, escape):
+    cache = cache_with(tmp_path / "c", [f"Run: {ESCAPES[escape](code)} ok" for code in CODE])
+    assert found_items(cache, iter(CODE), ngram=50) == [1, 2, 3]
+    assert found_items(cache, map(json.dumps, CODE), ngram=50) == [1, 2, 3]
+
+
+def test_text_that_has_lost_its_backslashes_or_is_all_backslashes(tmp_path):
+    cache = cache_with(tmp_path / "c", [CODE[2].replace("\\", ""), "\\" * 10**6])
+    assert found_items(cache, iter(CODE), ngram=50) == [3, None]
+
+
+def test_unknown_tokens_are_no_words(tmp_path, hub):
+    item = "Let S = {a, b} and T = {c}. Is the size of S < 3?"
+    cache = cache_with(tmp_path / "c", [f"Quiz: {item}"], tokenizer=hub("google-t5/t5-small"))
+    assert "<unk>" in cache.decode(cache[0])
+    assert found_items(cache, iter([item])) == [1]
 
 
 @pytest.mark.parametrize("fields", [None, "question", ["problem", "Question"]])

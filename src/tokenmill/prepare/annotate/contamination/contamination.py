@@ -9,15 +9,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError, check_types, warn, whole_number
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
+from tokenmill.prepare.annotate.contamination.escapes import unescaped
+from tokenmill.prepare.annotate.contamination.informative import informative
 from tokenmill.prepare.annotate.contamination.patterns import PatternIndex, choose_patterns
 from tokenmill.prepare.annotate.contamination.sets import Items, read_items
-from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.annotate.decoding import known_texts
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
 from tokenmill.prepare.annotate.words import Words
 from tokenmill.prepare.jobs.reading import NumberedDocuments
@@ -27,6 +30,7 @@ from tokenmill.storage.folder import StorageOptions
 
 _NAMES = "contaminated", "contaminated_set", "contaminated_item", "contaminated_items"
 _MOST_NGRAM = 1000
+_VERSION = 2  # raise it with any change to what matches, so that no older work is reused
 
 
 class Contamination(Annotator):
@@ -34,7 +38,7 @@ class Contamination(Annotator):
 
     It adds `contaminated`; `contaminated_set` and `contaminated_item`, for the item that matched
     best; and `contaminated_items`, a list of all that matched. Letter case, accents, punctuation
-    and spacing are ignored.
+    and spacing are ignored, and so are the escapes of JSON and HTML.
 
     Args:
         sets: Any source that `build` takes, in which each file is a set. Or a dict of sources, by
@@ -103,33 +107,48 @@ class _ItemSearch(Annotator):
     _names = _NAMES
 
     def __init__(self, items: Items, rules: Mapping[str, int]) -> None:
-        words, owners = Words(items.texts), np.array(items.owners, np.int64)
-        patterns = choose_patterns(words, owners, **rules)
+        words, owners = _words_of(items)
+        unshared = choose_patterns(words, owners, **rules)
+        patterns = informative(words, unshared, ngram=rules["ngram"], min_words=rules["min_words"])
         self._index = PatternIndex(words, patterns.starts, patterns.stops, owners[patterns.texts])
         self._sets, self._set_numbers = items.sets, np.array(items.set_numbers)
         sets, records = pa.array(items.sets).take(self._set_numbers), pa.array(items.records)
         labels = pc.binary_join_element_wise(sets, records.cast(pa.string()), ":")
         self._table = pa.table({"set": sets, "record": records, "label": labels})
         arrays = words.letters, words.offsets.data, words.bounds.data, owners.data
-        self._digest = checksum(
-            to_json([rules, labels.to_pylist(), [xxhash.xxh3_128_hexdigest(a) for a in arrays]])
-        )
-        long, sought = np.zeros((2, len(records)), bool)
+        digests = [xxhash.xxh3_128_hexdigest(array) for array in arrays]
+        self._digest = checksum(to_json([_VERSION, rules, labels.to_pylist(), digests]))
+        long, own, sought = np.zeros((3, len(records)), bool)
         long[owners[words.counts >= rules["min_words"]]] = True
+        own[owners[unshared.texts]] = True
         sought[owners[patterns.texts]] = True
         self._unsought = {
             f"with fewer than {rules['min_words']} words": np.flatnonzero(~long),
-            "with only boilerplate": np.flatnonzero(long & ~sought),
+            "with only boilerplate": np.flatnonzero(long & ~own),
+            "with only numbers, lists or repeats": np.flatnonzero(own & ~sought),
         }
-        advice = "lower --min-words", "raise --max-shared"
-        for (why, unsought), remedy in zip(self._unsought.items(), advice, strict=True):
-            if len(unsought):
-                warn(
-                    f"Evaluation items {why}, which cannot be found: "
-                    f"{part_of(len(unsought), len(records), 'items')}, such as "
-                    f"{labels[unsought[0]].as_py()!r}. To look for them, {remedy} or name more "
-                    "--fields."
+        self._report_unsought(sought)
+
+    def _report_unsought(self, sought: NDArray[np.bool_]) -> None:
+        """Warn of items that cannot be found. A set of only those would make any corpus clean."""
+        remedies = "lower --min-words or name", "raise --max-shared or name", "name"
+        hopeless = ~np.isin(self._set_numbers, self._set_numbers[sought])
+        problems = []
+        for (why, unsought), remedy in zip(self._unsought.items(), remedies, strict=True):
+            advice = f"To look for them, {remedy} more --fields."
+            if len(lost := unsought[hopeless[unsought]]):
+                raise TokenmillError(
+                    f"No item of the evaluation set {self._table['set'][lost[0]].as_py()!r} can "
+                    f"be found in any corpus: it has items {why}. {advice} Or leave the set out."
                 )
+            if len(unsought):
+                problems.append(
+                    f"Evaluation items {why}, which cannot be found: "
+                    f"{part_of(len(unsought), len(sought), 'items')}, such as "
+                    f"{self._table['label'][unsought[0]].as_py()!r}. {advice}"
+                )
+        for problem in problems:
+            warn(problem)
 
     def _identity(self, splits: Sequence[CacheReader]) -> Any:
         return self._digest
@@ -157,10 +176,23 @@ class _ItemSearch(Annotator):
         return "\n".join([*lines, how_to_drop(f"NOT {results.in_sql('contaminated')}")])
 
 
+def _words_of(items: Items) -> tuple[Words, Ints]:
+    """The words of the items' texts, and each text's item.
+
+    A text with escapes is also kept as it is, for a document that has lost its backslashes.
+    """
+    texts, owners = list(items.texts), list(items.owners)
+    for text, owner in zip(items.texts, items.owners, strict=True):
+        if (plain := unescaped(text)) != text:
+            texts.append(plain)
+            owners.append(owner)
+    return Words(texts), np.array(owners, np.int64)
+
+
 def _columns(
     index: PatternIndex, table: pa.Table, reader: CacheReader, batch: NumberedDocuments
 ) -> dict[str, Any]:
-    documents, items = index.find(decoder_for(reader).texts(batch.documents))
+    documents, items = index.find(list(map(unescaped, known_texts(reader, batch.documents))))
     distinct, matches = np.unique(documents * len(table) + items, return_counts=True)
     documents, items = np.divmod(distinct, len(table))
     items = items[np.lexsort((-matches, documents))]  # each document's best item comes first
