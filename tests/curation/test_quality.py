@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.attributes import build, values
-from support.caches import cache_of, snapshot, texts_of
+from support.caches import cache_of, snapshot, texts_of, write_jsonl
 from support.seeing import HOSTILE_TEXTS, command
 
 import tokenmill
-from tokenmill import Quality, TokenmillError, TokenmillWarning
+from tokenmill import Quality, TokenmillError
 from tokenmill.prepare.annotate import annotator
 from tokenmill.prepare.annotate.quality import quality
 from tokenmill.prepare.annotate.quality.texts import TextArray
@@ -278,10 +278,31 @@ def test_the_command_prints_what_fails_and_the_report_shows_it(tmp_path):
     assert "<script" not in section
 
 
-def test_a_tokenizer_without_line_breaks_gets_a_warning(tmp_path, hub):
-    cache = build([GOOD], tmp_path / "c", tokenizer=hub("google-bert/bert-base-uncased"))
-    with pytest.warns(TokenmillWarning, match="keeps no line breaks"):
-        tokenmill.annotate(cache, Quality("fineweb"), progress=False)
+@pytest.mark.parametrize(
+    ("name", "lost"),
+    [
+        ("google-bert/bert-base-uncased", "line breaks, capitals, punctuation"),
+        ("google-t5/t5-small", "line breaks, punctuation"),
+    ],
+)
+def test_rules_refuse_a_lossy_tokenizer_and_verdicts_can_be_joined(tmp_path, hub, name, lost):
+    file = write_jsonl(tmp_path / "a.jsonl", [GOOD, "Too short.", "{} ~ ^ 12"])
+    cache = build(file, tmp_path / "lossy", tokenizer=hub(name))
+    for rules in "gopher_quality", "gopher_repetition", "c4", "fineweb":
+        with pytest.raises(TokenmillError, match=f"does not keep {lost}"):
+            tokenmill.annotate(cache, Quality(rules), progress=False)
+    verdicts = judged(file, tmp_path, "c4").attributes(["file", "record", "c4"])
+    assert values(tokenmill.annotate(cache, verdicts, progress=False), "c4") == [True, False, False]
+    tokenmill.annotate(cache, Quality("language"), progress=False)
+    assert values(cache, "language")[::2] == ["en", None]
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "FacebookAI/roberta-base"])
+def test_a_byte_level_tokenizer_gives_the_same_signals(tmp_path, hub, name):
+    texts, names = [GOOD, *MANUAL[:5]], Quality()._names
+    cache = build(texts, tmp_path / "other", tokenizer=hub(name))
+    tokenmill.annotate(cache, Quality(), progress=False)
+    assert cache.attributes(names) == judged(texts, tmp_path).attributes(names)
 
 
 def test_refusals(tmp_path, monkeypatch):

@@ -7,9 +7,9 @@ import numpy as np
 
 from tokenmill.arrays import starts_of
 from tokenmill.cache.reader import CacheReader
-from tokenmill.errors import TokenmillError, one_of, warn
+from tokenmill.errors import TokenmillError, one_of
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
-from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.annotate.decoding import known_texts
 from tokenmill.prepare.annotate.quality import language
 from tokenmill.prepare.annotate.quality.c4 import C4
 from tokenmill.prepare.annotate.quality.fineweb import FINEWEB
@@ -20,6 +20,8 @@ from tokenmill.prepare.annotate.quality.texts import TextArray
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
 from tokenmill.prepare.annotate.words import in_groups
 from tokenmill.prepare.jobs.reading import NumberedDocuments
+from tokenmill.storage.folder import StorageOptions
+from tokenmill.tokenization.tokenizer import Tokenizer
 
 RULE_SETS = {each.name: each for each in (GOPHER_QUALITY, GOPHER_REPETITION, C4, FINEWEB)}
 GOPHER_HALVES = (GOPHER_QUALITY.name, GOPHER_REPETITION.name)
@@ -27,6 +29,12 @@ _CHOICES = ("gopher", *RULE_SETS, "language")
 _VERSION = 1  # raise it with any change to a signal, so that no older work is reused
 _LONGEST_PART = 2**20  # characters
 _LISTED_LANGUAGES = 5
+# What the rules go by, and some tokenizers lose.
+_PROBES = {
+    "line breaks": "one line\nand another\n\nand a third",
+    "capitals": "The Mill",
+    "punctuation or accents": '• a café\'s #1 {mill}, or (e.g.) "so"...',
+}
 
 
 class Quality(Annotator):
@@ -62,19 +70,23 @@ class Quality(Annotator):
     def _identity(self, splits: Sequence[CacheReader]) -> Any:
         return [_VERSION, self._rules, "language" in self._rules and language.library_version()]
 
-    def _annotate(self, run: AnnotationJob) -> Annotations:
-        for reader in {each.location: each for each in run.splits}.values():
+    def _opened(self, splits: Sequence[CacheReader], storage_options: StorageOptions) -> Annotator:
+        for reader in {each.location: each for each in splits}.values():
             tokenizer = reader.tokenizer  # refuses a cache that has none
-            if self._sets and not any(b"\n" in p for p in tokenizer.backend.pieces().values()):
-                warn(
-                    f"The tokenizer of {reader.location} keeps no line breaks, so the rules see "
-                    "each document as one line, and their verdicts are not the published ones. "
-                    "Judge a cache built with --tokenizer bytes, and join its attributes to this."
+            if self._sets and (lost := _lost_by(tokenizer)):
+                raise TokenmillError(
+                    f"The tokenizer of {reader.location} does not keep {', '.join(lost)}, so the "
+                    "rules would judge another text than the document's. Build the same files "
+                    "with the tokenizer `bytes`, judge that cache, and give its attributes to "
+                    "this one along with `file` and `record`."
                 )
+        return self
+
+    def _annotate(self, run: AnnotationJob) -> Annotations:
         return run.map_batches("Judging quality", self._columns)
 
     def _columns(self, reader: CacheReader, batch: NumberedDocuments) -> dict[str, Any]:
-        texts = decoder_for(reader).texts(batch.documents)
+        texts = known_texts(reader, batch.documents)
         return self._judge(texts) | (language.identify(texts) if "language" in self._rules else {})
 
     def _judge(self, texts: Sequence[str]) -> Signals:
@@ -105,6 +117,14 @@ class Quality(Annotator):
             condition = f"{results.in_sql('language')} = 'en'"
             lines.append(f"To keep one language: .where({condition!r})")
         return "\n".join(lines)
+
+
+def _lost_by(tokenizer: Tokenizer) -> list[str]:
+    """What of the probes does not come back from the tokenizer as it went in."""
+    encode = tokenizer.backend.reference_engine(frozenset(), parallel=False)
+    kept = map(tokenizer.decode, encode(list(_PROBES.values())))
+    pairs = zip(_PROBES.items(), kept, strict=True)
+    return [name for (name, probe), text in pairs if text.strip() != probe]
 
 
 def _parted(names: str) -> list[str]:
