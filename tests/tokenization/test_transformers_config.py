@@ -107,6 +107,13 @@ def test_the_user_settles_a_disputed_bos(tmp_path, add_bos, ids):
     assert build(iter(["a"]), tmp_path / "c", tokenizer=folder, add_bos=add_bos)[0].tolist() == ids
 
 
+def test_a_template_that_starts_with_another_token_is_no_dispute(tmp_path):
+    spec = word_spec(post_processor=template([("<s>", 1)], []))
+    config = {"add_bos_token": False, "bos_token": "</s>", "eos_token": "</s>"}
+    folder = save(tmp_path / "t", spec, tokenizer_config=config)
+    assert build(iter(["a"]), tmp_path / "c", tokenizer=folder)[0].tolist() == [1, 3, 2]
+
+
 def test_there_is_no_warning_where_the_files_agree_or_the_user_chose(tmp_path):
     spec = word_spec(post_processor=template([("<s>", 1)], []), normalizer={"type": "Lowercase"})
     config = {"add_bos_token": True, "do_lower_case": True, "add_prefix_space": False}

@@ -1,5 +1,7 @@
 """Documents whose text a tokenizer would lose are bad records, and all others keep their ids."""
 
+import shutil
+
 import numpy as np
 import pytest
 from support.attributes import build
@@ -60,6 +62,15 @@ def test_a_stream_and_a_completion_follow_the_same_rule(tmp_path, hub):
         assert ids(on_error="skip")[1].dropped == {"bad record": 4}
     with pytest.raises(TokenmillError, match="the tokenizer does not know"):
         build([{"q": "Say it:", "text": LOST[1]}], tmp_path / "c", tokenizer=T5, prompt_field="q")
+
+
+def test_a_sentencepiece_model_follows_it_too(tmp_path, hub):
+    from huggingface_hub import hf_hub_download
+
+    model = shutil.copy(hf_hub_download(hub(T5), "spiece.model"), tmp_path)
+    with pytest.warns(TokenmillWarning, match=f"Bad records left out: {len(LOST)}"):
+        cache = build(iter(SOUND + LOST), tmp_path / "c", tokenizer=model, on_error="skip")
+    assert len(cache) == len(SOUND)
 
 
 def test_words_that_a_small_vocabulary_lacks_are_no_loss(tmp_path):

@@ -98,7 +98,10 @@ def configured(
 
 def check_bos(files: Mapping[str, bytes], table: TokenTable) -> None:
     """Refuse an `add_bos_token` that contradicts the template. transformers 4 and 5 differ."""
-    wanted = read_config(files, CONFIG_FILE).get("add_bos_token")
+    config = read_config(files, CONFIG_FILE)
+    wanted, bos = config.get("add_bos_token"), _content(config.get("bos_token"))
+    if table.before and bos and bos != table.tokens.get(table.before[0]):
+        return  # the template starts with another token, as Whisper's does
     if isinstance(wanted, bool) and wanted != bool(table.before):
         raise TokenmillError(
             f"Its {CONFIG_FILE} has add_bos_token={wanted}, but the tokenizer itself adds "

@@ -50,11 +50,10 @@ class UnknownText:
         """The texts that may have lost anything, and whether each has a token that is known."""
         vocabulary = self._tokenizer.vocabulary
         own = lengths - len(vocabulary.before) - len(vocabulary.after)
-        if self._tokenizer.backend.drops_unknown_characters():
-            return enumerate((own > 0).tolist())
-        # Byte-level tokenizers often name their end token as the unknown one.
-        if vocabulary.unk_id in (None, vocabulary.eos_id, vocabulary.bos_id):
+        if (fallback := self._tokenizer.backend.fallback()) == "bytes":
             return []
+        if fallback == "nothing":
+            return enumerate((own > 0).tolist())
         places = np.flatnonzero(tokens == vocabulary.unk_id)
         holders = lengths.cumsum().searchsorted(places, "right")
         numbers, unknown = np.unique(holders, return_counts=True)

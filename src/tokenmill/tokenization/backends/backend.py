@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 Ids: TypeAlias = NDArray[np.integer[Any]]
 # Each text's own ids, with no template around them.
 Engine: TypeAlias = Callable[[list[str]], list[Ids]]
+Fallback: TypeAlias = Literal["bytes", "unknown token", "nothing"]
 
 SPACE_MARK = "\u2581"  # how SentencePiece vocabularies spell a space
 
@@ -84,9 +85,9 @@ class Backend(ABC):
         """Whether ids are sure to stay the same if text is cut where a run of whitespace starts."""
         return False
 
-    def drops_unknown_characters(self) -> bool:
-        """Whether a character that it cannot spell leaves no token, not even the unknown one."""
-        return False
+    def fallback(self) -> Fallback:
+        """What becomes of a character that is in no token."""
+        return "bytes"
 
 
 def on_threads(encode: Callable[[str], Ids], *, parallel: bool) -> Engine:

@@ -12,6 +12,7 @@ from tokenmill.tokenization.backends import gigatoken_rewrites, gigatoken_suppor
 from tokenmill.tokenization.backends.backend import (
     Backend,
     Engine,
+    Fallback,
     FastEngine,
     Ids,
     TokenTable,
@@ -70,14 +71,13 @@ class HuggingFace(Backend):
     def cuts_before_spaces(self) -> bool:
         return tokenizer_json.cuts_before_spaces(self._spec)
 
-    def drops_unknown_characters(self) -> bool:
+    def fallback(self) -> Fallback:
         spec, model = self._spec, self._spec["model"]
-        if "merges" not in model or any(
-            map(model.get, ("unk_token", "byte_fallback", "byte_level"))
-        ):
-            return False
-        steps = (tokenizer_json.steps(spec.get(part)) for part in ("normalizer", "pre_tokenizer"))
-        return not any(step.get("type") == "ByteLevel" for own in steps for step in own)
+        parts = (tokenizer_json.steps(spec.get(part)) for part in ("normalizer", "pre_tokenizer"))
+        byte_level = any(step.get("type") == "ByteLevel" for steps in parts for step in steps)
+        if byte_level or model.get("byte_level") or model.get("byte_fallback"):
+            return "bytes"
+        return "nothing" if "merges" in model and not model.get("unk_token") else "unknown token"
 
     def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine:
         tokenizer = _load(self._with_hidden(hidden))

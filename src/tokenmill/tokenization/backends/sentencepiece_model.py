@@ -12,6 +12,7 @@ from tokenmill.tokenization.backends.backend import (
     SPACE_MARK,
     Backend,
     Engine,
+    Fallback,
     FastEngine,
     Ids,
     TokenTable,
@@ -65,6 +66,10 @@ class SentencePiece(Backend):
             "".join(self._specials[id_] for id_ in run) if special else self._model.decode([*run])
             for special, run in groupby(ids, self._specials.__contains__)
         )
+
+    def fallback(self) -> Fallback:
+        has_bytes = self._model.is_byte(self._model.piece_to_id("<0xE9>"))
+        return "bytes" if has_bytes else "unknown token"
 
     def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine:
         # The library never finds control symbols in text, so allowed ones are cut out here.
