@@ -29,7 +29,7 @@ def bare(cache, rows, length, layout, key):
 def through_torch(cache, rows, length, workers):
     from tokenmill.integrations.torch import dataloader
 
-    data = dataloader(_loader(cache, rows, length), workers)
+    data = dataloader(_loader(cache, rows, length), workers, check_isolation=False)
     return rate(data, lambda batch: batch["input_ids"])
 
 

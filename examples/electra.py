@@ -56,7 +56,7 @@ def main():
     both = torch.nn.ModuleList([generator, discriminator])
     optimizer = torch.optim.AdamW(both.parameters(), lr=3e-3)
 
-    for batch in tokenmill.integrations.torch.dataloader(loader):
+    for batch in tokenmill.integrations.torch.dataloader(loader, model=generator):
         chosen = batch.pop("chosen")
         guessed = generator(**batch)
         samples = torch.distributions.Categorical(logits=guessed.logits[chosen].detach()).sample()
@@ -69,7 +69,10 @@ def main():
         optimizer.step()
         optimizer.zero_grad()
         parts = f"generator {guessed.loss:.4f}, discriminator {judged.loss:.4f}"
-        print(f"step {loader.step}: loss {loss:.4f} ({parts})", flush=True)
+        print(
+            f"step {loader.step}: loss {loss:.4f} ({parts}; show --step {loader.step - 1})",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

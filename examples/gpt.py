@@ -82,12 +82,13 @@ def main():
     loader = tokenmill.Loader(
         cache, seq_len=args.seq_len, global_batch_size=args.batch_size, steps=args.steps
     )
-    data = tokenmill.integrations.torch.dataloader(loader, num_workers=args.workers)
 
     torch.manual_seed(0)
     model = GPT(cache.vocab_size, args.seq_len)
     if distributed:
         model = nn.parallel.DistributedDataParallel(model)
+    # The model makes its own mask from the positions, so it needs no check.
+    data = tokenmill.integrations.torch.dataloader(loader, args.workers, check_isolation=False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     if args.checkpoints:
         resume(args.checkpoints, model, optimizer, data)
@@ -107,7 +108,7 @@ def main():
         if distributed:
             dist.all_reduce(total)
         if loader.rank == 0:
-            print(f"step {data.step}: loss {total:.4f}", flush=True)
+            print(f"step {data.step}: loss {total:.4f} (show --step {data.step - 1})", flush=True)
         if args.checkpoints and data.step % args.save_every == 0:
             folder = args.checkpoints / f"step-{data.step:09}"
             dcp.save(checkpoint_of(model, optimizer, data), checkpoint_id=folder)

@@ -97,6 +97,26 @@ def test_word_pieces_have_the_bytes_of_their_decoded_text(tmp_path, hub):
     assert batch["token_bytes"].sum(axis=1).tolist() == [*decoded, 0]
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("layout", ["transformers", "varlen"])
+@pytest.mark.parametrize("masked", [True, False])
+@pytest.mark.parametrize("place", ["label", "input", "cut"])
+def test_next_token_losses_count_alike_wherever_they_stand(caches, place, masked, layout, library):
+    options = {"layout": layout, "extras": ["source_ids"], "transforms": [tokenmill.Goldfish()]}
+    loader = Loader(Mixture(caches), seq_len=32, global_batch_size=4, steps=5, **options)
+    losses, expected = SourceLosses(loader), {name: [] for name in loader.source_names}
+    for batch in loader:
+        each = batch["input_ids"] % 7 + 1.0
+        for number, name in enumerate(loader.source_names):
+            expected[name] += each[batch["source_ids"] == number].tolist()
+        each = (each * (batch["labels"] != -100) if masked else each)[:, 1:]
+        each = np.pad(each, [(0, 0), {"label": (1, 0), "input": (0, 1), "cut": (0, 0)}[place]])
+        convert = pytest.importorskip("torch").from_numpy if library == "torch" else np.asarray
+        losses.add(convert(each.ravel()), batch)
+    found = {name: figures.loss for name, figures in losses.compute().items()}
+    assert found == pytest.approx({name: np.mean(own) for name, own in expected.items()})
+
+
 def test_sentinels_have_no_bytes(caches):
     packing = tokenmill.FillInTheMiddle(rate=1, prefix=1, middle=2, suffix=3)
     spans = tokenmill.SpanCorruption(sentinels=range(1, 9))

@@ -19,7 +19,7 @@ def load(tmp_path, kind=tokenmill.Loader, **options):
 def test_pytorch(tmp_path, workers):
     loader = load(tmp_path)
     adapter = tokenmill.integrations.torch.dataloader
-    batches = list(adapter(loader, workers, multiprocessing_context="spawn"))
+    batches = list(adapter(loader, workers, check_isolation=False, multiprocessing_context="spawn"))
     assert (np.asarray(batches[0]["input_ids"]) == 7).any()
     assert list(map(listed, batches)) == [
         listed(loader[s]) | {"use_cache": False} for s in range(5)
@@ -39,4 +39,5 @@ def test_a_subclass_that_an_adapter_would_ignore_is_refused(tmp_path, method):
     mine = type("Mine", (tokenmill.Loader,), {method: lambda *_: None})
     with pytest.raises(tokenmill.TokenmillError, match=f"overrides {method}.*transforms="):
         tokenmill.integrations.torch.dataloader(load(tmp_path, mine))
-    assert tokenmill.integrations.torch.dataloader(load(tmp_path, type("Mine", mine.__bases__, {})))
+    plain = load(tmp_path, type("Mine", mine.__bases__, {}))
+    assert tokenmill.integrations.torch.dataloader(plain, check_isolation=False)

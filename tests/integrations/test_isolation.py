@@ -1,26 +1,30 @@
-"""The Trainer gives each model a form in which packed documents are isolated, or refuses it.
+"""The Trainer and the dataloader give a model a form that isolates documents, or refuse it.
 
-The judge is independent of the Trainer's probe: it edits a document in the cache, and compares
+The judge is independent of their probe: it edits a document in the cache, and compares
 each document's logits with those that the model gives it alone.
 """
 
 import collections
 import copy
+import itertools
 import os
 import random
+import re
 from contextlib import nullcontext
 
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
+import transformers
 from support.caches import sentences, write_jsonl
 from support.families import DECODERS, ENCODERS, FLASH, flash_stand_in, tiny
 from support.rows import stored
 from support.trainer_job import arguments, logged
+from support.training import unchecked
 
 import tokenmill
-from tokenmill import CausalLM, MaskedLM, TokenmillError, TokenmillWarning
+from tokenmill import CausalLM, MaskedLM, TokenmillError
 from tokenmill.integrations.torch import dataloader, isolates_documents
 from tokenmill.integrations.transformers import Trainer
 
@@ -85,10 +89,17 @@ def predicted(model, out, loader):
     return torch.from_numpy(logits).flatten(0, 1)
 
 
+def looped(model, out, loader):
+    """The same from a plain loop, in micro-batches."""
+    data = dataloader(loader, model=model)
+    parts = data.micro_batches(next(iter(data)), rows=3)
+    return torch.cat([model(**part).logits.flatten(0, 1) for part in parts])
+
+
 @torch.no_grad()
-def assert_isolated(model, out, caches, **options):
+def assert_isolated(model, out, caches, path, **options):
     loaders = [loader_of(cache, **options) for cache in caches]
-    packed, edited = (predicted(model, out, loader) for loader in loaders)
+    packed, edited = (path(model, out, loader) for loader in loaders)
     ids = torch.from_numpy(loaders[0][0]["input_ids"]).flatten()
     rounding = 1e-5 * packed.abs().max()
     for document, place in pieces(loaders[0]):
@@ -98,12 +109,17 @@ def assert_isolated(model, out, caches, **options):
 
 
 def outcome(model, out, caches, **options):
-    try:
-        assert_isolated(model, out, caches, **options)
-    except TokenmillError as error:
-        assert 'packing="split"' in str(error)
-        return "refused"
-    return "isolated"
+    """It is the same under the Trainer and in a plain loop."""
+    found = set()
+    for path in (predicted, looped):
+        try:
+            assert_isolated(model, out, caches, path, **options)
+            found.add("isolated")
+        except TokenmillError as error:
+            assert 'packing="split"' in str(error) or "objective is" in str(error)
+            found.add("unknown" if "Cannot tell" in str(error) else "refused")
+    assert len(found) == 1
+    return found.pop()
 
 
 @pytest.mark.parametrize("layout", ["transformers", "varlen"])
@@ -138,6 +154,8 @@ def test_a_decoder_with_flash_attention(caches, tmp_path, flash, family, expecte
         ("roberta", "eager", "isolated"),
         ("roberta", FLASH, "isolated"),
         ("modernbert", FLASH, "isolated"),
+        ("modernbert", "sdpa", "isolated"),
+        ("modernbert", "eager", "isolated"),
         ("megatron-bert", "eager", "isolated"),
         ("fnet", "eager", "refused"),
     ],
@@ -145,7 +163,7 @@ def test_a_decoder_with_flash_attention(caches, tmp_path, flash, family, expecte
 def test_an_encoder_is_isolated_or_refused(
     caches, tmp_path, flash, family, attention, expected, layout
 ):
-    model = tiny(family, encoder=True, attention=attention)
+    model = tiny(family, encoder=True, attention=attention, local_attention=8)
     assert outcome(model, tmp_path, caches, layout=layout, **MASKED) == expected
 
 
@@ -175,8 +193,6 @@ def family_outcome(family, encoder, attention, out, caches):
         return "not built"
     try:
         return outcome(model, out, caches, **MASKED if encoder else {})
-    except TokenmillWarning as warning:
-        return f"warned of ({str(warning)[:15]}...)"
     except AssertionError:
         return "WRONG"
 
@@ -242,40 +258,125 @@ def test_the_probe_goes_through_a_subclasss_compute_loss(caches, tmp_path, keeps
             trainer.train()
 
 
-def test_a_model_that_starts_at_zero_is_judged_once_it_has_learnt(caches, tmp_path):
-    model = tiny("bloom", tie_word_embeddings=False, initializer_range=0.2)
-    torch.nn.init.zeros_(model.lm_head.weight)
-    loader = loader_of(caches[0], steps=9)
-    with pytest.raises(TokenmillError, match="start at zero"):
-        isolates_documents(model, next(iter(dataloader(loader))))
-    trainer = trainer_of(model, tmp_path, train_dataset=loader_of(caches[0], steps=9))
-    with (
-        pytest.warns(TokenmillWarning, match="Cannot tell yet"),
-        pytest.raises(TokenmillError, match="does not keep"),
-    ):
+@pytest.mark.parametrize(("family", "isolated"), [("llama", True), ("bloom", False)])
+@pytest.mark.parametrize("zeros", ["lm_head", "o_proj|self_attention.dense"])
+def test_layers_that_start_at_zero_hide_no_leak(caches, tmp_path, family, isolated, zeros):
+    model = tiny(family, tie_word_embeddings=False, initializer_range=0.2)
+    for name, weight in model.named_parameters():
+        if re.search(zeros, name):
+            torch.nn.init.zeros_(weight)
+    before = copy.deepcopy(model.state_dict())
+    assert isolates_documents(model, first_batch(caches[0])) is isolated
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    trainer = trainer_of(model, tmp_path, train_dataset=loader_of(caches[0]))
+    with nullcontext() if isolated else pytest.raises(TokenmillError, match="does not keep"):
         trainer.train()
-    assert trainer.state.global_step == 1
+    assert trainer.state.global_step == isolated
 
 
-def test_a_model_that_returns_only_its_loss_trains_with_a_warning(caches, tmp_path):
-    class LossOnly(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner = tiny("llama")
+class LossOnly(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
 
-        def forward(self, **batch):
-            return {"loss": self.inner(**batch).loss}
-
-    trainer = trainer_of(LossOnly(), tmp_path, train_dataset=loader_of(caches[0], steps=3))
-    with pytest.warns(TokenmillWarning, match="returns no logits") as caught:
-        assert trainer.train().global_step == 3
-    assert [w.category for w in caught].count(TokenmillWarning) == 1
+    def forward(self, **batch):
+        return {"loss": self.inner(**batch).loss}
 
 
-def test_a_mask_that_replaces_a_sliding_window_is_pointed_out(caches, tmp_path):
-    trainer = trainer_of(tiny("modernbert", encoder=True, local_attention=8), tmp_path)
-    with pytest.warns(TokenmillWarning, match="sliding window"):
-        trainer.evaluate(loader_of(caches[0], **MASKED))
+@pytest.mark.parametrize(("family", "isolated"), [("llama", True), ("bloom", False)])
+def test_a_model_that_returns_only_its_loss_is_judged_too(caches, tmp_path, family, isolated):
+    trainer = trainer_of(LossOnly(tiny(family)), tmp_path, train_dataset=loader_of(caches[0]))
+    with nullcontext() if isolated else pytest.raises(TokenmillError, match="does not keep"):
+        trainer.train()
+    assert trainer.state.global_step == isolated
+
+
+@pytest.mark.parametrize("fault", ["noise", "error"])
+def test_a_model_that_cannot_be_judged_is_refused(caches, tmp_path, fault):
+    def spoil(module, inputs, output):
+        if fault == "error" and output.shape[:2].numel() < 144:
+            raise ValueError("too short")
+        return output + next(noise) * (fault == "noise")
+
+    model, noise = tiny("llama"), itertools.count()
+    model.lm_head.register_forward_hook(spoil)
+    with pytest.raises(TokenmillError, match=r"Cannot tell.*check_isolation=False"):
+        trainer_of(model, tmp_path, train_dataset=loader_of(caches[0])).train()
+    with pytest.raises(TokenmillError, match=r"Cannot tell.*check_isolation=False"):
+        list(dataloader(loader_of(caches[0]), model=model))
+    assert len(list(dataloader(loader_of(caches[0]), model=model, check_isolation=False))) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "refused"),
+    [
+        ({}, True),
+        ({"layout": "shifted", "packing": "best_fit"}, True),
+        ({"layout": "varlen", "packing": "split"}, True),
+        (MASKED, True),
+        ({"packing": "split"}, False),
+        ({"objective": CausalLM(isolate_documents=False)}, False),
+        ({"objective": MASKED["objective"]}, False),
+    ],
+)
+def test_packed_rows_need_a_model_or_the_loops_word(caches, options, refused):
+    with pytest.raises(TokenmillError, match="model=model") if refused else nullcontext():
+        dataloader(loader_of(caches[0], **options))
+    assert next(iter(dataloader(loader_of(caches[0], **options), check_isolation=False)))
+
+
+def test_extras_follow_the_layout_that_the_model_gets(caches, flash):
+    loader = loader_of(caches[0], extras=["document_ids"])
+    (batch,) = dataloader(loader, model=tiny("llama", attention=FLASH))
+    assert batch["document_ids"].tolist() == [loader[0]["document_ids"].ravel().tolist()]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+@pytest.mark.parametrize("path", [predicted, looped])
+def test_attention_gets_a_mask_of_its_own_type(caches, tmp_path, monkeypatch, path, family, dtype):
+    attend, types = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def noting(query, key, value, attn_mask, **options):
+        types.update([query.dtype, attn_mask.dtype])
+        assert attn_mask.isfinite().all()
+        return attend(query, key, value, attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    model = tiny(family, encoder=True, attention="sdpa", initializer_range=0.2).to(dtype)
+    path(model, tmp_path, loader_of(caches[0], **MASKED))
+    assert types == {dtype}
+
+
+def bert_with_a_causal_head():
+    return transformers.BertLMHeadModel(tiny("bert", encoder=True).config)
+
+
+def t5():
+    sizes = {"vocab_size": 100, "d_model": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+
+
+@pytest.mark.parametrize(
+    ("make", "objective", "advice"),
+    [
+        (lambda: tiny("bert", encoder=True), CausalLM(), "MaskedLM"),
+        (lambda: tiny("modernbert", encoder=True), CausalLM(isolate_documents=False), "MaskedLM"),
+        (lambda: LossOnly(tiny("roberta", encoder=True)), CausalLM(), "MaskedLM"),
+        (lambda: tiny("llama", is_causal=False), CausalLM(), "MaskedLM"),
+        (bert_with_a_causal_head, CausalLM(), "is_decoder=True"),
+        (t5, CausalLM(), "SpanCorruption"),
+        (lambda: tiny("llama"), MASKED["objective"], "Use CausalLM"),
+        (lambda: tiny("gpt2"), MASKED["objective"], "Use CausalLM"),
+        (lambda: tiny("bert"), MASKED["objective"], "Use CausalLM"),
+    ],
+)
+def test_a_model_of_another_objective_is_refused(caches, tmp_path, make, objective, advice):
+    loader = loader_of(caches[0], objective=objective, packing="split")
+    with pytest.raises(TokenmillError, match=advice):
+        trainer_of(make(), tmp_path, train_dataset=loader, check_isolation=False).train()
+    with pytest.raises(TokenmillError, match=advice):
+        dataloader(loader, model=make())
 
 
 @pytest.mark.parametrize("family", ["roberta", "mpnet", "nystromformer", "bert"])
@@ -283,19 +384,24 @@ def test_positions_start_where_the_models_own_do(caches, tmp_path, family):
     model = tiny(family, encoder=True, num_landmarks=48, segment_means_seq_len=48)
     loader = loader_of(caches[0], objective=MASKED["objective"])
     alone = run_alone(model, torch.from_numpy(loader[0]["input_ids"][0]))
-    torch.testing.assert_close(predicted(model, tmp_path, loader)[:48], alone)
+    for path in (predicted, looped):
+        torch.testing.assert_close(path(model, tmp_path, loader)[:48], alone)
 
 
-def test_positions_that_contradict_the_model_are_pointed_out(caches, tmp_path):
+def test_positions_that_contradict_the_model_are_refused(caches, tmp_path):
     trainer = trainer_of(tiny("roberta", encoder=True, max_position_embeddings=49), tmp_path)
-    with pytest.warns(TokenmillWarning, match="counts positions from 2"):
+    with pytest.raises(TokenmillError, match="counts positions from 2"):
         trainer.evaluate(loader_of(caches[0], **MASKED, position_offset=0))
+    with pytest.raises(TokenmillError, match="counts positions from 0"):
+        dataloader(
+            loader_of(caches[0], **MASKED, position_offset=2), model=tiny("bert", encoder=True)
+        )
     with pytest.raises(TokenmillError, match="seq_len of at most 47"):
         trainer.evaluate(loader_of(caches[0], **MASKED))
 
 
 def first_batch(cache, **options):
-    return next(iter(dataloader(loader_of(cache, **options))))
+    return next(iter(unchecked(loader_of(cache, **options))))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -338,6 +444,8 @@ def test_the_check_calls_a_model_of_ones_own(caches, masks):
 
     batch = first_batch(caches[0], layout="shifted")
     assert isolates_documents(table, batch, forward=forward) is masks
+    with nullcontext() if masks else pytest.raises(TokenmillError, match="does not keep"):
+        list(dataloader(loader_of(caches[0], layout="shifted"), model=table, forward=forward))
 
 
 @pytest.mark.parametrize(
@@ -381,21 +489,33 @@ def test_an_objectives_own_mask_is_never_dropped(caches, tmp_path, flash):
 
 
 @pytest.mark.parametrize(
-    ("name", "warns"),
+    ("name", "asks"),
     [
         ("FacebookAI/roberta-base", True),
         ("FacebookAI/xlm-roberta-base", True),
         ("google-bert/bert-base-uncased", False),
     ],
 )
-def test_a_loader_on_robertas_tokenizer_asks_for_an_offset(tmp_path, hub, monkeypatch, name, warns):
+def test_a_loader_on_robertas_tokenizer_asks_for_an_offset(tmp_path, hub, monkeypatch, name, asks):
     monkeypatch.undo()
     source = write_jsonl(tmp_path / "a.jsonl", sentences(40))
     cache = tokenmill.build(source, tmp_path / "cache", tokenizer=hub(name), workers=1)
-    with pytest.warns(TokenmillWarning, match="position_offset=2") if warns else nullcontext():
-        loader = loader_of(cache, objective=MaskedLM())
-    assert loader[0]["position_ids"].min() == 0
+    loader = loader_of(cache, objective=MaskedLM())
+    for take in (
+        lambda: loader[0],
+        lambda: next(iter(loader)),
+        lambda: next(iter(unchecked(loader))),
+    ):
+        with pytest.raises(TokenmillError, match="position_offset=2") if asks else nullcontext():
+            assert take()["position_ids"].min() == 0
+    model = tiny("roberta", encoder=True)
+    assert (
+        next(iter(dataloader(loader_of(cache, objective=MaskedLM()), model=model)))[
+            "position_ids"
+        ].min()
+        == 2
+    )
     for offset in (0, 2):
         loader = loader_of(cache, objective=MaskedLM(), position_offset=offset)
         assert loader[0]["position_ids"].min() == offset
-    loader_of(cache)  # a decoder may use any tokenizer
+    loader_of(cache)[0]  # a decoder may use any tokenizer

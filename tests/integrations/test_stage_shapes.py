@@ -5,10 +5,10 @@ import torch
 import transformers
 from support.trainer_job import arguments, by_hand, llama, logged, watch
 from support.training import all_plain
+from support.training import unchecked as dataloader
 
 import tokenmill
 from tokenmill import Stage, TokenmillError
-from tokenmill.integrations.torch import dataloader
 from tokenmill.integrations.transformers import Trainer
 
 pytestmark = pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")

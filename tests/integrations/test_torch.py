@@ -1,3 +1,4 @@
+import copy
 import itertools
 import os
 import pickle
@@ -14,12 +15,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from support.commands import wait_until, wait_until_gone
 from support.training import Job, all_plain, mixture_of, plain, stream_of
+from support.training import unchecked as dataloader
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.integrations.torch import dataloader
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:This loop")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 KINDS = {
     "concat": {},
@@ -64,7 +65,7 @@ def test_batches_are_the_loaders_for_any_workers(prose, kind, count):
 def test_more_workers_than_steps_and_a_padded_last_batch(prose):
     options = {"split": "validation", "steps": None, "global_batch_size": 16, "drop_last": False}
     loader = loader_of(prose, **options)
-    expected = all_plain(loader)
+    expected = all_plain(loader_of(prose, **options))
     assert all_plain(dataloader(loader, num_workers=len(loader) + 1)) == expected
 
 
@@ -94,8 +95,9 @@ def test_mixtures_and_streams_resume_under_other_workers(prose, tmp_path, kind):
 
 def test_a_stream_of_unknown_length_ends(tmp_path):
     loader = loader_of(stream_of(tmp_path), steps=None, drop_last=False)
+    expected = all_plain(copy.copy(loader))
     with nothing_left():
-        assert all_plain(dataloader(loader, num_workers=2)) == all_plain(loader)
+        assert all_plain(dataloader(loader, num_workers=2)) == expected
 
 
 def test_a_sharded_stream_refuses_another_ranks_state(tmp_path):
@@ -165,6 +167,7 @@ def test_persistent_workers_follow_a_loaded_state_and_a_seek(prose):
         kept = workers()
         assert all_plain(data) == expected and len(kept) == 2 and set(workers()) == set(kept)
 
+        data.seek(0)
         outer = iter(data)
         assert plain(next(outer)) == expected[0]
         assert all_plain(data) == expected and all_plain(outer) == expected[1:]
@@ -204,7 +207,9 @@ def test_a_loader_in_use_is_forked_spawned_and_pickled(prose):
     running, expected = iter(loader), all_plain(loader_of(prose))
     next(running)
     for method in ("fork", "spawn"):
-        assert all_plain(dataloader(loader, 1, multiprocessing_context=method)) == expected
+        assert (
+            all_plain(dataloader(copy.copy(loader), 1, multiprocessing_context=method)) == expected
+        )
     assert all_plain(pickle.loads(pickle.dumps(dataloader(loader)))) == expected
     assert all_plain(running) == expected[1:]
 
@@ -308,7 +313,7 @@ def test_ctrl_c_ends_the_program_and_its_workers(prose):
 import signal, tokenmill
 signal.signal(signal.SIGINT, signal.default_int_handler)
 loader = tokenmill.Loader({str(prose)!r}, seq_len=32, global_batch_size=6, epochs=None)
-for batch in tokenmill.integrations.torch.dataloader(loader, num_workers=2):
+for batch in tokenmill.integrations.torch.dataloader(loader, 2, check_isolation=False):
     if loader.step == 5:
         print("running", flush=True)
 """

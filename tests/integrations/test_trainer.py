@@ -27,6 +27,7 @@ from support.training import (
     mixture_of,
     stream_of,
     torchrun,
+    unchecked,
     wait_until_stalled,
 )
 
@@ -103,7 +104,8 @@ def test_accelerate_neither_shards_again_nor_counts_read_ahead(pair, prose):
         assert notes["prepared"] == notes["bare"] == [share]
         assert notes["resumed"] == [share[2:]]
         assert "not skip_first_batches" in notes["skipped"][0]
-        assert notes["tensor parallel"] == [all_plain(loader_of(prose, steps=5))]
+        assert notes["tensor parallel"] == [all_plain(loader_of(prose, steps=5))] * 2
+        assert "group=" in notes["split model"][0]
 
 
 def test_each_rank_resumes_its_own_part_of_a_sharded_stream(pair):
@@ -150,7 +152,7 @@ def test_a_loss_function_gets_the_count_of_tokens(prose, tmp_path):
 @pytest.mark.parametrize("model", [llama, bert])
 def test_evaluation_is_the_mean_over_every_scored_token(prose, tmp_path, model):
     options = {"objective": tokenmill.MaskedLM()} if model is bert else {}
-    parts = list(dataloader(held_out(prose, **options)))
+    parts = list(unchecked(held_out(prose, **options)))
     whole = parts[0] | {k: torch.cat([p[k] for p in parts]) for k in parts[0] if k != "use_cache"}
     ordinary = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
 
@@ -165,6 +167,57 @@ def test_evaluation_is_the_mean_over_every_scored_token(prose, tmp_path, model):
         assert metrics["eval_ours_loss"] == pytest.approx(model()(**whole).loss.item(), rel=1e-5)
         assert metrics["eval_ours_targets"] == (whole["labels"] != -100).sum()
         assert metrics["eval_ordinary_targets"] == 3
+
+
+@pytest.mark.parametrize("source", ["cache", "stream"])
+def test_evaluation_has_the_last_batch_by_default(prose, tmp_path, source):
+    def loader(**options):
+        data = (
+            tokenmill.open_cache(prose, "validation") if source == "cache" else stream_of(tmp_path)
+        )
+        return tokenmill.Loader(data, seq_len=32, global_batch_size=11, **options)
+
+    rows = []
+    model = watch(llama(), lambda key, part: rows.extend(part))
+    Trainer(model, arguments(tmp_path, per_device_eval_batch_size=11)).evaluate(loader())
+    assert rows == rows_of(loader(drop_last=False)) != rows_of(loader())
+
+
+def test_a_log_names_the_loaders_step_of_its_batch(prose, tmp_path):
+    loader = loader_of(prose)
+    skip = AtStep(1, lambda: loader.seek(3))
+    trainer = trained(llama(), tmp_path, loader, callbacks=[skip], max_steps=3, learning_rate=0)
+    assert logged(trainer, "loader_step") == {1: 0, 2: 3, 3: 4}
+    losses = [llama()(**batch).loss.item() for batch in unchecked(loader_of(prose))]
+    assert list(logged(trainer).values()) == pytest.approx([losses[n] for n in (0, 3, 4)], abs=1e-3)
+
+
+def test_a_collator_is_refused_unless_it_would_change_nothing(prose, tmp_path):
+    args, loader = arguments(tmp_path), loader_of(prose)
+    with pytest.raises(TokenmillError, match="data_collator would never run"):
+        Trainer(llama(), args, dict, loader)
+    with pytest.raises(TokenmillError, match="data_collator would never run"):
+        Trainer(llama(), args, dict).evaluate(loader)
+    assert (
+        Trainer(llama(), args, transformers.default_data_collator, loader).train().global_step == 6
+    )
+
+
+def test_several_gpus_in_one_process_are_refused(prose, tmp_path, monkeypatch):
+    with pytest.raises(TokenmillError, match="torchrun"):
+        dataloader(loader_of(prose), model=torch.nn.DataParallel(llama()))
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    with pytest.raises(TokenmillError, match="torchrun"):
+        trained(llama(), tmp_path, loader_of(prose))
+    with pytest.raises(TokenmillError, match="torchrun"):
+        Trainer(llama(), arguments(tmp_path)).evaluate(loader_of(prose))
+
+
+def test_each_new_model_of_a_search_has_the_whole_run(prose, tmp_path):
+    trainer = Trainer(
+        args=arguments(tmp_path), train_dataset=loader_of(prose), model_init=lambda: llama()
+    )
+    assert trainer.train().training_loss == trainer.train().training_loss
 
 
 def test_evaluating_on_the_training_loader_does_not_move_it(prose, tmp_path):
@@ -279,8 +332,7 @@ def test_the_run_is_the_loaders_and_never_repeats(prose, tmp_path):
 
 def test_arguments_that_the_loader_overrules_are_pointed_out(prose, tmp_path):
     args = arguments(tmp_path, gradient_accumulation_steps=3)
-    with pytest.warns(TokenmillWarning, match="skip data_collator"):
-        trainer = Trainer(llama(), args, train_dataset=loader_of(prose), data_collator=dict)
+    trainer = Trainer(llama(), args, train_dataset=loader_of(prose))
     with pytest.warns(TokenmillWarning, match="multiply to 6 rows"):
         trainer.train()
     assert trainer.state.global_step == 6 and args.gradient_accumulation_steps == 3
@@ -302,7 +354,7 @@ def test_refusals(prose, tmp_path, loader, options, message):
 
 def test_refusals_of_other_data(prose, tmp_path):
     with pytest.raises(TokenmillError, match=r"must be a tokenmill\.Loader, not a DataLoader"):
-        trained(llama(), tmp_path, dataloader(loader_of(prose)))
+        trained(llama(), tmp_path, unchecked(loader_of(prose)))
     with pytest.raises(TokenmillError, match="batch_eval_metrics"):
         Trainer(llama(), arguments(tmp_path, batch_eval_metrics=True)).evaluate(loader_of(prose))
     with pytest.raises(TokenmillError, match="never end"):
@@ -313,7 +365,7 @@ def test_accelerate_resumes_with_dropout_and_places_batches(prose, tmp_path):
     def run(resume):
         accelerator, model, losses = Accelerator(cpu=True), llama(dropout=0.5).train(), []
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        data = dataloader(loader_of(prose), num_workers=1)
+        data = dataloader(loader_of(prose), num_workers=1, model=model)
         model, optimizer, data = accelerator.prepare(model, optimizer, data)
         if resume:
             accelerator.load_state(tmp_path)
@@ -328,7 +380,7 @@ def test_accelerate_resumes_with_dropout_and_places_batches(prose, tmp_path):
 
     assert run(resume=False)[2:] == run(resume=True)
     PartialState().device = torch.device("meta")
-    assert next(iter(dataloader(loader_of(prose))))["input_ids"].is_meta
+    assert next(iter(unchecked(loader_of(prose))))["input_ids"].is_meta
 
 
 @pytest.mark.parametrize(

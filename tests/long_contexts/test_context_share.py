@@ -115,7 +115,7 @@ def test_gathered_shares_give_the_models_loss_on_the_whole_batch(cache, layout, 
 
     model = tiny("llama", initializer_range=0.3)
     loader = loader_of(cache, layout=layout, packing="best_fit")
-    batch = next(iter(tokenmill.integrations.torch.dataloader(loader)))
+    batch = next(iter(tokenmill.integrations.torch.dataloader(loader, model=model)))
     shares = [loader.context_share(batch, rank=rank, world_size=3, **how) for rank in range(3)]
     ids, positions, segments, targets = (
         torch.cat([share[key] for share in shares], 1)

@@ -21,7 +21,8 @@ def under_accelerate(cache):
     """With Accelerate's default config, which asks the dataloader for its batch size."""
     accelerator, model = Accelerator(deepspeed_plugin=DeepSpeedPlugin(gradient_clipping=0)), llama()
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
-    model, optimizer, data = accelerator.prepare(model, optimizer, dataloader(loader_of(cache)))
+    data = dataloader(loader_of(cache), model=model)
+    model, optimizer, data = accelerator.prepare(model, optimizer, data)
     assert model.train_micro_batch_size_per_gpu() == 4
     for batch in data:
         loss = model(**batch, num_items_in_batch=data.scored_tokens(batch)).loss

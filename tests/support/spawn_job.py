@@ -10,7 +10,7 @@ import torch.utils.data
 
 import tokenmill
 from support.training import Journal, all_plain, plain, refusal, stream_of
-from tokenmill.integrations.torch import dataloader
+from support.training import unchecked as dataloader
 
 SHAPE = {"seq_len": 16, "global_batch_size": 4, "steps": 3}
 

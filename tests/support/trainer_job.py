@@ -2,6 +2,8 @@
 
 import os
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from accelerate import Accelerator, ParallelismConfig
 from accelerate.state import AcceleratorState
 
 import tokenmill
-from support.training import Journal, all_plain, refusal, stream_of
+from support.training import Journal, all_plain, refusal, stream_of, unchecked
 from tokenmill.integrations.torch import dataloader
 from tokenmill.integrations.transformers import Trainer
 
@@ -62,7 +64,7 @@ def logged(trainer, key="loss"):
 def by_hand(model, loader):
     """The losses of plain gradient descent on whole global batches."""
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
-    for batch in dataloader(loader):
+    for batch in dataloader(loader, model=model):
         loss = model(**batch).loss
         loss.backward()
         optimizer.step()
@@ -111,7 +113,7 @@ def try_accelerate(journal, folder, cache):
 
     accelerator = Accelerator(cpu=True)
     journal.note("bare", all_plain(accelerator.prepare(loader())))
-    data, seen = accelerator.prepare(dataloader(loader())), []
+    data, seen = accelerator.prepare(unchecked(loader())), []
     for batch in data:
         seen.append(batch)
         if len(seen) == 2:
@@ -120,7 +122,7 @@ def try_accelerate(journal, folder, cache):
 
     accelerator.wait_for_everyone()
     accelerator.free_memory()
-    data = accelerator.prepare(dataloader(loader()))
+    data = accelerator.prepare(unchecked(loader()))
     accelerator.load_state(f"{folder}/accelerate")
     journal.note("resumed", all_plain(data))
     journal.note("skipped", refusal(lambda: list(accelerator.skip_first_batches(data, 2))))
@@ -130,11 +132,19 @@ def try_accelerate(journal, folder, cache):
         next(iter(accelerator.prepare(torch.utils.data.DataLoader(loader(), batch_size=None))))
 
     AcceleratorState().parallelism_config = ParallelismConfig(tp_size=2)
-    data = dataloader(loader())
+    data = unchecked(loader())
     journal.note("tensor parallel", all_plain(data))
     AcceleratorState().parallelism_config = None
 
-    for dataset in (loader(), dataloader(loader()), dataloader(loader()).dataset):
+    # This stands in for DeepSpeed's plugin, which needs the package.
+    plugin = SimpleNamespace(deepspeed_config={"tensor_parallel": {"autotp_size": 2}})
+    with mock.patch.object(AcceleratorState, "deepspeed_plugin", plugin):
+        journal.note("tensor parallel", all_plain(unchecked(loader())))
+    split = llama()
+    split._tp_size = 2  # as `tp_plan` leaves it
+    journal.note("split model", refusal(lambda: iter(dataloader(loader(), model=split))))
+
+    for dataset in (loader(), unchecked(loader()), unchecked(loader()).dataset):
         args = arguments(folder, max_steps=2, accelerator_config={"dispatch_batches": False})
         trainer = transformers.Trainer(llama(), args, train_dataset=dataset)
         journal.note("plain Trainer", refusal(trainer.train))
@@ -150,7 +160,7 @@ def try_sharded_stream(journal, folder):
         model = watch(llama(), lambda key, rows: journal.note("streamed", rows))
         Trainer(model, args, train_dataset=sharded_stream(folder)).train(resume)
     accelerator = Accelerator(cpu=True)
-    accelerator.prepare(dataloader(sharded_stream(folder)))
+    accelerator.prepare(unchecked(sharded_stream(folder)))
     journal.note("one state", refusal(lambda: accelerator.save_state(f"{folder}/refused")))
 
 

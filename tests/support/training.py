@@ -67,6 +67,12 @@ def all_plain(batches):
     return [plain(batch) for batch in batches]
 
 
+def unchecked(loader, *arguments, **options):
+    """PyTorch's dataloader, for batches that no model gets."""
+    adapter = tokenmill.integrations.torch
+    return adapter.dataloader(loader, *arguments, check_isolation=False, **options)
+
+
 def refusal(action):
     """The message with which an action is refused, or None."""
     try:

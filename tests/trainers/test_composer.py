@@ -14,7 +14,6 @@ from torch.testing import assert_close
 
 import tokenmill
 from tokenmill.integrations.composer import dataloader
-from tokenmill.integrations.torch import isolates_documents
 
 ROWS = {"seq_len": 32, "global_batch_size": 4}
 
@@ -25,7 +24,8 @@ class Model(composer.ComposerModel):
         self.model, self.trained, self.evaluated = Decoder(), [], []
 
     def forward(self, batch):
-        self.trained.append(batch["input_ids"].flatten().tolist())
+        if self.training:
+            self.trained.append(batch["input_ids"].flatten().tolist())
         return self.model(**batch)
 
     def loss(self, outputs, batch):
@@ -104,12 +104,36 @@ def test_a_second_fit_goes_on_and_evaluations_start_again(prose, tmp_path):
     assert resumed.state.model.trained == rows_of(staged(prose), 1)
 
 
-def test_a_hugging_face_decoder_still_keeps_documents_apart_in_composers_wrapper(prose):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=260, num_hidden_layers=1, **sizes)
-    model = HuggingFaceModel(transformers.LlamaForCausalLM(config))
-    batch = next(iter(dataloader(staged(prose)).dataloader))
-    assert isolates_documents(model, batch, forward=model)
+def test_evaluation_has_the_last_batch(prose, tmp_path):
+    def held_out(**options):
+        return tokenmill.Loader(
+            prose, seq_len=32, global_batch_size=13, split="validation", **options
+        )
+
+    state = fit(tmp_path, staged(prose), eval_dataloader=dataloader(held_out(), evaluation=True))
+    rows = rows_of(held_out(drop_last=False))
+    assert state.model.evaluated == [token for row in rows for token in row]
+    assert len(rows) > len(rows_of(held_out()))
+
+
+def test_a_hugging_face_model_is_tried_through_composers_wrapper(prose, tmp_path):
+    sizes = {"vocab_size": 260, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+
+    def train(kind, loader, **options):
+        model = HuggingFaceModel(kind(kind.config_class(**sizes, **options)))
+        return fit(tmp_path, loader, model=model)
+
+    assert (
+        train(transformers.LlamaForCausalLM, staged(prose), intermediate_size=16).timestamp.batch
+        == 6
+    )
+    with pytest.raises(tokenmill.TokenmillError, match="does not keep"):
+        train(transformers.BloomForCausalLM, staged(prose))
+    with pytest.raises(tokenmill.TokenmillError, match="learn to copy"):
+        train(transformers.BertForMaskedLM, staged(prose))
+    with pytest.raises(tokenmill.TokenmillError, match="no model to try"):
+        next(iter(dataloader(staged(prose)).dataloader))
+    assert next(iter(dataloader(staged(prose), check_isolation=False).dataloader))
 
 
 def test_a_hugging_face_encoder_trains_from_a_recipe(prose, tmp_path):

@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import Strategy
 from support.tiny_decoder import Decoder, optimizer_of, plain_loop, staged, weights
 from support.training import stream_of, torchrun
 from torch.testing import assert_close
@@ -33,11 +34,12 @@ class Module(lightning.LightningModule):
         return optimizer_of(self)
 
 
-def fit(folder, data, resume=None, **options):
+def fit(folder, data, resume=None, module=None, **options):
     saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     usual = {"accelerator": "cpu", "accumulate_grad_batches": 2, "num_sanity_val_steps": 0}
-    trainer, module = lightning.Trainer(callbacks=[saving], **quiet | usual | options), Module()
+    trainer = lightning.Trainer(callbacks=[saving], **quiet | usual | options)
+    module = module or Module()
     trainer.fit(module, datamodule=data, ckpt_path=resume and f"{folder}/step={resume}.ckpt")
     return module
 
@@ -97,12 +99,79 @@ def test_a_recipe_trains_and_each_validation_sees_all_its_rows(prose, tmp_path):
     assert module.validated == expected * 2
 
 
-def test_more_epochs_repeat_nothing_and_warn(prose, tmp_path):
-    with pytest.warns(tokenmill.TokenmillWarning, match="max_epochs"):
-        assert fit(tmp_path, DataModule(staged(prose)), max_epochs=3).trainer.global_step == 6
+class Scheduled(Module):
+    def configure_optimizers(self):
+        self.estimate = self.trainer.estimated_stepping_batches
+        return optimizer_of(self)
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["as DDP restores", "as FSDP restores"])
+@pytest.mark.parametrize(("before", "after", "step"), [(2, 1, 4), (2, 1, 6), (1, 4, 5), (2, 2, 4)])
+def test_a_module_that_estimates_its_steps_resumes_with_other_accumulation(
+    prose, tmp_path, monkeypatch, before, after, step, late
+):
+    def run(parts, resume=None):
+        data = DataModule(tokenmill.Loader(prose, **ROWS, steps=12))
+        return fit(tmp_path, data, resume, Scheduled(), accumulate_grad_batches=parts)
+
+    monkeypatch.setattr(Strategy, "restore_checkpoint_after_setup", late)
+    straight, resumed = run(before), run(after, step)
+    assert resumed.trained == straight.trained[4 * step :]
+    assert straight.estimate == resumed.estimate == resumed.trainer.global_step == 12
+
+
+class Around(Module):
+    """It hands its model some keys of each batch, or all."""
+
+    def __init__(self, model, keys=None):
+        super().__init__()
+        self.model, self.keys = model, keys
+
+    def training_step(self, batch):
+        return self.model(**{key: batch[key] for key in self.keys or batch})
+
+
+class Leaky(Decoder):
+    def forward(self, input_ids, position_ids, labels):
+        return super().forward(input_ids, position_ids + 1, labels)
+
+
+class OneRowAtATime(Decoder):
+    """As FlashAttention does, it heeds positions only in one flat row."""
+
+    def forward(self, input_ids, position_ids, labels, **others):
+        return super().forward(input_ids, position_ids + (len(input_ids) > 1), labels)
+
+
+class Lenient(Decoder):
+    def forward(self, input_ids, labels, position_ids=None, **others):
+        return super().forward(input_ids, position_ids, labels)
+
+
+def test_the_model_gets_the_layout_in_which_it_isolates(prose, tmp_path):
+    module = fit(tmp_path, DataModule(staged(prose)), module=Around(OneRowAtATime()))
+    assert_close(weights(module), plain_loop(staged(prose), parts=2))
+
+
+def test_a_module_that_would_mix_documents_is_refused(prose, tmp_path):
+    keys = "input_ids", "labels", "position_ids"
+    two = Around(Decoder())
+    two.other = Decoder()
+    for module, message in [
+        (Around(Leaky(), keys), "does not keep"),
+        (Around(Lenient(), keys[:2]), "without the batch's position_ids"),
+        (two, "2 parts"),
+    ]:
+        with pytest.raises(tokenmill.TokenmillError, match=message):
+            fit(tmp_path, DataModule(staged(prose)), module=module)
+        assert module.trainer.global_step == 0
+    data = DataModule(staged(prose), check_isolation=False)
+    assert fit(tmp_path, data, module=Around(Leaky(), keys)).trainer.global_step == 6
 
 
 def test_what_is_refused(prose, tmp_path):
+    with pytest.raises(tokenmill.TokenmillError, match="give the loader epochs="):
+        fit(tmp_path, DataModule(staged(prose)), max_epochs=3)
     with pytest.raises(tokenmill.TokenmillError, match="accumulate_grad_batches=8"):
         fit(tmp_path, DataModule(staged(prose)), accumulate_grad_batches=8)
     with pytest.raises(tokenmill.TokenmillError, match="shard=True"):

@@ -2,6 +2,7 @@
 
 import torch
 
+from tokenmill.load.batching.extras import EXTRAS
 from tokenmill.load.batching.objective import Batch
 
 
@@ -41,12 +42,34 @@ def block_mask(positions: torch.Tensor, dtype: torch.dtype = torch.float32) -> t
     return apart.to(dtype) * torch.finfo(dtype).min
 
 
+def mask_as(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An additive mask in another type. What it hides stays finite."""
+    if mask.dtype == dtype or not mask.is_floating_point():
+        return mask
+    return mask.to(dtype).clamp_(min=torch.finfo(dtype).min)
+
+
+def within_window(mask: torch.Tensor, window: int | None) -> torch.Tensor:
+    """A mask that also hides every token that is more than `window` places away."""
+    if window is None:
+        return mask
+    near = torch.ones(mask.shape[2:], dtype=torch.bool, device=mask.device)
+    hidden = torch.finfo(mask.dtype).min if mask.is_floating_point() else False
+    return mask.masked_fill(~near.triu(-window).tril(window), hidden)
+
+
+def without_extras(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name not in EXTRAS}
+
+
 def has_block_mask(batch: Batch) -> bool:
-    return "attention_mask" in batch and batch["attention_mask"].ndim == 4
+    return getattr(batch.get("attention_mask"), "ndim", None) == 4
 
 
 def has_both_layouts(batch: Batch) -> bool:
-    """False if an objective has added a mask of its own, or arrays of another shape."""
+    """False for `shifted`, and if an objective has added its own mask or another shape."""
+    if "position_ids" not in batch:
+        return False
     positions, mask = batch["position_ids"], batch.get("attention_mask")
     arrays = (v for k, v in batch.items() if v is not mask and not k.startswith("cu_seq_lens_"))
     if any(torch.is_tensor(array) and array.shape != positions.shape for array in arrays):

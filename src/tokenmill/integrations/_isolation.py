@@ -10,17 +10,16 @@ outputs of the second must not move:
   attention over a whole flat batch, which sees the same documents in either order.
 """
 
-import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from tokenmill.errors import TokenmillError
-from tokenmill.integrations._forms import block_mask, has_block_mask, segment_keys
+from tokenmill.integrations._forms import block_mask, segment_keys
 from tokenmill.load.batching.objective import Batch
 
 Forward = Callable[[Batch], Any]
@@ -33,16 +32,17 @@ class InconclusiveProbe(TokenmillError):
     """The model's outputs cannot show whether it isolates."""
 
 
-def isolates(model: torch.nn.Module, forward: Forward, like: Batch, *, rows: int) -> bool:
+def isolates(
+    model: torch.nn.Module, forward: Forward, like: Batch, *, rows: int, size: int, length: int
+) -> bool:
     """Whether `forward` isolates documents, in batches of 1 or 2 rows with the keys of `like`.
 
-    It makes five passes whatever they show, so that ranks that share a model keep in step.
+    The model is known to take ids below `size`, and rows of `length`. It gets the same passes
+    whatever their values show, so that ranks that share a model keep in step.
     """
     ids = like["input_ids" if "input_ids" in like else "inputs"]
     offset = int(like["position_ids" if "position_ids" in like else "inputs_position"][0, 0])
-    # The model is known to take only ids and lengths up to those of the real batch.
-    size = max(int(ids.max()) + 1, 4)
-    pair = max(min(like.get("max_length_q", ids.shape[1]) // 2, _PAIR_TOKENS), 4)
+    size, pair = max(size, 4), max(min(length // 2, _PAIR_TOKENS), 4)
     first = (pair // 2 - 1) | 1  # an odd length ends within a block, if the model has blocks
     tokens = torch.randint(size, (2, pair), generator=torch.Generator(), device="cpu")
     tokens[1, :first] = (tokens[0, :first] + 1) % size
@@ -55,11 +55,13 @@ def isolates(model: torch.nn.Module, forward: Forward, like: Batch, *, rows: int
         batch = _probe_batch(like, tokens.to(ids), first, offset, rows)
         with _random_state_kept(ids.device):
             output = _token_outputs(forward(batch), tokens.numel())
+            if output is None:
+                output = _last_hidden_states(model, forward, batch, tokens.numel())
         if output is None:
-            raise InconclusiveProbe("it returns no logits, nor another output for each token")
+            raise InconclusiveProbe("neither it nor its layers give a vector for each token")
         return output.reshape(2, pair, -1)[:, first:].to("cpu", torch.float32, copy=True)
 
-    with _evaluating(model):
+    with _zeros_filled(model), _evaluating(model):
         usual, *others = [second_documents(t) for t in (tokens, tokens, traded, edited, own_edited)]
     if usual.isnan().any():
         raise InconclusiveProbe("its outputs are NaN")
@@ -72,20 +74,10 @@ def isolates(model: torch.nn.Module, forward: Forward, like: Batch, *, rows: int
         return False
     if context <= 8 * tolerance:
         raise InconclusiveProbe(
-            "its outputs hardly depend on other tokens of the same document, as when its layers "
-            "start at zero, or they differ from one pass to the next"
+            "its outputs hardly depend on other tokens of the same document, or they differ from "
+            "one pass to the next"
         )
     return True
-
-
-def cannot_take(model: torch.nn.Module, batch: Batch) -> bool:
-    """Whether a transformers model is known to misread a batch. Trying could crash the device."""
-    parts: list[Any] = [m for m in model.modules() if hasattr(type(m), "main_input_name")]
-    if has_block_mask(batch):  # FlashAttention takes any mask for the places of padding
-        return any("flash" in str(part.config._attn_implementation) for part in parts)
-    if parts and "cu_seq_lens_q" in batch:  # BART would number a flat batch from end to end
-        return not any("position_ids" in inspect.signature(p.forward).parameters for p in parts)
-    return False
 
 
 def _probe_batch(like: Batch, tokens: torch.Tensor, first: int, offset: int, rows: int) -> Batch:
@@ -106,6 +98,8 @@ def _probe_batch(like: Batch, tokens: torch.Tensor, first: int, offset: int, row
             )
         elif torch.is_tensor(value) and value.ndim == 4:
             value = block_mask(positions, value.dtype)
+        elif isinstance(value, dict):  # a mask for each kind of layer
+            value = {kind: block_mask(positions, mask.dtype) for kind, mask in value.items()}
         batch[name] = value
     return batch | segment_keys(positions) if "cu_seq_lens_q" in like else batch
 
@@ -120,6 +114,44 @@ def _token_outputs(output: Any, tokens: int) -> torch.Tensor | None:
         parts = [parts.logits] if hasattr(parts, "logits") else []
     found = (_token_outputs(part, tokens) for part in parts)
     return next((tensor for tensor in found if tensor is not None), None)
+
+
+def _last_hidden_states(
+    model: torch.nn.Module, forward: Forward, batch: Batch, tokens: int
+) -> torch.Tensor | None:
+    """For a model that returns only its loss: the last vectors, one a token, that a layer gave."""
+    shapes, last = [(2, tokens // 2), (1, tokens), (tokens,)], None
+
+    def note(module: object, inputs: object, output: Any) -> None:
+        nonlocal last
+        found = _token_outputs(output, tokens)
+        if found is not None and found.shape[:-1] in shapes:
+            last = found.clone()
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        forward(batch)
+    return last
+
+
+@contextmanager
+def _zeros_filled(model: torch.nn.Module) -> Iterator[None]:
+    """Weights that start at zero are random meanwhile, or they would hide their layer's leak."""
+    weights = (each.data for name, each in model.named_parameters() if not name.endswith("bias"))
+    whole = (each for each in weights if type(each) is torch.Tensor and not each.is_meta)
+    zeros = [each for each in whole if each.is_floating_point() and each.numel() and not each.any()]
+    generator = torch.Generator()
+    try:
+        for each in zeros:
+            values = torch.randn(each.shape, generator=generator, device="cpu")
+            each.copy_(values / (each.shape[-1] if each.ndim else 1) ** 0.5)
+        torch.clear_autocast_cache()
+        yield
+    finally:
+        for each in zeros:
+            each.zero_()
+        torch.clear_autocast_cache()
 
 
 @contextmanager

@@ -8,14 +8,9 @@ import torch
 
 from tokenmill.errors import TokenmillError
 from tokenmill.integrations._losses import SourceLosses
-from tokenmill.load.batching.extras import EXTRAS
 from tokenmill.load.batching.objective import Batch
 
 _LOGITS_AT_ONCE = 2**24  # bounds their copy in float32
-
-
-def without_extras(batch: Batch) -> Batch:
-    return {name: value for name, value in batch.items() if name not in EXTRAS}
 
 
 @contextmanager

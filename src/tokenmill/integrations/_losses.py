@@ -43,7 +43,8 @@ class SourceLosses:
         group: Any = None,
         sum_over_ranks: Callable[[Any], Any] | None = None,
     ) -> None:
-        cursor_of(loader, "SourceLosses takes")
+        configs = cursor_of(loader, "SourceLosses takes").run.configs
+        self._next_token = not all(each.objective.bidirectional for each in configs)
         self._loader, self._group, self._sum_over_ranks = loader, group, sum_over_ranks
         self.reset()
 
@@ -54,8 +55,9 @@ class SourceLosses:
     def add(self, losses: Any, batch: Mapping[str, Any]) -> None:
         """Count a batch. `losses` are in nats, and those of places without a target are ignored.
 
-        They have one value for each of the batch's labels or targets, or else for each of
-        `labels[:, 1:]`, as a next-token model gives them. They may be flattened.
+        They have one value for each of the batch's labels or targets, or for each of
+        `labels[:, 1:]`, as a next-token model gives them. Those may be padded with a zero at the
+        end of each row, as in transformers' own loss. They may be flattened.
         """
         if "source_ids" not in batch:
             raise TokenmillError(
@@ -69,6 +71,8 @@ class SourceLosses:
                     f'{tuple(sources.shape)}. Pass a loss for each token, from reduction="none".'
                 )
             sources, sizes = sources[:, 1:], None if sizes is None else sizes[:, 1:]
+        elif self._next_token and "labels" in batch and "attention_mask" not in batch:
+            losses = _at_their_labels(losses, sources >= 0)
         sums = _tensor_sums if hasattr(losses, "detach") else _array_sums
         columns = [losses, sources >= 0, 0 * sources if sizes is None else sizes]
         totals = sums(sources + 1, columns, len(self._loader.source_names) + 1)
@@ -105,6 +109,24 @@ class SourceLosses:
         from tokenmill.integrations._tensors import sum_over_ranks
 
         return sum_over_ranks(torch.from_numpy(totals), world_size, self._group).numpy()
+
+
+def _at_their_labels(losses: Any, scored: Any) -> Any:
+    """Move next-token losses one place on, if each stands at the input before its label.
+
+    Such rows end without a loss, and have one at an input that is no target itself, such as
+    a document's first. The choice is made on the losses' device, without waiting for it.
+    """
+    library: Any = sys.modules["torch"] if hasattr(losses, "detach") else np
+    if library is np:
+        losses, scored = np.asarray(losses, float), np.asarray(scored)
+    else:
+        losses, scored = losses.detach(), library.as_tensor(scored, device=losses.device)
+    losses = losses.reshape(scored.shape)
+    present = abs(losses) > 0  # false for NaN too
+    before_a_target = scored[:, 1:] & ~scored[:, :-1]
+    shifted = (present[:, :-1] & before_a_target).any() & ~present[:, -1].any()
+    return library.where(shifted, library.roll(losses, 1, 1), losses)
 
 
 def _array_sums(bins: Any, columns: list[Any], size: int) -> Any:

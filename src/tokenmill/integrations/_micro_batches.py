@@ -36,7 +36,9 @@ class MicroBatches(Adapter):
         if ranks is not None:
             bind(self._cursor, *ranks, trainer)
         self._trainer = trainer
-        self._steps = dataloader(loader, pin_memory=None if pinned else False)
+        self._steps = dataloader(
+            loader, check_isolation=False, pin_memory=None if pinned else False
+        )
         self._cursor.rewind()  # a look at the first batch does not count
         self._go_to(0)
         self._check()

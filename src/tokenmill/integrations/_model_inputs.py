@@ -1,105 +1,169 @@
-"""What the Trainer changes in a batch for its model: the first position, and the layout."""
+"""Fitting a run's batches to a model: its first position, its layout and its kind of mask."""
 
-import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable
-from enum import IntEnum
 from typing import Any
 
 import torch
 
-from tokenmill.errors import TokenmillError, warn
-from tokenmill.integrations._forms import as_rows, as_varlen, has_block_mask, has_both_layouts
-from tokenmill.integrations._isolation import Forward, InconclusiveProbe, cannot_take, isolates
+from tokenmill.errors import TokenmillError
+from tokenmill.integrations import _known_models
+from tokenmill.integrations._forms import (
+    as_rows,
+    as_varlen,
+    has_block_mask,
+    has_both_layouts,
+    mask_as,
+    within_window,
+    without_extras,
+)
+from tokenmill.integrations._isolation import Forward, InconclusiveProbe, isolates
+from tokenmill.integrations._requirements import needs_boundaries
+from tokenmill.integrations._tensors import on_device
 from tokenmill.load.batching.objective import Batch
-from tokenmill.load.batching.rows import IGNORED
+from tokenmill.load.config import RunConfig
+from tokenmill.load.run import Run
+from tokenmill.load.stage_run import StageRun
 
 Form = Callable[[Batch, int], Batch]  # takes a batch and its number of rows
 
+_PROBE_IDS = 256
 
-class _Verdict(IntEnum):
-    """What a probe showed of one form. The highest decides."""
 
-    RAISES = 0
-    LEAKS = 1
-    UNKNOWN = 2
-    ISOLATES = 3
+class ModelInputs:
+    """Fits batches to a model, or refuses a model that would learn the wrong thing from them.
+
+    The probe does not depend on a rank's own rows, so ranks that share the model's weights make
+    the same passes and reach the same answer.
+    """
+
+    def __init__(self, model: torch.nn.Module, *, check: bool) -> None:
+        self.model, self._check = model, check
+        self._table = _known_models.position_table(model)
+        self._windows = _known_models.sliding_windows(model)
+        self._forms: dict[Hashable, Form] = {}
+
+    def require(self, run: Run) -> None:
+        """Refuse what is known to be wrong in any stage, before the first has begun."""
+        if any(isinstance(each, torch.nn.DataParallel) for each in self.model.modules()):
+            raise data_parallel_error()
+        for config in run.configs:
+            _known_models.require_objective(self.model, config.objective)
+            self._missing_offset(config)
+
+    def fitting(self, forward: Forward, batch: Batch, stage: StageRun) -> Callable[[Batch], Batch]:
+        """The function that makes the model's inputs from some rows of this batch."""
+        if "position_ids" not in batch and "inputs_position" not in batch:
+            return lambda part: part  # an objective has made arrays of its own shapes
+        inputs, positions = ("input_ids", "position_ids")
+        if "inputs" in batch:
+            inputs, positions = ("inputs", "inputs_position")
+        offset, seq_len = self._missing_offset(stage.config), stage.config.input_len
+
+        def renumbered(part: Batch) -> Batch:
+            return part | {positions: part[positions] + offset} if offset else part
+
+        form: Form = _as_given
+        if self._check and (needs_boundaries(stage) or has_block_mask(batch)):
+            like = without_extras(batch)
+            kind = _known_models.attention_of(self.model), tuple(like), has_block_mask(like)
+            if kind not in self._forms:
+                self._forms[kind] = self._isolating_form(forward, renumbered(like), stage)
+            form = self._forms[kind]
+        return lambda part: self._masked(form(renumbered(part), part[inputs].numel() // seq_len))
+
+    def _isolating_form(self, forward: Forward, batch: Batch, stage: StageRun) -> Form:
+        forms = [_as_given, _in_other_layout] if has_both_layouts(batch) else [_as_given]
+        doubts: list[str] = []
+        errors: list[Exception] = []
+        for form in forms:
+            try:
+                if self._isolates(forward, batch, stage, form):
+                    return form
+            except InconclusiveProbe as error:
+                doubts.append(str(error))
+            except Exception as error:  # models reject a form that they do not know in many ways
+                errors.append(error)
+        name = type(self.model).__name__
+        if attention := _known_models.attention_of(self.model):
+            name += f", with {attention} attention,"
+        cause = errors[0] if len(errors) == len(forms) else None
+        if cause or doubts:
+            reason = doubts[0] if doubts else f"a tiny batch raised {cause!r}"
+            problem = f"Cannot tell whether {name} keeps packed documents apart: {reason}"
+        else:
+            problem = f"{name} does not keep the documents of a packed row apart, in any layout"
+        raise TokenmillError(
+            f'{problem}. Give each its own row with packing="split" and layout="transformers", or '
+            "train on unbroken rows with isolate_documents=False in the objective. To use these "
+            "batches anyway, pass check_isolation=False."
+        ) from cause
+
+    def _isolates(self, forward: Forward, batch: Batch, stage: StageRun, form: Form) -> bool:
+        def in_form(probe: Batch) -> Any:
+            if _known_models.cannot_take(self.model, probe := form(probe, 2)):
+                raise _Misread
+            return forward(self._masked(probe))
+
+        size = min(stage.sampler.vocabulary.size, _PROBE_IDS)
+        rows, length = 1 if "cu_seq_lens_q" in batch else 2, stage.config.input_len
+        try:
+            return isolates(self.model, in_form, batch, rows=rows, size=size, length=length)
+        except _Misread:
+            return False
+
+    def _masked(self, batch: Batch) -> Batch:
+        """A 4-D mask in the model's own type, and with its sliding windows.
+
+        cuDNN's attention reads a float32 mask beside bfloat16 queries as if it were bfloat16.
+        """
+        if not has_block_mask(batch):
+            return batch
+        weights = (each for each in self.model.parameters() if each.is_floating_point())
+        mask = mask_as(batch["attention_mask"], next(weights, torch.zeros(())).dtype)
+        if not self._windows:
+            return batch | {"attention_mask": mask}
+        masks = {window: within_window(mask, window) for window in set(self._windows.values())}
+        return batch | {"attention_mask": {k: masks[v] for k, v in self._windows.items()}}
+
+    def _missing_offset(self, config: RunConfig) -> int:
+        """What to add to the loader's positions."""
+        if self._table is None:
+            return 0
+        (first, size), given = self._table, config.position_offset
+        name = type(self.model).__name__
+        if given not in (None, first) and self._check:
+            raise TokenmillError(
+                f"The loader has position_offset={given}, but {name} counts positions from {first} "
+                "when it is given none. Leave position_offset out, and the model's is taken. To "
+                "keep yours, pass check_isolation=False."
+            )
+        if given is None and first and size and config.input_len + first > size:
+            raise TokenmillError(
+                f"{name} has {size} positions and counts from {first}, so rows of "
+                f"{config.input_len} tokens do not fit. Use a seq_len of at most {size - first}, "
+                "or raise max_position_embeddings."
+            )
+        return first if given is None else 0
 
 
 class _Misread(Exception):
     """The model is known to misread a form."""
 
 
-class ModelInputs:
-    """Fits batches to a model, or refuses a model that would mix packed documents.
+def data_parallel_error() -> TokenmillError:
+    return TokenmillError(
+        "Several GPUs in one process use nn.DataParallel, which cuts a batch without regard to its "
+        "boundaries and averages the parts' losses. Start a process for each GPU with "
+        "`torchrun --nproc-per-node gpu train.py`, or choose one with CUDA_VISIBLE_DEVICES."
+    )
 
-    Every rank must call it in step, since they may share the model's weights.
-    """
 
-    def __init__(self, add_over_ranks: Callable[[torch.Tensor], torch.Tensor], check: bool) -> None:
-        self._add_over_ranks, self._check = add_over_ranks, check
-        self._offsets: dict[Hashable, int] = {}
-        self._forms: dict[Hashable, tuple[Form, _Verdict]] = {}
-        self._tries: Counter[Hashable] = Counter()
-
-    def fitting(
-        self, model: Any, forward: Forward, batch: Batch, seq_len: int, given_offset: int | None
-    ) -> Callable[[Batch], Batch]:
-        """The function that makes the model's inputs from some rows of this batch."""
-        if "position_ids" not in batch:  # an objective has made arrays of its own shapes
-            return lambda part: part
-        if (key := (weakref.ref(model), seq_len, given_offset)) not in self._offsets:
-            self._offsets[key] = _missing_offset(model, seq_len, given_offset)
-        offset = self._offsets[key]
-
-        def renumbered(part: Batch) -> Batch:
-            return part | {"position_ids": part["position_ids"] + offset} if offset else part
-
-        form = self._form(model, forward, renumbered(batch)) if self._check else _as_given
-        return lambda part: form(renumbered(part), part["input_ids"].numel() // seq_len)
-
-    def _form(self, model: torch.nn.Module, forward: Forward, batch: Batch) -> Form:
-        attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
-        kind = weakref.ref(model), attention, tuple(batch), has_block_mask(batch)
-        form, verdict = self._forms.get(kind, (_as_given, _Verdict.UNKNOWN))
-        if verdict is not _Verdict.UNKNOWN or not self._on_any_rank(_needs_isolation(batch)):
-            return form
-        tries = self._tries[kind] + 1
-        if tries.bit_count() == 1:  # a model that starts at zero can be judged once it has learnt
-            form, verdict, reason = self._best_form(model, forward, batch)
-            name = type(model).__name__ + (f", with {attention} attention," if attention else "")
-            if verdict is _Verdict.LEAKS:
-                raise TokenmillError(
-                    f"{name} does not keep the documents of a packed row apart, in any layout. "
-                    'Give each its own row with packing="split" and layout="transformers", or '
-                    "train on unbroken rows with isolate_documents=False in the objective. To use "
-                    "these batches anyway, pass the Trainer check_isolation=False."
-                )
-            if verdict is _Verdict.ISOLATES:
-                _warn_of_lost_window(model, batch, form)
-            elif tries == 1:
-                warn(
-                    f"Cannot tell yet whether {name} keeps packed documents apart: {reason}. The "
-                    "Trainer goes on. To turn this check off, pass it check_isolation=False."
-                )
-        self._forms[kind], self._tries[kind] = (form, verdict), tries
-        return form
-
-    def _best_form(
-        self, model: torch.nn.Module, forward: Forward, batch: Batch
-    ) -> tuple[Form, _Verdict, str]:
-        one_layout = self._on_any_rank(not has_both_layouts(batch))
-        tried = []
-        for form in [_as_given] if one_layout else [_as_given, _in_other_layout]:
-            own, reason = _judge(model, forward, batch, form)
-            votes = self._add_over_ranks(torch.tensor([int(own is each) for each in _Verdict]))
-            tried.append((form, verdict := _Verdict(int(votes.argmax())), reason))
-            if verdict is _Verdict.ISOLATES:
-                break
-        return max(tried, key=lambda trial: trial[1])
-
-    def _on_any_rank(self, true: bool) -> bool:
-        return bool(self._add_over_ranks(torch.tensor(int(true))))
+def on_models_device(model: torch.nn.Module, batch: Batch) -> Batch:
+    """A probe for a loop that moves its batches itself. Offloaded weights lie on the CPU."""
+    tensors = (*model.parameters(), *model.buffers())
+    elsewhere = (each.device for each in tensors if each.device.type not in ("cpu", "meta"))
+    device = next(elsewhere, None)
+    return batch if device is None else on_device(batch, device, pinned=False)
 
 
 def _as_given(batch: Batch, rows: int) -> Batch:
@@ -110,76 +174,3 @@ def _in_other_layout(batch: Batch, rows: int) -> Batch:
     if "cu_seq_lens_q" in batch:
         return as_rows(batch, rows, masked="use_cache" not in batch)  # only decoders have that key
     return as_varlen(batch)
-
-
-def _needs_isolation(batch: Batch) -> bool:
-    """False for unbroken rows, and for a decoder's rows of one document and its padding."""
-    if "cu_seq_lens_q" in batch or "attention_mask" in batch:
-        return "cu_seq_lens_q" in batch or has_block_mask(batch)
-    positions, scored = batch["position_ids"], batch["labels"] != IGNORED
-    follows_another = (positions[:, 1:] == positions[0, 0]).cumsum(1) > 0
-    return bool((follows_another & scored[:, 1:]).any())
-
-
-def _judge(
-    model: torch.nn.Module, forward: Forward, batch: Batch, form: Form
-) -> tuple[_Verdict, str]:
-    """The verdict, and if the probe could not tell, why."""
-
-    def in_form(probe: Batch) -> Any:
-        if cannot_take(model, probe := form(probe, 2)):
-            raise _Misread
-        return forward(probe)
-
-    try:
-        isolated = isolates(model, in_form, batch, rows=1 if "cu_seq_lens_q" in batch else 2)
-    except _Misread:
-        isolated = False
-    except InconclusiveProbe as error:
-        return _Verdict.UNKNOWN, str(error)
-    except Exception as error:  # models reject a form that they do not know in many ways
-        return _Verdict.RAISES, f"a tiny batch raised {error!r}"
-    return _Verdict.ISOLATES if isolated else _Verdict.LEAKS, ""
-
-
-def _warn_of_lost_window(model: torch.nn.Module, batch: Batch, form: Form) -> None:
-    config = getattr(model, "config", None)
-    in_rows = ("cu_seq_lens_q" not in batch) == (form is _as_given)
-    if in_rows and "use_cache" not in batch and (window := getattr(config, "sliding_window", None)):
-        warn(
-            f"The mask that isolates documents replaces the model's sliding window of {window}, so "
-            "every layer attends to whole documents. To keep the window, use FlashAttention, or "
-            'packing="split".'
-        )
-
-
-def _missing_offset(model: torch.nn.Module, seq_len: int, given: int | None) -> int:
-    """What to add to the positions of a loader that was given this `position_offset`."""
-    for module in model.modules():
-        if first := _first_position(module):
-            break
-    else:
-        return 0
-    name, size = type(model).__name__, getattr(module.position_embeddings, "num_embeddings", None)
-    if given not in (None, first):
-        warn(
-            f"The loader has position_offset={given}, but {name} counts positions from {first} "
-            "when it is given none. Leave it out, and the Trainer takes the model's."
-        )
-    if given is None and size and seq_len + first > size:
-        raise TokenmillError(
-            f"{name} has {size} positions and counts from {first}, so rows of {seq_len} tokens do "
-            f"not fit. Use a seq_len of at most {size - first}, or raise max_position_embeddings."
-        )
-    return first if given is None else 0
-
-
-def _first_position(module: torch.nn.Module) -> int:
-    """Where a transformers module of embeddings starts to count, and 0 for other modules."""
-    table, pad = getattr(module, "position_embeddings", None), vars(module).get("padding_idx")
-    if table is None:
-        return 0
-    if pad is not None and getattr(table, "padding_idx", None) == pad:
-        return int(pad) + 1  # RoBERTa and its kin keep the pad id as the position of padding
-    defaults = dict(module.named_buffers(recurse=False)).get("position_ids")
-    return 0 if defaults is None else int(defaults.min())

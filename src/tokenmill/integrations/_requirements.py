@@ -1,7 +1,9 @@
 """What a trainer requires of a run, checked before it trains."""
 
+import copy
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from tokenmill.errors import TokenmillError
@@ -12,6 +14,7 @@ from tokenmill.load.packing.truncate import Truncate
 from tokenmill.load.packing.windows import Windows
 from tokenmill.load.recipe import load_recipe
 from tokenmill.load.run import Run
+from tokenmill.load.stage_run import StageRun
 
 LoaderOrRecipe: TypeAlias = str | os.PathLike[str] | Loader
 
@@ -23,17 +26,39 @@ def as_loader(data: LoaderOrRecipe) -> Loader:
     return data
 
 
+def for_evaluation(loader: Loader) -> Loader:
+    """A copy at step 0 that pads its last batch, so that no held-out row is left out."""
+    loader = copy.copy(loader)  # it may be the training loader too
+    cursor = cursor_of(loader)
+    last = cursor.run.configs[-1]
+    if last.drop_last and last.epochs and (last.steps, last.tokens) == (None, None):
+        cursor.run = Run([*cursor.run.configs[:-1], replace(last, drop_last=False)])
+        cursor.bind(*cursor.given_ranks)
+    loader.seek(0)
+    return loader
+
+
 def contexts(run: Run) -> list[RowContext]:
     return [stage.batcher.context for stage in run.stages]
 
 
 def packs_isolated_documents(run: Run) -> bool:
     """Whether some row holds several documents that the model must keep apart."""
-    return any(
-        stage.batcher.isolated and not isinstance(packing, SplitDocuments | Truncate | Windows)
-        for stage in run.stages
-        for packing in stage.batcher.context.packings
-    )
+    return any(stage.batcher.isolated and packs_documents(stage) for stage in run.stages)
+
+
+def packs_documents(stage: StageRun) -> bool:
+    """Whether a row may hold several documents."""
+    one_a_row = SplitDocuments | Truncate | Windows
+    return not all(isinstance(each, one_a_row) for each in stage.batcher.context.packings)
+
+
+def needs_boundaries(stage: StageRun) -> bool:
+    """Whether a model that takes each row for one plain sequence would go wrong."""
+    if stage.config.layout == "varlen":
+        return True
+    masked = stage.config.objective.bidirectional
+    return stage.batcher.isolated and (masked or packs_documents(stage))
 
 
 def require_next_tokens(run: Run, trainer: str) -> None:

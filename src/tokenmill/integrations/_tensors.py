@@ -1,5 +1,6 @@
 """A batch as PyTorch tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,15 @@ def _pinned(array: Any) -> torch.Tensor:
     return torch.from_numpy(array).pin_memory()
 
 
-def on_device(batch: Batch, device: torch.device, *, pinned: bool) -> Batch:
-    return {
-        name: value.to(device, non_blocking=pinned) if torch.is_tensor(value) else value
-        for name, value in batch.items()
-    }
+def on_device(batch: Batch, device: torch.device, *, pinned: bool) -> Any:
+    return _mapped(batch, lambda tensor: tensor.to(device, non_blocking=pinned))
+
+
+def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A batch with each tensor changed. Its mask may be a dict, with one for each kind of layer."""
+    if isinstance(value, dict):
+        return {name: _mapped(each, change) for name, each in value.items()}
+    return change(value) if torch.is_tensor(value) else value
 
 
 def count_scored(batch: Batch) -> torch.Tensor:
@@ -71,7 +76,7 @@ def holds_rows(batch: Batch, seq_len: int) -> bool:
 
 
 def _part(batch: Batch, index: Any) -> Batch:
-    return {k: v[index] if torch.is_tensor(v) and v.ndim > 1 else v for k, v in batch.items()}
+    return dict(_mapped(batch, lambda tensor: tensor[index] if tensor.ndim > 1 else tensor))
 
 
 def _flat_part(batch: Batch, start: int, stop: int) -> Batch:

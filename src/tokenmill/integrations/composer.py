@@ -1,18 +1,27 @@
 """A loader as the data of Composer's `Trainer`."""
 
 # ruff: noqa: E402
+import traceback
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from tokenmill.errors import TokenmillError, require, switch
-from tokenmill.integrations._requirements import LoaderOrRecipe, as_loader, require_one_state
+from tokenmill.integrations._requirements import (
+    LoaderOrRecipe,
+    as_loader,
+    for_evaluation,
+    needs_boundaries,
+    require_one_state,
+)
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader
 
 require("composer", package="mosaicml", purpose="Training with Composer")
 
 import torch
-from composer.core import DataSpec
+from composer import Trainer
+from composer.core import DataSpec, get_precision_context
 from composer.utils import dist
 
 from tokenmill.integrations import _tensors
@@ -22,14 +31,23 @@ from tokenmill.integrations.torch import DataLoader, _Sealed
 __all__ = ["dataloader"]
 
 
-def dataloader(loader: LoaderOrRecipe, *, evaluation: bool = False) -> DataSpec:
+def dataloader(
+    loader: LoaderOrRecipe, *, evaluation: bool = False, check_isolation: bool = True
+) -> DataSpec:
     """A `DataSpec` whose batches are the loader's steps, which Composer cuts into micro-batches.
+
+    The `Trainer`'s model is tried on tiny batches, and then gets the form in which it keeps packed
+    documents apart, or is refused.
 
     Args:
         loader: The run, or a recipe's path. Its state goes into Composer's checkpoints.
-        evaluation: For `eval_dataloader`: each loop starts again, and no state is saved.
+        evaluation: For `eval_dataloader`: each loop has every row, and no state is saved.
+        check_isolation: False says that the model is known to keep packed documents apart.
     """
-    data = _DataLoader(as_loader(loader), switch("evaluation", evaluation))
+    loader = as_loader(loader)
+    if switch("evaluation", evaluation):
+        loader = for_evaluation(loader)
+    data = _DataLoader(loader, evaluation, switch("check_isolation", check_isolation))
     return DataSpec(
         data,
         split_batch=lambda batch, rows: data.micro_batches(batch, rows=rows),
@@ -42,9 +60,10 @@ def dataloader(loader: LoaderOrRecipe, *, evaluation: bool = False) -> DataSpec:
 
 
 class _DataLoader(DataLoader):
-    def __init__(self, loader: Loader, evaluation: bool) -> None:
+    def __init__(self, loader: Loader, evaluation: bool, check: bool) -> None:
         super().__init__(loader, None, None, {"pin_memory": torch.cuda.is_available()})
         self._evaluation, self._resumed, self._ended = evaluation, False, False
+        self._check = check
         if not evaluation:
             require_one_state(self._cursor.run, "Composer")
             vars(self)["dataset"] = _Dataset(self)
@@ -59,6 +78,7 @@ class _DataLoader(DataLoader):
         if self._resumed:
             self.seek(self.step)
         self._cursor.rewind()
+        self._find_model()
         for batch in super().__iter__():
             self._ended = self.step == self._cursor.run.steps
             yield batch
@@ -67,6 +87,19 @@ class _DataLoader(DataLoader):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._resumed, self._ended = True, False
+
+    def _find_model(self) -> None:
+        """Composer tells a dataloader nothing, but it is its `Trainer` that runs the loop."""
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        trainer = next((each for each in callers if isinstance(each, Trainer)), None)
+        if trainer is not None:
+            if self._inputs is None or self._inputs.model is not trainer.state.model:
+                self._serve(trainer.state.model, partial(_call, trainer.state), check=self._check)
+        elif self._check and any(map(needs_boundaries, self._cursor.run.stages)):
+            raise TokenmillError(
+                "Outside Composer's Trainer there is no model to try on packed documents. If your "
+                "loop keeps them apart itself, pass check_isolation=False."
+            )
 
     def _find_ranks(self) -> None:
         """Composer's tensor parallelism leaves the choice of rows to the user, so ours does too."""
@@ -85,6 +118,11 @@ class _Dataset(_Sealed):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._data.load_state_dict(state)
+
+
+def _call(state: Any, batch: Batch) -> Any:
+    with get_precision_context(state.precision, state.precision_config):
+        return state.model(batch)
 
 
 def _inputs(batch: Batch) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tokenmill.errors import TokenmillError, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
-from tokenmill.load.loader import Loader
+from tokenmill.load.loader import Loader, require_offset
 from tokenmill.load.run import Run
 
 require("jax", extra="jax", purpose="Training with JAX")
@@ -47,6 +47,7 @@ class DataLoader(Adapter):
                 'layout="varlen" has other shapes at each step and on each process, so it cannot '
                 'be a global array. Use layout="shifted".'
             )
+        require_offset(self._cursor.run)
         self._sharding, self._prefetch = sharding, prefetch
         self._find_ranks()
         self._rows = {

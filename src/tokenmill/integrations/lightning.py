@@ -1,24 +1,37 @@
 """A loader as the data module of Lightning's `Trainer`."""
 
 # ruff: noqa: E402
+import copy
+import inspect
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
+from unittest import mock
 
-from tokenmill.errors import TokenmillError, require, warn
-from tokenmill.integrations._requirements import LoaderOrRecipe, Phase, as_loader, require_one_state
+from tokenmill.errors import TokenmillError, require, switch
+from tokenmill.integrations._requirements import (
+    LoaderOrRecipe,
+    Phase,
+    as_loader,
+    needs_boundaries,
+    require_one_state,
+)
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader
 
 require("lightning", package="lightning", purpose="Training with Lightning")
 
-from lightning import LightningDataModule
+import torch
+from lightning import Callback, LightningDataModule
 
+from tokenmill.integrations._known_models import transformers_parts
 from tokenmill.integrations._micro_batches import MicroBatches
 
 __all__ = ["DataModule"]
 
 _DEFAULT_EPOCHS = 1000  # what Lightning fills in if it is given no limit
+_BOUNDARIES = "position_ids", "attention_mask", "inputs_segmentation", "inputs_position"
 
 
 class DataModule(LightningDataModule):  # type: ignore[misc]
@@ -27,32 +40,47 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     Each of the loader's steps is one optimizer step, cut into `accumulate_grad_batches` equal
     micro-batches. Training stops at the loader's end.
 
+    The model is the part of the module whose `forward` takes `input_ids`. It is tried on tiny
+    batches, and then gets the form in which it keeps packed documents apart, or is refused.
+
     Args:
         train: The run, or a recipe's path.
         validation: Batches for each validation, cut in the same way.
+        check_isolation: False says that the module keeps packed documents apart itself.
     """
 
-    def __init__(self, train: LoaderOrRecipe, validation: LoaderOrRecipe | None = None) -> None:
+    def __init__(
+        self,
+        train: LoaderOrRecipe,
+        validation: LoaderOrRecipe | None = None,
+        *,
+        check_isolation: bool = True,
+    ) -> None:
         super().__init__()
         self._train = as_loader(train)
         self._validation = None if validation is None else as_loader(validation)
+        self._check = switch("check_isolation", check_isolation)
         self._batches: _Training | None = None
 
     def train_dataloader(self) -> Any:
-        if self.trainer.max_epochs not in (None, -1, 1, _DEFAULT_EPOCHS):
-            warn(
-                "Training stops at the loader's end, whatever max_epochs says. "
-                "For more passes over the data, give the loader epochs=."
+        trainer = self.trainer
+        if trainer.max_epochs not in (None, -1, 1, _DEFAULT_EPOCHS):
+            raise TokenmillError(
+                f"max_epochs is {trainer.max_epochs}, but a loader is the whole run. For more "
+                "passes over the data, give the loader epochs=, and set max_epochs=1."
             )
-        if self.trainer.global_step:  # a resume, or a second `fit`
-            step = self._batches.step if self._batches else self._train.step
-            self._train.seek(step)
-            _count_from(self.trainer, step * self.trainer.accumulate_grad_batches)
-        self._batches = _Training(self._train, self.trainer)
+        if trainer.global_step:  # a resume, or a second `fit`
+            self._train.seek(self._batches.step if self._batches else self._train.step)
+        self._batches = _Training(self._train, trainer, check=self._check)
+        if not any(isinstance(each, _KeepCounts) for each in trainer.callbacks):
+            trainer.callbacks.append(_KeepCounts(trainer))
         return self._batches
 
     def val_dataloader(self) -> Any:
-        return [] if self._validation is None else _Validation(self._validation, self.trainer)
+        if self._validation is None:
+            return []
+        loader = copy.copy(self._validation)  # it may be the training loader too
+        return _Validation(loader, self.trainer, check=self._check)
 
     # Lightning restores a dataloader's own state only from a checkpoint inside an epoch.
     def state_dict(self) -> dict[str, Any]:
@@ -60,24 +88,63 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._train.load_state_dict(state_dict)
-        self._batches = None
+        if self._batches:  # some strategies restore after `configure_optimizers` has asked for it
+            self._batches.seek(self._train.step)
 
 
-def _count_from(trainer: Any, batches: int) -> None:
-    """Lightning steps its optimizer by its own count of batches, so that must be the loader's."""
-    counts = trainer.fit_loop.epoch_loop.batch_progress.current
-    shift = batches - counts.processed
-    for name in ("ready", "started", "processed", "completed"):
-        setattr(counts, name, getattr(counts, name) + shift)
+class _KeepCounts(Callback):  # type: ignore[misc]
+    """Makes Lightning's counts of epochs and batches the loader's.
+
+    `estimated_stepping_batches` asks for the dataloader before a checkpoint's counts are restored.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._max_epochs = trainer.max_epochs
+        if trainer.max_epochs == _DEFAULT_EPOCHS and not trainer.optimizers:
+            trainer.fit_loop.max_epochs = 1  # while a schedule is made from that estimate
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if self._max_epochs == _DEFAULT_EPOCHS:
+            trainer.fit_loop.max_epochs, self._max_epochs = _DEFAULT_EPOCHS, None
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        """Lightning steps its optimizer, and ends its epoch, by its own count of batches."""
+        data = trainer.train_dataloader
+        if trainer.global_step and isinstance(data, _Training):
+            counts = trainer.fit_loop.epoch_loop.batch_progress.current
+            shift = data.step * trainer.accumulate_grad_batches - counts.processed
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(counts, name, getattr(counts, name) + shift)
 
 
 class _Batches(MicroBatches):
-    def __init__(self, loader: Loader, trainer: Any) -> None:
+    def __init__(self, loader: Loader, trainer: Any, *, check: bool) -> None:
         self._lightning = trainer
         # A strategy that splits the model counts only its replicas here.
         replicas = getattr(trainer.strategy, "distributed_sampler_kwargs", None)
         ranks = (replicas["rank"], replicas["num_replicas"]) if replicas else (0, 1)
         super().__init__(loader, ranks, "Lightning", pinned=True)
+        run, module = self._cursor.run, trainer.lightning_module
+        name = "inputs" if run.layout == "shifted" else "input_ids"
+        models = _parts_that_take(module, name)
+        models = [m for m in models if any(p.requires_grad for p in m.parameters())] or models
+        packed = check and any(map(needs_boundaries, run.stages))
+        if len(models) == 1:
+            self._steps._serve(models[0], partial(_call, trainer, models[0]), check=check)
+        elif packed:
+            raise TokenmillError(
+                f"Cannot tell whether {type(module).__name__} keeps packed documents apart, since "
+                f"it has {len(models)} parts whose forward() takes {name}, and one is needed. If "
+                "it does, as isolates_documents() can show, pass the DataModule "
+                "check_isolation=False."
+            )
+        self._unwatched = models[0] if packed else None
+
+    def _convert(self, batch: Batch) -> Batch:
+        if self._unwatched is not None:
+            _require_boundaries_passed(self._unwatched, batch)
+            self._unwatched = None
+        return batch
 
     def _rows(self, phase: Phase) -> int:
         parts, ranks = self._lightning.accumulate_grad_batches, self.loader.world_size
@@ -92,8 +159,8 @@ class _Batches(MicroBatches):
 
 
 class _Training(_Batches):
-    def __init__(self, loader: Loader, trainer: Any) -> None:
-        super().__init__(loader, trainer)
+    def __init__(self, loader: Loader, trainer: Any, *, check: bool) -> None:
+        super().__init__(loader, trainer, check=check)
         require_one_state(self._cursor.run, "Lightning")
 
     def __len__(self) -> int:
@@ -119,3 +186,44 @@ class _Validation(_Batches):
     def __iter__(self) -> Iterator[Batch]:
         self.seek(0)
         return self
+
+
+def _parts_that_take(module: torch.nn.Module, name: str) -> list[torch.nn.Module]:
+    if name in inspect.signature(module.forward).parameters:
+        return [module]
+    return [part for child in module.children() for part in _parts_that_take(child, name)]
+
+
+def _call(trainer: Any, model: torch.nn.Module, batch: Batch) -> Any:
+    """Run the model within the strategy's wrappers. `training_step` would log and count a probe."""
+    module = trainer.lightning_module
+    parameters = inspect.signature(model.forward).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        batch = {name: value for name, value in batch.items() if name in parameters}
+    call = partial(model.forward if model is module else model, **batch)
+    with mock.patch.object(module, "forward", call), trainer.precision_plugin.forward_context():
+        return trainer.strategy.model()
+
+
+def _require_boundaries_passed(model: torch.nn.Module, batch: Batch) -> None:
+    """The probe gave the model a whole batch, so see that the module's next step does too."""
+    signature = inspect.signature(model.forward)
+    needed = [name for name in _BOUNDARIES if name in batch and name in signature.parameters]
+    if parts := transformers_parts(model):
+        needed += batch.keys() & {"cu_seq_lens_q"} if parts[0] is model else []
+        if getattr(parts[0].config, "use_cache", False) and "use_cache" in signature.parameters:
+            needed += batch.keys() & {"use_cache"}
+
+    def check(model: torch.nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
+        given = dict(zip(signature.parameters, arguments, strict=False)) | keywords
+        if not any(map(torch.is_tensor, given.values())):
+            return  # a strategy sends `training_step` through the module's own call
+        hook.remove()
+        if missing := [name for name in needed if given.get(name) is None]:
+            raise TokenmillError(
+                f"The module calls {type(model).__name__} without the batch's "
+                f"{' and '.join(missing)}, so packed documents would see each other. Call it with "
+                "**batch, or pass the DataModule check_isolation=False."
+            )
+
+    hook = model.register_forward_pre_hook(check, with_kwargs=True)

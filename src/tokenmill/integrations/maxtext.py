@@ -86,6 +86,8 @@ class _Batches:
         evaluation: bool,
     ) -> None:
         loader = as_loader(loader)
+        if evaluation:
+            loader = _requirements.for_evaluation(loader)
         _check_settings(cursor_of(loader).run, config)
         self._data, self._config = dataloader(loader, sharding), config
         self._failures, self._evaluation = failures, evaluation

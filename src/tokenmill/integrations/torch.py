@@ -5,13 +5,15 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any, NoReturn
 
 from tokenmill.errors import TokenmillError, check_types, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
+from tokenmill.integrations._requirements import needs_boundaries
 from tokenmill.load.batching.objective import Batch
-from tokenmill.load.loader import Loader
+from tokenmill.load.loader import Loader, cursor_of, require_offset
 from tokenmill.load.ranks import Ranks, accelerate_state, data_parallel
 from tokenmill.load.run import Run
 
@@ -21,7 +23,9 @@ import torch
 import torch.distributed as dist
 import torch.utils.data
 
-from tokenmill.integrations import _isolation, _tensors
+from tokenmill.integrations import _isolation, _known_models, _tensors
+from tokenmill.integrations._isolation import Forward
+from tokenmill.integrations._model_inputs import ModelInputs, on_models_device
 from tokenmill.integrations._shared_batches import Receiver, Sender, SharedBatch
 
 __all__ = ["DataLoader", "dataloader", "isolates_documents"]
@@ -31,6 +35,9 @@ def dataloader(
     loader: Loader,
     num_workers: int = 0,
     *,
+    model: torch.nn.Module | None = None,
+    forward: Callable[[Batch], Any] | None = None,
+    check_isolation: bool = True,
     group: "dist.ProcessGroup | None" = None,
     device: torch.device | str | None = None,
     pin_memory: bool | None = None,
@@ -38,12 +45,18 @@ def dataloader(
     persistent_workers: bool = False,
     multiprocessing_context: BaseContext | str | None = None,
 ) -> "DataLoader":
-    """A `DataLoader` of this rank's batches, as dicts of tensors. No option changes the batches.
+    """A `DataLoader` of this rank's batches, as dicts of tensors. No option changes the rows.
+
+    Packed, isolated documents need either `model` or `check_isolation=False`.
 
     Args:
         loader: The run. It shares its place in the run with the result.
         num_workers: Processes that build batches ahead. A `Stream` uses none, since it has a
             thread of its own, and a `BlockShuffle` at most one, so that blocks are read once.
+        model: The model as the loop runs it. It is tried on tiny batches before the first, and then
+            gets the layout, positions and mask that are right for it, or is refused.
+        forward: Runs the model on a batch, if that is not `model(**batch)`.
+        check_isolation: False says that the loop keeps packed documents apart itself.
         group: The data-parallel group. By default the ranks are those given to the loader, or
             else Accelerate's, the default process group's or the environment's.
         device: Where batches are put. By default they stay on the CPU, or go to Accelerate's
@@ -75,7 +88,33 @@ def dataloader(
             "persistent_workers": persistent_workers,
             "multiprocessing_context": multiprocessing_context,
         }
-    return DataLoader(loader, group, device, options)
+    run = cursor_of(loader, "dataloader() takes").run
+    if model is None and forward is None:
+        if check_isolation and any(map(needs_boundaries, run.stages)):
+            raise TokenmillError(
+                "These batches mark where documents end, and many models ignore that and mix them. "
+                "Call dataloader(loader, model=model), which tries the model and gives it the form "
+                "that it needs. If your loop keeps documents apart itself, pass "
+                "check_isolation=False."
+            )
+        return DataLoader(loader, group, device, options)
+    if not isinstance(model, torch.nn.Module):
+        raise TokenmillError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    data = DataLoader(loader, group, device, options)
+    data._serve(model, forward or partial(_call, model), check=check_isolation)
+    return data
+
+
+def _call(model: torch.nn.Module, batch: Batch) -> Any:
+    """`model(**batch)`, as a loop on one rank would run it."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model = model.module  # the wrapper would wait for the other ranks
+    device = batch["input_ids" if "input_ids" in batch else "inputs"].device
+    wide = any(each.dtype == torch.float32 for each in model.parameters())
+    if wide and device.type == "cuda" and "flash" in _known_models.attention_of(model):
+        with torch.autocast("cuda", torch.bfloat16):  # the kernel takes no float32
+            return model(**batch)
+    return model(**batch)
 
 
 def isolates_documents(
@@ -85,7 +124,7 @@ def isolates_documents(
 
     It runs the model on five tiny batches, and leaves it, its mode and the random generators as
     they were. If ranks share the model's weights, every rank must call it. Outputs that cannot
-    tell, as those of layers that start at zero, raise an error.
+    tell, such as those that differ from pass to pass, raise an error.
 
     Args:
         model: The model as the loop runs it, with the same attention and precision.
@@ -99,11 +138,18 @@ def isolates_documents(
             f"its positions, not this {type(batch).__name__}."
         )
     batch = _tensors.as_tensors(batch)
-    if forward is None and _isolation.cannot_take(model, batch):
+    if forward is None and _known_models.cannot_take(model, batch):
         return False
-    rows = min(len(batch["input_ids" if "input_ids" in batch else "inputs"]), 2)
+    ids = batch["input_ids" if "input_ids" in batch else "inputs"]
     try:
-        return _isolation.isolates(model, forward or (lambda b: model(**b)), batch, rows=rows)
+        return _isolation.isolates(
+            model,
+            forward or (lambda probe: model(**probe)),
+            batch,
+            rows=min(len(ids), 2),
+            size=int(ids.max()) + 1,
+            length=batch.get("max_length_q", ids.shape[1]),
+        )
     except _isolation.InconclusiveProbe as error:
         raise TokenmillError(
             f"Cannot tell whether {type(model).__name__} keeps packed documents apart: {error}."
@@ -115,6 +161,8 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
 
     _is_accelerate_prepared = True  # so that Accelerate neither shards it again nor reads ahead
     _extras: tuple[str, ...] = ()  # that the Trainer asks for, beside the loader's
+    _inputs: ModelInputs | None = None  # if it serves a model
+    _fitted_later = False  # the Trainer fits each micro-batch to its model
 
     def __init__(
         self,
@@ -126,13 +174,16 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         Adapter.__init__(self, loader)
         torch.utils.data.DataLoader.__init__(self, _Sealed(), batch_size=None, **options)
         self._group, self._device, self._options = group, device, options
-        self._latest_seq_len = loader.seq_len  # of the batch that was handed out last
+        self._latest_step = loader.step  # of the batch that was handed out last
         self._idle: dict[_Batches, torch.utils.data.DataLoader[SharedBatch]] = {}
         if group is not None:
             self._find_ranks()
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         self._find_ranks()
+        self._require_shared_rows()
+        if not (self._inputs or self._fitted_later):
+            require_offset(self._cursor.run)
         ranks, accelerate = self._cursor.ranks, accelerate_state()
         device = self._device or (accelerate and accelerate.device)
 
@@ -141,9 +192,11 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
                 return
             with closing(self._read(_Batches(run, ranks, start, self._extras))) as batches:
                 for step, batch in enumerate(batches, start):
-                    self._latest_seq_len = run.stage_at(step).config.input_len
+                    self._latest_step = step
                     if device is not None:
                         batch = _tensors.on_device(batch, device, pinned=self.pin_memory)
+                    if self._inputs:
+                        batch = self._inputs.fitting(self._probe, batch, run.stage_at(step))(batch)
                     yield batch
 
         return self._cursor.loop(produce)
@@ -199,6 +252,26 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         """PyTorch calls this on what it takes for a dataset."""
         _refuse_rereading()
 
+    def _serve(self, model: torch.nn.Module, forward: Forward, *, check: bool) -> None:
+        """Fit all later batches to this model."""
+        self._inputs, self._forward = ModelInputs(model, check=check), forward
+        self._inputs.require(self._cursor.run)
+
+    def _probe(self, batch: Batch) -> Any:
+        assert self._inputs
+        return self._forward(on_models_device(self._inputs.model, batch))
+
+    def _require_shared_rows(self) -> None:
+        """transformers can split a model among ranks without a word to Accelerate."""
+        parts = _known_models.transformers_parts(self._inputs.model) if self._inputs else []
+        sharing = max((getattr(part, "_tp_size", None) or 1 for part in parts), default=1)
+        if sharing > 1 and self._loader.world_size * sharing > dist.get_world_size():
+            raise TokenmillError(
+                f"The model is split among {sharing} tensor-parallel ranks, which would get "
+                "different rows. Pass the data-parallel group as group=, or give the loader the "
+                "data-parallel rank= and world_size=."
+            )
+
     def _find_ranks(self) -> None:
         if self._group is not None:
             ranks = dist.get_rank(self._group), dist.get_world_size(self._group)
@@ -211,8 +284,9 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         """A flat batch does not show it. It is the latest batch's, unless that does not fit."""
         if "cu_seq_lens_q" not in batch:
             return int(batch["inputs" if "inputs" in batch else "input_ids"].shape[1])
-        others = {config.input_len for config in self._cursor.run.configs} - {self._latest_seq_len}
-        lengths = self._latest_seq_len, *sorted(others)
+        latest = self._cursor.run.stage_at(self._latest_step).config.input_len
+        others = {config.input_len for config in self._cursor.run.configs} - {latest}
+        lengths = latest, *sorted(others)
         fitting = (each for each in lengths if _tensors.holds_rows(batch, each))
         return next(fitting, lengths[0]) if others else lengths[0]
 

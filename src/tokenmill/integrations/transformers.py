@@ -14,6 +14,7 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError, require, switch, warn, whole_number
 from tokenmill.integrations._adapter import bind
+from tokenmill.integrations._requirements import for_evaluation
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader, cursor_of
 
@@ -25,10 +26,11 @@ import transformers
 from accelerate.utils import recursively_apply
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, get_last_checkpoint
 
+from tokenmill.integrations._forms import without_extras
 from tokenmill.integrations._hooks import StateWasSaved, check_hooks, require_attribute
-from tokenmill.integrations._loss_logging import metrics_of, recording, without_extras
+from tokenmill.integrations._loss_logging import metrics_of, recording
 from tokenmill.integrations._losses import SourceLosses
-from tokenmill.integrations._model_inputs import ModelInputs
+from tokenmill.integrations._model_inputs import ModelInputs, data_parallel_error
 from tokenmill.integrations._tensors import count_scored
 from tokenmill.integrations.torch import DataLoader, dataloader
 
@@ -44,7 +46,8 @@ class Trainer(transformers.Trainer):
     the global batch, so `compute_loss` must return the mean over its own.
 
     Before the first packed batch it tries the model on tiny ones. The model then gets the layout in
-    which it keeps documents apart, or is refused. `check_isolation=False` skips this.
+    which it keeps documents apart, or is refused. `check_isolation=False` skips this. Each log of
+    the loss has `loader_step`, the step of its last batch as `tokenmill show` counts.
 
     `source_losses=True` logs each source's loss, perplexity and bits per byte, in training and in
     evaluation. A loader's `extras` never reach the model.
@@ -92,11 +95,14 @@ class Trainer(transformers.Trainer):
         self._evaluated: list[torch.Tensor] | None = None
         self._logs_sources = switch("source_losses", source_losses)
         self._train_losses: SourceLosses | None = None
-        self._model_inputs = ModelInputs(
-            self._add_over_ranks, switch("check_isolation", check_isolation)
+        self._checks_isolation = switch("check_isolation", check_isolation)
+        self._model_inputs: ModelInputs | None = None
+        self._collates = not (
+            data_collator in (None, transformers.default_data_collator)
+            or isinstance(data_collator, transformers.DefaultDataCollator)
         )
-        if data_collator and isinstance(train_dataset, Loader):
-            warn("A loader's batches skip data_collator. For masks, pass it objective=MaskedLM().")
+        if isinstance(train_dataset, Loader):
+            self._require_settings()
 
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
         checkpoint = resume_from_checkpoint
@@ -121,6 +127,8 @@ class Trainer(transformers.Trainer):
     def get_train_dataloader(self) -> DataLoader:
         self._data = self._adapt(self.train_dataset)
         self._train_losses = self._losses_of(self._data)
+        if self.model_init is not None:  # each run has a new model, so it may have the same batches
+            cursor_of(self._data.loader).rewind()
         if self._checkpoint and not self.args.ignore_data_skip:
             self._data.load_state_dict(_read_state(self._state_file(self._checkpoint)))
         return self._data
@@ -177,8 +185,10 @@ class Trainer(transformers.Trainer):
         return total
 
     def log(self, logs: dict[str, float], *more: Any, **options: Any) -> None:
-        if self._train_losses and logs.keys() >= {"loss", "learning_rate"}:  # every rank logs it
-            logs |= metrics_of(self._train_losses)
+        if logs.keys() >= {"loss", "learning_rate"} and self._drawn_for is not None:
+            logs["loader_step"] = self._data._latest_step
+            if self._train_losses:  # every rank logs it
+                logs |= metrics_of(self._train_losses)
         super().log(logs, *more, **options)
 
     def evaluation_loop(
@@ -228,11 +238,16 @@ class Trainer(transformers.Trainer):
 
     def _fitting(self, model: Any, batch: Batch, data: DataLoader) -> Callable[[Batch], Batch]:
         """What makes the model's inputs from this batch, or from some of its rows."""
-        shape = data._seq_len_of(batch), cursor_of(data.loader).run.configs[0].position_offset
-        fit = self._model_inputs.fitting(
-            self.model, self._probe_forward(model), without_extras(batch), *shape
-        )
+        stage = cursor_of(data.loader).run.stage_at(data._latest_step)
+        fit = self._inputs().fitting(self._probe_forward(model), batch, stage)
         return lambda part: fit(without_extras(part))
+
+    def _inputs(self) -> ModelInputs:
+        """`model_init` makes a new model for each run."""
+        model: Any = self.model
+        if self._model_inputs is None or self._model_inputs.model is not model:
+            self._model_inputs = ModelInputs(model, check=self._checks_isolation)
+        return self._model_inputs
 
     def _losses_of(self, data: DataLoader) -> SourceLosses | None:
         """With `source_losses`, have the data give the extras that those need."""
@@ -254,15 +269,12 @@ class Trainer(transformers.Trainer):
             batch = self._prepare_inputs(batch)
             with self.compute_loss_context_manager():
                 if own_loss:
-                    return self.compute_loss(model, batch, return_outputs=True)[1]
+                    return self.compute_loss(model, batch, return_outputs=True)
                 if self.compute_loss_func or self.label_smoother:
                     del batch["labels"]
                 return (model if sharded else inner.forward)(**batch)
 
         return forward
-
-    def _add_over_ranks(self, values: torch.Tensor) -> Any:
-        return self.accelerator.reduce(values.to(self.args.device), "sum")
 
     def _micro_batches(self, data: DataLoader, batch: Batch, rows: int) -> list[Batch]:
         tokens = self._micro_batch_tokens
@@ -277,9 +289,7 @@ class Trainer(transformers.Trainer):
                 "batch_eval_metrics needs Accelerate's own DataLoader to find the last batch. "
                 "Leave it out, and shrink the logits with preprocess_logits_for_metrics."
             )
-        data = self._adapt(copy.copy(loader))  # it may be the training loader too
-        data.seek(0)
-        return data
+        return self._adapt(for_evaluation(loader))
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """The state comes first, so that no checkpoint that looks whole lacks it.
@@ -298,6 +308,16 @@ class Trainer(transformers.Trainer):
     def _state_file(self, checkpoint: str | Path) -> Path:
         return Path(checkpoint, f"tokenmill_{self._data._rank_key() or 'state'}.json")
 
+    def _require_settings(self) -> None:
+        if self.args.n_gpu > 1:
+            raise data_parallel_error()
+        if self._collates:
+            raise TokenmillError(
+                "A loader makes whole batches, so data_collator would never run. Leave it out: for "
+                "masks give the loader objective=MaskedLM(), and for other edits transforms=[...]. "
+                "If an eval_dataset that is no loader needs it, set trainer.data_collator."
+            )
+
     def _adapt(self, loader: Any) -> DataLoader:
         cursor = cursor_of(loader, "train_dataset must be")
         if cursor.run.layout == "shifted":
@@ -310,16 +330,21 @@ class Trainer(transformers.Trainer):
                 "Context and sequence parallelism cut rows after their tokens are counted, so the "
                 "loss would be weighted wrongly. Use integrations.torch.dataloader in a loop."
             )
+        self._require_settings()
+        self._inputs().require(cursor.run)
         args, sharing = self.args, self.get_tp_size()
         bind(cursor, args.process_index // sharing, args.world_size // sharing, "the Trainer")
-        return dataloader(
+        data = dataloader(
             loader,
             args.dataloader_num_workers,
+            check_isolation=False,
             device=args.device,
             pin_memory=None if args.dataloader_pin_memory else False,
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=args.dataloader_multiprocessing_context,
         )
+        data._fitted_later = True
+        return data
 
 
 def _steps(loader: Loader, args: transformers.TrainingArguments) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from tokenmill.cache.reader import Cache, open_reader
-from tokenmill.errors import TokenmillError, warn, whole_number
+from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.load.batching.context_parallel import ContextShare
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.objective import Batch, Objective
@@ -14,7 +14,7 @@ from tokenmill.load.config import stage_configs
 from tokenmill.load.cursor import RunCursor
 from tokenmill.load.ordering.block_shuffle import BlockShuffle
 from tokenmill.load.packing.packer import BasePacking, Counts
-from tokenmill.load.run import Piece, Usage, Use
+from tokenmill.load.run import Piece, Run, Usage, Use
 from tokenmill.load.sampler import Dataset
 from tokenmill.load.schedule import Ramp
 from tokenmill.load.stage import Stage
@@ -42,8 +42,8 @@ class Loader:
         layout: `"transformers"`, `"varlen"` or `"shifted"`.
         extras: More arrays, aligned with the labels: any of `"source_ids"`, `"document_ids"` and
             `"token_bytes"`. A model does not take them.
-        position_offset: The first position of a segment; RoBERTa's is 2. Left out, it is 0, and the
-            Trainer adds its model's.
+        position_offset: The first position of a segment; RoBERTa's is 2. Left out, it is 0, and an
+            adapter that has the model adds the model's.
         shuffle: True for a new order of all rows in each epoch, False for the stored order, or a
             `BlockShuffle`.
         balance_attention: Order each step's rows so that ranks get about equal attention work.
@@ -88,15 +88,6 @@ class Loader:
         index_dir: Location | None = None,
     ) -> None:
         self._cursor = RunCursor(stage_configs(locals()), rank, world_size)
-        if position_offset is None and any(
-            stage.config.objective.bidirectional and _like_roberta(stage.sampler.vocabulary)
-            for stage in self._cursor.run.stages
-        ):
-            warn(
-                "This tokenizer is laid out as RoBERTa's, whose models count positions from 2, but "
-                "the loader counts from 0. Pass position_offset=2, or 0 if the model starts there. "
-                "tokenmill's Trainer needs neither, since it asks the model."
-            )
 
     @property
     def rank(self) -> int:
@@ -139,6 +130,7 @@ class Loader:
         """The batch of any step. This does not move the loader."""
         run = self._cursor.run
         run.require_random_access()
+        require_offset(run)
         run.check()
         return next(run.batches([run.checked_step(step)], self._cursor.ranks.rows))
 
@@ -152,6 +144,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Start at step 0, or at the step that `seek` or `load_state_dict` set."""
+        require_offset(self._cursor.run)
         pick = self._cursor.ranks.rows
         return self._cursor.loop(lambda run, steps: run.batches(steps, pick))
 
@@ -257,6 +250,18 @@ class Loader:
         other = copy.copy(self)
         other._cursor.bind(rank, world_size)
         return other
+
+
+def require_offset(run: Run) -> None:
+    """For batches that go to an unknown model: refuse to guess where RoBERTa's positions start."""
+    for stage in run.stages:
+        unset = stage.config.position_offset is None and stage.config.objective.bidirectional
+        if unset and _like_roberta(stage.sampler.vocabulary):
+            raise TokenmillError(
+                "This tokenizer is laid out as RoBERTa's, whose models count positions from 2. "
+                "Give the loader position_offset=2, or 0 if the model starts there. tokenmill's "
+                "Trainer and dataloader(loader, model=model) need neither: they ask the model."
+            )
 
 
 def _like_roberta(ids: Vocabulary) -> bool:

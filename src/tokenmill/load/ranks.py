@@ -72,8 +72,12 @@ def framework_ranks() -> dict[str, Ranks]:
 
 def data_parallel(ranks: Ranks) -> Ranks:
     """Under Accelerate, neighbours that split a model or a sequence read the same rows."""
-    mesh = getattr(accelerate_state(), "parallelism_config", None)
+    state = accelerate_state()
+    mesh = getattr(state, "parallelism_config", None)
     sharing = mesh.tp_size * mesh.cp_size if mesh else 1
+    if deepspeed := getattr(state, "deepspeed_plugin", None):  # its AutoTP is in no mesh
+        autotp = deepspeed.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 0)
+        sharing = max(sharing, autotp)
     return Ranks(ranks.rank // sharing, ranks.world_size // sharing)
 
 
