@@ -6,6 +6,7 @@ import shutil
 import sys
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,6 +15,8 @@ from support.training import Journal, global_rows, journals, torchrun
 
 import tokenmill
 
+ENGINE = "--transformer-impl transformer_engine --dataloader-inter-document-masking"
+UNBROKEN = {"objective": tokenmill.CausalLM(isolate_documents=False)}
 FLAGS = """
     --num-layers 1 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 32
     --hidden-dropout 0 --attention-dropout 0 --init-method-std 0.3 --use-cpu-initialization
@@ -69,10 +72,17 @@ def provided(monkeypatch):
     from megatron.training import arguments, global_vars
     from megatron.training.state import TrainState
 
-    def provide(loader, flags="", consumed=0):
+    def provide(loader, flags="", consumed=0, change=lambda args, config: None):
         monkeypatch.setattr(sys, "argv", ["pretrain", *FLAGS.split(), *flags.split()])
         progress = TrainState(iteration=consumed // 8, consumed_train_samples=consumed)
-        monkeypatch.setattr(global_vars, "_GLOBAL_ARGS", arguments.parse_args())
+        args = arguments.parse_args()
+        config = SimpleNamespace(
+            tokenizer=SimpleNamespace(padded_vocab_size=384),
+            data=SimpleNamespace(dataset=SimpleNamespace(create_attention_mask=True)),
+        )
+        change(args, config)
+        monkeypatch.setattr(global_vars, "_GLOBAL_ARGS", args)
+        monkeypatch.setattr(global_vars, "_GLOBAL_RUN_CONFIG", config)
         monkeypatch.setattr(global_vars, "get_train_state", lambda: progress)
         return tokenmill.integrations.megatron.provider(loader, loader)(None)[0]
 
@@ -91,9 +101,8 @@ def test_a_checkpoint_without_a_state_resumes_from_its_consumed_samples(prose, p
 def test_megatron_flattens_the_boundaries_for_transformer_engine(prose, provided):
     from megatron.core.utils import flatten_batch_for_packed_sequences
 
-    flags = "--transformer-impl transformer_engine --dataloader-inter-document-masking"
     counts = set()
-    for batch in itertools.islice(provided(loader_of(prose), flags), 16):
+    for batch in itertools.islice(provided(loader_of(prose), ENGINE), 16):
         flat = flatten_batch_for_packed_sequences(batch)
         starts = (flat["position_ids"][0] == 0).nonzero().flatten().tolist()
         assert flat["cu_seqlens"].tolist() == [[*starts, 64]]
@@ -112,12 +121,80 @@ def test_megatron_flattens_the_boundaries_for_transformer_engine(prose, provided
         ({}, "--no-create-attention-mask-in-dataloader", "attention mask"),
         ({}, "--pipeline-model-parallel-size 2", "pipeline-model-parallel-size 1"),
         ({}, "--context-parallel-size 2", "context-parallel-size 1"),
+        ({}, f"{ENGINE} --overlap-moe-expert-parallel-comm", "no `--overlap-moe"),
+        ({}, "--hybrid-layer-pattern M", "plain attention"),
+        ({}, "--fim-data", "FillInTheMiddle"),
+        (UNBROKEN, "--reset-attention-mask", "reset-attention-mask"),
+        (UNBROKEN, "--reset-position-ids", "reset-position-ids"),
+        (UNBROKEN, ENGINE, "inter-document-masking` asks"),
         ({}, "--full-validation", "full-validation"),
     ],
 )
 def test_what_is_refused(prose, provided, options, flags, message):
     with pytest.raises(tokenmill.TokenmillError, match=message):
         next(provided(loader_of(prose, **options), flags))
+
+
+def test_a_check_that_cannot_find_its_value_fails(prose, provided):
+    for name, change in {
+        "padded_vocab_size": lambda args, config: delattr(config, "tokenizer"),
+        "train_iters": lambda args, config: setattr(args, "train_iters", None),
+        "seq_length": lambda args, config: delattr(args, "seq_length"),
+        "which it lacks": lambda args, config: delattr(args, "dataloader_inter_document_masking"),
+    }.items():
+        with pytest.raises(tokenmill.TokenmillError, match=name):
+            provided(loader_of(prose), ENGINE, change=change)
+
+
+def test_a_release_that_drops_boundaries_is_refused(prose, provided, monkeypatch):
+    def older(args, config):
+        del args.dataloader_inter_document_masking
+
+    flags = "--transformer-impl transformer_engine --micro-batch-size 1"
+    monkeypatch.setattr("megatron.core.__version__", "0.16.1")
+    assert "cu_seqlens" in next(provided(loader_of(prose), flags, change=older))
+    monkeypatch.setattr("megatron.core.__version__", "0.15.3")
+    with pytest.raises(tokenmill.TokenmillError, match=r"upgrade to 0\.16"):
+        provided(loader_of(prose), flags, change=older)
+
+
+@pytest.mark.parametrize("isolated", [True, False])
+def test_masks_and_positions_are_those_of_megatrons_own_dataset(prose, provided, isolated):
+    from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids as expected_of
+
+    objective = tokenmill.CausalLM(isolate_documents=isolated)
+    shape = {"seq_len": 32, "global_batch_size": 8, "steps": 4, "layout": "shifted"}
+    flags = "--eod-mask-loss" + " --reset-attention-mask --reset-position-ids" * isolated
+    eos, ends = tokenmill.open_cache(prose).eos_id, 0
+    for batch in provided(tokenmill.Loader(prose, **shape, objective=objective), flags):
+        for row, tokens in enumerate(batch["tokens"]):
+            expected = expected_of(tokens, eos, isolated, isolated, True, True)
+            names = "attention_mask", "loss_mask", "position_ids"
+            assert [batch[name][row].tolist() for name in names] == [e.tolist() for e in expected]
+            ends += eos in tokens[:-1]
+    assert ends
+
+
+def test_transformer_engine_gets_no_square_mask_and_no_rank_waits_for_one(prose, provided):
+    from megatron.training import global_vars
+
+    data = provided(loader_of(prose, **UNBROKEN), "--transformer-impl transformer_engine")
+    assert set(next(data)) == {"tokens", "labels", "loss_mask", "position_ids"}
+    assert not global_vars.get_args().create_attention_mask_in_dataloader
+    assert not global_vars.get_run_config().data.dataset.create_attention_mask
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--vocab-size 100", "260 token ids, and Megatron's padded vocabulary is 128"),
+        ("--train-samples 40", "`--train-samples` asks for 5 steps"),
+        ("--train-samples 32 --seq-length 16", "seq_len=32"),
+    ],
+)
+def test_pretrain_is_checked_against_its_resolved_config(prose, tmp_path, flags, message):
+    with pytest.raises(AssertionError, match=message):
+        run(tmp_path, prose, *flags.split())
 
 
 class OnCpu(torch.overrides.TorchFunctionMode):
@@ -179,7 +256,8 @@ def main(folder, cache, *flags):
         inputs = (batch[name] for name in ("tokens", "position_ids", "attention_mask"))
         return model(*inputs, labels=batch["labels"]), partial(loss_of, batch["loss_mask"])
 
-    sys.argv[1:] = *FLAGS.split(), "--save", folder, "--load", folder, *flags
+    usual = FLAGS.replace("--train-iters 4", "") if "--train-samples" in flags else FLAGS
+    sys.argv[1:] = *usual.split(), "--save", folder, "--load", folder, *flags
     args = arguments.parse_and_validate_args()
     config = argument_utils.pretrain_cfg_container_from_args(
         args, argument_utils.gpt_config_from_args(args)

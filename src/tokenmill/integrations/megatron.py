@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 import copy
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +23,7 @@ require("megatron.core", package="megatron-core", purpose="Training with Megatro
 import torch
 from megatron.core import num_microbatches_calculator, parallel_state
 
+from tokenmill.integrations._megatron_settings import Settings, batch_options
 from tokenmill.integrations._micro_batches import MicroBatches
 
 __all__ = ["DataLoader", "dataloader", "provider"]
@@ -59,18 +61,17 @@ def provider(
     def provide(sizes: object, vp_stage: int | None = None) -> tuple[Any, Any, None]:
         from megatron.training import global_vars
 
-        args = global_vars.get_args()
-        # Newer releases keep their counters apart from their arguments.
-        progress = getattr(global_vars, "get_train_state", global_vars.get_args)()
+        settings = Settings(global_vars)
+        args = settings.args
         if args.dataloader_type != "external":
             raise TokenmillError("tokenmill's provider needs `--dataloader-type external`.")
         if validation is None and args.eval_iters:
             raise TokenmillError("Give provider() a validation loader, or pass `--eval-iters 0`.")
         # Each virtual pipeline stage reads the run for itself.
-        data = _Training(copy.copy(as_loader(train)), args, progress)
+        data = _Training(copy.copy(as_loader(train)), settings)
         if validation is None:
             return data, None, None
-        return data, _validation(copy.copy(as_loader(validation)), args, progress), None
+        return data, _validation(copy.copy(as_loader(validation)), settings), None
 
     provide.is_distributed = True  # type: ignore[attr-defined]  # so that every rank checks
     return provide
@@ -79,9 +80,12 @@ def provider(
 class DataLoader(MicroBatches):
     """What `dataloader` returns. It is an iterator, so a second loop goes on from the first."""
 
-    def __init__(self, loader: Loader, rows: int, *, packed: bool, masked: bool) -> None:
+    def __init__(
+        self, loader: Loader, rows: int, *, packed: bool, masked: bool, eod_mask_loss: bool = False
+    ) -> None:
         _requirements.require_next_tokens(cursor_of(loader).run, "Megatron")
         self._micro_batch_size, self._packed, self._masked = rows, packed, masked
+        self._eod_mask_loss, self._causal = eod_mask_loss, np.empty((0, 0), bool)
         super().__init__(loader, None, "Megatron")
 
     def _rows(self, phase: Phase) -> int:
@@ -96,12 +100,12 @@ class DataLoader(MicroBatches):
     def _convert(self, batch: Batch) -> Batch:
         batch = self._as_rows(batch)
         scored, positions = batch["labels"] != IGNORED, batch["position_ids"]
+        if self._eod_mask_loss:
+            scored &= batch["tokens"] != self._cursor.run.stages[0].sampler.vocabulary.eos_id
         batch |= {"labels": batch["labels"] * scored, "loss_mask": scored.float()}
         starts, width = positions == positions[0, 0], positions.shape[1]
         if self._masked:
-            segments = starts.cumsum(1)
-            apart = segments[:, None, :, None] != segments[:, None, None, :]
-            batch["attention_mask"] = apart | torch.ones(width, width, dtype=torch.bool).triu(1)
+            batch["attention_mask"] = self._attention_mask(starts)
         if self._packed:
             # Rows with fewer documents repeat their end, as in Megatron's own dataset.
             places = torch.arange(width).where(starts, width).sort().values
@@ -109,24 +113,43 @@ class DataLoader(MicroBatches):
             batch |= {"cu_seqlens": bounds.int(), "max_seqlen": bounds.diff().amax(1).int()}
         return batch
 
+    def _attention_mask(self, starts: torch.Tensor) -> torch.Tensor:
+        """True where a token may not look. Each segment is a corner of one causal mask."""
+        rows, width = starts.shape
+        if len(self._causal) != width:
+            self._causal = ~np.tri(width, dtype=bool)
+        mask = np.ones((rows, 1, width, width), bool)
+        for own, row in zip(mask[:, 0], starts.numpy(), strict=True):
+            for first, stop in itertools.pairwise([*np.flatnonzero(row), width]):
+                own[first:stop, first:stop] = self._causal[: stop - first, : stop - first]
+        return torch.from_numpy(mask)
+
 
 class _Training(DataLoader):
     """The run under `pretrain`. Its checkpoints hold its arguments, so the state is one of them."""
 
-    def __init__(self, loader: Loader, args: Any, progress: Any) -> None:
-        run, self._args = cursor_of(loader).run, args
+    def __init__(self, loader: Loader, settings: Settings) -> None:
+        run, args, progress = cursor_of(loader).run, settings.args, settings.progress
+        self._args = args
         _requirements.require_one_state(run, "Megatron")
-        super().__init__(loader, args.micro_batch_size, **_boundaries(run, args))
+        super().__init__(
+            loader,
+            settings.require("micro_batch_size", "train.micro_batch_size"),
+            **batch_options(run, settings),
+        )
         if consumed := progress.consumed_train_samples:
             self._resume(consumed, progress.iteration)
-        run, left = self._cursor.run, (args.train_iters or 0) - progress.iteration
-        _requirements.require_length(run, self.step + left, "`--train-iters`")
-        if exit_interval := args.exit_interval:
+        run, left = self._cursor.run, 0
+        if not settings.find("skip_train", "validation.skip_train"):
+            left = settings.require("train_iters", "train.train_iters") - progress.iteration
+        length = "`--train-samples`" if args.train_samples else "`--train-iters`"
+        _requirements.require_length(run, self.step + left, length)
+        if exit_interval := settings.find("exit_interval", "train.exit_interval"):
             left = min(left, exit_interval - progress.iteration % exit_interval)
         for phase in _requirements.phases(run, self.step, self.step + left):
             _requirements.require_same(
                 "seq_len",
-                args.seq_length,
+                settings.require("seq_length"),
                 "`--seq-length`",
                 phase,
                 steps_option="`--exit-interval`",
@@ -160,14 +183,16 @@ class _Training(DataLoader):
         self.seek(step)
 
 
-def _validation(loader: Loader, args: Any, progress: Any) -> Iterator[Batch]:
+def _validation(loader: Loader, settings: Settings) -> Iterator[Batch]:
     """Like Megatron's own, each evaluation goes on from the last. At the end it starts again."""
+    args, progress = settings.args, settings.progress
     if args.full_validation:
         raise TokenmillError("`--full-validation` is not supported. Use `--eval-iters`.")
-    run, rows = cursor_of(loader).run, getattr(args, "eval_micro_batch_size", None)
-    data = DataLoader(loader, rows or args.micro_batch_size, **_boundaries(run, args))
+    run, seq_len = cursor_of(loader).run, settings.require("seq_length")
+    rows = settings.find("eval_micro_batch_size", "validation.eval_micro_batch_size")
+    data = DataLoader(loader, rows or args.micro_batch_size, **batch_options(run, settings))
     for phase in _requirements.phases(run, 0, len(loader)):
-        _requirements.require_same("seq_len", args.seq_length, "`--seq-length`", phase)
+        _requirements.require_same("seq_len", seq_len, "`--seq-length`", phase)
     total = sum(
         len(each.steps) * each.batch_size for each in _requirements.phases(run, 0, len(loader))
     )
@@ -181,38 +206,6 @@ def _validation(loader: Loader, args: Any, progress: Any) -> Iterator[Batch]:
             data.seek(0)
 
     return cycle()
-
-
-def _boundaries(run: Run, args: Any) -> dict[str, bool]:
-    """How `pretrain_gpt.py` learns where documents end. Refuses settings that would ignore it."""
-    if size := getattr(args, "padded_vocab_size", None):
-        _requirements.require_vocabulary(run, size, "Megatron's padded vocabulary")
-    flag = getattr(args, "dataloader_inter_document_masking", None)  # None in older releases
-    masked, local = args.create_attention_mask_in_dataloader, args.transformer_impl == "local"
-    if not _requirements.packs_isolated_documents(run):
-        return {"packed": bool(flag), "masked": masked}
-    needs = {"`--context-parallel-size 1`": args.context_parallel_size == 1}
-    no_pipeline = {"`--pipeline-model-parallel-size 1`": args.pipeline_model_parallel_size == 1}
-    if local:
-        needs |= no_pipeline | {
-            "`--no-masked-softmax-fusion`": not args.masked_softmax_fusion,
-            "the attention mask from the dataloader": masked,
-            "no `--window-size`": not args.window_size,
-        }
-    elif flag is None:
-        needs |= no_pipeline | {
-            "`--tensor-model-parallel-size 1`": args.tensor_model_parallel_size == 1,
-            "`--micro-batch-size 1`": args.micro_batch_size == 1,
-        }
-    else:
-        needs["`--dataloader-inter-document-masking`"] = flag
-    if missing := [name for name, met in needs.items() if not met]:
-        raise TokenmillError(
-            f"To keep packed documents apart with `--transformer-impl {args.transformer_impl}`, "
-            f"this Megatron needs {' and '.join(missing)}. Or let them attend to each other, with "
-            "CausalLM(isolate_documents=False)."
-        )
-    return {"packed": not local, "masked": local}
 
 
 def _locate(run: Run, samples: int) -> tuple[int, int]:
