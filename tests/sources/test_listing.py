@@ -1,6 +1,8 @@
 """Which files a folder or a glob stands for, their splits, and sources in memory."""
 
+import glob
 import os
+from collections import deque
 
 import datasets
 import numpy as np
@@ -62,13 +64,6 @@ def test_a_script_does_not_make_splits_of_plain_text_a_source_tree(tmp_path, bui
     assert build.splits(tmp_path) == {"train": ["train.txt"], "validation": ["val.txt"]}
     with pytest.warns(TokenmillWarning, match=r"such as prepare\.py, as train"):
         assert build.splits(list(tmp_path.iterdir()))["validation"] == ["val.txt"]
-
-
-def test_a_file_beside_its_compressed_copy_is_pointed_out(tmp_path, build):
-    for name in ("a.jsonl", "a.jsonl.gz"):
-        save(tmp_path / name, ["a"])
-    with pytest.warns(TokenmillWarning, match=r"compressed and not: 1, such as a\.jsonl\.gz"):
-        assert build.texts(tmp_path) == ["a", "a"]
 
 
 def test_format_is_for_files_whose_names_do_not_tell(tmp_path, build):
@@ -149,7 +144,7 @@ def test_a_cache_among_its_sources_is_no_source(tmp_path):
     [
         {"train": ["TRAIN.jsonl"], "validation": ["dev.jsonl"], "test": ["test.jsonl"]},
         {"train": ["wiki.train.raw"], "validation": ["wiki.valid.raw"]},
-        {"train": ["train/a.jsonl", "train/test-2.jsonl"], "validation": ["val/a.jsonl"]},
+        {"train": ["train/a.jsonl", "train/b.jsonl"], "validation": ["val/a.jsonl"]},
         {"train": ["de/c4-train.0.jsonl", "en/c4-train.0.jsonl"], "test": ["de/x_test1.jsonl"]},
         {"train": ["training_data/train.jsonl"], "test": ["training_data/test.jsonl"]},
         {
@@ -270,8 +265,12 @@ def test_a_split_whose_name_cannot_be_stored(build, name):
 def test_file_names_do_not_become_documents_in_silence(tmp_path, build):
     names = [str(path) for path in lay_out(tmp_path, "a.txt", "b.txt").iterdir()]
     assert build.texts(set(names)) == ["a.txt", "b.txt"]
-    with pytest.warns(TokenmillWarning, match="taken for a document's text"):
-        build(iter(names))
+    for source in (glob.iglob(f"{tmp_path}/*"), np.array(names), pd.Series(names), deque(names)):
+        assert build.texts(source) == ["a.txt", "b.txt"]
+    assert "gone.txt" in build.error(f"{tmp_path}/{name}.txt" for name in ("gone", "a"))
+    for source in (names, iter(names)):
+        assert "source_id is only for" in build.error(source, source_id="v1")
+    assert build.texts(iter([names[0], "is a file"])) == [names[0], "is a file"]
 
 
 def test_records_in_memory_follow_the_same_rules(build):

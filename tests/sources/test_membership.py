@@ -98,10 +98,11 @@ def test_a_gap_in_numbered_shards(tmp_path, build, template, format, first):
         assert build.texts(tmp_path) == ["0", "1", "2"]
     paths[1].unlink()
     gap = paths[1].name.split("-0123")[0]
-    assert gap in build.error(tmp_path)
-    for on_purpose in (tmp_path / "*", paths[::2]):
-        with pytest.warns(TokenmillWarning, match=f"missing, 1 of 3: {gap}"):
-            assert build.texts(on_purpose) == ["0", "2"]
+    for source in (tmp_path, tmp_path / "*", paths[::2]):
+        assert gap in build.error(source)
+    picking = template.replace("{:05}", "0000{}").format(f"[{first}{first + 2}]")
+    with pytest.warns(TokenmillWarning, match=f"missing, 1 of 3: {gap}"):
+        assert build.texts(tmp_path / picking) == ["0", "2"]
     with warnings.catch_warnings(action="error"):
         assert build.texts(paths[0]) == ["0"]
 
@@ -170,11 +171,13 @@ def test_a_copy_of_a_hub_dataset_gives_its_default_config(tmp_path, build, uploa
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
-def test_a_glob_over_a_config_and_its_sample_is_pointed_out(tmp_path, build, suffix):
+def test_a_glob_over_a_config_and_its_sample_gives_the_config(tmp_path, build, upload, suffix):
     copy = tmp_path / "copy"
     paths = [save(copy / f"{name}/a.{suffix}", [name]) for name in ("data", "sample")]
     save(copy / "README.md", card({"default": {"train": "data/*"}, "s": {"train": "sample/*"}}))
-    for source in (f"{copy}/**/*.{suffix}", paths):
+    for source in (f"{copy}/**/*.{suffix}", paths, f"{upload(copy)}/*/*", f"{tmp_path}/*/*/*"):
+        assert build.texts(source) == ["data"]
+    for source in (f"{copy}/[ds]*/*.{suffix}", [paths[0], f"{copy}/s*/*"]):
         with pytest.warns(TokenmillWarning, match="sample/a.* not in the config 'default'"):
             assert build.texts(source) == ["data", "sample"]
     with warnings.catch_warnings(action="error"):

@@ -45,6 +45,14 @@ def lay_out(folder, names):
         ["train.dev_to.jsonl", "train.wiki.jsonl"],
         ["test.dev_to.jsonl", "train.dev_to.jsonl"],
         ["train_and_test/a.jsonl", "train/a.jsonl"],
+        ["train/dev_to.jsonl", "train/a.jsonl"],
+        ["train/test.jsonl", "train/a.jsonl"],
+        ["train/test.jsonl", "train/a.jsonl", "validation/a.jsonl"],
+        ["train/validation.txt", "train/a.txt", "test/a.txt"],
+        ["test/train.jsonl", "train/a.jsonl"],
+        ["heldout.txt", "a.txt", "b.txt", "c.txt"],
+        ["test_set_2/heldout.txt", "a.py", "b.py", "c.py"],
+        ["owtval.txt", "owttrain.txt", "a.txt", "b.txt", "c.txt", "d.txt"],
     ],
 )
 def test_a_near_miss_or_a_conflict_stops_the_build(tmp_path, build, names):
@@ -65,6 +73,8 @@ def test_a_near_miss_or_a_conflict_stops_the_build(tmp_path, build, names):
         {"train": ["dev_to.train.jsonl"], "test": ["dev_to.test.jsonl"]},
         {"train": ["training_data/train.jsonl"], "test": ["training_data/test.jsonl"]},
         {"train": ["holdout.py", "tests/a.py", "train_test_split.py"]},
+        {"train": ["a.py", "b.py", "docs/validation.txt", "requirements/dev.txt", "test/in.txt"]},
+        {"train": ["train/The Test.txt", "train/test_a.py"], "test": ["test/train.py"]},
         {
             "train": ["data/train-00000-of-00001.jsonl"],
             "heldout": ["data/heldout-00000-of-00001.jsonl"],
@@ -77,9 +87,39 @@ def test_names_that_leave_no_doubt(tmp_path, build, layout):
         assert build.splits(tmp_path) == layout
 
 
-def test_a_name_against_its_folder_and_a_books_title_are_pointed_out(tmp_path, build):
-    with pytest.warns(TokenmillWarning, match=r"train/dev_to\.jsonl give different splits"):
-        build(lay_out(tmp_path / "a", ["train/a.jsonl", "train/dev_to.jsonl"]))
+DOCUMENTS, CODE = ["a.txt", "b.txt", "c.txt", "wiki.txt"], ["a.py", "b.py", "c.py", "test.py"]
+
+
+@pytest.mark.parametrize("others", [DOCUMENTS, CODE])
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("validation.txt", "validation"),
+        ("Val_01.txt", "validation"),
+        ("data/dev.txt", "validation"),
+        ("validation/x.txt", "validation"),
+        ("books_valid.txt", "validation"),
+        ("test.txt", "test"),
+        ("books.test.raw", "test"),
+    ],
+)
+def test_text_that_is_named_as_a_split_is_held_out(tmp_path, build, others, name, split):
+    folder = lay_out(tmp_path / "a", [name, *others])
+    with pytest.warns(TokenmillWarning, match="is read as a split of its own"):
+        assert build.splits(folder) == {"train": others, split: [name]}
+    archive = save(tmp_path / "a.tar", tar(members([name, *others])))
+    assert "split='all'" in build.error(archive)
+
+
+@pytest.mark.filterwarnings("ignore:.* named .*like a held-out split", "ignore:.* of its own")
+def test_a_title_is_a_split_only_beside_the_rest_of_its_corpus(tmp_path, build):
+    titles = ["festival1.txt", "festival2.txt", "tests/a.txt", "turing_test.txt"]
+    lay_out(tmp_path, [*DOCUMENTS, *titles, "wiki_test.txt"])
+    expected = {"train": sorted(DOCUMENTS + titles), "test": ["wiki_test.txt"]}
+    assert build.splits(tmp_path) == expected
+
+
+def test_a_books_title_is_pointed_out(tmp_path, build):
     books = ["Emma.txt", "The Holdout.txt", "Ulysses.txt"]
     with pytest.warns(TokenmillWarning, match="all are read as training data"):
         assert build.texts(lay_out(tmp_path / "b", books)) == books

@@ -41,7 +41,7 @@ def test_line_ends_marks_and_blank_lines_change_nothing(tmp_path, build, suffix)
     data, options = CLEAN[suffix]
     for number, habit in enumerate(HABITS.values()):
         save(tmp_path / f"{number}.{suffix}", habit(data))
-        save(tmp_path / f"{number}.{suffix}.gz", COMPRESSORS["gz"](habit(data)))
+        save(tmp_path / f"{number}z.{suffix}.gz", COMPRESSORS["gz"](habit(data)))
     assert build.texts(tmp_path, **options) == TEXTS * 2 * len(HABITS)
     assert build.texts(tmp_path, shard_bytes=20, **options) == TEXTS * 2 * len(HABITS)
 

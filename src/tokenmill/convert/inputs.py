@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.documents import LINE_ENDS, Column, Documents
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.sources.content import signature_of
+from tokenmill.prepare.sources.content import refuse_web_page, signature_of
 from tokenmill.prepare.sources.files import SourceFile
 
 BLOCK_TOKENS = 2**21
 BLOCK_RECORDS = 2**18
-_POINTER_BYTES = 1024
+_LARGEST_PAGE = 2**21  # bytes of what a failed download leaves in place of a file
 
 PADDING_COUNTS = Column("padding_counts", "document")  # tokens that the reader has left out
 
@@ -126,9 +126,10 @@ def head(file: SourceFile, size: int) -> bytes:
 
 
 def check_fetched(file: SourceFile) -> None:
-    if file.size < _POINTER_BYTES:
+    if file.size < _LARGEST_PAGE:
         with file.open() as stream:
             signature_of(stream)  # which refuses a Git LFS pointer
+            refuse_web_page(stream)
 
 
 def check_length(file: SourceFile, tokens: int, options: ImportOptions) -> None:

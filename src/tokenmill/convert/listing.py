@@ -11,8 +11,9 @@ from typing import Any
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.arguments import locations_or_items
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.listing import check_shards, find, merge
+from tokenmill.prepare.sources.listing import find, merge
 from tokenmill.prepare.sources.local import UNREADABLE, Matches
+from tokenmill.prepare.sources.membership.completeness import check_complete
 from tokenmill.prepare.sources.names import TOOL_FOLDERS, without_codec
 from tokenmill.prepare.sources.splits import EVERYTHING, assign_splits
 from tokenmill.storage.folder import StorageOptions
@@ -63,7 +64,7 @@ class TokenFiles:
         for file in files:
             del self._unread[file.name]
         files = assign_splits(files, self._split, (), None)
-        check_shards(files, {}, self._found)
+        check_complete(files, {}, self._found)
         return files
 
     def beside(self, file: SourceFile, name: str) -> SourceFile | None:

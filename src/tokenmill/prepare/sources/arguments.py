@@ -5,10 +5,10 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from tokenmill.errors import TokenmillError, warn
+from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.formats.memory import OneShotIterator
 from tokenmill.prepare.sources.names import type_of
@@ -33,15 +33,12 @@ def locations_or_items(source: Any, source_id: str | None) -> tuple[list[str], A
         )
     elif isinstance(source, Set) and all(isinstance(item, str | os.PathLike) for item in source):
         source = sorted(source, key=os.fspath)  # a set's own order differs from run to run
-    elif isinstance(source, Iterator):
-        first = list(itertools.islice(source, 1))
-        if first and isinstance(first[0], str) and os.path.isfile(first[0]):
-            warn(
-                f"The iterator gives a file's name, {first[0]!r}, which is taken for a document's "
-                "text. To read the files, pass list(names)."
-            )
-        paths = first and isinstance(first[0], os.PathLike)  # such as Path.glob gives
-        source = (tuple if paths else OneShotIterator)(itertools.chain(first, source))
+    elif isinstance(source, Iterator):  # such as `glob.iglob` and `Path.glob` give
+        first, all_paths = _leading_paths(source)
+        source = tuple(first) if all_paths else OneShotIterator(itertools.chain(first, source))
+    elif isinstance(source, Sequence) or getattr(source, "ndim", None) == 1:
+        first, all_paths = _leading_paths(iter(source))
+        source = tuple(first) if all_paths else source
     if isinstance(source, list | tuple):
         if not source:
             raise TokenmillError("The list of sources is empty.")
@@ -49,6 +46,27 @@ def locations_or_items(source: Any, source_id: str | None) -> tuple[list[str], A
         if named and (isinstance(source, tuple) or (source_id is None and _are_locations(source))):
             return [os.fsdecode(item).removeprefix("file://") for item in source], None
     return [], source
+
+
+def _leading_paths(items: Iterator[Any]) -> tuple[list[Any], bool]:
+    """The items up to and with the first that names no file, and whether all of them name one."""
+    taken = []
+    for item in items:
+        taken.append(item)
+        if not _is_path(item):
+            return taken, False
+    return taken, bool(taken)
+
+
+def _is_path(item: Any) -> bool:
+    """Whether it can hardly be a document: it exists, or is one word with a data file's suffix."""
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    if len(item) > _LONGEST_PATH:
+        return False
+    named = type_of(item)
+    is_data = bool(named.format and not named.code) and len(item.split()) == 1
+    return is_data or os.path.lexists(os.path.expanduser(item))
 
 
 def _are_locations(items: list[Any]) -> bool:

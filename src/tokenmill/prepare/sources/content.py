@@ -38,6 +38,13 @@ _SIGNATURE = re.compile(
     b"|".join(b"(?P<%b>%b)" % (name.encode(), start) for name, start in _SIGNATURES.items()),
     re.DOTALL,
 )
+_WEB_PAGE = re.compile(
+    rb"""(\xef\xbb\xbf)?(\s|<\?xml[^>]*>|<!--.*?-->)*+
+    (<!doctype\s+html|<(html|head)[\s>]|<meta\s+http-equiv|<error>\s*<code>
+    |(40[134]:?\ (not\ found|forbidden|unauthorized)|(entry|repository)\ not\ found
+      |invalid\ username\ or\ password\.)\s*\Z)""",
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
 _UNMARKED_UTF16 = re.compile(rb"(?P<le>([^\0]\0){8})|(?P<be>(\0[^\0]){8})")
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "zstd": partial(
@@ -157,6 +164,15 @@ def open_content(stream: BufferedReader, kind: FileType, options: ReadOptions) -
             f"Give it the right extension, or pass --format {choice}"
         )
     return Content(_as_utf8(stream, options) if format in TEXTUAL else stream, format)
+
+
+def refuse_web_page(stream: BufferedReader, advice: str = "") -> None:
+    """Refuse what a server sent in place of a file, and a download then saved under its name."""
+    if _WEB_PAGE.match(head_of(stream)):
+        raise BadFile(
+            "it is a web page or a server's error message, such as a failed download leaves. "
+            f"Fetch it again{advice}"
+        )
 
 
 def _frames(stream: BufferedReader, compression: str) -> Iterator[bytes]:

@@ -89,10 +89,12 @@ def _skip_line(stream: BufferedReader, most: int) -> int:
 
 
 def line_blocks(
-    content: Content, options: ReadOptions, parse: Callable[[bytes, ReadOptions], Records]
+    chunks: Iterable[tuple[bytes | None, int]],
+    options: ReadOptions,
+    parse: Callable[[bytes, ReadOptions], Records],
 ) -> Iterator[Block]:
-    """Blocks with a record for each line, parsed only when they are asked for."""
-    for data, count in line_chunks(content, options.max_document_bytes):
+    """Blocks of `line_chunks`, with a record for each line, parsed only when they are asked for."""
+    for data, count in chunks:
         if data is None:
             yield from gather([too_large(options)], options, "line")
         else:

@@ -12,17 +12,23 @@ from tokenmill.errors import TokenmillError, printable, warn
 from tokenmill.prepare.sources import hub, local, urls
 from tokenmill.prepare.sources.arguments import files_in_memory, locations_or_items
 from tokenmill.prepare.sources.files import SourceFile, storable
-from tokenmill.prepare.sources.local import WILDCARD, Judge, Matches
-from tokenmill.prepare.sources.membership.census import not_corpus
-from tokenmill.prepare.sources.membership.following import follow_catalogs
-from tokenmill.prepare.sources.membership.shards import shard_problem
-from tokenmill.prepare.sources.names import type_of, why_not_data, without_codec
+from tokenmill.prepare.sources.local import Judge, Matches
+from tokenmill.prepare.sources.membership.catalogs import CatalogFolder, card_configs
+from tokenmill.prepare.sources.membership.census import lost_data, not_corpus, other_halves
+from tokenmill.prepare.sources.membership.completeness import SAME_FILE, check_complete
+from tokenmill.prepare.sources.membership.following import exists, follow_catalogs
+from tokenmill.prepare.sources.membership.patterns import recognize_expanded_globs
+from tokenmill.prepare.sources.names import type_of, why_not_data
 from tokenmill.prepare.sources.records import ReadOptions
-from tokenmill.prepare.sources.splits import assign_splits, choose_split
+from tokenmill.prepare.sources.splits import (
+    EVERYTHING,
+    assign_splits,
+    choose_split,
+    split_word,
+    unclear_split,
+)
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.remote import display, is_url
-
-_SAME_FILE = "the same file as"
 
 
 class Listing(NamedTuple):
@@ -49,10 +55,10 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
 
     locations, commit = hub.pin(locations, options)
     whole = len(locations) == 1 and (config is not None or hub.is_whole_dataset(locations[0]))
-    if whole and (files := hub.dataset_files(locations[0], options)):
+    files = hub.dataset_files(locations[0], options) if whole else []
+    if files and not _guessed_badly(files, locations[0], options):
         files = choose_split(files, split)
-        if not on_hub:
-            check_shards(files, {}, [Matches(locations[0], False, files, whole=True)])
+        check_complete(files, {}, [Matches("", False, files, pattern="**")], options.format)
         return Listing(files, revision=commit)
     try:
         found = [find(location, options.storage_options) for location in locations]
@@ -67,23 +73,42 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
             f"There is no file to read in {', '.join(map(display, locations[:5]))}."
             + (f" Passed over: {some}. Name a file itself, or pass --format." if some else "")
         )
-    _check_names(files, options)
+    _check_formats(files, options)
+    for catalog in (each.absent_splits.get("train") for each in found):
+        if catalog and split is None:  # another split, being alone, would be called train
+            raise TokenmillError(
+                f"{catalog} lists a train split, but none of its files is there. Fetch them, or "
+                "choose what to read with --split."
+            )
     files = assign_splits(files, split, passed_over, options.format)
-    check_shards(files, passed_over, found)
+    check_complete(files, passed_over, found, options.format)
     return Listing(files, passed_over, commit)
+
+
+def _guessed_badly(files: list[SourceFile], location: str, options: ReadOptions) -> bool:
+    """Whether a dataset with no configs in its card is better read by the rules for folders.
+
+    `datasets` then goes by names. Beside `validation.jsonl` it leaves out `a.jsonl`, and it takes
+    `train/test.jsonl` for training data.
+    """
+    training = [file.name for file in files if file.split == "train"]
+    if training:
+        doubtful = any(split_word(name) not in (None, "train") for name in training)
+        doubtful = doubtful or unclear_split(training) is not None
+    else:
+        doubtful = options.split in (None, "train", EVERYTHING)
+    if not doubtful or options.config is not None:
+        return False
+    card = CatalogFolder(location, options.storage_options)
+    has_card = exists(f"{location}/README.md", options.storage_options)
+    return not (has_card and card_configs(card.read("README.md")))
 
 
 def find(location: str, storage_options: StorageOptions, judge: Judge = why_not_data) -> Matches:
     """The files that a path, a glob or a URL stands for."""
-    found = (
-        urls.find(location, storage_options, judge)
-        if is_url(location)
-        else local.find(location, judge)
-    )
-    wildcard = WILDCARD.search(location)  # or a bracket in a folder's own name
-    literal = not wildcard or found.root.endswith(location[wildcard.start() :].rstrip("/"))
-    found.whole = literal and not found.named
-    return found
+    if is_url(location):
+        return urls.find(location, storage_options, judge)
+    return local.find(location, judge)
 
 
 def merge(
@@ -95,6 +120,7 @@ def merge(
     before part-2, and of several ways to a file the direct one counts. An import sorts by number,
     with part-2 before part-10, and the last way counts.
     """
+    recognize_expanded_globs(found)
     for store, parent in _parents(found).items():
         own = [each for each in found if each.store == store]
         follow_catalogs(own, parent, storage_options, "parquet" if for_import else None)
@@ -113,7 +139,7 @@ def merge(
     seen: dict[str, str] = {}
     for name, file in sorted(named, key=lambda pair: (pair[1].name != pair[1].target, pair[0])):
         if file.target in seen:
-            passed_over[name] = f"{_SAME_FILE} {seen[file.target]}"
+            passed_over[name] = f"{SAME_FILE} {seen[file.target]}"
         elif name in files:
             raise TokenmillError(
                 f"{files[name].location} and {file.location} would both be called {name} in the "
@@ -130,24 +156,6 @@ def _parents(found: list[Matches]) -> dict[str, str]:
     return {s: posixpath.commonpath([m.root for m in found if m.store == s]) for s in stores}
 
 
-def check_shards(
-    files: list[SourceFile], passed_over: Mapping[str, str], found: list[Matches]
-) -> None:
-    """Refuse a folder that lacks numbered shards. A glob or a list only gets a warning."""
-    copies = [name for name, why in passed_over.items() if why.startswith(_SAME_FILE)]
-    whole = {file.target for each in found if each.whole for file in each.files}
-    # The user cannot repair a folder on the Hub.
-    in_folders = [f.name for f in files if f.target in whole and not hub.is_dataset(f.address)]
-    if problem := shard_problem([file.name for file in files] + copies):
-        if in_folders and shard_problem(in_folders + copies):
-            raise TokenmillError(
-                f"{printable(problem)}. Repair the folder. To read some shards on purpose, name "
-                "them or match them with a glob."
-            )
-        if len(found) > 1 or not found[0].named:
-            warn(f"{printable(problem)}. Only what was named is read.")
-
-
 def _by_number(name: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
@@ -155,10 +163,20 @@ def _by_number(name: str) -> list[Any]:
 def _keep_data(found: list[Matches], options: ReadOptions) -> None:
     """Pass over all that is not the corpus."""
     parents = _parents(found)
+    named = {file.name: file.size for each in found if each.named for file in each.files}
+    halves = other_halves(named, options)
     for each in found:
+        if each.named and each.files[0].name in halves:
+            each.passed_over[each.files[0].name] = halves[each.files[0].name]
         parent = parents[each.store]
         sizes = {file.name[len(each.root) :]: file.size for file in each.files}
-        reasons = {} if each.named else not_corpus(sizes, options.format)
+        reasons = {} if each.named else not_corpus(sizes, options)
+        if problem := lost_data(sizes, reasons):
+            raise TokenmillError(
+                f"Under {printable(each.root)}, {printable(problem)}. If that is data, decompress "
+                "or convert it, or name its format with --format. To leave it out, choose the "
+                "other files with a glob."
+            )
         # A shell has turned `data/*` into names, the README's and `_temporary` among them.
         given = posixpath.basename(each.files[0].name if each.named else each.root[len(parent) :])
         if len(found) > 1 and (each.named or not given.startswith(".")):
@@ -168,27 +186,14 @@ def _keep_data(found: list[Matches], options: ReadOptions) -> None:
         each.files = [file for file in each.files if file.name not in each.passed_over]
 
 
-def _check_names(files: list[SourceFile], options: ReadOptions) -> None:
-    """Refuse a file of no known format, and warn of failed exports and of copies."""
-    types = {file: type_of(file.name, options.format) for file in files}
-    if unknown := [file for file, t in types.items() if not t.format and not t.compression]:
-        raise TokenmillError(
-            f"The name of {unknown[0].location} does not tell its format. Name that with "
-            "--format, such as jsonl, csv or text."
-        )
-    empty = [file.name for file, t in types.items() if not file.size and t.format != "text"]
-    if empty:  # an empty text file is an empty document, and is counted as one
-        warn(printable(f"Data files with no bytes in them: {len(empty):,}, such as {empty[0]}."))
-    names = {file.name for file in files}
-    if twins := [n for n in names if n.rpartition(".")[0] in names and _compressed(n)]:
-        warn(
-            f"Files that are read both compressed and not: {len(twins):,}, such as "
-            f"{printable(min(twins))}. If they are copies, choose one kind with a glob."
-        )
-
-
-def _compressed(name: str) -> bool:
-    return bool(type_of(name).compression) or without_codec(name) != name
+def _check_formats(files: list[SourceFile], options: ReadOptions) -> None:
+    for file in files:
+        named = type_of(file.name, options.format)
+        if not named.format and not named.compression:
+            raise TokenmillError(
+                f"The name of {file.location} does not tell its format. Name that with "
+                "--format, such as jsonl, csv or text."
+            )
 
 
 def report_passed_over(listing: Listing) -> None:

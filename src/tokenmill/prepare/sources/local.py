@@ -31,7 +31,13 @@ class Matches:
     files: list[SourceFile] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)  # path -> reason
     store: str = ""  # a URL's protocol and host
-    whole: bool = False  # everything under the root, with no glob
+    pattern: str | None = None  # the glob below the root; None for a file that was chosen by name
+    absent_splits: dict[str, str] = field(default_factory=dict)  # name -> the catalog that lists it
+
+    @property
+    def whole(self) -> bool:
+        """Whether it stands for everything under the root."""
+        return self.pattern == "**"
 
 
 def find(source: str, judge: Judge) -> Matches:
@@ -79,6 +85,7 @@ class _FolderWalk:
 
     def run(self, pattern: list[str]) -> Matches:
         root = self._found.root
+        self._found.pattern = "/".join(pattern) or "**"
         for path in self._matches(root, pattern):
             self._take(path, os.path.realpath(path))
         return self._found

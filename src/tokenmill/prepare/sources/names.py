@@ -67,6 +67,11 @@ _HOUSEKEEPING = re.compile(
 TOOL_FOLDERS = {"_temporary", "_delta_log", "__pycache__", "__macosx"}
 # pandas' users name the codec of the pages after the format, as in `df.parquet.gzip`.
 _PARQUET_CODEC = re.compile(r"(?<=\.parquet)\.(gz|gzip|zst|zstd|snappy|lz4|br|brotli)$", re.I)
+_DATA_SUFFIXES = re.compile(
+    rf"(\.({'|'.join([*_FORMATS, *_SHORT_FORMS, *_COMPRESSIONS])}))+(?=(-\d+-of-\d+)?$)", re.I
+)
+_OTHER_DATA = {"7z", "avro", "br", "lz", "lz4", "lzma", "lzo", "mds", "orc", "rar", "snappy", "sz"}
+_LEFTOVERS = {"asc", "backup", "bak", "example", "in", "log", "old", "orig", "sample", "sig", "swp"}
 _SHARD_NUMBER = re.compile(r"[-._]\d+(-of-\d+)?$")
 
 
@@ -111,6 +116,19 @@ def type_of(path: str, chosen: str | None = None) -> FileType:
     if format in ARCHIVES and choice.format not in ARCHIVES:  # the choice is for its members
         return FileType(format, compression)
     return FileType(choice.format, choice.compression or compression, code)
+
+
+def stem_of(path: str) -> str:
+    """A path without the suffixes of its format and compression. Those of source code stay."""
+    return _DATA_SUFFIXES.sub("", without_codec(path))
+
+
+def holds_unreadable_data(path: str) -> bool:
+    """Whether a name that tells no format still shows data, as `a.jsonl.lz4` and `a.avro` do."""
+    _, *suffixes = path.rpartition("/")[2].lower().split(".")
+    if not suffixes or suffixes[-1] in _LEFTOVERS:
+        return False
+    return suffixes[-1] in _OTHER_DATA or any(suffix in _FORMATS for suffix in suffixes[-3:-1])
 
 
 def is_cache(names: Collection[str]) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tokenmill.errors import TokenmillError, printable, warn
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.names import type_of
+from tokenmill.prepare.sources.names import stem_of, type_of
 
 EVERYTHING = "all"  # as `--split`: every file is training data, whatever its name
 
@@ -26,6 +26,14 @@ _NEAR_MISS = re.compile(
     re.VERBOSE,
 )
 _HELD_OUT_PART = re.compile(r"validation|valid|val|dev|testing|test|evaluation|eval")
+_TITLE = re.compile(r"[\sA-Z]")
+_HINT = re.compile(r"val|dev|test|tst|h[eo]ld")  # which every name of held-out data has
+_HARDLY_A_TITLE = re.compile(
+    r"(^|[-_.])(validation|valid|val|h[eo]ld[-_.]?out)([-_.]?(\d|set|split|data)[^/]*)?$"
+)
+_FILLERS = {"set", "split", "data", "part", "shard", "of"}
+# Where a project keeps text files that are named after its tests, and are no split.
+_PROJECT_FOLDERS = re.compile(r"tests?|testing|testdata|fixtures|docs?|examples|requirements", re.I)
 _PUSHED = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")  # as `push_to_hub` names files
 
 
@@ -68,7 +76,7 @@ def _by_words(
     names: list[str], carded: dict[str, str], format: str | None, trains: bool
 ) -> dict[str, str]:
     """The split of each file whose folder or name gives one. `trains`: train is to be read."""
-    labels, overruled = _labels(names)
+    labels = _labels(names)
     labels |= {n: split for n, split in carded.items() if labels.get(n, "train") == "train"}
     types = {name: type_of(name, format) for name in names}
     held_out = [name for name, label in labels.items() if label != "train"]
@@ -78,26 +86,28 @@ def _by_words(
         # Source trees have tests, and books have all kinds of titles.
         plain = {split_word(name) for name, t in types.items() if not t.code} - {None}
         source_tree = any(t.code for t in types.values()) and not {"train"} < plain
-        if source_tree and (unlabelled or "train" not in labels.values()):
-            return {}
-        if len(unlabelled) > len(names) / 2 and (held_out or not _has_training(names)):
-            if held_out or doubt:
-                problem = doubt or f"{held_out[0]} is named like a held-out split"
+        source_tree = source_tree and bool(unlabelled or "train" not in labels.values())
+        titled = len(unlabelled) > len(names) / 2 and bool(held_out or not _has_training(names))
+        if source_tree or titled:
+            meant = held_out_texts(names, source_tree=source_tree)
+            titles = [name for name in held_out if name not in meant]
+            if not source_tree and (titles or (doubt and not meant)):
+                problem = f"{titles[0]} is named like a held-out split" if titles else doubt
                 warn(
-                    f"{printable(problem)}, but most files name no split, so all are read as "
-                    f"training data. To confirm that, pass --split {EVERYTHING}."
+                    f"{printable(str(problem))}, but most files name no split, so such names are "
+                    "taken for titles, and all are read as training data. To confirm that, pass "
+                    f"--split {EVERYTHING}."
                 )
-            return {}
+            labels = {name: label for name, label in meant.items() if label}
+            unclear = [name for name in meant if name not in labels and trains]
+            unclear = unclear if len(unclear) < len(names) else []  # then nothing is mixed
+            doubt = f"{unclear[0]} is named almost like a held-out split" if unclear else None
+            held_out, unlabelled = list(labels), [name for name in names if name not in labels]
     if doubt:
         raise TokenmillError(
-            f"{printable(doubt)}, so its split is unclear. Put one of the words train, validation "
-            f"and test in its name, or read it as a source of its own. To train on every file, "
-            f"pass --split {EVERYTHING}."
-        )
-    if overruled:
-        warn(
-            f"The name and the folder of {printable(overruled)} give different splits. It is read "
-            f"as {labels[overruled]}; rename it if that is wrong."
+            f"{printable(doubt)}, so its split is unclear. Leave one of the words train, "
+            "validation and test in its path, or read it as a source of its own. To train on "
+            f"every file, pass --split {EVERYTHING}."
         )
     if held_out and unlabelled and not carded:
         warn(
@@ -113,20 +123,89 @@ def _has_training(names: list[str]) -> bool:
     return 3 * sum("train" in name.lower() for name in names) >= len(names)
 
 
-def _labels(names: list[str]) -> tuple[dict[str, str], str | None]:
-    """Each file's split, and a file whose name and folder disagree where both give splits."""
-    parts = {name: name.rpartition("/") for name in names}
-    pairs = {n: (split_word(folder), split_word(base)) for n, (folder, _, base) in parts.items()}
-    folders_decide = len({by_folder for by_folder, _ in pairs.values()} - {None}) > 1
-    labels = {n: (a or b) if folders_decide else (b or a) for n, (a, b) in pairs.items()}
+def held_out_texts(names: Collection[str], *, source_tree: bool) -> dict[str, str | None]:
+    """Among documents or source code, the plain text files that are named as held-out data.
+
+    Each has its split, or None if that is unclear. `validation.txt` is one, and so is
+    `wiki_test.txt` beside `wiki.txt`. `turing_test.txt` and `tests/test.txt` are not.
+    """
+    stems = {name: stem_of(name) for name in names if not type_of(name).code}
+    suspects = {name: stem for name, stem in stems.items() if _HINT.search(stem.lower())}
+    if not suspects:
+        return {}
+    corpora = {
+        _corpus_name(stem)
+        for stem in stems.values()
+        if split_word(base := posixpath.basename(stem)) in (None, "train") or _says_split(base)
+    }
+    shapes = set(map(str.lower, stems.values()))
+    found: dict[str, str | None] = {}
+    for name, stem in suspects.items():
+        *folders, base = stem.split("/")
+        if source_tree and any(map(_PROJECT_FOLDERS.fullmatch, folders)):
+            continue
+        beside_corpus = (
+            split_word(base) and not _TITLE.search(base) and _corpus_name(stem) in corpora
+        )
+        if _says_split(base) or beside_corpus or _has_training_twin(stem.lower(), shapes):
+            label = split_word(base)
+        elif telling := [f for f in folders if _says_split(f) and (not source_tree or f != "dev")]:
+            label = split_word(telling[-1])
+        else:
+            continue
+        if label != "train":
+            found[name] = label
+    return found
+
+
+def _says_split(step: str) -> bool:
+    """Whether the name of a folder, or a text file's stem, is that of a split and not a title."""
+    words = [word for word in _LETTERS.findall(step.lower()) if word not in _FILLERS]
+    if "".join(words) in ("tests", "evaluations"):
+        return False
+    if "".join(words) in _WORDS or _NEAR_MISS.fullmatch("".join(words)):
+        return True
+    dotted = any(part in _WORDS for part in step.split(".")[1:])  # as `wiki.test`
+    return not _TITLE.search(step) and (dotted or bool(_HARDLY_A_TITLE.search(step)))
+
+
+def _corpus_name(stem: str) -> str:
+    """A path with no word for a split, no number and no separator."""
+    folder, _, base = stem.lower().rpartition("/")
+    words = (word for word in _LETTERS.findall(base) if word not in _WORDS)
+    return f"{folder}/{''.join(words)}"
+
+
+def _name_and_folder(name: str) -> tuple[str | None, str | None]:
+    """The splits that a file's name and its folders give. Under a split, a title gives none."""
+    folder, _, base = name.rpartition("/")
+    by_name, by_folder = split_word(base), split_word(folder)
+    if by_name and by_folder and (named := type_of(base)).format == "text":
+        by_name = None if named.code or not _says_split(stem_of(base)) else by_name
+    return by_name, by_folder
+
+
+def _labels(names: Sequence[str]) -> dict[str, str]:
+    """Each file's split."""
+    pairs = {name: _name_and_folder(name) for name in names}
+    folders_decide = len({by_folder for _, by_folder in pairs.values()} - {None}) > 1
+    labels = {n: (b or a) if folders_decide else (a or b) for n, (a, b) in pairs.items()}
+    return {name: label for name, label in labels.items() if label}
+
+
+def _against_its_folder(names: Sequence[str]) -> str | None:
+    """A file that is training data by its name and held out by its folder, or the other way."""
+    pairs = {name: _name_and_folder(name) for name in names}
     # In `training_data/{train,test}.jsonl` the folder is only the corpus's name.
-    folders_count = folders_decide or any(a and not b for a, b in pairs.values())
-    both = (name for name, (a, b) in pairs.items() if folders_count and a and b and a != b)
-    return {name: label for name, label in labels.items() if label}, next(both, None)
+    several = len({by_folder for _, by_folder in pairs.values()} - {None}) > 1
+    if not several and not any(by_folder and not by_name for by_name, by_folder in pairs.values()):
+        return None
+    both = ((name, {*pair}) for name, pair in pairs.items() if None not in pair)
+    return next((name for name, splits in both if {"train"} < splits), None)
 
 
 def unclear_split(names: Sequence[str], *, near_misses: bool = True) -> str | None:
-    """What makes a file's split doubtful: a name with two splits, or a near miss of one."""
+    """What makes a file's split doubtful: a path with two splits, or a near miss of one."""
     for part in (posixpath.basename, posixpath.dirname):
         steps = {name: part(name).split("/") for name in names}
         words = {name: [_split_words(step) for step in each] for name, each in steps.items()}
@@ -135,13 +214,19 @@ def unclear_split(names: Sequence[str], *, near_misses: bool = True) -> str | No
         mixed = (n for n, each in words.items() if any(len(set(step)) > 1 for step in each))
         if len(leading) > 1 and (name := next(mixed, None)):
             return f"{name} is named like two splits"
-    labels, _ = _labels(list(names))
+    if name := _against_its_folder(names):
+        return f"{name} has one split in its name and another in its folder's"
+    labels = _labels(names)
     shapes = {name: re.sub(r"\d+", "0", name.lower()) for name in names}
     training = {
         name: shape for name, shape in shapes.items() if labels.get(name, "train") == "train"
     }
     known = set(shapes.values())
-    near = [name for name, shape in training.items() if _is_near_miss(shape, known)]
+    near = [
+        name
+        for name, shape in training.items()
+        if _NEAR_MISS.search(shape) or _has_training_twin(shape, known)
+    ]
     # If all are near misses of one kind, nothing is mixed.
     kinds = {match and match[0] for match in map(_NEAR_MISS.search, training.values())}
     if near_misses and near and (len(near) < len(training) or len(kinds) > 1):
@@ -149,14 +234,14 @@ def unclear_split(names: Sequence[str], *, near_misses: bool = True) -> str | No
     return None
 
 
-def _is_near_miss(shape: str, known: Set[str]) -> bool:
-    """`owttest` is one beside `owttrain`, and `latest` is none."""
+def _has_training_twin(shape: str, known: Set[str]) -> bool:
+    """`owttest` has one in `owttrain`, and `latest` has none."""
     twins = (
         shape[: match.start()] + word + shape[match.end() :]
         for match in _HELD_OUT_PART.finditer(shape)
         for word in ("train", "training")
     )
-    return bool(_NEAR_MISS.search(shape)) or not known.isdisjoint(twins)
+    return not known.isdisjoint(twins)
 
 
 def one_split(files: list[SourceFile]) -> list[SourceFile]:

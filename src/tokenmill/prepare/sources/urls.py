@@ -9,10 +9,13 @@ from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tokenmill.errors import TokenmillError, warn
-from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.frozen import HEAD_BYTES
+from tokenmill.prepare.sources.content import head_of
+from tokenmill.prepare.sources.files import SourceFile, expect_end
 from tokenmill.prepare.sources.local import WILDCARD, Judge, Matches
 from tokenmill.prepare.sources.names import is_cache
+from tokenmill.prepare.sources.records import BadFile
 from tokenmill.storage import remote
 from tokenmill.storage.folder import StorageOptions
 
@@ -49,7 +52,8 @@ def find(url: str, storage_options: StorageOptions, judge: Judge) -> Matches:
         raise FileNotFoundError
 
     root, named, listed = remote.attempt(look, "list", url, storage_options)
-    found = Matches(_rooted(root), named, store=remote.display(prefix))
+    pattern = None if named else path[len(root) + 1 :] or "**"
+    found = Matches(_rooted(root), named, store=remote.display(prefix), pattern=pattern)
     for name, info in listed.items():
         if info["type"] == "directory" or name.endswith("/"):
             continue
@@ -138,9 +142,15 @@ def _find_on_web(url: str, storage_options: StorageOptions) -> Matches:
             f"The server does not say how large {remote.display(url)} is, so a short download "
             "would go unnoticed. Download it first."
         )
-    if info.get("mimetype") == "text/html" and ".htm" not in path.lower():
-        warn(f"The server calls {remote.display(url)} a web page. Check that it is the raw file.")
     file = SourceFile.at_url(path, url, info, storage_options)
+    if info.get("mimetype") == "text/html" and ".htm" not in path.lower():
+        with file.open() as stream:  # some servers call every file a page
+            expect_end(stream, HEAD_BYTES)
+            if head_of(stream).lstrip().startswith(b"<"):
+                raise BadFile(
+                    "the server gives a web page, such as a login or a preview. Pass the URL of "
+                    "the raw file, or download it first"
+                )
     return Matches(
         posixpath.dirname(path), True, [file], store=urlsplit(remote.display(url)).netloc
     )

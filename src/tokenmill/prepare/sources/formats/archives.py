@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from io import BufferedReader
-from typing import IO, TypeAlias
+from typing import IO
 
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.frozen import FILE_BYTES
@@ -23,12 +23,20 @@ from tokenmill.prepare.sources.content import (
     read_up_to,
 )
 from tokenmill.prepare.sources.files import explain
+from tokenmill.prepare.sources.formats.samples import Member, as_samples, has_samples, with_sidecar
 from tokenmill.prepare.sources.membership.catalogs import outdates_members
-from tokenmill.prepare.sources.membership.census import Census
-from tokenmill.prepare.sources.membership.shards import shard_problem
-from tokenmill.prepare.sources.names import ARCHIVES, FORMATS, FileType, type_of, why_not_data
+from tokenmill.prepare.sources.membership.census import Census, lost_data, twins
+from tokenmill.prepare.sources.membership.shards import mixed_sets
+from tokenmill.prepare.sources.names import (
+    ARCHIVES,
+    FORMATS,
+    FileType,
+    parse_format,
+    type_of,
+    why_not_data,
+)
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records
-from tokenmill.prepare.sources.splits import EVERYTHING, split_word, unclear_split
+from tokenmill.prepare.sources.splits import EVERYTHING, held_out_texts, split_word, unclear_split
 from tokenmill.prepare.sources.units import reader_of
 from tokenmill.prepare.sources.values import empty_block
 
@@ -36,8 +44,6 @@ _LEVELS_PER_ARCHIVE = 32  # of `max_depth`: each one holds a decompressor and it
 _LOOK_AHEAD_BYTES = 2**24  # of members that are held in memory to learn what the archive holds
 _MOST_NAMES = 2**15  # that are compared with each other
 _KEEP_APART = "Unpack it to keep splits apart, or pass --split all to train on everything"
-
-_Member: TypeAlias = tuple[str, int, IO[bytes] | None]  # name, size and, unless a link, content
 
 
 class _StrictTarInfo(tarfile.TarInfo):
@@ -67,7 +73,7 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     about_members = options.format and type_of("", options.format).format not in ARCHIVES
     format = options.format if about_members else None
     members = (_zip_members if content.format == "zip" else _tar_members)(content.stream)
-    for name, member in _corpus(members, format, options):
+    for name, _, member, sidecar in _corpus(members, format, options):
         if member is None:
             yield empty_block(options, passed_over=1)
             continue
@@ -75,6 +81,8 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
         kind = kind._replace(format=kind.format or "text")
         with _naming(name):
             for block in _read_member(member, kind, content, options):
+                if sidecar is not None and options.with_fields:
+                    block = with_sidecar(block, sidecar, options)
                 yield replace(block, noun="record", content=partial(_name_problems, block, name))
 
 
@@ -89,41 +97,50 @@ def _naming(member: str) -> Iterator[None]:
 
 
 def _corpus(
-    members: Iterator[_Member], format: str | None, options: ReadOptions
-) -> Iterator[tuple[str, IO[bytes] | None]]:
-    """Each member's name, and its content if a folder's rules make it part of the corpus.
+    members: Iterator[Member], format: str | None, options: ReadOptions
+) -> Iterator[Member]:
+    """Each member, with its content only if a folder's rules make it part of the corpus.
 
     Those rules look at all files, and a tar can only be read once. So its first members decide,
     and it is refused if the rest would have changed that.
     """
     census = Census(format)
     members = _counted(members, census)
-    first: list[_Member] = []
+    first: list[Member] = []
     room = _LOOK_AHEAD_BYTES
-    for name, size, file in members:
-        if (room := room - FILE_BYTES - (size if file else 0)) < 0:
-            first.append((name, size, file))
+    for member in members:
+        if (room := room - FILE_BYTES - (member.size if member.file else 0)) < 0:
+            first.append(member)
             break
-        with _naming(name):
-            first.append((name, size, file and io.BytesIO(file.read())))
+        with _naming(member.name):
+            first.append(member._replace(file=member.file and io.BytesIO(member.file.read())))
     early = copy.deepcopy(census)
     verdicts: dict[FileType, bool] = {}
     splits: dict[str, str] = {}
-    names = [name for name, _, file in first if file and _is_read(type_of(name), early)]
+    names = [each.name for each in first if each.file and _is_read(type_of(each.name), early)]
+    members = itertools.chain(first, members)
+    if (format is None or parse_format(format).format == "text") and has_samples(first):
+        members = as_samples(members, options)
+        names = [name for name in names if not name.lower().endswith(".json")]
     _check_names(names, early, options)
-    for index, (name, _, file) in enumerate(itertools.chain(first, members)):
-        named = type_of(name)
-        if file and named not in verdicts:
+    sizes: dict[str, int] = {}
+    reasons: dict[str, str] = {}
+    for member in members:
+        name, named = member.name, type_of(member.name)
+        if member.file and named not in verdicts:
             verdicts[named] = _is_read(named, early)
-        if not (file and verdicts[named]):
-            yield name, None
+        if member.file and len(sizes) < _MOST_NAMES:
+            sizes[name] = member.size
+            reasons |= {} if verdicts[named] else {name: str(early.why_not(named))}
+        if not (member.file and verdicts[named]):
+            yield member._replace(file=None)
             continue
-        if index >= len(first) and len(names) < _MOST_NAMES:
-            names.append(name)
         if options.split != EVERYTHING and not early.is_source_tree:
             _check_split(name, type_of(name, format), splits)
-        yield name, file
-    _check_names(names, census, options)
+        yield member
+    _check_names([name for name in sizes if name not in reasons], census, options)
+    if problem := lost_data(sizes, reasons):
+        raise BadFile(f"among its members, {problem}. Unpack it, and choose what to read")
     for named, verdict in verdicts.items():
         if _is_read(named, census) != verdict:
             raise BadFile(
@@ -132,18 +149,18 @@ def _corpus(
             )
 
 
-def _counted(members: Iterator[_Member], census: Census) -> Iterator[_Member]:
+def _counted(members: Iterator[Member], census: Census) -> Iterator[Member]:
     """The members, without the content of those that are never data."""
-    for name, size, file in members:
+    for name, size, file, _ in members:
         with _naming(name):
             outdating = file and outdates_members(name, partial(file.read, _LOOK_AHEAD_BYTES))
         if outdating:
             raise BadFile(f"its member {name!r} says which of the others count. Unpack it first")
         if file and not why_not_data(name):
             census.add(name, size)
-            yield name, size, file
+            yield Member(name, size, file)
         else:
-            yield name, size, None
+            yield Member(name, size, None)
 
 
 def _is_read(named: FileType, census: Census) -> bool:
@@ -152,13 +169,23 @@ def _is_read(named: FileType, census: Census) -> bool:
 
 
 def _check_names(names: list[str], census: Census, options: ReadOptions) -> None:
-    if problem := shard_problem(names, gaps=False):  # other archives may hold the other shards
+    if problem := mixed_sets(names):  # gaps are no fault: other archives may hold the other shards
         raise BadFile(f"{problem}. Unpack it, and remove those that do not belong")
+    if pair := twins(names):
+        raise BadFile(
+            f"its members {pair[0]!r} and {pair[1]!r} are named like copies of the same data. "
+            "Unpack it, and choose one kind with a glob"
+        )
     # Books have all kinds of titles, so most members must be data or say train.
     telling = sum("train" in name.lower() or type_of(name).format != "text" for name in names)
     checked = options.split != EVERYTHING and not census.is_source_tree
     if checked and 3 * telling >= len(names) and (doubt := unclear_split(names)):
         raise BadFile(f"its member {doubt}. {_KEEP_APART}")
+    texts = [name for name in names if type_of(name).format == "text"]
+    held_out = held_out_texts(texts, source_tree=census.is_source_tree)
+    trained = (n for n in names if n not in held_out and split_word(n) in (None, "train"))
+    if options.split != EVERYTHING and held_out and any(trained):
+        raise BadFile(f"its member {min(held_out)!r} is named as held-out data. {_KEEP_APART}")
 
 
 def _read_member(
@@ -194,7 +221,7 @@ def _check_split(name: str, kind: FileType, first: dict[str, str]) -> None:
         raise BadFile(f"it mixes splits: {' and '.join(map(repr, first.values()))}. {_KEEP_APART}")
 
 
-def _tar_members(stream: BufferedReader) -> Iterator[_Member]:
+def _tar_members(stream: BufferedReader) -> Iterator[Member]:
     if not head_of(stream):
         raise EOFError
     while head_of(stream):  # archives joined by `cat`
@@ -204,13 +231,14 @@ def _tar_members(stream: BufferedReader) -> Iterator[_Member]:
                 if info.size < 0:
                     raise tarfile.ReadError("a member has a negative size")
                 if not info.isdir():
-                    yield info.name, info.size, archive.extractfile(info) if info.isreg() else None
+                    file = archive.extractfile(info) if info.isreg() else None
+                    yield Member(info.name, info.size, file)
         # Reading the padding also reaches the checksum of any compression.
         while (head := head_of(stream)) and not head[0]:
             stream.read(len(head) - len(head.lstrip(b"\0")))
 
 
-def _zip_members(stream: BufferedReader) -> Iterator[_Member]:
+def _zip_members(stream: BufferedReader) -> Iterator[Member]:
     with zipfile.ZipFile(stream) as archive:
         for info in archive.infolist():
             if info.flag_bits & 1:
@@ -225,4 +253,4 @@ def _zip_members(stream: BufferedReader) -> Iterator[_Member]:
                 with archive.open(info) as member:
                     is_link = info.external_attr >> 28 == 0o12
                     name = info.filename.replace("\\", "/")
-                    yield name, info.file_size, None if is_link else member
+                    yield Member(name, info.file_size, None if is_link else member)

@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array of records, or indented objects one after another."""
+"""JSON Lines, a JSON array of records, indented objects one after another, or a data frame."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from io import BufferedReader
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter, itemgetter, sub
 from typing import Any
 
@@ -15,8 +15,14 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
+from tokenmill.prepare.sources.formats import frames
 from tokenmill.prepare.sources.labels import LABELS
-from tokenmill.prepare.sources.lines import line_blocks, numbered_lines
+from tokenmill.prepare.sources.lines import (
+    count_line_ends,
+    line_blocks,
+    line_chunks,
+    numbered_lines,
+)
 from tokenmill.prepare.sources.padding import MASK
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
 from tokenmill.prepare.sources.values import (
@@ -44,12 +50,35 @@ def has_lines(content: Content, options: ReadOptions) -> bool:
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
-    if content.stop is None and (shape := _ARRAY_OR_INDENTED.match(head_of(content.stream))):
+    head = head_of(content.stream)
+    may_be_frame = not content.start and frames.START.match(head)
+    if content.stop is None and (shape := _ARRAY_OR_INDENTED.match(head)):
         found = _elements(content.stream, options.max_document_bytes, array=bool(shape["array"]))
         records = (too_large(options) if data is None else _record(data, options) for data in found)
-        return gather(records, options)
-    blocks = line_blocks(content, options, _parse_lines)
+        return gather(_or_frame(records, options) if may_be_frame else records, options)
+    chunks = line_chunks(content, options.max_document_bytes)
+    if may_be_frame and (first := next(chunks, None)):
+        if first[0] and _is_whole_file(first[0], content.stream):
+            rows = frames.rows_of(_record(first[0], options), options)
+            if rows is not None:
+                return gather(rows, options)
+        chunks = chain([first], chunks)
+    blocks = line_blocks(chunks, options, _parse_lines)
     return map(_renumbered, blocks) if "." in options.field else blocks
+
+
+def _is_whole_file(chunk: bytes, rest: BufferedReader) -> bool:
+    """Whether a file's first chunk is its only line."""
+    return not count_line_ends(chunk.strip()) and not head_of(rest).strip()
+
+
+def _or_frame(records: Iterator[Any], options: ReadOptions) -> Iterator[Any]:
+    """The records, or the rows of the only one if that is a data frame."""
+    first = next(records)
+    if (rows := frames.rows_of(first, options)) is None:
+        return chain([first], records)
+    others = list(islice(records, 1))
+    return chain([first], others, records) if others else rows
 
 
 def _renumbered(block: Block) -> Block:

@@ -19,7 +19,7 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     if options.conversations:
         raise BadFile("plain text has no fields to make conversations of. Pass --format")
     if options.documents == "line":
-        return line_blocks(content, options, _parse_lines)
+        return line_blocks(line_chunks(content, options.max_document_bytes), options, _parse_lines)
     if options.documents == "paragraph":
         return gather(_paragraphs(content, options), options, "line", numbered=True)
     return gather([_whole(content.stream, options)], options)

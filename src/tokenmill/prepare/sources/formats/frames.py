@@ -1,0 +1,82 @@
+"""A data frame or a series as one JSON object, in the forms that pandas' `to_json` writes."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from tokenmill.prepare.sources.records import BadRecord, ReadOptions
+from tokenmill.prepare.sources.values import unnested, value_of
+
+# How each form starts, so that other files need not be parsed twice.
+START = re.compile(rb'\s*\{\s*"(columns"|name"|[^"]*\d[^"]*"|([^"\\]|\\.)*"\s*:\s*\{)')
+
+
+def rows_of(frame: Any, options: ReadOptions) -> Iterator[Any] | None:
+    """The rows of a file's only object, or None if it is no data frame, or reads as one record."""
+    if not isinstance(frame, dict) or not frame:
+        return None
+    if not options.any_field and _is_readable(frame, options):
+        return None
+    return _split(frame) or _table(frame) or _by_column(frame, options) or _by_row(frame, options)
+
+
+def _is_readable(record: dict[str, Any], options: ReadOptions) -> bool:
+    return not isinstance(value_of(unnested(record, options)[0], options), BadRecord)
+
+
+def _split(frame: dict[str, Any]) -> Iterator[Any] | None:
+    """`orient="split"`. A series has a name in place of columns."""
+    keys, data = frame.keys() - {"index"}, frame.get("data")
+    if keys == {"name", "data"} and "index" in frame and isinstance(data, list):
+        return iter(data)
+    names = frame.get("columns")
+    if keys != {"columns", "data"} or not isinstance(names, list) or not isinstance(data, list):
+        return None
+    names = list(map(str, names))
+    if len(set(names)) < len(names):
+        return iter([BadRecord("two of its columns have the same name")])
+    misfit = BadRecord(f"it does not have a value for each of the {len(names)} columns")
+    return (
+        dict(zip(names, row, strict=True))
+        if isinstance(row, list) and len(row) == len(names)
+        else misfit
+        for row in data
+    )
+
+
+def _table(frame: dict[str, Any]) -> Iterator[Any] | None:
+    """`orient="table"`."""
+    is_table = frame.keys() == {"schema", "data"} and isinstance(frame["data"], list)
+    return iter(frame["data"]) if is_table else None
+
+
+def _by_column(frame: dict[str, Any], options: ReadOptions) -> Iterator[Any] | None:
+    """`orient="columns"`, the default: `{"text": {"0": "a", "1": "b"}}`."""
+    labels = next(iter(frame.values()))
+    if not all(isinstance(c, dict) and c.keys() == labels.keys() for c in frame.values()):
+        return None
+    if options.any_field:
+        sure = _are_labels(labels) and not all(map(str.isdigit, frame))
+    else:  # one column with no numbers may be a nested field, as `{"text": {"body": "a"}}` is
+        sure = _are_labels(labels) or (len(frame) > 1 and len(labels) > 1)
+    rows = ({name: column[label] for name, column in frame.items()} for label in labels)
+    if not sure or not labels:
+        return None
+    first = next(rows)
+    # In `orient="index"` the labels are outside, and the field is inside.
+    if _are_labels(frame) and not _is_readable(first, options):
+        return None
+    return chain([first], rows) if _are_labels(labels) or _is_readable(first, options) else None
+
+
+def _by_row(frame: dict[str, Any], options: ReadOptions) -> Iterator[Any] | None:
+    """`orient="index"`, `{"0": {"text": "a"}}`, or a series, `{"0": "a"}`."""
+    if all(isinstance(row, dict) for row in frame.values()):
+        return iter(frame.values()) if _are_labels(frame) else None
+    return iter(frame.values()) if all(map(str.isdigit, frame)) and not options.any_field else None
+
+
+def _are_labels(keys: Iterable[str]) -> bool:
+    """Whether keys look like the numbers, ids or dates of rows, and not like names of fields."""
+    return all(re.search(r"\d", key) for key in keys)

@@ -1,0 +1,127 @@
+"""Refusing sources whose names and sizes show that documents would be lost, or read twice."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+
+from tokenmill.errors import TokenmillError, printable, warn
+from tokenmill.prepare.sources import hub
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.local import Matches
+from tokenmill.prepare.sources.membership.census import twins
+from tokenmill.prepare.sources.membership.following import exists
+from tokenmill.prepare.sources.membership.patterns import matcher
+from tokenmill.prepare.sources.membership.shards import Gap, gaps, is_shard, mixed_sets
+from tokenmill.prepare.sources.names import type_of
+
+SAME_FILE = "the same file as"
+
+_NUMBER = re.compile(r"\d+(?![a-z\d])")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def check_complete(
+    files: list[SourceFile],
+    passed_over: Mapping[str, str],
+    found: list[Matches],
+    format: str | None = None,
+) -> None:
+    """Check the files that are to be read, against the sources that they were `found` by."""
+    by_target = {file.target: file for file in files}
+    # Named files count as one source, since a shell may have made them of one glob.
+    sources = [[each] for each in found if not each.named] + [[e for e in found if e.named]]
+    for source in sources:
+        own = {
+            by_target[file.target].name: bool(each.pattern)
+            for each in source
+            for file in each.files
+            if file.target in by_target
+        }
+        _check_copies(sorted(own), [name for name in sorted(own) if own[name]])
+    links = [name for name, why in passed_over.items() if why.startswith(SAME_FILE)]
+    for gap in gaps([file.name for file in files] + links):
+        _check_gap(gap, by_target, found)
+    _check_empty(files, format)
+
+
+def _check_copies(names: list[str], matched: list[str]) -> None:
+    """`matched` are the names that a folder or a glob gave."""
+    if problem := mixed_sets(matched):
+        raise TokenmillError(
+            f"{printable(problem)}. Remove the set that is outdated, or choose one with a glob. "
+            "To read both, give a glob in quotes for each."
+        )
+    if pair := twins(names):
+        raise TokenmillError(
+            f"{printable(' and '.join(pair))} are named like copies of the same data, which would "
+            "be read twice. Remove one, or choose one kind with a glob. If they differ, rename "
+            "one, or give a glob in quotes for each kind."
+        )
+
+
+def _check_gap(gap: Gap, by_target: Mapping[str, SourceFile], found: list[Matches]) -> None:
+    """Refuse the gap unless the sources leave those shards out on purpose."""
+    for parent, own in _by_parent(by_target, found).items():
+        wanted = matcher(own, parent)
+        # `part-0000*` may stand for however many of the first shards were fetched, and a dataset
+        # on the Hub may be the start of a larger one.
+        picks = not all(wanted(gap.path(number)) for number in _some(gap.numbers))
+        spelled = any("[" in (each.pattern or "") for each in own)
+        on_hub = all(hub.is_dataset(each.files[0].address) for each in own)
+        if lost := gap.lost(wanted, open_ended=(picks or on_hub) and not spelled):
+            raise TokenmillError(
+                f"{printable(gap.describe(lost if picks else None))}. Fetch them. To read only "
+                "some shards on purpose, choose them by number with a glob in quotes, such as "
+                "'*0000[0-3]-of-*'."
+            )
+    if len(found) > 1 or not found[0].named:
+        warn(f"{printable(gap.describe())}. Only what was named is read.")
+
+
+def _some(numbers: range) -> Iterator[int]:
+    """Enough of a set's numbers to show whether a glob chooses among them."""
+    yield from numbers[:10]
+    yield from numbers[-10:]
+
+
+def _by_parent(
+    by_target: Mapping[str, SourceFile], found: Iterable[Matches]
+) -> dict[str, list[Matches]]:
+    """The sources that have a pattern, by the path that their files' names start from."""
+    result: dict[str, list[Matches]] = {}
+    for each in (each for each in found if each.pattern):
+        for file in each.files:
+            if (listed := by_target.get(file.target)) and file.name.endswith(listed.name):
+                result.setdefault(file.name.removesuffix(listed.name), []).append(each)
+                break
+    return result
+
+
+def _check_empty(files: list[SourceFile], format: str | None) -> None:
+    """A file with no bytes in a numbered series is what a failed download or export leaves."""
+    # An empty text file is an empty document, and is counted as one.
+    empty = [
+        file
+        for file in files
+        if not file.size and (type_of(file.name, format).format != "text" or is_shard(file.name))
+    ]
+    if not empty:
+        return
+    series = Counter(_series(file.name) for file in files)
+    # Spark and Hadoop write a file for an empty partition, and `_SUCCESS` once all are there.
+    finished = cache(lambda folder: exists(f"{folder}/_SUCCESS", empty[0].storage_options))
+    for file in empty:
+        numbered = series[_series(file.name)] > 1 and not finished(posixpath.dirname(file.address))
+        if numbered or is_shard(file.name):
+            raise TokenmillError(
+                f"The shard {file.location} is empty, as a failed download or export leaves it. "
+                "Fetch or write it again. If it really has no records, remove it, or leave it "
+                "out with a glob in quotes."
+            )
+    warn(printable(f"Data files with no bytes in them: {len(empty):,}, such as {empty[0].name}."))
+
+
+def _series(name: str) -> str:
+    return _NUMBER.sub("0", _UUID.sub("", name.lower()))
