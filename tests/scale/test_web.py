@@ -37,7 +37,7 @@ def test_a_cache_on_a_web_server_is_read_only(site, tmp_path):
     assert "hunter22" not in shown and "s3cret" not in shown
 
 
-def test_a_web_page_in_place_of_the_file_is_pointed_out(site, tmp_path):
+def test_a_web_page_in_place_of_the_file_is_refused(site, tmp_path):
     save(tmp_path / "blob/input.txt/index.html", "<html>A view of the file</html>")
-    with pytest.warns(tokenmill.TokenmillWarning, match="raw file"):
+    with pytest.raises(TokenmillError, match="raw file"):
         tokenmill.build(f"http://{site}/blob/input.txt", tmp_path / "cache", tokenizer="bytes")

@@ -99,7 +99,7 @@ def test_resume_from_the_hub_a_local_copy_and_a_later_commit(server, tmp_path, m
     for name in files:
         if name.startswith("en/"):
             (tmp_path / name.removeprefix("en/")).write_bytes(files[name])
-    assert resumed(tmp_path / "c4-train.*") == rest  # a few shards, on purpose
+    assert resumed(tmp_path / "c4-train.0000*") == rest  # a few shards, on purpose
     server.commit("me/c4", files | {"README.md": b"Only the card is new."})
     assert resumed(source) == rest
     name = "en/c4-train.00003-of-01024.json.gz"
