@@ -260,7 +260,7 @@ def test_a_value_that_is_stored_once_is_not_expanded_for_every_row_at_once(tmp_p
     views = pa.Array.from_buffers(pa.string_view(), rows, buffers)
     for name, column in {"views": views, "dictionary": repeated}.items():
         batch = pa.record_batch({"text": column})
-        with pa.ipc.new_stream(tmp_path / f"{name}.arrow", batch.schema) as writer:
+        with pa.ipc.new_stream(tmp_path / f"{name}-2.arrow", batch.schema) as writer:
             writer.write_batch(batch)
     script = """if True:
         import pathlib, re, sys

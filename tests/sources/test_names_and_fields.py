@@ -184,19 +184,39 @@ def test_lists_in_lines_give_each_element_once(tmp_path, lists, unit_bytes):
     assert values == [text for texts in lists for text in texts or [None]]
 
 
-def test_a_pattern_that_never_matched_is_pointed_out(tmp_path, build):
-    rows = [{"text": f"text {n}", "url": f"https://site{n}/?p=1", "mark": "*"} for n in range(5)]
-    path = save(tmp_path / "a.jsonl", rows)
-    for step in ("keep:url!=*site3*", "keep:url!=%site3%", "keep:url!=^https"):
-        with pytest.warns(TokenmillWarning, match="looks like a pattern.*matched no record"):
-            assert len(build(path, clean=step)) == 5
-    with pytest.warns(TokenmillWarning, match="looks like a pattern"):
-        assert "gave no document" in build.error(path, clean="keep:url=*site3*")
-    stream = tokenmill.Stream(path, tokenizer="bytes", clean="keep:url!=*site3*")
-    with pytest.warns(TokenmillWarning, match="looks like a pattern"):
-        list(tokenmill.Loader(stream, seq_len=8, global_batch_size=1))
-    with warnings.catch_warnings(action="error"):
-        assert len(build(path, clean=["keep:mark=*", "keep:url!=https://site9/?p=1"])) == 5
+URLS = [{"text": str(n), "url": f"https://site{n}/?p=1", "mark": "*A%"[: n + 1]} for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    "value", ["*site1*", "%site1%", "^https", "en|site*", r"site\d+", "site[12]", "site?", "'en'"]
+)
+def test_a_pattern_is_never_compared_literally(build, value):
+    for sign in ("=", "!="):
+        assert "looks like a pattern" in build.error(URLS, clean=f"keep:url{sign}{value}")
+
+
+@pytest.mark.parametrize(
+    ("condition", "kept"),
+    [
+        ("url!~*site1*", "02"),
+        ("url~*site[01]/*|*2/?p=1", "012"),
+        ("mark~[*]A", "1"),
+        ("mark~[*]A[%]", "2"),
+        ("mark=*", "0"),
+        ("url!=https://site1/?p=1|[deleted]|100%|US$", "02"),
+    ],
+)
+def test_wildcards_and_values_that_only_resemble_them(build, condition, kept):
+    assert build.texts(URLS, clean=f"keep:{condition}") == [*kept]
+
+
+def test_keep_reads_float32_and_binary_columns_as_they_print(tmp_path, build):
+    scores, langs = pa.array([0.6, 0.7, 0.8], pa.float32()), [b"en", b"de", b"en"]
+    table = pa.table({"text": [*"abc"], "score": scores, "lang": langs})
+    path = save(tmp_path / "a.parquet", parquet(table))
+    kept = {"score>=0.7": "bc", "score<=0.8": "abc", "score=0.7": "b", "lang!=en": "b"}
+    for condition, texts in kept.items():
+        assert build.texts(path, clean=f"keep:{condition}") == [*texts]
 
 
 def test_reading_a_table_leaves_the_csv_module_alone(tmp_path):

@@ -13,7 +13,7 @@ from tokenmill.prepare.sources.arguments import locations_or_items
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import find, merge
 from tokenmill.prepare.sources.local import UNREADABLE, Matches
-from tokenmill.prepare.sources.membership.completeness import check_complete
+from tokenmill.prepare.sources.membership.completeness import check_complete, check_not_empty
 from tokenmill.prepare.sources.names import TOOL_FOLDERS, without_codec
 from tokenmill.prepare.sources.splits import EVERYTHING, assign_splits
 from tokenmill.storage.folder import StorageOptions
@@ -65,6 +65,9 @@ class TokenFiles:
             del self._unread[file.name]
         files = assign_splits(files, self._split, (), None)
         check_complete(files, {}, self._found)
+        # An index beside a file says whether it should be empty, as that of an idle rank is.
+        if not any(name.lower().endswith((".idx", ".index")) for name in self._files):
+            check_not_empty(files, None)
         return files
 
     def beside(self, file: SourceFile, name: str) -> SourceFile | None:

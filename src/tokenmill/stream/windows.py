@@ -144,9 +144,6 @@ class WindowBuilder:
         if start.epoch == 0 and not isinstance(packer, ConcatPacker):
             dropped += Counter({TRUNCATED: packer.discarded_tokens})
         warnings = {kind: text for g in reversed(held) for kind, text in g.warnings.items()}
-        if not start.row:  # the end of an epoch may be weeks away
-            doubts = self._inputs.config.cleaning.warnings(dropped, kept=rows > 0)
-            warnings |= {text: text for text in doubts}
 
         if carries:
             # Under `drop_cls`, a row starts a little after the tokens that it is cut from.

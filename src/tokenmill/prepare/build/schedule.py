@@ -86,11 +86,6 @@ def run_build(
 def _check_yield(config: BuildConfig, inputs: BuildInput, commits: list[CommitRecord]) -> None:
     """Every split of the source must have given a document."""
     filled = {split for commit in commits for split in commit.shards}
-    dropped = Counter[str]()
-    for commit in commits:
-        dropped.update(commit.dropped)
-    for warning in config.cleaning.warnings(dropped, kept=bool(filled)):
-        warn(warning)
     for split in sorted({unit.split for unit in inputs.units} - filled):
         files = {file.name: file for file in inputs.files if file.split == split}
         own = [commit for commit in commits if commit.records[0][0] in files]

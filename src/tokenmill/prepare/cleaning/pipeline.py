@@ -1,7 +1,7 @@
 """The `clean` setting: steps, written as `NAME` or `NAME:ARGUMENT`, that run in the order given."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -10,7 +10,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.prepare.cleaning.cutoff import CUTOFF, Cutoff, CutoffStep
 from tokenmill.prepare.cleaning.function import CleaningFunction, named_function, step_of
 from tokenmill.prepare.cleaning.join import JoinStep
-from tokenmill.prepare.cleaning.step import FieldFilter, RecordStep, number_or_nan, within_length
+from tokenmill.prepare.cleaning.keep import FieldFilter
+from tokenmill.prepare.cleaning.step import RecordStep, number_or_nan, within_length
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS, electra_lines
 from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.sources.records import Block, ReadOptions
@@ -65,12 +66,6 @@ class Cleaning:
     @property
     def needs_whole_files(self) -> bool:
         return any(isinstance(step, JoinStep) for step in self.steps)
-
-    def warnings(self, dropped: Mapping[str, int], *, kept: bool) -> list[str]:
-        """What a run's drops, and whether it kept any document, suggest is wrong with a step."""
-        functions = (step.function for step in self.steps if isinstance(step, RecordStep))
-        filters = (function for function in functions if isinstance(function, FieldFilter))
-        return [text for each in filters if (text := each.unmatched_pattern(dropped, kept))]
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
         if self.validation_key:

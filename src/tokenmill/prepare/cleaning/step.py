@@ -1,21 +1,13 @@
-"""The cleaning step that edits or drops one record at a time, and the built-in filters."""
+"""The cleaning step that edits or drops one record at a time."""
 
 import math
-import operator
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
-from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions, Records, Row, Value
-from tokenmill.prepare.sources.values import reach
-
-_CONDITION = re.compile(r"([^=!<>]+)(==?|!=|[<>]=?)(.*)", re.DOTALL)
-_PATTERN = re.compile(r"[*\\]|^[\^%]|[$%]$|\[.+\]|\?(?!\w+=)")  # of a shell, a regex or SQL
-_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 class Dropped(NamedTuple):
@@ -61,56 +53,6 @@ class RecordStep:
 
 def within_length(least: int, most: float, text: str) -> str | None:
     return text if least <= len(text) <= most else None
-
-
-class FieldFilter:
-    """Keeps the records whose field meets a condition, such as `lang=en|de` or `score>=0.5`."""
-
-    def __init__(self, condition: str) -> None:
-        match = _CONDITION.fullmatch(condition)
-        if not match or not match[1].strip():
-            raise TokenmillError(
-                "keep takes FIELD=VALUE, FIELD!=VALUE, or a comparison such as FIELD>=NUMBER."
-            )
-        self._where = ReadOptions(text_field=match[1].strip())
-        self._sign, wanted = match[2].replace("==", "="), match[3].strip()
-        self._choices = {choice.strip() for choice in wanted.split("|")}
-        self._bound = number_or_nan(wanted)
-        if self._sign in _ORDERS and math.isnan(self._bound):
-            raise TokenmillError(f"{self._sign} compares with a number, not with {wanted!r}.")
-        self.identity = f"keep:{self._where.field}{self._sign}{'|'.join(sorted(self._choices))}"
-
-    def __call__(self, text: str, fields: dict[str, Any], _: ReadOptions) -> str | Dropped | None:
-        value = reach(fields, self._where)
-        # What JSON leaves out is null in Parquet and empty in CSV. All must give the same cache.
-        if value is None or isinstance(value, BadRecord) or (isinstance(value, str) and not value):
-            return Dropped(f"no field {self._where.field}")
-        if self._sign in _ORDERS:
-            met = _ORDERS[self._sign](number_or_nan(value), self._bound)
-        else:
-            met = self._is_choice(value) == (self._sign == "=")
-        return text if met else None
-
-    def unmatched_pattern(self, dropped: Mapping[str, int], kept: bool) -> str | None:
-        """A warning, unless the drops show that each value that looks like a pattern matched."""
-        patterns = sorted(filter(_PATTERN.search, self._choices))
-        matched = kept if self._sign == "=" else bool(dropped.get(self.identity))
-        if not patterns or (matched and len(self._choices) == 1):
-            return None
-        return (
-            f"In {self.identity!r}, {patterns[0]!r} looks like a pattern, but values are compared "
-            f"literally{'' if matched else ', and it has matched no record'}. To filter by a "
-            "pattern, write a cleaning function."
-        )
-
-    def _is_choice(self, value: Any) -> bool:
-        if isinstance(value, list):
-            return any(map(self._is_choice, value))
-        if (word := str(value).lower()) in ("true", "false"):  # each writer has its own spelling
-            return word in map(str.lower, self._choices)
-        if isinstance(value, float):
-            return value in map(number_or_nan, self._choices)
-        return str(value) in self._choices
 
 
 def number_or_nan(value: Any) -> float:

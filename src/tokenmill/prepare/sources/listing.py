@@ -15,7 +15,11 @@ from tokenmill.prepare.sources.files import SourceFile, storable
 from tokenmill.prepare.sources.local import Judge, Matches
 from tokenmill.prepare.sources.membership.catalogs import CatalogFolder, card_configs
 from tokenmill.prepare.sources.membership.census import lost_data, not_corpus, other_halves
-from tokenmill.prepare.sources.membership.completeness import SAME_FILE, check_complete
+from tokenmill.prepare.sources.membership.completeness import (
+    SAME_FILE,
+    check_complete,
+    check_not_empty,
+)
 from tokenmill.prepare.sources.membership.following import exists, follow_catalogs
 from tokenmill.prepare.sources.membership.patterns import recognize_expanded_globs
 from tokenmill.prepare.sources.names import type_of, why_not_data
@@ -58,7 +62,8 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
     files = hub.dataset_files(locations[0], options) if whole else []
     if files and not _guessed_badly(files, locations[0], options):
         files = choose_split(files, split)
-        check_complete(files, {}, [Matches("", False, files, pattern="**")], options.format)
+        check_complete(files, {}, [Matches("", False, files, pattern="**")])
+        check_not_empty(files, options.format)
         return Listing(files, revision=commit)
     try:
         found = [find(location, options.storage_options) for location in locations]
@@ -81,7 +86,8 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
                 "choose what to read with --split."
             )
     files = assign_splits(files, split, passed_over, options.format)
-    check_complete(files, passed_over, found, options.format)
+    check_complete(files, passed_over, found)
+    check_not_empty(files, options.format)
     return Listing(files, passed_over, commit)
 
 

@@ -125,8 +125,6 @@ def train_tokenizer(
     texts = sample_texts(
         read_texts(files, options, cleaning, dropped), size=sample_bytes, seed=seed
     )
-    for warning in cleaning.warnings(dropped, kept=bool(texts)):
-        warn(warning)
     if len(texts) < 2:
         raise TokenmillError(
             f"Training needs at least 2 different documents, and the source gave {len(texts)} "

@@ -26,7 +26,6 @@ def check_complete(
     files: list[SourceFile],
     passed_over: Mapping[str, str],
     found: list[Matches],
-    format: str | None = None,
 ) -> None:
     """Check the files that are to be read, against the sources that they were `found` by."""
     by_target = {file.target: file for file in files}
@@ -43,7 +42,6 @@ def check_complete(
     links = [name for name, why in passed_over.items() if why.startswith(SAME_FILE)]
     for gap in gaps([file.name for file in files] + links):
         _check_gap(gap, by_target, found)
-    _check_empty(files, format)
 
 
 def _check_copies(names: list[str], matched: list[str]) -> None:
@@ -99,7 +97,7 @@ def _by_parent(
     return result
 
 
-def _check_empty(files: list[SourceFile], format: str | None) -> None:
+def check_not_empty(files: list[SourceFile], format: str | None) -> None:
     """A file with no bytes in a numbered series is what a failed download or export leaves."""
     # An empty text file is an empty document, and is counted as one.
     empty = [
