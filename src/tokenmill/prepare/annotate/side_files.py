@@ -27,7 +27,8 @@ from tokenmill.prepare.annotate.evidence import (
 from tokenmill.prepare.annotate.joining import PART, POSITION
 from tokenmill.prepare.sources.content import READ_BYTES, Content, open_content
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.listing import check_shards, find, merge, report_passed_over
+from tokenmill.prepare.sources.listing import find, merge, report_passed_over
+from tokenmill.prepare.sources.membership.completeness import check_complete
 from tokenmill.prepare.sources.names import type_of
 from tokenmill.prepare.sources.records import BadFile, BadRecord, ReadOptions
 from tokenmill.prepare.sources.units import reader_of
@@ -97,7 +98,7 @@ def read_side_files(
     if not listing.files:
         raise TokenmillError(f"There is no file of attributes in {', '.join(locations[:5])}.")
     report_passed_over(listing)
-    check_shards(listing.files, listing.passed_over, found)
+    check_complete(listing.files, listing.passed_over, found)
     arguments = {file.target: number for number, each in enumerate(found) for file in each.files}
     choice = _ColumnChoice(run, on, fields)
     spill, files = LocalFolder(run.spill.path), []
