@@ -178,7 +178,7 @@ def test_a_rebuild_keeps_its_shards(tmp_path):
     [
         (tokenmill.copy_cache, {}),
         (tokenmill.dedup, {}),
-        (tokenmill.dedup, {"min_span": 4}),
+        (tokenmill.dedup, {"min_span": 4, "against_splits": False}),
         (tokenmill.reorder, {"by": "random"}),
         (tokenmill.reorder, {"by": "random", "seq_len": 16}),
     ],

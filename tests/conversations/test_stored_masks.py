@@ -11,7 +11,7 @@ from support.caches import cache_of, snapshot
 from support.rows import CLS, FIRST, PAD, SEP, joined, numbered, stored, varied, whole_run
 
 import tokenmill
-from tokenmill import TokenmillError, TokenmillWarning
+from tokenmill import TokenmillError
 
 QUIET = {"progress": False, "workers": 1}
 # Every id occurs once, so an id says whether it is scored. The first documents score everything.
@@ -134,13 +134,11 @@ def test_equal_tokens_are_duplicates_only_under_equal_masks(tmp_path):
     assert (dropped["duplicate documents"], dropped["held-out documents"]) == (1, 3)
 
 
-def test_cutting_repeated_spans_keeps_the_rest_aligned_and_warns(tmp_path):
+def test_cutting_repeated_spans_is_refused(tmp_path):
     shared = list(range(1000, 1008))
     cache = masked(tmp_path, [[900, *shared, 901], [902, 903, *shared, 904, 905]])
-    with pytest.warns(TokenmillWarning) as warned:
-        out = tokenmill.dedup(cache, tmp_path / "out", min_span=8, **QUIET)
-    assert any("system prompts" in str(warning.message) for warning in warned)
-    assert contents(out)[1] == ([902, 903, 904, 905], [True, False, False, True])
+    with pytest.raises(TokenmillError, match="loss mask, and min_span= would cut"):
+        tokenmill.dedup(cache, tmp_path / "out", min_span=8, **QUIET)
 
 
 @pytest.mark.parametrize("format", ["datatrove", "parquet"])

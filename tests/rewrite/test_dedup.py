@@ -257,7 +257,7 @@ def test_other_splits_are_copied_and_can_be_kept_out_of_training(tmp_path):
     build(tmp_path / "data", tmp_path / "in")
     test = tokenmill.open_cache(tmp_path / "in", "test")
 
-    plain = dedup(tmp_path / "in", tmp_path / "plain", min_span=20)
+    plain = dedup(tmp_path / "in", tmp_path / "plain", min_span=20, against_splits=False)
     assert texts_of(plain) == [f"a[{question}]b", "same", "other"]
     clean = dedup(tmp_path / "in", tmp_path / "clean", min_span=20, against_splits=True)
     assert texts_of(clean) == ["a[]b", "other"]

@@ -26,7 +26,7 @@ def build(**keywords: Any) -> None:
 def copy(**keywords: Any) -> None:
     """Write the documents that meet a condition as a cache.
 
-    Their attributes go with them, and other splits are not changed.
+    The condition holds in every split, and the documents keep their attributes.
 
     \b
     Example:
@@ -39,8 +39,8 @@ def copy(**keywords: Any) -> None:
 def dedup(**keywords: Any) -> None:
     """Copy a cache without its repeated text.
 
-    Duplicate documents go, and with --min-span repeated spans too. The first copy stays, and other
-    splits are not changed. Run it again to go on after an interruption.
+    Duplicate documents go, and with --min-span repeated spans too. The first copy stays, unless a
+    held-out split has one. Run it again to go on after an interruption.
 
     \b
     Examples:

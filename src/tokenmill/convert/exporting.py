@@ -12,6 +12,7 @@ from tokenmill.cache.attributes.reader import attributes_digest
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import Cache, CacheReader, open_reader
+from tokenmill.cache.views.other_splits import other_splits_in_view
 from tokenmill.convert.destination import ExportDestination
 from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
 from tokenmill.convert.inputs import BLOCK_RECORDS
@@ -86,7 +87,7 @@ def export_tokens(
         tokenizer_name: For datatrove: the Hub name or folder that nanotron loads the tokenizer
             from. By default, the exported tokenizer's folder.
         attributes_dir: A folder with more of the cache's attributes, which are copied too.
-        where: An SQL condition. Of the main split, only the documents that meet it are read.
+        where: An SQL condition. Only the documents that meet it are read, in every split.
         overwrite: Replace the files of an earlier export. Other files are never touched.
         workers: How many processes to use. By default one a core, if there is work for them.
         executor: Run on this machine, or on Ray.
@@ -158,6 +159,7 @@ def export_tokens(
     settings = [format, names, token_type.str, ends, bool(add_eos), bool(line_ends), file_tokens]
     settings += ["loss mask"] * masked
     settings += [tokenizer_name, destination.suffix, splits[0].fingerprint]
+    settings += [each.fingerprint for each in splits[1:] if each.steps]
     schema = parquet.attributes_schema(splits) if format == "parquet" and not rows else None
     settings += [attributes_digest(splits)] if schema else []
     key = checksum(to_json([splits[0].manifest.checksum, settings, packed]))
@@ -190,7 +192,9 @@ def export_tokens(
             )
             for number, span in enumerate(spans)
         ]
-    replaced = partial(destination.replaced, names, tokenizer, overwrite=overwrite)
+    # An earlier export's files must not stand in for a split that the condition has emptied.
+    asked_for = names if destination.stem or _one_split(cache, split) else splits[0].manifest.splits
+    replaced = partial(destination.replaced, asked_for, tokenizer, overwrite=overwrite)
     try:
         if destination.bucket is None:
             return run_export(units, destination.folder, tokenizer, replaced, options)
@@ -217,7 +221,7 @@ def _splits(
     """The splits to write, the main one first."""
     first = open_reader(cache, split, storage_options, attributes_dir, where)
     first.require_documents()
-    others = [] if split is not None or isinstance(cache, Cache) else first.other_splits()
+    others = [] if _one_split(cache, split) else first.other_splits()
     if others and only_one:
         names = ", ".join(other.split for other in others)
         warn(
@@ -225,7 +229,11 @@ def _splits(
             "--split to choose one, or a folder (end it with /) as --out to get them all."
         )
         return [first]
-    return [first, *others]
+    return [first, *other_splits_in_view(first, may_leave_out=False)] if others else [first]
+
+
+def _one_split(cache: Cache | Location, split: str | None) -> bool:
+    return split is not None or isinstance(cache, Cache)
 
 
 def _token_type(target: ExportFormat, dtype: str | None, largest: int) -> np.dtype[Any]:

@@ -30,14 +30,15 @@ def copy_cache(
 ) -> Cache:
     """Write a view as a cache of its own, with its attributes, and return it.
 
-    The cache's other splits are copied as they are.
+    The cache's other splits are copied too, and the view's conditions hold in them.
 
     Args:
         cache: A view or a cache, or a cache's folder or URL.
         out: The new cache's folder or URL.
-        split: The split that `where` chooses from. By default `train`, or the only one.
+        split: The split to return. By default `train`, or the only one. If you name it, any other
+            that the view cannot be applied to is left out, and is no error.
         attributes_dir: A folder with more of the cache's attributes, which are copied too.
-        where: An SQL condition. Only the documents that meet it are copied.
+        where: An SQL condition. Only the documents that meet it are copied, in every split.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens in each shard. It changes no batch.
         workers: How many processes to use. By default, one for each usable core.
@@ -51,7 +52,7 @@ def copy_cache(
     source = open_reader(cache, split, storage_options, attributes_dir, where)
 
     def work(job: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
-        commits = job.write("Copying", copies([source, *source.other_splits()]))
+        commits = job.write("Copying", copies([source, *job.other_splits]))
         return commits, source.manifest.dropped
 
     return rewrite(
@@ -61,6 +62,7 @@ def copy_cache(
         options,
         settings={"command": "copy"},
         vocabulary=source.vocabulary,
+        named_split=split is not None,
         shard_tokens=shard_tokens,
         spills=False,
     )

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -21,24 +21,28 @@ import numpy as np
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.cache.manifest import Manifest
+from tokenmill.cache.manifest import Manifest, find_manifest
 from tokenmill.cache.reader import Cache, CacheReader, open_reader, open_splits
 from tokenmill.errors import TokenmillError, check_types, counted, warn, whole_number
 from tokenmill.prepare.dedup.cutting import SpanCutter
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.intervals import Mask
+from tokenmill.prepare.dedup.reuse import holds_held_out_text
 from tokenmill.prepare.dedup.search import MOST_WIDTH, Repeats, RepeatSearch
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.reading import read_with_attributes
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
 from tokenmill.prepare.keywords import from_keywords
-from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.prepare.sources.splits import split_word
+from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.local import LocalFolder
 from tokenmill.storage.locations import open_folder
 
 _SIZE = re.compile(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _BLOCK_DOCUMENTS = 2**20
 _MEMORY_FOR_A_WORKER = 125 * 10**6  # by default, no worker starts with less
+# About 13 words, which mark a copy of held-out text. Unrelated texts share shorter spans.
+_SHORTEST_PASSAGE = 16
 
 
 def dedup(
@@ -47,7 +51,7 @@ def dedup(
     *,
     min_span: int | None = None,
     against: Cache | Location | Sequence[Cache | Location] | None = None,
-    against_splits: bool = False,
+    against_splits: bool | None = None,
     split: str | None = None,
     attributes_dir: Location | None = None,
     where: str | None = None,
@@ -65,22 +69,24 @@ def dedup(
 ) -> Cache:
     """Write a cache without one split's duplicate documents, and return that split.
 
-    The first copy stays, and the other splits are copied as they are. A finished output is
-    reused, and an unfinished one is continued.
+    The first copy stays, but training text gives way to the held-out splits, which are copied. A
+    finished output is reused, and an unfinished one is continued.
 
     Args:
         cache: The cache to read, or its folder or URL. It is never changed.
         out: The new cache's folder or URL.
         min_span: Also cut out each span of at least this many tokens that has occurred before.
+            Conversations, and other caches with a loss mask, refuse this.
         against: Evaluation caches. The documents and spans that occur in them are removed too.
             A path stands for all its splits, and a `Cache` for its own.
-        against_splits: The same, for the cache's other splits.
+        against_splits: The same, for the cache's other splits. By default this holds for `train`,
+            with spans of at least 16 tokens. False leaves held-out text in it.
         split: The split to clean. By default the `Cache`'s own, or `train`, or the only one.
         memory: What a machine's workers may use for sorting, in bytes or as "4GB". The rest spills.
         spill_dir: A local folder to spill to. By default `out`, or if that is a URL, the user's
             cache directory.
         attributes_dir: A folder with more of the cache's attributes, which are copied too.
-        where: An SQL condition. Of the main split, only the documents that meet it are read.
+        where: An SQL condition. Only the documents that meet it are read, in every split.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens read for each shard. It changes no batch.
         workers: How many processes to use. By default one a core, as far as `memory` goes.
@@ -109,25 +115,39 @@ def dedup(
             f"The cache at {source.location} has no split but {source.split!r}. "
             "Leave out --against-splits, or name an evaluation cache with --against."
         )
-    if min_span and LOSS_MASK in source.columns:
-        warn(
-            "--min-span cuts repeats whether or not they are scored, so conversations will lose "
-            "their shared system prompts. Leave it out to drop only whole duplicates."
-        )
-    _warn_of_short_text(evaluation, source, min_span)
-    held_out = evaluation + (source.other_splits() if against_splits else [])
+    if min_span:
+        _refuse_cutting_conversations(source)
+    for each in evaluation:
+        _check_short_text(each, source, min_span)
+    named = evaluation + (source.other_splits() if against_splits else [])
+    held_out = _held_out_splits(source) if against_splits is None else []
+    passes = _DedupPasses(source, named, held_out, min_span, budget // processes)
+    settings = {
+        "command": "dedup",
+        "min_span": min_span,
+        "against": [each.fingerprint for each in evaluation] or None,
+        "against_splits": bool(against_splits) or None,
+        "held_out_splits": [each.split for each in held_out] or None,
+    }
+    folder = open_folder(out, storage_options)
+    if held_out and not overwrite and (stored := _unchecked_output(folder, source, settings)):
+        if holds_held_out_text(
+            stored, held_out, passes.passage, options, memory=passes.memory, spill_dir=spill_dir
+        ):
+            raise TokenmillError(
+                f"{folder.location} already holds this command's output, but its {source.split} "
+                f"split has copies of text from {' or '.join(each.split for each in held_out)}. "
+                "Pass --overwrite to replace it, or --no-against-splits to use it as it is."
+            )
+        settings["held_out_splits"] = None
     return rewrite(
         source,
-        open_folder(out, storage_options),
-        _DedupPasses(source, held_out, min_span, budget // processes),
+        folder,
+        passes,
         options,
-        settings={
-            "command": "dedup",
-            "min_span": min_span,
-            "against": [each.fingerprint for each in evaluation] or None,
-            "against_splits": bool(against_splits) or None,
-        },
+        settings=settings,
         vocabulary=source.vocabulary,
+        named_split=split is not None,
         also_read=evaluation,
         shard_tokens=shard_tokens,
         spill_dir=spill_dir,
@@ -137,9 +157,18 @@ def dedup(
 @dataclass(frozen=True)
 class _DedupPasses:
     source: CacheReader
-    held_out: list[CacheReader]
+    against: list[CacheReader]  # what the user named, of which every span goes
+    held_out_splits: list[CacheReader]  # of which only spans as long as a passage go
     min_span: int | None
     memory: int
+
+    @property
+    def held_out(self) -> list[CacheReader]:
+        return self.against + self.held_out_splits
+
+    @property
+    def passage(self) -> int | None:
+        return self.min_span and max(self.min_span, _SHORTEST_PASSAGE)
 
     def __call__(self, rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
         cache = self.source
@@ -148,7 +177,7 @@ class _DedupPasses:
             if cache.num_tokens < self.source.num_tokens:
                 cache = self._cut(rewriting, cache, self.min_span, join=False)
         remover = _RepeatRemover(cache, self._duplicates(rewriting, cache, "documents"))
-        splits = {cache: remover.keep} | copies(self.source.other_splits())
+        splits = {cache: remover.keep} | copies(rewriting.other_splits)
         commits = self._checked(rewriting, rewriting.write("Writing", splits))
         return commits, cache.manifest.dropped
 
@@ -160,13 +189,10 @@ class _DedupPasses:
         writer = CacheWriter(LocalFolder((rewriting.spill / name).path), spec)
 
         def make(_: bool) -> Manifest:
-            search = RepeatSearch(
-                TokenWindows(self._dtype, width), cache, self.held_out, self.memory
-            )
             remover = _RepeatRemover(
                 cache,
                 self._duplicates(rewriting, cache, f"{name}-documents") if join else (),
-                search.run(rewriting, f"{name}-spans"),
+                self._spans(rewriting, cache, width, name),
                 SpanCutter(vocabulary=spec.vocabulary, character_starts=self._starts, join=join),
             )
             commits = replace(rewriting, writer=writer).write("Cutting", {cache: remover.keep})
@@ -175,6 +201,23 @@ class _DedupPasses:
             )
 
         return CacheReader(writer.folder, writer.make(make, overwrite=True), cache.split)
+
+    def _spans(
+        self, rewriting: RewriteJob, cache: CacheReader, width: int, name: str
+    ) -> list[Repeats]:
+        """The first search finds the repeats. Any other only adds held-out text."""
+        searches = {f"{name}-spans": (width, self.held_out)}
+        if self.held_out_splits and width < _SHORTEST_PASSAGE:
+            searches = {
+                f"{name}-spans": (width, self.against),
+                f"{name}-passages": (_SHORTEST_PASSAGE, self.held_out_splits),
+            }
+        return [
+            RepeatSearch(TokenWindows(self._dtype, size), cache, held_out, self.memory).run(
+                rewriting.job, rewriting.spill / folder
+            )
+            for folder, (size, held_out) in searches.items()
+        ]
 
     def _duplicates(self, rewriting: RewriteJob, cache: CacheReader, name: str) -> list[Repeats]:
         """The search that finds the duplicates comes first, and that for held-out text last.
@@ -190,15 +233,15 @@ class _DedupPasses:
             searches[name] = RepeatSearch(
                 items, cache, self.held_out, self.memory, every_copy=masked
             )
-        return [search.run(rewriting, folder) for folder, search in searches.items()]
+        return [each.run(rewriting.job, rewriting.spill / name) for name, each in searches.items()]
 
     def _checked(self, rewriting: RewriteJob, commits: list[CommitRecord]) -> list[CommitRecord]:
         if not any(self.source.split in commit.shards for commit in commits):
             rewriting.spill.clear()
             raise TokenmillError(
                 f"Nothing is left of the split {self.source.split!r}: all of it occurs in the "
-                "held-out text. Check that --against does not name the training text itself, "
-                "or raise --min-span."
+                "held-out text. Check that neither --against nor another split holds the training "
+                "text itself, or raise --min-span."
             )
         return commits
 
@@ -223,7 +266,7 @@ class _DedupPasses:
 class _RepeatRemover:
     cache: CacheReader
     duplicates: Sequence[Repeats]
-    spans: Repeats | None = None
+    spans: Sequence[Repeats] = ()
     cutter: SpanCutter | None = None
 
     def keep(self, span: range, dropped: Counter[str]) -> Iterator[Documents]:
@@ -240,7 +283,10 @@ class _RepeatRemover:
             documents = whole.where(kept)
             if self.spans and self.cutter:
                 own = slice(None) if kept.all() else kept.repeat(whole.lengths)
-                repeated, held_out = self.spans.within(offset, offset + len(whole.tokens))
+                end = offset + len(whole.tokens)
+                repeated, held_out = self.spans[0].within(offset, end)
+                for search in self.spans[1:]:
+                    held_out |= search.within(offset, end)[1]
                 documents = self.cutter.cut(documents, repeated[own], held_out[own], dropped)
             yield documents
 
@@ -263,24 +309,59 @@ def _evaluation_splits(
     return sorted(splits, key=lambda cache: cache.fingerprint)
 
 
-def _warn_of_short_text(
-    evaluation: Sequence[CacheReader], source: CacheReader, min_span: int | None
-) -> None:
+def _held_out_splits(source: CacheReader) -> list[CacheReader]:
+    """The splits whose text training must not hold. No other kind of split gives way to any."""
+    if split_word(source.split) != "train":
+        return []
+    return [other for other in source.other_splits() if split_word(other.split) != "train"]
+
+
+def _refuse_cutting_conversations(source: CacheReader) -> None:
+    built_with = source.manifest.settings
+    while "input_settings" in built_with:  # each rewrite keeps those of its input
+        built_with = built_with["input_settings"]
+    if LOSS_MASK in source.columns or "messages_field" in built_with:
+        raise TokenmillError(
+            f"The cache at {source.location} holds conversations or a loss mask, and --min-span "
+            "would cut the headers, prompts and end tokens that its documents share. Leave it out "
+            "to drop whole duplicates, and find similar ones with tokenmill.NearDuplicates."
+        )
+
+
+def _unchecked_output(
+    folder: Folder, source: CacheReader, settings: Mapping[str, Any]
+) -> CacheReader | None:
+    """The folder's finished output of this command, if it was not checked for held-out text."""
+    if (manifest := find_manifest(folder)) is None:
+        return None
+    wanted = {**settings, "split": source.split, "input_checksum": source.manifest.checksum}
+    wanted["held_out_splits"] = None
+    if any(manifest.settings.get(name) != value for name, value in wanted.items()):
+        return None
+    return CacheReader(folder, manifest, source.split)
+
+
+def _check_short_text(evaluation: CacheReader, source: CacheReader, min_span: int | None) -> None:
     """Without `min_span` the span is a whole document, and half a usual one counts as short."""
     span = min_span or source.num_tokens // max(2 * source.num_documents, 1)
-    short, total = 0, sum(cache.num_documents for cache in evaluation)
-    for cache in evaluation:
-        around = len(cache.vocabulary.before) + len(cache.vocabulary.after)
-        for start in range(0, cache.num_documents, _BLOCK_DOCUMENTS):
-            bounds = cache.store.bounds(start, min(start + _BLOCK_DOCUMENTS, cache.num_documents))
-            short += int((np.diff(bounds) - around < span).sum())
+    short, passages, total = 0, 0, evaluation.num_documents
+    around = len(evaluation.vocabulary.before) + len(evaluation.vocabulary.after)
+    for start in range(0, total, _BLOCK_DOCUMENTS):
+        bounds = evaluation.store.bounds(start, min(start + _BLOCK_DOCUMENTS, total))
+        lengths = np.diff(bounds) - around
+        short += int((lengths < span).sum())
+        passages += int(((lengths < span) & (lengths >= _SHORTEST_PASSAGE)).sum())
+    than = f"the span of {span:,} tokens" if min_span else "half a usual training document"
+    finding = (
+        f"Of {counted(total, 'evaluation document')}, {short:,} are shorter than {than}, and are "
+        f"found only where they are a whole document (in the {evaluation.split} split of "
+        f"{evaluation.location}). To find them inside documents, use tokenmill.Contamination, or "
+        "`tokenmill annotate CACHE contamination SETS`."
+    )
+    if min_span and passages > total // 2:  # the search would miss most of what it is for
+        raise TokenmillError(f"{finding} Or lower --min-span.")
     if short > (0 if min_span else total // 2):
-        than = f"the span of {span:,} tokens" if min_span else "half a usual training document"
-        warn(
-            f"Of {counted(total, 'evaluation document')}, {short:,} are shorter than {than}, and "
-            "are removed only where they are a whole document. To find them inside documents, use "
-            "tokenmill.Contamination, or `tokenmill annotate CACHE contamination SETS`."
-        )
+        warn(finding)
 
 
 def _bytes(memory: int | str) -> int:

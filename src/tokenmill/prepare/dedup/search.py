@@ -24,8 +24,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.intervals import Mask, covered, merged
 from tokenmill.prepare.dedup.sorting import partition_starts, positions_in, sorted_blocks
+from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.progress import size
-from tokenmill.prepare.jobs.rewriting import RewriteJob
 from tokenmill.prepare.jobs.spill import SpillFolder, SpillLost
 from tokenmill.randomness import Hashes
 
@@ -65,6 +65,11 @@ class Repeats:
         repeated, held_out = (covered(*np.hstack(kind), size=stop - start) for kind in found)
         return repeated, held_out
 
+    def any_held_out(self) -> bool:
+        return any(
+            self.spill.read(f"found-{run}", 1, [np.int64])[0].size for run in range(self.runs)
+        )
+
 
 class RepeatSearch:
     def __init__(
@@ -96,15 +101,15 @@ class RepeatSearch:
         self._partitions = -(-total // capacity)
         self._capacity = capacity
 
-    def run(self, rewriting: RewriteJob, name: str) -> Repeats:
-        spill = (rewriting.spill / name).only(str(self._capacity))
+    def run(self, job: Job, folder: SpillFolder) -> Repeats:
+        spill = folder.only(str(self._capacity))
         own = len(self._runs) - self._held_out
         steps = [
             ("run", self._sort_run, len(self._runs)),
             ("verdicts", self._judge_partition, self._partitions),
             ("found", self._collect_run, own),
         ]
-        total = sum(rewriting.size(range(cache.num_tokens)) for cache in self._caches)
+        total = sum(cache.num_tokens for cache in self._caches) * self._items.dtype.itemsize
         wanted = {f"found-{run}" for run in range(own)}
         for number, (kind, step, count) in [*enumerate(steps, 1)] * _ATTEMPTS:
             if wanted <= (present := spill.names()):
@@ -112,7 +117,7 @@ class RepeatSearch:
             label = f"{self._items.label} ({number} of {len(steps)})"
             units = [(n, total // count, f"{kind}-{n}" in present) for n in range(count)]
             function = partial(_unless_lost, step, spill)
-            list(rewriting.job.map(label, function, units, itemgetter(1), itemgetter(2)))
+            list(job.map(label, function, units, itemgetter(1), itemgetter(2)))
         spill.delete(name for name in spill.names() if name.startswith(("run-", "verdicts-")))
         return Repeats(spill, self._run_length, own, self._items.width)
 

@@ -18,6 +18,7 @@ from tokenmill.cache.manifest import Manifest, checksum, to_json
 from tokenmill.cache.origins import Origin
 from tokenmill.cache.reader import Cache, CacheReader
 from tokenmill.cache.spec import CacheSpec
+from tokenmill.cache.views.other_splits import other_splits_in_view
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Job
@@ -46,6 +47,7 @@ class RewriteJob:
     writer: CacheWriter
     spill: SpillFolder
     shard_tokens: int
+    other_splits: Sequence[CacheReader]  # to write too, each under the conditions of a view
 
     def spans(self, reader: CacheReader) -> list[range]:
         tokens = range(reader.num_tokens)
@@ -82,12 +84,16 @@ def rewrite(
     *,
     settings: Mapping[str, Any],
     vocabulary: Vocabulary,
+    named_split: bool,
     also_read: Sequence[CacheReader] = (),
     shard_tokens: int | None,
     spills: bool = True,
     spill_dir: Location | None = None,
 ) -> Cache:
-    """Unless the cache is there already, make it from the records and drops that `work` returns."""
+    """Unless the cache is there already, make it from the records and drops that `work` returns.
+
+    If the user has named the split, any other that a view cannot be applied to is left out.
+    """
     if options.in_array:
         raise TokenmillError(
             f"{settings['command']} makes several passes, and each needs all of the one before, so "
@@ -99,6 +105,7 @@ def rewrite(
             "With --executor ray and a URL as --out, pass a --spill-dir that every node can reach."
         )
     source.require_documents()
+    others = other_splits_in_view(source, may_leave_out=named_split)
     spill = _spill_for(folder, spill_dir)
     inputs = {each.location: each for each in (source, *also_read)}.values()
     for each in inputs:
@@ -115,6 +122,7 @@ def rewrite(
         "input_settings": source.manifest.settings,
         "input_fingerprints": {name: split.fingerprint for name, split in splits.items()},
         "input_view": source.fingerprint if source.steps else None,
+        "view_of_other_splits": _changed_splits(source, others) or None,
         "input_checksum": source.manifest.checksum,  # also covers its origins and drops
         "input_attributes": (attributes := attributes_digest([source, *source.other_splits()])),
     }
@@ -130,13 +138,14 @@ def rewrite(
             writer.stop_if_overtaken()
             _prepare_spill(writer, spill)
             spill.only(own_spill.path.name)
-        commits, dropped = work(RewriteJob(job, writer, own_spill, span_tokens))
+        commits, dropped = work(RewriteJob(job, writer, own_spill, span_tokens, others))
         if attributes != attributes_digest([source, *source.other_splits()]):
             raise TokenmillError(
                 f"The attributes of {source.location} changed while it was read. Run this again."
             )
         if source.steps:
-            left_out = source.whole.num_documents - source.distinct_documents
+            left_out = sum(split.documents for split in splits.values())
+            left_out -= sum(each.distinct_documents for each in (source, *others))
             dropped = Counter(dropped) + Counter({"documents outside the view": left_out})
         bad = [
             (source.sources.number(Origin(record.file, record.record)), record.problem)
@@ -152,6 +161,16 @@ def rewrite(
         spill.path.rmdir()
     folder.delete([])  # and with that, the folder that held the spill
     return Cache(folder, manifest, source.split)
+
+
+def _changed_splits(source: CacheReader, written: Sequence[CacheReader]) -> dict[str, str]:
+    """The fingerprint of each other split that is not written whole."""
+    fingerprints = {each.split: each.fingerprint for each in written}
+    return {
+        each.split: fingerprints.get(each.split, "left out")
+        for each in source.other_splits()
+        if fingerprints.get(each.split) != each.fingerprint
+    }
 
 
 def _write_shard(

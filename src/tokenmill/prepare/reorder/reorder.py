@@ -86,7 +86,7 @@ def reorder(
         spill_dir: A local folder for one more copy of the split. By default `out`, or if that is
             a URL, the user's cache directory.
         attributes_dir: A folder with more of the cache's attributes, which are copied too.
-        where: An SQL condition. Of the main split, only the documents that meet it are read.
+        where: An SQL condition. Only the documents that meet it are read, in every split.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: About how many tokens a shard has. It changes no batch.
         workers: How many processes to use. By default, one for each usable core.
@@ -131,7 +131,7 @@ def reorder(
             shard_tokens=rewriting.shard_tokens,
         )
         sorter.partition(rewriting)
-        splits = {source: sorter.merge, **copies(source.other_splits(), seq_len)}
+        splits = {source: sorter.merge, **copies(rewriting.other_splits, seq_len)}
         return rewriting.write("Writing", splits), source.manifest.dropped
 
     return rewrite(
@@ -148,6 +148,7 @@ def reorder(
             "seq_len": seq_len,
         },
         vocabulary=vocabulary,
+        named_split=split is not None,
         shard_tokens=shard_tokens,
         spill_dir=spill_dir,
     )
