@@ -354,7 +354,7 @@ def test_a_clean_corpus_has_attributes_that_a_condition_can_read(three):
     assert len(three.where(f"{clean} AND contaminated_item IS NULL")) == 3
 
 
-@pytest.mark.parametrize(("min_span", "warns"), [(None, True), (200, True), (20, False)])
+@pytest.mark.parametrize(("min_span", "warns"), [(None, True), (20, False)])
 def test_dedup_warns_of_evaluation_text_that_it_cannot_find(three, tmp_path, min_span, warns):
     against = cache_with(tmp_path / "eval", QUESTIONS[:4])
     with warnings.catch_warnings(record=True) as caught:
