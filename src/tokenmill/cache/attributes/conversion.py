@@ -1,6 +1,7 @@
 """From Python's values and other libraries' arrays to Arrow arrays that can be attributes."""
 
 import datetime
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from tokenmill.errors import TokenmillError
 
 _FAILURES = (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError)
 _PLAIN = {bool, int, float, str}
+_MOST_TEXT = 2**31  # bytes in one of Arrow's arrays
 _ALLOWED = "An attribute holds numbers, booleans, strings, dates, timestamps, or lists of them"
 
 
@@ -23,6 +25,11 @@ class UnfitValue(Exception):
 
     def at(self, place: str) -> TokenmillError:
         return TokenmillError(f"{place}: {self.problem}. Repair it, or leave that attribute out.")
+
+
+class _TooMuchText(UnfitValue):
+    def __init__(self, name: str) -> None:
+        super().__init__(0, f"its {name!r} and those of the next records hold over 2 GB of text")
 
 
 def as_attribute(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
@@ -85,8 +92,6 @@ def plain_array(values: Any, kind: Any) -> pa.Array:
     if kind is str:
         encoded = [value.encode() for value in values]
         ends = np.fromiter(map(len, [b"", *encoded]), np.int64).cumsum()
-        if ends[-1] >= 2**31:
-            raise OverflowError
         stored, buffers = pa.string(), [ends.astype(np.int32), b"".join(encoded)]
     elif kind is bool:
         stored, buffers = pa.bool_(), [np.packbits(values, bitorder="little")]
@@ -125,6 +130,8 @@ def _from_numpy(values: Any) -> Any:
 def _from_python(name: str, values: list[Any]) -> Any:
     """Arrow's own inference would make True a number and drop a time of day, without a word."""
     kinds = set(map(type, values)) - {type(None)}
+    if kinds & {str, bytes} and _too_much_text(values):
+        raise _TooMuchText(name)
     if kinds == {int, float} and all(abs(v) <= 2**53 for v in values if type(v) is int):
         kinds = {float}
     try:
@@ -138,6 +145,8 @@ def _from_python(name: str, values: list[Any]) -> Any:
             return as_attribute(name, pa.array(values))
         if kinds == {list}:
             return _lists(name, values)
+    except _TooMuchText:
+        raise
     except (UnfitValue, *_FAILURES):
         pass
     kind, arrays = pa.null(), []
@@ -152,9 +161,21 @@ def _from_python(name: str, values: list[Any]) -> Any:
             arrays[row] = cast(name, array, kind)
         except UnfitValue as unfit:
             raise UnfitValue(row, unfit.problem) from None
-    if sum(array.nbytes for array in arrays) >= 2**31:
-        raise UnfitValue(0, f"its {name!r} and those of the next records hold over 2 GB of text")
+    if sum(array.nbytes for array in arrays) >= _MOST_TEXT:
+        raise _TooMuchText(name)
     return pa.concat_arrays(arrays)
+
+
+def _too_much_text(values: list[Any]) -> bool:
+    """Found before any copy is made, since many rows may share one large value."""
+    texts = [value for value in values if isinstance(value, str | bytes)]
+    if 4 * sum(map(len, texts)) < _MOST_TEXT:
+        return False
+    sizes = (
+        count * len(text.encode(errors="replace") if isinstance(text, str) else text)
+        for text, count in Counter(texts).items()
+    )
+    return sum(sizes) >= _MOST_TEXT
 
 
 def _lists(name: str, values: list[Any]) -> pa.Array:
