@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
 
 import pandas as pd
 import pyarrow as pa
@@ -102,7 +103,21 @@ def test_names(tmp_path):
         with pytest.raises(TokenmillError, match=message):
             build(ROWS, tmp_path / "cache", fields=fields)
     with pytest.warns(TokenmillWarning, match="No record has a value of 'scroe'"):
-        build(ROWS, tmp_path / "cache", fields="n,scroe")
+        cache = build(ROWS, tmp_path / "cache", fields="n,scroe")
+    with pytest.raises(TokenmillError, match="had a value of 'scroe'"):
+        cache.where("NOT coalesce(scroe > 3, false)")
+    assert len(annotate(cache, {"scroe": range(59)}, overwrite=True).where("scroe < 3")) == 3
+
+
+@pytest.mark.parametrize("wrap", [str, str.encode, lambda text: [text]])
+def test_a_large_value_that_rows_share_is_refused_before_it_is_copied(tmp_path, wrap):
+    cache, shared = build(ROWS, tmp_path / "cache"), wrap("é" * 20_000_000)
+    tracemalloc.start()
+    with pytest.raises(TokenmillError, match="over 2 GB of text"):
+        annotate(cache, {"page": [shared] * 59})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100e6
 
 
 @pytest.mark.parametrize(

@@ -235,10 +235,29 @@ def test_taggers_that_disagree_or_fall_short(dolma, tmp_path):
         annotate(cache, dolma, on="id")
     shutil.rmtree(dolma / "again")
     shutil.rmtree(dolma / "pii/2019-08")
-    with pytest.raises(TokenmillError, match=r"lacks a file .*2019-08"):
-        annotate(cache, dolma, **LINED_UP)
+    for keys in LINED_UP, {"on": "id"}:
+        with pytest.raises(TokenmillError, match=r"lacks a file .*2019-08"):
+            annotate(cache, dolma, **keys)
     with pytest.warns(TokenmillWarning, match="only some of the files have a row for: 5"):
-        annotate(cache, dolma, on="id")
+        annotate(cache, f"{dolma}/*/2019-*/a.*", on="id")
+
+
+@pytest.mark.parametrize("key", ["D3", "d3\r", " d3"])
+def test_a_key_that_is_spelled_another_way(tmp_path, key):
+    cache = build(ROWS, tmp_path / "cache", fields="id")
+    with pytest.raises(TokenmillError, match="id 'd3' has no row, but there is one for"):
+        annotate(cache, {"id": ["d2", key], "score": [1, 2]}, on="id")
+
+
+@pytest.mark.filterwarnings("ignore:.*matched no document")
+def test_a_view_takes_only_its_own_rows(parts, tmp_path):
+    odd = parts.where("n % 2 = 1")
+    annotate(odd, tmp_path / "scores", **LINED_UP)
+    annotate(odd, tmp_path / "data", fields="again=n", **LINED_UP)
+    annotate(odd, {"document": range(12), "keyed": values(parts, "n")})
+    annotate(odd, save(tmp_path / "own.jsonl", [{"listed": n} for n in values(odd, "n")]))
+    wanted = [n if n % 2 else None for n in values(parts, "n")]
+    assert [values(parts, name) for name in ("score", "again", "keyed", "listed")] == [wanted] * 4
 
 
 def test_a_full_disk_in_a_join(tmp_path):

@@ -69,6 +69,19 @@ class AttributeReader:
             "`tokenmill build --fields`, or add a column with `tokenmill annotate`."
         )
 
+    def require_values(self, name: str) -> None:
+        """Refuse a kept field that no record had. It was probably misspelled."""
+        settings = self._cache.manifest.settings
+        while "input_settings" in settings:
+            settings = settings["input_settings"]
+        field = settings.get("fields", {}).get(name)
+        if field and name in self._stored and self._stored[name].stored.type == "null":
+            raise TokenmillError(
+                f"No record of {self._cache.location} had a value of {field!r}, so {name!r} cannot "
+                "tell its documents apart. Leave it out, or add the right field with `tokenmill "
+                f"annotate CACHE SOURCES --on file,record --fields {name}=FIELD --overwrite`."
+            )
+
     def digest(self, name: str) -> str:
         """A hash that changes whenever any of an attribute's values does. It reads no file."""
         if (name := self.resolve(name)) in self._stored:

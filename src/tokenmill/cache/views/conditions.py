@@ -85,12 +85,13 @@ class Expression:
 
     def _resolve(self, name: str) -> str:
         try:
-            return self._attributes.resolve(name)
+            self._attributes.require_values(stored := self._attributes.resolve(name))
         except TokenmillError as error:
             hint = " Text goes in 'single quotes'." * (f'"{name}"' in self._text)
             if f"{name}." in self._text:
                 hint = " A nested field's attribute is named by its last part."
             raise TokenmillError(f"In {self._text!r}: {error}{hint}") from None
+        return stored
 
     def _columns(self, tree: Node, macros: set[str]) -> set[str]:
         """The names that an expression reads. This refuses what it may not do."""

@@ -75,6 +75,8 @@ class GivenValues(Annotator):
                 first += file.rows
         elif {*keys} == {"file", "record"} and not {*keys} & names:
             lining_up.line_up(files, caches)
+        if len(files) > 1 and keys != [POSITION]:
+            lining_up.check_complete(files, caches)
         spill = LocalFolder(run.spill.path)
         runs = [each for part, file in enumerate(files) for each in file.runs(spill, part)]
         schema = self._schema(runs)
@@ -98,7 +100,10 @@ class GivenValues(Annotator):
 
 
 def _check_one_cache(run: AnnotationJob, keys: Sequence[str]) -> None:
-    if (not keys or "document" in keys) and len({each.location for each in run.splits}) > 1:
+    if keys and "document" not in keys:
+        return
+    run.splits[0].require_documents()
+    if len({each.location for each in run.splits}) > 1:
         raise TokenmillError(
             "Each cache numbers its own documents. Annotate one at a time, or name keys to join "
             "on with --on."

@@ -106,6 +106,8 @@ class Join:
         )
         if bare == total:
             raise TokenmillError(f"No key matches. {counts} Check --on.")
+        if bare and unused:
+            self._check_spelling()
         if self._merges and (short := self._short_of_rows()):
             counts += f" Documents that only some of the files have a row for: {short:,}."
         elif not bare and not unused:
@@ -177,6 +179,22 @@ class Join:
                     f"document has {ours!r:.100}. Join by it with --on {plain}. If it means "
                     f"something else there, take it as in --fields other_{plain}={plain}."
                 )
+
+    def _check_spelling(self) -> None:
+        """Refuse keys that fail to match only by their letter case or the space around them."""
+        columns = [self._column[key] for key in self._keys]
+        loose = ", ".join(f"lower(trim({each}::VARCHAR, E' \\t\\r\\n'))" for each in columns)
+        bare, unused = (
+            f"(SELECT row({self._key_list}) AS exact, [{loose}] AS loose "
+            f"FROM {table} ANTI JOIN {other} USING ({self._key_list}))"
+            for table, other in (("documents", "side"), ("side", "documents"))
+        )
+        query = f"SELECT b.exact, u.exact FROM {bare} b JOIN {unused} u USING (loose)"
+        for ours, theirs in self._rows(f"{query} WHERE b.exact <> u.exact LIMIT 1"):
+            raise TokenmillError(
+                f"The document with {self._shown(ours)} has no row, but there is one for "
+                f"{self._shown(theirs)}. Spell the keys as the cache does."
+            )
 
     def _unmatched(self, table: str, other: str) -> tuple[int, str]:
         rows = f"{table} ANTI JOIN {other} USING ({self._key_list})"

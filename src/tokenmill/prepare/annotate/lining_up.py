@@ -131,12 +131,14 @@ def line_up(files: Sequence[SideFile], caches: Sequence[CacheSources]) -> None:
                 f"{file.source!r} had {counted(records, 'record')}, so they do not line up. Give "
                 f"a row for each record, also for those that the build left out. {_JOIN_BY_ID}"
             )
-    if all(file.in_folder for file in files):
-        _check_complete(Counter(file.source for file in files), caches)
 
 
-def _check_complete(given: Counter[str | None], caches: Sequence[CacheSources]) -> None:
-    """In a split that a folder covers, each source needs as many files as any other has."""
+def check_complete(files: Sequence[SideFile], caches: Sequence[CacheSources]) -> None:
+    """Folders of files that are named after sources need as many for each source of a split."""
+    names = ((cache.source_of(file) for cache in caches) for file in files)
+    given = Counter(next(filter(None, each), None) for each in names)
+    if None in given or not all(file.in_folder for file in files):
+        return
     for sources in (sources for cache in caches for sources in cache.documents):
         most = max((given[name] for name in sources), default=0)
         if lacking := [name for name in sources if given[name] < most]:
