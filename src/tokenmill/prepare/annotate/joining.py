@@ -19,6 +19,7 @@ from tokenmill.storage.local import make_folder
 POSITION = "\tposition"  # a key: the row's number among the documents
 PART = "\tpart"  # the number of the row's file
 
+_SPACE = "' \t\r\n'"  # in SQL
 _MEMORY = "1GB"
 _ROWS = 2**16
 _BYTES = 2**25  # inserted at once
@@ -181,9 +182,9 @@ class Join:
                 )
 
     def _check_spelling(self) -> None:
-        """Refuse keys that fail to match only by their letter case or the space around them."""
+        """Refuse keys that fail to match only by letter case, outer space or Unicode form."""
         columns = [self._column[key] for key in self._keys]
-        loose = ", ".join(f"lower(trim({each}::VARCHAR, E' \\t\\r\\n'))" for each in columns)
+        loose = ", ".join(f"lower(nfc_normalize(trim({c}::VARCHAR, {_SPACE})))" for c in columns)
         bare, unused = (
             f"(SELECT row({self._key_list}) AS exact, [{loose}] AS loose "
             f"FROM {table} ANTI JOIN {other} USING ({self._key_list}))"

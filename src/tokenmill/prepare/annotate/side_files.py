@@ -1,7 +1,7 @@
 """Reading files of attributes: Parquet or JSON Lines, as Dolma or a classifier writes them."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,7 @@ from tokenmill.prepare.annotate.evidence import (
 from tokenmill.prepare.annotate.joining import PART, POSITION
 from tokenmill.prepare.sources.content import READ_BYTES, Content, open_content
 from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.lines import line_chunks, numbered_lines
 from tokenmill.prepare.sources.listing import find, merge, report_passed_over
 from tokenmill.prepare.sources.membership.completeness import check_complete
 from tokenmill.prepare.sources.names import type_of
@@ -210,7 +211,7 @@ def _batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]
         content = open_content(stored, type_of(file.name, None), ReadOptions())
         if content.format in ("json", "jsonl"):
             by_line = reader_of("json").has_lines(content, _RECORDS)
-            yield from _json_batches(content.stream) if by_line else _array_batches(content)
+            yield from _json_batches(content) if by_line else _array_batches(content)
             return
         if content.format != "parquet":
             raise BadFile("attributes are read from Parquet or JSON Lines. Save it as one of those")
@@ -242,8 +243,18 @@ def _array_batches(content: Content) -> Iterator[tuple[Sequence[int], dict[str, 
         yield range(first, first := first + block.count), _by_field(records.fields)
 
 
-def _json_batches(lines: Iterable[bytes]) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
-    numbered = ((number, line) for number, line in enumerate(lines, 1) if not line.isspace())
+def _lines(content: Content) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, numbered as a build numbers them."""
+    first, limit = 1, _RECORDS.max_document_bytes
+    for data, count in line_chunks(content, limit):
+        if data is None:
+            raise BadFile(f"line {first} is longer than {limit:,} bytes. Save one object a line")
+        yield from ((first + n, line) for n, line in numbered_lines(data) if not line.isspace())
+        first += count
+
+
+def _json_batches(content: Content) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
+    numbered = _lines(content)
     while batch := list(islice(numbered, _ROWS // 4)):
         numbers: Sequence[int] = [number for number, _ in batch]
         if numbers[-1] - numbers[0] == len(numbers) - 1:
