@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -72,7 +72,7 @@ def run_build(
                     "Tokenizing", tokenize, tasks, lambda t: t.size, tokenize.committed, divide
                 )
                 commits = [commit for each in found for commit in each]
-            _check_yield(config, inputs, commits)
+            _check_yield(tokenize, inputs, commits)
             sources.remember(manifest := writer.finish(commits, files))
             return manifest
 
@@ -83,21 +83,20 @@ def run_build(
     return None
 
 
-def _check_yield(config: BuildConfig, inputs: BuildInput, commits: list[CommitRecord]) -> None:
+def _check_yield(tokenize: UnitTokenizer, inputs: BuildInput, commits: list[CommitRecord]) -> None:
     """Every split of the source must have given a document."""
     filled = {split for commit in commits for split in commit.shards}
     for split in sorted({unit.split for unit in inputs.units} - filled):
         files = {file.name: file for file in inputs.files if file.split == split}
         own = [commit for commit in commits if commit.records[0][0] in files]
         where = files[min(files)].location + " and the other sources" * (len(files) > 1)
-        raise TokenmillError(
-            f"{where} gave no document for the split {split!r}. {_why_nothing(own)}"
-        )
-    if config.validation_fraction and VALIDATION not in filled:
+        why = _why_nothing(tokenize, inputs, own)
+        raise TokenmillError(f"{where} gave no document for the split {split!r}. {why}")
+    if tokenize.converter.config.validation_fraction and VALIDATION not in filled:
         warn("No document fell into the validation split. Raise --validation-fraction.")
 
 
-def _why_nothing(commits: list[CommitRecord]) -> str:
+def _why_nothing(tokenize: UnitTokenizer, inputs: BuildInput, commits: list[CommitRecord]) -> str:
     if any(commit.shards for commit in commits):
         return "All were held out: lower --validation-fraction."
     if any(commit.capped for commit in commits):
@@ -107,6 +106,18 @@ def _why_nothing(commits: list[CommitRecord]) -> str:
     for commit in (commit for commit in commits if commit.bad):
         record, problem = commit.bad[0]
         file = SourceTable(commit.records).origin(record).file
+        if inputs.is_stable:
+            problem = next(_problems_in(tokenize, inputs, file), problem)
         return f"Dropped: {counts}. The first bad record, in {file}: {problem}."
     found = f"Dropped: {counts}." if counts else "There are no records."
     return f"{found} Check the path, --text-field and any filters."
+
+
+def _problems_in(tokenize: UnitTokenizer, inputs: BuildInput, file: str) -> Iterator[str]:
+    """Read a file's bad records again: a commit record keeps nothing that quotes them."""
+    for unit in inputs.units:
+        if any(part.file.name == file for part in unit.parts):
+            for chunk in tokenize.chunks(unit):
+                for block in chunk.blocks:
+                    drops = tokenize.converter.convert([block]).drops
+                    yield from (drop.problem for drop in drops if drop.problem)
