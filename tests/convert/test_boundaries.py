@@ -1,8 +1,10 @@
 """Where documents start and end in files of bare ids, and how wide the ids are."""
 
 import gzip
+import json
 from itertools import accumulate, pairwise
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,8 +30,7 @@ def test_a_token_that_starts_and_ends_each_document(fresh, texts, format):
 
 def test_such_documents_come_back_from_llmc(tmp_path):
     source = save_raw(tmp_path / "a.bin", [9, 1, 2, 9, 9, 3, 4, 9])
-    with pytest.warns(TokenmillWarning, match="inside documents"):
-        exported(imported(source, tmp_path / "a", "raw", eos_id=9), tmp_path / "b.bin", "llmc")
+    exported(imported(source, tmp_path / "a", "raw", eos_id=9), tmp_path / "b.bin", "llmc")
     back = imported(tmp_path / "b.bin", tmp_path / "b", "llmc", eos_id=9)
     assert lists(back) == [[9, 1, 2, 9], [9, 3, 4, 9]]
 
@@ -50,13 +51,41 @@ def test_a_token_that_only_starts_each_document(fresh, texts, format):
         assert lists(imported(source, folder / "out", format, **options)) == documents
 
 
+def test_a_file_that_only_starts_with_the_end_token_must_say_what_that_means(tmp_path):
+    source = save_raw(tmp_path / "a.bin", [9, 1, 2, 9, 3, 4])
+    with pytest.raises(TokenmillError, match=r"documents='bos'.*documents='eos'"):
+        imported(source, tmp_path / "out", "raw", eos_id=9)
+    ended = imported(source, tmp_path / "out", "raw", eos_id=9, documents="eos")
+    assert lists(ended) == [[9], [1, 2, 9], [3, 4]]
+
+
 @pytest.mark.parametrize(
-    ("tokens", "warning"),
-    [([9, 1, 2, 9, 3, 4], "starts each document"), ([1, 9, 9, 9] * 30, "60 documents are nothing")],
+    ("row", "pad_id"),
+    [([1, 2, 9, 9, 9, 9], 9), ([1, 2, 9, 0, 0, 0, 0], 0), ([7, 7, 7, 1, 2, 9], 7)],
 )
-def test_lone_end_tokens_get_a_warning(tmp_path, tokens, warning):
-    with pytest.warns(TokenmillWarning, match=warning):
-        imported(save_raw(tmp_path / "a.bin", tokens), tmp_path / "out", "raw", eos_id=9)
+@pytest.mark.parametrize("format", list(SAVE))
+def test_padding_in_bare_ids_is_refused_until_it_is_named(tmp_path, row, pad_id, format):
+    source = SAVE[format](tmp_path / "a.bin", row * 30)
+    with pytest.raises(TokenmillError, match=f"drop it with pad_id={pad_id}"):
+        imported(source, tmp_path / "out", format, eos_id=9)
+    options = {"eos_id": 9, "shard_tokens": 40}
+    assert (
+        lists(imported(source, tmp_path / "a", format, pad_id=pad_id, **options))
+        == [[1, 2, 9]] * 30
+    )
+    dropped = json.loads((tmp_path / "a/manifest.json").read_text())["dropped"]
+    assert dropped["padding tokens"] == 30 * (len(row) - 3)
+    assert flat(lists(imported(source, tmp_path / "b", format, pad_id=-1, **options))) == row * 30
+
+
+def test_a_file_that_was_not_written_to_its_end(tmp_path):
+    source = save_raw(tmp_path / "a.bin", [1, 2, 9, 3, 4, 9] + [0] * 2000)
+    with pytest.raises(TokenmillError, match="may be unfinished"):
+        imported(source, tmp_path / "out", "raw", eos_id=9)
+    assert lists(imported(source, tmp_path / "out", "raw", eos_id=9, pad_id=0)) == [
+        [1, 2, 9],
+        [3, 4, 9],
+    ]
 
 
 def save_olmo(path, documents, edit=lambda rows: rows):
@@ -115,6 +144,11 @@ def test_ids_read_in_halves_are_noticed(tmp_path, stored, largest, read, options
     source, options = save_raw(tmp_path / "a.bin", tokens, stored), {"eos_id": EOS, **options}
     with pytest.raises(TokenmillError, match=f"look like {stored}"):
         imported(source, tmp_path / "out", "raw", **options)
-    with pytest.warns(TokenmillWarning, match=f"look like {stored}"):
+    with pytest.raises(TokenmillError, match=f"look like {stored}"):
         imported(source, tmp_path / "halves", "raw", dtype=read, **options)
+    np.save(tmp_path / "halves.npy", halves := np.fromfile(source, read))
+    assert (
+        flat(lists(imported(tmp_path / "halves.npy", tmp_path / "halves", "raw", **options)))
+        == halves.tolist()
+    )
     assert flat(lists(imported(source, tmp_path / "out", "raw", dtype=stored, **options))) == tokens

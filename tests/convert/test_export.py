@@ -114,8 +114,11 @@ def test_boundaries_are_never_lost_in_silence(tmp_path, format):
     assert stream(bare, add_eos=True, eos_id=EOS) == ended[format]
     unnamed = cache_of(tmp_path / "unnamed", [[1, 2, EOS], [3, EOS], [4, EOS]], size=10)
     assert stream(unnamed) == ended[format]
-    with pytest.warns(TokenmillWarning, match=r"inside documents .*\(2 in all\)"):
-        stream(cache_of(tmp_path / "inner", [[EOS, 1, EOS, EOS], [2, EOS]], eos_id=EOS))
+    inner = cache_of(tmp_path / "inner", [[3, 1, EOS, EOS], [EOS, 2, EOS]], eos_id=EOS)
+    with pytest.raises(TokenmillError, match=r"inside documents \(2 in all\).*add_eos=False"):
+        stream(inner)
+    assert not list(tmp_path.glob(".tokenmill*"))
+    assert sorted(stream(inner, add_eos=False)) == [1, 2, 3, *[EOS] * 4]
 
 
 @pytest.mark.parametrize("packing", ["concat", "best_fit", "split"])
@@ -134,12 +137,14 @@ def test_packed_rows_are_the_loaders(tmp_path, monkeypatch, real_blocks, packing
     assert sorted(real) == sorted(flat(DOCUMENTS))
 
 
-def test_rows_say_what_they_leave_out_and_that_they_are_not_documents(tmp_path):
+def test_rows_say_what_they_leave_out(tmp_path):
     cache = cache_of(tmp_path / "cache", [[1] * 7, [2] * 3])
     with pytest.warns(TokenmillWarning, match="leaves out 3 tokens"):
         exported(cache, tmp_path / "a.parquet", "parquet", seq_len=4, packing="truncate")
-    with pytest.warns(TokenmillWarning, match="padding becomes tokens"):
-        imported(tmp_path / "a.parquet", tmp_path / "back", "parquet")
+    assert lists(imported(tmp_path / "a.parquet", tmp_path / "back", "parquet")) == [
+        [1] * 4,
+        [2] * 3,
+    ]
 
 
 @pytest.mark.parametrize("out", ["folder", "one.ds"])

@@ -4,8 +4,6 @@ import signal
 import tracemalloc
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -197,14 +195,6 @@ def test_a_nanogpt_folder_gives_two_splits_and_nothing_else(tmp_path):
     assert (one.split, lists(one)) == ("validation", [[2, EOS]])
     both = imported(tmp_path / "in [1]/*.[bB]*", tmp_path / "all", "raw", eos_id=EOS, split="all")
     assert lists(both) == [[1, EOS], [2, EOS]]
-
-
-def test_padding_does_not_become_text_in_silence(tmp_path):
-    rows = {name: [[5, EOS, EOS]] for name in ("input_ids", "labels", "position_ids")}
-    pq.write_table(pa.table(rows | {"attention_mask": [[1, 1, 0]]}), tmp_path / "a.parquet")
-    pq.write_table(pa.table(rows), tmp_path / "b.parquet")
-    with pytest.warns(TokenmillWarning, match=r"b\.parquet .* padding becomes tokens"):
-        assert lists(imported(tmp_path, tmp_path / "out", "parquet")) == [[5, EOS], [5, EOS, EOS]]
 
 
 def test_a_loss_file_must_fit_its_tokens(tmp_path):

@@ -29,6 +29,7 @@ from tokenmill.storage.folder import UNFINISHED, Folder
 T = TypeVar("T")
 
 LISTED_BAD_RECORDS = 20
+_LISTED_NAMES = 50
 # A message up to where it could begin to quote a record: at a quote, a bracket or a colon.
 _BEFORE_QUOTATION = re.compile(
     r"""(?: \b(?:its|no\ field|no\ value\ of|prompt,)\ '[\w. -]+'  # a field that the user named
@@ -70,6 +71,8 @@ class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     skipped_under: str | None = None  # the limits that were in force, if there were bad records
     capped: bool = False  # a cap on the cache's size left some of the input unused
     engine: str | None = None  # what tokenized the input, with its version; for people to read
+    unread: list[str] = []  # names of fields beside conversations or ids; for people to read
+    rules: int = 0  # the edition of the rules by which its conversations or ids were read
 
     def __post_init__(self) -> None:
         # Caches are passed on, and a bad record may be the very text that must not be.
@@ -106,12 +109,17 @@ def read_commits(folder: Folder, manifest: Manifest) -> list[CommitRecord]:
     return msgspec.json.decode(read_listed(folder, manifest, RECEIPTS), type=list[CommitRecord])
 
 
-def recorded_engines(folder: Folder, manifest: Manifest) -> set[str]:
-    """The engines that tokenized a cache, as far as its commit records say."""
+def readable_commits(folder: Folder, manifest: Manifest) -> list[CommitRecord]:
+    """The commit records, for what they tell people. None if they are damaged."""
     try:
-        return {commit.engine for commit in read_commits(folder, manifest) if commit.engine}
+        return read_commits(folder, manifest)
     except DamagedCache:  # the cache still loads, and `verify` reports this
-        return set()
+        return []
+
+
+def listed_names(names: Iterable[str]) -> list[str]:
+    """The first of some fields' names, in a form that can be stored however odd they are."""
+    return sorted({name[:60].encode(errors="replace").decode() for name in names})[:_LISTED_NAMES]
 
 
 def added_or_removed(stored: set[str], current: set[str]) -> list[str]:

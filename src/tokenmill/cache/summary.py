@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from tokenmill.cache.commits import CommitRecord, listed_names
 from tokenmill.cache.format import PADDING
 from tokenmill.cache.manifest import Manifest
 from tokenmill.errors import counted, printable
@@ -14,8 +15,16 @@ def headline(manifest: Manifest) -> str:
     return f"The cache is ready: {documents}, {tokens}, {dropped:,} dropped"
 
 
+def unread_fields(commits: Collection[CommitRecord]) -> list[str]:
+    return listed_names(name for commit in commits for name in commit.unread)
+
+
 def summarize(
-    location: str, manifest: Manifest, *, details: bool = False, engines: Collection[str] = ()
+    location: str,
+    manifest: Manifest,
+    *,
+    details: bool = False,
+    commits: Collection[CommitRecord] = (),
 ) -> str:
     lines = [location]
     width = max(map(len, manifest.splits))
@@ -37,6 +46,9 @@ def summarize(
         named = {name: getattr(ids, f"{name}_id") for name in ("bos", "eos", "pad", "mask")}
         specials = "".join(f", {name} {i}" for name, i in named.items() if i is not None)
         settings = ", ".join(f"{name}={value!r}" for name, value in manifest.settings.items())
+        engines = {commit.engine for commit in commits if commit.engine}
+        if unread := unread_fields(commits):
+            lines.append(f"  fields not read: {', '.join(unread)}")
         lines += [
             f"  tokenizer: {ids.kind or 'none'}, {ids.size:,} ids as {ids.dtype.name}{specials}",
             *(f"  engine: {engine}" for engine in sorted(engines)),

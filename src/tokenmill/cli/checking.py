@@ -25,10 +25,10 @@ def info(
     """
     import msgspec
 
-    from tokenmill.cache.commits import recorded_engines
+    from tokenmill.cache.commits import readable_commits
     from tokenmill.cache.manifest import read_manifest
     from tokenmill.cache.reader import CacheReader, open_reader
-    from tokenmill.cache.summary import summarize
+    from tokenmill.cache.summary import summarize, unread_fields
     from tokenmill.storage.locations import open_folder
 
     folder = open_folder(cache, storage_options)
@@ -42,13 +42,14 @@ def info(
     annotated = [each for each in readers if each.attributes.stored_names and each.num_documents]
     if annotated:
         from tokenmill.report.attributes import summarize_attributes, summary_lines
+    commits = readable_commits(folder, manifest)
     if as_json:
+        more |= {"unread_fields": unread} if (unread := unread_fields(commits)) else {}
         found = {each.split: summarize_attributes(each) for each in annotated}
         more |= {"attributes": json.loads(msgspec.json.encode(found))} if found else {}
         print(json.dumps(json.loads(manifest.encode()) | more, indent=2))
         return
-    engines = recorded_engines(folder, manifest)
-    print(summarize(folder.location, manifest, details=True, engines=engines))
+    print(summarize(folder.location, manifest, details=True, commits=commits))
     if where is not None:
         counts = f"{counted(view.num_documents, 'document')}, {counted(view.num_tokens, 'token')}"
         share = f"{view.num_tokens / view.whole.num_tokens:.1%} of the {view.split} split's tokens"

@@ -2,17 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import CommitRecord, added_or_removed, first_changed, read_commits
-from tokenmill.cache.documents import ORIGINS, Documents
+from tokenmill.cache.commits import (
+    CommitRecord,
+    added_or_removed,
+    first_changed,
+    listed_names,
+    read_commits,
+)
+from tokenmill.cache.documents import Documents
 from tokenmill.cache.format import KEY_VERSION, PADDING
 from tokenmill.cache.manifest import Manifest, checksum, to_json
-from tokenmill.convert.inputs import PADDING_COUNTS, RawDocuments, TokenInput, with_end_token
+from tokenmill.convert.inputs import RawDocuments, TokenInput, with_end_token
 from tokenmill.convert.scanning import InputScanner, ScannedShard
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.jobs.executors.base import emit
@@ -38,20 +44,19 @@ class InputCopier:
         self._open.clear()
         found = ScannedShard(start=shard.start, stop=shard.start)
         runs = self.scanner.check(next(reading, iter(())), found)
-        blocks = (self._documents(run, found.records - len(run)) for run in runs)
-        shards = self.writer.write_shard(split, blocks)
+        shards = self.writer.write_shard(split, map(self._stored, runs))
         if found != shard:
             self.scanner.memos(source).clear()
             raise TokenmillError(
                 f"{shard.file} changed while it was being read. Run again once it is complete."
             )
-        empty = shard.records - sum(each.documents for each in shards.values())
         commit = CommitRecord(
             key=self._key(unit),
             shards=shards,
             records=[(shard.file, shard.records)],
             digests=[shard.digest],
-            dropped=dict(+Counter({"empty": empty, PADDING: shard.padding})),
+            dropped=dict(+Counter({"empty": shard.empty, PADDING: shard.padding})),
+            unread=listed_names(source.unread),
         )
         self.writer.commit(commit)
         emit(ProgressEvent(0, shard.tokens))
@@ -71,12 +76,9 @@ class InputCopier:
         names = ({file for file, _ in each} for each in (stored, wanted))
         return added_or_removed(*names) or first_changed(stored, wanted)
 
-    def _documents(self, run: RawDocuments, first_record: int) -> Documents:
+    def _stored(self, documents: Documents) -> Documents:
         vocabulary = self.writer.spec.vocabulary
-        columns = {**run.columns, ORIGINS: np.arange(len(run)) + first_record}
-        columns.pop(PADDING_COUNTS, None)
-        tokens = run.tokens.astype(vocabulary.dtype, copy=False)
-        documents = Documents(tokens, run.lengths, columns).where(run.lengths > 0)
+        documents = replace(documents, tokens=documents.tokens.astype(vocabulary.dtype, copy=False))
         # A document's last line ends where its end token begins.
         closed = documents.tokens[np.cumsum(documents.lengths) - 1] == vocabulary.eos_id
         documents = documents.clip_marks(tails=closed)

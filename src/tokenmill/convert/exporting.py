@@ -77,6 +77,7 @@ def export_tokens(
         eos_id: The end token, for a cache that names none.
         add_eos: Add the end token to each document that does not end in it. Raw and llm.c files
             have no other boundary, so they refuse such documents unless this is True or False.
+            They take documents with the end token inside only if it is False.
         line_ends: Make each line one of Megatron's sequences, as its BERT reads them.
         drop_loss_mask: Leave out the loss mask, which only datatrove and Parquet files can hold.
         seq_len: Write packed rows of this length to Parquet, in place of documents.
@@ -179,7 +180,7 @@ def export_tokens(
                 rows=keywords,
                 dtype=token_type,
                 eos_id=end,
-                add_eos=bool(add_eos),
+                add_eos=add_eos,
                 format=target,
                 columns=(LINE_ENDS,) * bool(line_ends) + (LOSS_MASK,) * masked,
                 tokenizer_name=tokenizer_name,

@@ -15,12 +15,18 @@ from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parque
 from tokenmill.convert.inputs import ImportOptions, TokenInput, refusal
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.scanning import InputScanner, ScannedShard
-from tokenmill.errors import TokenmillError, check_types, one_of, warn, whole_number
+from tokenmill.errors import TokenmillError, check_types, one_of, whole_number
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
+from tokenmill.prepare.sources.padding import (
+    LEAST_PADDING,
+    NO_PADDING,
+    padding_advice,
+    unmarked_padding,
+)
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
@@ -49,8 +55,9 @@ def import_tokens(
     eos_id: int | None = None,
     vocab_size: int | None = None,
     add_eos: bool = False,
+    pad_id: int | None = None,
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None,
-    documents: Literal["eos", "bos", "file"] = "eos",
+    documents: Literal["eos", "bos", "file"] | None = None,
     line_ends: bool = False,
     ids_field: str = "input_ids",
     drop_loss_mask: bool = False,
@@ -78,12 +85,13 @@ def import_tokens(
         eos_id: The end token, if there is no tokenizer or it names another.
         vocab_size: With no tokenizer. By default, the largest id plus one.
         add_eos: Add the end token to each document that does not end in it.
+        pad_id: Padding to drop from the edges of documents, or -1 for none.
         dtype: The type of a raw file's ids. By default, the narrowest for the vocabulary.
         documents: In raw and llm.c files, whether the end token ends each document (`eos`) or
-            starts it (`bos`), or each file is one.
+            starts it (`bos`), or each file is one. By default it ends them.
         line_ends: Keep the ends of Megatron's sequences as line ends, for `SentencePairs`.
         ids_field: The Parquet column that holds the ids.
-        drop_loss_mask: Score every token, whatever `labels` or datatrove's loss files say.
+        drop_loss_mask: Score every token, whatever Parquet's columns or datatrove's files say.
         split: The one split to read, or `"all"` to train on every file. By default, names such
             as `train.bin` and `val.bin` choose each file's split.
         max_document_tokens: A longer document is refused.
@@ -101,9 +109,12 @@ def import_tokens(
     check_types(import_tokens, locals())
     job_options = from_keywords(JobOptions, locals())
     one_of("format", format, _READERS)
-    one_of("documents", documents, ("eos", "bos", "file"))
+    if documents is not None:
+        one_of("documents", documents, ("eos", "bos", "file"))
+    if pad_id is not None:
+        pad_id = whole_number("pad_id", pad_id, least=NO_PADDING)
     _check_applies(format, "--dtype", dtype is not None, ("raw",))
-    _check_applies(format, "--documents", documents != "eos", _WITHOUT_INDEX)
+    _check_applies(format, "--documents", documents not in (None, "eos"), _WITHOUT_INDEX)
     _check_applies(format, "--line-ends", line_ends, ("megatron",))
     _check_applies(format, "--ids-field", ids_field != "input_ids", ("mistral", "parquet"))
     folder = open_folder(out, storage_options)
@@ -137,6 +148,7 @@ def import_tokens(
         shard_tokens=whole_number("shard_tokens", shard_tokens, least=1),
         before=known.before,
         after=known.after,
+        pad_id=pad_id,
         id_limit=known.size if sized else _LIKELY_IDS,
         limit_advice=(
             f"but the vocabulary's ids are 0 to {known.size - 1:,}. Check --tokenizer, "
@@ -151,6 +163,7 @@ def import_tokens(
         "dtype": dtype,
         "documents": None if documents == "eos" else documents,
         "ids_field": None if ids_field == "input_ids" else ids_field,
+        "pad_id": None if pad_id == NO_PADDING else pad_id,
         "split": split,
         "shard_tokens": scanner.shard_tokens,
     }
@@ -161,6 +174,10 @@ def import_tokens(
         units = [(each, shard) for n, each in enumerate(inputs) for shard in scanned[n]]
         shards = [shard for _, shard in units]
         _check_documents(units, known.eos_id, inputs[0].files[0])
+        if pad_id != NO_PADDING:
+            for n, each in enumerate(inputs):
+                _check_padding(scanned[n], known.eos_id, each.files[0])
+            _check_padding(shards, known.eos_id, inputs[0].files[0])
         vocabulary = _vocabulary(known, shards, add_eos=bool(add_eos))
         spec = CacheSpec.of(settings, vocabulary, tokenizer_files, line_ends=line_ends)
         writer = CacheWriter(folder, spec, checksum(to_json([(s.file, s.digest) for s in shards])))
@@ -180,7 +197,7 @@ def _size(source: TokenInput) -> int:
 
 
 def _check_documents(units: list[CopyUnit], eos_id: int | None, first: SourceFile) -> None:
-    if not any(shard.tokens for _, shard in units):
+    if not any(shard.documents for _, shard in units):
         raise refusal(first, "it holds no tokens. Check the source")
     divided = [(source, shard) for source, shard in units if source.end_token]
     if divided and not any(shard.has_eos for _, shard in units):
@@ -189,12 +206,16 @@ def _check_documents(units: list[CopyUnit], eos_id: int | None, first: SourceFil
             f"the end token {eos_id} never occurs in it. Check --eos-id and, for raw files, "
             "--dtype. If each file is one document, pass --documents file",
         )
-    lone = sum(shard.lone_eos for _, shard in divided)
-    if lone >= 50 and 4 * lone >= sum(shard.records for _, shard in divided):
-        warn(
-            f"{lone:,} documents are nothing but the end token {eos_id}, and will be trained on. "
-            "The files may be padded with it, or only some of their documents start with it."
-        )
+
+
+def _check_padding(shards: list[ScannedShard], eos_id: int | None, file: SourceFile) -> None:
+    runs = (each for shard in shards for each in shard.edge_runs)
+    if problem := unmarked_padding(runs, sum(shard.tokens for shard in shards)):
+        raise refusal(file, problem)
+    lone = sum(shard.lone_eos for shard in shards)
+    if eos_id is not None and lone >= max(LEAST_PADDING, sum(s.documents for s in shards) / 4):
+        problem = f"{lone:,} documents are nothing but the end token, and would be trained on"
+        raise refusal(file, f"{problem}. {padding_advice(eos_id)}")
 
 
 def _check_applies(format: str, flag: str, given: bool, formats: tuple[str, ...]) -> None:

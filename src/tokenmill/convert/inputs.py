@@ -18,6 +18,7 @@ BLOCK_RECORDS = 2**18
 _LARGEST_PAGE = 2**21  # bytes of what a failed download leaves in place of a file
 
 PADDING_COUNTS = Column("padding_counts", "document")  # tokens that the reader has left out
+DOCUMENT_STARTS = Column("document_starts", "marks")  # within a record that is a packed row
 
 EndTokenRole: TypeAlias = Literal["ends", "starts", "wraps"]  # each document
 Ids: TypeAlias = NDArray[np.integer[Any]]
@@ -28,7 +29,7 @@ class ImportOptions:
     eos_id: int | None
     least_vocab_size: int  # from what the caller has said of the ids
     dtype: str | None
-    documents: str  # "eos", "bos" or "file"
+    documents: str | None  # "eos", "bos" or "file"; None if the caller has not said
     line_ends: bool
     ids_field: str
     max_document_tokens: int
@@ -59,6 +60,7 @@ class TokenInput:
     files: list[SourceFile]  # all that the records depend on; the first has their split
     read: Callable[[InputPosition], Iterator[RawDocuments]]
     end_token: EndTokenRole | None = None  # if only that divides documents
+    unread: tuple[str, ...] = ()  # the names of columns that play no part
 
 
 @dataclass(frozen=True)

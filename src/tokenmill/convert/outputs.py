@@ -37,7 +37,7 @@ class ExportUnit:
     rows: Mapping[str, Any] | None  # the loader's keywords, for packed rows
     dtype: np.dtype[Any]
     eos_id: int | None
-    add_eos: bool
+    add_eos: bool | None  # False leaves it to the tokens to show where documents end
     format: "ExportFormat"
     columns: tuple[Column, ...]  # the stored ones to write
     tokenizer_name: str | None
@@ -77,7 +77,10 @@ class ExportUnit:
                 block = with_end_token(block, self.eos_id)
             if not self.format.indexed and self.eos_id is not None:
                 found = block.tokens == self.eos_id
-                found[block.lengths.cumsum() - 1] = False
+                ends = block.lengths.cumsum()
+                found[ends - 1] = False
+                if self.eos_id in self.reader.vocabulary.before:  # it opens each document too
+                    found[ends - block.lengths] = False
                 self.record.inner_end_tokens += int(np.count_nonzero(found))
             yield block
             emit(ProgressEvent(block.tokens.nbytes, len(block.tokens)))

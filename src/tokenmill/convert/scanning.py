@@ -15,8 +15,10 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints, bounds_of
+from tokenmill.cache.documents import ORIGINS, Documents
 from tokenmill.cache.manifest import checksum
 from tokenmill.convert.inputs import (
+    DOCUMENT_STARTS,
     PADDING_COUNTS,
     ImportOptions,
     InputPosition,
@@ -27,8 +29,17 @@ from tokenmill.convert.inputs import (
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.memos import SourceMemos
 from tokenmill.prepare.jobs.progress import ProgressEvent
+from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.padding import (
+    NO_PADDING,
+    EdgeRuns,
+    edge_runs,
+    padding_advice,
+    padding_of,
+)
 
-_MEMO_VERSION = 3  # raise it when a file that is untouched would be read differently
+_MEMO_VERSION = 4  # raise it when a file that is untouched would be read differently
+_UNWRITTEN = 1024  # zeros at a file's end, as when it was made larger than what was written
 
 
 class ScannedShard(msgspec.Struct, kw_only=True):
@@ -42,8 +53,11 @@ class ScannedShard(msgspec.Struct, kw_only=True):
     opened: bool = True  # every document starts with the template's first ids
     closed: bool = True  # every document ends with its last ids
     has_eos: bool = False
+    documents: int = 0
+    empty: int = 0  # records that give no document
     padding: int = 0  # tokens that were left out
     lone_eos: int = 0  # documents that are nothing but the end token
+    edge_runs: list[EdgeRuns] = []
 
     @property
     def records(self) -> int:
@@ -63,6 +77,7 @@ class InputScanner:
     shard_tokens: int
     before: tuple[int, ...]
     after: tuple[int, ...]
+    pad_id: int | None
     id_limit: int
     limit_advice: str
 
@@ -73,8 +88,8 @@ class InputScanner:
             start = shard.stop
         for runs in self.cut(source, start):
             shards.append(shard := ScannedShard(start=start, stop=start))
-            for run in self.check(runs, shard):
-                emit(ProgressEvent(run.tokens.nbytes))
+            for documents in self.check(runs, shard):
+                emit(ProgressEvent(documents.tokens.nbytes))
             memos.write(start.records, shard)
             start = shard.stop
         for file in source.files:
@@ -99,28 +114,55 @@ class InputScanner:
         for _, group in groupby(keyed(start.tokens), key=itemgetter(0)):
             yield map(itemgetter(1), group)
 
-    def check(self, runs: Iterator[RawDocuments], shard: ScannedShard) -> Iterator[RawDocuments]:
-        """Check each run of a shard and pass it on. This fills in `shard`, which starts empty."""
+    def check(self, runs: Iterator[RawDocuments], shard: ScannedShard) -> Iterator[Documents]:
+        """Check each run of a shard, and give its documents. This fills in the empty `shard`."""
         hashes = [xxhash.xxh3_128() for _ in range(3)]
         for run in runs:
             shard.file = run.file.name
             shard.largest = max(shard.largest, self._largest(run))
-            bounds = bounds_of(run.lengths[run.lengths > 0])
-            shard.opened = shard.opened and _holds(run, bounds[:-1], self.before, bounds, spare=1)
-            closing = bounds[1:] - len(self.after)
-            shard.closed = shard.closed and _holds(run, closing, self.after, bounds, spare=0)
+            found = self._documents(run, shard.records)
+            self._check_written(found, run.file)
+            shard.edge_runs += edge_runs(found.tokens, found.lengths, self.options.eos_id)
+            bounds = bounds_of(found.lengths)
+            shard.opened &= _holds(found, bounds[:-1], self.before, spare=1)
+            shard.closed &= _holds(found, bounds[1:] - len(self.after), self.after, spare=0)
             if self.options.eos_id is not None and not shard.has_eos:
                 shard.has_eos = self.options.eos_id in run.tokens
-            alone = run.tokens[bounds[:-1][np.diff(bounds) == 1]]
-            shard.lone_eos += int(np.count_nonzero(alone == self.options.eos_id))
+            short = found.lengths <= 2  # the token may both open and close a document
+            edges = found.tokens[np.stack([bounds[:-1][short], bounds[1:][short] - 1])]
+            shard.lone_eos += int(np.count_nonzero((edges == self.options.eos_id).all(axis=0)))
             hashes[0].update(np.ascontiguousarray(run.tokens).data)
             hashes[1].update(np.ascontiguousarray(run.lengths).data)
             for column, values in run.columns.items():
                 hashes[2].update((values + shard.tokens if column.kind == "marks" else values).data)
+            shard.documents += len(found)
+            shard.empty += len(run) - len(np.unique(found.columns[ORIGINS]))
             shard.padding += int(np.sum(run.columns.get(PADDING_COUNTS, 0)))
+            shard.padding += len(run.tokens) - len(found.tokens)
             shard.stop = shard.stop.after(run)
-            yield run
+            yield found
         shard.digest = checksum(b"".join(digest.digest() for digest in hashes))
+
+    def _documents(self, run: RawDocuments, first_record: int) -> Documents:
+        """The records' documents, with packed rows taken apart and without padding."""
+        columns = {**run.columns, ORIGINS: np.arange(len(run)) + first_record}
+        columns.pop(PADDING_COUNTS, None)
+        starts = columns.pop(DOCUMENT_STARTS, None)
+        found = Documents(run.tokens, run.lengths, columns).where(run.lengths > 0)
+        if starts is not None:
+            found = found.recut(np.union1d(found.lengths.cumsum(), starts))
+        if self.pad_id is not None and self.pad_id != NO_PADDING:
+            padding = padding_of(found.tokens, found.lengths, self.pad_id, self.options.eos_id)
+            found = found.without_tokens(padding)
+        return found.where(found.lengths > 0)
+
+    def _check_written(self, documents: Documents, file: SourceFile) -> None:
+        if self.pad_id == NO_PADDING or not len(documents):
+            return
+        eos_id, last = self.options.eos_id, documents.tokens[-documents.lengths[-1] :]
+        if eos_id and len(last) >= _UNWRITTEN and not last[-_UNWRITTEN:].any():
+            problem = "it has a long run of zeros in place of an end token, and may be unfinished"
+            raise refusal(file, f"{problem}. {padding_advice(0)}")
 
     def _largest(self, run: RawDocuments) -> int:
         least, largest = int(run.tokens.min(initial=0)), int(run.tokens.max(initial=0))
@@ -131,10 +173,8 @@ class InputScanner:
         return largest
 
 
-def _holds(
-    run: RawDocuments, places: Ints, ids: tuple[int, ...], bounds: Ints, *, spare: int
-) -> bool:
+def _holds(documents: Documents, places: Ints, ids: tuple[int, ...], *, spare: int) -> bool:
     """Whether every document has these ids at its place, and `spare` other tokens."""
-    return bool((np.diff(bounds) >= len(ids) + spare).all()) and all(
-        (run.tokens[places + step] == id_).all() for step, id_ in enumerate(ids)
+    return bool((documents.lengths >= len(ids) + spare).all()) and all(
+        (documents.tokens[places + step] == id_).all() for step, id_ in enumerate(ids)
     )

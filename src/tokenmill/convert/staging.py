@@ -3,14 +3,13 @@
 import glob
 import os
 import shutil
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from tokenmill.cache.format import TOKENIZER
-from tokenmill.convert.outputs import ExportUnit
-from tokenmill.errors import TokenmillError, warn
+from tokenmill.convert.outputs import ExportRecord, ExportUnit
+from tokenmill.errors import TokenmillError
 from tokenmill.prepare.jobs.job import Job, LeftToOtherShares
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.storage.folder import UNFINISHED
@@ -52,6 +51,7 @@ def run_export(
             records = job.run(
                 "Exporting", ExportUnit.write, units, lambda unit: unit.size, ExportUnit.committed
             )
+            _check_boundaries(units, records, staging)
             names = [name for record in records for name in record.sizes]
             with suppress(FileNotFoundError):
                 staging = _take(staging)
@@ -67,17 +67,20 @@ def run_export(
             if not options.in_array:
                 _discard(staging)  # a full disk gets its space back
             raise
-        inner: Counter[tuple[str, int | None]] = Counter()
-        for unit, record in zip(units, records, strict=True):
-            inner[unit.reader.split, unit.eos_id] += record.inner_end_tokens
-        for (split, eos_id), count in (+inner).items():
-            warn(
-                f"The end token {eos_id} also occurs inside documents of the {split} split "
-                f"({count:,} in all), and this format cannot tell that from a document's end. "
-                "The megatron, datatrove and parquet formats can."
-            )
         return [folder / name for name in names]
     return None
+
+
+def _check_boundaries(units: list[ExportUnit], records: list[ExportRecord], staging: Path) -> None:
+    """In files with no index, an end token inside a document would cut it in two."""
+    count = sum(record.inner_end_tokens for record in records)
+    if count and units[0].add_eos is not False:
+        _discard(staging)
+        raise TokenmillError(
+            f"The end token {units[0].eos_id} also occurs inside documents ({count:,} in all), and "
+            "this format cannot tell that from a document's end. The megatron, datatrove and "
+            "parquet formats can. To write the tokens as they are, pass --no-add-eos."
+        )
 
 
 def _publish(staging: Path, folder: Path, names: list[str], replaced: list[str]) -> None:

@@ -52,6 +52,7 @@ class Stream(Dataset):
         chat_template: Location | None = None,
         loss_on: Literal["assistant", "last_turn", "all"] = "assistant",
         vocab_size: int | None = None,
+        pad_id: int | None = None,
         format: str | None = None,
         encoding: str = "utf-8",
         documents: Literal["file", "line", "paragraph"] = "file",

@@ -54,7 +54,7 @@ def _convert(
             f"In or near {blocks[0].file}: {error} That text was redone with the "
             "reference. To use it throughout, pass reference_engine=True."
         )
-    documents, held_out, drops = converted
+    documents, held_out, drops, _ = converted
     if bad := next((drop for drop in drops if drop.problem), None):
         index, number = 0, bad.record
         while number >= blocks[index].count:

@@ -18,8 +18,9 @@ from tokenmill.convert.inputs import (
     RawDocuments,
     TokenInput,
     check_length,
+    refusal,
 )
-from tokenmill.errors import TokenmillError, warn
+from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.files import SourceFile
 
 _SAMPLE = 2**16  # tokens, of which three such blocks show how documents are divided
@@ -63,10 +64,12 @@ def divided(
         counts = list(takewhile(lambda count: count >= 0, found))
         if len(counts) == len(choice) and sum(counts) > 1:
             return [_input(spans, options, "wraps") for spans in choice]
-    if streams and not rotate and all(_only_starts(arrays[0], options) for arrays in streams):
-        warn(
-            f"{streams[0][0].file.name!r} starts with the end token and does not end with it. If "
-            "that token starts each document, pass --documents bos."
+    may_start = streams and not rotate and options.documents is None
+    if may_start and all(_only_starts(arrays[0], options) for arrays in streams):
+        raise refusal(
+            streams[0][0].file,
+            "it starts with the end token and does not end with it. If that token starts each "
+            "document, pass --documents bos. If it ends them, pass --documents eos",
         )
     return [_input(spans, options, "ends") for spans in moved]
 
@@ -101,7 +104,11 @@ def _wrapped_documents(spans: list[_ArrayRange], options: ImportOptions) -> int:
     if len(closing) and len(closing) == len(opening) and closing[-1] + 1 < len(tokens):
         return -1
     opening = opening[: len(closing)]
-    return int(np.count_nonzero((opening >= 0) & (closing - opening > 1)))
+    filled = int(np.count_nonzero((opening >= 0) & (closing - opening > 1)))
+    is_padding = (
+        len(opening) and opening[0] < 0 and np.count_nonzero(closing - opening == 1) > filled / 2
+    )
+    return -1 if is_padding else filled
 
 
 def _input(spans: list[_ArrayRange], options: ImportOptions, role: EndTokenRole) -> TokenInput:

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from tokenmill.arrays import bounds_of
+from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.attributes.types import wider_type
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     BLOCK_TOKENS,
+    DOCUMENT_STARTS,
     PADDING_COUNTS,
     ImportOptions,
     InputPosition,
@@ -32,8 +34,14 @@ from tokenmill.errors import TokenmillError, warn
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.labels import LABELS, MISMATCH, scored_by
-from tokenmill.prepare.sources.padding import MASK, attended, mask_name
+from tokenmill.prepare.sources.padding import MASK, PaddedIds, attended, mask_name
+from tokenmill.prepare.sources.token_fields import (
+    FIELDS,
+    LABELS,
+    UnfitField,
+    token_fields,
+    with_fields,
+)
 
 if TYPE_CHECKING:
     from tokenmill.load.loader import Loader
@@ -42,19 +50,14 @@ _ROW_COLUMNS = ("input_ids", "labels", "position_ids")
 
 
 def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
-    found = files.take(".parquet")
-    for file in found:
+    found = []
+    for file in files.take(".parquet"):
         check_fetched(file)
         with file.open() as stream:
             names = pq.ParquetFile(stream).schema_arrow.names
-        if set(_ROW_COLUMNS) <= set(names) and MASK not in names:
-            warn(
-                f"{file.name} seems to hold packed rows, or padded ones. Each row becomes one "
-                "document, and any padding becomes tokens. Import the documents that it was made "
-                "from, if you have them."
-            )
-            break
-    return [TokenInput([file], partial(read, file, options)) for file in found]
+        unread = set(names) - {options.ids_field, *_describing(names, options).values()}
+        found.append(TokenInput([file], partial(read, file, options), unread=tuple(unread)))
+    return found
 
 
 def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iterator[RawDocuments]:
@@ -65,10 +68,7 @@ def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iter
             stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
         leaf = _leaf(file, reader, options.ids_field)
-        names = reader.schema_arrow.names
-        mask = mask_name(options.ids_field, names) or ""
-        labelled = LABELS in names and options.ids_field != LABELS and not options.drop_loss_mask
-        columns = [options.ids_field, *[mask] * (mask in names), *[LABELS] * labelled]
+        fields = _describing(reader.schema_arrow.names, options)
         groups = [reader.metadata.row_group(n) for n in range(reader.num_row_groups)]
         if sum(group.num_rows for group in groups) != reader.metadata.num_rows:
             raise damaged(file, "its row groups do not add up to its rows")
@@ -82,16 +82,23 @@ def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iter
             for batch in reader.iter_batches(
                 max(1, min(BLOCK_RECORDS, BLOCK_TOKENS // 4 // max(mean, 1))),
                 row_groups=[number],
-                columns=columns,
+                columns=[options.ids_field, *fields.values()],
                 use_threads=False,
             ):
                 if skip < len(batch):
                     run = _run(file, batch.column(options.ids_field), options)
-                    run = _with_labels(run, batch.column(LABELS)) if labelled else run
-                    yield (_without_padding(run, batch, mask) if mask in names else run)[skip:]
+                    columns = {usual: batch.column(name) for usual, name in fields.items()}
+                    yield _described(run, columns)[skip:]
                 rows, skip = rows - len(batch), max(skip - len(batch), 0)
             if rows:
                 raise damaged(file, f"row group {number} does not hold the rows that it lists")
+
+
+def _describing(names: list[str], options: ImportOptions) -> dict[str, str]:
+    """The columns that describe the ids, by their usual names."""
+    found = token_fields(options.ids_field, names, masked=not options.drop_loss_mask)
+    mask = mask_name(options.ids_field, names)
+    return found | {MASK: mask} if mask in names else found
 
 
 def _leaf(file: SourceFile, reader: Any, field: str) -> int:
@@ -120,45 +127,74 @@ def _run(file: SourceFile, column: Any, options: ImportOptions) -> RawDocuments:
     return RawDocuments(tokens.to_numpy(), lengths, file=file)
 
 
-def _with_labels(run: RawDocuments, labels: Any) -> RawDocuments:
-    """The rows with the loss mask that their labels give. Null labels leave nothing out."""
+def _described(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments:
+    """The rows with what the other columns say of padding, loss and documents."""
+    columns = {name: each for name, each in columns.items() if each.null_count < len(each)}
+    if columns.keys() <= {MASK, LABELS} and not _leaves_out(columns.get(LABELS)):
+        if MASK not in columns:
+            return run
+        if (shown := _plain_mask(columns[MASK], run.lengths)) is not None:
+            kept = run if shown.all() else run.without_tokens(~shown)
+            return _with_padding(kept, run.lengths)
+    rows = []
+    values = zip(*map(_row_values, columns.values()), strict=True)
+    for ids, row in zip(np.split(run.tokens, run.lengths.cumsum()[:-1]), values, strict=True):
+        fields = {name: v for name, v in zip(columns, row, strict=True) if v is not None}
+        try:
+            found = with_fields(ids, fields)
+        except UnfitField as unfit:
+            advice = ". To ignore them, pass --drop-loss-mask" if unfit.is_loss else ""
+            raise refusal(run.file, f"in a row, {unfit}{advice}") from None
+        rows.append(found if isinstance(found, PaddedIds) else PaddedIds(found, 0))
+    lengths = np.array([len(row.ids) for row in rows])
+    kept = RawDocuments(np.concatenate([row.ids for row in rows]), lengths, file=run.file)
+    if _leaves_out(columns.get(LABELS)) or any(row.scored is not None for row in rows):
+        masks = [np.ones(len(r.ids), bool) if r.scored is None else r.scored for r in rows]
+        kept = kept.with_column(LOSS_MASK, np.concatenate(masks).view(np.uint8))
+    firsts = zip(rows, bounds_of(lengths), strict=False)
+    if starts := [first + row.starts for row, first in firsts if row.starts is not None]:
+        kept = kept.with_column(DOCUMENT_STARTS, np.concatenate(starts))
+    return _with_padding(kept, run.lengths)
+
+
+def _with_padding(kept: RawDocuments, padded_lengths: Ints) -> RawDocuments:
+    padding = padded_lengths - kept.lengths
+    return kept.with_column(PADDING_COUNTS, padding) if padding.any() else kept
+
+
+def _is_numbers(column: Any) -> bool:
+    """Whether a column holds lists of numbers, with no null among them."""
+    if not hasattr(column.type, "value_field") or column.flatten().null_count:
+        return False
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+    return any(is_kind(column.type.value_type) for is_kind in kinds)
+
+
+def _leaves_out(labels: Any) -> bool:
+    """Whether some labels may leave tokens out. Others, such as classes, change nothing."""
+    if labels is None or not hasattr(labels.type, "value_field"):
+        return False
+    kind = labels.type.value_type
+    if not pa.types.is_signed_integer(kind) and not pa.types.is_floating(kind):
+        return False
+    return bool(labels.flatten().fill_null(-1).to_numpy().min(initial=0) < 0)
+
+
+def _plain_mask(masks: Any, lengths: Ints) -> NDArray[np.bool_] | None:
+    """Which tokens are no padding, if every row has a 0 or 1 for each."""
     import pyarrow.compute as pc
 
-    is_list = hasattr(labels.type, "value_field")
-    if not is_list or not pa.types.is_signed_integer(labels.type.value_type):
-        return run
-    masks, bounds = [], bounds_of(run.lengths).tolist()
-    values = labels.flatten().fill_null(-1).to_numpy()
-    if values.min(initial=0) >= 0:
-        return run
-    own = bounds_of(pc.list_value_length(labels).fill_null(0).to_numpy()).tolist()
-    for (start, stop), (low, high) in zip(pairwise(bounds), pairwise(own), strict=True):
-        if (scored := scored_by(values[low:high], run.tokens[start:stop])) is None:
-            raise refusal(run.file, f"in a row, {MISMATCH}. To ignore them, pass --drop-loss-mask")
-        masks.append(scored)
-    return run.with_column(LOSS_MASK, np.concatenate(masks).view(np.uint8))
+    if masks.null_count or not _is_numbers(masks):
+        return None
+    values = masks.flatten().to_numpy(zero_copy_only=False)
+    fits = np.array_equal(pc.list_value_length(masks).to_numpy(), lengths)
+    return attended(values, len(values)) if fits and values.max(initial=0) <= 1 else None
 
 
-def _without_padding(run: RawDocuments, batch: Any, name: str) -> RawDocuments:
-    """The rows without the tokens that their mask hides. A null mask hides none."""
-    import pyarrow.compute as pc
-
-    masks, shown = batch.column(name), None
-    if masks.null_count == len(masks):
-        return run
-    has_mask = masks.is_valid().to_numpy(zero_copy_only=False)
-    if hasattr(masks.type, "value_type") and not pa.types.is_dictionary(masks.type):
-        lengths = pc.list_value_length(masks).drop_null().to_numpy()
-        if np.array_equal(lengths, run.lengths[has_mask]):
-            shown = attended(masks.flatten().to_numpy(zero_copy_only=False), int(lengths.sum()))
-    if shown is None:
-        raise refusal(run.file, f"a row's {name} is not a 0 or 1 for each of its ids")
-    if shown.all():
-        return run
-    hidden = np.zeros(len(run.tokens), bool)
-    hidden[np.repeat(has_mask, run.lengths)] = ~shown
-    kept = run.without_tokens(hidden)
-    return kept.with_column(PADDING_COUNTS, run.lengths - kept.lengths)
+def _row_values(column: Any) -> list[Any]:
+    if not _is_numbers(column):
+        return list(column.to_pylist())
+    return [row.values.to_numpy(zero_copy_only=False) if row.is_valid else None for row in column]
 
 
 def write(unit: ExportUnit) -> None:
@@ -185,7 +221,7 @@ def attributes_schema(splits: Sequence[CacheReader]) -> Any:
     for attributes in (reader.attributes for reader in splits):
         for name in attributes.stored_names:
             kind = wider_type(types.get(name, pa.null()), attributes.schema.field(name).type)
-            if kind is None or name in (*_ROW_COLUMNS, MASK):
+            if kind is None or name in (*_ROW_COLUMNS, MASK, *FIELDS):
                 raise TokenmillError(
                     f"The attribute {name!r} has another type in each split, or the name of a "
                     "column of tokens. Export one --split, or keep it under another name."

@@ -10,7 +10,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import dropwhile, islice
 
 import numpy as np
 
@@ -39,14 +39,8 @@ TYPES = ("uint16", "uint32", "int32", "int64")
 
 def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     arrays = [_open(file, options) for file in files.take(".bin", ".npy", ".ds")]
-    if options.dtype and (
-        odd := next((a for a in arrays if not a.offset and a.wider_type()), None)
-    ):
-        warn(
-            f"The ids of {odd.file.name!r} look like {odd.wider_type()}: read as {options.dtype}, "
-            "every second one is 0 or nearly so. Check --dtype."
-        )
-    indexes = [_index(files, a.file) if options.documents == "eos" else None for a in arrays]
+    may_be_listed = options.documents in (None, "eos")
+    indexes = [_index(files, array.file) if may_be_listed else None for array in arrays]
     bare = [[array] for array, index in zip(arrays, indexes, strict=True) if not index]
     others = iter(delimited.divided(bare, options))
     return [
@@ -73,7 +67,8 @@ def _rows(index: SourceFile) -> Iterator[list[str]]:
             with gzip.open(
                 stored, "rt", encoding="utf-8-sig", errors="replace", newline=""
             ) as text:
-                yield from filter(None, csv.reader(text))
+                rows = filter(None, csv.reader(text))
+                yield from dropwhile(lambda row: row[:2] == ["start", "end"], rows)
         except (gzip.BadGzipFile, EOFError, zlib.error, csv.Error) as error:
             raise damaged(index, f"it is not a gzipped CSV file ({error})") from None
 
@@ -125,10 +120,11 @@ def _open(file: SourceFile, options: ImportOptions) -> FileArray:
             "another --dtype",
         )
     array = FileArray(file, dtype, 0, file.size // dtype.itemsize)
-    if options.dtype is None and (wider := array.wider_type()):
+    if wider := array.wider_type():
         raise refusal(
             file,
-            f"its ids look like {wider}. Say which they are: --dtype {wider} or --dtype {name}",
+            f"its ids look like {wider}: read as {name}, every second one is 0 or nearly so. Pass "
+            f"--dtype {wider}. If they are {name}, save them with numpy.save, whose header says so",
         )
     return array
 

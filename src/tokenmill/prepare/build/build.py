@@ -29,6 +29,7 @@ def build(
     chat_template: Location | None = None,
     loss_on: Literal["assistant", "last_turn", "all"] = "assistant",
     vocab_size: int | None = None,
+    pad_id: int | None = None,
     format: str | None = None,
     encoding: str = "utf-8",
     documents: Literal["file", "line", "paragraph"] = "file",
@@ -70,8 +71,9 @@ def build(
         out: The cache's folder or URL.
         tokenizer: A Hub name, a folder, a tokenizer's file, a tokenizer object, or `"bytes"`.
         text_field: The field or column that holds the text. Dots reach into nested ones.
-        ids_field: The field that holds ready-made ids, to be stored in place of text. Padding
-            that an `attention_mask` beside it shows is dropped, and `labels` become a loss mask.
+        ids_field: The field that holds ready-made ids, to be stored in place of text. Fields
+            beside it, such as `attention_mask`, `labels` and `seq_lengths`, say what is padding,
+            what is scored, and where the documents of a packed row start.
         fields: Fields to keep as attributes, such as `score` or `meta.url`. Each is named by its
             last part, or as in `link=meta.url`.
         messages_field: The field that holds a conversation, in OpenAI's form or ShareGPT's.
@@ -79,6 +81,7 @@ def build(
         chat_template: A template's file or text, in place of the tokenizer's own.
         loss_on: What is scored: the assistant's turns, only the last of them, or every token.
         vocab_size: For ready-made ids with no tokenizer. By default, the largest id plus one.
+        pad_id: For ready-made ids: padding to drop from the edges of documents, or -1 for none.
         format: The files' format, when their names don't tell.
         encoding: The files' text encoding.
         documents: What one document of a plain text file is.

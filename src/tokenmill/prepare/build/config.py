@@ -14,6 +14,7 @@ from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.keywords import from_keywords
+from tokenmill.prepare.sources.padding import NO_PADDING
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.tokenization.vocabulary import MOST_IDS
 
@@ -120,6 +121,7 @@ class DocumentConfig:
             reading.field_flag.removeprefix("--").replace("-", "_"): reading.field,
             "prompt_field": reading.prompt_field,
             "loss_on": None if reading.loss_on == "assistant" else reading.loss_on,
+            "pad_id": None if reading.pad_id == NO_PADDING else reading.pad_id,
             "encoding": self.reading.encoding,
             "documents": self.reading.documents,
             "clean": self.cleaning.identity or None,

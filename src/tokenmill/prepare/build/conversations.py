@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.errors import warn
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.sources.records import BadRecord
 from tokenmill.tokenization.chat.encoder import MaskingEncoder
@@ -17,14 +16,11 @@ from tokenmill.tokenization.tokenizer import Tokenizer
 
 def chat_tokenizer(config: DocumentConfig) -> Tokenizer:
     """The tokenizer with its template, which alone puts special tokens around a conversation."""
-    loaded = load_tokenizer(config.tokenizer, eos=config.eos, add_bos=False, add_eos=False)
+    loaded = load_tokenizer(
+        config.tokenizer, eos=config.eos, add_bos=False, add_eos=False, spells_special=True
+    )
     loaded = with_chat_template(loaded, config.tokenizer, config.reading.chat_template, config.eos)
-    turns = ConversationRenderer(loaded, loss_on=config.reading.loss_on, allow_special=True).check()
-    if turns and turns.text.open_ended:
-        warn(
-            "This chat template ends a turn with the next speaker's token, so the last turn of a "
-            "conversation has no end to learn. To teach one, print it in a --chat-template."
-        )
+    ConversationRenderer(loaded, loss_on=config.reading.loss_on, allow_special=True).check()
     return loaded
 
 

@@ -1,7 +1,7 @@
 """From records to documents: tokenize or check ids, and account for each record that is dropped."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -14,11 +14,13 @@ from numpy.typing import ArrayLike, NDArray
 from tokenmill.arrays import bounds_of
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Column, Documents
 from tokenmill.cache.manifest import checksum
+from tokenmill.errors import TokenmillError
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.cleaning.drops import BAD, Drop, UsableRecords, usable_records
 from tokenmill.prepare.cleaning.validation import is_held_out
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.sources.id_rows import IdRows
+from tokenmill.prepare.sources.padding import NO_PADDING, PaddedIds, edge_runs, unmarked_padding
 from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions, Records
 from tokenmill.prepare.sources.units import Unit
 from tokenmill.tokenization.encoder import Encoder, with_special_ids
@@ -38,6 +40,7 @@ class ConvertedRecords(NamedTuple):
     documents: Documents
     held_out: NDArray[np.bool_]  # for each document: does it go to the validation split?
     drops: list[Drop]  # in source order
+    unread: Collection[str] = ()  # the names of fields that played no part
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,8 @@ class RecordConverter:
 
         `reference` and `line_ends` turn on what the config leaves off.
         """
+        if self.config.reading.pad_id not in (None, NO_PADDING):
+            blocks = [self._without_padding(block) for block in blocks]
         if self.tokenizer and not self.config.reading.ids:
             key = os.getpid(), reference
             encoder = self._idle.pop(key, None) or self._encoder(self.tokenizer, reference)
@@ -116,20 +121,27 @@ class RecordConverter:
                 else:
                     usable = usable_records(blocks, first_record, encoder.render)
                     documents = encoder.encode(usable.values)
+                    names = set[str]().union(*(text.unread for text in usable.values))
+                    usable.unread.update(f"{self.config.reading.field}.{name}" for name in names)
             finally:
                 self._idle[key] = encoder
         elif (rows := _id_rows(blocks)) and rows.are_below(self.vocabulary.size):
+            self._check_padding(rows, blocks)
             whole = rows.between(self.vocabulary.before, self.vocabulary.after)
             documents = Documents(whole.ids.astype(self.vocabulary.dtype), whole.lengths)
             return ConvertedRecords(
                 documents.with_column(ORIGINS, first_record + np.arange(len(rows))),
                 np.array(self._held_out(rows, np.zeros(len(rows), bool)), bool),
                 [],
+                {name for block in blocks for name in block.records().unread},
             )
         else:
             usable = usable_records(blocks, first_record, self._checked_ids)
+            if usable.values:
+                lengths = np.array([len(ids) for ids in usable.values])
+                self._check_padding(IdRows(np.concatenate(usable.values), lengths), blocks)
             documents = self._ready_made(usable)
-        values, numbers, by_key, drops, fields, _ = usable
+        values, numbers, by_key, drops, fields, _, unread = usable
         origins = np.array(numbers, np.int64)
         documents = documents.with_column(ORIGINS, origins)
         if self.config.fields:
@@ -148,7 +160,8 @@ class RecordConverter:
             drops += [Drop(record, cutoff.identity) for record in origins[cut].tolist()]
             kept &= ~cut
         held_out = np.array(self._held_out(values, by_key), bool)[kept]
-        return ConvertedRecords(documents.where(kept), held_out, sorted(drops, key=itemgetter(0)))
+        drops.sort(key=itemgetter(0))
+        return ConvertedRecords(documents.where(kept), held_out, drops, unread)
 
     def engine(self, *, reference: bool) -> str | None:
         """The engine that has tokenized this process's text, if there was any."""
@@ -179,6 +192,23 @@ class RecordConverter:
             None if self.config.reading.ids or not self.tokenizer else UnknownText(self.tokenizer)
         )
 
+    def _without_padding(self, block: Block) -> Block:
+        def unpadded(value: Any) -> Any:
+            if value is None or isinstance(value, BadRecord) or pad_id is None:
+                return value
+            ids = value if isinstance(value, PaddedIds) else PaddedIds(np.array(value, np.int64), 0)
+            return ids.without(pad_id, self.vocabulary.eos_id)
+
+        records, pad_id = block.records(), self.config.reading.pad_id
+        return replace(block, content=replace(records, values=list(map(unpadded, records.values))))
+
+    def _check_padding(self, rows: IdRows, blocks: Sequence[Block]) -> None:
+        if self.config.reading.pad_id == NO_PADDING:
+            return
+        runs = edge_runs(rows.ids, rows.lengths, self.vocabulary.eos_id)
+        if problem := unmarked_padding(runs, len(rows.ids)):
+            raise TokenmillError(f"In or near {blocks[0].file}, {problem}.")
+
     def _ready_made(self, usable: UsableRecords) -> Documents:
         """Added ids are scored if the token beside them is."""
         documents = Documents(*with_special_ids(usable.values, self.vocabulary))
@@ -186,10 +216,8 @@ class RecordConverter:
             return documents
         mask = np.ones(len(documents.tokens), np.uint8)
         head = len(self.vocabulary.before)
-        for number, (start, stop) in zip(
-            usable.numbers, pairwise(bounds_of(documents.lengths).tolist()), strict=True
-        ):
-            if (scored := usable.scored.get(number)) is not None:
+        for index, (start, stop) in enumerate(pairwise(bounds_of(documents.lengths).tolist())):
+            if (scored := usable.scored.get(index)) is not None:
                 mask[start : start + head], mask[start + head : stop] = scored[0], scored[-1]
                 mask[start + head :][: len(scored)] = scored
         return documents.with_column(LOSS_MASK, mask)

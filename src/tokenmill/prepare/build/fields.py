@@ -45,7 +45,8 @@ def restage(
     for blocks in batches:
         usable = usable_records(blocks, first)
         for split, own in origins.items():
-            kept = np.flatnonzero(np.isin(usable.numbers, own))
+            # A packed row of ids gives several documents, and each has the row's fields.
+            kept = np.searchsorted(usable.numbers, own[np.isin(own, usable.numbers)])
             tables[split] += _tables([usable.fields[n] for n in kept], fields)
         first += sum(block.count for block in blocks)
     for each in tables.values():

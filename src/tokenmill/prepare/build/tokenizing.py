@@ -1,16 +1,17 @@
 """A build's unit function, which reads, cleans and tokenizes a unit, and commits its shards."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import msgspec
 import numpy as np
 
 from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import LISTED_BAD_RECORDS, CommitRecord
+from tokenmill.cache.commits import LISTED_BAD_RECORDS, CommitRecord, listed_names
 from tokenmill.cache.documents import ORIGINS, Documents
 from tokenmill.cache.format import KEY_VERSION
 from tokenmill.cache.manifest import checksum, to_json
@@ -25,9 +26,12 @@ from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.units import Unit
+from tokenmill.storage.local import LocalFolder
 from tokenmill.tokenization.encoder import EngineMismatch
 
 _BATCH_BYTES = 2**20
+# Raise it when the same conversations or ready-made ids could give other documents.
+_RULES = 1
 # These decide which chunks there are, but not what a given chunk becomes.
 _OUTSIDE_KEYS = {"max_documents", "max_tokens", "shard_bytes", "config", "split", "revision"}
 
@@ -44,6 +48,10 @@ class UnitTokenizer:
     @property
     def options(self) -> ReadOptions:
         return self.converter.config.reading
+
+    @property
+    def rules(self) -> int:
+        return _RULES if self.options.ids or self.options.conversations else 0
 
     def __call__(self, task: UnitLane) -> None:
         """Commit a lane's chunks, except those that are there, and then the unit's list of them."""
@@ -128,6 +136,17 @@ class UnitTokenizer:
         emit(ProgressEvent(size, commit.tokens))
         return commit
 
+    def trial(
+        self, unit: Unit, chunk: ShardInput, before: Counter[str], cap: SizeCap
+    ) -> CommitRecord:
+        """The record that a chunk would get. Nothing is written to the cache."""
+        with tempfile.TemporaryDirectory() as scratch:
+            trying = replace(self, writer=replace(self.writer, folder=LocalFolder(scratch)))
+            try:
+                return trying._write(unit, chunk, before, cap, reference=False)
+            except EngineMismatch:
+                return trying._write(unit, chunk, before, cap, reference=True)
+
     def accepts(self, commit: CommitRecord) -> bool:
         return commit.skipped_under is None or (
             self.options.skip and commit.skipped_under == self._limits
@@ -138,6 +157,7 @@ class UnitTokenizer:
     ) -> CommitRecord:
         dropped: Counter[str] = Counter()
         bad: list[tuple[int, str]] = []
+        unread: set[str] = set()
         first_record, capped = 0, False
         splits = [unit.split, VALIDATION] if unit.split == self.held_out_from else [unit.split]
         dtype = self.converter.vocabulary.dtype
@@ -148,7 +168,8 @@ class UnitTokenizer:
             ]
             for blocks in gather(chunk.blocks, _BATCH_BYTES):
                 converted = self.converter.convert(blocks, first_record, reference=reference)
-                (documents, held_out, drops), capped = _fit(converted, cap)
+                (documents, held_out, drops, _), capped = _fit(converted, cap)
+                unread.update(converted.unread)
                 first_record += sum(block.count for block in blocks)
                 dropped.update(count_drops(drops))
                 for drop in drops:
@@ -175,11 +196,13 @@ class UnitTokenizer:
             skipped_under=self._limits if bad else None,
             capped=capped,
             engine=self.converter.engine(reference=reference),
+            unread=listed_names(unread),
+            rules=self.rules,
         )
 
     def _committed(self, key: str) -> CommitRecord | None:
         commit = self.writer.committed(key)
-        return commit if commit and self.accepts(commit) else None
+        return commit if commit and commit.rules == self.rules and self.accepts(commit) else None
 
     def _add(self, writer: ShardWriter, documents: Documents, place: Callable[[int], str]) -> None:
         if not (fields := self.converter.config.fields):
@@ -243,7 +266,7 @@ def _bad_record(place: str, problem: str) -> TokenmillError:
 
 def _fit(converted: ConvertedRecords, cap: SizeCap) -> tuple[ConvertedRecords, bool]:
     """The longest prefix that fits, and whether the cap is reached. What follows is ignored."""
-    documents, held_out, drops = converted
+    documents, held_out, drops, _ = converted
     if len(documents) < cap.documents and len(documents.tokens) < cap.tokens:
         return converted, False
     kept = (np.arange(len(documents)) < cap.documents) & (documents.lengths.cumsum() <= cap.tokens)

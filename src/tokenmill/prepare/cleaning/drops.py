@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tokenmill.cache.format import PADDING
@@ -22,11 +23,12 @@ class Drop(NamedTuple):
 
 class UsableRecords(NamedTuple):
     values: list[Any]  # texts or ids
-    numbers: list[int]
+    numbers: list[int]  # a packed row of ids gives several values with one number
     held_out: list[bool]  # by `validation_key`
     drops: list[Drop]
     fields: list[Fields]
-    scored: dict[int, Any]  # the loss masks of ready-made ids that have one, by number
+    scored: dict[int, Any]  # the loss masks of ready-made ids that have one, by index
+    unread: set[str]  # as in `Records`
 
 
 def is_usable(value: Any) -> bool:
@@ -43,10 +45,12 @@ def usable_records(
 
     `check` returns each usable value as it is to be stored, or a `BadRecord`.
     """
-    values, numbers, held_out, drops, fields, scored = found = UsableRecords([], [], [], [], [], {})
+    found = UsableRecords([], [], [], [], [], {}, set())
+    values, numbers, held_out, drops, fields, scored, unread = found
     for block in blocks:
         records = block.records()
         rows = records.rows()
+        unread.update(records.unread)
         if not check and _are_texts(records.values):  # as nearly always, so with no loop
             values += records.values
             numbers += map(first.__add__, records.numbers)
@@ -58,16 +62,17 @@ def usable_records(
             if isinstance(given, PaddedIds):
                 if given.padding:
                     drops.append(Drop(first + number, PADDING, amount=given.padding))
-                if given.scored is not None:
-                    scored[first + number] = given.scored
                 value = given.ids
             if check and is_usable(value):
                 value = check(value)
             if is_usable(value):
-                values.append(value)
-                fields.append(own_fields)
-                numbers.append(first + number)
-                held_out.append(number in records.held_out)
+                for document, mask in _documents(value, given):
+                    if mask is not None:
+                        scored[len(values)] = mask
+                    values.append(document)
+                    fields.append(own_fields)
+                    numbers.append(first + number)
+                    held_out.append(number in records.held_out)
             elif isinstance(value, BadRecord):
                 drops.append(Drop(first + number, BAD, value.problem))
             else:
@@ -76,6 +81,15 @@ def usable_records(
         drops += [Drop(first, "not text, in an archive")] * records.passed_over
         first += block.count
     return found
+
+
+def _documents(value: Any, given: Any) -> list[tuple[Any, Any]]:
+    """The documents of a record's checked value, each with its loss mask or None."""
+    if not isinstance(given, PaddedIds):
+        return [(value, None)]
+    starts = [] if given.starts is None else given.starts.tolist()
+    spans = [slice(*span) for span in pairwise([0, *starts, len(value)])]
+    return [(value[span], None if given.scored is None else given.scored[span]) for span in spans]
 
 
 def _are_texts(values: Sequence[Any]) -> bool:

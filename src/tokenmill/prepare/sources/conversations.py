@@ -1,4 +1,4 @@
-"""Conversations as people save them, in the one form that chat templates take.
+"""A record's conversation, made of its messages and of the fields beside them that belong to it.
 
 A record's value is JSON text, so that it is measured, hashed and sent on like any other text. It
 holds `messages`, `tools` and the template's `variables`, or else a `prompt` and its `completion`.
@@ -6,156 +6,222 @@ holds `messages`, `tools` and the template's `variables`, or else a `prompt` and
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenmill.prepare.sources.records import CONVERSATION_FIELDS, BadRecord
+from tokenmill.prepare.sources.messages import (
+    MEDIA_FIELDS,
+    Malformed,
+    Message,
+    is_filled,
+    normalized,
+    parsed,
+)
 
-_TOOLS, _SYSTEM, _VARIABLES = CONVERSATION_FIELDS
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool", "function_call")},
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
-    **dict.fromkeys(("observation", "function_response", "function"), "tool"),
-}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_SYSTEM = ("system", "system_prompt")
+_TOOLS = ("tools", "tool_defs", "functions")
+_VARIABLES = "chat_template_kwargs"
+_HISTORY = "history"
+_INSTRUCTION = ("instruction", "input", "context")  # Alpaca's and Dolly's prompts, in this order
+_VERDICTS = ("label", "kto_tag")  # false for an answer that a model should not give
+_PROMPTS = ("prompt",)
+_ANSWERS = ("completion", "chosen", "response")
 
 
-class _Malformed(Exception):
-    pass
+class Companions(NamedTuple):
+    """The names of the fields beside a conversation that bear on it, in lower case."""
+
+    read: frozenset[str]  # it is made from these
+    checked: frozenset[str]  # these can only make it bad
+
+    def has(self, name: Any) -> bool:
+        folded = str(name).strip().casefold()
+        return folded in self.read or folded in self.checked
+
+
+def companions(field: str, prompt_field: str | None, *, templated: bool) -> Companions:
+    read = {*_SYSTEM, *_TOOLS, *([_VARIABLES] if templated else [])}
+    checked = {*MEDIA_FIELDS, *_VERDICTS}
+    if prompt_field:
+        read |= {_HISTORY, *(_INSTRUCTION if _last_name(prompt_field) in _INSTRUCTION[:2] else ())}
+    else:
+        checked |= {*_PROMPTS, *_ANSWERS}
+    own = {_last_name(field), _last_name(prompt_field or "")}
+    return Companions(frozenset(read - own), frozenset(checked - own))
 
 
 def conversation_of(
-    messages: Any, prompt: Any, record: Mapping[Any, Any]
-) -> str | BadRecord | None:
-    """The JSON of some messages. Any `prompt` comes before them, and is not scored."""
+    answer: Any,
+    prompt: Any,
+    beside: Mapping[str, Any],
+    *,
+    prompt_field: str | None,
+    templated: bool,
+    masked: bool,
+) -> str | None:
+    """The JSON of some messages or a completion. Any `prompt` comes first, and is not scored.
+
+    `beside` holds those of the record's `Companions` that are not null. Raises Malformed.
+    """
+    if beside:
+        _check_trainable(beside)
+        prompt = _whole_instruction(prompt, beside, prompt_field or "")
     try:
-        given = _turns(messages, None if prompt is None else "assistant")
-        if not given:
-            return None
-        asked = [] if prompt is None else _turns(prompt, "user")
-        turns = [_message(each, number) for number, each in enumerate(asked + given, 1)]
-        for turn in turns[: len(asked)]:
-            if turn["role"] == "assistant":
-                turn["weight"] = 0
-        system = record.get(_SYSTEM)
-        is_sharegpt = "role" not in given[0]
-        if is_sharegpt and isinstance(system, str) and system and turns[0]["role"] != "system":
-            turns.insert(0, {"role": "system", "content": str(system)})
-        conversation: dict[str, Any] = {"messages": turns}
-        if tools := _parsed(record.get(_TOOLS), list, f"its {_TOOLS!r}"):
-            conversation["tools"] = [_parsed(tool, dict, "one of its tools") for tool in tools]
-        if variables := _parsed(record.get(_VARIABLES), dict, f"its {_VARIABLES!r}"):
-            conversation["variables"] = {k: v for k, v in variables.items() if v is not None}
-        return _serialized(conversation)
-    except _Malformed as error:
-        return BadRecord(str(error))
+        if templated:
+            found = _conversation(answer, prompt, beside, masked=masked)
+        else:
+            found = _completion(answer, prompt, beside)
+    except RecursionError:
+        raise Malformed("it nests too deeply") from None
+    return _serialized(found) if found else None
 
 
-def completion_of(completion: Any, prompt: Any) -> str | BadRecord | None:
-    """The JSON of a prompt and its completion, which are joined as they are."""
+def _last_name(field: str) -> str:
+    return field.rpartition(".")[2].strip().casefold()
+
+
+def _check_trainable(beside: Mapping[str, Any]) -> None:
+    if name := _first_filled(beside, MEDIA_FIELDS):
+        raise Malformed(f"it has {name!r}, and only text can be tokenized")
+    for name in _VERDICTS:
+        if str(beside.get(name)).strip().lower() == "false":
+            raise Malformed(
+                f"its {name!r} is false, which marks an answer that a model should not give; if "
+                "it means something else, rename the field"
+            )
+
+
+def _whole_instruction(prompt: Any, beside: Mapping[str, Any], field: str) -> Any:
+    """Alpaca's `instruction` and `input` on a line each, whichever of the two is the prompt."""
+    if not isinstance(prompt, str) or not _first_filled(beside, _INSTRUCTION):
+        return prompt
+    own = _last_name(field)
+    parts = [prompt if name == own else beside.get(name, "") for name in _INSTRUCTION]
+    if not all(isinstance(part, str | int | float) for part in parts):
+        raise Malformed("its 'instruction', 'input' and 'context' are one prompt, but not all text")
+    return "\n".join(text for text in map(str, parts) if text.strip())
+
+
+def _completion(completion: Any, prompt: Any, beside: Mapping[str, Any]) -> dict[str, Any] | None:
     if not isinstance(prompt, str) or not isinstance(completion, str):
-        return BadRecord(
+        raise Malformed(
             "its prompt and completion are not both strings; for lists of messages, name the "
             "completion with --messages-field"
         )
     if not completion.strip():
         return None
-    return _serialized({"prompt": str(prompt), "completion": str(completion)})
+    if name := _first_filled(beside, (*_SYSTEM, *_TOOLS, _HISTORY)):
+        raise Malformed(
+            f"its {name!r} has no place in a prompt and completion that are only joined; to put "
+            "them through the chat template, name the completion with --messages-field"
+        )
+    return {"prompt": str(prompt), "completion": str(completion)}
+
+
+def _conversation(
+    answer: Any, prompt: Any, beside: Mapping[str, Any], *, masked: bool
+) -> dict[str, Any] | None:
+    given = _turns(answer, None if prompt is None else "assistant")
+    if not given:
+        return None
+    asked = [] if prompt is None else normalized(_turns(prompt, "user"), masked=masked)
+    messages = normalized(given, masked=masked, first=len(asked) + 1)
+    if asked and len(messages) > len(asked):
+        # In preference data, an answer's messages often begin with the prompt's.
+        start = 1 if messages[0]["role"] == "system" != asked[0]["role"] else 0
+        if messages[start : start + len(asked)] == asked:
+            asked, messages = messages[: start + len(asked)], messages[start + len(asked) :]
+    for message in asked:
+        if message["role"] == "assistant":
+            message["weight"] = 0
+    conversation: dict[str, Any] = {"messages": asked + messages}
+    if not beside:
+        return conversation
+    _check_whole(messages, beside)
+    earlier = normalized(_history(beside.get(_HISTORY)), masked=masked)
+    start = 1 if asked and asked[0]["role"] == "system" else 0
+    conversation["messages"][start:start] = earlier
+    for name in _SYSTEM:
+        _add_system(conversation["messages"], beside.get(name), name)
+    if tools := _tools(beside):
+        conversation["tools"] = tools
+    if variables := parsed(beside.get(_VARIABLES), dict, f"its {_VARIABLES!r}"):
+        conversation["variables"] = {k: v for k, v in variables.items() if v is not None}
+    return conversation
 
 
 def _turns(value: Any, speaker: str | None) -> list[Any]:
     """A list of messages. With a `speaker`, text that is no such list is that one's message."""
+    if speaker and isinstance(value, Mapping):
+        return [value]
     if speaker and isinstance(value, str):
-        try:
-            listed = _parsed(value, list, "")
+        with suppress(Malformed):
+            listed = parsed(value, list, "")
             if listed and all(isinstance(m, dict) and {"role", "from"} & m.keys() for m in listed):
                 return list(listed)
-        except _Malformed:
-            pass
         return [{"role": speaker, "content": str(value)}] if value.strip() else []
-    return list(_parsed(value, list, "its conversation") or ())
+    return list(parsed(value, list, "its conversation") or ())
 
 
-def _message(given: Any, number: int) -> dict[str, Any]:
-    if not isinstance(given, dict) and not isinstance(given, Mapping):
-        raise _Malformed(f"its message {number} is of type {type(given).__name__}, not an object")
-    message = {key: value for key, value in given.items() if value is not None}
-    if is_sharegpt := "role" not in message and "from" in message:
-        message = {"role": message.pop("from"), "content": message.pop("value", None), **message}
-    role = message.get("role")
-    name = role.strip().lower() if isinstance(role, str) else ""
-    if not name or (is_sharegpt and name not in _ROLES):
-        filled = ", ".join(repr(key) for key, value in given.items() if value is not None)
-        found = f"has the fields {filled}" if role is None else f"is from {role!r}"
-        raise _Malformed(
-            f"its message {number} {found[:200]}; it needs a role and content, such as user or "
-            "assistant, or ShareGPT's from and value, such as human or gpt"
-        )
-    message["role"] = _ROLES.get(name, role)
-    if len(message) > 2 or type(message.get("content")) is not str or name == "function_call":
-        _normalize(message, f"its message {number}")
-    return message
+def _check_whole(messages: list[Message], beside: Mapping[str, Any]) -> None:
+    """Refuse messages whose question, or last answer, is in a field that was not named."""
+    advice = "name the two with --prompt-field and --messages-field"
+    if messages[0]["role"] == "assistant" and (name := _first_filled(beside, _PROMPTS)):
+        raise Malformed(f"its messages answer its {name!r}, which would be left out; {advice}")
+    if messages[-1]["role"] != "assistant" and (name := _first_filled(beside, _ANSWERS)):
+        raise Malformed(f"its {name!r} answers its messages, and would be left out; {advice}")
 
 
-def _normalize(message: dict[str, Any], name: str) -> None:
-    """Put a message's tool calls, reasoning and content into transformers' form."""
-    if message["role"] == "function_call":
-        message["role"], message["function_call"] = "assistant", message.pop("content", None)
-    if called := _parsed(message.pop("function_call", None), (dict, list), f"the call in {name}"):
-        listed = called if isinstance(called, list) else [called]
-        message["tool_calls"] = [{"type": "function", "function": each} for each in listed]
-    if calls := _parsed(message.pop("tool_calls", None), list, f"the tool_calls of {name}"):
-        functions = (isinstance(call, dict) and call.get("function", call) for call in calls)
-        if not all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions):
-            raise _Malformed(f"a tool call in {name} has no name")
-        message["tool_calls"] = calls
-    if (key := next((key for key in _REASONING if key in message), None)) is not None:
-        message.setdefault("thinking", message[key])  # gpt-oss's name for it
-        message["reasoning_content"] = message[key]
+def _history(value: Any) -> list[Any]:
+    """The turns before a prompt, which are scored: messages, or pairs of question and answer."""
+    turns: list[Any] = []
+    for item in parsed(value, list, f"its {_HISTORY!r}") or ():
+        if isinstance(item, Mapping):
+            turns.append(item)
+        elif len(pair := parsed(item, list, f"an item of its {_HISTORY!r}") or ()) == 2:
+            turns += [{"role": "user", "content": pair[0]}]
+            turns += [{"role": "assistant", "content": pair[1]}]
+        else:
+            raise Malformed(f"its {_HISTORY!r} is not a list of pairs of a question and its answer")
+    return turns
 
-    content = message.get("content")
-    if content is not None and hasattr(content, "tolist"):
-        content = message["content"] = content.tolist()
-    if isinstance(content, str) or (content is not None and message["role"] == "tool"):
+
+def _add_system(messages: list[Message], system: Any, name: str) -> None:
+    if not isinstance(system, str | list) or not len(system):
         return
-    if isinstance(content, list):
-        message["content"] = [_part(part, name) for part in content]
-    elif content is not None:
-        raise _Malformed(f"the content of {name} is of type {type(content).__name__}, not text")
-    elif not calls and key is None:
-        raise _Malformed(f"{name} has no content")
+    content = str(system) if isinstance(system, str) else system
+    [message] = normalized([{"role": "system", "content": content}], masked=False)
+    if messages[0]["role"] != "system":
+        messages.insert(0, message)
+    elif _text(message) not in _text(messages[0]):
+        raise Malformed(f"its {name!r} differs from its own system message; remove one of the two")
 
 
-def _part(part: Any, name: str) -> Any:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    if kind in _TEXT_PARTS and isinstance(part.get("text"), str):
-        return {"type": "text", "text": part["text"]}
-    if kind == "thinking":
-        return part
-    raise _Malformed(f"{name} has a part of type {kind!r}, and only text can be tokenized")
+def _text(message: Message) -> str:
+    content = message.get("content") or ""
+    return (content if isinstance(content, str) else "\n".join(p["text"] for p in content)).strip()
 
 
-def _parsed(value: Any, kinds: type | tuple[type, ...], name: str) -> Any:
-    """A list or an object, or None. Tables often hold them as JSON text or as arrays."""
-    if isinstance(value, str | bytes):
-        try:
-            value = json.loads(value, strict=False) if value.strip() else None
-        except (ValueError, RecursionError):
-            raise _Malformed(f"{name} is text that is not valid JSON") from None
-    elif isinstance(value, tuple) or hasattr(value, "tolist"):
-        value = list(value) if isinstance(value, tuple) else value.tolist()
-    if value is not None and not isinstance(value, kinds):
-        wanted = "an object" if kinds is dict else "a list"
-        raise _Malformed(f"{name} is of type {type(value).__name__}, not {wanted}")
-    return value
+def _tools(beside: Mapping[str, Any]) -> list[dict[str, Any]]:
+    tools: list[dict[str, Any]] = []
+    for name in _TOOLS:
+        listed = parsed(beside.get(name), list, f"its {name!r}") or ()
+        found = [parsed(tool, dict, "one of its tools") for tool in listed]
+        if None in found:
+            raise Malformed("one of its tools is empty")
+        if name == "functions":  # OpenAI's older form
+            found = [f if "function" in f else {"type": "function", "function": f} for f in found]
+        tools += [tool for tool in found if tool not in tools]
+    return tools
 
 
-def _serialized(value: Any) -> str | BadRecord:
+def _first_filled(beside: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name in beside and is_filled(beside[name])), None)
+
+
+def _serialized(value: Any) -> str:
     def plain(other: Any) -> Any:
         return str(other) if isinstance(other, str) else other.tolist()
 
@@ -165,4 +231,6 @@ def _serialized(value: Any) -> str | BadRecord:
         except UnicodeEncodeError:  # a lone surrogate, which is repaired as in any text
             return json.dumps(value, ensure_ascii=False, allow_nan=False, default=plain)
     except (AttributeError, TypeError, ValueError, RecursionError):
-        return BadRecord("it holds a value that is not text, a number, a list or an object")
+        raise Malformed(
+            "it holds a value that is not text, a number, a list or an object"
+        ) from None

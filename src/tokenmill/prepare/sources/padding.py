@@ -1,16 +1,21 @@
-"""Ready-made ids that a tokenizer has padded, and the `attention_mask` that shows where."""
+"""Padding in ready-made ids: what an `attention_mask` or a pad id shows, and what only looks so."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints
+from tokenmill.arrays import Ints, bounds_of, ranges
 
 MASK = "attention_mask"
-_IDS = "input_ids"
+IDS = "input_ids"
+NO_PADDING = -1  # the pad id by which a user says that there is none
+LEAST_PADDING = 50  # tokens, below which nothing is taken for padding
+_LEAST_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -20,9 +25,20 @@ class PaddedIds:
     ids: Ints
     padding: int
     scored: NDArray[np.bool_] | None = None  # None if all are
+    starts: Ints | None = None  # of the documents after the first, in a packed row
 
     def __len__(self) -> int:
         return len(self.ids) + self.padding
+
+    def without(self, pad_id: int, eos_id: int | None) -> "PaddedIds":
+        """Without the padding at its documents' edges."""
+        starts = np.empty(0, np.int64) if self.starts is None else self.starts
+        lengths = np.diff(starts, prepend=0, append=len(self.ids))
+        kept = ~padding_of(self.ids, lengths, pad_id, eos_id)
+        ids, starts = self.ids[kept], np.unique(bounds_of(kept.astype(np.int64))[starts])
+        starts = starts[(starts > 0) & (starts < len(ids))]
+        scored = None if self.scored is None else self.scored[kept]
+        return PaddedIds(ids, len(self) - len(ids), scored, starts if len(starts) else None)
 
 
 def mask_name(ids_name: str, beside: Collection[Any] = ()) -> str | None:
@@ -31,9 +47,9 @@ def mask_name(ids_name: str, beside: Collection[Any] = ()) -> str | None:
     `decoder_input_ids` has `decoder_attention_mask`. A plain `attention_mask` belongs to
     `input_ids` if the record has those, so it is never applied to `labels`.
     """
-    if _IDS in (name := ids_name.lower()):
-        return name.replace(_IDS, MASK)
-    return None if _IDS in beside else MASK
+    if IDS in (name := ids_name.lower()):
+        return name.replace(IDS, MASK)
+    return None if IDS in beside else MASK
 
 
 def attended(mask: Any, tokens: int) -> NDArray[np.bool_] | None:
@@ -47,3 +63,77 @@ def attended(mask: Any, tokens: int) -> NDArray[np.bool_] | None:
     # Some packers number the sequences of a row from 1. Additive masks mean the opposite.
     valid = values.min(initial=0) >= 0 and (values.dtype.kind != "f" or not (values % 1).any())
     return values.astype(bool) if valid else None
+
+
+def padding_of(
+    tokens: NDArray[Any], lengths: Ints, pad_id: int, eos_id: int | None
+) -> NDArray[np.bool_]:
+    """Which tokens are `pad_id` at the start or the end of their document.
+
+    If that is the end token, one stays at the end, and a single one at the start.
+    """
+    bounds = bounds_of(lengths)
+    heads, tails = _run_lengths(tokens, bounds, pad_id)
+    if pad_id == eos_id:
+        has_text = heads < lengths
+        heads, tails = np.where(has_text & (heads == 1), 0, heads), np.maximum(tails - 1, 0)
+    padding = np.zeros(len(tokens), bool)
+    padding[ranges(bounds[:-1], heads)] = padding[ranges(bounds[1:] - tails, tails)] = True
+    return padding
+
+
+class EdgeRuns(NamedTuple):
+    """The runs of one id at the start or end of documents, which are the sign of padding."""
+
+    id: int
+    documents: int
+    tokens: int
+    elsewhere: int  # how often the id is found within documents
+
+
+def edge_runs(tokens: NDArray[Any], lengths: Ints, eos_id: int | None) -> list[EdgeRuns]:
+    """Those of the id that has the most, if any has some."""
+    bounds = bounds_of(lengths[lengths > 0])
+    sizes = np.diff(bounds)
+    edges = np.concatenate([bounds[:-1][sizes >= 3], bounds[1:][sizes >= 3] - 3])
+    repeated = (tokens[edges] == tokens[edges + 1]) & (tokens[edges] == tokens[edges + 2])
+    ids, counts = np.unique(tokens[edges[repeated]], return_counts=True)
+    if not len(ids):
+        return []
+    pad_id = int(ids[counts.argmax()])
+    heads, tails = _run_lengths(tokens, bounds, pad_id)
+    # A document of nothing but one id and an end token is no sign: made-up examples are such.
+    has_end = (tokens[bounds[1:] - 1] == eos_id) & (pad_id != eos_id)
+    padded = (sizes - heads - tails > has_end) & (np.maximum(heads, tails) >= 3)
+    elsewhere = np.count_nonzero(tokens == pad_id) - np.minimum(heads + tails, sizes).sum()
+    count = (heads + tails)[padded].sum()
+    return [EdgeRuns(pad_id, int(padded.sum()), int(count), int(elsewhere))]
+
+
+def unmarked_padding(runs: Iterable[EdgeRuns], tokens: int) -> str | None:
+    """What is wrong and how to go on, if documents of so many tokens seem to hold padding.
+
+    That is an id whose runs make up much of the tokens, and which is seldom found elsewhere.
+    """
+    for pad_id, own in groupby(sorted(runs), attrgetter("id")):
+        _, documents, count, elsewhere = map(sum, zip(*own, strict=True))
+        if documents > 1 and count >= max(LEAST_PADDING, _LEAST_SHARE * tokens, elsewhere):
+            return (
+                f"{count / tokens:.0%} of the tokens are runs of the id {pad_id} at the start or "
+                f"end of documents, and would be trained on. {padding_advice(pad_id)}"
+            )
+    return None
+
+
+def padding_advice(pad_id: int) -> str:
+    return (
+        f"If that is padding, drop it with --pad-id {pad_id}. If not, set --pad-id to {NO_PADDING}"
+    )
+
+
+def _run_lengths(tokens: NDArray[Any], bounds: Ints, pad_id: int) -> tuple[Ints, Ints]:
+    """How many of each document's first tokens, and of its last, are `pad_id`."""
+    others = np.concatenate([[-1], np.flatnonzero(tokens != pad_id), [len(tokens)]])
+    places, lengths = others.searchsorted(bounds), np.diff(bounds)
+    heads, tails = others[places[:-1]] - bounds[:-1], bounds[1:] - 1 - others[places[1:] - 1]
+    return np.minimum(heads, lengths), np.minimum(tails, lengths)

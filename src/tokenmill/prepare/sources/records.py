@@ -2,7 +2,7 @@
 
 import codecs
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.prepare.sources.conversations import Companions, companions
 from tokenmill.prepare.sources.names import parse_format
-from tokenmill.prepare.sources.padding import PaddedIds
+from tokenmill.prepare.sources.padding import NO_PADDING, PaddedIds
 from tokenmill.storage.folder import StorageOptions
 
 # The JSON parsers recurse, and must stay clear of Python's own limit.
 _DEEPEST = 512
-# What a record may hold beside its messages. The last is TRL's name.
-CONVERSATION_FIELDS = ("tools", "system", "chat_template_kwargs")
+# With `fields`, these are part of a conversation's block digest, which is frozen.
+_HASHED_WITH_MESSAGES = ("tools", "system", "chat_template_kwargs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class ReadOptions:
     prompt_field: str | None = None
     chat_template: Any = dataclasses.field(default=None, repr=False)
     loss_on: str = "assistant"
+    pad_id: int | None = None
     format: str | None = None
     encoding: str = "utf-8"
     documents: str = "file"
@@ -54,6 +56,12 @@ class ReadOptions:
             isinstance(self.prompt_field, str) and self.prompt_field
         ):
             raise TokenmillError(f"--prompt-field must name a field, not {self.prompt_field!r}.")
+        if self.pad_id is not None:
+            object.__setattr__(
+                self, "pad_id", whole_number("pad_id", self.pad_id, least=NO_PADDING)
+            )
+            if not self.ids:
+                raise TokenmillError("--pad-id is only for ready-made ids, under --ids-field.")
         if self.format is not None:
             parse_format(self.format)
         one_of("documents", self.documents, ("file", "line", "paragraph"))
@@ -92,10 +100,11 @@ class ReadOptions:
         return ReadOptions(text_field=self.prompt_field) if self.prompt_field else None
 
     @cached_property
-    def companions(self) -> tuple[str, ...]:
-        """The other fields that a conversation is made from."""
-        prompt = (self.prompt_field,) if self.prompt_field else ()
-        return prompt + (CONVERSATION_FIELDS if self.templated else ())
+    def companions(self) -> Companions:
+        """The fields beside a conversation that bear on it."""
+        if not self.conversations:
+            return Companions(frozenset(), frozenset())
+        return companions(self.field, self.prompt_field, templated=self.templated)
 
     @property
     def reads_labels(self) -> bool:
@@ -110,13 +119,20 @@ class ReadOptions:
         return self.whole_records or bool(self.also_read)
 
     @cached_property
-    def _also_read_names(self) -> set[str]:
-        fields = self.also_read + self.companions
+    def named(self) -> set[str]:
+        """The top-level fields that the options name, other than `field`, in lower case."""
+        fields = self.also_read + ((self.prompt_field,) if self.prompt_field else ())
         return {n.strip().casefold() for f in fields for n in (f, f.partition(".")[0])}
 
+    def keeps(self, name: Any) -> bool:
+        """Whether a record's `fields` hold this top-level one, which may be in any letter case."""
+        folded = str(name).strip().casefold()
+        is_hashed = self.templated and folded in _HASHED_WITH_MESSAGES
+        return self.whole_records or folded in self.named or is_hashed
+
     def reads(self, name: Any) -> bool:
-        """Whether a record's dict needs this top-level field, which may be in any letter case."""
-        return self.whole_records or str(name).strip().casefold() in self._also_read_names
+        """Whether a reader has to give this top-level field."""
+        return self.keeps(name) or self.companions.has(name)
 
     @property
     def skip(self) -> bool:
@@ -165,6 +181,9 @@ class Records:
     passed_over: int = 0  # members of an archive that are not data, such as images
     dropped: Sequence[tuple[int, str]] = ()  # by cleaning: each record's number and the reason
     held_out: Container[int] = ()  # the numbers of those that `validation_key` holds out
+    unread: Collection[
+        str
+    ] = ()  # the names of fields beside conversations or ids that play no part
 
     def rows(self) -> Iterator[Row]:
         fields = self.fields or [None] * len(self.values)
@@ -173,7 +192,9 @@ class Records:
     def with_rows(self, rows: Sequence[Row], dropped: Sequence[tuple[int, str]] = ()) -> "Records":
         numbers, values, fields = map(list, zip(*rows, strict=True) if rows else [()] * 3)
         dropped = [*self.dropped, *dropped]
-        return Records(values, numbers, fields, self.passed_over, dropped, self.held_out)
+        return dataclasses.replace(
+            self, values=values, numbers=numbers, fields=fields, dropped=dropped
+        )
 
 
 @dataclass

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,10 +15,10 @@ import xxhash
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
-from tokenmill.prepare.sources.conversations import completion_of, conversation_of
+from tokenmill.prepare.sources.conversations import conversation_of
 from tokenmill.prepare.sources.id_rows import IdRows
-from tokenmill.prepare.sources.labels import LABELS, MISMATCH, scored_by
-from tokenmill.prepare.sources.padding import PaddedIds, attended, mask_name
+from tokenmill.prepare.sources.messages import Malformed
+from tokenmill.prepare.sources.padding import MASK, PaddedIds, mask_name
 from tokenmill.prepare.sources.records import (
     BadRecord,
     Block,
@@ -27,6 +28,7 @@ from tokenmill.prepare.sources.records import (
     Records,
     Value,
 )
+from tokenmill.prepare.sources.token_fields import UnfitField, token_fields, with_fields
 
 # Takes NaN, lone surrogates, raw control characters and, as floats, absurdly long numbers.
 TOLERANT_JSON = json.JSONDecoder(
@@ -227,33 +229,46 @@ def _conversation(value: Any, record: Mapping[Any, Any], options: ReadOptions) -
     if bad := next((part for part in parts if isinstance(part, BadRecord)), None):
         return bad
     value, prompt = parts
-    found = (
-        conversation_of(value, prompt, record)
-        if options.templated
-        else completion_of(value, prompt)
-    )
-    return _text(found, options) if isinstance(found, str) else found
+    levels = [record, _beside(record, options)[0]] if "." in options.field else [record]
+    beside = {
+        str(name).strip().casefold(): held
+        for level in levels
+        for name, held in level.items()
+        if held is not None and options.companions.has(name)
+    }
+    try:
+        found = conversation_of(
+            value,
+            prompt,
+            beside,
+            prompt_field=options.prompt_field,
+            templated=options.templated,
+            masked=options.loss_on != "all",
+        )
+    except Malformed as error:
+        return BadRecord(str(error))
+    return found and _text(found, options)
 
 
-def _with_masks(ids: Ints, record: Any, options: ReadOptions) -> Value:
-    """The ids without the padding that an attention mask shows, and with their labels' mask."""
+def _beside(record: Any, options: ReadOptions) -> tuple[Mapping[Any, Any], str]:
+    """The record, or the object within it, that holds the field; and the field's name there."""
     beside, name = record, options.field
     if isinstance(record, Mapping) and "." in name and not matching(name, record):
         parent, _, name = name.rpartition(".")
         beside = field_of(record, ReadOptions(text_field=parent))
-    if not isinstance(beside, Mapping):
-        return ids
-    mask, scored, count = _unspelled(beside.get(mask_name(name, beside))), None, len(ids)
-    labels = _unspelled(beside.get(LABELS)) if options.reads_labels and name != LABELS else None
-    if labels is not None and (scored := scored_by(labels, ids)) is None:
-        return BadRecord(f"{MISMATCH}; to ignore them, pass --loss-on all")
-    if mask is not None:
-        if (kept := attended(mask, count)) is None:
-            return BadRecord(f"its {mask_name(name)} is not a 0 or 1 for each of its {count:,} ids")
-        ids, scored = ids[kept], None if scored is None else scored[kept]
-    if scored is not None and not scored.all():
-        return PaddedIds(ids, count - len(ids), scored)
-    return ids if len(ids) == count else PaddedIds(ids, count - len(ids))
+    return beside if isinstance(beside, Mapping) else {}, name
+
+
+def _with_masks(ids: Ints, record: Any, options: ReadOptions) -> Value:
+    """The ids with what the fields beside them say of padding, loss and documents."""
+    beside, name = _beside(record, options)
+    named = id_fields(name, beside, options).items()
+    fields = {usual: held for usual, own in named if (held := _unspelled(beside[own])) is not None}
+    try:
+        return with_fields(ids, fields) if fields else ids
+    except UnfitField as unfit:
+        advice = "; to ignore them, pass --loss-on all" if unfit.is_loss else ""
+        return BadRecord(f"{unfit}{advice}")
 
 
 def _unspelled(value: Any) -> Any:
@@ -263,11 +278,39 @@ def _unspelled(value: Any) -> Any:
     return numbers if value.strip() else None
 
 
+def id_fields(name: str, beside: Collection[Any], options: ReadOptions) -> dict[str, Any]:
+    """The fields that describe the ids of this name, by their usual names."""
+    found = token_fields(name, beside, masked=options.reads_labels)
+    mask = mask_name(name, beside)
+    return found | {MASK: mask} if mask in beside else found
+
+
+def unread_fields(names: Collection[Any], options: ReadOptions) -> list[str]:
+    """Which top-level fields beside conversations or ids play no part in the documents."""
+    if not options.ids and not options.conversations:
+        return []
+    own = (options.field, options.field.partition(".")[0])
+    read = {*options.named, *options.companions.read, *(name.strip().casefold() for name in own)}
+    described = id_fields(options.field, names, options).values() if options.ids else ()
+    others = (str(name) for name in names if name not in described)
+    return [name for name in others if name.strip().casefold() not in read]
+
+
+def with_unread(
+    blocks: Iterable[Block], names: Collection[Any], options: ReadOptions
+) -> Iterator[Block]:
+    """A table's blocks, with its unread columns. Reading the blocks may add to `names`."""
+    for block in blocks:
+        if unread := unread_fields(names, options):
+            block = replace(block, content=replace(block.records(), unread=unread))
+        yield block
+
+
 def fields_of(record: Any, value: Value, options: ReadOptions) -> Fields:
     if isinstance(value, BadRecord):
         return None
     fields = record if isinstance(record, Mapping) else {options.field: value}
-    kept = {name: held for name, held in fields.items() if options.reads(name)}
+    kept = {name: held for name, held in fields.items() if options.keeps(name)}
     return Features(kept) if type(record) is Features else kept
 
 
@@ -279,6 +322,8 @@ def gather(
     numbers: list[int] = []
     fields: list[Fields] = []
     first = size = 0
+    names: set[Any] = set()
+    lists_unread = options.ids or options.conversations
     oversized = too_large(options)
     if "." in options.field and not numbered:
         records = (each for record in records for each in unnested(record, options))
@@ -286,6 +331,8 @@ def gather(
         value = value_of(record, options)
         values.append(value)
         numbers.append(number - first)
+        if lists_unread and isinstance(record, Mapping):
+            names.update(record)
         if options.with_fields:
             fields.append(fields_of(record, value, options))
         size += RECORD_BYTES
@@ -295,10 +342,13 @@ def gather(
         elif value is not None and not isinstance(value, BadRecord):
             size += len(value) * (ID_BYTES if options.ids else 1)
         if size >= BLOCK_BYTES or refused:
-            yield _block_of(Records(values, numbers, fields or None), size, noun)
+            unread = unread_fields(names, options)
+            yield _block_of(Records(values, numbers, fields or None, unread=unread), size, noun)
+            names = set()
             values, numbers, fields, first, size = [], [], [], number + 1, 0
     if values:
-        yield _block_of(Records(values, numbers, fields or None), size, noun)
+        unread = unread_fields(names, options)
+        yield _block_of(Records(values, numbers, fields or None, unread=unread), size, noun)
 
 
 def gather_runs(
@@ -363,7 +413,8 @@ def _packed_fields(fields: Sequence[Any] | None) -> Iterator[bytes]:
 
 
 def _parts_of(value: PaddedIds) -> list[Any]:
-    return [value.ids, value.padding] + ([] if value.scored is None else [value.scored])
+    parts = [value.ids, value.padding] + ([] if value.scored is None else [value.scored])
+    return parts if value.starts is None else [*parts, None, value.starts]
 
 
 def empty_block(options: ReadOptions, *, passed_over: int = 0) -> Block:

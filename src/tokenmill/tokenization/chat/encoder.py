@@ -48,7 +48,7 @@ class MaskingEncoder:
         before, after = map(len, (self._vocabulary.before, self._vocabulary.after))
         bodies, masks = [], [np.empty(0, np.uint8)]
         edges = np.zeros(before, np.uint8), np.ones(after, np.uint8)
-        for text, spans, escape in texts:
+        for text, spans, escape, _ in texts:
             encode = partial(self._encode_escaped, escape)
             ids = encode(text) if escape else next(plain)
             bodies.append(ids)

@@ -4,6 +4,7 @@ A turn starts after the generation prompt, since a model writes from there, and 
 tag at which the model stops.
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from tokenmill.tokenization.chat.message_form import MessageForm
+from tokenmill.tokenization.chat.message_form import MessageForm, ReasoningForm
 from tokenmill.tokenization.chat.template import ChatTemplate, Message, UnusableConversation
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
@@ -35,7 +36,7 @@ class Closing(NamedTuple):
 
     ends: tuple[str, ...]  # any one of these
     tagged: bool  # they are tags; plain text such as a line break could also be in a message
-    open_ended: bool = False  # the next turn's tag does it, so the last turn has none
+    open_ended: bool = False  # the next turn's tag does it, so the template gives the last none
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,16 @@ class TemplateProbe:
         eos: str | None,
     ) -> None:
         self._template, self._variables, self._eos = template, variables, eos
-        self.message_form = MessageForm(
-            content_types=self._content_types(), argument_types=(dict, str), no_content=[]
-        )
+        self.message_form = MessageForm(content_types=self._content_types())
         self.message_form = self._with_call_forms(self.message_form)
         printed = self._attempt([_say("user", _ASKED), _say("assistant", _SAID)])
+        self.message_form = replace(
+            self.message_form,
+            role_types={role: self._role_types(role) for role in ("system", "tool")},
+            result_objects=self._prints_objects(),
+            reasoning=self._reasoning_form(printed),
+            bare_tools=self._prints_bare_tools(),
+        )
         own = sorted((t for t in tokens if t.strip() and t in printed), key=len, reverse=True)
         self._tag = re.compile("|".join([*map(re.escape, own), _TAG]))
         self._atom = re.compile(rf"{self._tag.pattern}|\w+|.", re.DOTALL)
@@ -75,7 +81,63 @@ class TemplateProbe:
             return False
 
         parts = [[{"type": "text", "text": text}] for text in (_ASKED, _SAID)]
-        return (str,) * prints(_ASKED, _SAID) + (list,) * prints(*parts) or (str, list)
+        works = {str: prints(_ASKED, _SAID), list: prints(*parts)}
+        return tuple(kind for kind in works if works[kind]) or (str, list)
+
+    def _role_types(self, role: str) -> tuple[type, ...]:
+        """The types of content for a role, which a template may treat unlike the user's."""
+        usual = self.message_form.content_types
+        forms = {str: _RESULT, list: [{"type": "text", "text": _RESULT}]}
+        printed = {kind: self._printed_with(role, content) for kind, content in forms.items()}
+        works = [
+            kind
+            for kind, text in printed.items()
+            if _RESULT in text and (kind is str or not re.search(f"{_RESULT}['\"]}}", text))
+        ]
+        return tuple([kind for kind in works if kind in usual] or works) or usual
+
+    def _prints_objects(self) -> bool:
+        """Whether a tool's result comes out whole, as JSON, if it is an object or a list."""
+        result = {"x": _RESULT}
+        spelled = (json.dumps(result), json.dumps([result]))
+        printed = (self._printed_with("tool", result), self._printed_with("tool", [result]))
+        return all(wanted in text for wanted, text in zip(spelled, printed, strict=True))
+
+    def _printed_with(self, role: str, content: Any) -> str:
+        """A conversation with a system's or a tool's message, whose content is not adapted."""
+        messages = [_say("user", _ASKED), *([_call({"x": "y"})] if role == "tool" else [])]
+        messages.append(_say("assistant", _SAID))
+        for message in messages:
+            self.message_form.adapt(message)
+        if role == "tool":
+            messages.insert(2, _say(role, content) | {"tool_call_id": _CALL_ID})
+        else:
+            messages.insert(0, _say(role, content))
+        with suppress(UnusableConversation):
+            tools = {"tools": _TOOLS} if role == "tool" else {}
+            return self._template.render(messages, {**self._variables, **tools})
+        return ""
+
+    def _reasoning_form(self, without_reasoning: str) -> ReasoningForm:
+        """Reasoning goes between tags only for a template that knows them, and prints none."""
+        knows_tags = "<think>" in self._template.source and "</think>" not in without_reasoning
+        forms: list[ReasoningForm] = ["field"]
+        forms += ["part"] if list in self.message_form.content_types else []
+        forms += ["tags"] if knows_tags else []
+        for form in forms:
+            said = _say("assistant", _SAID) | {"reasoning_content": _RESULT, "thinking": _RESULT}
+            messages = [_say("user", _ASKED), said]
+            for message in messages:
+                replace(self.message_form, reasoning=form).adapt(message)
+            with suppress(UnusableConversation):
+                text = self._template.render(messages, self._variables)
+                if _RESULT in text and _SAID in text and f"{_RESULT}'}}" not in text:
+                    return form
+        return "field"
+
+    def _prints_bare_tools(self) -> bool:
+        tool = _FUNCTION | {"name": _NAME}
+        return _NAME in self._attempt([_say("user", _ASKED)], tools=[tool])
 
     def _with_call_forms(self, form: MessageForm) -> MessageForm:
         def printed(arguments: Any, content: Message) -> str:

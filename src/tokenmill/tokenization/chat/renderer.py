@@ -1,6 +1,7 @@
 """From a conversation, or a prompt and its completion, to text and the spans that are scored."""
 
 import json
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import msgspec
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.chat.loading import stored_templates
 from tokenmill.tokenization.chat.masks import any_of
+from tokenmill.tokenization.chat.omissions import TEXT_FIELDS, check_nothing_is_lost
 from tokenmill.tokenization.chat.probing import TemplateProbe, TurnFormat
 from tokenmill.tokenization.chat.template import ChatTemplate, Message, UnusableConversation
 from tokenmill.tokenization.chat.turns import (
@@ -20,6 +22,8 @@ from tokenmill.tokenization.chat.turns import (
 )
 from tokenmill.tokenization.tokenizer import Tokenizer
 
+_READ_FIELDS = {"role", "weight", *TEXT_FIELDS}
+
 
 class RenderedText(NamedTuple):
     """A document's text, and the spans of it that are scored."""
@@ -27,6 +31,7 @@ class RenderedText(NamedTuple):
     text: str
     spans: list[Span]
     escape: str | None = None  # stands within each special token that is only a message's text
+    unread: frozenset[str] = frozenset()  # the messages' fields that had no part in it
 
 
 class ConversationRenderer:
@@ -42,13 +47,14 @@ class ConversationRenderer:
         self._hidden_in_json = any_of([msgspec.json.encode(t).decode()[1:-1] for t in hidden])
         self._probe = lru_cache(64)(self._new_probe)
         self._turns = lru_cache(64)(self._learn_turns)
+        self._missing_end = lru_cache(64)(self._find_missing_end)
 
-    def check(self) -> TurnFormat | None:
-        """How turns are found, if that is needed. Refuses a template where they cannot be."""
+    def check(self) -> None:
+        """Refuse a template in which turns cannot be found, if they have to be."""
         if self._loss_on == "all" or self._templates["default"].has_generation_tags:
-            return None
+            return
         try:
-            return self._turns("default", "{}")
+            self._turns("default", "{}")
         except UnknownMask as error:
             raise TokenmillError(f"With this chat template, {error}.") from None
 
@@ -62,6 +68,8 @@ class ConversationRenderer:
         form = self._probe(*key).message_form
         for message in conversation["messages"]:
             form.adapt(message)
+        if tools:
+            conversation["tools"] = [form.adapt_tool(tool) for tool in tools]
         if any("tool_calls" in message for message in conversation["messages"]):
             serialized = msgspec.json.encode(conversation).decode()  # arguments may be parsed now
         if self._hidden_in_json.search(serialized):
@@ -74,9 +82,22 @@ class ConversationRenderer:
         variables = own | {"tools": conversation.get("tools")}
         template = self._templates[name]
         text = template.render(messages, variables)
-        if self._loss_on == "all":
-            return RenderedText(text, [(0, len(text))], escape)
+        check_nothing_is_lost(template, messages, variables, text)
+        is_whole = self._loss_on == "all"
+        spans = [(0, len(text))] if is_whole else self._scored(key, messages, variables, text)
+        last = messages[-1]
+        if last["role"] == "assistant" and (end := self._missing_end(*key, "tool_calls" in last)):
+            if spans[-1][1] >= len(text.rstrip()):
+                spans[-1] = spans[-1][0], len(text) + len(end)
+            text += end
+        others = {field for message in messages for field in message} - _READ_FIELDS
+        unread = frozenset(field for field in others if not template.mentions(field))
+        return RenderedText(text, spans, escape, unread)
 
+    def _scored(
+        self, key: tuple[str, str], messages: list[Message], variables: dict[str, Any], text: str
+    ) -> list[Span]:
+        template = self._templates[key[0]]
         spoken = [index for index, m in enumerate(messages) if m["role"] == "assistant"]
         chosen = spoken[-1:] if self._loss_on == "last_turn" else spoken
         scored = {index for index in chosen if messages[index].get("weight") != 0}
@@ -96,7 +117,19 @@ class ConversationRenderer:
                 spans = _narrowed(spans, generation_spans(template, messages, variables, text))
         if not any(start < stop for start, stop in spans):
             raise UnusableConversation("it has nothing to score in what the chat template prints")
-        return RenderedText(text, spans, escape)
+        return spans
+
+    def _find_missing_end(self, name: str, variables: str, after_call: bool) -> str:
+        """The tag that ends a last turn, where the template leaves that to the next speaker.
+
+        A model stops by writing it, so without it a model would not learn to stop.
+        """
+        with suppress(UnknownMask):
+            turns = self._turns(name, variables)
+            closing = turns.call if after_call else turns.text
+            if closing and closing.open_ended:
+                return closing.ends[0]
+        return ""
 
     def _new_probe(self, name: str, variables: str) -> TemplateProbe:
         return TemplateProbe(self._templates[name], json.loads(variables), self._tokens, self._eos)

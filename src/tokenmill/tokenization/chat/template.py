@@ -1,6 +1,7 @@
 """A chat template, rendered in a sandbox to the same text as transformers gives."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from types import BuiltinMethodType
@@ -32,7 +33,7 @@ class ChatTemplate:
     """A compiled template, with the variables that every conversation gets, such as `bos_token`."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        sandbox = _Sandbox()
+        self.source, sandbox = source, _Sandbox()
         try:
             tree = sandbox.parse(source)
             self.has_generation_tags = any(
@@ -45,6 +46,7 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja, at its line {error.lineno}: "
                 f"{error.message} Repair it, or give another with --chat-template."
             ) from None
+        self._names = frozenset(re.findall(r"[.'\"](\w+)", source))
         self._variables = {
             **sandbox.globals,
             **variables,
@@ -52,6 +54,10 @@ class ChatTemplate:
             "documents": None,
             "add_generation_prompt": False,
         }
+
+    def mentions(self, name: str) -> bool:
+        """Whether the template may read a field of this name."""
+        return name in self._names
 
     def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """The text of a conversation.

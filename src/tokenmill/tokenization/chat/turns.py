@@ -11,12 +11,13 @@ from collections.abc import Collection, Mapping
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeAlias
 
+from tokenmill.tokenization.chat.message_form import REASONING_FIELDS
 from tokenmill.tokenization.chat.probing import TurnFormat
 from tokenmill.tokenization.chat.template import ChatTemplate, Message, UnusableConversation
 
 Span: TypeAlias = tuple[int, int]
 
-_TEXT_FIELDS = ("reasoning_content", "thinking", "content")
+_TEXT_FIELDS = (*REASONING_FIELDS, "content")
 _TOOL_ROLES = ("tool", "ipython", "function")
 _LAST_WORD = re.compile(r".*\w(?![^<>\s]*>)(?<!/nothink)(?=\W*(?:<|/nothink|$))", re.DOTALL)
 _REMEDY = (
@@ -195,25 +196,4 @@ def _find_marks(
         index, field = owners[number]
         # A tool's answer may repeat the name of its call, so only the first counts.
         marks.setdefault(number, _Mark(at, index, field == "tool_calls"))
-    if len(marks) < len(owners):
-        _check_omissions(messages, [owner for n, owner in enumerate(owners) if n not in marks])
     return list(marks.values())
-
-
-def _check_omissions(messages: list[Message], omitted: list[tuple[int, str]]) -> None:
-    """A template may drop reasoning, a system prompt and the text beside a call, but no turn."""
-    for index, field in omitted:
-        message = messages[index]
-        if field == "tool_calls":
-            lost = "tool calls"
-        elif field == "content" and message["role"] != "system":
-            parts = message["content"] if isinstance(message["content"], list) else []
-            if message.get("tool_calls") or any("thinking" in part for part in parts):
-                continue
-            lost = "text"
-        else:
-            continue
-        raise UnusableConversation(
-            f"the chat template leaves out the {lost} of its message {index + 1}; "
-            "give another with --chat-template"
-        )

@@ -20,15 +20,15 @@ from tokenmill.prepare.sources.content import (
     read_exactly,
 )
 from tokenmill.prepare.sources.id_rows import IdRows
-from tokenmill.prepare.sources.labels import LABELS
-from tokenmill.prepare.sources.padding import mask_name
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
 from tokenmill.prepare.sources.values import (
     TOLERANT_JSON,
     gather_runs,
+    id_fields,
     matching,
     missing,
     too_large,
+    with_unread,
     wrong_type,
 )
 
@@ -44,10 +44,15 @@ _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
-    return gather_runs(records_of(_batches(content.stream, options), options), options, "row")
+    names: set[str] = set()
+    records = records_of(_batches(content.stream, options, names), options)
+    return with_unread(gather_runs(records, options, "row"), names, options)
 
 
-def _batches(stream: BufferedReader, options: ReadOptions) -> Iterator[pa.RecordBatch]:
+def _batches(
+    stream: BufferedReader, options: ReadOptions, names: set[str]
+) -> Iterator[pa.RecordBatch]:
+    """The columns that are needed. The names of all are added to `names`."""
     if head_of(stream).startswith(_FILE_MARK) and not isinstance(stream.raw, IteratorFile):
         file = pa.ipc.open_file(stream, options=_ONE_THREAD)
         batches = map(file.get_batch, range(file.num_record_batches))
@@ -58,12 +63,13 @@ def _batches(stream: BufferedReader, options: ReadOptions) -> Iterator[pa.Record
         source = SimpleNamespace(read=partial(read_exactly, stream), closed=False)
         file = batches = pa.ipc.open_stream(pa.PythonFile(source, mode="r"), options=_ONE_THREAD)
     numbers = needed_columns(file.schema, options)
+    names.update(file.schema.names)
     for batch in batches:
         needed = batch.select(numbers)
         _validate(needed)
         yield needed
     if file is batches and head_of(stream).startswith(_MESSAGE_MARK):  # streams joined by `cat`
-        yield from _batches(stream, options)
+        yield from _batches(stream, options, names)
 
 
 def _validate(batch: pa.RecordBatch) -> None:
@@ -118,16 +124,17 @@ def _ends_early(path: list[str], options: ReadOptions) -> bool:
 
 
 def needed_paths(schema: pa.Schema, options: ReadOptions) -> list[list[str]]:
-    """The path of the field and, for ids that have them, those of their mask and labels."""
+    """The path of the field, and those of the fields beside it that bear on it."""
     *parents, name = path = column_path(schema, options)
-    if not options.ids or _ends_early(path, options):
+    if not (options.ids or options.conversations) or _ends_early(path, options):
         return [path]
     level = schema
     for parent in parents:
         level = level.field(parent).type
     beside = [field.name for field in level]
-    others = mask_name(name, beside), LABELS if options.reads_labels and name != LABELS else None
-    return [path, *([*parents, other] for other in others if other and other in beside)]
+    others = [other for other in beside if options.companions.has(other)]
+    others += id_fields(name, beside, options).values() if options.ids else ()
+    return [path, *([*parents, other] for other in others)]
 
 
 def needed_columns(schema: pa.Schema, options: ReadOptions) -> list[int]:
@@ -181,7 +188,8 @@ def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Itera
         if batch.schema != schema:
             schema, paths = batch.schema, needed_paths(batch.schema, options)
             needed = needed_columns(schema, options)
-        column, *masks = (_column(batch, path) for path in paths)
+        column = _column(batch, paths[0])
+        masks = [_column(batch, path) for path in paths[1:]] if options.ids else []
         if (
             as_dicts := options.with_fields
             or options.conversations
@@ -204,10 +212,13 @@ def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Itera
                 for row in zip(*columns, strict=True):
                     yield dict(zip(names, row, strict=True))
             elif masks:
-                keys = [LABELS if p[-1] == LABELS else mask_name(options.field) for p in paths[1:]]
+                keys = [path[-1] for path in paths]
                 values = (_values(each.slice(start, rows), options) for each in (column, *masks))
                 for row in zip(*values, strict=True):
-                    yield dict(zip([options.field, *keys], row, strict=True))
+                    record = dict(zip(keys, row, strict=True))
+                    for parent in reversed(paths[0][:-1]):
+                        record = {parent: record}
+                    yield record
             else:
                 yield from _values(column.slice(start, rows), options)
 

@@ -15,10 +15,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from tokenmill.errors import require
 from tokenmill.prepare.sources.content import READ_BYTES, Content, read_exactly
-from tokenmill.prepare.sources.labels import LABELS
-from tokenmill.prepare.sources.padding import mask_name
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, Features, ReadOptions
-from tokenmill.prepare.sources.values import decoded, gather, matching, too_large
+from tokenmill.prepare.sources.values import decoded, gather, id_fields, matching, too_large
 
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
@@ -127,11 +125,11 @@ def _parse(data: bytes | None, options: ReadOptions) -> dict[str, Any] | BadReco
         if isinstance(value, bytes):
             value = decoded(value, options, options.encoding)
         record[options.field] = value
-    mask = mask_name(options.field, features) if options.ids else None
-    if mask and (feature := features.get(mask.replace("/", "."))):
-        record[mask] = _metadata(feature)
-    if options.reads_labels and wanted != LABELS and LABELS in features:
-        record[LABELS] = _metadata(features[LABELS])
+    if options.ids:
+        spelled = {name.replace(".", "/"): name for name in features}
+        names = spelled if "/" in options.field else {name: name for name in features}
+        for name in id_fields(options.field, names, options).values():
+            record[name] = _metadata(features[names[name]])
     return Features(record)
 
 

@@ -16,28 +16,28 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
 from tokenmill.prepare.sources.formats import frames
-from tokenmill.prepare.sources.labels import LABELS
 from tokenmill.prepare.sources.lines import (
     count_line_ends,
     line_blocks,
     line_chunks,
     numbered_lines,
 )
-from tokenmill.prepare.sources.padding import MASK
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
 from tokenmill.prepare.sources.values import (
     TOLERANT_JSON,
     decoded,
     fields_of,
     gather,
+    id_fields,
     reach,
     too_large,
     undecodable,
     unnested,
+    unread_fields,
     value_of,
 )
 
-_MASKS = re.compile(f"{MASK}|{LABELS}".encode())
+_NAMES = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _WHOLE = msgspec.json.Decoder(dict[str, Any])
 _QUOTE = ord('"')
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
@@ -105,6 +105,7 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
     values: list[Value] = []
     numbers = []
     fields = []
+    names: set[str] = set()
     # msgspec cannot name a field that needs escapes.
     quick = not re.search(r'[\\"\x00-\x1f]', options.field)
     decode, wanted = _strict(options.field if quick else "", options.ids)
@@ -112,7 +113,7 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
         quick = not options.ids and "." not in options.field
         quick &= not options.any_field
         decode, wanted = _WHOLE.decode, itemgetter(options.field)
-    quick = quick and not options.conversations
+    quick = quick and not options.conversations and not (options.ids and "." in options.field)
     longest, shallow = options.max_document_bytes, 2 * options.max_depth
     lines = numbered_lines(data)
     if quick and not options.ids and not with_fields and len(data) <= longest:
@@ -120,8 +121,12 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
         if plain := _plain_texts(lines, decode, wanted, options.max_depth):
             return plain
     for number, line in lines:
-        if quick and len(line) <= longest and not (options.ids and _MASKS.search(line)):
+        if quick and len(line) <= longest:
             try:
+                if options.ids:
+                    names.update(beside := _NAMES.decode(line))
+                    if len(beside) > 1 and id_fields(options.field, beside, options):
+                        raise ValueError
                 value = wanted(parsed := decode(line))
                 if with_fields and type(value) is not str:
                     raise ValueError
@@ -140,12 +145,15 @@ def _parse_lines(data: bytes, options: ReadOptions) -> Records:
             record = too_large(options) if len(line) > longest else _record(line, options)
             if not isinstance(record, dict | BadRecord):
                 record = BadRecord('it is not a JSON object such as {"text": "..."}')
+            if isinstance(record, dict):
+                names.update(record)
             for each in unnested(record, options):
                 values.append(value_of(each, options))
                 numbers.append(number)
                 if with_fields:
                     fields.append(fields_of(each, values[-1], options))
-    return Records(values, numbers, fields if with_fields else None)
+    unread = unread_fields(names, options)
+    return Records(values, numbers, fields if with_fields else None, unread=unread)
 
 
 def _plain_texts(

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
-from tokenmill.prepare.sources.values import gather, gather_runs
+from tokenmill.prepare.sources.values import gather, gather_runs, with_unread
 
 _BATCH_ROWS = 256
 
@@ -37,7 +37,8 @@ def read(items: Any, options: ReadOptions) -> Iterator[Block]:
     from tokenmill.prepare.sources.formats.arrow import records_of
 
     try:
-        yield from gather_runs(records_of(batches, options), options)
+        names = getattr(items, "column_names", None) or list(items.columns)
+        yield from with_unread(gather_runs(records_of(batches, options), options), names, options)
     except BadFile as error:
         raise TokenmillError(f"Cannot read the {type(items).__name__}: {error}.") from None
 

@@ -13,7 +13,7 @@ from tokenmill.prepare.sources.files import expect_end
 from tokenmill.prepare.sources.formats.arrow import needed_paths, records_of, rows_at_once
 from tokenmill.prepare.sources.id_rows import IdRows
 from tokenmill.prepare.sources.records import BadFile, Block, ReadOptions
-from tokenmill.prepare.sources.values import gather_runs, too_large
+from tokenmill.prepare.sources.values import gather_runs, too_large, with_unread
 
 # A page header in Thrift's compact form: the type of a dictionary page, and then its size.
 _DICTIONARY_PAGE = re.compile(rb"\x15\x04\x15([\x80-\xff]{0,4}[\x00-\x7f])")
@@ -92,11 +92,12 @@ def group_sizes(content: Content, options: ReadOptions) -> list[int]:
 
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
-    return gather_runs(_records(content, options), options, "row")
-
-
-def _records(content: Content, options: ReadOptions) -> Iterator[Any]:
     file = _ParquetColumn(content.stream, options)
+    blocks = gather_runs(_records(file, content, options), options, "row")
+    yield from with_unread(blocks, file.reader.schema_arrow.names, options)
+
+
+def _records(file: _ParquetColumn, content: Content, options: ReadOptions) -> Iterator[Any]:
     groups = range(file.metadata.num_row_groups)[content.start : content.stop]
     ends = file.run_ends(groups)
     for group in groups:
