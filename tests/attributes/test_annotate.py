@@ -181,6 +181,13 @@ def test_another_folder(cache, tmp_path):
     assert (values(opened, "id"), values(opened, "n")) == (IDS, list(range(40)))
 
 
+def test_the_folder_of_another_caches_fields_is_refused(cache, tmp_path):
+    other = build([{"text": "a", "id": "x"}], tmp_path / "other", fields=["id"])
+    with pytest.raises(TokenmillError, match="of another cache"):
+        annotate(cache, {"id": IDS}, attributes_dir=tmp_path / "other/attributes", overwrite=True)
+    assert values(other, "id") == ["x"]
+
+
 def test_joining_on_an_attribute(cache, tmp_path):
     annotate(cache, {"id": IDS})
     rows = [{"id": f"id-{n}", "a": {"score": n, "spans": [[0, n, 0.5]]}} for n in range(42, 1, -1)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -17,6 +18,7 @@ from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.annotator import Annotations
 from tokenmill.storage.folder import Folder
+from tokenmill.storage.local import LocalFolder
 
 
 class AttributeDestination:
@@ -127,7 +129,14 @@ class AttributeDestination:
         """Refuse an `attributes_dir` of another cache, whose files have the same paths as ours."""
         if (folder := reader.attributes_folder) is None:
             return
-        if any(reader.manifest.checksum not in name for name in index.addition_names(folder)):
+        owners = {
+            name.removeprefix(f"{index.ADDED}/")[:32] for name in index.addition_names(folder)
+        }
+        parent = Path(folder.location).parent
+        is_in_a_cache = isinstance(folder, LocalFolder) and (parent / index.INDEX).exists()
+        if is_in_a_cache and (manifest := find_manifest(LocalFolder(parent))):
+            owners.add(manifest.checksum)
+        if owners - {reader.manifest.checksum}:
             raise TokenmillError(
                 f"{folder.location} holds the attributes of another cache, or of an earlier build. "
                 "Give each cache its own --attributes-dir, or delete that folder if nothing needs "
