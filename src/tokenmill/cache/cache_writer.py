@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tokenmill.cache.attributes.index import StoredAttribute, read_own, staged_name
+from tokenmill.cache.attributes.index import Revision, StoredAttribute, read_own, staged_name
 from tokenmill.cache.attributes.rebuilding import (
     AttributesAtRisk,
     carry_over,
@@ -52,6 +52,7 @@ _SAME_DOCUMENTS = {
     "reference_engine",
     "input_attributes",
     "function_code",
+    "keeps_clusters",
 }
 
 
@@ -127,10 +128,11 @@ class CacheWriter(CommitLog):
         *,
         sources: SourceTable | None = None,
         dropped: Mapping[str, int] | None = None,
+        revise: Revision | None = None,
     ) -> Manifest:
         """Write the tables and the manifest. A rewrite passes its input's sources and drops."""
         with lease(self.folder):
-            attributes = self._write_attributes(commits, sources)
+            attributes = self._write_attributes(commits, sources, revise)
             manifest, files = add_up(
                 self.spec, commits, tokenizer_files, sources, dropped or {}, attributes
             )
@@ -166,14 +168,15 @@ class CacheWriter(CommitLog):
             raise
 
     def _write_attributes(
-        self, commits: Sequence[CommitRecord], sources: SourceTable | None
+        self, commits: Sequence[CommitRecord], sources: SourceTable | None, revise: Revision | None
     ) -> list[StoredAttribute]:
         if not any(commit.has_attributes for commit in commits):
             return []
         from tokenmill.cache.attributes.finishing import finish_attributes  # imports pyarrow
 
         self.stop_if_overtaken()
-        return finish_attributes(self, commits, sources, self.spec.settings.get("fields", {}))
+        fields = self.spec.settings.get("fields", {})
+        return finish_attributes(self, commits, sources, fields, revise)
 
     def _compare(
         self, changes: Callable[[Manifest], list[str]], *, overwrite: bool

@@ -54,6 +54,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def encode(self) -> bytes:
         return msgspec.json.format(to_json(self)) + b"\n"
 
+    def history(self) -> list[dict[str, Any]]:
+        """The settings of the command that made the cache, and of each one back to the build."""
+        found = [self.settings]
+        while "input_settings" in found[-1]:
+            found.append(found[-1]["input_settings"])
+        return found
+
     def tokenizer_files(self) -> dict[str, str]:
         return {
             name: value

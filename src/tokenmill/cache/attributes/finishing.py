@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes import staging
-from tokenmill.cache.attributes.index import FOLDER, StoredAttribute
+from tokenmill.cache.attributes.index import FOLDER, Revision, StoredAttribute
 from tokenmill.cache.attributes.writer import write_attributes
 from tokenmill.cache.commits import CommitLog, CommitRecord
 from tokenmill.cache.format import ORIGINS
@@ -23,6 +23,7 @@ def finish_attributes(
     commits: Sequence[CommitRecord],
     inherited: SourceTable | None,
     fields: Mapping[str, str],
+    revise: Revision | None,
 ) -> list[StoredAttribute]:
     """Write every split's attributes. A build's have one type in all the splits."""
     folder = log.folder
@@ -52,7 +53,9 @@ def finish_attributes(
     stored = []
     for split, own in sorted(runs.items()):
         schema = shared or staging.common_schema(own)
-        stored += write_attributes(folder.child(FOLDER), split, staging.with_schema(own, schema))
+        read = partial(staging.with_schema, own, schema)
+        final = revise(split, read) if revise else read()
+        stored += write_attributes(folder.child(FOLDER), split, final)
     for name, field in fields.items():
         if any(each.name == name and each.type == "null" for each in stored):
             warn(f"No record has a value of {field!r}, so {name!r} is all null. Check --fields.")

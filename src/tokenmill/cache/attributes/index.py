@@ -11,8 +11,8 @@ together, writers need no lock, and readers no listing. `attributes/` may be any
 
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Annotated, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -61,6 +61,8 @@ class LocatedAttribute(NamedTuple):
 
 # By split and by name in lower case, since SQL and some file systems ignore letter case.
 AttributeIndex: TypeAlias = dict[tuple[str, str], LocatedAttribute]
+# Gives a split's final tables of attributes, from its name and a way to read the staged ones.
+Revision: TypeAlias = Callable[[str, Callable[[], Iterable[Any]]], Iterable[Any]]
 
 
 class DamagedAttribute(TokenmillError):

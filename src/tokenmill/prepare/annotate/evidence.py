@@ -1,7 +1,7 @@
 """What can show whether a row belongs to a document: its identifiers, and its text."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property
@@ -31,26 +31,20 @@ _PROBE = "E\u0301 \u00c9 \ufb01 \u4e2d\u6587 \U0001f642"  # what a lossy tokeniz
 _SHARD_BYTES = [2**power for power in range(22, 29)]  # the defaults of a build
 
 
-def history(reader: CacheReader) -> list[Mapping[str, Any]]:
-    """The settings of the command that made a cache, and of each before it, back to the build."""
-    found = [reader.manifest.settings]
-    while "input_settings" in found[-1]:
-        found.append(found[-1]["input_settings"])
-    return list(found)
-
-
 def is_capped(reader: CacheReader) -> bool:
     """Whether the build may have stopped before the end of a source."""
-    return bool({"max_documents", "max_tokens"} & history(reader)[-1].keys())
+    return bool({"max_documents", "max_tokens"} & reader.manifest.history()[-1].keys())
 
 
 def joins_records(reader: CacheReader) -> bool:
-    return any(str(step).startswith("join:") for step in history(reader)[-1].get("clean", ()))
+    return any(
+        str(step).startswith("join:") for step in reader.manifest.history()[-1].get("clean", ())
+    )
 
 
 def content_field(reader: CacheReader) -> str | None:
     """The field that the documents were made from."""
-    built = history(reader)[-1]
+    built = reader.manifest.history()[-1]
     return built.get("text_field") or built.get("messages_field") or built.get("ids_field")
 
 
@@ -77,7 +71,7 @@ def _hash(text: str) -> int:
 
 
 def _holds_texts(reader: CacheReader) -> bool:
-    built = history(reader)[-1]
+    built = reader.manifest.history()[-1]
     return bool(reader.tokenizer_files) and "text_field" in built and "prompt_field" not in built
 
 
@@ -90,7 +84,8 @@ class BuiltSources:
     @cached_property
     def keeps_texts(self) -> bool:
         """Whether each document decodes to its record's text."""
-        *rewrites, built = history(reader := self._reader)
+        reader = self._reader
+        *rewrites, built = reader.manifest.history()
         filters_only = all(str(step).startswith("keep:") for step in built.get("clean", ()))
         cut = any(each.get("min_span") or each.get("seq_len") for each in rewrites)
         if cut or not filters_only or not _holds_texts(reader):

@@ -27,7 +27,7 @@ from typing import Any
 from tokenmill.cache.manifest import checksum, to_json
 
 _PLAIN = str | bytes | int | float | complex | range | None
-_CODE = FunctionType | re.Pattern
+_CODE = FunctionType, re.Pattern
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 # What a running program changes in place, such as a counter or a memo, is state and not code. So

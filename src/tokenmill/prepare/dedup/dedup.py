@@ -317,10 +317,7 @@ def _held_out_splits(source: CacheReader) -> list[CacheReader]:
 
 
 def _refuse_cutting_conversations(source: CacheReader) -> None:
-    built_with = source.manifest.settings
-    while "input_settings" in built_with:  # each rewrite keeps those of its input
-        built_with = built_with["input_settings"]
-    if LOSS_MASK in source.columns or "messages_field" in built_with:
+    if LOSS_MASK in source.columns or "messages_field" in source.manifest.history()[-1]:
         raise TokenmillError(
             f"The cache at {source.location} holds conversations or a loss mask, and --min-span "
             "would cut the headers, prompts and end tokens that its documents share. Leave it out "

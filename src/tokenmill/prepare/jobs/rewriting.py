@@ -20,6 +20,7 @@ from tokenmill.cache.reader import Cache, CacheReader
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.views.other_splits import other_splits_in_view
 from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.prepare.jobs.cluster_keepers import Tables, cluster_prefixes, with_keepers
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
@@ -115,6 +116,12 @@ def rewrite(
     span_tokens = _shard_tokens(
         shard_tokens, max(sum(split.tokens for split in splits.values()), source.num_tokens)
     )
+    read = {each.split: each for each in (source, *others)}
+    # Rows are not documents, so they have no clusters to keep.
+    may_drop = (bool(source.steps) or settings["command"] == "dedup") and not settings.get(
+        "seq_len"
+    )
+    keeps_clusters = may_drop and any(map(cluster_prefixes, read.values()))
     identity = {
         **settings,
         "split": source.split,
@@ -123,6 +130,7 @@ def rewrite(
         "input_fingerprints": {name: split.fingerprint for name, split in splits.items()},
         "input_view": source.fingerprint if source.steps else None,
         "view_of_other_splits": _changed_splits(source, others) or None,
+        "keeps_clusters": keeps_clusters or None,
         "input_checksum": source.manifest.checksum,  # also covers its origins and drops
         "input_attributes": (attributes := attributes_digest([source, *source.other_splits()])),
     }
@@ -130,6 +138,9 @@ def rewrite(
     spec = CacheSpec.of(identity, vocabulary, files, line_ends=source.manifest.line_ends)
     writer = CacheWriter(folder, spec)
     own_spill = spill / checksum(to_json([FORMAT, spec]))
+
+    def keep_clusters(split: str, written: Tables) -> Iterable[Any]:
+        return with_keepers(read[split], written, cut_repeats=bool(settings.get("min_span")))
 
     def make() -> Manifest:
         for each in inputs:
@@ -152,7 +163,8 @@ def rewrite(
             for record in source.manifest.skipped
         ]
         commits.append(CommitRecord(key="inherited", shards={}, bad=bad))
-        return writer.finish(commits, files, sources=source.sources, dropped=dropped)
+        revise = keep_clusters if keeps_clusters else None
+        return writer.finish(commits, files, sources=source.sources, dropped=dropped, revise=revise)
 
     with Job(options, most_workers=-(-source.num_tokens // min(span_tokens, 2**22))) as job:
         manifest = job.write_cache(writer, make)

@@ -52,9 +52,7 @@ def compared_texts(
 
 def has_prompts(reader: CacheReader) -> bool:
     """Whether the documents are conversations, or prompts and completions."""
-    settings = reader.manifest.settings
-    while "input_settings" in settings:  # of the build that a rewrite started from
-        settings = settings["input_settings"]
+    settings = reader.manifest.history()[-1]
     return LOSS_MASK in reader.columns or bool({"messages_field", "prompt_field"} & settings.keys())
 
 

@@ -1,0 +1,105 @@
+"""Keeping one member of each cluster of near-duplicates through a rewrite.
+
+`duplicate` says that another document stays in this one's place. If a rewrite drops that document,
+`NOT duplicate` would lose the whole cluster, so another member takes its place.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.reader import CacheReader
+
+Tables: TypeAlias = Callable[[], Iterable[pa.Table]]  # a split's attributes, from its start
+
+
+def cluster_prefixes(reader: CacheReader) -> list[str]:
+    """What stands before `duplicate` in the name of each set of near-duplicates' attributes."""
+    types = {field.name: field.type for field in reader.attributes.schema}
+    prefixes = [name.removesuffix("duplicate") for name in types if name.endswith("duplicate")]
+    return [
+        prefix
+        for prefix in prefixes
+        if types[f"{prefix}duplicate"] == pa.bool_()
+        and types.get(f"{prefix}cluster") == types.get(f"{prefix}cluster_size") == pa.int64()
+    ]
+
+
+def with_keepers(read: CacheReader, written: Tables, *, cut_repeats: bool) -> Iterator[pa.Table]:
+    """The attributes of a rewritten split, in which each cluster still has a document that stays.
+
+    `read` is the split or the view that it was made from. After `cut_repeats`, only a cluster's
+    first member still has the shared text, so that one stays.
+    """
+    elected = {
+        prefix: _elect(read, written, prefix, cut_repeats) for prefix in cluster_prefixes(read)
+    }
+    first = 0
+    for table in written():
+        for prefix, (clusters, keepers) in elected.items():
+            table = _marked(table, first, prefix, clusters, keepers)
+        first += len(table)
+        yield table
+
+
+def _elect(read: CacheReader, written: Tables, prefix: str, cut_repeats: bool) -> tuple[Ints, Ints]:
+    """The clusters that get another keeper, in ascending order, and each one's new number."""
+    names = [prefix + name for name in ("duplicate", "cluster", "cluster_size")]
+    # A cluster whose keeper is in another split or cache gives way to that, as before.
+    clusters = _kept_clusters(read.whole.attributes.blocks(names), prefix)
+    only_copies = np.empty(0, np.int64)
+    if not cut_repeats:
+        clusters = np.setdiff1d(clusters, _kept_clusters(written(), prefix))
+        # A keeper that was read and then dropped is a copy of another member or of held-out text.
+        only_copies = np.intersect1d(
+            clusters, _kept_clusters(read.attributes.blocks(names), prefix)
+        )
+    keepers, best, first = np.full(len(clusters), -1), np.full(len(clusters), -np.inf), 0
+    for table in written() if len(clusters) else ():
+        rows, places = _members(table, prefix, clusters)
+        similarity = np.ones(len(rows))
+        if (name := f"{prefix}duplicate_similarity") in table.column_names and not cut_repeats:
+            similarity = table[name].fill_null(1.0).to_numpy()[rows]
+        similarity[_among(clusters[places], only_copies) & (similarity < 1)] = -np.inf
+        order = np.lexsort((-similarity, places))
+        order = order[np.diff(places[order], prepend=-1) != 0]
+        better = order[similarity[order] > best[places[order]]]
+        keepers[places[better]], best[places[better]] = first + rows[better], similarity[better]
+        first += len(table)
+    return clusters, keepers
+
+
+def _kept_clusters(tables: Iterable[pa.Table], prefix: str) -> Ints:
+    """The clusters of several documents whose keeper is in these tables, in ascending order."""
+    found = [np.empty(0, np.int64)]
+    for table in tables:
+        stays = ~table[f"{prefix}duplicate"].fill_null(True).to_numpy()
+        shared = table[f"{prefix}cluster_size"].fill_null(0).to_numpy() > 1
+        found.append(table[f"{prefix}cluster"].fill_null(-1).to_numpy()[stays & shared])
+    return np.unique(np.concatenate(found))
+
+
+def _members(table: pa.Table, prefix: str, clusters: Ints) -> tuple[Ints, Ints]:
+    """The rows that are in any of the clusters, and the place of each one's cluster."""
+    own = table[f"{prefix}cluster"].fill_null(-1).to_numpy()
+    rows = np.flatnonzero(_among(own, clusters))
+    return rows, clusters.searchsorted(own[rows])
+
+
+def _among(values: Ints, ascending: Ints) -> NDArray[np.bool_]:
+    return np.not_equal(ascending.searchsorted(values), ascending.searchsorted(values, "right"))
+
+
+def _marked(table: pa.Table, first: int, prefix: str, clusters: Ints, keepers: Ints) -> pa.Table:
+    rows, places = _members(table, prefix, clusters)
+    if not len(rows):
+        return table
+    marks = table[name := f"{prefix}duplicate"]
+    duplicate = marks.fill_null(True).to_numpy().copy()
+    duplicate[rows] = first + rows != keepers[places]
+    marks = pa.array(duplicate, mask=marks.is_null().to_numpy())
+    return table.set_column(table.column_names.index(name), name, marks)
