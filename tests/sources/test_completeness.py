@@ -71,6 +71,9 @@ def test_a_delta_table_under_an_expanded_glob(tmp_path, build):
     log("a", "b", deletionVector={"cardinality": 1})
     for source in spellings(tmp_path, "*.parquet"):
         assert "deletes single rows" in build.error(source)
+    (tmp_path / "a.parquet").unlink()
+    log("b", deletionVector={"cardinality": 1})
+    assert "deletes single rows" in build.error(glob.glob(f"{tmp_path}/*.parquet"))
 
 
 def test_every_command_checks_a_glob(tmp_path):
@@ -101,16 +104,15 @@ def test_a_copy_that_lacks_its_training_files_does_not_train_on_the_rest(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "template", ["part-0000{}-of-00002.jsonl", "part-0000{}-of-00002.txt", "{}.csv", "x_{}.jsonl"]
+    "template", ["x-0000{}-of-00002.jsonl", "x-0000{}-of-00002.txt", "part-{}.txt", "{}a.csv"]
 )
-def test_an_empty_numbered_shard(tmp_path, build, template):
+def test_an_empty_data_file(tmp_path, build, template):
     save(tmp_path / template.format(0), "a" if "txt" in template else ["a"])
     empty = save(tmp_path / template.format(1), "")
     for source in spellings(tmp_path, "*"):
         assert f"{empty} is empty" in build.error(source, on_error="skip")
 
 
-@pytest.mark.filterwarnings("ignore:Data files with no bytes")
 def test_an_empty_partition_of_a_finished_job_and_an_empty_document(tmp_path, build):
     files = {"part-0.jsonl": "", "part-1.jsonl": ["a"], "_SUCCESS": "", "1.txt": "", "2.txt": "b"}
     for name, content in files.items():

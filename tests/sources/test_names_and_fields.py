@@ -210,6 +210,10 @@ def test_wildcards_and_values_that_only_resemble_them(build, condition, kept):
     assert build.texts(URLS, clean=f"keep:{condition}") == [*kept]
 
 
+def test_values_between_commas_are_not_taken_for_one(build):
+    assert "Separate several values with |" in build.error(URLS, clean="keep:mark!=en,de")
+
+
 def test_keep_reads_float32_and_binary_columns_as_they_print(tmp_path, build):
     scores, langs = pa.array([0.6, 0.7, 0.8], pa.float32()), [b"en", b"de", b"en"]
     table = pa.table({"text": [*"abc"], "score": scores, "lang": langs})

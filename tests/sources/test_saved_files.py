@@ -10,13 +10,12 @@ from hypothesis import strategies as st
 from support.caches import sentences, texts_of
 from support.source_files import COMPRESSORS, encoded, parquet, read_values, save, tar, zipped
 
-from tokenmill import TokenmillWarning
 from tokenmill.prepare.sources import lines
 from tokenmill.prepare.sources.formats import csv
 from tokenmill.prepare.sources.formats import json as json_reader
 from tokenmill.prepare.sources.records import BadRecord
 
-pytestmark = pytest.mark.filterwarnings("ignore:Bad records left out", "ignore:Data files with")
+pytestmark = pytest.mark.filterwarnings("ignore:Bad records left out")
 
 TEXTS = ["first one", "café crème", "third"]
 CLEAN = {
@@ -152,17 +151,10 @@ def test_the_shape_of_json_is_found_from_its_content(tmp_path, build, name):
         '\n[\n"a",\nnull,\n"b",\n]\n',
         '{\n  "text": "a",\n  "meta": {}\n}\n{\n  "text": "b"\n}',
     ]
-    for number, shape in enumerate([*shapes, "[]", ""]):
+    for number, shape in enumerate([*shapes, "[]", "\n"]):
         data = shape.encode()
         save(tmp_path / f"{number}{name}", COMPRESSORS["gz"](data) if "gz" in name else data)
     assert build.texts(tmp_path, shard_bytes=16) == ["a", "b"] * len(shapes)
-
-
-def test_a_failed_export_is_pointed_out(tmp_path, build):
-    save(tmp_path / "a.jsonl", ["a"])
-    save(tmp_path / "b.jsonl", "")
-    with pytest.warns(TokenmillWarning, match=r"no bytes in them: 1, such as b\.jsonl"):
-        assert build.texts(tmp_path) == ["a"]
 
 
 def test_nothing_may_follow_an_array(tmp_path, build):

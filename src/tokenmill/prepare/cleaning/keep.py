@@ -53,6 +53,11 @@ class FieldFilter:
     def _check_choice(self, choice: str) -> None:
         """Refuse a value that would match nothing, because it is written for another language."""
         literal = "~" not in self._sign
+        if self._sign == "!=" and re.fullmatch(r"[\w-]+(,[^\W\d][\w-]*)+", choice):
+            raise TokenmillError(
+                f"Separate several values with |. If {choice!r} is one value, write "
+                f"keep:{self._where.field}!~{choice}."
+            )
         foreign = _OTHER_PATTERN.search(choice) or (not literal and re.search(r"^\.\*", choice))
         if foreign or (literal and _SHELL_PATTERN.search(choice)):
             sign = "!~" if "!" in self._sign else "~"

@@ -129,7 +129,8 @@ def _corpus(
         name, named = member.name, type_of(member.name)
         if member.file and named not in verdicts:
             verdicts[named] = _is_read(named, early)
-        if member.file and len(sizes) < _MOST_NAMES:
+        held_out = split_word(name) not in (None, "train")  # those get room of their own
+        if member.file and len(sizes) < _MOST_NAMES * (2 if held_out else 1):
             sizes[name] = member.size
             reasons |= {} if verdicts[named] else {name: str(early.why_not(named))}
         if not (member.file and verdicts[named]):

@@ -54,29 +54,27 @@ def _table(frame: dict[str, Any]) -> Iterator[Any] | None:
 def _by_column(frame: dict[str, Any], options: ReadOptions) -> Iterator[Any] | None:
     """`orient="columns"`, the default: `{"text": {"0": "a", "1": "b"}}`."""
     labels = next(iter(frame.values()))
-    if not all(isinstance(c, dict) and c.keys() == labels.keys() for c in frame.values()):
+    if not all(isinstance(c, dict) and c and c.keys() == labels.keys() for c in frame.values()):
         return None
-    if options.any_field:
-        sure = _are_labels(labels) and not all(map(str.isdigit, frame))
-    else:  # one column with no numbers may be a nested field, as `{"text": {"body": "a"}}` is
-        sure = _are_labels(labels) or (len(frame) > 1 and len(labels) > 1)
     rows = ({name: column[label] for name, column in frame.items()} for label in labels)
-    if not sure or not labels:
-        return None
     first = next(rows)
-    # In `orient="index"` the labels are outside, and the field is inside.
-    if _are_labels(frame) and not _is_readable(first, options):
-        return None
-    return chain([first], rows) if _are_labels(labels) or _is_readable(first, options) else None
+    has_field = not options.any_field and _is_readable(first, options)
+    if _are_labels(labels, options):
+        fits = has_field or not _are_labels(frame, options)  # or it is `orient="index"`
+    else:  # one such column may be a nested field, as in `{"text": {"body": "a"}}`
+        fits = has_field and len(frame) > 1 and len(labels) > 1
+    return chain([first], rows) if fits else None
 
 
 def _by_row(frame: dict[str, Any], options: ReadOptions) -> Iterator[Any] | None:
     """`orient="index"`, `{"0": {"text": "a"}}`, or a series, `{"0": "a"}`."""
     if all(isinstance(row, dict) for row in frame.values()):
-        return iter(frame.values()) if _are_labels(frame) else None
+        return iter(frame.values()) if _are_labels(frame, options) else None
     return iter(frame.values()) if all(map(str.isdigit, frame)) and not options.any_field else None
 
 
-def _are_labels(keys: Iterable[str]) -> bool:
+def _are_labels(keys: Iterable[str], options: ReadOptions) -> bool:
     """Whether keys look like the numbers, ids or dates of rows, and not like names of fields."""
-    return all(re.search(r"\d", key) for key in keys)
+    # Where no field is asked for, only the keys tell a frame from a record.
+    label = r"^\d+$" if options.any_field else r"\d"
+    return all(re.search(label, key) for key in keys)

@@ -103,7 +103,10 @@ def delta_table(folder: CatalogFolder) -> Members:
             live.pop(unquote((action.get("remove") or {}).get("path", "")), None)
         live |= {unquote(add["path"]): add for action in actions if (add := action.get("add"))}
     if any(add.get("deletionVector") for add in live.values()):
-        raise UnclearMembers("its Delta log deletes single rows of its files")
+        raise UnclearMembers(
+            "its Delta log deletes single rows of its files. Rewrite the table without deletion "
+            "vectors, as `REORG TABLE ... APPLY (PURGE)` does"
+        )
     if any(":/" in path or path.startswith("/") for path in live):
         raise UnclearMembers("its Delta log names files by their full path")
     excluded = folder.of_format("parquet") - live.keys()

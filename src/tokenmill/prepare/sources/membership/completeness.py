@@ -2,9 +2,7 @@
 
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
 
 from tokenmill.errors import TokenmillError, printable, warn
 from tokenmill.prepare.sources import hub
@@ -18,8 +16,7 @@ from tokenmill.prepare.sources.names import type_of
 
 SAME_FILE = "the same file as"
 
-_NUMBER = re.compile(r"\d+(?![a-z\d])")
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_PART = re.compile(r"(part|shard|chunk)[-_.]?\d", re.I)
 
 
 def check_complete(
@@ -40,8 +37,11 @@ def check_complete(
         }
         _check_copies(sorted(own), [name for name in sorted(own) if own[name]])
     links = [name for name, why in passed_over.items() if why.startswith(SAME_FILE)]
-    for gap in gaps([file.name for file in files] + links):
-        _check_gap(gap, by_target, found)
+    if incomplete := list(gaps([file.name for file in files] + links)):
+        for parent, with_patterns in _by_parent(by_target, found).items():
+            _check_gaps(incomplete, with_patterns, parent)
+        if len(found) > 1 or not found[0].named:
+            warn(f"{printable(incomplete[0].describe())}. Only what was named is read.")
 
 
 def _check_copies(names: list[str], matched: list[str]) -> None:
@@ -59,23 +59,21 @@ def _check_copies(names: list[str], matched: list[str]) -> None:
         )
 
 
-def _check_gap(gap: Gap, by_target: Mapping[str, SourceFile], found: list[Matches]) -> None:
-    """Refuse the gap unless the sources leave those shards out on purpose."""
-    for parent, own in _by_parent(by_target, found).items():
-        wanted = matcher(own, parent)
+def _check_gaps(found: list[Gap], sources: list[Matches], parent: str) -> None:
+    """Refuse a gap unless the sources leave those shards out on purpose."""
+    wanted = matcher(sources, parent)
+    spelled = any("[" in (each.pattern or "") for each in sources)
+    on_hub = all(hub.is_dataset(each.files[0].address) for each in sources)
+    for gap in found:
         # `part-0000*` may stand for however many of the first shards were fetched, and a dataset
         # on the Hub may be the start of a larger one.
         picks = not all(wanted(gap.path(number)) for number in _some(gap.numbers))
-        spelled = any("[" in (each.pattern or "") for each in own)
-        on_hub = all(hub.is_dataset(each.files[0].address) for each in own)
         if lost := gap.lost(wanted, open_ended=(picks or on_hub) and not spelled):
             raise TokenmillError(
                 f"{printable(gap.describe(lost if picks else None))}. Fetch them. To read only "
                 "some shards on purpose, choose them by number with a glob in quotes, such as "
                 "'*0000[0-3]-of-*'."
             )
-    if len(found) > 1 or not found[0].named:
-        warn(f"{printable(gap.describe())}. Only what was named is read.")
 
 
 def _some(numbers: range) -> Iterator[int]:
@@ -98,28 +96,19 @@ def _by_parent(
 
 
 def check_not_empty(files: list[SourceFile], format: str | None) -> None:
-    """A file with no bytes in a numbered series is what a failed download or export leaves."""
-    # An empty text file is an empty document, and is counted as one.
-    empty = [
-        file
-        for file in files
-        if not file.size and (type_of(file.name, format).format != "text" or is_shard(file.name))
-    ]
-    if not empty:
-        return
-    series = Counter(_series(file.name) for file in files)
+    """Refuse a data file with no bytes, which is what a failed download or export leaves."""
     # Spark and Hadoop write a file for an empty partition, and `_SUCCESS` once all are there.
-    finished = cache(lambda folder: exists(f"{folder}/_SUCCESS", empty[0].storage_options))
-    for file in empty:
-        numbered = series[_series(file.name)] > 1 and not finished(posixpath.dirname(file.address))
-        if numbered or is_shard(file.name):
-            raise TokenmillError(
-                f"The shard {file.location} is empty, as a failed download or export leaves it. "
-                "Fetch or write it again. If it really has no records, remove it, or leave it "
-                "out with a glob in quotes."
-            )
-    warn(printable(f"Data files with no bytes in them: {len(empty):,}, such as {empty[0].name}."))
-
-
-def _series(name: str) -> str:
-    return _NUMBER.sub("0", _UUID.sub("", name.lower()))
+    finished: set[str] = set()
+    for file in (file for file in files if not file.size):
+        named, folder = type_of(file.name, format), posixpath.dirname(file.address)
+        is_part = bool(_PART.search(posixpath.basename(file.name))) and not named.code
+        if not is_shard(file.name):
+            if named.format == "text" and not is_part:  # an empty document, and counted as one
+                continue
+            if folder in finished or exists(f"{folder}/_SUCCESS", file.storage_options):
+                finished.add(folder)
+                continue
+        raise TokenmillError(
+            f"{file.location} is empty, as a failed download or export leaves it. Fetch or write "
+            "it again. If it really has no records, remove it, or leave it out with a glob."
+        )

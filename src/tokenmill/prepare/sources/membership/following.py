@@ -30,7 +30,7 @@ def follow_catalogs(
 
     Files that the user chose by name stay, with a warning. `only` is the one format to judge.
     """
-    if len(found) == 1 and found[0].named:
+    if len(found) == 1 and not found[0].pattern:
         return
     seen = {path for each in found for path in (each.root, *each.passed_over)}
     files = {f.name: f for each in found for f in each.files}

@@ -26,12 +26,13 @@ def recognize_expanded_globs(found: list[Matches]) -> None:
             by_format[type_of(each.files[0].name).format].append(each)
     for group in by_format.values():
         paths = {each.files[0].name for each in group}
-        if len(paths) < 2:
+        # One file is chosen by name, unless it is all that a table has.
+        if len(paths) < 2 and not os.path.isdir(os.path.join(group[0].root, "_delta_log")):
             continue
         kinds = set(map(_kind, paths))
         # Up to the first digit: `train-*` chooses a split, but `train-0000*` chooses shards.
         shared = os.path.commonprefix([*map(os.path.basename, paths)])  # noqa: RUF071
-        start = re.split(r"\d", shared)[0]
+        start = re.split(r"\d", shared)[0] if len(paths) > 1 else ""
         complete = {
             folder: all(
                 os.path.join(folder, name) in paths
