@@ -102,12 +102,12 @@ def test_a_record_with_no_key_is_a_bad_one(build, tmp_path, odd):
     assert build.manifest["dropped"] == {"bad record": 1, "empty": 1}
 
 
-def test_a_key_with_no_fraction_warns(tmp_path):
-    with pytest.warns(
-        tokenmill.TokenmillWarning, match="nothing out without a validation_fraction="
-    ):
-        cache = tokenmill.build(ROWS, tmp_path / "c", tokenizer="bytes", validation_key="url")
-    assert cache.splits == ("train",) and len(cache) == len(ROWS)
+def test_a_key_with_no_fraction_is_refused(tmp_path):
+    options = {"tokenizer": "bytes", "validation_key": "url"}
+    with pytest.raises(tokenmill.TokenmillError, match="without a validation_fraction="):
+        tokenmill.build(ROWS, tmp_path / "c", **options)
+    with pytest.raises(tokenmill.TokenmillError, match="without a validation_fraction="):
+        tokenmill.Stream(ROWS, **options)
 
 
 def test_refusals(build):

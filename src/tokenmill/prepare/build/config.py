@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any, Self
 
 from tokenmill.cache.attributes.names import named_fields
-from tokenmill.errors import TokenmillError, one_of, warn, whole_number
+from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.jobs.options import JobOptions
@@ -76,7 +76,10 @@ class DocumentConfig:
         if (key := self.validation_key) is not None and not (isinstance(key, str) and key):
             raise TokenmillError(f"validation_key must name a field, not {key!r}.")
         if key and not fraction:
-            warn("--validation-key holds nothing out without a --validation-fraction above 0.")
+            raise TokenmillError(
+                "--validation-key holds nothing out without a --validation-fraction above 0. "
+                "Pass both, or neither."
+            )
 
     def _check_conversations(self) -> None:
         reading = self.reading

@@ -16,6 +16,8 @@ from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.memos import SourceMemos
 from tokenmill.prepare.sources.units import Unit
 
+# Renamed when a reader gives other records for the same file, so old caches are compared again.
+_UNCHANGED = "unchanged-2"
 _FileHash = tuple[Any, ...]  # as in `ShardInput.runs`, and perhaps with the shards that it gave
 
 
@@ -62,7 +64,7 @@ class SourceComparison:
 
     @property
     def _memo(self) -> str:
-        return f"unchanged {self.tokenizer.rules}" if self.tokenizer.rules else "unchanged"
+        return f"unchanged {self.tokenizer.rules}" if self.tokenizer.rules else _UNCHANGED
 
     def _moved(self, commits: list[CommitRecord]) -> str | None:
         """A dataset's card can give a file to another split without touching it."""
