@@ -134,7 +134,7 @@ def test_tokens_that_a_sentencepiece_model_lacks_are_named(hub, tmp_path):
         load_tokenizer(tmp_path)
     with pytest.warns(TokenmillWarning, match="left out"):
         assert load_tokenizer(tmp_path, eos="</s>").vocabulary.after == (1,)
-    for option in ({"allow_special": True},):
+    for option in {"allow_special": True}, {"messages_field": "m", "chat_template": "{{ 1 }}"}:
         with pytest.raises(TokenmillError, match="a folder of its own"):
             build(["a b"], tmp_path / "c", tokenizer=tmp_path, eos="</s>", **option)
     config = decoder(added(32000, "<think>", special=False))

@@ -30,7 +30,8 @@ from tokenmill.storage.local import LocalFolder
 from tokenmill.tokenization.encoder import EngineMismatch
 
 _BATCH_BYTES = 2**20
-# Raise it when the same conversations or ready-made ids could give other documents.
+# Raise it when the same input could give other documents. It covers conversations, ready-made ids,
+# and text under a tokenizer that cannot spell every character.
 _RULES = 1
 # These decide which chunks there are, but not what a given chunk becomes.
 _OUTSIDE_KEYS = {"max_documents", "max_tokens", "shard_bytes", "config", "split", "revision"}
@@ -51,7 +52,10 @@ class UnitTokenizer:
 
     @property
     def rules(self) -> int:
-        return _RULES if self.options.ids or self.options.conversations else 0
+        tokenizer = self.converter.tokenizer
+        if self.options.ids or self.options.conversations or tokenizer is None:
+            return _RULES
+        return 0 if tokenizer.backend.fallback() == "bytes" else _RULES
 
     def __call__(self, task: UnitLane) -> None:
         """Commit a lane's chunks, except those that are there, and then the unit's list of them."""

@@ -143,8 +143,9 @@ def _forms(phrase: bytes, tokenizer: Tokenizer) -> tuple[list[bytes], str | None
     vocabulary, inner = tokenizer.vocabulary, text.strip(" ")
     (ids,) = _engine(tuple(tokenizer.files.items()), vocabulary)([inner])
     kept = tokenizer.decode(ids).strip(" ")
-    has_unknown = vocabulary.unk_id in ids.tolist()
-    if kept == inner or (has_unknown and tokenizer.decode([vocabulary.unk_id]).strip() in inner):
+    unknown = ids[ids == vocabulary.unk_id][:1]
+    has_unknown = len(unknown) > 0
+    if kept == inner or (has_unknown and tokenizer.decode(unknown).strip() in inner):
         return [phrase], None
     if has_unknown or not kept:
         return [phrase], (

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, bounds_of, ranges
+from tokenmill.arrays import Ints, ranges, starts_of
 from tokenmill.prepare.annotate.contamination.patterns import Patterns
 from tokenmill.prepare.annotate.words import Words
 
@@ -32,9 +32,9 @@ def informative(words: Words, patterns: Patterns, *, ngram: int, min_words: int)
     kept = changes.cumsum()[starts] >= (min_words + 1) // 2
 
     starts, lengths = starts[is_whole], (stops - starts)[is_whole]
-    places, bounds = ranges(starts, lengths), bounds_of(lengths)
-    different = np.diff(bounds_of(earlier[places] < starts.repeat(lengths))[bounds])
-    has_key = np.diff(bounds_of(is_key[places])[bounds]) > 0
+    places, firsts = ranges(starts, lengths), starts_of(lengths)
+    different = np.add.reduceat(earlier[places] < starts.repeat(lengths), firsts, dtype=np.int64)
+    has_key = np.logical_or.reduceat(is_key[places], firsts)
     kept[is_whole] = has_key & (different >= min(_LEAST_DIFFERENT, min_words))
     return Patterns(*(each[kept] for each in patterns))
 
