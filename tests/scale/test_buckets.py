@@ -71,6 +71,30 @@ def url(store, local):
     return store.upload(local / "cache")
 
 
+@pytest.mark.parametrize("kind", ["simplecache", "filecache", "blockcache"])
+def test_local_copies_are_whole_and_current(store, local, tmp_path, kind):
+    url, copies = store.upload(local / "cache"), tmp_path / "copies"
+    chained = {"s3": store.options, kind: {"cache_storage": str(copies)}}
+    settings = {"seq_len": 64, "global_batch_size": 64, "steps": 4}
+
+    def from_bucket():
+        return batches(tokenmill.Loader(f"{kind}::{url}", storage_options=chained, **settings))
+
+    expected = batches(tokenmill.Loader(local / "cache", **settings))
+    assert from_bucket() == expected
+    written = {path: path.stat().st_mtime_ns for path in copies.iterdir()}
+    assert from_bucket() == expected
+    assert written and written == {path: path.stat().st_mtime_ns for path in copies.iterdir()}
+    for path in written:
+        path.write_bytes(path.read_bytes()[:9])
+    assert from_bucket() == expected
+
+    other = tokenmill.build(iter(TEXTS[::-1]), tmp_path / "other", workers=1, **SETTINGS)
+    for name, data in files_of(tmp_path / "other").items():
+        store.put(f"{url}/{name}", data)
+    assert from_bucket() == batches(tokenmill.Loader(other, **settings))
+
+
 def test_bucket_to_bucket_gives_a_local_builds_bytes(store, local):
     source, out = store.upload(local / "data"), "s3://corpus/built"
     remote = {"storage_options": store.options, **SETTINGS}

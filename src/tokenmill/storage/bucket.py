@@ -6,8 +6,11 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
+from fsspec.implementations.cached import CachingFileSystem
+
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder, Location, StorageOptions
+from tokenmill.storage.local_copies import LocalCopies
 from tokenmill.storage.remote import attempt, display, filesystem, is_web, options_for
 from tokenmill.storage.retries import ShortBody, http_status, is_transient
 
@@ -22,6 +25,7 @@ class Bucket(Folder):
         self._url, self._query = base.rstrip("/"), mark + query
         self._options = options_for(url, storage_options)
         self._connection: tuple[int, Any, str] | None = None
+        self._copies: LocalCopies | None = None  # under `simplecache::` and its kin
         self._can_create = True  # whether the store takes `If-None-Match`
         self.location = display(self._url)
 
@@ -36,6 +40,8 @@ class Bucket(Folder):
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
         def fetch(fs: Any, path: str) -> bytes:
+            if self._copies:
+                return _unless_missing(self._copies.read_range, path, start=start, stop=stop) or b""
             try:
                 data: bytes = _unless_missing(fs.cat_file, path, start=start, end=stop) or b""
             except Exception as error:
@@ -122,7 +128,10 @@ class Bucket(Folder):
             if self._url.startswith("s3"):
                 pool = {"max_pool_connections": CONCURRENT_REQUESTS}
                 options["config_kwargs"] = pool | dict(self._options.get("config_kwargs") or {})
-            self._connection = os.getpid(), *filesystem(self._url, options)
+            fs, root = filesystem(self._url, options)
+            if isinstance(fs, CachingFileSystem):  # only ranges are read from copies
+                fs, self._copies = fs.fs, LocalCopies(fs.fs, fs.storage[-1])
+            self._connection = os.getpid(), fs, root
         return self._connection[1:]
 
 
