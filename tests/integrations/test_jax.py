@@ -63,7 +63,9 @@ def test_what_cannot_be_a_global_array_is_refused_at_once(notes):
 
 def test_arrays_follow_the_stages_and_a_later_one_that_cannot_fit_is_refused(notes, prose):
     for batches, refused in (process["stages"] for process in notes):
-        assert batches == all_plain(loader_of(two_stages(prose), balance_attention=True))
+        assert batches == all_plain(
+            loader_of(two_stages(prose), steps=None, balance_attention=True)
+        )
         assert "4 rows of 33 tokens does not fit" in refused
 
 

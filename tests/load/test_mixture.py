@@ -151,9 +151,8 @@ def test_no_history_of_resumes_repeats_or_skips_a_row(caches, monkeypatch, long_
 
         def ranks(self):
             sources = {name: caches[name] for name in self.weights}
-            mixture = Mixture(
-                sources, self.weights, schedule={6: {min(sources): 1}}, allow_changes=True
-            )
+            later = {6: {name: 1 / weight for name, weight in self.weights.items()}}
+            mixture = Mixture(sources, self.weights, schedule=later, allow_changes=True)
             loader = load(mixture, self.state, global_batch_size=self.size, steps=None, epochs=None)
             return [loader.for_rank(rank, self.world_size) for rank in range(self.world_size)]
 

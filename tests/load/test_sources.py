@@ -78,12 +78,20 @@ def test_a_change_that_the_schedule_overrides_is_not_silent(caches):
     first = load(Mixture({"a": caches["a"]}, {"a": 1}, schedule=schedule))
     first.seek(200)
     resumed = load(Mixture(caches, {"a": 1, "b": 1}, schedule=schedule, allow_changes=True))
-    with pytest.warns(TokenmillWarning, match=r"schedule\[100\] hold, so 'b' gets no rows"):
+    with pytest.raises(TokenmillError, match=r"schedule\[100\] hold, so 'b' gets no rows"):
         resumed.load_state_dict(first.state_dict())
+    first = load(Mixture(caches, {"a": 1, "b": 1}, schedule=schedule))
+    first.seek(200)
+    resumed = load(Mixture(caches, {"a": 1, "b": 9}, schedule=schedule, allow_changes=True))
+    with pytest.raises(TokenmillError, match="nothing changes"):
+        resumed.load_state_dict(first.state_dict())
+    tidied = load(Mixture(caches, {"a": 1, "b": 0}, allow_changes=True))
+    tidied.load_state_dict(first.state_dict())
+    assert [tidied.trace(step) for step in (50, 250)] == [first.trace(step) for step in (50, 250)]
 
 
 def test_what_a_run_will_never_use_is_warned_of(caches, tmp_path):
-    with pytest.warns(TokenmillWarning, match="entry for step 300, which never holds"):
+    with pytest.raises(TokenmillError, match="entry for step 300, which never holds"):
         load(Mixture(caches, schedule={300: {"a": 1}}))
     for weight in (0, 1e-6):
         with pytest.warns(TokenmillWarning, match="never uses the source 'b'"):

@@ -166,18 +166,18 @@ def test_an_endless_run_has_the_figures_of_an_epoch(folder):
     plan = json.loads(command("plan", path, "--json"))
     assert plan["steps"] is plan["run"] is plan["sources"]["web"]["epochs"] is None
     assert f"{tokenmill.open_cache(folder / 'web').num_tokens:,}" in command("plan", path)
-    assert json.loads(command("plan", path, "--json", "--steps", 7))["run"]["rows"] == 14
+    assert json.loads(command("plan", path, "--json", "--steps", 17))["run"]["rows"] == 34
 
 
 def test_plan_builds_the_index_that_many_ranks_refuse_to(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.cache.index._MANY_DOCUMENTS", 1)
     monkeypatch.setenv("RANK", "9")
     monkeypatch.setenv("WORLD_SIZE", "16")
-    keys = {"seq_len": SEQ_LEN, "global_batch_size": 16, "steps": 3, "packing": "best_fit"}
+    keys = {"seq_len": SEQ_LEN, "global_batch_size": 16, "steps": 10, "packing": "best_fit"}
     path = recipe(folder / "run.toml", **keys, **MIXTURE, index_dir=tmp_path)
     with pytest.raises(tokenmill.TokenmillError, match="tokenmill plan"):
         tokenmill.load_recipe(path)
-    assert json.loads(command("plan", path, "--json", "--no-compare"))["run"]["rows"] == 48
+    assert json.loads(command("plan", path, "--json", "--no-compare"))["run"]["rows"] == 160
     assert tokenmill.load_recipe(path)[2]["input_ids"].shape == (1, SEQ_LEN)
 
 

@@ -50,6 +50,7 @@ def test_no_token_comes_twice_before_all_have_come_once(
 ):
     for module in (remainder, best_fit, view_module):
         monkeypatch.setattr(module, "BLOCK_DOCUMENTS", block)
+    monkeypatch.setattr(remainder, "_GROUP", 2 if block == 4 else 8)
     monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / f"home-{block}"))
     documents = {
         "a": numbered(lengths, encoder=encoder),
@@ -256,7 +257,25 @@ def test_wrong_stages_are_refused(cache, tmp_path):
     assert np.shape(endless[10**9]["labels"]) == (1, 8)
 
 
-def test_a_length_that_the_last_stage_replaces_warns(cache):
-    with pytest.warns(tokenmill.TokenmillWarning, match="steps=9 is only a default"):
-        loader = Loader([Stage(cache, steps=2)] * 2, seq_len=8, global_batch_size=1, steps=9)
-    assert len(loader) == 4
+def test_a_length_that_no_stage_takes_is_refused(cache):
+    shape = {"seq_len": 8, "global_batch_size": 1}
+    for length in ({"steps": 9}, {"tokens": 99}, {"epochs": 3}):
+        with pytest.raises(TokenmillError, match="is only a default"):
+            Loader([Stage(cache, steps=2)] * 2, **shape, **length)
+    assert len(Loader([Stage(cache), Stage(cache, steps=2)], **shape, steps=9)) == 11
+
+
+def test_many_stages_go_through_each_earlier_one_only_a_few_times(cache, monkeypatch):
+    calls, spans = [], remainder.ServedRows.spans
+    monkeypatch.setattr(remainder.ServedRows, "spans", lambda *a: calls.append(1) or spans(*a))
+    stages = [Stage(cache, seq_len=8 + number, steps=1) for number in range(70)]
+    loader = Loader([*stages, Stage(cache, seq_len=99)], global_batch_size=1)
+    assert ids_of(loader) == Counter(i for document in DOCUMENTS for i in document)
+    assert len(calls) < 6 * len(stages)
+
+    calls.clear()
+    views = Mixture({str(n): cache.select(range(n, 200, 40)) for n in range(40)})
+    stages = [Stage(views, seq_len=16, steps=150), Stage(views, seq_len=24)]
+    loader = Loader(stages, global_batch_size=1, packing="best_fit")
+    assert ids_of(loader) == Counter(i for document in DOCUMENTS for i in document)
+    assert len(calls) == 40

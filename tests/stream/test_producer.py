@@ -55,6 +55,7 @@ def test_leaving_a_loop_leaves_no_thread_and_no_open_file(data):
             assert producers() or open_sources(data)
             break
         assert not producers() + open_sources(data)
+        loader.seek(0)
         with pytest.raises(ZeroDivisionError):
             for _ in loader:
                 raise ZeroDivisionError

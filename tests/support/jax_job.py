@@ -85,9 +85,11 @@ def main(journal, cache):
         journal.note("refused", refusal(functools.partial(dataloader, loader(**options), by_rows)))
     journal.note("refused", refusal(lambda: dataloader(loader(), by_rows.mesh)))
     by_both = shardings["rows and columns"]
-    staged = loader(two_stages(cache), balance_attention=True)
+    staged = loader(two_stages(cache), steps=None, balance_attention=True)
     journal.note("stages", gathered(dataloader(staged, by_both)))
-    journal.note("stages", refusal(lambda: dataloader(loader(two_stages(cache, 33)), by_both)))
+    journal.note(
+        "stages", refusal(lambda: dataloader(loader(two_stages(cache, 33), steps=None), by_both))
+    )
     journal.note("example", run_example(load_example("jax_decoder"), cache, "--steps", 12))
 
 

@@ -48,7 +48,7 @@ _FLAGS: dict[str, Any] = {
     "global_batch_size": _value_flag("Rows in a step, over all ranks.", "N"),
     "packing": _value_flag(
         "concat, best_fit, split, truncate, sentence_pairs, or a table with options, such as "
-        "'{name = \"windows\", stride = 64}'. [default: concat]",
+        "'{name = \"windows\", stride = 64}'. [default: concat; best_fit with a loss mask]",
         "NAME",
     ),
     "objective": _value_flag(

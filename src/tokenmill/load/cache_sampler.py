@@ -1,7 +1,7 @@
 """Samplers over stored caches: what one cache and a mixture share, and one cache on its own."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,9 @@ from tokenmill.arrays import Ints, starts_of
 from tokenmill.cache.copying import runs
 from tokenmill.load.batching.gather import RowSelection
 from tokenmill.load.config import RunConfig
-from tokenmill.load.frozen import SavedCache
+from tokenmill.load.frozen import SavedCache, SavedSource
+from tokenmill.load.masked_sources import refuse_cuts, require_targets, warn_of_saved_cuts
+from tokenmill.load.overlaps import refuse_copies
 from tokenmill.load.sampler import RowSampler
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.source import Source
@@ -31,18 +33,26 @@ class StoredSampler(RowSampler):
         config: RunConfig,
         schedule: BatchSchedule,
         earlier: EarlierStages,
-        saved: Iterable[str] = (),
+        saved: Mapping[Any, SavedSource],
+        step: int,
     ) -> None:
         """Of sources with the same rows, the first takes up an earlier stage's order.
 
         Those of a state come first, in its order, so that one added on resuming moves no other.
+        `step` is that state's.
         """
-        self.config, self.schedule = config, schedule
+        self.config, self.schedule, self._earlier = config, schedule, earlier
         made: dict[str | None, SourceOrder] = {}
         for name in dict.fromkeys([*(name for name in saved if name in sources), *sources]):
-            made[name] = SourceOrder(name, sources[name], config, earlier, [*made.values()])
+            siblings = [*made.values()]
+            made[name] = SourceOrder(
+                name, sources[name], config, earlier, siblings, saved.get(name)
+            )
         self.sources = {name: made[name] for name in sources}
         orders = self.sources.values()
+        self._finished = config.finished_at(step)
+        # A state may have cut them already, so it is too early to refuse that.
+        self.may_change = any(each.must_stay_whole and each.packer.cut_documents for each in orders)
         self._names = [each.name for each in orders for _ in each.parts]
         self._packers = [part.packer for each in orders for part in each.parts]
         self._sizes = np.array([packer.num_rows for packer in self._packers])
@@ -74,6 +84,21 @@ class StoredSampler(RowSampler):
             for part, (low, high) in zip(present, pairwise(bounds), strict=True)
         ]
 
+    def check(self) -> None:
+        for name, source in self._weighted().items():
+            what = "the cache" if name is None else f"the source {name!r}"
+            if source.must_stay_whole:
+                refuse_cuts(source.packer, what)
+            if source.keeps_saved_cuts and source.packer.cut_documents and not self._finished:
+                warn_of_saved_cuts(what)
+            require_targets(source.packer, what)
+        if not self.config.allow_repeats:
+            refuse_copies(self._weighted(), self._earlier, self.config)
+
+    def _weighted(self) -> Mapping[str | None, SourceOrder]:
+        """The sources that have a share at some step."""
+        return self.sources
+
     def tokenizer(self) -> "Tokenizer":
         readers = (each.reader for each in self.sources.values())
         return max(readers, key=lambda r: r.vocabulary.kind is not None).tokenizer
@@ -90,11 +115,14 @@ class CacheSampler(StoredSampler):
         earlier: EarlierStages,
         state: LoaderState | None,
     ) -> None:
-        super().__init__({None: source}, config, schedule, earlier)
+        saved = {None: state.data(SavedCache).cache} if state else {}
+        super().__init__(
+            {None: source}, config, schedule, earlier, saved, state.step if state else 0
+        )
         self._source = self.sources[None]
         self.vocabulary = self._source.reader.vocabulary
         if state:
-            self._source.check(state.data(SavedCache).cache, "the cache")
+            self._source.check(saved[None], "the cache")
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         return np.zeros(1, np.int64), positions

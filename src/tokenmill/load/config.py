@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.cache.reader import Cache, open_cache
-from tokenmill.errors import TokenmillError, one_of, switch, warn, whole_number
+from tokenmill.errors import TokenmillError, one_of, switch, whole_number
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.extras import chosen_extras
 from tokenmill.load.batching.layouts import LAYOUTS
@@ -43,6 +43,7 @@ class RunConfig:
     batch_sizes: dict[int, int]  # from each step on
     ramp: Ramp | None  # if they come from one
     packing: BasePacking
+    packing_given: bool  # if not, it is concat, and a source with a loss mask is packed whole
     transforms: tuple[Transform, ...]
     exclusions: tuple[Exclude, ...]
     objective: Objective
@@ -59,6 +60,7 @@ class RunConfig:
     index_dir: Path | None
     lanes: int  # BlockShuffle's default: the largest batch size that the run began with
     source_names: tuple[str | None, ...] = (None,)  # of all the stages
+    allow_repeats: bool = False  # a stage's own keyword
     last: bool = True  # no stage follows
     replays: bool = False  # follow a state's mixture as it was saved, to look at that run
     processes: int = 1  # about how many are starting this run at once
@@ -88,7 +90,8 @@ class RunConfig:
             input_len=seq_len,
             batch_sizes=batch_sizes,
             ramp=size if isinstance(size, Ramp) else None,
-            packing=chosen("packing", given["packing"]),
+            packing=chosen("packing", "concat" if given["packing"] is None else given["packing"]),
+            packing_given=given["packing"] is not None,
             transforms=transforms,
             exclusions=exclusions,
             objective=objective,
@@ -159,6 +162,7 @@ def stage_configs(given: Mapping[str, Any]) -> list[RunConfig]:
             "A list given to a loader holds its stages, each a tokenmill.Stage(data, ...). To read "
             "several caches at once, pass a tokenmill.Mixture."
         )
+    _refuse_unused_length(given, stages)
     configs: list[RunConfig] = []
     transforms, exclusions = chosen_transforms(given["transforms"])
     for number, stage in enumerate(stages):
@@ -167,18 +171,27 @@ def stage_configs(given: Mapping[str, Any]) -> list[RunConfig]:
         lengths = {"steps": None, "tokens": None, "epochs": 1}
         if not own.keys() & lengths.keys():
             lengths = {} if last else {"epochs": 1}
-        elif last and (unused := [key for key in ("steps", "tokens") if given[key] is not None]):
-            warn(
-                f"{unused[0]}={given[unused[0]]} is only a default for the stages, and the last "
-                "has a length of its own. The run is as long as its stages together."
-            )
         with in_stage(number, len(stages)):
             config = RunConfig.of({**given, "transforms": transforms, **lengths, **own})
-            config = replace(config, exclusions=exclusions + config.exclusions)
+            repeats = switch("allow_repeats", stage.allow_repeats)
+            own_exclusions = exclusions + config.exclusions
+            config = replace(config, exclusions=own_exclusions, allow_repeats=repeats)
             if not last and config.steps is None and config.tokens is None:
                 raise TokenmillError("Every stage but the last needs steps= or tokens=.")
         configs.append(replace(config, last=last, lanes=(configs or [config])[0].lanes))
     return configs
+
+
+def _refuse_unused_length(given: Mapping[str, Any], stages: Sequence[Stage]) -> None:
+    """A length that no stage takes was meant for the whole run."""
+    if any((stage.steps, stage.tokens, stage.epochs) == (None, None, None) for stage in stages):
+        return
+    for key in ("steps", "tokens", "epochs"):
+        if given[key] is not None and (key != "epochs" or given[key] not in (1, math.inf)):
+            raise TokenmillError(
+                f"{key}={given[key]} is only a default for the stages, and each has a length of "
+                "its own. The run is as long as its stages together, so leave it out."
+            )
 
 
 @contextmanager

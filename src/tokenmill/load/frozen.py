@@ -11,6 +11,8 @@ import msgspec
 BLOCK_DOCUMENTS = 2**20  # are packed together: no best-fit or custom row mixes two blocks
 INFILLING_DOCUMENTS = 2**16  # the same for infilling, which plans every piece; it divides that
 TOTAL_WEIGHT = 2**48  # about what a mixture's weights add up to: its arithmetic needs spare bits
+REMAINDER_SCALE = 2**32
+REMAINDER_TOLERANCE = 200  # a remainder within one row, or one part in this, needs no other weights
 FEISTEL_ROUNDS = 8
 FEISTEL_LEAST_SIDE = 4  # narrower grids need more rounds to come out even
 SHORTEST_PAIR = 5
@@ -122,6 +124,14 @@ class SavedBlend(NamedTuple):
     owed: dict[str, int]
 
 
+class SavedRemainder(NamedTuple):
+    """A source's first turns in a stage, whose rows are fuller or emptier than a whole epoch's."""
+
+    step: int  # from which the weights allow for that
+    turns: int
+    scale: int  # their rows for each token, over a whole epoch's, in units of `REMAINDER_SCALE`
+
+
 class SavedMixture(msgspec.Struct, tag="mixture", tag_field="kind", omit_defaults=True):
     sources: dict[str, SavedSource]  # also those that were removed
     vocabulary: VocabularySignature
@@ -132,3 +142,4 @@ class SavedMixture(msgspec.Struct, tag="mixture", tag_field="kind", omit_default
     until: int = 0
     latest: SavedBlend | None = None  # spares going through the entries before it
     began_with_epochs: bool = False  # in a later stage, which then took over nothing that was owed
+    remainders: dict[str, SavedRemainder] = {}  # also of sources that were removed

@@ -35,7 +35,8 @@ class Loader:
         global_batch_size: Rows in a step, over all ranks. It may be a dict by step, or a `Ramp`.
         packing: `"concat"`, `"best_fit"`, `"split"` or `"truncate"`; or `Concat`, `BestFit`,
             `FillInTheMiddle`, `Windows` or `SentencePairs`, with their options; or a `Packing` of
-            your own.
+            your own. The default is `"concat"`, but documents with a loss mask are kept whole,
+            by `"best_fit"`, and one that is longer than a row is an error.
         transforms: Functions that edit each batch's `Rows`, in this order; and any `Exclude`.
         objective: `CausalLM()`, the default, `MaskedLM()`, `SpanCorruption()` or an `Objective` of
             your own.
@@ -67,7 +68,7 @@ class Loader:
         *,
         seq_len: int | None = None,
         global_batch_size: int | Mapping[int, int] | Ramp | None = None,
-        packing: BasePacking | str | Mapping[str, Any] = "concat",
+        packing: BasePacking | str | Mapping[str, Any] | None = None,
         transforms: Sequence[Transform | Exclude] = (),
         objective: Objective | str | Mapping[str, Any] | None = None,
         layout: str = "transformers",

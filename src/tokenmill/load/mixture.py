@@ -30,7 +30,7 @@ class Mixture(Dataset):
         schedule: Later weights, by the step from which they hold. A source that is left out of
             an entry has weight 0.
         max_epochs: Refuse a run that would pass over a source more often than this: one number
-            for all, or a dict.
+            for all, or a dict. Passes of earlier stages and of overlapping sources count too.
         allow_changes: Let a state load although sources or weights differ from the saved ones.
             Each source then goes on from where it was.
     """

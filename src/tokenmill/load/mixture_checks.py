@@ -1,20 +1,13 @@
-"""Whether sources can be mixed: one vocabulary, one end token, and no document twice."""
+"""Whether sources can be mixed: one vocabulary, and one end token."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
 import msgspec
-import numpy as np
 
-from tokenmill.cache.index import IndexBlock
-from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.errors import TokenmillError, counted, warn
-from tokenmill.load.frozen import BLOCK_DOCUMENTS, VocabularySignature
-from tokenmill.load.source_order import SourceOrder, corpus_of
+from tokenmill.errors import TokenmillError, warn
+from tokenmill.load.frozen import VocabularySignature
+from tokenmill.load.source_order import SourceOrder
 from tokenmill.tokenization.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from tokenmill.load.config import RunConfig
 
 
 def signature(vocabulary: Vocabulary) -> VocabularySignature:
@@ -41,16 +34,8 @@ def shared_vocabulary(vocabularies: Mapping[str, Vocabulary]) -> Vocabulary:
     return msgspec.structs.replace(chosen, special_ids=tuple(sorted(special)))
 
 
-def warn_of_mismatches(
-    sources: Mapping[str | None, SourceOrder], used: Collection[str], config: "RunConfig"
-) -> None:
-    by_cache: dict[str, dict[str, SourceOrder]] = {}
-    for name in (names := sorted(used)):
-        by_cache.setdefault(sources[name].reader.whole.fingerprint, {})[name] = sources[name]
-    _warn_of_ends("sources", _end_tokens({repr(name): sources[name] for name in names}))
-    for group in by_cache.values():
-        if len(group) > 1 and any(each.reader.steps for each in group.values()):
-            _warn_of_overlap(group, config)
+def warn_of_source_ends(sources: Mapping[str | None, SourceOrder]) -> None:
+    _warn_of_ends("sources", _end_tokens({repr(name): each for name, each in sources.items()}))
 
 
 def warn_of_stage_ends(stages: Sequence[Mapping[str | None, SourceOrder]]) -> None:
@@ -79,29 +64,4 @@ def _warn_of_ends(what: str, ends: Mapping[int, str]) -> None:
         warn(
             f"The {what} end their documents with different tokens: {listed}. The model will "
             "learn each as an end. If that is not meant, build them with the same --eos."
-        )
-
-
-def _warn_of_overlap(views: Mapping[str, SourceOrder], config: "RunConfig") -> None:
-    """The shared documents are counted once, as an index."""
-    names, readers = list(views), [each.reader for each in views.values()]
-
-    def count_shared(first: int, stop: int) -> IndexBlock:
-        owners, shared = np.full(stop - first, -1), dict[str, int]()
-        for later, reader in enumerate(readers):
-            pieces, held = reader.store.covering(first, stop), np.zeros(stop - first, bool)
-            held[reader.store.numbers(np.arange(pieces.start, pieces.stop)) - first] = True
-            counts = np.bincount(owners[held] + 1)[1:]
-            shared |= {f"{later} {earlier}": counts[earlier] for earlier in np.flatnonzero(counts)}
-            owners[held] = later
-        return IndexBlock({}, shared)
-
-    name = f"overlap-{checksum(to_json([reader.fingerprint for reader in readers]))}"
-    cache = corpus_of(readers[0].whole, config)
-    if shared := cache.index(name, count_shared, BLOCK_DOCUMENTS).totals:
-        later, earlier = min(tuple(map(int, pair.split())) for pair in shared)
-        warn(
-            f"The sources {names[earlier]!r} and {names[later]!r} overlap: both hold "
-            f"{counted(shared[f'{later} {earlier}'], 'document')} of one cache, which the run "
-            "repeats sooner than their epochs say. If that is not meant, use without()."
         )

@@ -12,14 +12,15 @@ import xxhash
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.reader import open_reader
-from tokenmill.errors import TokenmillError, warn
+from tokenmill.errors import TokenmillError
 from tokenmill.load.blends import Blends, LazyWeights, changes, row_weights
 from tokenmill.load.cache_sampler import StoredSampler
 from tokenmill.load.config import RunConfig
-from tokenmill.load.frozen import RowWeights, SavedMixture
-from tokenmill.load.mixture_checks import agree, shared_vocabulary, signature, warn_of_mismatches
+from tokenmill.load.frozen import RowWeights, SavedMixture, SavedRemainder
+from tokenmill.load.mixture_checks import agree, shared_vocabulary, signature, warn_of_source_ends
+from tokenmill.load.overlaps import passes_through_others, warn_of_overlaps
 from tokenmill.load.schedule import BatchSchedule, before_step, from_step
-from tokenmill.load.source_order import EarlierStages
+from tokenmill.load.source_order import EarlierStages, SourceOrder
 from tokenmill.load.state import LoaderState
 
 if TYPE_CHECKING:
@@ -40,10 +41,11 @@ class MixtureSampler(StoredSampler):
         readers = {name: open_reader(cache) for name, cache in mixture.sources.items()}
         self.vocabulary = shared_vocabulary({n: r.vocabulary for n, r in readers.items()})
         saved = state and state.data(SavedMixture)
-        super().__init__(
-            mixture._sources, config, schedule, earlier, saved.sources if saved else {}
-        )
-        self._mixture, self.may_change = mixture, mixture._allow_changes
+        step = state.step if state else 0
+        known = saved.sources if saved else {}
+        super().__init__(mixture._sources, config, schedule, earlier, known, step)
+        self._mixture = mixture
+        self.may_change |= mixture._allow_changes
         self._numbers = {name: number for number, name in enumerate(readers)}
         self._asked: LazyWeights = {
             step: partial(self._row_weights, shares) for step, shares in mixture._shares.items()
@@ -58,16 +60,20 @@ class MixtureSampler(StoredSampler):
                 "The state was saved when this stage had no epochs, and its sources cannot take "
                 "them up halfway. Give it steps=N or tokens=N."
             )
-        followed = self._resume(saved, state.step) if saved and state else self._asked
-        self._blends = Blends(followed, schedule, {} if self._began_with_epochs else earlier.owed)
+        followed = self._resume(saved, step) if saved else self._asked
+        self._remainders = self._uneven_remainders(step) | (saved.remainders if saved else {})
+        owed = {} if self._began_with_epochs else earlier.owed
+        self._blends = Blends(followed, schedule, owed, self._remainders)
         if saved and saved.latest:
             self._blends.take_up(saved.latest)
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         sources, turns = np.empty((2, len(positions)), np.int64)
-        in_blend = self._blends.indices(positions)
-        for index in np.flatnonzero(np.bincount(in_blend)).tolist():
-            blend, chosen = self._blends[index], np.flatnonzero(in_blend == index)
+        waiting = np.arange(len(positions))
+        while len(waiting):
+            blend, stop = self._blends.span(int(positions[waiting].min()))
+            inside = positions[waiting] < stop
+            chosen, waiting = waiting[inside], waiting[~inside]
             leaves, taken = blend.interleaving.locate(positions[chosen] - blend.position)
             sources[chosen] = np.array([self._number(name) for name in blend.weights])[leaves]
             turns[chosen] = np.array([blend.used.get(n, 0) for n in blend.weights])[leaves] + taken
@@ -79,14 +85,14 @@ class MixtureSampler(StoredSampler):
 
     def saved(self, position: int) -> Any:
         saved = SavedMixture(self._sources, signature(self.vocabulary), {}, {})
-        saved.began_with_epochs = self._began_with_epochs
+        saved.began_with_epochs, saved.remainders = self._began_with_epochs, self._remainders
         if sum(len(each or ()) for each in self._mixture._shares.values()) <= _LONG_SCHEDULE:
             return msgspec.structs.replace(
                 saved, asked=self._all_asked, followed=self._blends.weights()
             )
         step, row = (int(each[0]) for each in self.schedule.locate(np.array([position])))
         until = max(step + (row > 0), self._resumed_at)
-        saved.latest = self._blends.at(position - 1).saved() if position else None
+        saved.latest = self._blends.first_of_entry(position - 1).saved() if position else None
         return msgspec.structs.replace(
             saved, followed=self._blends.weights(until), until=until, digest=self._digest
         )
@@ -100,40 +106,58 @@ class MixtureSampler(StoredSampler):
 
     def positions_of(self, source: str | None, turns: Ints) -> Ints:
         assert source is not None
-        found, count = [turns[:0]], len(self._blends.firsts)
-        for index in range(count):
-            if not len(turns):
-                break
-            later = self._blends[index + 1].used.get(source, 0) if index + 1 < count else math.inf
-            blend = self._blends[index]
+        found, stop = [turns[:0]], 0
+        while len(turns):
+            blend, stop = self._blends.span(stop)
+            later = blend.used_before(stop).get(source, 0)
             if len(taken := turns[turns < later] - blend.used.get(source, 0)):
                 leaf, turns = list(blend.weights).index(source), turns[len(taken) :]
                 found.append(blend.position + blend.interleaving.positions(leaf, taken))
         return np.concatenate(found)
 
     def check(self) -> None:
-        steps, most = self.config.steps, self._mixture._max_epochs
-        if most and steps is None and self.total_rows is None:
+        super().check()
+        steps = self.config.steps
+        late = [step for step in self._mixture._shares if steps and step >= steps]
+        if late and not self._finished:
+            whose = "stage" if self._earlier.step or not self.config.last else "run"
+            raise TokenmillError(
+                f"schedule has an entry for step {late[0]:,}, which never holds: the {whose} has "
+                f"{steps:,} steps, counted from its own start. Move the entry, or leave it out."
+            )
+        if self._mixture._max_epochs:
+            self._check_cap(self._mixture._max_epochs)
+        warn_of_source_ends(self._weighted())
+        warn_of_overlaps(self._weighted(), self.config)
+
+    def _weighted(self) -> Mapping[str | None, SourceOrder]:
+        names = set().union(*(each or self._numbers for each in self._mixture._shares.values()))
+        return {name: each for name, each in self.sources.items() if name in names}
+
+    def _check_cap(self, most: Mapping[str, float]) -> None:
+        steps = self.config.steps
+        if steps is None and self.total_rows is None:
             raise TokenmillError("An endless run passes any max_epochs. Give the loader steps=N.")
-        used = self.rows_used(self.total_rows or self.schedule.position(steps or 0)) if most else {}
-        epochs = {name: self.sources[name].epochs(used[name], with_earlier=True) for name in most}
-        over = [
-            f"{name} {epochs[name]:.4g} times, past {most[name]:g}"
-            for name in most
-            if epochs[name] > most[name] * (1 + 1e-12)
-        ]
+        used = self.rows_used(self.total_rows or self.schedule.position(steps or 0))
+        orders = self._earlier.orders_after(self.sources, used)
+        others, over = passes_through_others(most, self.sources, orders, self.config), []
+        for name in most:
+            epochs = self.sources[name].epochs_with_earlier(used[name]) + others[name]
+            if epochs > most[name] * (1 + 1e-12):
+                shared = " where other sources overlap it" if others[name] else ""
+                over.append(f"{name} {epochs:.4g} times{shared}, past {most[name]:g}")
         if over:
             raise TokenmillError(
                 f"{f'In {steps:,} steps the' if steps else 'The'} run would pass over "
                 f"{'; '.join(over)}. Lower the weight or the steps, or raise max_epochs."
             )
-        if steps and (late := [step for step in self._mixture._shares if step >= steps]):
-            warn(
-                f"schedule has an entry for step {late[0]:,}, which never holds: the "
-                f"{'run' if self.config.last else 'stage'} has {steps:,} steps, counted from 0."
-            )
-        weighted = (each or self._numbers for each in self._mixture._shares.values())
-        warn_of_mismatches(self.sources, set().union(*weighted), self.config)
+
+    def _uneven_remainders(self, step: int) -> dict[str, SavedRemainder]:
+        """Those that a state does not list are allowed for from its step, so its past stays."""
+        if self.config.epochs is not None:  # each source gives its rows, whatever they hold
+            return {}
+        found = {name: self.sources[name].uneven_remainder(step) for name in self._numbers}
+        return {name: each for name, each in found.items() if each}
 
     def _row_weights(self, shares: Mapping[str, float] | None) -> dict[str, int]:
         if shares is not None:
@@ -180,6 +204,10 @@ class MixtureSampler(StoredSampler):
                     "its order. Put it back, with a weight of 0."
                 )
         self._sources, self._resumed_at = saved.sources | self._sources, step
+        if (steps := self.config.steps) and max(self._asked) < steps and not self.config.replays:
+            # Entries that now lie past the end may have been left out.
+            kept = {key: before_step(getattr(saved, key), steps) for key in ("asked", "followed")}
+            saved = msgspec.structs.replace(saved, **kept)
         followed: LazyWeights = {first: each.copy for first, each in saved.followed.items()}
         if self.config.replays or saved.digest == self._digest or not self._changed(saved, step):
             if saved.digest is None:
@@ -190,18 +218,18 @@ class MixtureSampler(StoredSampler):
     def _changed(self, saved: SavedMixture, step: int) -> bool:
         """Whether the weights differ from a state's. That is an error, unless it is allowed."""
         was, asked = saved.followed if saved.digest else saved.asked, self._all_asked
-        if finished := self.config.finished_at(step):
+        if finished := self._finished:
             was, asked = before_step(was, step), before_step(asked, step)
         if was == asked and (finished or not saved.digest):
             return False
         is_unweighted = self._mixture._shares == {0: None}
         if finished and saved.began_with_epochs and is_unweighted and _names(was) == _names(asked):
             return False  # it was cut short, and its weights had followed what its epochs had left
-        if finished or not self.may_change or self.config.epochs is not None:
+        if finished or not self._mixture._allow_changes or self.config.epochs is not None:
             remedy = "To go on with the new one, pass allow_changes=True to Mixture"
             if finished:
                 remedy = "It has finished this stage, so change only later ones"
-            elif self.may_change:
+            elif self._mixture._allow_changes:
                 remedy = "A changed mixture has no epochs, so give the loader steps=N"
             names = [saved.sources, self._numbers] if saved.digest else map(_names, (was, asked))
             raise TokenmillError(
@@ -212,7 +240,7 @@ class MixtureSampler(StoredSampler):
                 "The state was saved with sources of another vocabulary. "
                 "Build the new sources with the tokenizer that the run began with."
             )
-        _warn_of_past_changes(was, asked, step)
+        _refuse_past_changes(was, saved.followed, asked, step)
         return True
 
     def _number(self, name: str) -> int:
@@ -224,13 +252,19 @@ class MixtureSampler(StoredSampler):
         return self._numbers[name]
 
 
-def _warn_of_past_changes(was: RowWeights, asked: RowWeights, step: int) -> None:
-    """A change to an entry that a later one has replaced does nothing."""
+def _refuse_past_changes(
+    was: RowWeights, followed: RowWeights, asked: RowWeights, step: int
+) -> None:
+    """A change to an entry that a later one has replaced would do nothing."""
     holding, coming = max(first for first in asked if first <= step), from_step(asked, step)
-    unused = sorted(_names(asked) - _names(was) - _names(coming))
-    if unused or coming == from_step(was, step):
+    past = before_step(asked, holding)
+    # Removing a source, or writing down what the run really did, changes the past on purpose.
+    tidied = _names(was) - _names(asked) or past in (before_step(followed, holding), {})
+    is_same = coming == from_step(was, step) and past != before_step(was, holding)
+    unused = sorted(_names(asked) - _names(was) - _names(followed) - _names(coming))
+    if unused or (is_same and not tidied):
         lost = f"{', '.join(map(repr, unused))} gets no rows" if unused else "nothing changes"
-        warn(
+        raise TokenmillError(
             f"The state is at step {step:,}, where the weights of schedule[{holding}] hold, so "
             f"{lost}. Change that entry too, or add one for step {step:,}."
         )

@@ -151,6 +151,8 @@ class _Values:
                 for name in (name for name in value if not isinstance(value[name], int | float)):
                     check_place(f"{where}.{name}", name)
                 return typed(where, value, _TYPES[key])
+            case "allow_repeats":
+                return typed(where, value, bool)
             case "epochs":
                 return value if value == math.inf else typed(where, value, int)
             case _:

@@ -5,15 +5,15 @@ is the source's tokens that have been served least, with a document's adjoining 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints, starts_of
-from tokenmill.cache.index import IndexBlock
+from tokenmill.cache.index import Index, IndexBlock, Running
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.store import TokenStore
 from tokenmill.cache.views.store import PieceStore, in_passes, piece_block
@@ -24,6 +24,7 @@ from tokenmill.randomness import Hashes, hashes
 
 _PIECES_AT_ONCE = 2**18
 _PROBES = 16
+_GROUP = 8  # so many parts of a history are added up, so that no later stage goes through each
 _LEVEL = "served "  # a block's totals name how often its least served token has been
 
 
@@ -34,7 +35,7 @@ class ServedRows(NamedTuple):
     order: Order
     key: Hashes
     turns: int
-    identity: Any  # all that decides the packer and the order
+    digest: str  # of all that decides these rows
 
     def spans(self, first: int, stop: int) -> Iterator[Ints]:
         """Starts, ends and counts of what was served of a range of the cache's documents."""
@@ -54,13 +55,44 @@ class ServedRows(NamedTuple):
             yield _joined(spans[:, (low <= starts) & (starts < high)])
 
 
-def remainder(corpus: Corpus, history: Sequence[ServedRows], packing: BasePacking) -> Corpus | None:
-    """The least served part of a corpus, for a packing. None if all is served equally."""
-    store, served = corpus.store, [[each.identity, each.turns] for each in history]
+@dataclass(frozen=True)
+class _ServedTogether:
+    """The sum of what several orders served, as an index of the whole cache."""
+
+    whole: Corpus
+    members: "Sequence[ServedRows | _ServedTogether]"
+    digest: str
+
+    def spans(self, first: int, stop: int) -> Iterator[Ints]:
+        columns, block = self._index.columns, first // BLOCK_DOCUMENTS
+        low, high = [0, *columns["block_ends"][:].tolist()][block : block + 2]
+        yield np.stack([columns[name][low:high] for name in ("starts", "ends", "times")])
+
+    @cached_property
+    def _index(self) -> Index:
+        return self.whole.index(f"served-{self.digest}", self._plan, BLOCK_DOCUMENTS)
+
+    def _plan(self, first: int, stop: int) -> IndexBlock:
+        edges, times = _times_served(self.members, first, stop, [])
+        starts, ends, times = _joined(np.stack([edges[:-1], edges[1:], times])[:, times > 0])
+        block_ends = Running(np.array([len(times)]), "spans")
+        columns = {"starts": starts, "ends": ends, "times": times, "block_ends": block_ends}
+        return IndexBlock(columns, {"spans": len(times)})
+
+
+def remainder(
+    corpus: Corpus, whole: Corpus, history: Sequence[ServedRows], packing: BasePacking
+) -> tuple[Corpus | None, int]:
+    """The least served part of a corpus, for a packing, and how often that has been served.
+
+    The part is None if all is served equally. `whole` is the cache that the corpus is a view of.
+    """
+    store, served = corpus.store, [each.digest for each in history]
     whole_documents, trims = not packing._packs_pieces, packing._trims(corpus.vocabulary)
     name, level = f"remainder-{checksum(to_json([served, whole_documents, trims]))}", 0
+    grouped = _grouped(whole, history)
     while True:
-        plan = partial(_plan, store, history, level, whole_documents, trims)
+        plan = partial(_plan, store, grouped, level, whole_documents, trims)
         index = corpus.index(
             f"{name}-{level}", plan, BLOCK_DOCUMENTS, documents=store.whole.num_documents
         )
@@ -69,10 +101,10 @@ def remainder(corpus: Corpus, history: Sequence[ServedRows], packing: BasePackin
             break
         level = min(levels)
     if index.totals["tokens"] in (0, store.num_tokens - sum(trims) * store.num_documents):
-        return None
+        return None, level
     assert corpus.index_folder
     vocabulary = corpus.vocabulary
-    return replace(
+    rest = replace(
         corpus,
         store=PieceStore(store.whole, index, BLOCK_DOCUMENTS),
         # Its pieces have been trimmed already.
@@ -81,11 +113,39 @@ def remainder(corpus: Corpus, history: Sequence[ServedRows], packing: BasePackin
         else vocabulary,
         index_folder=corpus.index_folder / f"{name}-{level}",
     )
+    return rest, level
+
+
+def _grouped(
+    whole: Corpus, history: Sequence[ServedRows | _ServedTogether]
+) -> Sequence[ServedRows | _ServedTogether]:
+    """The same history in a few parts. A longer one shares the groups of its start."""
+    if len(history) < _GROUP:
+        return history
+    grouped, groups = len(history) - len(history) % _GROUP, []
+    for start in range(0, grouped, _GROUP):
+        members = history[start : start + _GROUP]
+        digest = checksum(to_json([each.digest for each in members]))
+        groups.append(_ServedTogether(whole, members, digest))
+    return [*_grouped(whole, groups), *history[grouped:]]
+
+
+def _times_served(
+    history: Sequence[ServedRows | _ServedTogether], first: int, stop: int, cuts: Sequence[Ints]
+) -> tuple[Ints, Ints]:
+    """Edges in a block's tokens, which include `cuts`, and how often each gap has been served."""
+    found = [spans for each in history for spans in each.spans(first, stop)]
+    starts, ends, times = np.concatenate([np.empty((3, 0), np.int64), *found], axis=1)
+    del found
+    edges = np.sort(np.concatenate([starts, ends, *cuts]))
+    edges = edges[np.diff(edges, prepend=-1) > 0]
+    rises, falls = (np.bincount(edges.searchsorted(at), times, len(edges)) for at in (starts, ends))
+    return edges, (rises - falls).cumsum()[:-1].astype(np.int64)
 
 
 def _plan(
     store: TokenStore,
-    history: Sequence[ServedRows],
+    history: Sequence[ServedRows | _ServedTogether],
     level: int,
     whole_documents: bool,
     trims: tuple[int, int],
@@ -97,18 +157,14 @@ def _plan(
         store.numbers(np.arange(held.start, held.stop)) - first, minlength=stop - first
     )
     bounds = store.whole.bounds(first, stop)
-    found = [spans for each in history for spans in each.spans(first, stop)] if held else []
-    starts, ends, times = np.concatenate([np.empty((3, 0), np.int64), *found], axis=1)
-    del found
     # Between two neighbouring edges, all tokens are of one document and were served equally often.
     text = [
         np.minimum(bounds[:-1] + trims[0], bounds[1:]),
         np.maximum(bounds[1:] - trims[1], bounds[:-1]),
     ]
-    edges = np.sort(np.concatenate([bounds, starts, ends, *(text if any(trims) else ())]))
-    edges = edges[np.diff(edges, prepend=-1) > 0]
-    rises, falls = (np.bincount(edges.searchsorted(at), times, len(edges)) for at in (starts, ends))
-    served, firsts = (rises - falls).cumsum()[:-1].astype(np.int64), edges.searchsorted(bounds)
+    cuts = [bounds, *text] if any(trims) else [bounds]
+    edges, served = _times_served(history if held else [], first, stop, cuts)
+    firsts = edges.searchsorted(bounds)
     if whole_documents:
         served, edges = np.maximum.reduceat(served, firsts[:-1]), bounds
         firsts = np.arange(len(bounds))
@@ -133,6 +189,8 @@ def _rows_near(packer: Packer, first: int, stop: int) -> range:
     """
     if not (held := packer.store.covering(first, stop)):
         return range(0)
+    if len(held) == packer.store.num_documents:
+        return range(packer.num_rows)
     low = _first_row(packer, held[0] // BLOCK_DOCUMENTS, np.maximum)
     return range(low, _first_row(packer, held[-1] // BLOCK_DOCUMENTS + 1, np.minimum))
 

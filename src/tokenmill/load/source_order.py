@@ -1,19 +1,22 @@
 """One source's rows, turn after turn, from where the earlier stages left its cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from fractions import Fraction
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.documents import LINE_ENDS
+from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.index import index_folder
+from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.reader import CacheReader, open_reader
 from tokenmill.cache.views.view import change_that_gives
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import serialize
-from tokenmill.load.frozen import SavedSource
+from tokenmill.load.frozen import REMAINDER_SCALE, REMAINDER_TOLERANCE, SavedRemainder, SavedSource
+from tokenmill.load.masked_sources import WHOLE_DOCUMENTS
 from tokenmill.load.ordering.orders import order_key
 from tokenmill.load.packing.packer import Corpus, Packer
 from tokenmill.load.remainder import ServedRows, remainder
@@ -29,7 +32,15 @@ class OrderPart(NamedTuple):
 
     packer: Packer
     key: Hashes
-    identity: Any
+    digest: str  # of all that decides its rows and their order
+
+
+class UsedOrder(NamedTuple):
+    """An order that stages have taken rows from."""
+
+    order: "SourceOrder"
+    turns: int  # so far
+    position: int  # where the latest of those stages begins
 
 
 @dataclass(frozen=True)
@@ -38,10 +49,24 @@ class EarlierStages:
 
     step: int = 0
     position: int = 0
-    # By the cache's fingerprint: each order, its turns so far, and the position of its last stage.
-    orders: dict[str, list[tuple["SourceOrder", int, int]]] = field(default_factory=dict)
+    orders: dict[str, list[UsedOrder]] = field(default_factory=dict)  # by the cache's fingerprint
     owed: dict[str, int] = field(default_factory=dict)  # parts of a turn, as in `Interleaving`
     removed: dict[str, str] = field(default_factory=dict)  # sources' names, by their cache
+
+    def orders_after(
+        self, sources: Mapping[str | None, "SourceOrder"], used: Mapping[str | None, int]
+    ) -> dict[str, list[UsedOrder]]:
+        """The orders, once the next stage has taken some rows from each of its sources."""
+        continued = {source.continues for name, source in sources.items() if used[name]}
+        orders = {
+            cache: [entry for entry in entries if entry.order not in continued]
+            for cache, entries in self.orders.items()
+        }
+        for name, source in sources.items():
+            if used[name]:
+                entry = UsedOrder(source, source.first_turn + used[name], self.position)
+                orders.setdefault(source.reader.whole.fingerprint, []).append(entry)
+        return orders
 
 
 class SourceOrder:
@@ -54,18 +79,29 @@ class SourceOrder:
         config: "RunConfig",
         earlier: EarlierStages,
         siblings: "list[SourceOrder]",
+        saved: SavedSource | None,
     ) -> None:
         self.name, self.transforms = name, source._transforms
-        self.packing, self.order = source._packing or config.packing, config.order
         self.reader = open_reader(source._cache).indexed_in(config.index_dir, config.processes)
         self.reader.require_documents()
-        self._own_packing = serialize(source._packing) if source._packing else None
+        own = source._packing
+        self.must_stay_whole = (
+            not (own or config.packing_given) and LOSS_MASK in self.reader.columns
+        )
+        # What a state has served of cut documents cannot be made whole, so its packing stays.
+        self.keeps_saved_cuts = self.must_stay_whole and saved is not None and not saved.packing
+        if self.keeps_saved_cuts:
+            self.must_stay_whole = False
+        elif self.must_stay_whole:
+            own = WHOLE_DOCUMENTS
+        self.packing, self.order = own or config.packing, config.order
+        self._own_packing = serialize(own) if own else None
         corpus = corpus_of(self.reader, config)
         self.packer = self.packing._pack(corpus, config.seq_len)
         if not self.packer.num_rows:
             raise TokenmillError(f"{source._cache!r} has no text to make rows from.")
         settings = config.saved() | {"packing": self.packer.rows_digest or serialize(self.packing)}
-        self._identity = [self.reader.fingerprint, settings]
+        self._identity = checksum(to_json([self.reader.fingerprint, settings]))
         self.parts: list[OrderPart] = []
         self.first_turn = 0
         self.continues: SourceOrder | None = None  # an earlier stage's, with the same rows
@@ -75,27 +111,28 @@ class SourceOrder:
                 f"The source {earlier.removed[cache]!r} was removed from an earlier stage, so what "
                 "it gave of this cache is unknown. Put it back there, with a weight of 0."
             )
-        history = [entry for entry in earlier.orders.get(cache, []) if entry[1]]
-        self._earlier_epochs = sum(
-            order.epochs_in(turns)
-            for order, turns, _ in history
-            if order.reader.fingerprint == self.reader.fingerprint
-        )
+        history = earlier.orders.get(cache, [])
+        self.began = earlier.position  # it knows what was served before this, and nothing since
+        self._earlier_epochs = 0.0  # the passes over its documents, by then
         latest = max((position for _, _, position in history), default=0)
         taken = [sibling.continues for sibling in siblings]
         for order, turns, position in sorted(history, key=lambda entry: entry[0].name != name):
             if (order._identity, position) == (self._identity, latest) and order not in taken:
                 self.parts, self.first_turn, self.continues = order.parts, turns, order
+                self.began, self._earlier_epochs = order.began, order._earlier_epochs
                 return
         key = order_key(config.seed, name)
         if history:
             key = key_for(config.seed, "stage order", str(name), str(earlier.position))
             served = [rows for order, turns, _ in history for rows in order._served(turns)]
-            if (rest := remainder(corpus, served, self.packing)) and rest.index_folder:
+            whole = corpus_of(self.reader.whole, config)
+            rest, self._earlier_epochs = remainder(corpus, whole, served, self.packing)
+            if rest and rest.index_folder:
                 packer = self.packing._pack(rest, config.seq_len)
-                identity = [self._identity, int(key[0]), rest.index_folder.name]
-                self.parts += [OrderPart(packer, ~key, identity)] * bool(packer.num_rows)
-        self.parts.append(OrderPart(self.packer, key, [self._identity, int(key[0])]))
+                digest = f"{self._identity} {key[0]} {rest.index_folder.name}"
+                self.parts += [OrderPart(packer, ~key, digest)] * bool(packer.num_rows)
+                self._earlier_epochs += 1 - packer.num_tokens / self.packer.num_tokens
+        self.parts.append(OrderPart(self.packer, key, f"{self._identity} {key[0]}"))
 
     @property
     def rest(self) -> int:
@@ -114,10 +151,28 @@ class SourceOrder:
         tokens = rest and self.parts[0].packer.num_tokens * rest / self.rest
         return tokens / whole.num_tokens + (turns - rest) / whole.num_rows
 
-    def epochs(self, turns: int, *, with_earlier: bool = False) -> float:
+    def epochs(self, turns: int) -> float:
         """The passes that some turns of this stage make."""
-        own = self.epochs_in(self.first_turn + turns) - self.epochs_in(self.first_turn)
-        return own + self._earlier_epochs * with_earlier
+        return self.epochs_in(self.first_turn + turns) - self.epochs_in(self.first_turn)
+
+    def epochs_with_earlier(self, turns: int) -> float:
+        """The same, with those that earlier stages made over its documents, through any view."""
+        return self._earlier_epochs + self.epochs_in(self.first_turn + turns)
+
+    def passes_begun(self, turns: int) -> int:
+        """The most times that its order gives one token in some turns, in any stages."""
+        return bool(self.rest) + -(-max(turns - self.rest, 0) // self.packer.num_rows)
+
+    def uneven_remainder(self, step: int) -> SavedRemainder | None:
+        """What is left of its remainder, if that is padded otherwise than a whole epoch."""
+        if self.first_turn >= self.rest:
+            return None
+        rest, whole = self.parts[0].packer, self.packer
+        expected = Fraction(rest.num_tokens * whole.num_rows, whole.num_tokens)
+        if abs(rest.num_rows - expected) <= max(1, expected / REMAINDER_TOLERANCE):
+            return None
+        scale = round(REMAINDER_SCALE * rest.num_rows / expected)
+        return SavedRemainder(step, self.rest - self.first_turn, scale)
 
     def taken(self, turns: int) -> Iterator[tuple[OrderPart, range]]:
         """Each part, and those of its own turns that some turns of this stage take."""
@@ -180,9 +235,9 @@ class SourceOrder:
 
     def _served(self, turns: int) -> Iterator[ServedRows]:
         counts = [min(turns, self.rest)] * bool(self.rest) + [max(turns - self.rest, 0)]
-        for (packer, key, identity), count in zip(self.parts, counts, strict=True):
+        for (packer, key, digest), count in zip(self.parts, counts, strict=True):
             if count:
-                yield ServedRows(packer, self.order, key, count, identity)
+                yield ServedRows(packer, self.order, key, count, f"{digest} {count}")
 
 
 def corpus_of(reader: CacheReader, config: "RunConfig") -> Corpus:

@@ -29,6 +29,8 @@ class Stage:
         tokens: Its length in positions, such as `"1.5B"`, rounded up to whole steps.
         epochs: For the last stage: 1 runs to the end of the epoch that is under way, and
             `math.inf` is endless.
+        allow_repeats: Let it read a copy of records that an earlier stage read in another cache,
+            although it then repeats tokens that were served there.
     """
 
     data: Any
@@ -43,3 +45,4 @@ class Stage:
     steps: int | None = None
     tokens: int | float | str | None = None
     epochs: int | float | None = None
+    allow_repeats: bool = False

@@ -68,10 +68,11 @@ class StageRun:
             taken = range(self.first_step, self.first_step + state.step)
             exclusions = resumed(exclusions, [e for e in saved if e.source in sources], taken)
         self.exclusions = exclusions
+        packings = tuple(source.packing for source in sources.values())
         context = RowContext(
             seq_len=config.seq_len,
             input_len=config.input_len,
-            packings=tuple(source.packing for source in sources.values()) or (config.packing,),
+            packings=packings or (self.sampler.config.packing,),
             layout=config.layout,
             position_offset=config.position_offset or 0,
             seed=config.seed,
@@ -95,12 +96,7 @@ class StageRun:
         assert self.steps is not None
         rows, earlier = self.position(self.steps), self._earlier
         used, removed = self.sampler.rows_used(rows), dict(earlier.removed)
-        orders = {cache: list(entries) for cache, entries in earlier.orders.items()}
-        for name, source in self.sampler.sources.items():
-            if used[name]:
-                entries = orders.setdefault(source.reader.whole.fingerprint, [])
-                entries[:] = [entry for entry in entries if entry[0] is not source.continues]
-                entries.append((source, source.first_turn + used[name], earlier.position))
+        orders = earlier.orders_after(self.sampler.sources, used)
         for name, saved in getattr(self.sampler.saved(rows), "sources", {}).items():
             if name not in self.sampler.sources and used[name]:
                 removed[saved.cache or saved.fingerprint] = name

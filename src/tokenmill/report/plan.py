@@ -163,6 +163,9 @@ def _plan_stage(inspected: InspectedRun, stage: StageRun) -> StagePlan:
 
 
 def _packing(stage: StageRun) -> str:
+    first, *others = (source.packing for source in stage.sampler.sources.values())
+    if all(each == first for each in others):
+        return describe(first)
     own = [
         f"{one_line(str(name))}: {describe(source.packing).partition('(')[0]}"
         for name, source in stage.sampler.sources.items()

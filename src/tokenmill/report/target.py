@@ -162,7 +162,10 @@ def _resumed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
 def _replayed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
     """The run that saved a state: its past, and the future that it had ahead of it."""
     given = _with_saved(keywords, states)
-    stages = given["stages"]
+    lengths = {key: given.pop(key) for key in _LENGTHS if key in given}
+    stages = [each if each.keys() & _LENGTHS else lengths | each for each in given["stages"]]
+    for stage in stages[:-1]:
+        stage.pop("epochs", None)
     for number, (stage, state) in enumerate(zip(stages, states, strict=False), 1):
         stage["global_batch_size"] = state.run.batch_sizes
         if number < len(states):
@@ -184,6 +187,8 @@ def _saved_keys(state: LoaderState, given: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in state.run.settings.items():
         if key == LONGER_ROWS:  # which follows from the objective
             keys |= {} if "objective" in given else {"objective": "span_corruption"}
+        elif key == "packing" and value == "Concat()":  # the default, which a source may not have
+            continue
         elif key not in given:
             keys[key] = deserialize(value) if isinstance(value, str) else value
             if keys[key] is None and value.startswith(CUSTOM):

@@ -82,9 +82,10 @@ class StreamFingerprint(msgspec.Struct, frozen=True, kw_only=True):
     revision: str | None
 
 
-class StreamState(msgspec.Struct, tag="stream", tag_field="kind"):
+class StreamState(msgspec.Struct, tag="stream", tag_field="kind", omit_defaults=True):
     """A stream's part of a loader's state."""
 
     source: StreamFingerprint
     ranks: tuple[int, int] | None  # the rank and world size that saved it, under `shard=True`
     window: SavedWindow | None = msgspec.field(name="place")  # of the last row that was used
+    whole: bool = False  # conversations are packed whole, in place of the default packing

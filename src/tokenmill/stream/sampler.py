@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.gather import RowSelection, StepGroup
 from tokenmill.load.config import RunConfig
+from tokenmill.load.masked_sources import WHOLE_DOCUMENTS, warn_of_saved_cuts
 from tokenmill.load.ranks import Ranks, find_ranks
 from tokenmill.load.sampler import Pick, SequentialSampler
 from tokenmill.load.schedule import BatchSchedule
@@ -46,6 +48,15 @@ class StreamSampler(SequentialSampler):
         schedule: BatchSchedule,
         state: LoaderState | None,
     ) -> None:
+        saved = state.data(StreamState) if state else None
+        reading = inputs.config.reading
+        has_masks = reading.conversations and reading.loss_on != "all"
+        self._whole = has_masks and not config.packing_given
+        self._keeps_saved_cuts = self._whole and saved is not None and not saved.whole
+        if self._keeps_saved_cuts:
+            self._whole, config = False, replace(config, packing_given=True)
+        elif self._whole:
+            config = replace(config, packing=WHOLE_DOCUMENTS)
         self._inputs, self.config, self.schedule = inputs, config, schedule
         self._given_ranks: tuple[int | None, int | None] = None, None
         self._saved_by: Ranks | None = None
@@ -63,8 +74,12 @@ class StreamSampler(SequentialSampler):
                 "reads only its own. Leave out one of them."
             )
         WindowBuilder(inputs, config, None).check()
-        if state:
-            self._resume(state.data(StreamState))
+        if saved:
+            self._resume(saved)
+
+    def check(self) -> None:
+        if self._keeps_saved_cuts:
+            warn_of_saved_cuts("the stream")
 
     def for_ranks(self, rank: int | None, world_size: int | None) -> "StreamSampler":
         other = copy.copy(self)
@@ -107,7 +122,7 @@ class StreamSampler(SequentialSampler):
 
     def saved(self, position: int) -> Any:
         window = self._window_before(self._own(position))
-        return StreamState(self._inputs.fingerprint, self._ranks, window)
+        return StreamState(self._inputs.fingerprint, self._ranks, window, self._whole)
 
     def tokenizer(self) -> Tokenizer:
         if (tokenizer := self._inputs.converter.tokenizer) is None:
@@ -116,6 +131,11 @@ class StreamSampler(SequentialSampler):
 
     def _resume(self, saved: StreamState) -> None:
         check_same_stream(saved.source, self._inputs.fingerprint)
+        if saved.whole and not self._whole:
+            raise TokenmillError(
+                "The state was saved with no packing given, so its conversations were packed "
+                "whole. Leave out packing=, or start without this state."
+            )
         self._saved_by = Ranks(*saved.ranks) if saved.ranks else None
         if saved.window:
             epoch, epochs = saved.window.start.epoch, self.config.epochs

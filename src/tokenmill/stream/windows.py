@@ -13,9 +13,11 @@ import numpy as np
 import xxhash
 
 from tokenmill.cache.documents import LOSS_MASK, Documents
+from tokenmill.cache.format import MASK
 from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
 from tokenmill.load.config import RunConfig
+from tokenmill.load.masked_sources import refuse_cuts, require_targets
 from tokenmill.load.ordering.orders import StoredOrder
 from tokenmill.load.packing.concat import ConcatPacker
 from tokenmill.load.packing.packer import Corpus, Packer
@@ -140,6 +142,10 @@ class WindowBuilder:
         rows = packer.num_rows - start.repeats_row - carries  # the last row is still to be filled
         if rows <= 0 and not ended:
             return None
+        if not self._run.packing_given and packer.store.has(MASK):
+            refuse_cuts(packer, "the stream", has_views=False)
+        if not start.row:
+            require_targets(packer, "the stream's first window")
         dropped = Counter(start.dropped) + _dropped(held, start.epoch)
         if start.epoch == 0 and not isinstance(packer, ConcatPacker):
             dropped += Counter({TRUNCATED: packer.discarded_tokens})
