@@ -64,7 +64,7 @@ class SourceComparison:
 
     @property
     def _memo(self) -> str:
-        return f"unchanged {self.tokenizer.rules}" if self.tokenizer.rules else _UNCHANGED
+        return f"{_UNCHANGED} {self.tokenizer.rules}" if self.tokenizer.rules else _UNCHANGED
 
     def _moved(self, commits: list[CommitRecord]) -> str | None:
         """A dataset's card can give a file to another split without touching it."""
