@@ -119,6 +119,7 @@ def test_blank_lines_are_no_rows(tmp_path):
             annotate(each, write("side/a.jsonl", rows, end=end), overwrite=True, **LINED_UP)
 
 
+@pytest.mark.filterwarnings("ignore:.*matched no document")
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 @pytest.mark.parametrize(
     "options",
@@ -128,6 +129,7 @@ def test_blank_lines_are_no_rows(tmp_path):
         {"clean": "ascii", "fields": "m=n"},
         {"messages_field": "messages", "chat_template": TEMPLATE},
         {"ids_field": "ids"},
+        {"clean": ["keep:n>=0", "join:2"]},
     ],
 )
 def test_a_source_that_was_reordered(tmp_path, suffix, options):
@@ -137,7 +139,8 @@ def test_a_source_that_was_reordered(tmp_path, suffix, options):
     rows = [row | {"ids": [5, row["n"] + 5], "messages": turns(row)} for row in ROWS]
     source = save(tmp_path / f"a.{suffix}", rows)
     cache = build(source, tmp_path / "cache", **options)
-    assert values(annotate(cache, source, fields="n", **LINED_UP), "n") == list(range(12))
+    annotate(cache, source, fields="n", **LINED_UP)
+    assert [n + 1 for n in values(cache, "n")] == values(cache, "record")
     save(source, [*rows[:4], rows[5], rows[4], *rows[6:]])
     with pytest.raises(TokenmillError, match="not as it was"):
         annotate(cache, source, fields="again=n", **LINED_UP)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tokenmill.cache.commits import read_commits
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.jobs.reading import BATCH_TOKENS
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.records import Block, ReadOptions
@@ -97,22 +98,27 @@ class BuiltSources:
 
     def is_unchanged(self, file: SourceFile, source: str) -> bool | None:
         """Whether a file is the source as the build read it, or None if nothing can tell."""
-        if source not in self._digests or joins_records(self._reader):
+        built, cleaning = self._reader.manifest.settings, Cleaning()
+        if source not in self._digests:
             return None
-        built = self._reader.manifest.settings
+        sizes = [built["shard_bytes"]] if "shard_bytes" in built else _SHARD_BYTES
+        if joins_records(self._reader):  # files were read whole, and the groups are in the digests
+            if "validation_key" in built:
+                return None
+            try:
+                cleaning, sizes = Cleaning.of(built["clean"]), [2**62]
+            except TokenmillError:  # a function of the user's
+                return None
         given = {f.name: built[f.name] for f in fields(ReadOptions) if f.name in built}
         also_read = (*built.get("fields", {}).values(), built.get("validation_key"))
         plain = ReadOptions(**given, also_read=tuple(filter(None, also_read)))
-        # The digests depend on two things that a cache does not record.
-        with suppress(TokenmillError):
-            for options in (plain, replace(plain, whole_records=True)):
-                sizes = [built["shard_bytes"]] if "shard_bytes" in built else _SHARD_BYTES
-                for units in dict.fromkeys(
-                    tuple(cut_into_units([file], n, options)) for n in sizes
-                ):
-                    blocks = (block for unit in units for block in unit.blocks(options))
-                    if _match(blocks, self._digests[source]):
-                        return True
+        # The digests depend on two things that a cache may not record, so each is tried.
+        for options, size in product((plain, replace(plain, whole_records=True)), sizes):
+            with suppress(TokenmillError):
+                units = cut_into_units([file], size, options)
+                blocks = (block for unit in units for block in unit.blocks(options))
+                if _match(cleaning.blocks(blocks, options), self._digests[source]):
+                    return True
         return False
 
     @cached_property

@@ -273,7 +273,8 @@ def _documents(
         first = 0
         for block in attributes.blocks([*names.values(), "document"]):
             positions = np.arange(first, first := first + len(block))
-            columns = {key: block[name] for key, name in names.items()} | {POSITION: positions}
+            columns = {key: block[name] for key, name in names.items()}
+            columns[POSITION] = positions
             columns |= {name: columns[name].cast(pa.string()) for name in identifiers}
             if TEXT in evidence:
                 columns[TEXT] = document_hashes(reader, first - len(block), first)

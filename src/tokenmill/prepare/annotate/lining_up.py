@@ -201,8 +201,7 @@ def check_texts(file: SideFile, found: TextMismatch, caches: Sequence[CacheSourc
     changed = file.source and (cache.built.keeps_texts or (mostly and unchanged is False))
     if not unchanged and (found.moved or changed):
         raise TokenmillError(
-            f"{file.file.location} is not as it was when the cache was built: "
-            f"{found.different:,} of its {counted(found.compared, 'row')} cannot be matched with "
-            f"their documents' text, such as that for {found.first}. Restore it, or build again. "
-            f"{_JOIN_BY_ID}"
+            f"{file.file.location} is not as it was when the cache was built, so its rows may "
+            f"belong to other documents. The first in doubt is that for {found.first}. Restore "
+            f"the file, or build again. {_JOIN_BY_ID}"
         )
