@@ -109,6 +109,17 @@ def test_names(tmp_path):
     assert len(annotate(cache, {"scroe": range(59)}, overwrite=True).where("scroe < 3")) == 3
 
 
+@pytest.mark.parametrize("field", ["page", "meta.page"])
+def test_a_column_that_repeats_a_large_value_is_refused_early(tmp_path, monkeypatch, field):
+    monkeypatch.setattr("tokenmill.prepare.sources.values._MOST_KEPT", 2**23)
+    page = pa.DictionaryArray.from_arrays([0] * 2000, ["x" * 2**16])
+    table = pa.table({"text": ["a"] * 2000, "page": page})
+    table = table.append_column("meta", pa.StructArray.from_arrays([page], ["page"]))
+    pq.write_table(table, tmp_path / "a.parquet", store_schema=False)
+    with pytest.raises(TokenmillError, match=f"128 records in a row hold over .* in '{field}'"):
+        build(tmp_path / "a.parquet", tmp_path / "cache", fields=field)
+
+
 @pytest.mark.parametrize("wrap", [str, str.encode, lambda text: [text]])
 def test_a_large_value_that_rows_share_is_refused_before_it_is_copied(tmp_path, wrap):
     cache, shared = build(ROWS, tmp_path / "cache"), wrap("é" * 20_000_000)

@@ -263,6 +263,14 @@ def test_a_view_takes_only_its_own_rows(parts, tmp_path):
     assert [values(parts, name) for name in ("score", "again", "keyed", "listed")] == [wanted] * 4
 
 
+def test_rows_too_large_to_join(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.prepare.annotate.side_files._VECTOR_BYTES", 2**16)
+    side = save(tmp_path / "side.parquet", [row | {"page": "x" * 2**13} for row in SCORES])
+    with pytest.raises(TokenmillError, match="most of it in 'page'"):
+        annotate(cache, side)
+    assert values(annotate(cache, side, fields="score"), "score") == list(range(12))
+
+
 def test_a_full_disk_in_a_join(tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))

@@ -225,7 +225,7 @@ class Join:
                 yield pa.table(arrays, schema=self._values)
 
     def _load(self, name: str, tables: Iterable[pa.Table]) -> None:
-        for number, table in enumerate(_gathered(tables)):
+        for number, table in enumerate(gathered(tables)):
             names = [f"c{n}" for n in range(table.num_columns)]
             rows = self._database.from_arrow(table.rename_columns(names))
             (rows.insert_into if number else rows.create)(name)
@@ -283,8 +283,8 @@ def _documents(
             yield pa.table(arrays, names=list(map(str, range(len(arrays)))))
 
 
-def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Fewer and larger tables, since each insert is a transaction."""
+def gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Fewer and larger tables, since each one costs a file or a transaction."""
     held: list[pa.Table] = []
     rows = size = 0
     for table in tables:

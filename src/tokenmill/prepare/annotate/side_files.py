@@ -24,8 +24,8 @@ from tokenmill.prepare.annotate.evidence import (
     content_field,
     row_hashes,
 )
-from tokenmill.prepare.annotate.joining import PART, POSITION
-from tokenmill.prepare.sources.content import READ_BYTES, Content, open_content
+from tokenmill.prepare.annotate.joining import PART, POSITION, gathered
+from tokenmill.prepare.sources.content import Content, open_content
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.lines import line_chunks, numbered_lines
 from tokenmill.prepare.sources.listing import find, merge, report_passed_over
@@ -36,7 +36,8 @@ from tokenmill.prepare.sources.units import reader_of
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.local import LocalFolder
 
-_ROWS = 2**14
+_VECTOR_ROWS, _VECTOR_BYTES = 2048, 2**30  # DuckDB holds so many rows at once, in so much memory
+_LINES = 2**12  # parsed at once
 _RECORDS = ReadOptions(whole_records=True, any_field=True)
 
 
@@ -106,11 +107,21 @@ def read_side_files(
     for file in listing.files:
         argument = arguments.get(file.target, 0)
         files.append(side := SideFile(file, argument, found[argument].whole, [], set()))
+        rows = size = 0
         for lines, given in _batches(file):
             try:
                 table = choice.table(given)
             except UnfitValue as unfit:
                 raise unfit.at(_place(file, lines, unfit.row)) from None
+            rows, size = rows + len(lines), size + table.nbytes
+            if rows >= _VECTOR_ROWS:
+                rows = size = 0
+            elif size > _VECTOR_BYTES:
+                largest = max(table.column_names, key=lambda name: table[name].nbytes)
+                raise TokenmillError(
+                    f"{_place(file, lines, -1)}: {rows:,} rows up to here hold over 1 GB, most of "
+                    f"it in {largest!r}. Take only the other fields, with --fields."
+                )
             side.batches.append(_Batch(staging.stage(spill, [table]), lines))
             side.columns.update(table.column_names)
     if not any(side.batches for side in files):
@@ -214,17 +225,9 @@ def _batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]
             yield from _json_batches(content) if by_line else _array_batches(content)
             return
         if content.format != "parquet":
-            raise BadFile("attributes are read from Parquet or JSON Lines. Save it as one of those")
-        import pyarrow.parquet as pq
-
-        parquet = pq.ParquetFile(
-            content.stream,
-            buffer_size=READ_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
+            raise BadFile("attributes are read from Parquet or JSON. Save it as one of those")
         first = 1
-        for batch in parquet.iter_batches(_ROWS, use_threads=False):
+        for batch in gathered(map(pa.table, reader_of("parquet").whole_rows(content))):
             named = zip(batch.schema.names, batch.columns, strict=True)
             columns = {name: each for name, each in named if not name.startswith("__index_level_")}
             yield range(first, first + len(batch)), columns
@@ -255,7 +258,7 @@ def _lines(content: Content) -> Iterator[tuple[int, bytes]]:
 
 def _json_batches(content: Content) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
     numbered = _lines(content)
-    while batch := list(islice(numbered, _ROWS // 4)):
+    while batch := list(islice(numbered, _LINES)):
         numbers: Sequence[int] = [number for number, _ in batch]
         if numbers[-1] - numbers[0] == len(numbers) - 1:
             numbers = range(numbers[0], numbers[-1] + 1)

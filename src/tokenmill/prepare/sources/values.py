@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -20,6 +20,7 @@ from tokenmill.prepare.sources.id_rows import IdRows
 from tokenmill.prepare.sources.messages import Malformed
 from tokenmill.prepare.sources.padding import MASK, PaddedIds, mask_name
 from tokenmill.prepare.sources.records import (
+    BadFile,
     BadRecord,
     Block,
     Features,
@@ -35,6 +36,8 @@ TOLERANT_JSON = json.JSONDecoder(
     strict=False, parse_int=lambda n: int(n) if len(n) < 99 else float(n)
 )
 _IDS = re.compile(r"\[?\s*-?\d{1,18}(?:[,\s]+-?\d{1,18})*+\s*\]?", re.ASCII)
+_MOST_KEPT = 2**31  # characters of kept fields in a block, which an Arrow array cannot hold
+_SAMPLED = 32  # records for each whose fields are measured
 _LARGE_FIELDS = 2**24  # characters in a block
 
 
@@ -321,7 +324,7 @@ def gather(
     values: list[Value] = []
     numbers: list[int] = []
     fields: list[Fields] = []
-    first = size = 0
+    first = size = kept = 0
     names: set[Any] = set()
     lists_unread = options.ids or options.conversations
     oversized = too_large(options)
@@ -335,6 +338,8 @@ def gather(
             names.update(record)
         if options.with_fields:
             fields.append(fields_of(record, value, options))
+            if not len(fields) % _SAMPLED and not options.whole_records:
+                kept = _kept_text(fields, kept, options)
         size += RECORD_BYTES
         refused = isinstance(value, BadRecord) and value == oversized
         if refused:
@@ -344,11 +349,41 @@ def gather(
         if size >= BLOCK_BYTES or refused:
             unread = unread_fields(names, options)
             yield _block_of(Records(values, numbers, fields or None, unread=unread), size, noun)
-            names = set()
+            names, kept = set(), 0
             values, numbers, fields, first, size = [], [], [], number + 1, 0
     if values:
         unread = unread_fields(names, options)
         yield _block_of(Records(values, numbers, fields or None, unread=unread), size, noun)
+
+
+@cache
+def _field_options(field: str) -> ReadOptions:
+    return ReadOptions(text_field=field)
+
+
+def _kept_text(fields: list[Fields], earlier: int, options: ReadOptions) -> int:
+    """Estimate the text in a block's kept fields, and refuse too much before more is read.
+
+    A small file can repeat one large value in any number of rows.
+    """
+
+    def length(value: Any) -> int:
+        if isinstance(value, list):
+            return sum(map(length, value))
+        return len(value) if isinstance(value, str | bytes) else 0
+
+    wanted = list(map(_field_options, options.also_read))
+
+    def size(records: list[Fields]) -> int:
+        return sum(length(reach(r or {}, each)) for r in records for each in wanted)
+
+    estimate = earlier + _SAMPLED * size(fields[-1:])
+    if estimate >= _MOST_KEPT and (estimate := size(fields)) >= _MOST_KEPT:
+        raise BadFile(
+            f"{len(fields):,} records in a row hold over 2 GB of text in "
+            f"{', '.join(map(repr, options.also_read))}. Leave the large one out of --fields"
+        )
+    return estimate
 
 
 def gather_runs(

@@ -175,6 +175,10 @@ class _SharedValues:
                     self._known, self._size = {}, 0
                 self._size += 0 if value in self._known else len(value) + 64
                 values[number] = self._known.setdefault(value, value)
+            elif isinstance(value, list):
+                self.once(value)
+            elif isinstance(value, dict):
+                value.update(zip(list(value), self.once(list(value.values())), strict=True))
         return values
 
 

@@ -91,6 +91,14 @@ def group_sizes(content: Content, options: ReadOptions) -> list[int]:
     return [column.expanded(group) for group in range(column.metadata.num_row_groups)]
 
 
+def whole_rows(content: Content) -> Iterator[Any]:
+    """Arrow batches of every column, each small even if its rows repeat a large value."""
+    file = _ParquetColumn(content.stream, ReadOptions(whole_records=True, any_field=True))
+    for group in range(file.metadata.num_row_groups):
+        rows = file.batch_rows(group)
+        yield from file.reader.iter_batches(rows, row_groups=[group], use_threads=False)
+
+
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     file = _ParquetColumn(content.stream, options)
     blocks = gather_runs(_records(file, content, options), options, "row")
