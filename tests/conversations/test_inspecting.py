@@ -32,7 +32,7 @@ def test_the_plan_counts_what_the_run_scores(tmp_path, packing):
 def test_a_view_keeps_each_documents_mask(tmp_path):
     view = cache_of(tmp_path, DOCUMENTS, masks=MASKS, per_shard=9).select([3, 8, 21, 39])
     assert np.array_equal(view.loss_mask(2), MASKS[21])
-    batch = joined(whole_run(view, 16))
+    batch = joined(whole_run(view, 16, packing="concat"))
     scored = (batch["input_ids"] % 5 < 3) & (batch["input_ids"] > 0) & (batch["position_ids"] > 0)
     assert np.array_equal(batch["labels"] != -100, scored)
 
@@ -46,7 +46,7 @@ def test_show_sets_apart_what_is_not_scored(tmp_path):
 def test_repeats_and_later_stages_keep_each_tokens_mask(tmp_path):
     view = cache_of(tmp_path, DOCUMENTS, masks=MASKS, per_shard=9).where("tokens > 3").repeat("2")
     stages = [tokenmill.Stage(view, seq_len=length, steps=9) for length in (8, 24)]
-    for batch in tokenmill.Loader(stages, global_batch_size=2):
+    for batch in tokenmill.Loader(stages, global_batch_size=2, packing="concat"):
         ids = batch["input_ids"]
         scored = (ids % 5 < 3) & (ids > 0) & (batch["position_ids"] > 0)
         assert scored.any() and np.array_equal(batch["labels"] != -100, scored)

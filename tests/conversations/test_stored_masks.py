@@ -63,7 +63,7 @@ def test_a_damaged_mask_is_refused(tmp_path):
     (file,) = tmp_path.glob("train/*.mask")
     file.write_bytes(b"\0" + file.read_bytes()[1:])
     with pytest.raises(TokenmillError, match=rf"{file.name} does not match its checksum"):
-        list(whole_run(tokenmill.open_cache(tmp_path), 16))
+        list(whole_run(tokenmill.open_cache(tmp_path), 16, packing="concat"))
 
 
 @pytest.mark.parametrize("layout", ["transformers", "varlen", "shifted"])
@@ -107,7 +107,7 @@ def test_masked_prediction_chooses_only_scored_tokens(tmp_path):
 def test_a_mixture_masks_only_the_source_that_has_a_mask(tmp_path):
     web = stored(tmp_path, numbered(varied(40), first=5000))
     mixture = tokenmill.Mixture({"chat": masked(tmp_path), "web": web}, {"chat": 1, "web": 1})
-    loader = tokenmill.Loader(mixture, seq_len=16, global_batch_size=4, steps=30)
+    loader = tokenmill.Loader(mixture, seq_len=16, global_batch_size=4, steps=30, packing="concat")
     batch = joined(loader)
     ids = batch["input_ids"]
     assert (ids >= 5000).any() and not is_scored(ids[ids < 5000]).all()

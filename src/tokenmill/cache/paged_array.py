@@ -35,7 +35,22 @@ _REMOTE_GAP_BYTES = 2**16  # fetching so many unwanted bytes is far quicker than
 _UNCHECKED_BYTES = 256  # what a local read is rounded to if it needs no whole pages
 _SLOW_TOKENS_A_SECOND = 2e6
 
-_in_memory: "weakref.WeakValueDictionary[int, NDArray[Any]]" = weakref.WeakValueDictionary()
+
+class _KeptBytes:
+    """The size of all the arrays that this process keeps in memory."""
+
+    total = 0
+
+    def count(self, values: NDArray[Any]) -> None:
+        """Count an array for as long as it lives."""
+        self._add(values.nbytes)
+        weakref.finalize(values, self._add, -values.nbytes)
+
+    def _add(self, size: int) -> None:
+        self.total += size
+
+
+_kept = _KeptBytes()
 
 
 class PagedArray:
@@ -195,13 +210,10 @@ class PagedArray:
     def _reserve(self) -> tuple[MemoryArray, NDArray[np.bool_]] | None:
         pages = int(self._first_page[-1])
         room = MEMORY_BYTES // (2 if self._per_token else 1) - pages * PAGE_BYTES
-        if self._reader.remote or room < 0:
-            return None
-        others = (reference() for reference in _in_memory.valuerefs())
-        if sum(other.nbytes for other in others if other is not None) > room:
+        if self._reader.remote or _kept.total > room:
             return None
         values = np.empty(pages * self._per_page, self.dtype)
-        _in_memory[id(values)] = values
+        _kept.count(values)
         memory = MemoryArray(values, self._first_page * self._per_page, self.lengths)
         self._memory = memory, np.zeros(pages, bool)
         return self._memory
