@@ -3,6 +3,7 @@
 import glob
 import json
 
+import fsspec
 import numpy as np
 import pytest
 from support.caches import texts_of
@@ -74,6 +75,26 @@ def test_a_delta_table_under_an_expanded_glob(tmp_path, build):
     (tmp_path / "a.parquet").unlink()
     log("b", deletionVector={"cardinality": 1})
     assert "deletes single rows" in build.error(glob.glob(f"{tmp_path}/*.parquet"))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("part-00002-of-00003.jsonl", "missing, 1 of 3"),
+        ("part-00000-of-00001.jsonl", "two different sets"),
+        ("part-00000-of-00003.jsonl.gz", "named like copies"),
+        ("b.jsonl.lz4", "named like data"),
+    ],
+)
+def test_a_bucket_gets_the_same_checks(tmp_path, build, name, cause):
+    fs, root = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    fs.pipe({f"{root}/part-00000-of-00003.jsonl": encoded("jsonl", ["a"]), f"{root}/{name}": b"{}"})
+    try:
+        for source in (root, f"{root}/*.jsonl*", f"{root}/**/*"):
+            assert cause in build.error(f"memory://{source}")
+        assert build.texts(f"memory://{root}/*00000-of-00003.jsonl") == ["a"]
+    finally:
+        fs.rm(root, recursive=True)
 
 
 def test_every_command_checks_a_glob(tmp_path):
