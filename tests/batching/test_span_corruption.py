@@ -104,7 +104,7 @@ def test_ranks_stages_and_states(cache):
 
 
 def test_unscored_tokens_still_reach_the_decoder(tmp_path):
-    options = {"seq_len": 32, "global_batch_size": 4, "objective": OBJECTIVE}
+    options = {"seq_len": 32, "global_batch_size": 4, "objective": OBJECTIVE, "packing": "concat"}
     plain = Loader(numbered(tmp_path / "a", [50] * 9), **options)[0]["labels"]
     batch = Loader(numbered(tmp_path / "b", [50] * 9, masked=True), **options)[0]
     text = plain >= FIRST

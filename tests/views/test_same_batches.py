@@ -136,7 +136,8 @@ def test_a_view_gives_the_batches_of_a_cache_of_its_documents(
 ):
     made = corpus(lengths, block, masked=masked and run not in ("pairs", "infilling"))
     view, twin = made.view_and_twin(chain)
-    options = {"seq_len": 8, "global_batch_size": 6, "steps": 9} | loading | RUNS[run]
+    options = {"seq_len": 8, "global_batch_size": 6, "steps": 9, "packing": "concat"}
+    options |= loading | RUNS[run]
     if twin is None:
         with pytest.raises(TokenmillError, match="is empty"):
             Loader(view, **options)

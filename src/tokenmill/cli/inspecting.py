@@ -32,7 +32,7 @@ def plan(
     """Count a run's steps, tokens, padding and epochs.
 
     The figures are exact. This also builds the indexes that the run needs. Flags replace a
-    recipe's keys.
+    recipe's keys, but --where adds to its conditions.
 
     \b
     Examples:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
-from fsspec.implementations.cached import CachingFileSystem
-
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.local_copies import LocalCopies
@@ -124,6 +122,8 @@ class Bucket(Folder):
     def _connect(self) -> tuple[Any, str]:
         """A connection does not survive a fork, so each process makes its own."""
         if self._connection is None or self._connection[0] != os.getpid():
+            from fsspec.implementations.cached import CachingFileSystem
+
             options = {"use_listings_cache": False} | self._options
             if self._url.startswith("s3"):
                 pool = {"max_pool_connections": CONCURRENT_REQUESTS}
