@@ -80,8 +80,8 @@ SAME = [
         [ASK, assistant("Wait.", tool_calls=CALLS * 2), tool("0"), SAY],
     ),
     (
-        [ASK, calling(loss=False), tool({"mm": 0}), SAY],
-        [ASK, assistant("", tool_calls=CALLS, weight=0), tool('{"mm": 0}'), SAY],
+        [ASK, calling(loss=False), tool({"type": "trip", "train": "ICE"}), SAY],
+        [ASK, assistant("", tool_calls=CALLS, weight=0), tool('{"type": "trip", "train": "ICE"}'), SAY],
     ),
     (
         [ASK, assistant([{"type": "tool_call", "value": json.dumps(CALL)}]), tool([0, "é"]), SAY],
@@ -151,7 +151,7 @@ def test_a_record_that_would_lose_a_part_is_bad(tmp_path, suffix, record, proble
         ({"messages": [ASK, SAY], "tools": TOOLS}, ("", ""), "its tools"),
         (
             [ASK, assistant("No.", thinking="Dry.")],
-            ("'</think>'", "'\\0'"),
+            ("", ""),
             "reasoning of its message 2",
         ),
         ([ASK, assistant("<think>Dry.</think>No."), ASK], ("", ""), "reasoning or other text"),

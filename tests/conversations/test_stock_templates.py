@@ -45,6 +45,14 @@ CASES = {
         assistant("SAIDA", tool_calls=[call({"city": "SAIDB"}), call({"city": "SAIDC"}, "c" * 9)]),
         *(tool("GOTA"), tool("GOTB", "c" * 9), assistant("SAIDD")),
     ],
+    "thinking part": [
+        user("ASKA"),
+        assistant([{"type": "thinking", "thinking": "SAIDA"}, {"type": "text", "text": "SAIDB"}]),
+    ],
+    "tool object": [
+        *(user("ASKA"), assistant("", tool_calls=[call({"city": "SAIDA"})])),
+        *(tool({"sky": "GOTA"}), assistant("SAIDB")),
+    ],
 }
 RECORDS = [{"messages": m, "tools": TOOLS if "tool" in n else None} for n, m in CASES.items()]
 WORD = re.compile(r"(?:SAID|ASK|GOT)[A-D]|RULE")
@@ -75,12 +83,35 @@ def as_openai_sends_it(message, content=None):
     return message | {"content": message["content"] or content, "tool_calls": calls}
 
 
-def rendered(tokenizer, template, record, **options):
-    """What transformers makes of a record, in the first form that it loses no call of, or None."""
-    calls = [each for m in record["messages"] for each in m.get("tool_calls", ())]
-    wanted = ["ASKA", *(each["function"]["arguments"]["city"] for each in calls)]
-    for form in (dict, in_parts, partial(as_openai_sends_it, content=""), as_openai_sends_it):
-        messages = [form(message) for message in record["messages"]]
+def with_tags(message):
+    if "reasoning_content" not in message:
+        return message
+    return assistant(f"<think>\n{message['reasoning_content']}\n</think>\n\n{message['content']}")
+
+
+def in_plain_form(message):
+    """With reasoning under both its usual names, and a tool's object as JSON text."""
+    if isinstance(content := message["content"], dict):
+        return message | {"content": json.dumps(content)}
+    if isinstance(content, list):
+        message = assistant(content[1]["text"], reasoning_content=content[0]["thinking"])
+    thought = message.get("reasoning_content")
+    return message | {"thinking": thought} if thought else message
+
+
+def wanted_words(case, record):
+    """All that a document has to hold: everything but the reasoning of earlier turns."""
+    words = set(WORD.findall(json.dumps(record["messages"])))
+    words -= {"SAIDA"} if case in ("think tags", "reasoning") else set()
+    return words | ({"forecast"} if record["tools"] else set())
+
+
+def rendered(tokenizer, template, record, wanted=("ASKA",), **options):
+    """What transformers makes of a record, in the first form that keeps those words, or None."""
+    plain = [in_plain_form(message) for message in record["messages"]]
+    forms = (dict, in_parts, partial(as_openai_sends_it, content=""), as_openai_sends_it)
+    forms += (with_tags,) if "<think>" in template else ()
+    for messages in ([form(message) for message in plain] for form in forms):
         try:
             found = tokenizer.apply_chat_template(
                 messages, tools=record["tools"], chat_template=template, **options
@@ -125,22 +156,30 @@ def outcomes(tokenizer, template, twin, out):
     with warnings.catch_warnings(action="ignore"):
         cache = build(RECORDS, out, chat_template=template, **options)
     for bad in json.loads((out / "manifest.json").read_text())["skipped"]:
-        if rendered(tokenizer, template, RECORDS[bad["record"] - 1]) is None:
+        case, record = list(CASES)[bad["record"] - 1], RECORDS[bad["record"] - 1]
+        if rendered(tokenizer, template, record, wanted_words(case, record)) is None:
             yield "beyond the template"
+        elif case in ("reasoning", "thinking part"):  # it has a block that reasoning cannot fill
+            assert "leaves out the reasoning" in bad["problem"] and "</think>" in template, bad
+            yield "thinking is off"
         else:
-            assert "tool" in list(CASES)[bad["record"] - 1], bad
-            yield re.search("leaves out|cannot be known", bad["problem"])[0]
+            assert "tool" in case, bad
+            yield re.search("cannot be known", bad["problem"])[0]
     for index, ids in enumerate(cache):
         number, mask = cache.origin(index).record - 1, cache.loss_mask(index)
         case, record, ids = list(CASES)[number], RECORDS[number], ids.tolist()
         words = scored_words(tokenizer, ids, mask)
         assert words and words == {word: {word.startswith("SAID")} for word in words}, case
-        if theirs := rendered(tokenizer, template, record):
-            assert ids == theirs["input_ids"], case
-            yield "equal"
-        else:  # it prints a call only beside a null content, which transformers removes
-            assert case == "tool call" and "message['content'] is none" in template
-            yield "beyond transformers"
+        text, wanted = tokenizer.decode(ids), wanted_words(case, record)
+        assert all(word in text for word in wanted) and "{'" not in text.split("ASKA")[-1], case
+        if case in ("thinking part", "tool object"):  # forms that few templates know
+            yield "whole"
+            continue
+        theirs = rendered(tokenizer, template, record, wanted)["input_ids"]
+        # GLM's templates leave a turn's end to the next speaker.
+        is_open = template.startswith("[gMASK]") and record["messages"][-1]["role"] == "assistant"
+        assert ids == theirs + tokenizer.convert_tokens_to_ids(["<|user|>"] * is_open), case
+        yield "equal"
         if "tool" not in case:  # scoring starts where the text parts from the generation prompt
             asked = list(takewhile(lambda m: m["role"] != "assistant", record["messages"]))
             prompt = rendered(
@@ -152,7 +191,7 @@ def outcomes(tokenizer, template, twin, out):
         # With thinking off, three twins take any reasoning for part of the prompt.
         thinking = {"enable_thinking": True} if case in ("think tags", "reasoning") else {}
         masks = {"return_assistant_tokens_mask": True, **thinking}
-        if twin and (marked := rendered(tokenizer, twin, record, **masks)):
+        if twin and (marked := rendered(tokenizer, twin, record, wanted, **masks)):
             both = marked["input_ids"], marked["assistant_masks"]
             agreed = scored_words(tokenizer, *both)
             assert all(words[word] == agreed[word] for word in words.keys() & agreed), case

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.attributes.types import wider_type
@@ -38,7 +37,9 @@ from tokenmill.prepare.sources.padding import MASK, PaddedIds, attended, mask_na
 from tokenmill.prepare.sources.token_fields import (
     FIELDS,
     LABELS,
+    LOSS_FIELDS,
     UnfitField,
+    scored_by,
     token_fields,
     with_fields,
 )
@@ -130,12 +131,36 @@ def _run(file: SourceFile, column: Any, options: ImportOptions) -> RawDocuments:
 def _described(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments:
     """The rows with what the other columns say of padding, loss and documents."""
     columns = {name: each for name, each in columns.items() if each.null_count < len(each)}
-    if columns.keys() <= {MASK, LABELS} and not _leaves_out(columns.get(LABELS)):
-        if MASK not in columns:
-            return run
-        if (shown := _plain_mask(columns[MASK], run.lengths)) is not None:
-            kept = run if shown.all() else run.without_tokens(~shown)
-            return _with_padding(kept, run.lengths)
+    if LABELS in columns and not _leaves_out(columns[LABELS]):
+        del columns[LABELS]
+    kept = _all_at_once(run, columns)
+    return _with_padding(_row_by_row(run, columns) if kept is None else kept, run.lengths)
+
+
+def _all_at_once(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments | None:
+    """The usual case: no row is packed, and each column has a sound value for each token."""
+    import pyarrow.compute as pc
+
+    for name, column in columns.items():
+        if name not in (MASK, *LOSS_FIELDS) or column.null_count or not _is_numbers(column):
+            return None
+        if not np.array_equal(pc.list_value_length(column).to_numpy(), run.lengths):
+            return None
+    fields = {name: each.flatten().to_numpy(zero_copy_only=False) for name, each in columns.items()}
+    try:
+        if (scored := scored_by(run.tokens, fields)) is not None:
+            run = run.with_column(LOSS_MASK, scored.view(np.uint8))
+    except UnfitField:
+        return None
+    if MASK not in fields:
+        return run
+    shown = attended(fields[MASK], len(run.tokens))
+    if shown is None or fields[MASK].max(initial=0) > 1:
+        return None
+    return run if shown.all() else run.without_tokens(~shown)
+
+
+def _row_by_row(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments:
     rows = []
     values = zip(*map(_row_values, columns.values()), strict=True)
     for ids, row in zip(np.split(run.tokens, run.lengths.cumsum()[:-1]), values, strict=True):
@@ -148,13 +173,13 @@ def _described(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments:
         rows.append(found if isinstance(found, PaddedIds) else PaddedIds(found, 0))
     lengths = np.array([len(row.ids) for row in rows])
     kept = RawDocuments(np.concatenate([row.ids for row in rows]), lengths, file=run.file)
-    if _leaves_out(columns.get(LABELS)) or any(row.scored is not None for row in rows):
+    if LABELS in columns or any(row.scored is not None for row in rows):
         masks = [np.ones(len(r.ids), bool) if r.scored is None else r.scored for r in rows]
         kept = kept.with_column(LOSS_MASK, np.concatenate(masks).view(np.uint8))
     firsts = zip(rows, bounds_of(lengths), strict=False)
     if starts := [first + row.starts for row, first in firsts if row.starts is not None]:
         kept = kept.with_column(DOCUMENT_STARTS, np.concatenate(starts))
-    return _with_padding(kept, run.lengths)
+    return kept
 
 
 def _with_padding(kept: RawDocuments, padded_lengths: Ints) -> RawDocuments:
@@ -172,23 +197,12 @@ def _is_numbers(column: Any) -> bool:
 
 def _leaves_out(labels: Any) -> bool:
     """Whether some labels may leave tokens out. Others, such as classes, change nothing."""
-    if labels is None or not hasattr(labels.type, "value_field"):
+    if not hasattr(labels.type, "value_field"):
         return False
     kind = labels.type.value_type
     if not pa.types.is_signed_integer(kind) and not pa.types.is_floating(kind):
         return False
     return bool(labels.flatten().fill_null(-1).to_numpy().min(initial=0) < 0)
-
-
-def _plain_mask(masks: Any, lengths: Ints) -> NDArray[np.bool_] | None:
-    """Which tokens are no padding, if every row has a 0 or 1 for each."""
-    import pyarrow.compute as pc
-
-    if masks.null_count or not _is_numbers(masks):
-        return None
-    values = masks.flatten().to_numpy(zero_copy_only=False)
-    fits = np.array_equal(pc.list_value_length(masks).to_numpy(), lengths)
-    return attended(values, len(values)) if fits and values.max(initial=0) <= 1 else None
 
 
 def _row_values(column: Any) -> list[Any]:

@@ -95,13 +95,20 @@ def _check_trainable(beside: Mapping[str, Any]) -> None:
 
 def _whole_instruction(prompt: Any, beside: Mapping[str, Any], field: str) -> Any:
     """Alpaca's `instruction` and `input` on a line each, whichever of the two is the prompt."""
-    if not isinstance(prompt, str) or not _first_filled(beside, _INSTRUCTION):
+    given = {name: beside[name] for name in _INSTRUCTION if name in beside}
+    given = {name: value for name, value in given.items() if _is_said(value)}
+    if not isinstance(prompt, str) or not given:
         return prompt
     own = _last_name(field)
-    parts = [prompt if name == own else beside.get(name, "") for name in _INSTRUCTION]
+    parts = [prompt if name == own else given.get(name, "") for name in _INSTRUCTION]
     if not all(isinstance(part, str | int | float) for part in parts):
         raise Malformed("its 'instruction', 'input' and 'context' are one prompt, but not all text")
     return "\n".join(text for text in map(str, parts) if text.strip())
+
+
+def _is_said(value: Any) -> bool:
+    """Whether a part of a prompt is there. Unlike other fields, it may be `[]` or 0."""
+    return bool(value.strip()) if isinstance(value, str) else type(value) is int or is_filled(value)
 
 
 def _completion(completion: Any, prompt: Any, beside: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -169,7 +176,9 @@ def _check_whole(messages: list[Message], beside: Mapping[str, Any]) -> None:
     """Refuse messages whose question, or last answer, is in a field that was not named."""
     advice = "name the two with --prompt-field and --messages-field"
     if messages[0]["role"] == "assistant" and (name := _first_filled(beside, _PROMPTS)):
-        raise Malformed(f"its messages answer its {name!r}, which would be left out; {advice}")
+        asked = [_text(message) for message in messages if message["role"] == "user"]
+        if str(beside[name]).strip() not in asked:
+            raise Malformed(f"its messages answer its {name!r}, which would be left out; {advice}")
     if messages[-1]["role"] != "assistant" and (name := _first_filled(beside, _ANSWERS)):
         raise Malformed(f"its {name!r} answers its messages, and would be left out; {advice}")
 

@@ -5,6 +5,7 @@ Each becomes transformers' form: a `role`, its `content`, and perhaps `tool_call
 """
 
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -70,7 +71,12 @@ def is_filled(value: Any) -> bool:
     """Whether a field holds anything. A table's cell may spell an empty list."""
     if isinstance(value, str):
         return value.strip() not in ("", "[]", "null")
-    return len(value) > 0 if hasattr(value, "__len__") else bool(value)
+    return len(value) > 0 if hasattr(value, "__len__") else bool(value) and not _is_nan(value)
+
+
+def _is_nan(value: Any) -> bool:
+    """Data frames save a missing value as NaN."""
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _with_role(given: Any, number: int) -> Message:
@@ -94,7 +100,7 @@ def _with_role(given: Any, number: int) -> Message:
 
 def _continues(earlier: Message, call: Message) -> bool:
     """Whether ms-swift's `tool_call` joins the turn before. A first call decides the loss."""
-    if earlier["role"] != "assistant":
+    if earlier["role"] != "assistant" or call.get("reasoning_content"):
         return False
     return "tool_calls" in earlier or (earlier.get("weight") == 0) == (call.get("weight") == 0)
 
@@ -111,7 +117,7 @@ def _read_switches(message: Message, name: str) -> None:
         value = message.get(field)
         value = value.tolist() if hasattr(value, "tolist") else value
         for part in value if isinstance(value, list) else [value] if value else []:
-            is_part = isinstance(part, dict) and (message["role"] != "tool" or "type" in part)
+            is_part = isinstance(part, dict) and message["role"] != "tool"
             switches = [each for each in fields if is_part and each in part]
             said = {_switch(part[each], each, name) for each in switches} - {None}
             found |= said or own or {is_assistants}
@@ -136,7 +142,7 @@ def _switch(value: Any, field: str, name: str) -> bool | None:
         value = {"true": 1, "false": 0, "": None}.get(text, value)
         with suppress(ValueError):
             value = float(text)
-    if value is None or (isinstance(value, float) and value != value):
+    if value is None or _is_nan(value):
         return None
     if not isinstance(value, list | dict) and value in (0, 1):
         return bool(value)

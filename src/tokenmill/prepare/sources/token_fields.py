@@ -1,7 +1,8 @@
 """The fields beside ready-made ids that say what is padding, what is scored and what is packed."""
 
 from collections.abc import Collection, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import and_, or_
 from typing import Any
 
 import numpy as np
@@ -60,12 +61,13 @@ def _token_fields(ids_name: str, beside: tuple[Any, ...], masked: bool) -> dict[
 
 def with_fields(ids: Ints, fields: Mapping[str, Any]) -> Ints | PaddedIds:
     """The ids as the fields describe them. Those go by their usual names, and none is null."""
-    scored, shown = _scored(ids, fields), None
+    scored, shown = scored_by(ids, fields), None
     numberings = [_numbers(fields[name]) for name in _NUMBERINGS if name in fields]
     if MASK in fields:
         if (shown := attended(fields[MASK], len(ids))) is None:
             raise UnfitField(f"its {MASK} is not a 0 or 1 for each of its {len(ids):,} ids")
-        numberings.append(np.atleast_1d(fields[MASK]))  # some packers number a row's documents
+        if (numbers := np.atleast_1d(fields[MASK])).max(initial=0) > 1:
+            numberings.append(numbers)  # some packers number a row's documents
     if (length := _exported_length(ids, fields, scored)) is not None:
         shown = np.arange(len(ids)) < length
     kept = slice(None) if shown is None else shown
@@ -75,7 +77,7 @@ def with_fields(ids: Ints, fields: Mapping[str, Any]) -> Ints | PaddedIds:
         if len(positions := _numbers(fields[_POSITIONS])) != len(ids):
             raise UnfitField(f"its {_POSITIONS} are not a number for each of its {len(ids):,} ids")
         changes.append(positions[kept][1:] <= positions[kept][:-1])
-    starts = np.flatnonzero(np.any(changes, axis=0)) + 1 if changes else np.empty(0, np.int64)
+    starts = reduce(or_, changes).nonzero()[0] + 1 if changes else np.empty(0, np.int64)
     own, scored = ids[kept], None if scored is None else scored[kept]
     if length is not None and scored is not None and len(own):
         # A loader leaves out each document's first token only because nothing predicts it.
@@ -97,13 +99,13 @@ def _numbers(value: Any) -> NDArray[Any]:
     return values if values.ndim == 1 and values.dtype.kind in "biuf" else np.empty(0)
 
 
-def _scored(ids: Ints, fields: Mapping[str, Any]) -> NDArray[np.bool_] | None:
+def scored_by(ids: Ints, fields: Mapping[str, Any]) -> NDArray[np.bool_] | None:
     """The ids that the labels and every mask score. None if nothing speaks of that."""
     masks = []
     labels = _numbers(fields[LABELS]) if LABELS in fields else np.empty(0)
     # Labels with no -100 leave nothing out, whatever else they are, such as a record's class.
-    if not np.isscalar(fields.get(LABELS)) and not (scored := labels != _IGNORED).all():
-        if len(labels) != len(ids) or not np.array_equal(labels[scored], ids[scored]):
+    if not (scored := labels != _IGNORED).all():
+        if len(labels) != len(ids) or ((labels != ids) & scored).any():
             raise UnfitField(
                 f"its {LABELS} leave tokens out, but are not its ids, unshifted, with -100 for "
                 "those",
@@ -119,13 +121,15 @@ def _scored(ids: Ints, fields: Mapping[str, Any]) -> NDArray[np.bool_] | None:
                     is_loss=True,
                 )
             masks.append(values == 1)
-    return np.all(masks, axis=0) if masks else None
+    return reduce(and_, masks) if masks else None
 
 
 def _exported_length(ids: Ints, fields: Mapping[str, Any], scored: Any) -> int | None:
     """The row's `length`, if it counts the tokens before the padding, as in our packed exports."""
-    given = _numbers(fields.get(_LENGTH, ()))
-    if MASK in fields or len(given) != 1 or not 0 <= given[0] <= len(ids):
+    if _LENGTH not in fields or MASK in fields:
+        return None
+    given = _numbers(fields[_LENGTH])
+    if len(given) != 1 or not 0 <= given[0] <= len(ids):
         return None
     length = int(given[0])
     is_padding = (ids[length:] == ids[-1:]).all()
