@@ -81,7 +81,12 @@ SAME = [
     ),
     (
         [ASK, calling(loss=False), tool({"type": "trip", "train": "ICE"}), SAY],
-        [ASK, assistant("", tool_calls=CALLS, weight=0), tool('{"type": "trip", "train": "ICE"}'), SAY],
+        [
+            ASK,
+            assistant("", tool_calls=CALLS, weight=0),
+            tool('{"type": "trip", "train": "ICE"}'),
+            SAY,
+        ],
     ),
     (
         [ASK, assistant([{"type": "tool_call", "value": json.dumps(CALL)}]), tool([0, "é"]), SAY],

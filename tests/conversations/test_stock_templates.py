@@ -56,6 +56,7 @@ CASES = {
 }
 RECORDS = [{"messages": m, "tools": TOOLS if "tool" in n else None} for n, m in CASES.items()]
 WORD = re.compile(r"(?:SAID|ASK|GOT)[A-D]|RULE")
+OBJECT = re.compile(r"""\{'|"type": "t(ext|hinking)""")  # printed in place of its text
 
 
 @pytest.fixture(autouse=True)
@@ -110,7 +111,7 @@ def rendered(tokenizer, template, record, wanted=("ASKA",), **options):
     """What transformers makes of a record, in the first form that keeps those words, or None."""
     plain = [in_plain_form(message) for message in record["messages"]]
     forms = (dict, in_parts, partial(as_openai_sends_it, content=""), as_openai_sends_it)
-    forms += (with_tags,) if "<think>" in template else ()
+    forms += (with_tags,) if re.search("</?think>", template) else ()
     for messages in ([form(message) for message in plain] for form in forms):
         try:
             found = tokenizer.apply_chat_template(
@@ -171,7 +172,9 @@ def outcomes(tokenizer, template, twin, out):
         words = scored_words(tokenizer, ids, mask)
         assert words and words == {word: {word.startswith("SAID")} for word in words}, case
         text, wanted = tokenizer.decode(ids), wanted_words(case, record)
-        assert all(word in text for word in wanted) and "{'" not in text.split("ASKA")[-1], case
+        assert all(word in text for word in wanted) and not OBJECT.search(text.split("ASKA")[-1]), (
+            case
+        )
         if case in ("thinking part", "tool object"):  # forms that few templates know
             yield "whole"
             continue

@@ -189,7 +189,7 @@ def _history(value: Any) -> list[Any]:
     for item in parsed(value, list, f"its {_HISTORY!r}") or ():
         if isinstance(item, Mapping):
             turns.append(item)
-        elif len(pair := parsed(item, list, f"an item of its {_HISTORY!r}") or ()) == 2:
+        elif len(pair := parsed(item, list, f"an item of its {_HISTORY!r}") or []) == 2:
             turns += [{"role": "user", "content": pair[0]}]
             turns += [{"role": "assistant", "content": pair[1]}]
         else:

@@ -114,7 +114,7 @@ def _read_switches(message: Message, name: str) -> None:
     own = {_switch(message[field], field, name) for field in fields if field in message} - {None}
     found = set()
     for field in ("content", *_REASONING):
-        value = message.get(field)
+        value: Any = message.get(field)
         value = value.tolist() if hasattr(value, "tolist") else value
         for part in value if isinstance(value, list) else [value] if value else []:
             is_part = isinstance(part, dict) and message["role"] != "tool"
@@ -221,7 +221,8 @@ def _are_parts(result: Any) -> bool:
 
 def _sorted_parts(parts: list[Any], name: str) -> tuple[Any, list[str], list[Any]]:
     """The content, the reasoning and the tool calls that a list of parts holds."""
-    texts, thoughts, calls = [], [], []
+    texts, calls = [], []
+    thoughts: list[str] = []
     for part in parts:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
         kind = (part.get("type") or "text") if isinstance(part, dict) else type(part).__name__

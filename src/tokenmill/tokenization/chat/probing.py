@@ -77,7 +77,7 @@ class TemplateProbe:
             with suppress(UnusableConversation):
                 messages = [_say("user", asked), _say("assistant", said)]
                 text = self._template.render(messages, self._variables)
-                return _ASKED in text and _SAID in text and not re.search(f"{_SAID}['\"]}}", text)
+                return _ASKED in text and _SAID in text and not _shows_object(text, _SAID)
             return False
 
         parts = [[{"type": "text", "text": text}] for text in (_ASKED, _SAID)]
@@ -92,7 +92,7 @@ class TemplateProbe:
         works = [
             kind
             for kind, text in printed.items()
-            if _RESULT in text and (kind is str or not re.search(f"{_RESULT}['\"]}}", text))
+            if _RESULT in text and (kind is str or not _shows_object(text, _RESULT))
         ]
         return tuple([kind for kind in works if kind in usual] or works) or usual
 
@@ -120,10 +120,10 @@ class TemplateProbe:
 
     def _reasoning_form(self, without_reasoning: str) -> ReasoningForm:
         """Reasoning goes between tags only for a template that knows them, and prints none."""
-        knows_tags = "<think>" in self._template.source and "</think>" not in without_reasoning
+        knows_tags = re.search("</?think>", self._template.source)
         forms: list[ReasoningForm] = ["field"]
         forms += ["part"] if list in self.message_form.content_types else []
-        forms += ["tags"] if knows_tags else []
+        forms += ["tags"] if knows_tags and "</think>" not in without_reasoning else []
         for form in forms:
             said = _say("assistant", _SAID) | {"reasoning_content": _RESULT, "thinking": _RESULT}
             messages = [_say("user", _ASKED), said]
@@ -131,7 +131,7 @@ class TemplateProbe:
                 replace(self.message_form, reasoning=form).adapt(message)
             with suppress(UnusableConversation):
                 text = self._template.render(messages, self._variables)
-                if _RESULT in text and _SAID in text and f"{_RESULT}'}}" not in text:
+                if _RESULT in text and _SAID in text and not _shows_object(text, _RESULT):
                     return form
         return "field"
 
@@ -250,6 +250,11 @@ def _say(role: str, content: Any) -> Message:
 def _call(arguments: Any) -> Message:
     call = {"type": "function", "id": _CALL_ID, "function": {"name": _NAME, "arguments": arguments}}
     return {"role": "assistant", "tool_calls": [call]}
+
+
+def _shows_object(text: str, value: str) -> bool:
+    """Whether a part was printed as JSON or as a Python dict, in place of its value."""
+    return f"{value}'}}" in text or f'{value}"}}' in text
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:
