@@ -29,6 +29,7 @@ class AttributeDestination:
         self.splits, self.made_by, self.overwrite = splits, made_by, overwrite
         own: dict[str, set[str]] = {}
         for reader in splits:
+            _check_unchanged(reader)
             own.setdefault(reader.location, set()).update(self._own_names(reader))
         # A call that was killed between two caches has left these in only some of them.
         self._unfinished = set.union(*own.values()) - set.intersection(*own.values())
@@ -55,10 +56,7 @@ class AttributeDestination:
         """Refuse names that cannot be added, and a cache that is no longer the one opened."""
         check_names(names, "Give it another name.")
         for reader in self.splits if splits is None else splits:
-            if find_manifest(reader.folder) != reader.manifest:
-                raise TokenmillError(
-                    f"The cache at {reader.location} was rebuilt while open. Open it again."
-                )
+            _check_unchanged(reader)
             self._check_folder(reader)
             taken = {name.lower() for name in reader.attributes.stored_names}
             taken -= self._unfinished & self._own_names(reader)
@@ -164,3 +162,10 @@ def _with_nulls_outside(
             read, written = read + len(table), int(numbers[-1]) + 1
     rest = schemas[-1].empty_table()
     yield from spread(rest, np.empty(0, np.int64), written, view.whole.num_documents)
+
+
+def _check_unchanged(reader: CacheReader) -> None:
+    if find_manifest(reader.folder) != reader.manifest:
+        raise TokenmillError(
+            f"The cache at {reader.location} was rebuilt while open. Open it again."
+        )
