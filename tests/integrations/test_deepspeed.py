@@ -10,7 +10,7 @@ import tokenmill
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
-@pytest.mark.parametrize("how", ["accelerate", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("how", ["accelerate", "autotp", "zero1", "zero2", "zero3"])
 def test_two_processes_have_the_losses_of_a_plain_loop(prose, tmp_path, monkeypatch, how):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -156,6 +156,8 @@ def test_a_decoder_with_flash_attention(caches, tmp_path, flash, family, expecte
         ("modernbert", FLASH, "isolated"),
         ("modernbert", "sdpa", "isolated"),
         ("modernbert", "eager", "isolated"),
+        ("modernvbert", "sdpa", "isolated"),  # its text model has the windows
+        ("ultrabert", "sdpa", "refused"),  # it takes one mask for all its layers
         ("megatron-bert", "eager", "isolated"),
         ("fnet", "eager", "refused"),
     ],
@@ -163,7 +165,7 @@ def test_a_decoder_with_flash_attention(caches, tmp_path, flash, family, expecte
 def test_an_encoder_is_isolated_or_refused(
     caches, tmp_path, flash, family, attention, expected, layout
 ):
-    model = tiny(family, encoder=True, attention=attention, local_attention=8)
+    model = tiny(family, encoder=True, attention=attention)
     assert outcome(model, tmp_path, caches, layout=layout, **MASKED) == expected
 
 
@@ -364,6 +366,7 @@ def t5():
         (lambda: tiny("modernbert", encoder=True), CausalLM(isolate_documents=False), "MaskedLM"),
         (lambda: LossOnly(tiny("roberta", encoder=True)), CausalLM(), "MaskedLM"),
         (lambda: tiny("llama", is_causal=False), CausalLM(), "MaskedLM"),
+        (lambda: tiny("xlnet"), CausalLM(), "MaskedLM"),
         (bert_with_a_causal_head, CausalLM(), "is_decoder=True"),
         (t5, CausalLM(), "SpanCorruption"),
         (lambda: tiny("llama"), MASKED["objective"], "Use CausalLM"),

@@ -5,6 +5,7 @@ import sys
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
+from deepspeed.comm.torch import TorchBackend
 
 import tokenmill
 from support.trainer_job import ROWS, arguments, llama, logged
@@ -17,19 +18,25 @@ def loader_of(cache):
     return tokenmill.Loader(two_stages(cache, seq_len=64), **ROWS)
 
 
-def under_accelerate(cache):
+def under_accelerate(cache, sharing):
     """With Accelerate's default config, which asks the dataloader for its batch size."""
-    accelerator, model = Accelerator(deepspeed_plugin=DeepSpeedPlugin(gradient_clipping=0)), llama()
+    plugin = DeepSpeedPlugin(gradient_clipping=0)
+    if sharing > 1:
+        # DeepSpeed's own sum through shared memory crashes here, in AutoTP's first layer.
+        TorchBackend.inference_all_reduce = TorchBackend.all_reduce
+        plugin.deepspeed_config["tensor_parallel"] = {"autotp_size": sharing}
+        plugin.deepspeed_config["zero_optimization"]["stage"] = 0
+    accelerator, model = Accelerator(deepspeed_plugin=plugin), llama()
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
     data = dataloader(loader_of(cache), model=model)
     model, optimizer, data = accelerator.prepare(model, optimizer, data)
-    assert model.train_micro_batch_size_per_gpu() == 4
+    assert model.train_micro_batch_size_per_gpu() == 4 * sharing
     for batch in data:
         loss = model(**batch, num_items_in_batch=data.scored_tokens(batch)).loss
         accelerator.backward(loss * data.loader.world_size)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(accelerator.reduce(loss.detach(), "sum").item())
+        losses.append(accelerator.reduce(loss.detach(), "sum").item() / sharing)
     return losses
 
 
@@ -49,8 +56,8 @@ if __name__ == "__main__":
     how, folder, cache = sys.argv[1:]
     # Left alone, Accelerate starts DeepSpeed's processes only where it finds an accelerator.
     PartialState(cpu=True).distributed_type = DistributedType.DEEPSPEED
-    if how == "accelerate":
-        losses = under_accelerate(cache)
+    if how in ("accelerate", "autotp"):
+        losses = under_accelerate(cache, sharing=2 if how == "autotp" else 1)
     else:
         losses = under_the_trainer(int(how[-1]), folder, cache)
     Journal(folder, os.environ["RANK"]).note("losses", losses)

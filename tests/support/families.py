@@ -77,12 +77,14 @@ SPECIAL = {
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 48},
     "ministral": {"head_dim": 16},
+    "modernbert": {"local_attention": 8},
     "qwen4_exp_text": _QWEN4,
     "reformer": {
         "axial_pos_embds": False,
         "attn_layers": ["local", "local"],
         "local_attn_chunk_length": 8,
     },
+    "ultrabert": {"sliding_window": 4},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }

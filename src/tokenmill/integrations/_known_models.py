@@ -19,6 +19,10 @@ def transformers_parts(model: torch.nn.Module) -> list[Any]:
     return [part for child in model.children() for part in transformers_parts(child)]
 
 
+def _nested_parts(model: torch.nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(type(module), "main_input_name")]
+
+
 def attention_of(model: torch.nn.Module) -> str:
     """The name of its attention kernel, such as "sdpa", or "" if it has none."""
     names = {str(part.config._attn_implementation) for part in transformers_parts(model)}
@@ -52,6 +56,8 @@ def _sees_ahead(part: Any) -> bool:
     config = part.config
     if config.is_encoder_decoder or not getattr(config, "is_causal", True):
         return True
+    if config.model_type in ("cpmant", "xlnet"):  # listed as causal, but only given further inputs
+        return True
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         return True
     if _is_a(part, "MASKED") and not _is_a(part, "CAUSAL"):
@@ -74,7 +80,7 @@ def _classes(task: str) -> Any:
 
 def cannot_take(model: torch.nn.Module, batch: Batch) -> bool:
     """Whether a model is known to misread a batch. Trying could crash the device."""
-    parts: list[Any] = [m for m in model.modules() if hasattr(type(m), "main_input_name")]
+    parts = _nested_parts(model)
     if has_block_mask(batch):  # FlashAttention takes any mask for the places of padding
         return any("flash" in str(part.config._attn_implementation) for part in parts)
     if parts and "cu_seq_lens_q" in batch:  # BART would number a flat batch from end to end
@@ -87,7 +93,7 @@ def sliding_windows(model: torch.nn.Module) -> dict[Any, int | None]:
 
     One 4-D mask would replace every layer's window. This is empty if no layer has one.
     """
-    for part in transformers_parts(model):
+    for part in _nested_parts(model):
         code = (sys.modules[kind.__module__] for kind in type(part).__mro__)
         if not any(hasattr(each, "create_bidirectional_sliding_window_mask") for each in code):
             continue
