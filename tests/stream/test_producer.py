@@ -265,7 +265,7 @@ def test_refusals_before_the_first_batch(data):
         next(iter(loader_of(stream_of(data, clean="min-length:99"), epochs=None)))
     with pytest.raises(TokenmillError, match="Rank 1's share of the source holds no document"):
         next(iter(loader_of(stream_of(data, shard=True), steps=1, rank=1, world_size=2)))
-    write_jsonl(data / "a.jsonl", [])
+    (data / "a.jsonl").write_text("\n")
     with pytest.raises(TokenmillError, match="holds no document"):
         next(iter(loader_of(stream_of(data), steps=1)))
 

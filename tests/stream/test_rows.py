@@ -185,6 +185,7 @@ def test_formats_side_by_side(data, tmp_path):
     (data / "b.json.gz").write_bytes(gzip.compress(lines.encode()))
     pq.write_table(pa.table({"text": texts[1200:]}), data / "c.parquet", row_group_size=100)
     (data / "d.jsonl").touch()
+    (data / "_SUCCESS").touch()
     assert one_pass(stream_of(data, window_tokens=9000)) == Counter(texts)
 
 

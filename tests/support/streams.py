@@ -17,6 +17,8 @@ def write_corpus(folder, counts=(90, 40, 130)):
     for number, count in enumerate(counts):
         own = [chr(ord("A") + number) + text for text in sentences(count, seed=number)]
         write_jsonl(folder / f"part-{number:02}.jsonl", own)
+        if not own:  # with no bytes at all, it would be taken for a failed export
+            (folder / f"part-{number:02}.jsonl").write_text("\n")
         texts += own
     return texts
 

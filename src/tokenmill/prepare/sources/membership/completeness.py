@@ -101,14 +101,13 @@ def check_not_empty(files: list[SourceFile], format: str | None) -> None:
     finished: set[str] = set()
     for file in (file for file in files if not file.size):
         named, folder = type_of(file.name, format), posixpath.dirname(file.address)
-        is_part = bool(_PART.search(posixpath.basename(file.name))) and not named.code
-        if not is_shard(file.name):
-            if named.format == "text" and not is_part:  # an empty document, and counted as one
-                continue
-            if folder in finished or exists(f"{folder}/_SUCCESS", file.storage_options):
-                finished.add(folder)
-                continue
-        raise TokenmillError(
-            f"{file.location} is empty, as a failed download or export leaves it. Fetch or write "
-            "it again. If it really has no records, remove it, or leave it out with a glob."
-        )
+        is_part = is_shard(file.name) or _PART.search(posixpath.basename(file.name))
+        if named.code or (named.format == "text" and not is_part):
+            continue  # an empty document, which is counted as one
+        if folder not in finished and not exists(f"{folder}/_SUCCESS", file.storage_options):
+            raise TokenmillError(
+                f"{file.location} is empty, as a failed download or export leaves it. Fetch or "
+                "write it again. If it really has no records, remove it, or mark its folder as "
+                "complete with a file named _SUCCESS."
+            )
+        finished.add(folder)
