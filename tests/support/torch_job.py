@@ -36,6 +36,7 @@ def try_groups(journal, cache):
     group = [dist.new_group([0, 2]), dist.new_group([1])][dist.get_rank() % 2]
     data = dataloader(tokenmill.Loader(cache, **SHAPE | {"global_batch_size": 4}), group=group)
     journal.note("group", all_plain(data))
+    data.seek(0)
     journal.note("group's tokens", [int(data.scored_tokens(batch)) for batch in data])
     other = tokenmill.Loader(cache, **SHAPE, rank=0, world_size=6)
     journal.note("conflict", refusal(lambda: dataloader(other, group=group)))

@@ -1,5 +1,6 @@
 """MaxText's own loop. As a program: FOLDER CACHE PORT PROCESS, one of two."""
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -80,10 +81,12 @@ def test_it_trains_on_the_batches_and_scores_their_targets(prose, straight):
 
 def test_it_resumes_and_goes_on_into_a_stage_of_another_shape(prose, straight, tmp_path):
     rows = {"seq_len": 32, "global_batch_size": 4, "layout": "shifted", "packing": "split"}
-    held_out = tokenmill.Loader(prose, **rows, split="validation", steps=2)
+    held_out = tokenmill.Loader(prose, **rows, split="validation")
+    whole = sum(scored(tokenmill.Loader(prose, **rows, split="validation", drop_last=False)))
+    assert whole > sum(scored(copy.copy(held_out)))
     metrics, _ = run(tmp_path, loader_of(prose), held_out, steps=2, eval_interval=1)
     second = [each for each in metrics if "eval/total_loss" in each][-1]
-    assert (second["step"], second["eval/total_weights"]) == (1, sum(scored(held_out)))
+    assert (second["step"], second["eval/total_weights"]) == (1, whole)
 
     with pytest.raises(tokenmill.TokenmillError, match="seed was 0"):
         run(tmp_path, loader_of(prose, seed=1))
