@@ -206,8 +206,11 @@ class MixtureSampler(StoredSampler):
         self._sources, self._resumed_at = saved.sources | self._sources, step
         if (steps := self.config.steps) and max(self._asked) < steps and not self.config.replays:
             # Entries that now lie past the end may have been left out.
-            kept = {key: before_step(getattr(saved, key), steps) for key in ("asked", "followed")}
-            saved = msgspec.structs.replace(saved, **kept)
+            saved = msgspec.structs.replace(
+                saved,
+                asked=before_step(saved.asked, steps),
+                followed=before_step(saved.followed, steps),
+            )
         followed: LazyWeights = {first: each.copy for first, each in saved.followed.items()}
         if self.config.replays or saved.digest == self._digest or not self._changed(saved, step):
             if saved.digest is None:

@@ -169,7 +169,7 @@ class SourceOrder:
             return None
         rest, whole = self.parts[0].packer, self.packer
         expected = Fraction(rest.num_tokens * whole.num_rows, whole.num_tokens)
-        if abs(rest.num_rows - expected) <= max(1, expected / REMAINDER_TOLERANCE):
+        if abs(rest.num_rows - expected) <= max(Fraction(1), expected / REMAINDER_TOLERANCE):
             return None
         scale = round(REMAINDER_SCALE * rest.num_rows / expected)
         return SavedRemainder(step, self.rest - self.first_turn, scale)
