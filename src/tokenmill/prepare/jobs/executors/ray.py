@@ -1,5 +1,6 @@
 """Tasks on a Ray cluster. Ray schedules them, and redoes those of a lost worker or node."""
 
+import importlib
 import logging
 import os
 import pickle
@@ -95,9 +96,9 @@ def _start_local_cluster(ray: Any, workers: int | None) -> None:
     One is the API server, which asks even with the dashboard and usage reports off. Tasks do not
     need it, and no option leaves it out. The other is the detection of TPUs.
     """
-    from unittest.mock import patch
-
-    with patch("ray._private.node.Node.start_api_server"):
+    node = importlib.import_module("ray._private.node").Node
+    start_api_server, node.start_api_server = node.start_api_server, lambda *_, **__: None
+    try:
         ray.init(
             "local",
             num_cpus=workers,
@@ -105,6 +106,8 @@ def _start_local_cluster(ray: Any, workers: int | None) -> None:
             include_dashboard=False,
             logging_level=logging.ERROR,
         )
+    finally:
+        node.start_api_server = start_api_server
 
 
 _unpack = lru_cache(1)(pickle.loads)  # a function keeps its loaded tokenizer from unit to unit
