@@ -282,3 +282,56 @@ def test_a_full_disk_in_a_join(tmp_path):
     done = commands.run(*words, ok=False, preexec_fn=limit_files)
     assert "The join failed" in done.stderr and "--spill-dir" in done.stderr
     assert not list(tmp_path.rglob("*.duckdb*"))
+
+
+@pytest.fixture
+def splits(tmp_path):
+    """Both splits number their ids from 0."""
+    for split, rows in ("train", ROWS[:8]), ("validation", ROWS[8:]):
+        rows = [row | {"id": n, "site": n % 2} for n, row in enumerate(rows)]
+        save(tmp_path / f"data/{split}.jsonl", rows)
+    build(tmp_path / "data", tmp_path / "cache", fields="id,site")
+    return tmp_path / "cache"
+
+
+def test_ids_that_start_again_in_each_split(splits):
+    scores = {"id": range(8), "score": range(8)}
+    with pytest.raises(TokenmillError, match="train and validation splits each have"):
+        annotate(splits, scores, on="id")
+    assert values(annotate(splits, scores, on="id", split="train"), "score") == list(range(8))
+    annotate(splits, {"site": [0, 1], "rank": [5, 6]}, on="site")  # a key of many documents
+    assert values(tokenmill.open_cache(splits, split="validation"), "rank") == [5, 6, 5, 6]
+
+
+def test_document_numbers_of_another_split(splits, tmp_path):
+    side = save(tmp_path / "validation.jsonl", [{"document": n, "score": n} for n in range(4)])
+    with pytest.raises(TokenmillError, match="named after the validation split"):
+        annotate(splits, side)
+    assert values(annotate(splits, side, split="validation"), "score") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.parametrize("numbered", [False, True])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_kept_id_checks_rows_that_go_by_number(tmp_path, in_file, numbered, overwrite):
+    def given(order):
+        rows = [{"id": f"d{n}", "label_id": n} for n in order]
+        rows = [row | {"document": n} for n, row in enumerate(rows)] if numbered else rows
+        return save(tmp_path / "side.jsonl", rows) if in_file else rows
+
+    cache = build(ROWS, tmp_path / "cache", fields="id")
+    if overwrite:
+        annotate(cache, {"label_id": [0] * 12})
+    with pytest.raises(TokenmillError, match="but its document has"):
+        annotate(cache, given(range(11, -1, -1)), overwrite=overwrite)
+    annotate(cache, given(range(12)), overwrite=overwrite)
+    assert values(cache, "label_id") == list(range(12))
+
+
+def test_large_ids_that_have_become_floats(tmp_path):
+    rows = [row | {"big": 2**60 + row["n"]} for row in ROWS]
+    cache = build(rows, tmp_path / "cache", fields="big,n")
+    with pytest.raises(TokenmillError, match="cannot tell the cache's large integers apart"):
+        annotate(cache, {"big": [2.0**60], "score": [1]}, on="big")
+    annotate(cache, {"n": np.arange(12.0), "score": range(12)}, on="n")
+    assert values(cache, "score") == list(range(12))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.cache.attributes import staging
@@ -14,7 +15,14 @@ from tokenmill.prepare.annotate import lining_up
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator, table_of
 from tokenmill.prepare.annotate.evidence import EVIDENCE
 from tokenmill.prepare.annotate.joining import POSITION, Join
-from tokenmill.prepare.annotate.side_files import chosen, own_keys, read_side_files, typed
+from tokenmill.prepare.annotate.side_files import (
+    chosen,
+    identifiers,
+    own_keys,
+    read_side_files,
+    typed,
+    with_evidence,
+)
 from tokenmill.storage.local import LocalFolder
 
 
@@ -53,12 +61,19 @@ class GivenValues(Annotator):
         columns = chosen(self.columns, self.on, self.fields)
         keys = self.on or own_keys(columns)
         _check_one_cache(run, keys)
+        rows = run.splits[0].num_documents
+        known = identifiers(run, self.on, self.fields) & columns.keys()
+        if known and not self.on and columns.keys() - {*keys, *known}:
+            if not keys:
+                table_of(columns, run.splits[0], 0, rows)  # refuses another length
+                keys, columns = [POSITION], columns | {POSITION: np.arange(rows)}
+            columns = with_evidence(columns, columns, known)
         if keys:
             runs = [_in_memory(columns)]
             schema = self._schema(runs)
             return Join(run, staging.with_schema(runs, schema), schema, keys).annotations()
         run.check_names(list(columns))
-        table = table_of(columns, run.splits[0], 0, run.splits[0].num_documents)
+        table = table_of(columns, run.splits[0], 0, rows)
         self._check_fields(table.schema)
         return {run.splits[0]: [table]}
 
@@ -68,6 +83,8 @@ class GivenValues(Annotator):
         names = {name for file in files for name in file.columns}
         keys = self.on or own_keys(names)
         _check_one_cache(run, keys)
+        if not keys or "document" in keys:
+            lining_up.check_split(files, run.splits[0])
         if not keys:
             files, keys, first = lining_up.in_document_order(files, caches[0]), [POSITION], 0
             for file in files:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,7 @@ class Join:
             self._load("side", (table.select(names) for table in tables))
             self._load("documents", _documents(self._splits, schema, keys, evidence))
         self._check_numbers()
+        self._check_restarts()
         self._merges = self._check_repeats()
         self._check_identifiers()
 
@@ -141,6 +143,25 @@ class Join:
                 f"The new attributes have a row for {self._shown(found[0])}, which the cache never "
                 f"had. {rule}. Check the numbering, and that the rows were made for this cache."
             )
+
+    def _check_restarts(self) -> None:
+        """Refuse keys that name one document of each split, as ids that start again do."""
+        keys, split = self._key_list, self._split
+        for (one, first), (other, second) in combinations(enumerate(self._splits), 2):
+            if first.location != second.location:
+                continue
+            [(most, shared, example)] = self._rows(
+                f"SELECT max(copies), count(*) FILTER (splits > 1), min(key) FILTER (splits > 1) "
+                f"FROM (SELECT row({keys}) AS key, count(DISTINCT {split}) AS splits, "
+                f"count(*) - splits AS copies FROM documents SEMI JOIN side USING ({keys}) "
+                f"WHERE {split} IN ({one}, {other}) GROUP BY {keys})"
+            )
+            if not most and 2 * shared > min(first.num_documents, second.num_documents):
+                raise TokenmillError(
+                    f"The {first.split} and {second.split} splits each have a document with "
+                    f"{self._shown(example)}, and so on, so a row could be for either. Join "
+                    "each split's own rows, with --split."
+                )
 
     def _check_repeats(self) -> bool:
         """Whether a key has several rows. They must come from different files, and agree."""
@@ -274,6 +295,9 @@ def _documents(
         for block in attributes.blocks([*names.values(), "document"]):
             positions = np.arange(first, first := first + len(block))
             columns = {key: block[name] for key, name in names.items()}
+            for key, values in columns.items():
+                if key in keys:
+                    _check_exact(key, values, side.field(key).type)
             columns[POSITION] = positions
             columns |= {name: columns[name].cast(pa.string()) for name in identifiers}
             if TEXT in evidence:
@@ -281,6 +305,18 @@ def _documents(
             arrays = [columns[name] for name in (*keys, *evidence)]
             arrays += [pa.repeat(number, len(block)), positions]
             yield pa.table(arrays, names=list(map(str, range(len(arrays)))))
+
+
+def _check_exact(key: str, values: Any, given: pa.DataType) -> None:
+    """Large integers have lost their last digits as floats, which would match their neighbours."""
+    if pa.types.is_integer(values.type) and pa.types.is_floating(given):
+        try:
+            values.cast(given)
+        except pa.ArrowInvalid:
+            raise TokenmillError(
+                f"The key {key!r} is a float in the new attributes, which cannot tell the cache's "
+                "large integers apart. Save it as integers."
+            ) from None
 
 
 def gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

@@ -15,6 +15,7 @@ from tokenmill.errors import TokenmillError, counted
 from tokenmill.prepare.annotate.evidence import BuiltSources, is_capped, joins_records
 from tokenmill.prepare.annotate.joining import TextMismatch
 from tokenmill.prepare.annotate.side_files import SideFile
+from tokenmill.prepare.sources.splits import split_word
 
 _EXTENSION = re.compile(r"(\.[a-z_]+)?(\.(gz|gzip|zst|zstd|bz2|xz|lz4|snappy))?$", re.IGNORECASE)
 _JOIN_BY_ID = "Join on a kept field instead, as with --on id."
@@ -146,6 +147,17 @@ def check_complete(files: Sequence[SideFile], caches: Sequence[CacheSources]) ->
                 f"The folder of attributes lacks a file for {counted(len(lacking), 'source')}, "
                 f"such as {lacking[0]!r}. Complete it. To give those documents nulls on purpose, "
                 "name the files or match them with a glob."
+            )
+
+
+def check_split(files: Sequence[SideFile], reader: CacheReader) -> None:
+    """Each split counts its documents from 0, so only a file's name can show whose they are."""
+    for file in files:
+        named = split_word(file.file.name)
+        if named != reader.split and named in reader.manifest.splits:
+            raise TokenmillError(
+                f"{file.file.location} is named after the {named} split, but its rows would go to "
+                f"the {reader.split} split. Give it alone with --split {named}, or rename it."
             )
 
 

@@ -136,11 +136,7 @@ class _ColumnChoice:
         self._on, self._fields = on, fields
         self._overwrite = run.job.options.overwrite
         self._content = content_field(run.splits[0])
-        kept = set.intersection(*({*reader.attributes.stored_names} for reader in run.splits))
-        # Dolma's rows repeat their document's `source`.
-        self._identifiers = {
-            name for name in kept if IDENTIFIER.fullmatch(name) or (name == "source" and not fields)
-        } - {*on, *fields, *fields.values()}
+        self._identifiers = identifiers(run, on, fields)
 
     def table(self, given: Mapping[str, Any]) -> pa.Table:
         leaves = dict(_leaves(given))
@@ -148,15 +144,34 @@ class _ColumnChoice:
         keyed = {*(self._on or own_keys(list(columns)))}
         by_place = not keyed or (keyed == {"file", "record"} and not keyed & columns.keys())
         by_name = {path[-1]: values for path, values in leaves.items()}
-        if by_place or not (self._fields or self._overwrite):
-            for name in sorted(self._identifiers & by_name.keys()):
-                columns.pop(name, None)
-                with suppress(UnfitValue, pa.ArrowException):  # then it identifies nothing
-                    columns[EVIDENCE + name] = as_attribute(name, by_name[name]).cast(pa.string())
+        if by_place or own_keys(keyed) or not (self._fields or self._overwrite):
+            columns = with_evidence(columns, by_name, self._identifiers)
         for path, values in leaves.items():
             if by_place and ".".join(path) == self._content:
                 columns[TEXT] = row_hashes(values)
         return typed(columns)
+
+
+def identifiers(run: AnnotationJob, on: Sequence[str], fields: Mapping[str, str]) -> set[str]:
+    """The cache's attributes that can show whose a row is, if the row has them too."""
+    kept = set.intersection(*({*reader.attributes.stored_names} for reader in run.splits))
+    if run.job.options.overwrite:  # an added one, such as `label_id`, is about to be replaced
+        kept &= {*run.splits[0].manifest.history()[-1].get("fields", ())}
+    # Dolma's rows repeat their document's `source`.
+    return {
+        name for name in kept if IDENTIFIER.fullmatch(name) or (name == "source" and not fields)
+    } - {*on, *fields, *fields.values()}
+
+
+def with_evidence(
+    columns: Mapping[str, Any], given: Mapping[str, Any], names: set[str]
+) -> dict[str, Any]:
+    """The columns, in which the given ones of these names are to be compared and not stored."""
+    result = {name: values for name, values in columns.items() if name not in names}
+    for name in sorted(names & given.keys()):
+        with suppress(UnfitValue, pa.ArrowException):  # then it identifies nothing
+            result[EVIDENCE + name] = as_attribute(name, given[name]).cast(pa.string())
+    return result
 
 
 def own_keys(names: Collection[str]) -> list[str]:
