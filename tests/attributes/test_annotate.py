@@ -272,3 +272,11 @@ def test_reading_batches_imports_no_pyarrow(cache, tmp_path):
         "assert not {'pyarrow', 'duckdb'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path / "cache"], check=True)
+
+
+def test_two_functions_that_return_one_name(cache):
+    def scores(texts):
+        return {"score": [1] * len(texts)}
+
+    with pytest.raises(TokenmillError, match="Two attributes would be called 'score'"):
+        annotate(cache, {"edu": scores, "toxic": scores}, workers=1)

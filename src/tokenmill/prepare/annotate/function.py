@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenmill.cache.attributes.names import check_names
 from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
@@ -52,5 +53,7 @@ class TextFunctions(Annotator):
             several = columns_of(result)
             if several is None and name == "<lambda>":
                 raise TokenmillError('Name the attribute: annotate(cache, {"name": function}).')
-            columns |= {name: result} if several is None else several
+            own = {name: result} if several is None else several
+            check_names([*columns, *own], "Have each function return names of its own.")
+            columns |= own
         return columns
