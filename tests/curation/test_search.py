@@ -322,3 +322,18 @@ def test_users_text_stays_text(tmp_path):
     printed = command("search", hostile_recipe(tmp_path), HOSTILE_TEXTS[5][:8], "--context", 99)
     assert "1 hit" in printed
     assert printed.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    "clean", ["lowercase", "nfkd", "ascii", "remove-whitespace", ["strip-accents", "lowercase"]]
+)
+def test_what_cleaning_loses_does_not_count(tmp_path, clean):
+    cache = build(["No one.", "Ask Renée Doe today."], tmp_path / "cache", clean=clean)
+    assert [hit.document for hit in search(cache, " Renée Doe")] == [1]
+    assert not search(cache, "Renée Roe")
+
+
+def test_a_phrase_that_cleaning_mostly_deletes(tmp_path):
+    cache = build(["a 水车水车", "a mill"], tmp_path / "cache", clean="ascii")
+    with pytest.raises(TokenmillError, match="cleaning turns"):
+        search(cache, "a 水车水车")

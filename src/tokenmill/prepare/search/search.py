@@ -13,6 +13,7 @@ from tokenmill.cache.documents import Documents
 from tokenmill.cache.reader import Cache, CacheReader, open_reader, open_splits
 from tokenmill.errors import TokenmillError, check_types, whole_number
 from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.cleaning.transforms import TRANSFORMS
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
@@ -107,7 +108,8 @@ def search(
     else:
         readers = open_splits([cache], storage_options)
         readers.sort(key=lambda reader: reader.split != "train")
-    forms, refusal = _forms(wanted, readers[0].tokenizer)
+    forms, refusal = _forms(_as_cleaned(wanted, readers[0]), readers[0].tokenizer)
+    forms = list(dict.fromkeys([wanted, *forms]))
     most = workers or sum(reader.num_tokens for reader in readers) // _TOKENS_FOR_A_WORKER
     hits: list[Hit] = []
     with Job(options, most_workers=most, preload=__name__) as job:
@@ -129,6 +131,24 @@ def _as_bytes(phrase: object) -> bytes:
         raise TokenmillError(
             f"The phrase {phrase!r:.60} is not valid Unicode. Give it in UTF-8."
         ) from None
+
+
+def _as_cleaned(phrase: bytes, reader: CacheReader) -> bytes:
+    """What the build's transforms, such as `lowercase`, would leave of the phrase."""
+    try:
+        given = phrase.decode()
+    except UnicodeDecodeError:
+        return phrase
+    text = f"0{given}0"  # the phrase's edges are not those of a line
+    for step in reader.manifest.history()[-1].get("clean", ()):
+        text = TRANSFORMS.get(str(step).partition(":")[0], str)(text)
+    text = text[1:-1]
+    if not text or 2 * sum(map(str.isalnum, text)) < sum(map(str.isalnum, given)):
+        raise TokenmillError(
+            f"This cache's cleaning turns {given!r:.200} into {text!r:.200}, so the cache cannot "
+            "show which documents had the phrase. Search for a part that the cleaning keeps."
+        )
+    return text.encode()
 
 
 def _forms(phrase: bytes, tokenizer: Tokenizer) -> tuple[list[bytes], str | None]:
