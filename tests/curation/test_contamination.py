@@ -363,3 +363,22 @@ def test_dedup_warns_of_evaluation_text_that_it_cannot_find(three, tmp_path, min
         tokenmill.dedup(three, tmp_path / "out", against=against, **options)
     said = " ".join(str(each.message) for each in caught)
     assert bool(re.search("Of 4 evaluation documents, 4 are shorter.*Contamination", said)) == warns
+
+
+def test_escapes_under_a_tokenizer_that_puts_spaces_around_marks(tmp_path):
+    lines = PROSE[0].split()[:20]
+    texts = [json.dumps("\n".join(lines)), json.dumps(json.dumps("\r\n\t".join(lines)))]
+    texts += ["&nbsp;".join(lines), "&#32;".join(lines), PROSE[1]]
+    cache = cache_with(tmp_path / "cache", texts, tokenizer="google-bert/bert-base-uncased")
+    annotate(cache, Contamination([{"question": " ".join(lines)}]))
+    assert values(cache, "contaminated") == [True] * 4 + [False]
+
+
+def test_fields_by_number_when_the_first_row_looks_like_a_header(tmp_path):
+    rows = [["Mitosis", "growth", "death", "A"], [QUESTIONS[10], "yes", "no", "B"]]
+    with (tmp_path / "biology.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    cache = cache_with(tmp_path / "cache", [QUESTIONS[10], CORPUS[0]])
+    with pytest.warns(TokenmillWarning, match="fewer than 8 words"):
+        annotate(cache, Contamination(tmp_path / "biology.csv", fields="1"))
+    assert values(cache, "contaminated_item") == [2, None]

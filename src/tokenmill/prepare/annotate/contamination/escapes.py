@@ -4,11 +4,12 @@ import html
 import re
 
 # JSON inside JSON doubles each backslash, so any number of them starts an escape. The look back
-# keeps a long run of them from being read again from each one.
-_BACKSLASHES = r"\\(?<!\\\\)\\*+"
+# keeps a long run of them from being read again from each one. A tokenizer such as BERT's
+# decodes with spaces around each mark.
+_BACKSLASHES = r"\\(?<!\\\\)\\*+ ?"
 _SPACE = re.compile(_BACKSLASHES + "[nrt]")
 _CHARACTER = re.compile(_BACKSLASHES + "(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2}))")
-_ENTITY = re.compile(r"&#?\w{1,8};")
+_ENTITY = re.compile(r"&#?\w{1,8};|& (?:# )?\w{1,8} ?;")
 
 
 def unescaped(text: str) -> str:
@@ -21,7 +22,11 @@ def unescaped(text: str) -> str:
         text, count = _CHARACTER.subn(_character, _SPACE.sub(" ", text))
         if count:  # JSON writes a character beyond U+FFFF as two halves
             text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if "&" in text else text
+    return _ENTITY.sub(_entity, text) if "&" in text else text
+
+
+def _entity(entity: re.Match[str]) -> str:
+    return html.unescape(entity[0].replace(" ", ""))
 
 
 def _character(escape: re.Match[str]) -> str:

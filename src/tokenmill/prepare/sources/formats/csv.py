@@ -128,7 +128,8 @@ def _rows_of_any_table(
     if not cells or "\0" in head[:2]:  # it is empty, or in another encoding
         return _rows(content, options)
     table = max(tables, key=lambda each: each.evenness)
-    if first_name := table.first_name():
+    by_number = any(name.isdecimal() and name not in table.rows[0] for name in options.also_read)
+    if not by_number and (first_name := table.first_name()):
         return _rows(content, replace(options, text_field=first_name))
     return _rows(content, replace(options, text_field="1"), headless=table)
 
