@@ -64,3 +64,13 @@ def test_no_near_copy_of_held_out_text_takes_a_keepers_place(tmp_path):
     split = tokenmill.annotate(build(tmp_path / "raw", tmp_path / "split"), NearDuplicates())
     copy = tokenmill.copy_cache(split, tmp_path / "copy", **QUIET)
     assert values(copy, "duplicate") == [True, False]
+
+
+def test_dedup_keeps_no_copy_from_outside_the_view_that_was_compared(tmp_path):
+    records = [{"text": text, "score": n} for n, text in enumerate([A, A, NEAR_A, B])]
+    cache = build(records, tmp_path / "web", fields=["score"])
+    good = tokenmill.annotate(cache.where("score > 0"), NearDuplicates(), **QUIET)
+    with pytest.raises(tokenmill.TokenmillError, match="Only some documents"):
+        tokenmill.dedup(tmp_path / "web", tmp_path / "unique", **QUIET)
+    assert staying(tokenmill.dedup(good, tmp_path / "unique", **QUIET)) == [A, B]
+    assert len(tokenmill.dedup(tmp_path / "web", tmp_path / "all", where="true", **QUIET)) == 3

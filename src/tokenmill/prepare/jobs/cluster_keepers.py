@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.reader import CacheReader
+from tokenmill.errors import TokenmillError
 
 Tables: TypeAlias = Callable[[], Iterable[pa.Table]]  # a split's attributes, from its start
 
@@ -27,6 +28,17 @@ def cluster_prefixes(reader: CacheReader) -> list[str]:
         if types[f"{prefix}duplicate"] == pa.bool_()
         and types.get(f"{prefix}cluster") == types.get(f"{prefix}cluster_size") == pa.int64()
     ]
+
+
+def check_all_compared(reader: CacheReader) -> None:
+    """`dedup` keeps the first copy. If that was never compared, `NOT duplicate` drops it too."""
+    for name in (f"{prefix}duplicate" for prefix in cluster_prefixes(reader)):
+        if any(table[name].null_count for table in reader.attributes.blocks([name])):
+            raise TokenmillError(
+                f"Only some documents of {reader.location} have {name!r}. If dedup keeps a copy "
+                f"that has none, `NOT {name}` loses that text. Pass the --where that "
+                "near-duplicates were found with, or --where true to read every document."
+            )
 
 
 def with_keepers(read: CacheReader, written: Tables, *, cut_repeats: bool) -> Iterator[pa.Table]:

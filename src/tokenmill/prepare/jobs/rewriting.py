@@ -20,7 +20,12 @@ from tokenmill.cache.reader import Cache, CacheReader
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.views.other_splits import other_splits_in_view
 from tokenmill.errors import TokenmillError, whole_number
-from tokenmill.prepare.jobs.cluster_keepers import Tables, cluster_prefixes, with_keepers
+from tokenmill.prepare.jobs.cluster_keepers import (
+    Tables,
+    check_all_compared,
+    cluster_prefixes,
+    with_keepers,
+)
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
@@ -121,6 +126,8 @@ def rewrite(
     may_drop = (bool(source.steps) or settings["command"] == "dedup") and not settings.get(
         "seq_len"
     )
+    if settings["command"] == "dedup" and not source.steps:
+        check_all_compared(source)
     keeps_clusters = may_drop and any(map(cluster_prefixes, read.values()))
     identity = {
         **settings,
