@@ -153,6 +153,8 @@ IDS = {"input_ids": [5, 6, 7, 8]}
     [
         ({"assistant_masks": [0, 0, 1, 1]}, [0, 0, 1, 1]),
         ({"completion_mask": [False, True, True, True]}, [0, 1, 1, 1]),
+        ({"labels": [-1, -1, 7, 8]}, [0, 0, 1, 1]),
+        ({"labels": [-1, 1, 1, -1]}, [1, 1, 1, 1]),
         ({"loss_mask": [0.0, 1.0, 0.0, 1.0]}, [0, 1, 0, 1]),
         ({"assistant_masks": [1, 0, 1, 1], "completion_mask": [0, 1, 1, 1]}, [0, 0, 1, 1]),
         ({"assistant_masks": [0, 1, 1, 1], "labels": [5, 6, 7, -100]}, [0, 1, 1, 0]),

@@ -54,11 +54,17 @@ SAME = [
             {"loss": "false"},
             {"loss_weight": 0.0},
             {"loss_scale": 0},
+            {"loss_mask": 0},
+            {"step_loss_mask": 0},
+            {"trainable": False},
+            {"masked": True},
         )
     ),
     ([ASK, assistant([text("Yes.", train=False)]), ASK, SAY], UNSCORED),
     ([ASK | {"weight": 1}, ASK | {"loss_weight": 0}, SAY | {"loss_weight": 1}], [ASK, ASK, SAY]),
     ([user([{"type": "text", "value": "Rain?"}]), assistant([{"content": "No."}])], [ASK, SAY]),
+    ([ASK | {"masked": True}, SAY | {"masked": False}], [ASK, SAY]),
+    ({"messages": [ASK, SAY], "chat_template_kwargs": {"effort": "low", "xml": []}}, [ASK, SAY]),
     ([ASK, assistant(None, refusal="No.")], [ASK, SAY]),
     *(
         ([ASK, assistant([part, text("No.")])], [ASK, assistant("No.", reasoning_content="Dry.")])
@@ -139,6 +145,9 @@ def test_a_loss_that_a_mask_of_turns_cannot_hold_is_refused(tmp_path, record, pr
         ({"messages": [system("a"), ASK, SAY], "system": "b"}, "differs from its own"),
         ({"messages": [SAY], "prompt": "Rain?"}, "answer its 'prompt'"),
         ({"messages": [ASK, SAY, ASK], "chosen": SAY}, "'chosen' answers"),
+        ({"messages": [ASK, SAY, ASK], "output": "No."}, "'output' answers"),
+        ({"chat_template_kwargs": {"custom_instructions": "Be brief."}}, "leaves out the 'custom"),
+        ({"chat_template_kwargs": {"xml_tools": ["weather"]}}, "leaves out the 'xml_tools'"),
     ],
 )
 def test_a_record_that_would_lose_a_part_is_bad(tmp_path, suffix, record, problem):
@@ -187,6 +196,18 @@ def test_text_that_the_template_leaves_out_makes_a_record_bad(
     template = template.replace("{% if not loop.last %}", "{% if true %}")
     with pytest.raises(TokenmillError, match=f"leaves out (the )?{lost}"):
         build([record], tmp_path, chat_template=template, loss_on=loss_on)
+
+
+def test_a_variable_that_the_template_knows_may_hold_text(tmp_path):
+    record = {"messages": [ASK, SAY], "chat_template_kwargs": {"persona": "Be brief."}}
+    cache = build([record], tmp_path, chat_template="{{ persona }}" + TEMPLATE)
+    assert cache.decode(cache[0]).startswith("Be brief.")
+
+
+def test_tools_that_a_data_frame_saved_as_nan_are_absent(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"messages": [ASK, SAY], "tools": float("nan")}])
+    cache = build(tmp_path / "a.jsonl", tmp_path / "out")
+    assert documents(cache) == documents(build([[ASK, SAY]], tmp_path / "plain"))
 
 
 def test_the_reasoning_of_earlier_turns_may_go(tmp_path):

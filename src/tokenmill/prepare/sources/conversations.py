@@ -27,7 +27,7 @@ _HISTORY = "history"
 _INSTRUCTION = ("instruction", "input", "context")  # Alpaca's and Dolly's prompts, in this order
 _VERDICTS = ("label", "kto_tag")  # false for an answer that a model should not give
 _PROMPTS = ("prompt",)
-_ANSWERS = ("completion", "chosen", "response")
+_ANSWERS = ("completion", "chosen", "response", "output", "answer")
 
 
 class Companions(NamedTuple):

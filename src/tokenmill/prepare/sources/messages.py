@@ -25,7 +25,11 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
 # Whether a turn is scored. OpenAI and ms-swift heed theirs only on the assistant's turns.
 _ANY_ROLES_SWITCHES = ("train", "training", "loss_weight")
-_SWITCHES = ("weight", "loss", "loss_scale", *_ANY_ROLES_SWITCHES)
+_INVERTED = "masked"  # torchtune's, which is true for a turn that is not scored
+_SWITCHES = (
+    *("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "trainable", _INVERTED),
+    *_ANY_ROLES_SWITCHES,
+)
 _SPANS = ("train_detail", "training_detail", "reasoning_training_detail")
 _SCORE_ALL = "to score every token, pass --loss-on all"
 
@@ -61,6 +65,8 @@ def parsed(value: Any, kinds: type | tuple[type, ...], name: str) -> Any:
             raise Malformed(f"{name} is text that is not valid JSON") from None
     elif isinstance(value, tuple) or hasattr(value, "tolist"):
         value = list(value) if isinstance(value, tuple) else value.tolist()
+    elif _is_nan(value):
+        value = None
     if value is not None and not isinstance(value, kinds):
         wanted = "an object" if kinds is dict else "a list"
         raise Malformed(f"{name} is of type {type(value).__name__}, not {wanted}")
@@ -145,7 +151,7 @@ def _switch(value: Any, field: str, name: str) -> bool | None:
     if value is None or _is_nan(value):
         return None
     if not isinstance(value, list | dict) and value in (0, 1):
-        return bool(value)
+        return bool(value) != (field == _INVERTED)
     raise Malformed(
         f"the {field!r} of {name} is {value!r:.40}, and a loss mask holds only 0 or 1; {_SCORE_ALL}"
     )

@@ -103,6 +103,8 @@ def scored_by(ids: Ints, fields: Mapping[str, Any]) -> NDArray[np.bool_] | None:
     """The ids that the labels and every mask score. None if nothing speaks of that."""
     masks = []
     labels = _numbers(fields[LABELS]) if LABELS in fields else np.empty(0)
+    if len(labels) == len(ids) and ((labels == ids) | (labels < 0)).all():
+        labels = np.where(labels < 0, _IGNORED, labels)  # older code leaves a token out with -1
     # Labels with no -100 leave nothing out, whatever else they are, such as a record's class.
     if not (scored := labels != _IGNORED).all():
         if len(labels) != len(ids) or ((labels != ids) & scored).any():

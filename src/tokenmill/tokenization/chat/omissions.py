@@ -46,6 +46,11 @@ def check_nothing_is_lost(
     template: ChatTemplate, messages: list[Message], variables: Mapping[str, Any], document: str
 ) -> None:
     """Raise UnusableConversation if `document`, the conversation rendered, lacks some text."""
+    for name, value in variables.items():
+        # A flag or a single word is a setting, which a template is free to ignore.
+        is_text = len(value.split()) > 1 if isinstance(value, str) else any(_strings(value, ()))
+        if is_text and name != "tools" and name not in template.source:
+            raise UnusableConversation(_left_out(f"the {name!r} of its chat_template_kwargs"))
     texts, tools = list(_message_texts(messages)), list(_tool_texts(variables["tools"] or ()))
     if _are_verbatim(texts, template, document) and all(
         _is_described(tool, template, document) for tool in tools
@@ -191,6 +196,10 @@ def _problem(text: _Text, messages: list[Message]) -> str:
         is_tagged = role == "assistant" and not text.earlier and _ANY_CLOSING.search(text.value)
         kind = "reasoning or other text" if is_tagged else text.kind
         lost = f"the {kind} of its message {index + 1}, whose role is {role!r}"
+    return _left_out(lost)
+
+
+def _left_out(lost: str) -> str:
     return (
         f"the chat template leaves out {lost}; give one that prints it with --chat-template, or "
         "take it out of the record"
