@@ -40,6 +40,9 @@ def lay_out(folder, names):
         ["owtval.txt", "owttrain.txt"],
         ["wikiTest_3.jsonl", "wikiTrain_10.jsonl"],
         ["tst.jsonl", "trn.jsonl"],
+        ["testA.jsonl", "train.jsonl"],
+        ["myDev.jsonl", "train.jsonl"],
+        ["newstest2014.txt", "train.txt"],
         ["testset.jsonl", "corpus.jsonl"],
         ["train/holdout.jsonl", "train/a.jsonl"],
         ["train.dev_to.jsonl", "train.wiki.jsonl"],
@@ -87,6 +90,32 @@ def test_names_that_leave_no_doubt(tmp_path, build, layout):
         assert build.splits(tmp_path) == layout
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["all.jsonl", "test.jsonl", "train.jsonl"],
+        ["input.txt", "val.txt", "train.txt"],
+        ["wiki.jsonl", "wiki_test.jsonl", "wiki_train.jsonl"],
+        ["en/wiki_full.jsonl", "en/wiki.dev.jsonl", "en/wiki.train.jsonl"],
+    ],
+)
+def test_the_file_that_was_split_is_not_trained_on(tmp_path, build, names):
+    folder = lay_out(tmp_path / "a", names)
+    assert f"{names[0]} is named like the whole" in build.error(folder)
+    assert build.texts([folder / name for name in names[1:]]) == names[2:]
+
+
+@pytest.mark.filterwarnings("ignore:.* split of its own")
+def test_another_corpus_beside_the_splits_joins_train(tmp_path, build):
+    layout = {"train": ["0.jsonl", "books.jsonl", "train.jsonl"], "test": ["test.jsonl"]}
+    assert build.splits(lay_out(tmp_path, layout["train"] + layout["test"])) == layout
+
+
+@pytest.mark.filterwarnings("ignore:Passed over")
+def test_an_index_beside_its_file_is_not_lost_data(tmp_path, build):
+    assert build.texts(lay_out(tmp_path, ["a.jsonl", "a.jsonl.idx.info"])) == ["a.jsonl"]
+
+
 DOCUMENTS, CODE = ["a.txt", "b.txt", "c.txt", "wiki.txt"], ["a.py", "b.py", "c.py", "test.py"]
 
 
@@ -123,6 +152,13 @@ def test_a_books_title_is_pointed_out(tmp_path, build):
     books = ["Emma.txt", "The Holdout.txt", "Ulysses.txt"]
     with pytest.warns(TokenmillWarning, match="all are read as training data"):
         assert build.texts(lay_out(tmp_path / "b", books)) == books
+
+
+def test_an_open_file_gives_its_lines_only_if_it_is_plain_text(tmp_path, build):
+    lay_out(tmp_path, ["a.jsonl", "some words.txt"])
+    with open(tmp_path / "a.jsonl") as data, open(tmp_path / "some words.txt") as text:
+        assert "Pass its path" in build.error(data)
+        assert build.texts(text) == ["some words.txt"]
 
 
 def test_paths_with_spaces_in_a_list(tmp_path, build, monkeypatch):
@@ -208,6 +244,10 @@ def test_a_pattern_is_never_compared_literally(build, value):
 )
 def test_wildcards_and_values_that_only_resemble_them(build, condition, kept):
     assert build.texts(URLS, clean=f"keep:{condition}") == [*kept]
+
+
+def test_a_pattern_with_no_wildcard_does_not_keep_everything(build):
+    assert "has no wildcard" in build.error(URLS, clean="keep:url!~site1")
 
 
 def test_values_between_commas_are_not_taken_for_one(build):

@@ -45,6 +45,11 @@ class FieldFilter:
             raise TokenmillError(f"{self._sign} compares with a number, not with {wanted!r}.")
         for choice in sorted(self._choices):
             self._check_choice(choice)
+        if self._sign == "!~" and not re.search(r"[*?\[,]", wanted):
+            raise TokenmillError(
+                f"A pattern must match the whole value, and {wanted!r} has no wildcard. Write "
+                "!~*word* to drop the values that hold a word, or != to drop those that equal it."
+            )
         # Parquet's float32 0.7 arrives as 0.699999988, and stands for the 0.7 that was asked for.
         with np.errstate(over="ignore"):
             self._rounded = {float(np.float32(n)): n for n in self._numbers if not n.is_integer()}

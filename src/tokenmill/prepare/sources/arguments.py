@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import io
 import itertools
 import os
 import re
@@ -31,6 +32,11 @@ def locations_or_items(source: Any, source_id: str | None) -> tuple[list[str], A
             "A source is a path, a glob, a URL, a list of those, or an iterable of documents, "
             f"not a value of type {type(source).__name__}."
         )
+    elif _is_open_data_file(source):
+        raise TokenmillError(
+            "The source is an open data file, whose raw lines would be the documents. "
+            "Pass its path."
+        )
     elif isinstance(source, Set) and all(isinstance(item, str | os.PathLike) for item in source):
         source = sorted(source, key=os.fspath)  # a set's own order differs from run to run
     elif isinstance(source, Iterator):  # such as `glob.iglob` and `Path.glob` give
@@ -46,6 +52,11 @@ def locations_or_items(source: Any, source_id: str | None) -> tuple[list[str], A
         if named and (isinstance(source, tuple) or (source_id is None and _are_locations(source))):
             return [os.fsdecode(item).removeprefix("file://") for item in source], None
     return [], source
+
+
+def _is_open_data_file(source: Any) -> bool:
+    name = getattr(source, "name", "") if isinstance(source, io.IOBase) else ""
+    return type_of(str(name)).format not in (None, "text")
 
 
 def _leading_paths(items: Iterator[Any]) -> tuple[list[Any], bool]:

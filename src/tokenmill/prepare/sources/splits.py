@@ -3,6 +3,7 @@
 import itertools
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence, Set
 from dataclasses import replace
 
@@ -25,6 +26,9 @@ _NEAR_MISS = re.compile(
       |(test|eval|dev|val|valid)(set|data|split)s?)(?![^\W\d_])""",
     re.VERBOSE,
 )
+# Beside a file that says train, these words say held-out data too.
+_BESIDE_TRAINING = {"testa", "testb", "newstest", "newsdev", "development", "vali", "valids"}
+_WHOLE = {"all", "full", "complete", "combined", "merged", "corpus", "data", "dataset", "input"}
 _HELD_OUT_PART = re.compile(r"validation|valid|val|dev|testing|test|evaluation|eval")
 _TITLE = re.compile(r"[\sA-Z]")
 _HINT = re.compile(r"val|dev|test|tst|h[eo]ld")  # which every name of held-out data has
@@ -106,7 +110,7 @@ def _by_words(
     if doubt:
         raise TokenmillError(
             f"{printable(doubt)}, so its split is unclear. Leave one of the words train, "
-            "validation and test in its path, or read it as a source of its own. To train on "
+            "validation and test in its path, or choose the other files with a glob. To train on "
             f"every file, pass --split {EVERYTHING}."
         )
     if held_out and unlabelled and not carded:
@@ -169,10 +173,10 @@ def _says_split(step: str) -> bool:
     return not _TITLE.search(step) and (dotted or bool(_HARDLY_A_TITLE.search(step)))
 
 
-def _corpus_name(stem: str) -> str:
-    """A path with no word for a split, no number and no separator."""
+def _corpus_name(stem: str, ignored: Collection[str] = ()) -> str:
+    """A path with no word for a split, no `ignored` word, no number and no separator."""
     folder, _, base = stem.lower().rpartition("/")
-    words = (word for word in _LETTERS.findall(base) if word not in _WORDS)
+    words = (word for word in _LETTERS.findall(base) if word not in _WORDS and word not in ignored)
     return f"{folder}/{''.join(words)}"
 
 
@@ -231,6 +235,25 @@ def unclear_split(names: Sequence[str], *, near_misses: bool = True) -> str | No
     kinds = {match and match[0] for match in map(_NEAR_MISS.search, training.values())}
     if near_misses and near and (len(near) < len(training) or len(kinds) > 1):
         return f"{near[0]} is named almost like a held-out split"
+    return _beside_training(names, labels) if near_misses and "train" in labels.values() else None
+
+
+def _beside_training(names: Sequence[str], labels: dict[str, str]) -> str | None:
+    """A file that names no split where others say train, and that may hold held-out data."""
+    unlabelled = [name for name in names if name not in labels and not type_of(name).code]
+    if not unlabelled:
+        return None
+    splits_of = defaultdict(set)
+    for name, label in labels.items():
+        splits_of[_corpus_name(stem_of(name), _WHOLE)].add(label)
+    for name in unlabelled:
+        stem = stem_of(name)
+        words = _LETTERS.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", stem).lower())
+        if any(word in _BESIDE_TRAINING or _WORDS.get(word, "train") != "train" for word in words):
+            return f"{name} is named almost like a held-out split"
+        is_named = _LETTERS.search(posixpath.basename(stem))
+        if is_named and {"train"} < splits_of[_corpus_name(stem, _WHOLE)]:
+            return f"{name} is named like the whole from which the splits beside it were cut"
     return None
 
 

@@ -132,7 +132,8 @@ def lost_data(sizes: Mapping[str, int], reasons: Mapping[str, str]) -> str | Non
     series = {re.sub(r"\d+", "0", stem) for stem in stems if re.search(r"\d", stem)}
     for name in (name for name in unread if reasons[name] == _UNTOLD):
         # What is named after a file that is read is its copy, its index or its label.
-        follows = stem_of(posixpath.splitext(name)[0]) in stems
+        shorter = posixpath.splitext(name)[0].removesuffix(".idx")  # as NeMo's `a.jsonl.idx.info`
+        follows = stem_of(shorter) in stems
         numbered = re.sub(r"\d+", "0", name) in series
         if not follows and (numbered or holds_unreadable_data(name)):
             return f"{name.lstrip('/')} is named like data, but not by a format that is read"
