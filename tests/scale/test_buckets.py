@@ -7,7 +7,7 @@ import uuid
 import numpy as np
 import pytest
 from support.caches import cache_of, sentences, snapshot, texts_of, write_jsonl
-from support.commands import run, send_all, start
+from support.commands import run, send_from_step_0, start
 from support.hub_server import serve_hub
 from support.object_stores import KEY, SECRET, STORES, Proxy, client, options, s3_server
 
@@ -245,7 +245,7 @@ def test_a_remote_loader_in_use_can_be_forked_or_spawned(store, local, url, meth
     context = multiprocessing.get_context(method)
     results = context.Queue()
     expected = batches(tokenmill.Loader(local / "cache", **settings))
-    (child := context.Process(target=send_all, args=(loader, results))).start()
+    (child := context.Process(target=send_from_step_0, args=(loader, results))).start()
     assert batches(results.get(timeout=100)) == expected
     child.join()
     running.close()

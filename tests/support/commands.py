@@ -59,3 +59,8 @@ def written(out):
 def send_all(iterable, queue):
     """A target for `multiprocessing`, which must be able to import it."""
     queue.put(list(iterable))
+
+
+def send_from_step_0(loader, queue):
+    loader.seek(0)
+    send_all(loader, queue)

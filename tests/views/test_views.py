@@ -228,8 +228,7 @@ def test_a_mixture_warns_of_views_that_overlap(web, recwarn):
 def test_one_shared_document_is_found_in_a_large_cache(tmp_path):
     np.ones(count := 6 * 2**18, np.uint16).tofile(tmp_path / "a.bin")
     options = {"format": "raw", "dtype": "uint16", "eos_id": 1, "vocab_size": 2, "workers": 1}
-    with pytest.warns(TokenmillWarning):  # of documents that are a lone end token
-        cache = tokenmill.import_tokens(tmp_path / "a.bin", tmp_path / "cache", **options)
+    cache = tokenmill.import_tokens(tmp_path / "a.bin", tmp_path / "cache", pad_id=-1, **options)
     sources = {"a": cache.select([0, count - 1]), "b": cache.select([1, count - 1])}
     with pytest.warns(TokenmillWarning, match="both hold 1 document of"):
         Loader(tokenmill.Mixture(sources), seq_len=2, global_batch_size=1, steps=2)

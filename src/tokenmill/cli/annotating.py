@@ -41,8 +41,9 @@ def annotate(words: list[str], name: str | None, **flags: Any) -> None:
 
     \b
     Examples:
-      tokenmill annotate caches/web caches/news near-duplicates --where gopher --best score
-      tokenmill annotate caches/web contamination evals --fields question --name exams
+      tokenmill annotate caches/web caches/news near-duplicates --best score
+      tokenmill annotate caches/web near-duplicates --where gopher
+      tokenmill annotate caches/web contamination evals --name exams
       tokenmill annotate caches/web quality gopher c4 fineweb language
       tokenmill annotate caches/web scores.parquet --on id
       tokenmill annotate caches/web function:rules.py:capitals@1

@@ -271,8 +271,9 @@ def _blocks(reader: CacheReader) -> Iterator[tuple[int, int]]:
 
 def _show_command(reader: CacheReader, cluster: int, name: str | None) -> str:
     flags = ["--split", reader.split] * (reader.split != "train")
-    if name is not None:
-        flags += ["--name", name]
     if reader.attributes_folder is not None:
         flags += ["--attributes-dir", reader.attributes_folder.location]
-    return f"`tokenmill show {shlex.join([reader.location, *flags])} --cluster {cluster}`"
+    cache = shlex.join([reader.location, *flags])
+    if name is None:
+        return f"`tokenmill show {cache} --cluster {cluster}`"
+    return f"`tokenmill show {cache} --name {shlex.quote(name)} --cluster {cluster}`"
