@@ -65,6 +65,7 @@ def test_a_float32_equals_the_number_that_it_prints_as(tmp_path):
     cache = build(tmp_path / "a.parquet", tmp_path / "cache", fields="built")
     annotate(cache, {"added": singles, "listed": [[float(each)] for each in singles]})
     annotate(cache, save(tmp_path / "side.jsonl", [{"dumped": float(x)} for x in singles]))
+    assert cache.where("list_contains(listed, 0.7)").documents.tolist() == [0]
     tests = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "=": operator.eq}
     for name in ("built", "added", "listed[1]", "dumped"):
         for constant in spelled[:4]:

@@ -20,6 +20,7 @@ _NULL_FOR_NAN = (
 _FLOAT_TYPES = {"double", "float", "float4", "float8", "real"}
 # These pass NaN on to whatever reads them, or ask about it.
 _TAKE_NAN = {"+", "-", "*", "/", "isnan", "isinf", "isfinite"}
+_LIST_SEARCHES = {"list_contains", "list_has", "list_position", "array_contains", "array_has"}
 _UNORDERED = {"list_distinct", "array_distinct", "list_intersect", "array_intersect"}
 
 
@@ -34,6 +35,8 @@ def correct(tree: Node) -> None:
             _wrap(node, f"list_sort({_OPERAND})")
         elif node["class"] in ("COMPARISON", "BETWEEN") or node["type"].endswith("_IN"):
             _match_float32(list(children(node)))
+        elif function in _LIST_SEARCHES:
+            _match_float32(list(children(node)), in_lists=True)
     _null_for_nan(tree)
 
 
@@ -44,7 +47,7 @@ def _null_for_nan(node: Node) -> None:
         _wrap(node, _NULL_FOR_NAN)
 
 
-def _match_float32(compared: list[Node]) -> None:
+def _match_float32(compared: list[Node], in_lists: bool = False) -> None:
     """Read exactly the float32 that prints as one of the constants as that constant."""
     literals = [node["literal"] for node in compared if node["class"] == "CONSTANT"]
     cases = ""
@@ -53,9 +56,12 @@ def _match_float32(compared: list[Node]) -> None:
             single = np.float32(constant)
             if float(str(single)) == constant != float(single):
                 cases += f" WHEN '{float(single)}'::DOUBLE THEN '{constant}'::DOUBLE"
+    template = f"CASE {_OPERAND}{cases} ELSE {_OPERAND} END"
+    if in_lists:
+        template = f"list_transform({_OPERAND}, lambda _item: CASE _item{cases} ELSE _item END)"
     for node in compared:
         if cases and node["class"] != "CONSTANT":
-            _wrap(node, f"CASE {_OPERAND}{cases} ELSE {_OPERAND} END")
+            _wrap(node, template)
 
 
 def _wrap(node: Node, template: str) -> None:
