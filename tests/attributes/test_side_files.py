@@ -335,3 +335,14 @@ def test_large_ids_that_have_become_floats(tmp_path):
         annotate(cache, {"big": [2.0**60], "score": [1]}, on="big")
     annotate(cache, {"n": np.arange(12.0), "score": range(12)}, on="n")
     assert values(cache, "score") == list(range(12))
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.parametrize("fields", [None, "score"])
+def test_the_caches_own_table_with_another_column(cache, tmp_path, in_file, fields):
+    rows = [row | {"score": row["record"] - 1} for row in cache.attributes().to_pylist()]
+    given = save(tmp_path / "side.parquet", rows) if in_file else rows
+    shuffled = tokenmill.reorder(cache, tmp_path / "shuffled", by="random", **QUIET)
+    with pytest.raises(TokenmillError, match="but its document has"):
+        annotate(shuffled, given, fields=fields)
+    assert values(annotate(cache, given, fields=fields), "score") == list(range(12))

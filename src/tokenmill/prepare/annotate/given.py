@@ -63,7 +63,7 @@ class GivenValues(Annotator):
         _check_one_cache(run, keys)
         rows = run.splits[0].num_documents
         known = identifiers(run, self.on, self.fields) & columns.keys()
-        if known and not self.on and columns.keys() - {*keys, *known}:
+        if (known or keys) and not self.on and columns.keys() - {*keys, *known}:
             if not keys:
                 table_of(columns, run.splits[0], 0, rows)  # refuses another length
                 keys, columns = [POSITION], columns | {POSITION: np.arange(rows)}

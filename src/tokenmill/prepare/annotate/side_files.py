@@ -167,6 +167,8 @@ def with_evidence(
     columns: Mapping[str, Any], given: Mapping[str, Any], names: set[str]
 ) -> dict[str, Any]:
     """The columns, in which the given ones of these names are to be compared and not stored."""
+    if "document" in columns:  # as in a table that `Cache.attributes` gave
+        names = names | ({"file", "record", "tokens"} & columns.keys())
     result = {name: values for name, values in columns.items() if name not in names}
     for name in sorted(names & given.keys()):
         with suppress(UnfitValue, pa.ArrowException):  # then it identifies nothing
