@@ -198,6 +198,14 @@ def test_a_field_that_does_not_fit_its_ids_is_refused(from_parquet, beside):
         from_parquet([IDS | beside])
 
 
+@pytest.mark.parametrize("mask", ["[False, True, True, True]", "[false true true true]"])
+def test_a_cell_may_spell_a_mask_with_false_and_true(tmp_path, mask):
+    row = {"input_ids": "5 6 7 8", "loss_mask": mask, "attention_mask": "[True, True, True, False]"}
+    source = save(tmp_path / "a.csv", [row])
+    cache = tokenmill.build(source, tmp_path / "out", ids_field="input_ids", workers=1)
+    assert (lists(cache), masks(cache)) == ([[5, 6, 7]], [[0, 1, 1]])
+
+
 @pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "parquet", "arrow", "tfrecord", "dicts"])
 def test_packed_rows_in_every_format(tmp_path, kind):
     row = IDS | {"seq_lengths": [2, 2], "assistant_masks": [0, 1, 1, 1], "row": 3, "note": "x"}

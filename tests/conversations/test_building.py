@@ -130,7 +130,10 @@ def test_every_format_gives_the_same_cache(tmp_path):
         ([user("Hi"), assistant(" ")], "nothing to score"),
         ([user("refuse"), assistant("No")], "template rejects it: 'Refused'"),
         ([user("Hi"), {"role": "assistant"}], "message 2 has no content"),
-        ([{"speaker": "me", "text": "Hi"}], "message 1 has the fields 'speaker', 'text'"),
+        (
+            [{"speaker": "me", "text": "Hi"}],
+            "message 1 needs a role.* has the fields 'speaker', 'text'",
+        ),
         ([{"from": "narrator", "value": "Hi"}], "is from 'narrator'"),
         ([{"role": "", "content": "Hi"}, assistant("Hello")], "is from ''"),
         (["Hi", "Hello"], "message 1 is of type str"),

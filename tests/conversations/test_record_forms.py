@@ -19,7 +19,7 @@ from support.conversations import (
     user,
 )
 
-from tokenmill import TokenmillError
+from tokenmill import TokenmillError, TokenmillWarning
 
 # It prints tools and reasoning too.
 FULL = "{{ tools | tojson if tools }}" + TEMPLATE.replace(
@@ -98,6 +98,25 @@ SAME = [
         [ASK, assistant([{"type": "tool_call", "value": json.dumps(CALL)}]), tool([0, "é"]), SAY],
         [ASK, assistant("", tool_calls=CALLS), tool('[0, "é"]'), SAY],
     ),
+    ([ASK, assistant("No.", thought="Dry.")], [ASK, assistant("No.", reasoning_content="Dry.")]),
+    ([ASK, assistant("Dry. No.", thought="Dry.")], [ASK, assistant("Dry. No.")]),
+    *(
+        (
+            [ASK, SAY, {"from": role, "value": f"<think>Dry.</think>\n{json.dumps(CALL)}"}],
+            [ASK, SAY, assistant("<think>Dry.</think>\n", tool_calls=CALLS)],
+        )
+        for role in ("function_call", "tool_call")
+    ),
+    (
+        {"messages": [system("Hush."), ASK, SAY], "history": [["Sun?", "Yes."]]},
+        [system("Hush."), user("Sun?"), assistant("Yes."), ASK, SAY],
+    ),
+    ({"messages": [ASK, SAY] * 2, "history": [["Rain?", "No."]]}, [ASK, SAY] * 2),
+    ({"messages": [ASK, SAY], "history": "v2", "documents": ["doc-1", 2]}, [ASK, SAY]),
+    (
+        {"messages": [user("It is dry. Rain?"), SAY], "documents": [{"text": "It is dry."}]},
+        [user("It is dry. Rain?"), SAY],
+    ),
     ({"messages": [ASK, SAY], "system": "Hush."}, [system("Hush."), ASK, SAY]),
     ({"messages": [ASK, SAY], "System_Prompt": "Hush."}, [system("Hush."), ASK, SAY]),
     ({"messages": [system("Hush."), ASK, SAY], "system": "Hush."}, [system("Hush."), ASK, SAY]),
@@ -146,8 +165,10 @@ def test_a_loss_that_a_mask_of_turns_cannot_hold_is_refused(tmp_path, record, pr
         ({"messages": [SAY], "prompt": "Rain?"}, "answer its 'prompt'"),
         ({"messages": [ASK, SAY, ASK], "chosen": SAY}, "'chosen' answers"),
         ({"messages": [ASK, SAY, ASK], "output": "No."}, "'output' answers"),
-        ({"chat_template_kwargs": {"custom_instructions": "Be brief."}}, "leaves out the 'custom"),
-        ({"chat_template_kwargs": {"xml_tools": ["weather"]}}, "leaves out the 'xml_tools'"),
+        ({"chat_template_kwargs": {"custom_instructions": "Be brief."}}, "leaves out.*'custom"),
+        ({"chat_template_kwargs": {"xml_tools": ["weather"]}}, "leaves out.*'xml_tools'"),
+        ({"documents": [{"title": "a", "text": "It is dry."}]}, "leaves out its documents"),
+        ({"history": "We spoke of the sun."}, "its 'history'"),
     ],
 )
 def test_a_record_that_would_lose_a_part_is_bad(tmp_path, suffix, record, problem):
@@ -202,6 +223,54 @@ def test_a_variable_that_the_template_knows_may_hold_text(tmp_path):
     record = {"messages": [ASK, SAY], "chat_template_kwargs": {"persona": "Be brief."}}
     cache = build([record], tmp_path, chat_template="{{ persona }}" + TEMPLATE)
     assert cache.decode(cache[0]).startswith("Be brief.")
+
+
+def test_documents_go_to_the_template(tmp_path):
+    given = [{"text": "It is dry."}], ["It is dry."], "It is dry.", '[{"text": "It is dry."}]'
+    records = [{"messages": [ASK, SAY], "documents": each} for each in given]
+    template = "{% for d in documents or [] %}{{ d.text }}{% endfor %}" + TEMPLATE
+    [(plain, scored)] = documents(build([[ASK, SAY]], tmp_path / "plain"))
+    cache = build(records, tmp_path / "out", chat_template=template)
+    assert documents(cache) == [("It is dry." + plain, scored)] * 4
+    with pytest.raises(TokenmillError, match="leaves out its documents"):
+        build(records, tmp_path / "out", chat_template="{# documents #}" + TEMPLATE)
+
+
+def test_a_context_joins_any_prompt_that_lacks_it(tmp_path):
+    def built(*changes):
+        records = [{"q": "Rain?", "a": "No.", "context": "It is dry."} | each for each in changes]
+        options = {"prompt_field": "q", "text_field": "a", "messages_field": None}
+        return [
+            text for text, _ in documents(build(records, tmp_path, chat_template=None, **options))
+        ]
+
+    found = built({}, {"q": "It is dry. Rain?"}, {"context": "weather"})
+    assert found == ["Rain?\nIt is dry.No.<eos>", "It is dry. Rain?No.<eos>", "Rain?No.<eos>"]
+    for change in ({"context": ["It is dry."]}, {"q": [ASK]}, {"q": json.dumps([ASK])}):
+        with pytest.raises(TokenmillError, match="'context' would be left out"):
+            built(change)
+    with pytest.raises(TokenmillError, match="'documents' has no place"):
+        built({"documents": ["It is wet."]})
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"images": ["SECRET"]}, "it has 'images', and only text"),
+        ([ASK | {"audio": "SECRET"}, SAY], "has 'audio', and only text"),
+        ([user([{"type": "SECRET"}]), SAY], "only text can be tokenized"),
+        ([user([{"type": "text"}]), SAY], "no text in its text, value or content"),
+        ([{"from": "SECRET", "value": "a"}, SAY], "needs a role"),
+        ([ASK, SAY | {"weight": "SECRET"}], "the 'weight' of its message 2"),
+        ([ASK, SAY | {"train_detail": ["SECRET"]}], "'train_detail', and only whole turns"),
+        ({"chat_template_kwargs": {"SECRET": "a b"}}, "leaves out text in its chat_template_kw"),
+    ],
+)
+def test_a_skipped_record_is_listed_with_its_cause_and_none_of_its_text(tmp_path, record, cause):
+    record = {"messages": [ASK, SAY]} | record if isinstance(record, dict) else record
+    with pytest.warns(TokenmillWarning, match=cause):
+        build([[ASK, SAY], record], tmp_path, on_error="skip")
+    assert not any(b"SECRET" in data for data in snapshot(tmp_path).values() if data)
 
 
 def test_tools_that_a_data_frame_saved_as_nan_are_absent(tmp_path):

@@ -34,6 +34,8 @@ _LISTED_NAMES = 50
 _BEFORE_QUOTATION = re.compile(
     r"""(?: \b(?:its|no\ field|no\ value\ of|prompt,)\ '[\w. -]+'  # a field that the user named
           | \bthe\ member\ '[^']+'  # of an archive: a file's name
+          | \bhas(?:\ a)?\ '\w+' | \bthe\ '\w+'\ of\ its\ message  # a field of our own
+          | \{%\ generation\ %\}
           | \w's\b
           | (?!:\ )[^'"(\[{]
         )*""",

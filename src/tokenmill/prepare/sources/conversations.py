@@ -1,11 +1,12 @@
 """A record's conversation, made of its messages and of the fields beside them that belong to it.
 
 A record's value is JSON text, so that it is measured, hashed and sent on like any other text. It
-holds `messages`, `tools` and the template's `variables`, or else a `prompt` and its `completion`.
+holds `messages`, `tools`, `documents` and the template's `variables`, or else a `prompt` and its
+`completion`.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -24,7 +25,9 @@ _SYSTEM = ("system", "system_prompt")
 _TOOLS = ("tools", "tool_defs", "functions")
 _VARIABLES = "chat_template_kwargs"
 _HISTORY = "history"
-_INSTRUCTION = ("instruction", "input", "context")  # Alpaca's and Dolly's prompts, in this order
+_DOCUMENTS = "documents"
+_CONTEXT = "context"
+_INSTRUCTION = ("instruction", "input", _CONTEXT)  # Alpaca's and Dolly's prompts, in this order
 _VERDICTS = ("label", "kto_tag")  # false for an answer that a model should not give
 _PROMPTS = ("prompt",)
 _ANSWERS = ("completion", "chosen", "response", "output", "answer")
@@ -42,10 +45,10 @@ class Companions(NamedTuple):
 
 
 def companions(field: str, prompt_field: str | None, *, templated: bool) -> Companions:
-    read = {*_SYSTEM, *_TOOLS, *([_VARIABLES] if templated else [])}
+    read = {*_SYSTEM, *_TOOLS, _HISTORY, _DOCUMENTS, *([_VARIABLES] if templated else [])}
     checked = {*MEDIA_FIELDS, *_VERDICTS}
     if prompt_field:
-        read |= {_HISTORY, *(_INSTRUCTION if _last_name(prompt_field) in _INSTRUCTION[:2] else ())}
+        read |= {_CONTEXT, *(_INSTRUCTION if _last_name(prompt_field) in _INSTRUCTION[:2] else ())}
     else:
         checked |= {*_PROMPTS, *_ANSWERS}
     own = {_last_name(field), _last_name(prompt_field or "")}
@@ -94,21 +97,51 @@ def _check_trainable(beside: Mapping[str, Any]) -> None:
 
 
 def _whole_instruction(prompt: Any, beside: Mapping[str, Any], field: str) -> Any:
-    """Alpaca's `instruction` and `input` on a line each, whichever of the two is the prompt."""
+    """Alpaca's `instruction` and `input` on a line each, whichever of the two is the prompt.
+
+    Any other prompt is followed by its `context`, unless it holds that already.
+    """
+    own = _last_name(field)
+    if own not in _INSTRUCTION[:2] or not isinstance(prompt, str):
+        if not _lacks(prompt, context := beside.get(_CONTEXT)):
+            return prompt
+        if not isinstance(context, str) or not isinstance(prompt, str) or _listed(prompt):
+            raise Malformed(
+                f"its {_CONTEXT!r} would be left out, since only plain text can join a prompt; "
+                "put it into the prompt, or rename the field"
+            )
+        return f"{prompt}\n{context}"
     given = {name: beside[name] for name in _INSTRUCTION if name in beside}
     given = {name: value for name, value in given.items() if _is_said(value)}
-    if not isinstance(prompt, str) or not given:
+    if not given:
         return prompt
-    own = _last_name(field)
     parts = [prompt if name == own else given.get(name, "") for name in _INSTRUCTION]
     if not all(isinstance(part, str | int | float) for part in parts):
-        raise Malformed("its 'instruction', 'input' and 'context' are one prompt, but not all text")
+        raise Malformed("its instruction, input and context are one prompt, but not all text")
     return "\n".join(text for text in map(str, parts) if text.strip())
 
 
 def _is_said(value: Any) -> bool:
     """Whether a part of a prompt is there. Unlike other fields, it may be `[]` or 0."""
     return bool(value.strip()) if isinstance(value, str) else type(value) is int or is_filled(value)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, Mapping):
+        yield from _strings(list(value.values()))
+    elif isinstance(value, list | tuple):
+        yield from (text for item in value for text in _strings(item))
+    elif hasattr(value, "tolist"):
+        yield from _strings(value.tolist())
+
+
+def _lacks(whole: Any, part: Any) -> bool:
+    """Whether `part` has text that `whole` does not. A single word is a label or an id."""
+    texts = [text for text in _strings(part) if len(text.split()) > 1 or not text.isascii()]
+    said = "\n".join(_strings(whole)) if texts else ""
+    return any(text not in said for text in texts)
 
 
 def _completion(completion: Any, prompt: Any, beside: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -119,7 +152,8 @@ def _completion(completion: Any, prompt: Any, beside: Mapping[str, Any]) -> dict
         )
     if not completion.strip():
         return None
-    if name := _first_filled(beside, (*_SYSTEM, *_TOOLS, _HISTORY)):
+    documents = [_DOCUMENTS] if _lacks(prompt, _documents(beside)) else []
+    if name := _first_filled(beside, (*_SYSTEM, *_TOOLS, _HISTORY, *documents)):
         raise Malformed(
             f"its {name!r} has no place in a prompt and completion that are only joined; to put "
             "them through the chat template, name the completion with --messages-field"
@@ -147,13 +181,17 @@ def _conversation(
     if not beside:
         return conversation
     _check_whole(messages, beside)
-    earlier = normalized(_history(beside.get(_HISTORY)), masked=masked)
-    start = 1 if asked and asked[0]["role"] == "system" else 0
+    history = beside.get(_HISTORY)
+    is_apart = prompt is not None or _precedes(history, messages)
+    earlier = normalized(_history(history), masked=masked) if is_apart else []
+    start = 1 if conversation["messages"][0]["role"] == "system" else 0
     conversation["messages"][start:start] = earlier
     for name in _SYSTEM:
         _add_system(conversation["messages"], beside.get(name), name)
     if tools := _tools(beside):
         conversation["tools"] = tools
+    if documents := _documents(beside):
+        conversation["documents"] = documents
     if variables := parsed(beside.get(_VARIABLES), dict, f"its {_VARIABLES!r}"):
         conversation["variables"] = {k: v for k, v in variables.items() if v is not None}
     return conversation
@@ -164,12 +202,18 @@ def _turns(value: Any, speaker: str | None) -> list[Any]:
     if speaker and isinstance(value, Mapping):
         return [value]
     if speaker and isinstance(value, str):
-        with suppress(Malformed):
-            listed = parsed(value, list, "")
-            if listed and all(isinstance(m, dict) and {"role", "from"} & m.keys() for m in listed):
-                return list(listed)
-        return [{"role": speaker, "content": str(value)}] if value.strip() else []
+        said = [{"role": speaker, "content": str(value)}] if value.strip() else []
+        return _listed(value) or said
     return list(parsed(value, list, "its conversation") or ())
+
+
+def _listed(text: str) -> list[Any]:
+    """The messages that a text spells as JSON, if it does."""
+    with suppress(Malformed):
+        listed = parsed(text, list, "")
+        if listed and all(isinstance(m, dict) and {"role", "from"} & m.keys() for m in listed):
+            return list(listed)
+    return []
 
 
 def _check_whole(messages: list[Message], beside: Mapping[str, Any]) -> None:
@@ -195,6 +239,26 @@ def _history(value: Any) -> list[Any]:
         else:
             raise Malformed(f"its {_HISTORY!r} is not a list of pairs of a question and its answer")
     return turns
+
+
+def _precedes(history: Any, messages: list[Message]) -> bool:
+    """Whether a history adds to some messages. A converted record often has its turns in both."""
+    try:
+        turns = normalized(_history(history), masked=False)
+    except Malformed:
+        return _lacks(messages, history)
+    said = "\n".join(_strings([each.get("content") for each in messages])) if turns else ""
+    return any(text not in said for turn in turns for text in _strings(turn.get("content")))
+
+
+def _documents(beside: Mapping[str, Any]) -> list[Any]:
+    """The retrieved passages, as the objects that templates take. A count or an id is none."""
+    value = beside.get(_DOCUMENTS)
+    with suppress(Malformed):
+        value = parsed(value, list, "")
+    listed = value if isinstance(value, list) else [value]
+    found = [each if isinstance(each, Mapping) else {"text": each} for each in listed]
+    return found if _lacks("", found) else []
 
 
 def _add_system(messages: list[Message], system: Any, name: str) -> None:

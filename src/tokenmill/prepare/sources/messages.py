@@ -6,6 +6,7 @@ Each becomes transformers' form: a `role`, its `content`, and perhaps `tool_call
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -31,6 +32,7 @@ _SWITCHES = (
     *_ANY_ROLES_SWITCHES,
 )
 _SPANS = ("train_detail", "training_detail", "reasoning_training_detail")
+_THOUGHT_AND_CALL = re.compile(r"(\s*<think>.*?</think>\s*)(.*)", re.DOTALL)  # LLaMA-Factory's
 _SCORE_ALL = "to score every token, pass --loss-on all"
 
 
@@ -97,8 +99,8 @@ def _with_role(given: Any, number: int) -> Message:
         filled = ", ".join(repr(key) for key, value in given.items() if value is not None)
         found = f"has the fields {filled}" if role is None else f"is from {role!r}"
         raise Malformed(
-            f"its message {number} {found[:200]}; it needs a role and content, such as user or "
-            "assistant, or ShareGPT's from and value, such as human or gpt"
+            f"its message {number} needs a role and content, such as user or assistant, or "
+            f"ShareGPT's from and value, such as human or gpt, but {found[:200]}"
         )
     message["role"] = _ROLES.get(name, role)
     return message
@@ -106,7 +108,7 @@ def _with_role(given: Any, number: int) -> Message:
 
 def _continues(earlier: Message, call: Message) -> bool:
     """Whether ms-swift's `tool_call` joins the turn before. A first call decides the loss."""
-    if earlier["role"] != "assistant" or call.get("reasoning_content"):
+    if earlier["role"] != "assistant" or call.get("reasoning_content") or call.get("content"):
         return False
     return "tool_calls" in earlier or (earlier.get("weight") == 0) == (call.get("weight") == 0)
 
@@ -162,7 +164,10 @@ def _normalize(message: Message, name: str) -> None:
     if field := next((field for field in MEDIA_FIELDS if is_filled(message.get(field))), None):
         raise Malformed(f"{name} has {field!r}, and only text can be tokenized")
     if message["role"] in _CALLING_ROLES:
-        message["role"], message["function_call"] = "assistant", message.pop("content", None)
+        called = message.pop("content", None)
+        if isinstance(called, str) and (both := _THOUGHT_AND_CALL.match(called)):
+            message["content"], called = both.groups()
+        message["role"], message["function_call"] = "assistant", called
     calls = parsed(message.pop("tool_calls", None), list, f"the tool_calls of {name}") or []
     if not calls:
         calls = _calls(message.pop("function_call", None), name)
@@ -177,6 +182,10 @@ def _normalize(message: Message, name: str) -> None:
         thoughts, calls = thoughts + more_thoughts, calls + more_calls
     elif content is not None and not isinstance(content, str):
         raise Malformed(f"the content of {name} is of type {type(content).__name__}, not text")
+    if isinstance(thought := message.get("thought"), str):
+        del message["thought"]
+        said = content if isinstance(content, str) else ""  # an agent's may repeat its thought
+        thoughts += [] if thought.strip() in said else [thought]
     if isinstance(refusal := message.get("refusal"), str) and refusal.strip():
         if is_filled(message.get("content")):
             raise Malformed(f"{name} has both content and a refusal")
@@ -242,9 +251,9 @@ def _sorted_parts(parts: list[Any], name: str) -> tuple[Any, list[str], list[Any
         elif kind == "tool_call" and value:
             calls += _calls(value, name)
         elif kind in (*_TEXT_PARTS, *_REASONING_PARTS, "tool_call"):
-            raise Malformed(f"{name} has a part with no text under 'text', 'value' or 'content'")
+            raise Malformed(f"{name} has a part with no text in its text, value or content")
         else:
-            raise Malformed(f"{name} has a part of type {kind!r}, and only text can be tokenized")
+            raise Malformed(f"only text can be tokenized, and {name} has a part of type {kind!r}")
     return texts or "", thoughts, calls
 
 

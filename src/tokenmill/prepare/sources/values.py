@@ -276,7 +276,10 @@ def _with_masks(ids: Ints, record: Any, options: ReadOptions) -> Value:
 
 def _unspelled(value: Any) -> Any:
     """A mask or labels as numbers, where they are text as in a CSV cell. An empty cell has none."""
-    if not isinstance(value, str | bytes) or (numbers := spelled_ids(value)) is None:
+    if not isinstance(value, str | bytes):
+        return value
+    text = (value if isinstance(value, str) else value.decode("latin-1")).lower()
+    if (numbers := spelled_ids(text.replace("false", "0").replace("true", "1"))) is None:
         return value
     return numbers if value.strip() else None
 

@@ -71,7 +71,7 @@ class MessageForm:
                 function["arguments"] = msgspec.json.decode(arguments.strip() or "{}")
             except (ValueError, RecursionError):
                 raise UnusableConversation(
-                    f"the arguments of its call to {function.get('name')!r} are not valid JSON"
+                    f"the arguments are not valid JSON in its call to {function.get('name')!r}"
                 ) from None
 
     def _move_reasoning(self, message: Message) -> None:

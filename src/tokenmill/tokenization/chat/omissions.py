@@ -49,8 +49,10 @@ def check_nothing_is_lost(
     for name, value in variables.items():
         # A flag or a single word is a setting, which a template is free to ignore.
         is_text = len(value.split()) > 1 if isinstance(value, str) else any(_strings(value, ()))
-        if is_text and name != "tools" and name not in template.source:
-            raise UnusableConversation(_left_out(f"the {name!r} of its chat_template_kwargs"))
+        if name == "documents" and isinstance(value, list):
+            _check_documents(template, messages, variables, document)
+        elif is_text and name != "tools" and name not in template.source:
+            raise UnusableConversation(_left_out(f"text in its chat_template_kwargs, {name!r}"))
     texts, tools = list(_message_texts(messages)), list(_tool_texts(variables["tools"] or ()))
     if _are_verbatim(texts, template, document) and all(
         _is_described(tool, template, document) for tool in tools
@@ -78,6 +80,17 @@ def check_nothing_is_lost(
     for number, (text, edge) in enumerate(owners):
         if str(number) not in printed and document == rendered([text], _only(edge, sign)):
             raise UnusableConversation(_problem(text, messages))
+
+
+def _check_documents(
+    template: ChatTemplate, messages: list[Message], variables: Mapping[str, Any], document: str
+) -> None:
+    """The template has to use the passages, unless a message quotes the longest text of each."""
+    passages = ([text.strip() for text, _ in _strings(each, ())] for each in variables["documents"])
+    if all(max(texts, key=len, default="") in document for texts in passages):
+        return
+    if document == template.render(messages, {**variables, "documents": None}):
+        raise UnusableConversation(_left_out("its documents"))
 
 
 def _message_texts(messages: list[Message]) -> Iterator[_Text]:

@@ -80,6 +80,8 @@ class ConversationRenderer:
             if isinstance(parts := message.get("content"), list):
                 self._check_parts(parts)
         variables = own | {"tools": conversation.get("tools")}
+        if "documents" in conversation:
+            variables["documents"] = conversation["documents"]
         template = self._templates[name]
         text = template.render(messages, variables)
         check_nothing_is_lost(template, messages, variables, text)
