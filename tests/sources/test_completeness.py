@@ -2,6 +2,7 @@
 
 import glob
 import json
+import shutil
 
 import fsspec
 import numpy as np
@@ -170,6 +171,8 @@ def test_what_follows_a_file_is_passed_over_but_not_the_bulk_of_a_folder(tmp_pat
         ["a.csv.zst", "a.jsonl.gz"],
         ["jsonl/a.jsonl", "parquet/a.parquet"],
         ["a.zip", "a/b.jsonl"],
+        ["train.jsonl", "data/train-00000-of-00001.parquet"],
+        ["a.jsonl", "a-00000-of-00001.parquet"],
     ],
 )
 def test_copies_in_two_forms(tmp_path, build, names):
@@ -199,6 +202,42 @@ def test_a_page_in_place_of_the_data(tmp_path, build, page):
     assert build.texts(tmp_path / "corpus.txt", format="text") == [page.decode()]
     assert build.texts(save(tmp_path / "a.html", page)) == [page.decode()]
     assert build.texts(save(tmp_path / "a.txt", b"Write " + page)) == ["Write " + page.decode()]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "zip"])
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("b.jsonl", b"", "is empty"),
+        ("b.txt", LOGIN, "it is a web page"),
+        ("b.txt", bytes(5000), "NUL bytes"),
+    ],
+    ids=["empty", "page", "zeros"],
+)
+def test_a_failed_download_in_an_archive(tmp_path, build, suffix, name, data, cause):
+    folder = save(tmp_path / "data" / name, data).parent
+    save(folder / "a.jsonl", ["a"])
+    for source in (folder, shutil.make_archive(tmp_path / "x", suffix, folder)):
+        message = build.error(source, on_error="skip")
+        assert name in message and cause in message
+
+
+def test_what_only_looks_like_a_failed_download_in_an_archive(tmp_path, build):
+    job = {"a/part-0.jsonl": b"", "a/_SUCCESS": b"", "1.txt": b"", "2.txt": b"b"}
+    assert build.texts(save(tmp_path / "job.tar", tar(job))) == ["b"]
+    captions = {f"{n}.txt": b"404 Not Found" if n == 0 else b"a" for n in range(100)}
+    assert len(build(save(tmp_path / "captions.tar", tar(captions)))) == 100
+    page = save(tmp_path / "page.tar", tar({"a.txt": LOGIN}))
+    assert build.texts(page, format="text") == [LOGIN.decode()]
+
+
+def test_an_import_refuses_the_same_ids_in_two_forms(tmp_path):
+    ids = np.array([1, 9], np.uint16)
+    np.save(save(tmp_path / "ids/a.bin", ids.tobytes()).with_suffix(".npy"), ids)
+    options = {"format": "raw", "dtype": "uint16", "eos_id": 9, "progress": False}
+    with pytest.raises(TokenmillError, match="named like copies"):
+        tokenmill.import_tokens(tmp_path / "ids", tmp_path / "out", **options)
+    assert len(tokenmill.import_tokens(tmp_path / "ids/*.npy", tmp_path / "out", **options)) == 1
 
 
 def test_an_import_refuses_a_page_and_an_empty_shard(tmp_path):

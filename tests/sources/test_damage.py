@@ -220,13 +220,13 @@ def test_bombs_are_refused_without_being_expanded(tmp_path):
     bomb("length.tfrecord", checked(struct.pack("<Q", 2**40)))
     bomb("member.tar", tar_header(tarfile.REGTYPE))
     bomb("name.tar", tar_header(tarfile.GNUTYPE_LONGNAME))
-    save(tmp_path / "members.jsonl.gz", COMPRESSORS["gz"](bytes(2**24)) * 2**7)
+    save(tmp_path / "members.jsonl.gz", COMPRESSORS["gz"](b"a" * 2**24) * 2**7)
     with (
         zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
         archive.open("a.txt", "w") as member,
     ):
         for _ in range(16):
-            member.write(bytes(2**24))
+            member.write(b"a" * 2**24)
     save(tmp_path / "a.parquet", parquet(pa.table({"text": ["a" * 2**25]}), compression="zstd"))
     script = """if True:
         import pathlib, re, sys, tokenmill

@@ -175,6 +175,18 @@ def refuse_web_page(stream: BufferedReader, advice: str = "") -> None:
         )
 
 
+def refuse_failed_download(content: Content, kind: FileType, *, said_to_be_text: bool) -> None:
+    """Refuse a text format's file that starts like a page, or like room that was never filled."""
+    if content.format not in TEXTUAL or kind.code or (content.format == "text" and said_to_be_text):
+        return
+    advice = ". If that is the text, pass --format text" * (content.format == "text")
+    refuse_web_page(content.stream, advice)
+    if (head := head_of(content.stream)) and not any(head):
+        raise BadFile(
+            f"it starts with only NUL bytes, as a failed download may. Fetch it again{advice}"
+        )
+
+
 def _frames(stream: BufferedReader, compression: str) -> Iterator[bytes]:
     """The bytes of every frame. Python's own files stop in silence at a damaged later frame."""
     if compression == "gzip":

@@ -30,6 +30,7 @@ _NEAR_MISS = re.compile(
 _BESIDE_TRAINING = {"testa", "testb", "newstest", "newsdev", "development", "vali", "valids"}
 _WHOLE = {"all", "full", "complete", "combined", "merged", "corpus", "data", "dataset", "input"}
 _HELD_OUT_PART = re.compile(r"validation|valid|val|dev|testing|test|evaluation|eval")
+_TEST = re.compile(r"(?<![^\W\d_])test(ing)?(?![^\W\d_])", re.I)
 _TITLE = re.compile(r"[\sA-Z]")
 _HINT = re.compile(r"val|dev|test|tst|h[eo]ld")  # which every name of held-out data has
 _HARDLY_A_TITLE = re.compile(
@@ -186,6 +187,8 @@ def _name_and_folder(name: str) -> tuple[str | None, str | None]:
     by_name, by_folder = split_word(base), split_word(folder)
     if by_name and by_folder and (named := type_of(base)).format == "text":
         by_name = None if named.code or not _says_split(stem_of(base)) else by_name
+    if {by_name, by_folder} == {"validation", "test"} and not _TEST.search(name):
+        return "validation", "validation"  # the other word is `eval`, which may mean either
     return by_name, by_folder
 
 
@@ -215,7 +218,11 @@ def unclear_split(names: Sequence[str], *, near_misses: bool = True) -> str | No
         words = {name: [_split_words(step) for step in each] for name, each in steps.items()}
         # A word that all names have before their last, as in `dev_to.train`, is the corpus's name.
         leading = {tuple(itertools.chain(*each))[:-1] for each in words.values()}
-        mixed = (n for n, each in words.items() if any(len(set(step)) > 1 for step in each))
+        mixed = (
+            name
+            for name, each in words.items()
+            if any(len(set(step)) > 1 for step in each) or {"train"} < set(itertools.chain(*each))
+        )
         if len(leading) > 1 and (name := next(mixed, None)):
             return f"{name} is named like two splits"
     if name := _against_its_folder(names):

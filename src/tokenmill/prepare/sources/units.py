@@ -19,7 +19,7 @@ from tokenmill.prepare.frozen import (
     SHORTEST_RANGE,
     TAIL_DIVISOR,
 )
-from tokenmill.prepare.sources.content import Content, open_content, refuse_web_page
+from tokenmill.prepare.sources.content import Content, open_content, refuse_failed_download
 from tokenmill.prepare.sources.files import SourceFile, expect_end
 from tokenmill.prepare.sources.formats import memory
 from tokenmill.prepare.sources.names import FORMATS, TEXTUAL, type_of
@@ -80,11 +80,8 @@ class FileRange:
             # The head of a file that was cut has been checked already.
             known = self.start and kind.format
             content = Content(stored, known) if known else open_content(stored, kind, options)
-            if content.format in TEXTUAL and not self.start and not kind.code:
-                if content.format != "text":
-                    refuse_web_page(content.stream)
-                elif options.format is None:
-                    refuse_web_page(content.stream, ". If that is the text, pass --format text")
+            if not self.start:
+                refuse_failed_download(content, kind, said_to_be_text=options.format is not None)
             content = content._replace(start=self.start, stop=self.stop)
             if content.format in TEXTUAL and self.stop is not None:
                 expect_end(stored, self.stop)

@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import posixpath
 import tarfile
 import zipfile
 from collections.abc import Iterator
@@ -21,12 +22,13 @@ from tokenmill.prepare.sources.content import (
     head_of,
     open_content,
     read_up_to,
+    refuse_failed_download,
 )
 from tokenmill.prepare.sources.files import explain
 from tokenmill.prepare.sources.formats.samples import Member, as_samples, has_samples, with_sidecar
 from tokenmill.prepare.sources.membership.catalogs import outdates_members
 from tokenmill.prepare.sources.membership.census import Census, lost_data, twins
-from tokenmill.prepare.sources.membership.shards import mixed_sets
+from tokenmill.prepare.sources.membership.shards import may_be_empty, mixed_sets
 from tokenmill.prepare.sources.names import (
     ARCHIVES,
     FORMATS,
@@ -73,14 +75,17 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     about_members = options.format and type_of("", options.format).format not in ARCHIVES
     format = options.format if about_members else None
     members = (_zip_members if content.format == "zip" else _tar_members)(content.stream)
-    for name, _, member, sidecar in _corpus(members, format, options):
+    census = Census(format)
+    for name, _, member, sidecar in _corpus(members, census, format, options):
         if member is None:
             yield empty_block(options, passed_over=1)
             continue
         kind = type_of(name, format)
         kind = kind._replace(format=kind.format or "text")
+        # Among many scraped texts or captions, one that reads like an error page is one of them.
+        is_text = format is not None or (census.has_many_texts and options.documents == "file")
         with _naming(name):
-            for block in _read_member(member, kind, content, options):
+            for block in _read_member(member, kind, content, options, said_to_be_text=is_text):
                 if sidecar is not None and options.with_fields:
                     block = with_sidecar(block, sidecar, options)
                 yield replace(block, noun="record", content=partial(_name_problems, block, name))
@@ -97,14 +102,13 @@ def _naming(member: str) -> Iterator[None]:
 
 
 def _corpus(
-    members: Iterator[Member], format: str | None, options: ReadOptions
+    members: Iterator[Member], census: Census, format: str | None, options: ReadOptions
 ) -> Iterator[Member]:
     """Each member, with its content only if a folder's rules make it part of the corpus.
 
     Those rules look at all files, and a tar can only be read once. So its first members decide,
     and it is refused if the rest would have changed that.
     """
-    census = Census(format)
     members = _counted(members, census)
     first: list[Member] = []
     room = _LOOK_AHEAD_BYTES
@@ -125,8 +129,12 @@ def _corpus(
     _check_names(names, early, options)
     sizes: dict[str, int] = {}
     reasons: dict[str, str] = {}
+    empty: dict[str, str] = {}  # the first data file with no bytes in each folder
+    finished: set[str] = set()
     for member in members:
         name, named = member.name, type_of(member.name)
+        if posixpath.basename(name) == "_SUCCESS":
+            finished.add(posixpath.dirname(name))
         if member.file and named not in verdicts:
             verdicts[named] = _is_read(named, early)
         held_out = split_word(name) not in (None, "train")  # those get room of their own
@@ -138,7 +146,14 @@ def _corpus(
             continue
         if options.split != EVERYTHING and not early.is_source_tree:
             _check_split(name, type_of(name, format), splits)
+        if not member.size and not may_be_empty(name, format if named.format else format or "text"):
+            empty.setdefault(posixpath.dirname(name), name)
         yield member
+    if unfinished := empty.keys() - finished:
+        raise BadFile(
+            f"its member {empty[min(unfinished)]!r} is empty, as a failed download or export "
+            "leaves it. Fetch it again. If it really has no records, unpack the others"
+        )
     _check_names([name for name in sizes if name not in reasons], census, options)
     if problem := lost_data(sizes, reasons):
         raise BadFile(f"among its members, {problem}. Unpack it, and choose what to read")
@@ -190,7 +205,12 @@ def _check_names(names: list[str], census: Census, options: ReadOptions) -> None
 
 
 def _read_member(
-    member: IO[bytes], kind: FileType, content: Content, options: ReadOptions
+    member: IO[bytes],
+    kind: FileType,
+    content: Content,
+    options: ReadOptions,
+    *,
+    said_to_be_text: bool,
 ) -> Iterator[Block]:
     stream = buffered(member)
     if kind.format and FORMATS[kind.format].seeks:
@@ -199,6 +219,7 @@ def _read_member(
             raise BadFile(f"{kind.format} this large cannot be read in an archive. Unpack that")
         stream = BufferedReader(io.BytesIO(held), READ_BYTES)
     inner = open_content(stream, kind, options)._replace(depth=content.depth + 1)
+    refuse_failed_download(inner, kind, said_to_be_text=said_to_be_text)
     yield from reader_of(inner.format).read(inner, options)
 
 

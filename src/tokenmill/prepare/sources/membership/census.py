@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from tokenmill.prepare.sources.membership.shards import is_shard
 from tokenmill.prepare.sources.names import (
     ARCHIVES,
     FORMATS,
@@ -25,6 +26,9 @@ _UNTOLD = "its name does not tell its format"
 _AMONG_CODE = "a data file among source code"
 _AMONG_DATA = "code or notes among data files"
 _SAMPLE = re.compile(r"(.+?)(\.txt|(\.(txt|meta|metadata|info))?\.json)", re.I)
+_RAW_IDS = re.compile(r"\.(bin|npy|ds)$", re.I)
+_SHARD_NUMBERS = re.compile(r"[-_.]\d+[-_]of[-_]\d+(-[0-9a-f]{16})?$")
+_MANY_TEXTS = 100
 # Files that may be text are not passed over if they have this many bytes, and dwarf the rest.
 _LEAST_LOSS, _MOST_PASSED_OVER = 2**20, 10
 
@@ -67,6 +71,10 @@ class Census:
         larger = self._bytes["code"] > sum(self._bytes[group] for group in data)
         return code > others and (larger or code > 10 * others)
 
+    @property
+    def has_many_texts(self) -> bool:
+        return self._files["other"] + self._files["splits"] >= _MANY_TEXTS
+
     def _fits(self, named: FileType) -> bool:
         json = {"json", "jsonl"}
         alike = TEXTUAL if self._chosen == "text" else json if self._chosen in json else ()
@@ -99,18 +107,24 @@ def other_halves(sizes: Mapping[str, int], options: ReadOptions) -> dict[str, st
 
 
 def twins(names: Collection[str]) -> tuple[str, str] | None:
-    """Two files that are named like copies: in two formats, or in an archive and unpacked."""
+    """Two files that are named like copies: in two formats, whole and sharded, or unpacked."""
     types = {name: type_of(name) for name in names}
     if any(named.code for named in types.values()):  # a source tree's fixtures are like that
         types = {n: named for n, named in types.items() if named.format != "text"}
     firsts: dict[str, str] = {}
     for name in types:
         # `json/a.jsonl` and `parquet/a.parquet` are a pair too.
-        *folders, base = stem_of(name).split("/")
+        *folders, base = _RAW_IDS.sub("", stem_of(name)).split("/")
         key = "/".join([*("*" if step.lower() in FORMATS else step for step in folders), base])
         first = firsts.setdefault(key, name)
         if first != name and posixpath.basename(first) != posixpath.basename(name):
             return first, name
+    for key, name in firsts.items():
+        if (whole := _SHARD_NUMBERS.sub("", key)) != key and is_shard(name):
+            # `push_to_hub` puts its shards into `data`.
+            above = re.sub(r"(?<![^/])data/(?=[^/]+$)", "", whole)
+            if other := firsts.get(whole) or firsts.get(above):
+                return other, name
     archives = {stem_of(n): n for n, named in types.items() if named.format in ARCHIVES}
     for name in names if archives else ():
         folder = name

@@ -1,7 +1,6 @@
 """Refusing sources whose names and sizes show that documents would be lost, or read twice."""
 
 import posixpath
-import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from tokenmill.errors import TokenmillError, printable, warn
@@ -11,12 +10,9 @@ from tokenmill.prepare.sources.local import Matches
 from tokenmill.prepare.sources.membership.census import twins
 from tokenmill.prepare.sources.membership.following import exists
 from tokenmill.prepare.sources.membership.patterns import matcher
-from tokenmill.prepare.sources.membership.shards import Gap, gaps, is_shard, mixed_sets
-from tokenmill.prepare.sources.names import type_of
+from tokenmill.prepare.sources.membership.shards import Gap, gaps, may_be_empty, mixed_sets
 
 SAME_FILE = "the same file as"
-
-_PART = re.compile(r"(part|shard|chunk)[-_.]?\d", re.I)
 
 
 def check_complete(
@@ -99,11 +95,8 @@ def check_not_empty(files: list[SourceFile], format: str | None) -> None:
     """Refuse a data file with no bytes, which is what a failed download or export leaves."""
     # Spark and Hadoop write a file for an empty partition, and `_SUCCESS` once all are there.
     finished: set[str] = set()
-    for file in (file for file in files if not file.size):
-        named, folder = type_of(file.name, format), posixpath.dirname(file.address)
-        is_part = is_shard(file.name) or _PART.search(posixpath.basename(file.name))
-        if named.code or (named.format == "text" and not is_part):
-            continue  # an empty document, which is counted as one
+    for file in (file for file in files if not file.size and not may_be_empty(file.name, format)):
+        folder = posixpath.dirname(file.address)
         if folder not in finished and not exists(f"{folder}/_SUCCESS", file.storage_options):
             raise TokenmillError(
                 f"{file.location} is empty, as a failed download or export leaves it. Fetch or "

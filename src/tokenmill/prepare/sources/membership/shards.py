@@ -12,6 +12,7 @@ from tokenmill.prepare.sources.names import type_of
 # Older versions of `push_to_hub` add a hash of the content.
 _NUMBERED = re.compile(r"(.*?)(?<!\d)(\d{1,9})([-_]of[-_])(\d{1,9})(?:-[0-9a-f]{16})?(\D.*|)")
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_PART = re.compile(r"(part|shard|chunk)[-_.]?\d", re.I)
 _MOST_TRIED = 2**17  # names of missing shards that are compared with a glob
 
 
@@ -68,6 +69,13 @@ def _parse(path: str) -> _Shard | None:
 
 def is_shard(path: str) -> bool:
     return _parse(path) is not None
+
+
+def may_be_empty(path: str, format: str | None) -> bool:
+    """Whether a file with no bytes is an empty document, and not data that is missing."""
+    named = type_of(path, format)
+    is_part = is_shard(path) or _PART.search(posixpath.basename(path))
+    return named.code or (named.format == "text" and not is_part)
 
 
 def mixed_sets(paths: Iterable[str]) -> str | None:
