@@ -95,3 +95,14 @@ def test_commands_follow_a_state_of_the_default(chat, tmp_path):
         command("plan", tmp_path / "chat", "--state", tmp_path / "state.json", "--json")
     )
     assert plan["packing"] == "best_fit" and plan["run"]["cut_documents"] == 0
+
+
+@pytest.mark.parametrize("cutting", ["truncate", "best_fit", "concat"])
+def test_a_later_stage_gets_no_ends_without_their_prompts(chat, cutting):
+    first = Stage(chat, steps=20, seq_len=32, packing=cutting)
+    with pytest.raises(TokenmillError, match="In stage 2 of 2: An earlier stage cut documents"):
+        Loader([first, Stage(chat)], **SHAPE)
+    chosen = Loader([first, Stage(chat, packing="truncate")], **SHAPE)
+    assert set(texts_in(chosen[step] for step in range(20, len(chosen)))) <= set(WHOLE)
+    short = Stage(chat.where("tokens <= 32"), steps=5, seq_len=32)
+    assert texts_in(Loader([short, Stage(chat)], **SHAPE)) == WHOLE

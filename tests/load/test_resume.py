@@ -162,10 +162,10 @@ def test_a_distributed_checkpoint_brings_back_every_phase(cache, tmp_path):
         mixture = tokenmill.Mixture(dict.fromkeys(weights, cache), weights, allow_changes=True)
         return load(mixture, state, global_batch_size=size, epochs=None, steps=9)
 
-    saved = mixed({"b": 1, "c": 2}, 6, state_after(mixed({"a": 1, "b": 1}, 12), 3))
+    saved = mixed({"a": 0, "b": 1, "c": 2}, 6, state_after(mixed({"a": 1, "b": 1}, 12), 3))
     state = state_after(saved, 2)
     checkpoint.save({"loader": saved}, checkpoint_id=tmp_path)
-    fresh = mixed({"b": 1, "c": 2}, 6)
+    fresh = mixed({"a": 0, "b": 1, "c": 2}, 6)
     checkpoint.load({"loader": fresh}, checkpoint_id=tmp_path)
     assert fresh.state_dict() == state
     assert list(map(listed, fresh)) == [listed(saved[step]) for step in range(5, 9)]

@@ -82,8 +82,7 @@ def test_renaming_a_source_does_not_end_its_exclusion(web):
         return Loader(mixture, steps=9, transforms=transforms, **SHAPE)
 
     state = state_at(load("old", Exclude([3])), 4)
-    load("new", Exclude([3])).load_state_dict(state)
-    with pytest.raises(TokenmillError, match="excludes 1 document from 'old'"):
+    with pytest.raises(TokenmillError, match="'new' reads the cache of 'old'"):
         load("new").load_state_dict(state)
 
 

@@ -58,3 +58,27 @@ def test_a_cap_by_source_holds_for_a_stage_with_its_own_sources(recipe):
     )
     with pytest.raises(tokenmill.TokenmillError, match="would pass over a"):
         tokenmill.load_recipe(recipe)
+
+
+def test_every_where_flag_holds(recipe, tmp_path):
+    recipe.write_text(HEAD)
+    flags = "--where", "document < 9 OR document > 80", "--where", "document % 2 = 0"
+    (source,) = json.loads(command("plan", recipe, *flags, "--json"))["sources"].values()
+    command("copy", tmp_path / "web", "--out", tmp_path / "kept", *flags)
+    assert source["documents"] == len(tokenmill.open_cache(tmp_path / "kept")) == 9
+
+
+def test_a_cap_is_not_dropped_for_a_stage_with_data(recipe):
+    recipe.write_text(f"{HEAD}max_epochs = 1\nstages = [{{steps = 900, data = 'web'}}]")
+    with pytest.raises(tokenmill.TokenmillError, match="max_epochs caps only sources"):
+        tokenmill.load_recipe(recipe)
+
+
+def test_a_sample_is_not_silently_nested_in_one_that_is_left_out(recipe):
+    recipe.write_text(f"{HEAD}sample = 0.4\nwithout = {{sample = 0.3}}")
+    with pytest.raises(tokenmill.TokenmillError, match="both have no seed"):
+        tokenmill.load_recipe(recipe)
+    recipe.write_text(f"{HEAD}sample = {{fraction = 0.4, seed = 1}}\nwithout = {{sample = 0.3}}")
+    web = tokenmill.open_cache(recipe.parent / "web")
+    independent = web.sample(0.4, seed=1).without(web.sample(0.3))
+    assert tokenmill.load_recipe(recipe).counts().tokens == independent.num_tokens

@@ -128,3 +128,28 @@ def test_an_entry_past_its_stages_end_is_refused_and_may_be_left_out(cache):
     extended = load(40)
     extended.load_state_dict(shorter.state_dict())
     assert extended.usage() == load(40).usage()
+
+
+def test_an_entry_that_a_larger_batch_would_not_reach_holds_on_resuming(cache):
+    halves = {"a": cache.select(VIEWS["even"]), "b": cache.select(VIEWS["odd"])}
+    mixture = Mixture(halves, {"a": 0, "b": 1}, schedule={16: {"a": 1}})
+    first = Loader(mixture, **SHAPE, tokens=240)
+    first.seek(18)
+    larger = {"seq_len": 10, "global_batch_size": 2, "tokens": 240}
+    with pytest.raises(TokenmillError, match="step 16, which never holds"):
+        next(iter(Loader(mixture, **larger)))
+    resumed = Loader(mixture, **larger)
+    resumed.load_state_dict(first.state_dict())
+    assert resumed.usage() == first.usage()
+
+
+def test_a_view_cannot_replace_a_source_of_its_cache_on_resuming(cache):
+    first = Loader(Mixture({"all": cache}), **SHAPE, steps=30)
+    first.seek(20)
+    even = Mixture({"even": cache.select(VIEWS["even"])}, max_epochs=1, allow_changes=True)
+    with pytest.raises(TokenmillError, match="could repeat what that gave"):
+        Loader(even, **SHAPE, steps=30).load_state_dict(first.state_dict())
+    staged = Loader([Stage(Mixture({"all": cache}), steps=20), Stage(even, epochs=1)], **SHAPE)
+    staged.load_state_dict(first.state_dict())
+    staged.seek(0)
+    assert len(staged) > 20 and most_repeats(staged) == 1

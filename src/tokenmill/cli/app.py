@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli.flags import with_flags
+from tokenmill.cli.flags import with_flags, with_repeatable_where
 from tokenmill.errors import TokenmillError, TokenmillWarning, for_command_line, printable
 
 # Each command's module here. A command imports what it needs only when it is asked for.
@@ -53,7 +53,7 @@ def create_app(wanted: str = "") -> typer.Typer:
     for name in [wanted] if wanted in COMMANDS else COMMANDS:
         module = importlib.import_module(f"tokenmill.cli.{COMMANDS[name]}")
         command = getattr(module, name.replace("-", "_") + "_" * keyword.iskeyword(name))
-        app.command(name)(with_flags(command))
+        app.command(name)(with_repeatable_where(with_flags(command)))
     return app
 
 

@@ -76,6 +76,25 @@ def with_flags(command: Command) -> Command:
     return with_parameters(run, parameters)
 
 
+def with_repeatable_where(command: Command) -> Command:
+    """Make every --where hold. Of any other flag that is given twice, only the last does."""
+    parameters = dict(inspect.signature(command).parameters)
+    if "where" not in parameters:
+        return command
+    _, option = get_args(parameters["where"].annotation)
+    parameters["where"] = parameters["where"].replace(
+        annotation=Annotated[list[str] | None, option]
+    )
+
+    @functools.wraps(command)
+    def run(*, where: list[str] | None, **keywords: Any) -> None:
+        if where and len(where) > 1:
+            where = [" AND ".join(f"({each})" for each in where)]
+        command(where=where[0] if where else None, **keywords)
+
+    return with_parameters(run, parameters.values())
+
+
 def flag_parameters(function: Callable[..., Any], owner: str = "") -> list[inspect.Parameter]:
     """A function's parameters as Typer takes them. Those of an `owner` are None unless given."""
     helps, parameters = _helps(function), []

@@ -12,7 +12,12 @@ from tokenmill.cache.copying import runs
 from tokenmill.load.batching.gather import RowSelection
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import SavedCache, SavedSource
-from tokenmill.load.masked_sources import refuse_cuts, require_targets, warn_of_saved_cuts
+from tokenmill.load.masked_sources import (
+    refuse_cuts,
+    refuse_earlier_cuts,
+    require_targets,
+    warn_of_saved_cuts,
+)
 from tokenmill.load.overlaps import refuse_copies
 from tokenmill.load.sampler import RowSampler
 from tokenmill.load.schedule import BatchSchedule
@@ -89,6 +94,12 @@ class StoredSampler(RowSampler):
             what = "the cache" if name is None else f"the source {name!r}"
             if source.must_stay_whole:
                 refuse_cuts(source.packer, what)
+                history = self._earlier.orders.get(source.reader.whole.fingerprint, [])
+                if source.first_turn < source.rest and any(
+                    order.packer.cut_documents and not order.keeps_saved_cuts
+                    for order, _, _ in history
+                ):
+                    refuse_earlier_cuts(what)
             if source.keeps_saved_cuts and source.packer.cut_documents and not self._finished:
                 warn_of_saved_cuts(what)
             require_targets(source.packer, what)

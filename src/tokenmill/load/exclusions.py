@@ -192,11 +192,6 @@ def within(ranges: Sequence[StepRange], step: int) -> bool:
     return any(first <= step and (stop is None or step < stop) for first, stop in ranges)
 
 
-def holds_from(ranges: Sequence[StepRange], step: int) -> bool:
-    """Whether they have this step, or any later one."""
-    return bool(_clipped(ranges, step, _NEVER))
-
-
 def _clipped(ranges: Sequence[StepRange], low: int, high: int) -> list[StepRange]:
     return _merged([(max(a, low), min(_NEVER if b is None else b, high)) for a, b in ranges])
 

@@ -26,6 +26,15 @@ def refuse_cuts(packer: Packer, what: str, *, has_views: bool = True) -> None:
         )
 
 
+def refuse_earlier_cuts(what: str) -> None:
+    raise TokenmillError(
+        f"An earlier stage cut documents of {what}, which has a loss mask, so this one would get "
+        "their ends without their prompts. Keep them whole in that stage, with a view such as "
+        'where("tokens <= N"), or name a packing for this one: packing="truncate" passes over '
+        'the documents that were begun, and packing="best_fit" or "concat" takes their ends.'
+    )
+
+
 def warn_of_saved_cuts(what: str) -> None:
     warn(
         f'The state was saved with packing="concat", so {what} goes on under it, although that '

@@ -45,7 +45,9 @@ class MixtureSampler(StoredSampler):
         known = saved.sources if saved else {}
         super().__init__(mixture._sources, config, schedule, earlier, known, step)
         self._mixture = mixture
-        self.may_change |= mixture._allow_changes
+        self._late = [step for step in mixture._shares if config.steps and step >= config.steps]
+        # A state from another batch size changes how many steps `tokens` makes.
+        self.may_change |= mixture._allow_changes or bool(self._late and config.tokens)
         self._numbers = {name: number for number, name in enumerate(readers)}
         self._asked: LazyWeights = {
             step: partial(self._row_weights, shares) for step, shares in mixture._shares.items()
@@ -117,8 +119,7 @@ class MixtureSampler(StoredSampler):
 
     def check(self) -> None:
         super().check()
-        steps = self.config.steps
-        late = [step for step in self._mixture._shares if steps and step >= steps]
+        steps, late = self.config.steps, self._late
         if late and not self._finished:
             whose = "stage" if self._earlier.step or not self.config.last else "run"
             raise TokenmillError(
@@ -202,6 +203,20 @@ class MixtureSampler(StoredSampler):
                 raise TokenmillError(
                     f"Without the source {gone!r}, which has the same rows, {name!r} would change "
                     "its order. Put it back, with a weight of 0."
+                )
+        removed_from = {
+            was.cache or was.fingerprint: gone
+            for gone, was in saved.sources.items()
+            if gone not in self.sources
+        }
+        for name in self._sources if self._mixture._allow_changes else ():
+            cache = self.sources[name].reader.whole.fingerprint
+            if name not in saved.sources and cache in removed_from:
+                raise TokenmillError(
+                    f"The new source {name!r} reads the cache of {removed_from[cache]!r}, which "
+                    "was removed, and could repeat what that gave. End the stage at the saved "
+                    "step, and give the new mixture to a later Stage, which reads what is left. "
+                    f"To accept any repeats, keep {removed_from[cache]!r} with a weight of 0."
                 )
         self._sources, self._resumed_at = saved.sources | self._sources, step
         if (steps := self.config.steps) and max(self._asked) < steps and not self.config.replays:

@@ -78,6 +78,7 @@ def caches_of(keywords: Mapping[str, Any]) -> dict[Any, Cache]:
     caches = {}
     for name, table in keywords.get("sources", {None: {"path": keywords.get("data")}}).items():
         cache = open_cache(**shared | {key: table[key] for key in OPENING if key in table})
+        _refuse_nested_samples(table, keywords)
         caches[name] = _view(_view(cache, table, cache), keywords, cache)
     return caches
 
@@ -85,6 +86,11 @@ def caches_of(keywords: Mapping[str, Any]) -> dict[Any, Cache]:
 def _data(keywords: Mapping[str, Any]) -> Cache | Mixture:
     caches = caches_of(keywords)
     if "sources" not in keywords:
+        if isinstance(keywords.get("max_epochs"), int | float):
+            raise TokenmillError(
+                "max_epochs caps only sources, and this stage has data. Give it sources, or move "
+                "max_epochs into the stages that have them."
+            )
         return caches[None]
     sources = {
         name: Source(caches[name], packing=own.get("packing"), transforms=own.get("transforms", ()))
@@ -105,6 +111,22 @@ def _view(view: Cache, table: Mapping[str, Any], whole: Cache) -> Cache:
             else:
                 view = getattr(view, key)(value)
     return view
+
+
+def _refuse_nested_samples(own: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
+    """A `without` table chooses from the whole cache, so its sample knows of no earlier one."""
+    for first, later in ((own, own), (own, shared), (shared, shared)):
+        if _samples_unseeded(first) and any(map(_samples_unseeded, _each(later.get("without")))):
+            raise TokenmillError(
+                "sample and the sample under without both have no seed, so they favour the same "
+                "documents, and too few would be left. Write sample = {fraction = F, seed = 1} "
+                "for an independent one, or seed = 0 to keep it as it is."
+            )
+
+
+def _samples_unseeded(table: Any) -> bool:
+    sample = table.get("sample") if isinstance(table, Mapping) else None
+    return sample is not None and not (isinstance(sample, dict) and "seed" in sample)
 
 
 def _each(value: Any) -> tuple[Any, ...]:

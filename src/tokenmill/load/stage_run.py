@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.format import MASK
-from tokenmill.errors import TokenmillError, counted
+from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.balancing import balanced_orders, picked
 from tokenmill.load.batching.batcher import Batcher
 from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
 from tokenmill.load.batching.rows import RowContext, Rows
 from tokenmill.load.cache_sampler import CacheSampler
 from tokenmill.load.config import RunConfig
-from tokenmill.load.exclusions import Exclusion, holds_from, resumed
-from tokenmill.load.frozen import SavedMixture, SavedRun
+from tokenmill.load.exclusions import Exclusion, resumed
+from tokenmill.load.frozen import SavedRun
 from tokenmill.load.prefetch import Prefetch
 from tokenmill.load.sampler import Dataset, Pick, RowSampler
 from tokenmill.load.schedule import BatchSchedule, before_step
@@ -64,7 +64,6 @@ class StageRun:
         # Those of a source that was removed are kept, for the day that it is put back.
         self._idle_exclusions = [each for each in saved if each.source not in sources]
         if state:
-            self._check_renamed(state, exclusions)
             taken = range(self.first_step, self.first_step + state.step)
             exclusions = resumed(exclusions, [e for e in saved if e.source in sources], taken)
         self.exclusions = exclusions
@@ -176,21 +175,6 @@ class StageRun:
         grid = self.batcher.gather(group)
         grid.positions[grid.positions >= 0] += self.first_position  # they key the random draws
         return grid
-
-    def _check_renamed(self, state: LoaderState, asked: list[Exclusion]) -> None:
-        """An exclusion must not lapse because its cache comes back under a new name."""
-        for was in self._idle_exclusions:
-            before = state.data(SavedMixture).sources
-            old, step = before[str(was.source)], self.first_step + state.step
-            kept = {each.saved.source for each in asked if each.saved.digest == was.digest}
-            for name, source in self.sampler.sources.items():
-                same = source.reader.whole.fingerprint == (old.cache or old.fingerprint)
-                if same and name not in {*before, *kept} and holds_from(was.followed, step):
-                    raise TokenmillError(
-                        f"The state's run excludes {counted(was.documents, 'document')} from "
-                        f"{was.source!r}, and {name!r} now reads that cache without it. Keep that "
-                        f"Exclude, with source={name!r}."
-                    )
 
     def _count_steps(self) -> int | None:
         total, config = self.sampler.total_rows, self.config
