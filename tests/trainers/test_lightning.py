@@ -2,11 +2,12 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.strategies import Strategy
 from support.tiny_decoder import Decoder, optimizer_of, plain_loop, staged, weights
 from support.training import stream_of, torchrun
@@ -34,11 +35,11 @@ class Module(lightning.LightningModule):
         return optimizer_of(self)
 
 
-def fit(folder, data, resume=None, module=None, **options):
+def fit(folder, data, resume=None, module=None, callbacks=(), **options):
     saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     usual = {"accelerator": "cpu", "accumulate_grad_batches": 2, "num_sanity_val_steps": 0}
-    trainer = lightning.Trainer(callbacks=[saving], **quiet | usual | options)
+    trainer = lightning.Trainer(callbacks=[saving, *callbacks], **quiet | usual | options)
     module = module or Module()
     trainer.fit(module, datamodule=data, ckpt_path=resume and f"{folder}/step={resume}.ckpt")
     return module
@@ -120,6 +121,38 @@ def test_a_module_that_estimates_its_steps_resumes_with_other_accumulation(
     assert straight.estimate == resumed.estimate == resumed.trainer.global_step == 12
 
 
+@pytest.mark.parametrize("kind", [Module, Scheduled])
+@pytest.mark.parametrize(("steps", "max_steps"), [(3, -1), (6, 3)], ids=["extended", "stopped"])
+def test_one_epoch_goes_on_to_the_end_of_the_loader(prose, tmp_path, kind, steps, max_steps):
+    first, whole = (tokenmill.Loader(prose, **ROWS, steps=each) for each in (steps, 6))
+    expected = [row for step in range(3, 6) for row in whole[step]["input_ids"].tolist()]
+    module = fit(tmp_path, DataModule(first), module=kind(), max_epochs=1, max_steps=max_steps)
+    module.trainer.save_checkpoint(tmp_path / "step=last.ckpt")
+    resumed = fit(tmp_path, DataModule(whole), "last", kind(), max_epochs=1)
+    assert resumed.trained == expected
+    assert getattr(resumed, "estimate", 6) == 6
+
+
+def test_a_checkpoint_without_the_state_does_not_restart_the_data_unasked(prose, tmp_path):
+    class Renamed(DataModule):
+        pass
+
+    module = fit(tmp_path, DataModule(staged(prose)), max_steps=2)
+    module.trainer.save_checkpoint(tmp_path / "step=last.ckpt")
+    with pytest.raises(tokenmill.TokenmillError, match="has no state for"):
+        fit(tmp_path, Renamed(staged(prose)), resume="last")
+    data = Renamed(staged(prose))
+    data.load_state_dict(staged(prose).state_dict())
+    assert fit(tmp_path, data, resume="last").trained == rows_of(staged(prose))
+
+
+def test_validation_has_the_last_rows_and_no_micro_batch_of_padding(prose, tmp_path):
+    cache = tokenmill.build([{"text": "x" * 31}] * 5, tmp_path / "cache", tokenizer="bytes")
+    data = DataModule(staged(prose), tokenmill.Loader(cache, **ROWS))
+    module = fit(tmp_path, data, accumulate_grad_batches=4)
+    assert module.validated == [cache[0].tolist()] * 5
+
+
 class Around(Module):
     """It hands its model some keys of each batch, or all."""
 
@@ -169,7 +202,47 @@ def test_a_module_that_would_mix_documents_is_refused(prose, tmp_path):
     assert fit(tmp_path, data, module=Around(Leaky(), keys)).trainer.global_step == 6
 
 
+class Pretrained(Lenient):
+    """What the adapter sees of a transformers model."""
+
+    main_input_name = "input_ids"
+    config = SimpleNamespace(
+        is_encoder_decoder=False, model_type="tiny", _attn_implementation="sdpa", use_cache=True
+    )
+
+
+class Calling(Around):
+    def forward(self, input_ids, labels, position_ids):
+        return self.model(input_ids, labels, position_ids)
+
+    def training_step(self, batch):
+        return self.model(**batch | self.keys)
+
+
+def test_a_step_that_goes_past_the_modules_forward_is_checked(prose, tmp_path):
+    module = fit(tmp_path, DataModule(staged(prose)), module=Calling(Lenient(), {}))
+    assert_close(weights(module), plain_loop(staged(prose), parts=2))
+    with pytest.raises(tokenmill.TokenmillError, match="Lenient without the batch's position_ids"):
+        fit(tmp_path, DataModule(staged(prose)), module=Calling(Lenient(), {"position_ids": None}))
+
+
+@pytest.mark.parametrize("changes", [{"use_cache": True}, {"attention_mask": torch.ones(2, 32)}])
+def test_arguments_that_make_transformers_ignore_boundaries_are_refused(
+    prose, tmp_path, monkeypatch, changes
+):
+    monkeypatch.setattr("tokenmill.integrations._known_models._classes", lambda task: {})
+    with pytest.raises(tokenmill.TokenmillError, match="calls Pretrained with "):
+        fit(tmp_path, DataModule(staged(prose)), module=Calling(Pretrained(), changes))
+
+
 def test_what_is_refused(prose, tmp_path):
+    with pytest.raises(tokenmill.TokenmillError, match="ramp the loader's"):
+        fit(
+            tmp_path,
+            DataModule(staged(prose)),
+            callbacks=[GradientAccumulationScheduler({0: 2})],
+            accumulate_grad_batches=1,
+        )
     with pytest.raises(tokenmill.TokenmillError, match="give the loader epochs="):
         fit(tmp_path, DataModule(staged(prose)), max_epochs=3)
     with pytest.raises(tokenmill.TokenmillError, match="accumulate_grad_batches=8"):

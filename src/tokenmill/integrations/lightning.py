@@ -14,6 +14,7 @@ from tokenmill.integrations._requirements import (
     LoaderOrRecipe,
     Phase,
     as_loader,
+    for_evaluation,
     needs_boundaries,
     require_one_state,
 )
@@ -24,9 +25,11 @@ require("lightning", package="lightning", purpose="Training with Lightning")
 
 import torch
 from lightning import Callback, LightningDataModule
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from tokenmill.integrations._known_models import transformers_parts
 from tokenmill.integrations._micro_batches import MicroBatches
+from tokenmill.integrations._tensors import count_scored
 
 __all__ = ["DataModule"]
 
@@ -61,6 +64,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         self._validation = None if validation is None else as_loader(validation)
         self._check = switch("check_isolation", check_isolation)
         self._batches: _Training | None = None
+        self._restored = False
 
     def train_dataloader(self) -> Any:
         trainer = self.trainer
@@ -68,6 +72,11 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             raise TokenmillError(
                 f"max_epochs is {trainer.max_epochs}, but a loader is the whole run. For more "
                 "passes over the data, give the loader epochs=, and set max_epochs=1."
+            )
+        if any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks):
+            raise TokenmillError(
+                "GradientAccumulationScheduler would join the loader's steps and end the run "
+                "early. Set accumulate_grad_batches, and ramp the loader's global_batch_size."
             )
         if trainer.global_step:  # a resume, or a second `fit`
             self._train.seek(self._batches.step if self._batches else self._train.step)
@@ -79,7 +88,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     def val_dataloader(self) -> Any:
         if self._validation is None:
             return []
-        loader = copy.copy(self._validation)  # it may be the training loader too
+        # Ranks must make as many passes each, and a micro-batch that is all padding has no mean.
+        alone = _ranks(self.trainer)[1] == 1
+        loader = for_evaluation(self._validation) if alone else copy.copy(self._validation)
         return _Validation(loader, self.trainer, check=self._check)
 
     # Lightning restores a dataloader's own state only from a checkpoint inside an epoch.
@@ -88,6 +99,10 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._train.load_state_dict(state_dict)
+        self._restored, trainer = True, self.trainer
+        if trainer and trainer.max_epochs == 1 and trainer.limit_train_batches == 1:
+            # The checkpoint may count that epoch as done, though the loader has steps left.
+            trainer.fit_loop.max_epochs = _DEFAULT_EPOCHS
         if self._batches:  # some strategies restore after `configure_optimizers` has asked for it
             self._batches.seek(self._train.step)
 
@@ -111,6 +126,13 @@ class _KeepCounts(Callback):  # type: ignore[misc]
         """Lightning steps its optimizer, and ends its epoch, by its own count of batches."""
         data = trainer.train_dataloader
         if trainer.global_step and isinstance(data, _Training):
+            if trainer.ckpt_path and not data.step and not trainer.datamodule._restored:
+                raise TokenmillError(
+                    f"The checkpoint has no state for {type(trainer.datamodule).__qualname__}, so "
+                    "the data would start again. Resume with a data module of the class that "
+                    "saved it. To start this loader on purpose, first call the data module's "
+                    "load_state_dict(loader.state_dict())."
+                )
             counts = trainer.fit_loop.epoch_loop.batch_progress.current
             shift = data.step * trainer.accumulate_grad_batches - counts.processed
             for name in ("ready", "started", "processed", "completed"):
@@ -120,10 +142,7 @@ class _KeepCounts(Callback):  # type: ignore[misc]
 class _Batches(MicroBatches):
     def __init__(self, loader: Loader, trainer: Any, *, check: bool) -> None:
         self._lightning = trainer
-        # A strategy that splits the model counts only its replicas here.
-        replicas = getattr(trainer.strategy, "distributed_sampler_kwargs", None)
-        ranks = (replicas["rank"], replicas["num_replicas"]) if replicas else (0, 1)
-        super().__init__(loader, ranks, "Lightning", pinned=True)
+        super().__init__(loader, _ranks(trainer), "Lightning", pinned=True)
         run, module = self._cursor.run, trainer.lightning_module
         name = "inputs" if run.layout == "shifted" else "input_ids"
         models = _parts_that_take(module, name)
@@ -187,6 +206,18 @@ class _Validation(_Batches):
         self.seek(0)
         return self
 
+    def __next__(self) -> Batch:
+        batch: Batch = super().__next__()
+        while self.loader.world_size == 1 and not count_scored(batch):
+            batch = super().__next__()
+        return batch
+
+
+def _ranks(trainer: Any) -> tuple[int, int]:
+    """A strategy that splits the model counts only its replicas here."""
+    replicas = getattr(trainer.strategy, "distributed_sampler_kwargs", None)
+    return (replicas["rank"], replicas["num_replicas"]) if replicas else (0, 1)
+
 
 def _parts_that_take(module: torch.nn.Module, name: str) -> list[torch.nn.Module]:
     if name in inspect.signature(module.forward).parameters:
@@ -206,24 +237,42 @@ def _call(trainer: Any, model: torch.nn.Module, batch: Batch) -> Any:
 
 
 def _require_boundaries_passed(model: torch.nn.Module, batch: Batch) -> None:
-    """The probe gave the model a whole batch, so see that the module's next step does too."""
-    signature = inspect.signature(model.forward)
-    needed = [name for name in _BOUNDARIES if name in batch and name in signature.parameters]
-    if parts := transformers_parts(model):
-        needed += batch.keys() & {"cu_seq_lens_q"} if parts[0] is model else []
-        if getattr(parts[0].config, "use_cache", False) and "use_cache" in signature.parameters:
-            needed += batch.keys() & {"use_cache"}
+    """The probe gave the model a whole batch, so see that the module's next step does too.
 
-    def check(model: torch.nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
-        given = dict(zip(signature.parameters, arguments, strict=False)) | keywords
+    A step may go past the model to a part of it, so whichever is called first is checked.
+    """
+
+    def check(part: torch.nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
+        parameters = inspect.signature(part.forward).parameters
+        given = dict(zip(parameters, arguments, strict=False)) | keywords
         if not any(map(torch.is_tensor, given.values())):
             return  # a strategy sends `training_step` through the module's own call
-        hook.remove()
-        if missing := [name for name in needed if given.get(name) is None]:
+        for hook in hooks:
+            hook.remove()
+        if fault := _lost_boundaries(part, given, batch):
             raise TokenmillError(
-                f"The module calls {type(model).__name__} without the batch's "
-                f"{' and '.join(missing)}, so packed documents would see each other. Call it with "
-                "**batch, or pass the DataModule check_isolation=False."
+                f"The module calls {type(part).__name__} {fault}, so packed documents would see "
+                "each other. Call it with **batch alone, or pass the DataModule "
+                "check_isolation=False."
             )
 
-    hook = model.register_forward_pre_hook(check, with_kwargs=True)
+    name = "inputs" if "inputs" in batch else "input_ids"
+    parts = [each for each in model.modules() if name in inspect.signature(each.forward).parameters]
+    hooks = [part.register_forward_pre_hook(check, with_kwargs=True) for part in parts]
+
+
+def _lost_boundaries(model: torch.nn.Module, given: dict[str, Any], batch: Batch) -> str:
+    """How a call with these arguments hides the batch's boundaries, or "" if it does not."""
+    parameters = inspect.signature(model.forward).parameters
+    needed = [name for name in _BOUNDARIES if name in batch and name in parameters]
+    if parts := transformers_parts(model):
+        needed += batch.keys() & {"cu_seq_lens_q"} if parts[0] is model else []
+        if getattr(parts[0].config, "use_cache", False) and "use_cache" in parameters:
+            needed += batch.keys() & {"use_cache"}
+        if given.get("use_cache"):
+            return "with use_cache=True"
+        own, passed = (getattr(each.get("attention_mask"), "ndim", 0) for each in (batch, given))
+        if passed == 2 and own != 2:
+            return "with a padding mask of its own"
+    missing = [name for name in needed if given.get(name) is None]
+    return f"without the batch's {' and '.join(missing)}" if missing else ""
