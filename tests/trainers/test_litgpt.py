@@ -100,6 +100,18 @@ def test_the_final_checkpoint_does_not_count_the_batch_that_litgpt_drew_and_left
     assert longer["inputs"] == expected(prose, "inputs")[16:]
 
 
+def test_the_padding_that_ends_a_pass_is_not_scored(tmp_path):
+    cache = tokenmill.build([{"text": "x" * 39}], tmp_path / "cache", tokenizer="bytes")
+    loader = loader_of(cache, steps=1)
+    data = DataModule(loader, loader)
+    data.connect(batch_size=8, max_seq_length=32)
+    (rows,) = lightning.Fabric(accelerator="cpu").setup_dataloaders(data.train_dataloader())
+    targets = rows[:, 1:33]
+    assert rows[:, 0:32].tolist() == loader[0]["inputs"].tolist()
+    assert (targets != -100).sum() == 4 * 39  # four passes, of two rows each
+    assert set(targets.unique().tolist()) == {-100, *cache[0].tolist()}
+
+
 def test_it_stops_at_the_end_of_the_loader(prose, tmp_path):
     assert noted(tmp_path, prose, steps=6)["inputs"] == expected(prose, "inputs")
 

@@ -75,6 +75,13 @@ def test_a_distributed_checkpoint_resumes_after_any_micro_batch(prose, tmp_path,
         assert [part.input.tolist() for part in second] == expected[taken:]
 
 
+def test_the_validator_gets_the_last_rows_and_training_does_not(tmp_path):
+    cache = tokenmill.build([{"text": "x" * 31}] * 5, tmp_path / "cache", tokenizer="bytes")
+    loader = tokenmill.Loader(cache, seq_len=32, global_batch_size=4, layout="shifted")
+    for settings, rows in [({}, 4), ({"repeat": False}, 5)]:
+        assert sum(part.loss_token_counts for part in build(loader, **settings)) == rows * 31
+
+
 def test_it_repeats_for_the_validator(prose):
     once = [part.input.tolist() for part in build(staged(prose, layout="shifted"))]
     data = itertools.islice(build(staged(prose, layout="shifted"), repeat=True), 2 * len(once))

@@ -8,6 +8,7 @@ from tokenmill.errors import TokenmillError, require
 from tokenmill.integrations import _requirements
 from tokenmill.integrations._requirements import Phase, as_loader
 from tokenmill.load.batching.objective import Batch
+from tokenmill.load.batching.rows import IGNORED
 from tokenmill.load.loader import Loader, cursor_of
 from tokenmill.load.packing.concat import Concat
 from tokenmill.load.run import Run
@@ -57,6 +58,24 @@ class DataModule(litgpt.data.DataModule):  # type: ignore[misc]
         return _Validation(self._validation, *self._shape)
 
 
+class _Tokens:
+    """Rows of `seq_len + 1` tokens, from which litgpt slices its inputs and its targets.
+
+    One tensor could not hold both a padding id as an input and -100 as a target.
+    """
+
+    def __init__(self, inputs: torch.Tensor, targets: torch.Tensor) -> None:
+        self._inputs, self._targets = inputs, targets
+
+    def to(self, *where: Any, **how: Any) -> "_Tokens":
+        return _Tokens(self._inputs.to(*where, **how), self._targets.to(*where, **how))
+
+    def __getitem__(self, index: tuple[slice, slice]) -> torch.Tensor:
+        rows, columns = index
+        start = columns.start or 0
+        return (self._inputs, self._targets)[start][rows, : columns.stop - start]
+
+
 class _Rows(MicroBatches, torch.utils.data.DataLoader[Any]):  # type: ignore[misc]
     """Fabric takes only a `DataLoader`, and leaves one over an iterable dataset unsharded."""
 
@@ -71,12 +90,13 @@ class _Rows(MicroBatches, torch.utils.data.DataLoader[Any]):  # type: ignore[mis
     def _rows(self, phase: Phase) -> int:
         return self._micro_batch_size
 
-    def _convert(self, batch: Batch) -> torch.Tensor:
-        return torch.cat([batch["inputs"], batch["targets"][:, -1:]], 1).long()
+    def _convert(self, batch: Batch) -> _Tokens:
+        scored = batch["targets_segmentation"] > 0
+        return _Tokens(batch["inputs"], batch["targets"].where(scored, IGNORED))
 
 
 class _Training(_Rows):
-    def __iter__(self) -> Iterator[torch.Tensor]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[_Tokens]:  # type: ignore[override]
         while True:
             step, taken = self.step, self._taken
             try:
@@ -91,7 +111,7 @@ class _Training(_Rows):
 
 
 class _Validation(_Rows):
-    def __iter__(self) -> Iterator[torch.Tensor]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[_Tokens]:  # type: ignore[override]
         self.seek(0)
         return self
 

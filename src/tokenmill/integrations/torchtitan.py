@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import TokenmillError, require
-from tokenmill.integrations._requirements import LoaderOrRecipe, Phase, as_loader, require_shifted
+from tokenmill.integrations._requirements import (
+    LoaderOrRecipe,
+    Phase,
+    as_loader,
+    for_evaluation,
+    require_shifted,
+)
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.batching.rows import IGNORED
 from tokenmill.load.loader import cursor_of
@@ -34,7 +40,7 @@ class DataLoader(MicroBatches, BaseDataLoader):  # type: ignore[misc]
 
         loader: LoaderOrRecipe
         """A loader with `layout="shifted"`, or a recipe's path."""
-        repeat: bool = False
+        repeat: bool | None = None
         """Start again at the end. Only torchtitan's validator sets it."""
 
     def __init__(
@@ -49,6 +55,8 @@ class DataLoader(MicroBatches, BaseDataLoader):  # type: ignore[misc]
     ) -> None:
         # A copy, since the validator builds a data loader from one config for each validation.
         loader = copy.copy(as_loader(config.loader))
+        if config.repeat is not None:
+            loader = for_evaluation(loader)
         require_shifted(cursor_of(loader).run, "torchtitan")
         self.max_num_documents, self._config = config.max_num_documents, config
         self._longest, self._tokens = max_context_length, num_tokens_per_microbatch
