@@ -2,6 +2,7 @@
 
 The expected ids come from the Hub's own tokenizer.json, run by `tokenizers` with its template, and
 from two rules: a document ends in one end token, and text that spells a special token stays text.
+A document may be left out only if its ids hold the unknown token.
 `--only` takes any of gpt2, smollm2, bert and t5.
 """
 
@@ -22,7 +23,7 @@ TOKENIZERS = {
 
 
 def reference(name, end_token):
-    """A function from texts to their expected ids, and the spellings of the special tokens."""
+    """A function from texts to their expected ids, and the special tokens' ids by spelling."""
     import tokenizers
     from huggingface_hub import hf_hub_download
 
@@ -40,7 +41,7 @@ def reference(name, end_token):
         encode_batch, options = tokenizer.compile().encode_batch, {"encode_special_tokens": True}
     else:
         encode_batch, tokenizer.encode_special_tokens = tokenizer.encode_batch_fast, True
-    return lambda texts: [e.ids + end for e in encode_batch(texts, **options)], list(specials)
+    return lambda texts: [e.ids + end for e in encode_batch(texts, **options)], specials
 
 
 def records(files):
@@ -55,9 +56,8 @@ def records(files):
 def main(bench):
     import tokenmill
 
-    print(
-        "| tokenizer | documents | tokens | spell a special token | differ |\n|---|--:|--:|--:|--:|"
-    )
+    print("| tokenizer | documents | tokens | spell a special token | left out | differ |")
+    print("|---|--:|--:|--:|--:|--:|")
     failures = []
     for section, (name, end_token) in TOKENIZERS.items():
         if not bench.wants(section):
@@ -67,14 +67,20 @@ def main(bench):
         indices = {(origin.file, origin.record): index for index, origin in enumerate(origins)}
         encode, specials = reference(name, end_token)
         (no_tokens,) = encode([""])
-        source, spelled, wrong = records(bench.files("prose")), 0, []
+        unknown = specials.get("[UNK]", specials.get("<unk>"))
+        source, spelled, left_out, wrong = records(bench.files("prose")), 0, 0, []
         while batch := list(islice(source, 512)):
             for (origin, text), ids in zip(batch, encode([text for _, text in batch]), strict=True):
                 spelled += any(token in text for token in specials)
-                if ids != (cache[indices.pop(origin)].tolist() if origin in indices else no_tokens):
+                if origin not in indices and unknown in ids:
+                    left_out += 1
+                elif ids != (
+                    cache[indices.pop(origin)].tolist() if origin in indices else no_tokens
+                ):
                     wrong.append(origin)
         wrong += indices  # documents that the source does not hold
-        print(f"| {name} | {len(cache):,} | {cache.num_tokens:,} | {spelled} | {len(wrong)} |")
+        counts = len(cache), cache.num_tokens, spelled, left_out, len(wrong)
+        print(f"| {name} | {' | '.join(f'{count:,}' for count in counts)} |")
         failures += [f"{name}: {file}, line {line}" for file, line in wrong[:5]]
     if failures:
         sys.exit("The ids differ in:\n" + "\n".join(failures))

@@ -200,7 +200,8 @@ def engine(bench):
 
 
 def libraries(bench, tokenizer=GPT2, title="GPT-2"):
-    builds = Builds(bench, "prose", tokenizer)
+    corpus = "prose" if tokenizer == GPT2 else bench.spellable("prose", tokenizer)
+    builds = Builds(bench, corpus, tokenizer)
     peers = builds.libraries()
     mine = {
         "tokenmill": builds.ours(),

@@ -93,12 +93,28 @@ class Bench:
         return sum(file.stat().st_size for file in self.files(name)) / 1e6
 
     def cache(self, name, tokenizer=GPT2):
-        """The path of a cache of a corpus, built once."""
+        """The path of a cache of a corpus, built once, without what the tokenizer cannot spell."""
         import tokenmill
 
         path = self.work / "caches" / f"{name}-{tokenizer.rpartition('/')[2]}"
-        tokenmill.build(self.files(name), path, tokenizer=tokenizer, overwrite=True, progress=False)
+        options = {"on_error": "skip", "overwrite": True, "progress": False}
+        tokenmill.build(self.files(name), path, tokenizer=tokenizer, **options)
         return path
+
+    def spellable(self, name, tokenizer):
+        """The name of a corpus of just the records that the tokenizer's cache holds."""
+        import tokenmill
+
+        path = self.cache(name, tokenizer)
+        origins = tokenmill.open_cache(path).attributes(["file", "record"]).to_pylist()
+        held = {(origin["file"], origin["record"]) for origin in origins}
+        (folder := self.work / "corpus" / path.name).mkdir(parents=True, exist_ok=True)
+        for file in self.files(name):
+            lines = enumerate(file.read_bytes().splitlines(keepends=True), 1)
+            kept = (line for number, line in lines if (file.name, number) in held)
+            (folder / file.name).write_bytes(b"".join(kept))
+        setattr(self.options, path.name, folder)
+        return path.name
 
     def scratch(self, name="scratch"):
         """A path at which nothing exists."""
