@@ -27,6 +27,8 @@ class ComparedText(NamedTuple):
     keys: Hashes
 
     def similarity(self, other: "ComparedText") -> float:
+        if self.keys[-1] == other.keys[-1]:  # the hash of the whole text
+            return 1.0
         shared = _common(self.whole, other.whole)
         differing = len(self.whole) + len(other.whole) - 2 * shared
         if not differing:
@@ -44,10 +46,14 @@ def keys_of(minhash: MinHash, reader: CacheReader, documents: Documents) -> Hash
 def compared_texts(
     minhash: MinHash, reader: CacheReader, documents: Documents
 ) -> list[ComparedText]:
-    texts, scored_texts = _texts(reader, documents)
+    """One for each document. Copies share theirs, since a group may hold millions."""
+    pairs = list(zip(*_texts(reader, documents), strict=True))
+    distinct = list(dict.fromkeys(pairs))
+    texts, scored_texts = zip(*distinct, strict=True)
     scored, keys = minhash.shingles_and_keys(texts, scored_texts)
-    whole = scored if scored_texts is texts else minhash.shingles(texts)
-    return list(map(ComparedText, whole, scored, keys))
+    whole = minhash.shingles(texts) if has_prompts(reader) else scored
+    found = dict(zip(distinct, map(ComparedText, whole, scored, keys), strict=True))
+    return [found[pair] for pair in pairs]
 
 
 def has_prompts(reader: CacheReader) -> bool:
