@@ -82,3 +82,15 @@ def test_a_sample_is_not_silently_nested_in_one_that_is_left_out(recipe):
     web = tokenmill.open_cache(recipe.parent / "web")
     independent = web.sample(0.4, seed=1).without(web.sample(0.3))
     assert tokenmill.load_recipe(recipe).counts().tokens == independent.num_tokens
+
+
+def test_the_recipes_schedule_does_not_replace_a_stages_weights(recipe):
+    head = 'seq_len = 16\nglobal_batch_size = 1\nsources = {a = "web", b = "other"}\n'
+    cache_of(recipe.parent / "other", numbered(LENGTHS[:50]), pad_id=0)
+    schedule, stage = "schedule = {2 = {b = 1}}\n", "[[stages]]\nsteps = 4\nweights = {a = 1}\n"
+    recipe.write_text(head + schedule + stage)
+    with pytest.raises(tokenmill.TokenmillError, match="Move the schedule into the stages"):
+        tokenmill.load_recipe(recipe)
+    recipe.write_text(head + stage + schedule)
+    loader = tokenmill.load_recipe(recipe)
+    assert [loader.trace(step)[0][0].source for step in range(4)] == ["a", "a", "b", "b"]

@@ -58,6 +58,11 @@ def stage_keywords(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
         replaced -= {"max_epochs", "allow_changes"}
         merged = amended({k: v for k, v in keywords.items() if k not in replaced}, stage)
         if stage.get("weights") and "sources" not in stage:
+            if keywords.get("schedule") and "schedule" not in stage:
+                raise TokenmillError(
+                    f"Stage {len(stages) + 1} has weights, which the recipe's own schedule would "
+                    "replace. Move the schedule into the stages that are to follow it."
+                )
             named = {
                 *stage["weights"],
                 *(n for w in merged.get("schedule", {}).values() for n in w),
