@@ -4,9 +4,10 @@ import shutil
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 from support.attributes import build
 from support.caches import write_jsonl
-from support.tokenizers import save, word_spec
+from support.tokenizers import library, save, word_spec
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
@@ -33,7 +34,7 @@ LOST = [
 
 @pytest.mark.parametrize("name", [BERT, T5])
 def test_english_with_some_unknown_characters_has_the_librarys_ids(tmp_path, hub, name):
-    theirs = pytest.importorskip("tokenizers").Tokenizer.from_pretrained(hub(name))
+    theirs = library(hf_hub_download(hub(name), "tokenizer.json"))
     cache = build(SOUND, tmp_path / "c", tokenizer=name)
     assert [ids.tolist() for ids in cache] == [theirs.encode(text).ids for text in SOUND]
     assert sum(open_reader(cache).vocabulary.unk_id in ids for ids in cache) >= 3
