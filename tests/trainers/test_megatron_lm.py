@@ -271,3 +271,4 @@ if __name__ == "__main__":
     do_without_cuda()
     with OnCpu():
         main(*sys.argv[1:])
+    torch.distributed.destroy_process_group()  # a thread of Gloo's can abort the exit otherwise
