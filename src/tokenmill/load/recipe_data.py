@@ -52,7 +52,7 @@ def loader_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def stage_keywords(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each stage's keys, over the recipe's. One with weights has only the sources that it names."""
-    stages = []
+    stages: list[dict[str, Any]] = []
     for stage in keywords.get("stages") or [{}]:
         replaced = {"data", *MIXTURE} if stage.keys() & {"data", "sources"} else set()
         replaced -= {"max_epochs", "allow_changes"}
