@@ -1,7 +1,7 @@
 # The public names. `__init__.py` reads this file.
 from . import integrations as integrations
-from .cache.reader import Cache as Cache
-from .cache.reader import open_cache as open_cache
+from .cache.cache import Cache as Cache
+from .cache.cache import open_cache as open_cache
 from .convert.exporting import export_tokens as export_tokens
 from .convert.importing import import_tokens as import_tokens
 from .errors import TokenmillError as TokenmillError
@@ -16,7 +16,7 @@ from .load.batching.repetition import SkipRepetitive as SkipRepetitive
 from .load.batching.rows import Rows as Rows
 from .load.batching.span_corruption import SpanCorruption as SpanCorruption
 from .load.loader import Loader as Loader
-from .load.mixture import Mixture as Mixture
+from .load.mixtures.mixture import Mixture as Mixture
 from .load.ordering.block_shuffle import BlockShuffle as BlockShuffle
 from .load.packing.best_fit import BestFit as BestFit
 from .load.packing.concat import Concat as Concat
@@ -24,14 +24,13 @@ from .load.packing.custom import Packing as Packing
 from .load.packing.infilling import FillInTheMiddle as FillInTheMiddle
 from .load.packing.sentence_pairs import SentencePairs as SentencePairs
 from .load.packing.windows import Windows as Windows
-from .load.recipe import load_recipe as load_recipe
+from .load.sampling.source import Source as Source
 from .load.schedule import Ramp as Ramp
-from .load.source import Source as Source
-from .load.stage import Stage as Stage
+from .load.stages.stage import Stage as Stage
 from .prepare.annotate.annotate import annotate as annotate
-from .prepare.annotate.contamination.contamination import Contamination as Contamination
-from .prepare.annotate.duplicates.near_duplicates import NearDuplicates as NearDuplicates
-from .prepare.annotate.quality.quality import Quality as Quality
+from .prepare.annotators.contamination.contamination import Contamination as Contamination
+from .prepare.annotators.duplicates.near_duplicates import NearDuplicates as NearDuplicates
+from .prepare.annotators.quality.quality import Quality as Quality
 from .prepare.build.build import build as build
 from .prepare.cleaning.function import CleaningFunction as CleaningFunction
 from .prepare.copying import copy_cache as copy_cache
@@ -39,4 +38,5 @@ from .prepare.dedup.dedup import dedup as dedup
 from .prepare.reorder.reorder import reorder as reorder
 from .prepare.search.search import search as search
 from .prepare.tokenizer_training.training import train_tokenizer as train_tokenizer
+from .recipe.recipe import load_recipe as load_recipe
 from .stream.stream import Stream as Stream

@@ -9,8 +9,8 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.prepare.annotate import words as module
-from tokenmill.prepare.annotate.words import Words, normalized
+from tokenmill.prepare.annotators import words as module
+from tokenmill.prepare.annotators.words import Words, normalized
 from tokenmill.randomness import mix
 
 

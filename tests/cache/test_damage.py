@@ -16,8 +16,8 @@ from support.commands import run
 import tokenmill
 from tokenmill import Loader, TokenmillError
 from tokenmill.cache import paged_array
+from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.index import IndexBlock, load_index
-from tokenmill.cache.reader import open_reader
 
 PAGE = 2**14
 PACKINGS = ["concat", "best_fit", "split", "truncate", tokenmill.SentencePairs()]
@@ -233,7 +233,7 @@ def test_a_failing_disk_is_named(sound, monkeypatch):
 @pytest.mark.parametrize("checked", [True, False])
 def test_look_ups_cross_pages_and_shards(sound, either_way, checked, monkeypatch):
     monkeypatch.setattr(paged_array, "_LOCAL_BYTES", (20_000, 30_000))
-    store = open_reader(tokenmill.open_cache(sound[0] / "cache", verify_checksums=checked)).store
+    store = open_dataset(tokenmill.open_cache(sound[0] / "cache", verify_checksums=checked)).store
     tokens, ends = np.concatenate(sound[1]), np.cumsum([len(ids) for ids in sound[1]])
     lines = np.sort(np.concatenate([np.append(0, ends[:-1]) + 2, ends - 1]))
     rng = np.random.default_rng(1)

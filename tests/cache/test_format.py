@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from support.caches import cache_of, snapshot
 
 from tokenmill.cache import format
+from tokenmill.cache.cache import open_dataset
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Column, Documents
 from tokenmill.cache.manifest import Manifest, Split, checksum, to_json
-from tokenmill.cache.reader import CacheReader, open_reader
 from tokenmill.cache.shards import ShardTable, fingerprint
 from tokenmill.cache.verify import find_damage
 from tokenmill.cache.writer import ShardWriter
@@ -43,7 +44,7 @@ def test_new_fields_and_columns_change_no_stored_byte(tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("tokenmill.cache.") and vars(module).get("Manifest") is Manifest:
             monkeypatch.setattr(module, "Manifest", LaterManifest)
-    later = open_reader(small_cache(tmp_path / "later")).manifest
+    later = open_dataset(small_cache(tmp_path / "later")).manifest
     assert isinstance(later.vocabulary, LaterVocabulary)
     assert snapshot(tmp_path / "later") == snapshot(tmp_path / "now")
     assert later.encode() == (tmp_path / "now/manifest.json").read_bytes()
@@ -74,7 +75,7 @@ def test_every_column_is_stored_and_checked(tmp_path):
         splits={"train": Split(documents=2, tokens=40_009, shards=1, fingerprint="")},
         files={"train/shards.bin": checksum(table)},
     )
-    reader = CacheReader(folder, manifest, "train")
+    reader = Dataset(folder, manifest, "train")
     assert listed(reader.store.documents(0, 2, reader.columns)) == listed(documents)
     (mask,) = tmp_path.glob("train/*.mask")
     mask.write_bytes(bytes(40_009))

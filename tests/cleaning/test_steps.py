@@ -8,7 +8,7 @@ from support.tokenizers import word_spec
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 from tokenmill.prepare.cleaning.function import CleaningFunction
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS
 
@@ -24,7 +24,7 @@ def build(tmp_path):
 
 
 def dropped(cache):
-    return open_reader(cache).manifest.dropped
+    return open_dataset(cache).manifest.dropped
 
 
 def records_of(cache):
@@ -73,7 +73,7 @@ def test_steps_run_in_order_and_each_drop_is_counted_once(build):
         "min-length:6": 1,
         "max-length:9": 1,
     }
-    assert open_reader(cache).manifest.settings["clean"] == steps
+    assert open_dataset(cache).manifest.settings["clean"] == steps
     assert texts_of(build(["río"], ["ascii", "strip-accents"])) == ["ro"]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.token_files import EOS, exported, flat, imported, lists, put, save_llmc, save_raw
 
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 
 pytestmark = pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")
 texts = st.lists(st.lists(st.integers(10, 12), max_size=30), max_size=12)
@@ -25,7 +25,7 @@ def test_a_token_that_starts_and_ends_each_document(fresh, texts, format):
     source = SAVE[format](folder / "a.bin", flat(documents))
     cache = imported(source, folder / "out", format, eos_id=EOS, shard_tokens=40)
     assert lists(cache) == documents
-    assert open_reader(cache).vocabulary.before == open_reader(cache).vocabulary.after == (EOS,)
+    assert open_dataset(cache).vocabulary.before == open_dataset(cache).vocabulary.after == (EOS,)
 
 
 def test_such_documents_come_back_from_llmc(tmp_path):

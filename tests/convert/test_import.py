@@ -28,7 +28,7 @@ from support.token_files import (
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 from tokenmill.convert import importing, inputs
 
 pytestmark = pytest.mark.filterwarnings("error::tokenmill.TokenmillWarning")
@@ -65,7 +65,7 @@ def test_an_index_needs_neither_tokenizer_nor_end_token(tmp_path, format):
     cache = imported(save(format, tmp_path / "in", documents), tmp_path / "out", format)
     assert lists(cache) == [[5, 6], [7, EOS, 300], [1]]
     assert (cache.vocab_size, cache.eos_id, cache.origin(2).record) == (301, None, 5)
-    assert open_reader(cache).manifest.dropped == {"empty": 2}
+    assert open_dataset(cache).manifest.dropped == {"empty": 2}
     with pytest.raises(TokenmillError, match="tokenizer="):
         cache.decode(cache[0])
     ended = imported(tmp_path / "in", tmp_path / "ended", format, eos_id=1, add_eos=True)
@@ -91,7 +91,7 @@ def test_raw_files_lose_no_token(fresh, files, shard):
         save_raw(folder / f"in/part-{5 * number}.npy", tokens)
     cache = imported(folder / "in", folder / "out", "raw", eos_id=EOS, shard_tokens=shard)
     assert lists(cache) == flat(map(cut_after_eos, files))
-    assert open_reader(cache).vocabulary.after == ()
+    assert open_dataset(cache).vocabulary.after == ()
 
 
 @settings(max_examples=25)
@@ -126,7 +126,7 @@ def test_megatron_sequences_join_into_documents(fresh, documents, dtype):
     cache = imported(folder / "a.b", folder / "out", "megatron", shard_tokens=40, line_ends=True)
     assert lists(cache) == [flat(document) for document in documents if flat(document)]
     ends = np.cumsum([len(sequence) for sequence in flat(documents) if sequence])
-    assert open_reader(cache).store.line_ends(0, cache.num_tokens).tolist() == ends.tolist()
+    assert open_dataset(cache).store.line_ends(0, cache.num_tokens).tolist() == ends.tolist()
 
 
 def test_megatron_sequences_are_documents_if_none_was_ever_ended(tmp_path):
@@ -217,8 +217,8 @@ def test_the_template_is_recorded_only_if_every_document_has_it(tmp_path):
         source = save("datatrove", tmp_path / f"in{number}", [*lists(built), extra])
         cache = imported(source, tmp_path / f"out{number}", "datatrove", tokenizer="bytes")
         assert (
-            open_reader(cache).vocabulary.before,
-            open_reader(cache).vocabulary.after,
+            open_dataset(cache).vocabulary.before,
+            open_dataset(cache).vocabulary.after,
         ) == template
         assert (cache.fingerprint == built.fingerprint) == (not extra)
         assert cache.decode(cache[0]) == built.decode(built[0])

@@ -14,8 +14,8 @@ from support.seeing import HOSTILE_TEXTS, command
 import tokenmill
 from tokenmill import Quality, TokenmillError
 from tokenmill.prepare.annotate import annotator
-from tokenmill.prepare.annotate.quality import quality
-from tokenmill.prepare.annotate.quality.texts import TextArray
+from tokenmill.prepare.annotators.quality import quality
+from tokenmill.prepare.annotators.quality.texts import TextArray
 
 GOOD = (
     "The old mill stands at the bend of the river, where the water runs fastest in spring.\n"

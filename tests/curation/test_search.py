@@ -18,7 +18,7 @@ from support.tokenizers import AWKWARD
 
 import tokenmill
 from tokenmill import TokenmillError, search
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.jobs import reading
 from tokenmill.prepare.search import search as searching
@@ -85,7 +85,7 @@ def decoded(request, tmp_path_factory, hub):
     with warnings.catch_warnings(action="ignore"):  # T5 knows too little of a few texts
         cache = build(TEXTS, out, tokenizer=tokenizer, eos=eos, allow_special=True, on_error="skip")
     assert len(cache) > 80
-    ids = open_reader(cache).vocabulary
+    ids = open_dataset(cache).vocabulary
     return cache, [cache.decode(d[len(ids.before) : len(d) - len(ids.after)]) for d in cache]
 
 
@@ -101,7 +101,7 @@ def part_of(data, texts):
 
 def test_whole_batches_decode_as_the_library_does(decoded):
     cache, texts = decoded
-    reader = open_reader(cache)
+    reader = open_dataset(cache)
     assert decoder_for(reader).texts(reader.store.documents(0, len(cache))) == texts
 
 
@@ -115,7 +115,7 @@ def test_hits_equal_a_scan_of_the_decoded_text(decoded, data):
     except TokenmillError as error:
         assert "cannot show which documents" in str(error)
         hits = []
-    if searching._forms(phrase.encode(), open_reader(cache).tokenizer)[0][1:]:
+    if searching._forms(phrase.encode(), open_dataset(cache).tokenizer)[0][1:]:
         assert Counter(hit.document for hit in hits) >= Counter(expected)  # and the other form's
         return
     assert [hit.document for hit in hits] == expected

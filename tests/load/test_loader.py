@@ -12,7 +12,7 @@ from support.rows import FIRST, joined, listed, numbered, stored, traced, varied
 
 import tokenmill
 from tokenmill import BlockShuffle, Loader, TokenmillError
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 
 SHUFFLES = st.sampled_from([True, False, BlockShuffle(block_tokens=12, window_blocks=2)])
 
@@ -174,7 +174,7 @@ def test_a_running_loop_follows_a_seek(cache):
 
 
 def test_a_path_and_a_split(cache):
-    path = open_reader(cache).folder.location
+    path = open_dataset(cache).folder.location
     assert listed(load(path, split="train")[0]) == listed(load(cache)[0])
     with pytest.raises(TokenmillError, match="no split 'test'"):
         load(path, split="test")

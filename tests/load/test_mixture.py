@@ -136,7 +136,7 @@ def test_only_names_and_ratios_matter(caches):
 @pytest.mark.parametrize("long_schedule", [False, True])
 def test_no_history_of_resumes_repeats_or_skips_a_row(caches, monkeypatch, long_schedule):
     if long_schedule:
-        monkeypatch.setattr("tokenmill.load.mixture_sampler._LONG_SCHEDULE", 0)
+        monkeypatch.setattr("tokenmill.load.mixtures.mixture_sampler._LONG_SCHEDULE", 0)
     alone = {
         name: load(Mixture({name: cache}), global_batch_size=1000)[0]["input_ids"].tolist()
         for name, cache in caches.items()

@@ -18,9 +18,9 @@ from support.rows import joined, numbered, stored, varied, whole_run
 
 from tokenmill import Loader, MaskedLM, Mixture, TokenmillError
 from tokenmill.cache import checked_files, paged_array
+from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.format import EMPTY_CHECKSUM, ENDS, PAGES, TOKENS, shard_row
 from tokenmill.cache.pages import page_checksums
-from tokenmill.cache.reader import open_reader
 from tokenmill.cache.shards import ShardTable
 from tokenmill.cache.store import TokenStore
 from tokenmill.storage.local import LocalFolder
@@ -37,7 +37,7 @@ def test_any_ranges_are_copied_across_shards(cache, spans):
     starts, lengths = np.array(spans, np.int64).reshape(-1, 2).T
     places = np.cumsum(lengths + 1) - lengths
     out = np.full((lengths + 1).sum(), 9999, np.uint16)
-    open_reader(cache).store.copy(starts, lengths, out, places)
+    open_dataset(cache).store.copy(starts, lengths, out, places)
     assert out.tolist() == [t for start, n in spans for t in [9999, *range(start, start + n)]]
 
 
@@ -91,8 +91,8 @@ def test_more_than_two_to_the_32_tokens(tmp_path):
             file.seek(2 * 2**32)
             file.write(np.arange(1, 9, dtype="<u2").tobytes())
     huge = stored(tmp_path, [[1]], pad_id=9)
-    open_reader(huge).store = TokenStore.open(LocalFolder(tmp_path), table)
-    open_reader(huge).num_documents = 4
+    open_dataset(huge).store = TokenStore.open(LocalFolder(tmp_path), table)
+    open_dataset(huge).num_documents = 4
     for packing in ("concat", "best_fit", "split"):
         loader = whole_run(huge, 8, packing=packing, shuffle=True, index_dir=tmp_path / "index")
         assert loader.counts().rows == 2**30 + 2

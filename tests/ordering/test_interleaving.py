@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.load.ordering.interleaving import TOTAL_WEIGHT, Interleaving
+from tokenmill.load.mixtures.interleaving import TOTAL_WEIGHT, Interleaving
 
 
 def scaled(shares):

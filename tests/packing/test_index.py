@@ -10,7 +10,7 @@ from support.rows import numbered, stored, traced, varied, whole_run
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.cache import index
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.store import TokenStore
 from tokenmill.load.packing import best_fit
 from tokenmill.load.packing.packer import Corpus
@@ -42,7 +42,7 @@ def load(cache, folder, **options):
 
 
 def test_an_index_is_built_once_and_found_by_a_moved_cache(cache, tmp_path, planned):
-    location = open_reader(cache).folder.location
+    location = open_dataset(cache).folder.location
     before, rows = snapshot(location), traced(load(cache, tmp_path / "index"))
     assert snapshot(location) == before
     moved = shutil.move(location, tmp_path / "moved")
@@ -117,7 +117,7 @@ def test_many_ranks_ask_for_a_large_index_to_be_planned(cache, tmp_path, monkeyp
 
 
 def test_documents_in_memory_are_packed_alike(cache, tmp_path):
-    inside = open_reader(cache)
+    inside = open_dataset(cache)
     store = TokenStore.of(inside.store.documents(0, len(cache)))
     packer = tokenmill.BestFit()._pack(Corpus(store=store, vocabulary=inside.vocabulary), 12)
     loader = load(cache, tmp_path / "index")

@@ -13,7 +13,7 @@ from support.rows import numbered, varied
 from support.seeing import HOSTILE_TEXTS, command, hostile_recipe, recipe, text_cache
 
 import tokenmill
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 from tokenmill.report import measures
 from tokenmill.report.target import InspectedRun
 
@@ -112,7 +112,7 @@ def test_a_file_that_is_no_page_is_not_overwritten(hostile):
 def test_a_drop_is_a_share_of_its_own_unit(tmp_path):
     cache = text_cache(tmp_path / "all", {"a.jsonl": ["seven b", "", "seven b", "", "two"]})
     unique = tokenmill.dedup(cache, tmp_path / "unique", workers=1, progress=False)
-    assert sorted(measures.drops(open_reader(unique))) == [
+    assert sorted(measures.drops(open_dataset(unique))) == [
         ("duplicate documents", 1, 5, "records"),
         ("empty", 2, 5, "records"),
         ("tokens in duplicate documents", 8, 20, "tokens"),
@@ -122,7 +122,7 @@ def test_a_drop_is_a_share_of_its_own_unit(tmp_path):
 def test_the_histogram_counts_every_document(tmp_path, monkeypatch):
     monkeypatch.setattr(measures, "_BLOCK_DOCUMENTS", 37)
     sizes = np.array([1, 2, 256, *varied(200, 300)])
-    found = measures.lengths(open_reader(cache_of(tmp_path, numbered(sizes), per_shard=50)))
+    found = measures.lengths(open_dataset(cache_of(tmp_path, numbered(sizes), per_shard=50)))
     np.testing.assert_equal(found.documents, np.histogram(sizes, found.edges)[0])
     np.testing.assert_equal(found.tokens, np.histogram(sizes, found.edges, weights=sizes)[0])
     assert found.longest == sizes.max()

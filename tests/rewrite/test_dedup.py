@@ -14,7 +14,7 @@ from support.rewriting import dropped, listed, slow_dedup, windows
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 from tokenmill.prepare.dedup import cutting, hashing, sorting
 from tokenmill.prepare.jobs import reading
 from tokenmill.tokenization.loading import load_tokenizer
@@ -65,7 +65,7 @@ def check_against_twin(folder, source, held_out, min_span, items_in_memory, shar
 
     found = Counter(dropped(result))
     tokens = sum(count for reason, count in found.items() if reason.startswith("tokens"))
-    vocabulary = open_reader(source).vocabulary
+    vocabulary = open_dataset(source).vocabulary
     added = found["joins that would repeat"] * len(vocabulary.before + vocabulary.after)
     assert result.num_tokens == source.num_tokens - tokens + added
     found["tokens in spans"] = found["tokens in repeated spans"] + found["tokens in held-out spans"]
@@ -300,7 +300,7 @@ def test_drops_and_bad_records_of_the_build_are_carried_on(tmp_path):
         source = build(path, tmp_path / "in", on_error="skip")
     result = dedup(source, tmp_path / "out", min_span=5)
     assert dropped(source).items() < dropped(result).items()
-    assert open_reader(result).manifest.skipped == open_reader(source).manifest.skipped != []
+    assert open_dataset(result).manifest.skipped == open_dataset(source).manifest.skipped != []
     assert result.origin(1) == ("in.jsonl", 5)
 
 

@@ -13,7 +13,7 @@ from support.rewriting import listed
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 
 reorder = functools.partial(tokenmill.reorder, workers=1, progress=False)
 build = functools.partial(tokenmill.build, tokenizer="bytes", workers=1, progress=False)
@@ -120,13 +120,13 @@ def test_a_loader_reads_ordered_rows_one_for_one(text, tmp_path):
     *whole, last = rows(text)
     result = reorder(text, tmp_path / "out", by="count", token=" ", seq_len=64, shard_tokens=9000)
     assert rows(result) == [*sorted(whole, key=lambda row: row.count(32)), last]
-    validation = tokenmill.open_cache(open_reader(text).folder.location, "validation")
+    validation = tokenmill.open_cache(open_dataset(text).folder.location, "validation")
     assert rows(tokenmill.open_cache(tmp_path / "out", "validation")) == rows(validation)
 
 
 def test_other_splits_are_copied(text, tmp_path):
     reorder(text, tmp_path / "out", by="length")
-    folders = open_reader(text).folder.location, tmp_path / "out"
+    folders = open_dataset(text).folder.location, tmp_path / "out"
     before, after = (tokenmill.open_cache(folder, "validation") for folder in folders)
     assert (after.fingerprint, listed(after)) == (before.fingerprint, listed(before))
 

@@ -99,7 +99,7 @@ def test_resuming_and_find_follow_the_end_of_a_remainder(
     numbered_caches, monkeypatch, long_schedule
 ):
     if long_schedule:
-        monkeypatch.setattr("tokenmill.load.mixture_sampler._LONG_SCHEDULE", 0)
+        monkeypatch.setattr("tokenmill.load.mixtures.mixture_sampler._LONG_SCHEDULE", 0)
     schedule = {3: {"a": 1, "b": 1, "c": 1}, 5: {"a": 2, "b": 1}, 30: {"a": 1, "c": 1}}
     mixture = Mixture(numbered_caches, {"a": 1, "b": 1, "c": 1}, schedule=schedule)
     straight = two_stages(mixture)
@@ -135,7 +135,9 @@ def test_a_state_that_lists_no_remainder_keeps_its_past_and_gets_its_shares(
     """Such a state's run took the remainder's rows for as full as a whole epoch's."""
     mixture = Mixture({name: numbered_caches[name] for name in "ab"}, {"a": 1, "b": 1})
     with monkeypatch.context() as patch:
-        patch.setattr("tokenmill.load.source_order.SourceOrder.uneven_remainder", lambda *_: None)
+        patch.setattr(
+            "tokenmill.load.sampling.source_order.SourceOrder.uneven_remainder", lambda *_: None
+        )
         before = two_stages(mixture)
     after = resumed(two_stages(mixture), before, 18)
     after = resumed(two_stages(mixture), after, 22)

@@ -14,8 +14,8 @@ from support.rows import CLS, FIRST, SEP, joined, lengths_around, listed, number
 import tokenmill
 from tokenmill import Loader, Mixture, Stage, TokenmillError
 from tokenmill.cache.views import view as view_module
-from tokenmill.load import remainder
 from tokenmill.load.packing import best_fit
+from tokenmill.load.stages import remainder
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run never uses")
 VIEWS = {

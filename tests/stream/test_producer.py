@@ -19,7 +19,7 @@ from support.streams import loader_of, one_pass, plain, producers, stream_of, wr
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.load import prefetch
+from tokenmill.load.run import prefetch
 from tokenmill.stream import loop_warnings
 from tokenmill.tokenization.backends.backend import Backend
 from tokenmill.tokenization.encoder import Encoder, EngineMismatch

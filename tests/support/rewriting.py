@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from typing import NamedTuple
 
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 
 
 class Text(NamedTuple):
@@ -17,14 +17,14 @@ class Text(NamedTuple):
 
 def listed(cache):
     """A cache's documents as Texts. It checks that each has its ids before and after."""
-    vocabulary, store = open_reader(cache).vocabulary, open_reader(cache).store
+    vocabulary, store = open_dataset(cache).vocabulary, open_dataset(cache).store
     head, tail = len(vocabulary.before), len(vocabulary.after)
     texts, start = [], 0
     for index, document in enumerate(cache):
         ids = tuple(document.tolist())
         assert (ids[:head], ids[len(ids) - tail :]) == (vocabulary.before, vocabulary.after)
         lines = ()
-        if open_reader(cache).manifest.line_ends:
+        if open_dataset(cache).manifest.line_ends:
             lines = tuple((store.line_ends(start, start + len(ids)) - start - head).tolist())
         texts.append(Text(ids[head : len(ids) - tail], cache.origin(index).record, lines))
         start += len(ids)
@@ -32,7 +32,7 @@ def listed(cache):
 
 
 def dropped(cache):
-    return open_reader(cache).manifest.dropped
+    return open_dataset(cache).manifest.dropped
 
 
 def slow_dedup(texts, min_span=None, held_out=(), *, separators=(), continuing=()):

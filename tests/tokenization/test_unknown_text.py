@@ -11,7 +11,7 @@ from support.tokenizers import library, save, word_spec
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.cache.reader import open_reader
+from tokenmill.cache.cache import open_dataset
 from tokenmill.tokenization.unknown_text import UnknownText
 
 BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"
@@ -37,7 +37,7 @@ def test_english_with_some_unknown_characters_has_the_librarys_ids(tmp_path, hub
     theirs = library(hf_hub_download(hub(name), "tokenizer.json"))
     cache = build(SOUND, tmp_path / "c", tokenizer=name)
     assert [ids.tolist() for ids in cache] == [theirs.encode(text).ids for text in SOUND]
-    assert sum(open_reader(cache).vocabulary.unk_id in ids for ids in cache) >= 3
+    assert sum(open_dataset(cache).vocabulary.unk_id in ids for ids in cache) >= 3
 
 
 @pytest.mark.parametrize("name", [BERT, T5])

@@ -25,19 +25,20 @@ def info(
     """
     import msgspec
 
+    from tokenmill.cache.cache import open_dataset
     from tokenmill.cache.commits import readable_commits
+    from tokenmill.cache.dataset import Dataset
     from tokenmill.cache.manifest import read_manifest
-    from tokenmill.cache.reader import CacheReader, open_reader
     from tokenmill.cache.summary import summarize, unread_fields
     from tokenmill.storage.locations import open_folder
 
     folder = open_folder(cache, storage_options)
     manifest = read_manifest(folder)
-    first = CacheReader(folder, manifest, next(iter(manifest.splits)))
-    first = open_reader(first, None, storage_options, attributes_dir)
+    first = Dataset(folder, manifest, next(iter(manifest.splits)))
+    first = open_dataset(first, None, storage_options, attributes_dir)
     readers, more = [first, *first.other_splits()], dict[str, Any]()
     if where is not None:
-        readers = [view := open_reader(cache, None, storage_options, attributes_dir, where)]
+        readers = [view := open_dataset(cache, None, storage_options, attributes_dir, where)]
         more["view"] = {"documents": view.num_documents, "tokens": view.num_tokens}
     annotated = [each for each in readers if each.attributes.stored_names and each.num_documents]
     if annotated:
@@ -73,17 +74,18 @@ def verify(
     Example:
       tokenmill verify caches/web
     """
+    from tokenmill.cache.cache import open_dataset
+    from tokenmill.cache.dataset import Dataset
     from tokenmill.cache.index import damaged_indexes, index_folder
     from tokenmill.cache.manifest import read_manifest
-    from tokenmill.cache.reader import CacheReader, open_reader
     from tokenmill.cache.verify import find_damage
     from tokenmill.storage.locations import open_folder
 
     folder = open_folder(cache, storage_options)
     manifest, elsewhere = read_manifest(folder), None
     if attributes_dir is not None:
-        reader = CacheReader(folder, manifest, next(iter(manifest.splits)))
-        elsewhere = open_reader(reader, None, storage_options, attributes_dir).attributes_folder
+        reader = Dataset(folder, manifest, next(iter(manifest.splits)))
+        elsewhere = open_dataset(reader, None, storage_options, attributes_dir).attributes_folder
     if damage := find_damage(folder, manifest, thorough=True, added=True, elsewhere=elsewhere):
         lines = "".join(f"\n  {name} {problem}" for name, problem in damage.items())
         raise TokenmillError(
@@ -93,7 +95,7 @@ def verify(
             * any(name.endswith(".parquet") or "added/" in name for name in damage)
         )
     indexes = Path(index_dir).expanduser().absolute() if index_dir else None
-    fingerprints = {CacheReader(folder, manifest, split).fingerprint for split in manifest.splits}
+    fingerprints = {Dataset(folder, manifest, split).fingerprint for split in manifest.splits}
     if lines := "".join(
         f"\n  {path} {problem}"
         for each in sorted(fingerprints)

@@ -121,13 +121,13 @@ def train_tokenizer(**keywords: Any) -> None:
 
 
 def print_summary(cache: "tokenmill.Cache | None", keywords: dict[str, Any]) -> None:
-    from tokenmill.cache.reader import open_reader
+    from tokenmill.cache.cache import open_dataset
     from tokenmill.cache.summary import summarize
 
     if cache is None:
         print(share_done(keywords, "cache"))
     else:
-        reader = open_reader(cache)
+        reader = open_dataset(cache)
         print(summarize(reader.location, reader.manifest))
         if names := reader.attributes.stored_names:
             print(printable(f"  attributes: {', '.join(names)}"))

@@ -9,9 +9,10 @@ from typing import Any, Literal
 import numpy as np
 
 from tokenmill.cache.attributes.reader import attributes_digest
+from tokenmill.cache.cache import Cache, open_dataset
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.cache.views.other_splits import other_splits_in_view
 from tokenmill.convert.destination import ExportDestination
 from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
@@ -218,9 +219,9 @@ def _splits(
     where: str | None,
     *,
     only_one: bool,
-) -> list[CacheReader]:
+) -> list[Dataset]:
     """The splits to write, the main one first."""
-    first = open_reader(cache, split, storage_options, attributes_dir, where)
+    first = open_dataset(cache, split, storage_options, attributes_dir, where)
     first.require_documents()
     others = [] if _one_split(cache, split) else first.other_splits()
     if others and only_one:
@@ -246,7 +247,7 @@ def _token_type(target: ExportFormat, dtype: str | None, largest: int) -> np.dty
     return np.dtype(dtype or fitting[0]).newbyteorder("<")
 
 
-def _delimiter(cache: CacheReader, eos_id: int | None, add_eos: bool | None) -> int | None:
+def _delimiter(cache: Dataset, eos_id: int | None, add_eos: bool | None) -> int | None:
     """The token that will divide documents. If the cache names none, one that ends them all."""
     if add_eos or (eos_id is not None and cache.vocabulary.after[-1:] == (eos_id,)):
         return eos_id

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from tokenmill.cache.cache import Cache
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.manifest import Manifest, checksum, to_json
-from tokenmill.cache.reader import Cache
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.convert.copying import CopyUnit, InputCopier
 from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parquet, raw

@@ -12,9 +12,9 @@ import numpy as np
 
 from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.commits import CommitLog
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Column, Documents
 from tokenmill.cache.manifest import checksum
-from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import BLOCK_RECORDS, BLOCK_TOKENS, with_end_token
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
@@ -32,7 +32,7 @@ class ExportRecord(msgspec.Struct):
 class ExportUnit:
     """One file to write, with its companions."""
 
-    reader: CacheReader
+    reader: Dataset
     span: range  # of documents, or for packed rows of the loader's steps
     rows: Mapping[str, Any] | None  # the loader's keywords, for packed rows
     dtype: np.dtype[Any]
@@ -101,14 +101,14 @@ class ExportFormat:
     indexed: bool = True  # else only the end token shows where documents end
 
 
-def cut_documents(reader: CacheReader, files: int) -> list[range]:
+def cut_documents(reader: Dataset, files: int) -> list[range]:
     """The documents of each file. Even sizes, since llm.c fails on a file under one batch."""
     marks = np.array([reader.num_tokens * file // files for file in range(files)])
     firsts = np.unique(reader.store.documents_at(marks)).tolist()
     return [range(*each) for each in pairwise([*firsts, reader.num_documents])]
 
 
-def last_tokens(reader: CacheReader, documents: Ints) -> Tokens:
+def last_tokens(reader: Dataset, documents: Ints) -> Tokens:
     ends, last = reader.store.ends(documents), np.empty(len(documents), reader.store.dtype)
     reader.store.copy(ends - 1, np.ones_like(ends), last, np.arange(len(ends)))
     return last

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.load.cursor import RunCursor
 from tokenmill.load.loader import Loader, cursor_of
+from tokenmill.load.run.cursor import RunCursor
 
 
 class Adapter(ABC):

@@ -8,8 +8,8 @@ import megatron.core
 
 from tokenmill.errors import TokenmillError
 from tokenmill.integrations import _requirements
-from tokenmill.load.run import Run
-from tokenmill.load.stage_run import StageRun
+from tokenmill.load.run.run import Run
+from tokenmill.load.run.stage_run import StageRun
 
 # These ask Megatron's own dataset for what an isolating objective gives.
 _ISOLATING_FLAGS = "reset_attention_mask", "reset_position_ids", "dataloader_inter_document_masking"

@@ -21,8 +21,8 @@ from tokenmill.integrations._requirements import needs_boundaries
 from tokenmill.integrations._tensors import on_device
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.config import RunConfig
-from tokenmill.load.run import Run
-from tokenmill.load.stage_run import StageRun
+from tokenmill.load.run.run import Run
+from tokenmill.load.run.stage_run import StageRun
 
 Form = Callable[[Batch, int], Batch]  # takes a batch and its number of rows
 

@@ -12,9 +12,9 @@ from tokenmill.load.loader import Loader, cursor_of
 from tokenmill.load.packing.split import SplitDocuments
 from tokenmill.load.packing.truncate import Truncate
 from tokenmill.load.packing.windows import Windows
-from tokenmill.load.recipe import load_recipe
-from tokenmill.load.run import Run
-from tokenmill.load.stage_run import StageRun
+from tokenmill.load.run.run import Run
+from tokenmill.load.run.stage_run import StageRun
+from tokenmill.recipe.recipe import load_recipe
 
 LoaderOrRecipe: TypeAlias = str | os.PathLike[str] | Loader
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tokenmill.errors import TokenmillError, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
 from tokenmill.load.loader import Loader, require_offset
-from tokenmill.load.run import Run
+from tokenmill.load.run.run import Run
 
 require("jax", extra="jax", purpose="Training with JAX")
 

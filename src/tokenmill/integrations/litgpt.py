@@ -11,7 +11,7 @@ from tokenmill.load.batching.objective import Batch
 from tokenmill.load.batching.rows import IGNORED
 from tokenmill.load.loader import Loader, cursor_of
 from tokenmill.load.packing.concat import Concat
-from tokenmill.load.run import Run
+from tokenmill.load.run.run import Run
 
 require("litgpt", package="litgpt", purpose="Training with litgpt")
 

@@ -11,7 +11,7 @@ from tokenmill.integrations import _requirements
 from tokenmill.integrations._requirements import LoaderOrRecipe, as_loader
 from tokenmill.load.loader import cursor_of
 from tokenmill.load.packing.best_fit import BestFit
-from tokenmill.load.run import Run
+from tokenmill.load.run.run import Run
 
 require("maxtext", package="maxtext", purpose="Training with MaxText")
 

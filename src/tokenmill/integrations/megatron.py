@@ -16,7 +16,7 @@ from tokenmill.integrations._requirements import LoaderOrRecipe, Phase, as_loade
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.batching.rows import IGNORED
 from tokenmill.load.loader import Loader, cursor_of
-from tokenmill.load.run import Run
+from tokenmill.load.run.run import Run
 
 require("megatron.core", package="megatron-core", purpose="Training with Megatron")
 

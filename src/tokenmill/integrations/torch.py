@@ -14,8 +14,8 @@ from tokenmill.integrations._adapter import Adapter, bind
 from tokenmill.integrations._requirements import needs_boundaries
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader, cursor_of, require_offset
-from tokenmill.load.ranks import Ranks, accelerate_state, data_parallel
-from tokenmill.load.run import Run
+from tokenmill.load.run.ranks import Ranks, accelerate_state, data_parallel
+from tokenmill.load.run.run import Run
 
 require("torch", extra="torch", purpose="Training with PyTorch")
 

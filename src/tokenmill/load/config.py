@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.cache.reader import Cache, open_cache
+from tokenmill.cache.cache import Cache, open_cache
 from tokenmill.errors import TokenmillError, one_of, switch, whole_number
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.extras import chosen_extras
@@ -25,10 +25,10 @@ from tokenmill.load.frozen import LONGER_ROWS
 from tokenmill.load.ordering.block_shuffle import BlockOrder, BlockShuffle
 from tokenmill.load.ordering.orders import ExactShuffle, Order, StoredOrder
 from tokenmill.load.packing.packer import BasePacking
-from tokenmill.load.sampler import Dataset
+from tokenmill.load.sampling.sampler import SampledData
+from tokenmill.load.sampling.source import Source
 from tokenmill.load.schedule import Ramp, batch_sizes_of, is_ramp_table
-from tokenmill.load.source import Source
-from tokenmill.load.stage import Stage
+from tokenmill.load.stages.stage import Stage
 from tokenmill.load.tables import arguments
 from tokenmill.storage.folder import StorageOptions
 
@@ -37,7 +37,7 @@ from tokenmill.storage.folder import StorageOptions
 class RunConfig:
     """The settings of a run, or of one of its stages. `Loader` documents them."""
 
-    data: Cache | Source | Dataset
+    data: Cache | Source | SampledData
     seq_len: int  # of the packed rows
     input_len: int  # the loader's `seq_len`, which is less if the objective shortens rows
     batch_sizes: dict[int, int]  # from each step on
@@ -135,10 +135,10 @@ class RunConfig:
 
 def _open(
     data: Any, split: str | None, storage_options: StorageOptions, verify: bool
-) -> Cache | Source | Dataset:
+) -> Cache | Source | SampledData:
     if isinstance(data, str) or hasattr(data, "__fspath__"):
         return open_cache(data, split, storage_options=storage_options, verify_checksums=verify)
-    if not isinstance(data, Cache | Source | Dataset):
+    if not isinstance(data, Cache | Source | SampledData):
         raise TokenmillError(
             "A loader reads a cache, a cache's path or URL, a Mixture or a Stream, "
             f"not a {type(data).__name__}."

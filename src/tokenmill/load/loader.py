@@ -4,20 +4,20 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
-from tokenmill.cache.reader import Cache, open_reader
+from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.load.batching.context_parallel import ContextShare
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import Transform
 from tokenmill.load.config import stage_configs
-from tokenmill.load.cursor import RunCursor
 from tokenmill.load.ordering.block_shuffle import BlockShuffle
 from tokenmill.load.packing.packer import BasePacking, Counts
-from tokenmill.load.run import Piece, Run, Usage, Use
-from tokenmill.load.sampler import Dataset
+from tokenmill.load.run.cursor import RunCursor
+from tokenmill.load.run.run import Piece, Run, Usage, Use
+from tokenmill.load.sampling.sampler import SampledData
 from tokenmill.load.schedule import Ramp
-from tokenmill.load.stage import Stage
+from tokenmill.load.stages.stage import Stage
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -64,7 +64,7 @@ class Loader:
 
     def __init__(
         self,
-        data: Cache | Dataset | Location | Sequence[Stage],
+        data: Cache | SampledData | Location | Sequence[Stage],
         *,
         seq_len: int | None = None,
         global_batch_size: int | Mapping[int, int] | Ramp | None = None,
@@ -190,7 +190,7 @@ class Loader:
             tokens = range(first, first + count)
         run = self._cursor.run
         if isinstance(source, Cache):
-            cache = open_reader(source).whole.fingerprint
+            cache = open_dataset(source).whole.fingerprint
             return run.find(document, run.source_names, cache, before, tokens)
         return run.find(document, [source], run.cache_of(source), before, tokens)
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal
 
+from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.commits import CommitRecord
-from tokenmill.cache.reader import Cache, open_reader
 from tokenmill.errors import check_types
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
@@ -49,7 +49,7 @@ def copy_cache(
     """
     check_types(copy_cache, locals())
     options = from_keywords(JobOptions, locals())
-    source = open_reader(cache, split, storage_options, attributes_dir, where)
+    source = open_dataset(cache, split, storage_options, attributes_dir, where)
 
     def work(job: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
         commits = job.write("Copying", copies([source, *job.other_splits]))

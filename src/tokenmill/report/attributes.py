@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.attributes.types import type_name
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import counted, printable
 from tokenmill.report.tables import percent
 
@@ -46,12 +46,12 @@ class AttributeSummary:
     histogram: list[ValueShare]  # of a number or a time with many values
 
 
-def summarize_attributes(cache: CacheReader) -> list[AttributeSummary]:
+def summarize_attributes(cache: Dataset) -> list[AttributeSummary]:
     attributes = cache.attributes
     return [_summary(cache, attributes, name) for name in attributes.stored_names]
 
 
-def summary_lines(cache: CacheReader) -> Iterator[str]:
+def summary_lines(cache: Dataset) -> Iterator[str]:
     for each in summarize_attributes(cache):
         nulls = (
             f"null in {counted(each.null_documents, 'document')} with "
@@ -77,7 +77,7 @@ def shown(value: Any, most: int | None = 80) -> str:
     return text if most is None or len(text) <= most else f"{text[: most - 1]}…"
 
 
-def _summary(cache: CacheReader, attributes: AttributeReader, name: str) -> AttributeSummary:
+def _summary(cache: Dataset, attributes: AttributeReader, name: str) -> AttributeSummary:
     kind = attributes.schema.field(name).type
     ordered = pa.types.is_primitive(kind) and kind not in (pa.bool_(), pa.null())
     random = np.random.default_rng(0)

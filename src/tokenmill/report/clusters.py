@@ -10,7 +10,7 @@ import pyarrow as pa
 from rich.cells import cell_len, chop_cells
 
 from tokenmill.cache.attributes.index import read_index
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.report.decoding import TokenDecoder
 from tokenmill.report.passages import one_line
@@ -24,7 +24,7 @@ _UNBOUNDED_WIDTH = 100
 
 
 class Member(NamedTuple):
-    reader: CacheReader
+    reader: Dataset
     title: str
     document: int
     duplicate: bool
@@ -32,7 +32,7 @@ class Member(NamedTuple):
 
 
 def cluster_lines(
-    caches: Mapping[str | None, CacheReader],
+    caches: Mapping[str | None, Dataset],
     source: str | None,
     cluster: int,
     terminal: Terminal,
@@ -64,7 +64,7 @@ def cluster_lines(
 
 
 def _members(
-    caches: Mapping[str | None, CacheReader],
+    caches: Mapping[str | None, Dataset],
     source: str | None,
     prefix: str,
     cluster: int,
@@ -105,7 +105,7 @@ def _members(
     return sorted(members, key=lambda member: member.duplicate)[:most], count, size
 
 
-def _made_by(reader: CacheReader, prefix: str) -> str:
+def _made_by(reader: Dataset, prefix: str) -> str:
     index = read_index(reader.folder, reader.manifest, reader.attributes_folder)
     found = index.get((reader.split, f"{prefix}cluster".lower()))
     return found.stored.made_by if found else ""
@@ -117,7 +117,7 @@ class _PairPrinter:
     def __init__(self, terminal: Terminal, full: bool, ids: bool) -> None:
         self._terminal, self._full, self._ids = terminal, full, ids
         self._room = ((terminal.width or _UNBOUNDED_WIDTH) - 5) // 2
-        self._decoders: dict[CacheReader, TokenDecoder] = {}
+        self._decoders: dict[Dataset, TokenDecoder] = {}
         self.shortened = False
 
     def lines(self, kept: Member, other: Member) -> Iterator[str]:

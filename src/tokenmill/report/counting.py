@@ -9,8 +9,8 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
 from tokenmill.load.packing.packer import Packer, RowTotals
-from tokenmill.load.source_order import OrderPart, SourceOrder
-from tokenmill.load.stage_run import StageRun
+from tokenmill.load.run.stage_run import StageRun
+from tokenmill.load.sampling.source_order import OrderPart, SourceOrder
 
 _PIECES_AT_ONCE = 2**19
 _TOKENS_AT_ONCE = 2**22

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import printable
 
 
@@ -32,7 +32,7 @@ class TextSpan(NamedTuple):
 class TokenDecoder:
     """Decodes ids by their bytes. A tokenizer's own decoder would change spaces at every cut."""
 
-    def __init__(self, caches: Collection[CacheReader], *, as_ids: bool = False) -> None:
+    def __init__(self, caches: Collection[Dataset], *, as_ids: bool = False) -> None:
         known = [cache for cache in caches if cache.vocabulary.kind and not as_ids]
         self._tokenizer = known[0].tokenizer if known else None
         self._pieces = self._tokenizer.backend.pieces() if self._tokenizer else {}

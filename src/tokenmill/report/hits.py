@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import counted
-from tokenmill.load.run import Run
+from tokenmill.load.run.run import Run
 from tokenmill.prepare.search.search import Hit, search
 from tokenmill.report.decoding import TokenDecoder
 from tokenmill.report.passages import Passage
@@ -28,7 +28,7 @@ class HitUse(NamedTuple):
 @dataclass(frozen=True)
 class FoundPhrase:
     source: str | None
-    cache: CacheReader  # all of it, even if a view was searched
+    cache: Dataset  # all of it, even if a view was searched
     hit: Hit
     uses: list[HitUse] | None  # None if the run, or its end, is not known
 
@@ -50,7 +50,7 @@ class SearchCommand:
         self._has_steps = (inspected.has_run or before is not None) and (
             inspected.run.steps is not None or self._before is not None
         )
-        hits: list[tuple[str | None, CacheReader, Hit]] = []
+        hits: list[tuple[str | None, Dataset, Hit]] = []
         searched = self._searched(source)
         self._other_splits = sorted(
             {split for _, reader in searched for split in reader.manifest.splits}
@@ -104,12 +104,12 @@ class SearchCommand:
             names = ", ".join(map(repr, self._other_splits))
             yield f"Splits that were not searched: {names}. Name one with --split."
 
-    def _searched(self, source: str | None) -> list[tuple[str | None, CacheReader]]:
+    def _searched(self, source: str | None) -> list[tuple[str | None, Dataset]]:
         """Each source's view, or its whole cache if the stages have different views of it.
 
         A cache that is given with no recipe, split or view is searched in all its splits.
         """
-        readers: dict[tuple[str | None, str], CacheReader] = {}
+        readers: dict[tuple[str | None, str], Dataset] = {}
         wanted = None if source is None else self._inspected.known_source(source)
         for name, reader in self._inspected.every_source:
             if wanted in (None, name):
@@ -120,7 +120,7 @@ class SearchCommand:
             searched += [(None, other) for other in searched[0][1].other_splits()]
         return searched
 
-    def _uses(self, source: str | None, cache: CacheReader, hit: Hit) -> list[HitUse] | None:
+    def _uses(self, source: str | None, cache: Dataset, hit: Hit) -> list[HitUse] | None:
         if not self._has_steps:
             return None
         if all(cache.split != read.split for _, read in self._inspected.every_source):

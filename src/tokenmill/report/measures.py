@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.load.packing.packer import Packer
-from tokenmill.load.recipe_data import stage_keywords
-from tokenmill.load.run import Run
+from tokenmill.load.run.run import Run
+from tokenmill.recipe.data import stage_keywords
 from tokenmill.report.counting import rows_at
 from tokenmill.report.target import InspectedRun
 
@@ -59,7 +59,7 @@ class DropShare(NamedTuple):
     unit: str
 
 
-def drops(cache: CacheReader) -> list[DropShare]:
+def drops(cache: Dataset) -> list[DropShare]:
     """The largest share first. Most reasons count records, but those of `dedup` also tokens."""
     manifest = cache.manifest
     of_tokens = {why: n for why, n in manifest.dropped.items() if why.startswith("tokens ")}
@@ -74,7 +74,7 @@ def drops(cache: CacheReader) -> list[DropShare]:
     return sorted(found, key=lambda drop: -drop.number / drop.whole)
 
 
-def lengths(cache: CacheReader) -> LengthHistogram:
+def lengths(cache: Dataset) -> LengthHistogram:
     documents, tokens = np.zeros((2, len(_EDGES) - 1), np.int64)
     longest = 0
     for start in range(0, cache.num_documents, _BLOCK_DOCUMENTS):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, counted, printable
 from tokenmill.load.batching.gather import RowSelection
 from tokenmill.load.batching.rows import IGNORED
-from tokenmill.load.stage_run import StageRun
+from tokenmill.load.run.stage_run import StageRun
 from tokenmill.report.decoding import TextSpan, TokenDecoder, TokenRole
 from tokenmill.report.target import InspectedRun
 
@@ -156,7 +156,7 @@ def _roles(stage: StageRun, decoder: TokenDecoder, ids: Ints, fed: Ints, scored:
     return np.select([masked & scored, fed == ids], [TokenRole.MASKED, kept], TokenRole.REPLACED)
 
 
-def _places(selection: RowSelection, cache: CacheReader) -> list[tuple[int, dict[str, Any]]]:
+def _places(selection: RowSelection, cache: Dataset) -> list[tuple[int, dict[str, Any]]]:
     """Each piece's slot in the batch, and where it comes from."""
     packer = selection.packer
     pieces = packer.cache_pieces(selection.rows)

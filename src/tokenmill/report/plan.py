@@ -10,8 +10,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import CHOICES, PLAIN_PACKINGS, describe
 from tokenmill.load.frozen import StepRange
 from tokenmill.load.packing.packer import Counts, Packer
-from tokenmill.load.source_order import SourceOrder, corpus_of
-from tokenmill.load.stage_run import StageRun
+from tokenmill.load.run.stage_run import StageRun
+from tokenmill.load.sampling.source_order import SourceOrder, corpus_of
 from tokenmill.report.counting import long_piece_shares, row_totals, scored_tokens
 from tokenmill.report.passages import one_line
 from tokenmill.report.target import InspectedRun

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.origins import Origin
-from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
 from tokenmill.load.tables import suggestion
 
@@ -13,7 +13,7 @@ _BLOCK_DOCUMENTS = 2**20
 
 
 def documents_from(
-    caches: Mapping[str | None, CacheReader], file: str, record: int
+    caches: Mapping[str | None, Dataset], file: str, record: int
 ) -> list[tuple[str | None, int]]:
     """Each source and document that comes from a record. A rewrite can make several of one."""
     names = {name for cache in caches.values() for name in cache.sources.records}
@@ -58,7 +58,7 @@ def _known_file(file: str, names: set[str]) -> str:
     return shorter[0]
 
 
-def _documents(cache: CacheReader, origin: Origin) -> list[int]:
+def _documents(cache: Dataset, origin: Origin) -> list[int]:
     """A reordered cache keeps its origins in no order, so all of them are read."""
     store, number = cache.store, cache.sources.number(origin)
     found: list[int] = []

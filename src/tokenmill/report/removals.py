@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.reader import AttributeReader
-from tokenmill.cache.reader import CacheReader
-from tokenmill.prepare.annotate.quality.quality import GOPHER_HALVES, RULE_SETS
+from tokenmill.cache.dataset import Dataset
 from tokenmill.prepare.annotate.summary import in_sql
+from tokenmill.prepare.annotators.quality.quality import GOPHER_HALVES, RULE_SETS
 from tokenmill.randomness import hashes, key_for
 from tokenmill.report.attributes import shown
 from tokenmill.report.decoding import TokenDecoder
@@ -31,7 +31,7 @@ _SAMPLES, _SAMPLE_TOKENS = 3, 96
 class Removal:
     source: str | None
     condition: str  # that the other documents meet
-    cache: CacheReader
+    cache: Dataset
     documents: int
     tokens: int
     tokens_in_view: int  # of those, what the run's view still holds
@@ -82,7 +82,7 @@ def _verdicts(attributes: AttributeReader) -> list[tuple[str, str]]:
     ]
 
 
-def _removed(reader: CacheReader, name: str, bad: bool) -> tuple[int, int, Ints]:
+def _removed(reader: Dataset, name: str, bad: bool) -> tuple[int, int, Ints]:
     """How many documents and tokens would go, and a few such documents, drawn evenly."""
     documents = tokens = 0
     drawn, key = np.empty(0, np.int64), key_for(0, "samples", name)

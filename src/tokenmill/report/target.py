@@ -10,18 +10,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenmill.cache.reader import CacheReader, open_reader
+from tokenmill.cache.cache import open_dataset
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.choices import deserialize
 from tokenmill.load.config import RunConfig, stage_configs
 from tokenmill.load.frozen import CUSTOM, LONGER_ROWS
 from tokenmill.load.loader import Loader
-from tokenmill.load.recipe import keywords_of, read_recipe
-from tokenmill.load.recipe_data import amended, caches_of, loader_keywords, stage_keywords
-from tokenmill.load.run import Run
+from tokenmill.load.run.run import Run
 from tokenmill.load.state import LoaderState, decode_state
 from tokenmill.load.tables import suggestion
+from tokenmill.recipe.data import amended, caches_of, loader_keywords, stage_keywords
+from tokenmill.recipe.recipe import keywords_of, read_recipe
 
 _LENGTHS = {"epochs", "steps", "tokens"}
 _LARGEST_STATE = 2**24
@@ -61,8 +62,8 @@ class InspectedRun:
         self.keywords = amended(keywords, given)
         self.states = [] if state is None else _read_state(state)
         self.saved_step = sum(each.step for each in self.states) if self.states else None
-        self.every_source: list[tuple[str | None, CacheReader]] = [
-            (name, open_reader(cache))
+        self.every_source: list[tuple[str | None, Dataset]] = [
+            (name, open_dataset(cache))
             for stage in stage_keywords(self.keywords)
             for name, cache in caches_of(stage).items()
         ]
@@ -100,7 +101,7 @@ class InspectedRun:
             raise TokenmillError(f"There is no source {source!r}. {suggestion(source, names)}")
         return source
 
-    def label(self, source: str | None, reader: CacheReader | None = None) -> str:
+    def label(self, source: str | None, reader: Dataset | None = None) -> str:
         """A source's name. Lone caches have none, so `reader` says which; by default the first."""
         if source is not None:
             return source

@@ -11,8 +11,8 @@ import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.load.ordering.permutation import permute
-from tokenmill.load.prefetch import stop_if_cancelled
-from tokenmill.load.ranks import Ranks
+from tokenmill.load.run.prefetch import stop_if_cancelled
+from tokenmill.load.run.ranks import Ranks
 from tokenmill.prepare.sources.records import Block, Records
 from tokenmill.prepare.sources.units import FileRange, cut_into_units
 from tokenmill.randomness import Hashes, hashes

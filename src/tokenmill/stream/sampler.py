@@ -16,9 +16,9 @@ from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.gather import RowSelection, StepGroup
 from tokenmill.load.config import RunConfig
-from tokenmill.load.masked_sources import WHOLE_DOCUMENTS, warn_of_saved_cuts
-from tokenmill.load.ranks import Ranks, find_ranks
-from tokenmill.load.sampler import Pick, SequentialSampler
+from tokenmill.load.run.ranks import Ranks, find_ranks
+from tokenmill.load.sampling.masked_sources import WHOLE_DOCUMENTS, warn_of_saved_cuts
+from tokenmill.load.sampling.sampler import Pick, SequentialSampler
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.state import LoaderState
 from tokenmill.randomness import hashes, key_for

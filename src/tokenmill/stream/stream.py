@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from tokenmill.errors import TokenmillError, check_types
 from tokenmill.load.config import RunConfig
-from tokenmill.load.sampler import Dataset, RowSampler
+from tokenmill.load.sampling.sampler import RowSampler, SampledData
+from tokenmill.load.sampling.source_order import EarlierStages
 from tokenmill.load.schedule import BatchSchedule
-from tokenmill.load.source_order import EarlierStages
 from tokenmill.load.state import LoaderState
 from tokenmill.prepare.build.inputs import VALIDATION
 from tokenmill.prepare.cleaning.pipeline import Clean
@@ -16,7 +16,7 @@ from tokenmill.stream.inputs import StreamConfig, StreamInput
 from tokenmill.stream.sampler import StreamSampler
 
 
-class Stream(Dataset):
+class Stream(SampledData):
     """Raw text that a `Loader` tokenizes as it goes, one window at a time.
 
     Batches are the same for any world size, and resume exactly. Rows are shuffled only within a

@@ -17,13 +17,13 @@ from tokenmill.cache.format import MASK
 from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
 from tokenmill.load.config import RunConfig
-from tokenmill.load.masked_sources import refuse_cuts, require_targets
 from tokenmill.load.ordering.orders import StoredOrder
 from tokenmill.load.packing.concat import ConcatPacker
 from tokenmill.load.packing.packer import Corpus, Packer
 from tokenmill.load.packing.sentence_pairs import SentencePairs
-from tokenmill.load.prefetch import Prefetch
-from tokenmill.load.ranks import Ranks
+from tokenmill.load.run.prefetch import Prefetch
+from tokenmill.load.run.ranks import Ranks
+from tokenmill.load.sampling.masked_sources import refuse_cuts, require_targets
 from tokenmill.randomness import hashes, key_for
 from tokenmill.stream.frozen import FILE_ORDER, EpochCursor, WindowStart
 from tokenmill.stream.inputs import StreamInput

@@ -21,12 +21,12 @@ from tokenmill.errors import TokenmillError
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from tokenmill.cache.reader import CacheReader
+    from tokenmill.cache.dataset import Dataset
 
 BLOCK_DOCUMENTS = 2**18
 
 
-def attributes_digest(splits: Sequence["CacheReader"]) -> str | None:
+def attributes_digest(splits: Sequence["Dataset"]) -> str | None:
     """A hash of all the stored attributes of some splits, or None if they have none."""
     each = [reader.attributes for reader in splits]
     digests = [[(name, own.digest(name)) for name in own.stored_names] for own in each]
@@ -36,7 +36,7 @@ def attributes_digest(splits: Sequence["CacheReader"]) -> str | None:
 class AttributeReader:
     """A split's attributes as they were when this was made. Names match in any letter case."""
 
-    def __init__(self, cache: "CacheReader") -> None:
+    def __init__(self, cache: "Dataset") -> None:
         self._cache = cache
         index = read_index(cache.folder, cache.manifest, cache.attributes_folder)
         self._stored = {at.stored.name: at for (s, _), at in index.items() if s == cache.split}

@@ -7,13 +7,13 @@ it leaves them whole.
 from collections.abc import Sequence
 
 from tokenmill.cache.attributes.reader import AttributeReader
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.views.steps import Formula, Repeat, Sample, ViewStep, Where, Without
 from tokenmill.cache.views.view import ViewReader
 from tokenmill.errors import TokenmillError, warn
 
 
-def other_splits_in_view(view: CacheReader, *, may_leave_out: bool) -> list[CacheReader]:
+def other_splits_in_view(view: Dataset, *, may_leave_out: bool) -> list[Dataset]:
     """The other splits, each under the view's conditions. One that they empty is left out.
 
     One in which they cannot be evaluated is an error, unless `may_leave_out`.

@@ -10,9 +10,10 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.reader import AttributeReader
+from tokenmill.cache.cache import Cache
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.index import Index, IndexBlock, index_folder, load_index
 from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.reader import Cache, CacheReader
 from tokenmill.cache.store import TokenStore
 from tokenmill.cache.views.steps import Block, ViewStep, sample_draws, with_one_draw
 from tokenmill.cache.views.store import PieceStore, in_passes, piece_block
@@ -26,12 +27,12 @@ _MOST_IN_A_BLOCK = 2**24  # copies of documents, which bounds the memory
 _MOST_STEPS_TRIED = 8  # to explain a changed view, since each try builds an index
 
 
-class ViewReader(CacheReader):
+class ViewReader(Dataset):
     """Reads as a cache of just the view's documents would. Those are worked out on first use."""
 
     def __init__(
         self,
-        whole: CacheReader,
+        whole: Dataset,
         steps: tuple[ViewStep, ...],
         index_dir: Path | None = None,
         ranks: int = 1,
@@ -47,7 +48,7 @@ class ViewReader(CacheReader):
         return ".".join(map(str, self.steps))
 
     @property
-    def whole(self) -> CacheReader:
+    def whole(self) -> Dataset:
         return self._whole
 
     @cached_property
@@ -78,12 +79,12 @@ class ViewReader(CacheReader):
     def attributes(self) -> AttributeReader:
         return _ViewAttributes(self)
 
-    def indexed_in(self, index_dir: Path | None, ranks: int) -> CacheReader:
+    def indexed_in(self, index_dir: Path | None, ranks: int) -> Dataset:
         if "_index" in vars(self) and index_dir in (None, self._index_dir):
             return self
         return ViewReader(self._whole, self.steps, index_dir or self._index_dir, ranks)
 
-    def with_split(self, split: str) -> CacheReader:
+    def with_split(self, split: str) -> Dataset:
         return self._whole.with_split(split)
 
     def as_cache(self) -> Cache:
@@ -138,7 +139,7 @@ class View(Cache):
         return super().__repr__().replace("<Cache", "<View of", 1)[:-1] + f", {self._reader}>"
 
 
-def change_that_gives(view: CacheReader, fingerprint: str) -> str | None:
+def change_that_gives(view: Dataset, fingerprint: str) -> str | None:
     """Advice on the one change to a view, if there is one, that gives it a saved fingerprint."""
     steps = view.steps
     if len(steps) > _MOST_STEPS_TRIED:

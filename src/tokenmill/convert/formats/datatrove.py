@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK
 from tokenmill.cache.format import TOKENIZER
-from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     FileArray,
@@ -140,7 +140,7 @@ def write(unit: ExportUnit) -> None:
         metadata.write(os.fsencode(f"{unit.tokenizer_name}|{unit.dtype.itemsize}\n{written}\n"))
 
 
-def tokenizer_name(given: str | None, reader: CacheReader, exported_to: Path | None) -> str:
+def tokenizer_name(given: str | None, reader: Dataset, exported_to: Path | None) -> str:
     """The name in the metadata, which nanotron passes to `AutoTokenizer.from_pretrained`."""
     local = isinstance(reader.folder, LocalFolder)
     folder = exported_to or (Path(reader.location) if local else None)

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.attributes.types import wider_type
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.cache.reader import CacheReader
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     BLOCK_TOKENS,
@@ -229,7 +229,7 @@ def _columns(documents: Documents) -> dict[str, Any]:
     return {name: _lists(array, bounds_of(documents.lengths)) for name, array in arrays.items()}
 
 
-def attributes_schema(splits: Sequence[CacheReader]) -> Any:
+def attributes_schema(splits: Sequence[Dataset]) -> Any:
     """The stored attributes of any of the splits, since `datasets` needs one schema for all."""
     types: dict[str, Any] = {}
     for attributes in (reader.attributes for reader in splits):
@@ -255,7 +255,7 @@ def _with_attributes(tables: Iterator[Any], unit: ExportUnit) -> Iterator[Any]:
 
 
 def cut_rows(
-    reader: CacheReader, rows: Mapping[str, Any], files: int
+    reader: Dataset, rows: Mapping[str, Any], files: int
 ) -> tuple[list[range], dict[str, Any]]:
     """For one epoch of packed rows: the steps of each file, and the keywords of their loader."""
     probe = row_loader(reader, **rows, global_batch_size=1)
@@ -272,7 +272,7 @@ def cut_rows(
     return [range(*each) for each in pairwise(marks)], {**rows, "global_batch_size": size}
 
 
-def row_loader(reader: CacheReader, **keywords: Any) -> "Loader":
+def row_loader(reader: Dataset, **keywords: Any) -> "Loader":
     from tokenmill.load.loader import Loader
 
     return Loader(reader.as_cache(), **keywords, drop_last=False, rank=0, world_size=1)

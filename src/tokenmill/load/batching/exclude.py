@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import Cache, open_reader
+from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.errors import TokenmillError, whole_number
 
 
@@ -62,7 +62,7 @@ class Exclude:
 
 def _fingerprint(cache: Any) -> str | None:
     if isinstance(cache, Cache):
-        return open_reader(cache).whole.fingerprint
+        return open_dataset(cache).whole.fingerprint
     if cache is None or (isinstance(cache, str) and re.fullmatch("[0-9a-f]{32}", cache)):
         return cache
     raise TokenmillError(

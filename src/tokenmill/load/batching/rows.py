@@ -12,7 +12,7 @@ from tokenmill.arrays import Ints, ranges
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.gather import GridSlice, TokenGrid
 from tokenmill.load.packing.packer import BasePacking
-from tokenmill.load.sentinels import TokenizerReader
+from tokenmill.load.packing.sentinels import TokenizerReader
 from tokenmill.randomness import Hashes, hashes, key_for
 from tokenmill.tokenization.vocabulary import Vocabulary
 

@@ -18,8 +18,8 @@ from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import IGNORED, LabelOrigins, RowContext, Rows
 from tokenmill.load.packing.infilling import FillInTheMiddle
 from tokenmill.load.packing.sentence_pairs import SentencePairs
+from tokenmill.load.packing.sentinels import check_sentinel, sentinel_ids
 from tokenmill.load.packing.windows import Windows
-from tokenmill.load.sentinels import check_sentinel, sentinel_ids
 from tokenmill.randomness import Hashes, hashes, key_for
 
 

@@ -16,7 +16,7 @@ from tokenmill.load.frozen import INFILLING_DOCUMENTS
 from tokenmill.load.packing.bins import best_fit_decreasing
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, TokenSpans
 from tokenmill.load.packing.piece_table import PieceTablePacker
-from tokenmill.load.sentinels import check_sentinel, sentinel_ids
+from tokenmill.load.packing.sentinels import check_sentinel, sentinel_ids
 from tokenmill.randomness import Hashes, below, hashes, key_for, threshold
 
 

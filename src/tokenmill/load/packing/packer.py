@@ -13,7 +13,7 @@ from tokenmill.cache.index import BlockPlanner, Index, load_index
 from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
-from tokenmill.load.sentinels import TokenizerReader
+from tokenmill.load.packing.sentinels import TokenizerReader
 from tokenmill.randomness import Hashes
 from tokenmill.tokenization.vocabulary import Vocabulary
 

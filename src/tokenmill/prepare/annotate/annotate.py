@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.commits import CommitLog
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.errors import TokenmillError, check_types, printable
 from tokenmill.prepare.annotate.annotator import AnnotationJob, split_identity, without_copies
 from tokenmill.prepare.annotate.destination import AttributeDestination
@@ -124,23 +125,21 @@ def annotate_and_summarize(
     return [main.as_cache() for main in mains], "\n".join(filter(None, summaries))
 
 
-def _open(
-    caches: list[Any], keywords: Mapping[str, Any]
-) -> tuple[list[CacheReader], list[CacheReader]]:
+def _open(caches: list[Any], keywords: Mapping[str, Any]) -> tuple[list[Dataset], list[Dataset]]:
     """The main split of each cache that was given, and every split to annotate, each once."""
     split, where = keywords["split"], keywords["where"]
     attributes_dir, storage_options = keywords["attributes_dir"], keywords["storage_options"]
     if not caches or (len(caches) > 1 and attributes_dir is not None):
         raise TokenmillError("Name a cache to annotate, and only one with --attributes-dir.")
-    mains, splits = [], dict[tuple[Hashable, str], CacheReader]()
+    mains, splits = [], dict[tuple[Hashable, str], Dataset]()
     for each in caches:
-        main = open_reader(each, split, storage_options)
+        main = open_dataset(each, split, storage_options)
         if attributes_dir is not None:
             main = main.with_attributes_folder(open_folder(attributes_dir, storage_options))
         readers = [main]
         if split is None and isinstance(each, str | os.PathLike):
             readers += main.other_splits()
-        readers = [open_reader(reader, where=where) for reader in readers]
+        readers = [open_dataset(reader, where=where) for reader in readers]
         mains.append(readers[0])
         for reader in map(without_copies, readers):
             if splits.setdefault(split_identity(reader), reader).fingerprint != reader.fingerprint:
@@ -155,7 +154,7 @@ def _open(
 
 def _run(
     annotators: list[NamedAnnotator],
-    splits: list[CacheReader],
+    splits: list[Dataset],
     options: JobOptions,
     spill_dir: Location | None,
     storage_options: StorageOptions,
@@ -206,7 +205,7 @@ def _run(
     return False
 
 
-def _key(annotators: list[NamedAnnotator], identities: list[Any], splits: list[CacheReader]) -> str:
+def _key(annotators: list[NamedAnnotator], identities: list[Any], splits: list[Dataset]) -> str:
     """A hash of a call's input and annotators. It is stored with the attributes."""
     inputs = [
         [each.manifest.checksum, each.split, *([each.fingerprint] if each.steps else [])]

@@ -13,9 +13,10 @@ import pyarrow as pa
 
 from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
+from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.commits import CommitLog
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.reader import CacheReader, open_reader
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.jobs.executors.base import R, emit
@@ -27,9 +28,9 @@ from tokenmill.storage.folder import UNFINISHED, StorageOptions
 from tokenmill.storage.local import LocalFolder
 
 # For each split, tables of one schema that together have a row for each document, in order.
-Annotations: TypeAlias = Mapping[CacheReader, Iterable[pa.Table]]
+Annotations: TypeAlias = Mapping[Dataset, Iterable[pa.Table]]
 # Gives a list or an array for each attribute, by name.
-BatchFunction: TypeAlias = Callable[[CacheReader, NumberedDocuments], Mapping[str, Any]]
+BatchFunction: TypeAlias = Callable[[Dataset, NumberedDocuments], Mapping[str, Any]]
 
 _LEAST_UNIT, _MOST_UNIT = 2**21, 2**26  # tokens
 
@@ -40,13 +41,11 @@ class Annotator(ABC):
     _names: Sequence[str] = ()  # those known beforehand, so that a clash is refused before the work
     _one_pass = False  # it can run as a job array
 
-    def _opened(
-        self, splits: Sequence[CacheReader], storage_options: StorageOptions
-    ) -> "Annotator":
+    def _opened(self, splits: Sequence[Dataset], storage_options: StorageOptions) -> "Annotator":
         """The annotator that does the work, with any input of its own opened and checked."""
         return self
 
-    def _identity(self, splits: Sequence[CacheReader]) -> Any:
+    def _identity(self, splits: Sequence[Dataset]) -> Any:
         """JSON of all that decides the result, beside the tokens. None lets no work be reused.
 
         It must hold the digest of any attribute that is read.
@@ -67,14 +66,14 @@ class AnnotationJob:
     """A running `annotate`. Its log and its spill are its own, and last until it has finished."""
 
     job: Job
-    splits: Sequence[CacheReader]  # or views of them, of one cache or several
+    splits: Sequence[Dataset]  # or views of them, of one cache or several
     log: CommitLog
     spill: SpillFolder
     cleanup: ExitStack  # closed once the tables have been read
     storage_options: StorageOptions
     check_names: Callable[[Sequence[str]], None]  # refuses those that cannot be added
 
-    def spans(self, reader: CacheReader) -> list[range]:
+    def spans(self, reader: Dataset) -> list[range]:
         """A split's tokens, in units for `read_in_blocks`. They depend only on its size."""
         tokens = range(reader.num_tokens)
         step = min(max(len(tokens) // 256, _LEAST_UNIT), _MOST_UNIT)
@@ -83,10 +82,10 @@ class AnnotationJob:
     def map_spans(
         self,
         label: str,
-        function: Callable[[CacheReader, range], R],
+        function: Callable[[Dataset, range], R],
         kind: type[R],
-        readers: Sequence[CacheReader],
-    ) -> list[tuple[str, CacheReader, R]]:
+        readers: Sequence[Dataset],
+    ) -> list[tuple[str, Dataset, R]]:
         """A resumable pass over the units. It gives each one's name, split and JSON result."""
         units = [
             (checksum(to_json([label, number, span.start, span.stop])), reader, span)
@@ -106,7 +105,7 @@ class AnnotationJob:
         """A resumable pass that calls a function on each batch of documents, in the workers."""
         annotate = partial(_annotate_span, self.log, function, self.check_names)
         committed = self.map_spans(label, annotate, tuple[int, str], self.splits)
-        runs: dict[CacheReader, list[staging.StagedRun]] = {reader: [] for reader in self.splits}
+        runs: dict[Dataset, list[staging.StagedRun]] = {reader: [] for reader in self.splits}
         for key, reader, (first, staged) in committed:
             tables = partial(read_committed, self.log, key, staged)
             runs[reader].append(staging.StagedRun(tables, partial(place_of, reader, first)))
@@ -114,7 +113,7 @@ class AnnotationJob:
         return {reader: staging.with_schema(own, schema) for reader, own in runs.items()}
 
 
-def split_identity(reader: CacheReader) -> tuple[Hashable, str]:
+def split_identity(reader: Dataset) -> tuple[Hashable, str]:
     """A value that is equal for two readers of one stored split, by whatever link or mount."""
     if isinstance(reader.folder, LocalFolder):
         status = os.stat(reader.location)
@@ -122,12 +121,12 @@ def split_identity(reader: CacheReader) -> tuple[Hashable, str]:
     return reader.location, reader.split
 
 
-def without_copies(reader: CacheReader) -> CacheReader:
+def without_copies(reader: Dataset) -> Dataset:
     """A view's documents, each once and in the cache's order, even if it repeats some."""
     if reader.num_documents == reader.distinct_documents:
         return reader
     whole = reader.whole.as_cache()
-    return open_reader(whole.without(whole.without(reader.as_cache())))
+    return open_dataset(whole.without(whole.without(reader.as_cache())))
 
 
 def read_committed(log: CommitLog, unit: str, staged: str) -> list[pa.Table]:
@@ -139,14 +138,14 @@ def read_committed(log: CommitLog, unit: str, staged: str) -> list[pa.Table]:
         raise
 
 
-def place_of(reader: CacheReader, first: int, row: int) -> str:
+def place_of(reader: Dataset, first: int, row: int) -> str:
     """A document, for a message."""
     file, record = reader.as_cache().origin(first + row)
     (document,) = reader.store.numbers(np.array([first + row]))
     return f"Document {document:,} of the {reader.split} split ({file}, record {record})"
 
 
-def table_of(columns: Mapping[str, Any], reader: CacheReader, first: int, count: int) -> pa.Table:
+def table_of(columns: Mapping[str, Any], reader: Dataset, first: int, count: int) -> pa.Table:
     """Lists or arrays with a value for each of `count` documents from `first` on, checked."""
     arrays = {}
     for name, values in columns.items():
@@ -174,8 +173,8 @@ def _has_length(values: Any) -> bool:
 
 def _commit_span(
     log: CommitLog,
-    function: Callable[[CacheReader, range], object],
-    unit: tuple[str, CacheReader, range],
+    function: Callable[[Dataset, range], object],
+    unit: tuple[str, Dataset, range],
 ) -> None:
     log.write(unit[0], function(*unit[1:]))
 
@@ -184,7 +183,7 @@ def _annotate_span(
     log: CommitLog,
     function: BatchFunction,
     check_names: Callable[[Sequence[str]], None],
-    reader: CacheReader,
+    reader: Dataset,
     span: range,
 ) -> tuple[int, str]:
     tables, first = list[pa.Table](), 0

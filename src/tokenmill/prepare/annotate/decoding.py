@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, Tokens, bounds_of
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
-from tokenmill.cache.reader import CacheReader
 from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -134,13 +134,13 @@ def _is_text(piece: bytes) -> bool:
     return piece.decode(errors="ignore").encode() == piece
 
 
-def decoder_for(reader: CacheReader) -> BatchDecoder:
+def decoder_for(reader: Dataset) -> BatchDecoder:
     """A cache's decoder, which a process makes once."""
     tokenizer = reader.tokenizer
     return _decoder(tuple(tokenizer.files.items()), tokenizer.vocabulary)
 
 
-def known_texts(reader: CacheReader, documents: Documents) -> list[str]:
+def known_texts(reader: Dataset, documents: Documents) -> list[str]:
     """The documents' texts with a space for each unknown token, whose spelling is no word."""
     decoder, unk_id = decoder_for(reader), reader.vocabulary.unk_id
     texts = decoder.texts(documents)

@@ -13,8 +13,8 @@ from tokenmill.cache.attributes import index
 from tokenmill.cache.attributes.names import check_names
 from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS
 from tokenmill.cache.attributes.writer import add_attributes, write_attributes
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import find_manifest
-from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.annotator import Annotations
 from tokenmill.storage.folder import Folder
@@ -24,7 +24,7 @@ from tokenmill.storage.local import LocalFolder
 class AttributeDestination:
     """The splits that one call annotates. Each cache's attributes arrive in one step."""
 
-    def __init__(self, splits: Sequence[CacheReader], *, made_by: str, overwrite: bool) -> None:
+    def __init__(self, splits: Sequence[Dataset], *, made_by: str, overwrite: bool) -> None:
         """`made_by` identifies the call, so that a rerun knows its own attributes."""
         self.splits, self.made_by, self.overwrite = splits, made_by, overwrite
         own: dict[str, set[str]] = {}
@@ -35,13 +35,13 @@ class AttributeDestination:
         self._unfinished = set.union(*own.values()) - set.intersection(*own.values())
 
     @staticmethod
-    def folder_of(reader: CacheReader) -> Folder:
+    def folder_of(reader: Dataset) -> Folder:
         return reader.attributes_folder or reader.folder.child(index.FOLDER)
 
     def is_done(self) -> bool:
         """Whether the same call has finished, and all that it made is still there."""
 
-        def done(reader: CacheReader) -> bool:
+        def done(reader: Dataset) -> bool:
             made = {
                 each.name.lower()
                 for addition in index.read_additions(self.folder_of(reader), reader.manifest)
@@ -52,7 +52,7 @@ class AttributeDestination:
 
         return all(map(done, self.splits))
 
-    def check(self, names: Sequence[str], splits: Iterable[CacheReader] | None = None) -> None:
+    def check(self, names: Sequence[str], splits: Iterable[Dataset] | None = None) -> None:
         """Refuse names that cannot be added, and a cache that is no longer the one opened."""
         check_names(names, "Give it another name.")
         for reader in self.splits if splits is None else splits:
@@ -72,7 +72,7 @@ class AttributeDestination:
 
     def store(self, results: Sequence[Annotations]) -> None:
         """Write each annotator's tables, and then list each cache's attributes in one step."""
-        stored: dict[CacheReader, list[index.StoredAttribute]] = {}
+        stored: dict[Dataset, list[index.StoredAttribute]] = {}
         for annotations in results:
             schemas: list[pa.Schema] = []
             # An empty view has no table of its own, so it comes after one that shows the schema.
@@ -95,7 +95,7 @@ class AttributeDestination:
             check = partial(self.check, names, readers)
             add_attributes(self.folder_of(readers[0]), readers[0].manifest, attributes, check)
 
-    def _own_names(self, reader: CacheReader) -> set[str]:
+    def _own_names(self, reader: Dataset) -> set[str]:
         """The split's attributes that this call has made, in lower case."""
         now = index.read_index(reader.folder, reader.manifest, reader.attributes_folder)
         return {
@@ -105,7 +105,7 @@ class AttributeDestination:
         }
 
     def _checked(
-        self, reader: CacheReader, tables: Iterable[pa.Table], schemas: list[pa.Schema]
+        self, reader: Dataset, tables: Iterable[pa.Table], schemas: list[pa.Schema]
     ) -> Iterator[pa.Table]:
         """The tables, if their names and their length are right. Their schema joins `schemas`."""
         rows = 0
@@ -123,7 +123,7 @@ class AttributeDestination:
                 "join on with --on. A build leaves out empty, filtered and held-out records."
             )
 
-    def _check_folder(self, reader: CacheReader) -> None:
+    def _check_folder(self, reader: Dataset) -> None:
         """Refuse an `attributes_dir` of another cache, whose files have the same paths as ours."""
         if (folder := reader.attributes_folder) is None:
             return
@@ -143,7 +143,7 @@ class AttributeDestination:
 
 
 def _with_nulls_outside(
-    view: CacheReader, tables: Iterable[pa.Table], schemas: Sequence[pa.Schema]
+    view: Dataset, tables: Iterable[pa.Table], schemas: Sequence[pa.Schema]
 ) -> Iterator[pa.Table]:
     """From a row for each document of a view, a row for each document of its split."""
 
@@ -164,7 +164,7 @@ def _with_nulls_outside(
     yield from spread(rest, np.empty(0, np.int64), written, view.whole.num_documents)
 
 
-def _check_unchanged(reader: CacheReader) -> None:
+def _check_unchanged(reader: Dataset) -> None:
     if find_manifest(reader.folder) != reader.manifest:
         raise TokenmillError(
             f"The cache at {reader.location} was rebuilt while open. Open it again."

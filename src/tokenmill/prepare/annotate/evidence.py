@@ -14,7 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.cache.commits import read_commits
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.cleaning.pipeline import Cleaning
@@ -32,18 +32,18 @@ _PROBE = "E\u0301 \u00c9 \ufb01 \u4e2d\u6587 \U0001f642"  # what a lossy tokeniz
 _SHARD_BYTES = [2**power for power in range(22, 29)]  # the defaults of a build
 
 
-def is_capped(reader: CacheReader) -> bool:
+def is_capped(reader: Dataset) -> bool:
     """Whether the build may have stopped before the end of a source."""
     return bool({"max_documents", "max_tokens"} & reader.manifest.history()[-1].keys())
 
 
-def joins_records(reader: CacheReader) -> bool:
+def joins_records(reader: Dataset) -> bool:
     return any(
         str(step).startswith("join:") for step in reader.manifest.history()[-1].get("clean", ())
     )
 
 
-def content_field(reader: CacheReader) -> str | None:
+def content_field(reader: Dataset) -> str | None:
     """The field that the documents were made from."""
     built = reader.manifest.history()[-1]
     return built.get("text_field") or built.get("messages_field") or built.get("ids_field")
@@ -56,7 +56,7 @@ def row_hashes(values: Any) -> pa.Array:
     return pa.array([each if isinstance(each, int) else None for each in hashes], pa.uint64())
 
 
-def document_hashes(reader: CacheReader, first: int, last: int) -> NDArray[np.uint64]:
+def document_hashes(reader: Dataset, first: int, last: int) -> NDArray[np.uint64]:
     if not _holds_texts(reader):
         return np.ones(last - first, np.uint64)
     decoder, bounds = decoder_for(reader), reader.store.bounds(first, last)
@@ -71,7 +71,7 @@ def _hash(text: str) -> int:
     return xxhash.xxh3_64_intdigest(plain.encode(errors="ignore").translate(None, _IGNORED))
 
 
-def _holds_texts(reader: CacheReader) -> bool:
+def _holds_texts(reader: Dataset) -> bool:
     built = reader.manifest.history()[-1]
     return bool(reader.tokenizer_files) and "text_field" in built and "prompt_field" not in built
 
@@ -79,7 +79,7 @@ def _holds_texts(reader: CacheReader) -> bool:
 class BuiltSources:
     """What a cache can tell of the sources that it was built from."""
 
-    def __init__(self, reader: CacheReader) -> None:
+    def __init__(self, reader: Dataset) -> None:
         self._reader = reader
 
     @cached_property

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.cache.attributes.names import check_names
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
 from tokenmill.prepare.annotate.decoding import decoder_for
@@ -24,7 +24,7 @@ class TextFunctions(Annotator):
     version: str | int | None
     _one_pass = True
 
-    def _identity(self, splits: Sequence[CacheReader]) -> Any:
+    def _identity(self, splits: Sequence[Dataset]) -> Any:
         if self.version is None:
             return None
         return [list(self.functions), str(self.version), *map(digest_of, self.functions.values())]
@@ -36,7 +36,7 @@ class TextFunctions(Annotator):
             _ = reader.tokenizer  # refuses a cache that has none
         return run.map_batches("Annotating", self._columns)
 
-    def _columns(self, reader: CacheReader, batch: NumberedDocuments) -> dict[str, Any]:
+    def _columns(self, reader: Dataset, batch: NumberedDocuments) -> dict[str, Any]:
         texts, columns = decoder_for(reader).texts(batch.documents), dict[str, Any]()
         for name, function in self.functions.items():
             try:

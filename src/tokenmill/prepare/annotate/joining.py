@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.cache.attributes.types import type_name, wider_type
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, counted, warn
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations
 from tokenmill.prepare.annotate.evidence import EVIDENCE, TEXT, document_hashes, is_capped
@@ -276,7 +276,7 @@ class Join:
 
 
 def _documents(
-    splits: Sequence[CacheReader], side: pa.Schema, keys: Sequence[str], evidence: Sequence[str]
+    splits: Sequence[Dataset], side: pa.Schema, keys: Sequence[str], evidence: Sequence[str]
 ) -> Iterator[pa.Table]:
     """Each document's keys and evidence, the number of its split, and its position there."""
     for number, reader in enumerate(splits):

@@ -9,8 +9,8 @@ import numpy as np
 
 from tokenmill.arrays import bounds_of
 from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.format import PADDING
-from tokenmill.cache.reader import CacheReader
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.prepare.annotate.evidence import BuiltSources, is_capped, joins_records
 from tokenmill.prepare.annotate.joining import TextMismatch
@@ -24,7 +24,7 @@ _JOIN_BY_ID = "Join on a kept field instead, as with --on id."
 class CacheSources:
     """The sources of one cache, and the documents that some of its splits have from each."""
 
-    def __init__(self, splits: Sequence[CacheReader]) -> None:
+    def __init__(self, splits: Sequence[Dataset]) -> None:
         self._splits, self.reader = splits, splits[0].whole
         self.records = self.reader.sources.records
         self.built = BuiltSources(self.reader)
@@ -83,7 +83,7 @@ class CacheSources:
     def _firsts(self) -> np.ndarray:
         return bounds_of(np.fromiter(self.records.values(), np.int64))
 
-    def _origins(self, reader: CacheReader) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _origins(self, reader: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Some documents' source files by number, and their records among all the sources'."""
         for start in range(0, reader.num_documents, BLOCK_DOCUMENTS):
             stop = min(start + BLOCK_DOCUMENTS, reader.num_documents)
@@ -91,8 +91,8 @@ class CacheSources:
             yield self._firsts.searchsorted(origins, "right") - 1, origins
 
 
-def sources_of(splits: Sequence[CacheReader]) -> list[CacheSources]:
-    by_cache: dict[str, list[CacheReader]] = {}
+def sources_of(splits: Sequence[Dataset]) -> list[CacheSources]:
+    by_cache: dict[str, list[Dataset]] = {}
     for reader in splits:
         by_cache.setdefault(reader.location, []).append(reader)
     return [CacheSources(own) for own in by_cache.values()]
@@ -150,7 +150,7 @@ def check_complete(files: Sequence[SideFile], caches: Sequence[CacheSources]) ->
             )
 
 
-def check_split(files: Sequence[SideFile], reader: CacheReader) -> None:
+def check_split(files: Sequence[SideFile], reader: Dataset) -> None:
     """Each split counts its documents from 0, so only a file's name can show whose they are."""
     for file in files:
         named = split_word(file.file.name)

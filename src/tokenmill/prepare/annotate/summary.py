@@ -9,18 +9,18 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.cache.attributes.index import BUILT_IN
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 
 
 @dataclass(frozen=True)
 class Results:
     """An annotator's stored attributes, which it asks for by its own names for them."""
 
-    splits: Sequence[CacheReader]
+    splits: Sequence[Dataset]
     name: str | None  # that the user gave the annotator
     stored_name: Callable[[str], str]
 
-    def blocks(self, reader: CacheReader, names: Sequence[str]) -> Iterator[pa.Table]:
+    def blocks(self, reader: Dataset, names: Sequence[str]) -> Iterator[pa.Table]:
         stored = [name if name in BUILT_IN else self.stored_name(name) for name in names]
         for block in reader.attributes.blocks(stored):
             yield block.rename_columns(list(names))
@@ -28,7 +28,7 @@ class Results:
     def in_sql(self, name: str) -> str:
         return in_sql(self.stored_name(name))
 
-    def finding(self, reader: CacheReader, name: str, what: str, *, bad: bool = True) -> str:
+    def finding(self, reader: Dataset, name: str, what: str, *, bad: bool = True) -> str:
         """A line that counts a split's documents whose attribute `name` equals `bad`."""
         documents = tokens = 0
         for block in self.blocks(reader, [name, "tokens"]):

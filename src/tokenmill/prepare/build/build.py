@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from tokenmill.cache.reader import Cache
+from tokenmill.cache.cache import Cache
 from tokenmill.errors import check_types, warn
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.inputs import BuildInput

@@ -18,11 +18,12 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from tokenmill.cache.cache import Cache, open_dataset, open_splits
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.manifest import Manifest, find_manifest
-from tokenmill.cache.reader import Cache, CacheReader, open_reader, open_splits
 from tokenmill.errors import TokenmillError, check_types, counted, warn, whole_number
 from tokenmill.prepare.dedup.cutting import SpanCutter
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
@@ -108,7 +109,7 @@ def dedup(
     processes = options.workers or min(options.processes, max(budget // _MEMORY_FOR_A_WORKER, 1))
     if executor == "local":
         options = replace(options, workers=processes)
-    source = open_reader(cache, split, storage_options, attributes_dir, where)
+    source = open_dataset(cache, split, storage_options, attributes_dir, where)
     evaluation = _evaluation_splits(against, source, storage_options)
     if against_splits and not source.other_splits():
         raise TokenmillError(
@@ -156,14 +157,14 @@ def dedup(
 
 @dataclass(frozen=True)
 class _DedupPasses:
-    source: CacheReader
-    against: list[CacheReader]  # what the user named, of which every span goes
-    held_out_splits: list[CacheReader]  # of which only spans as long as a passage go
+    source: Dataset
+    against: list[Dataset]  # what the user named, of which every span goes
+    held_out_splits: list[Dataset]  # of which only spans as long as a passage go
     min_span: int | None
     memory: int
 
     @property
-    def held_out(self) -> list[CacheReader]:
+    def held_out(self) -> list[Dataset]:
         return self.against + self.held_out_splits
 
     @property
@@ -181,9 +182,7 @@ class _DedupPasses:
         commits = self._checked(rewriting, rewriting.write("Writing", splits))
         return commits, cache.manifest.dropped
 
-    def _cut(
-        self, rewriting: RewriteJob, cache: CacheReader, width: int, *, join: bool
-    ) -> CacheReader:
+    def _cut(self, rewriting: RewriteJob, cache: Dataset, width: int, *, join: bool) -> Dataset:
         name = "joined" if join else "divided"
         spec = msgspec.structs.replace(rewriting.writer.spec, tokenizer={})
         writer = CacheWriter(LocalFolder((rewriting.spill / name).path), spec)
@@ -200,11 +199,9 @@ class _DedupPasses:
                 self._checked(rewriting, commits), {}, dropped=cache.manifest.dropped
             )
 
-        return CacheReader(writer.folder, writer.make(make, overwrite=True), cache.split)
+        return Dataset(writer.folder, writer.make(make, overwrite=True), cache.split)
 
-    def _spans(
-        self, rewriting: RewriteJob, cache: CacheReader, width: int, name: str
-    ) -> list[Repeats]:
+    def _spans(self, rewriting: RewriteJob, cache: Dataset, width: int, name: str) -> list[Repeats]:
         """The first search finds the repeats. Any other only adds held-out text."""
         searches = {f"{name}-spans": (width, self.held_out)}
         if self.held_out_splits and width < _SHORTEST_PASSAGE:
@@ -219,7 +216,7 @@ class _DedupPasses:
             for folder, (size, held_out) in searches.items()
         ]
 
-    def _duplicates(self, rewriting: RewriteJob, cache: CacheReader, name: str) -> list[Repeats]:
+    def _duplicates(self, rewriting: RewriteJob, cache: Dataset, name: str) -> list[Repeats]:
         """The search that finds the duplicates comes first, and that for held-out text last.
 
         Under another loss mask the same tokens teach something else, but leak just as much.
@@ -264,7 +261,7 @@ class _DedupPasses:
 
 @dataclass(frozen=True)
 class _RepeatRemover:
-    cache: CacheReader
+    cache: Dataset
     duplicates: Sequence[Repeats]
     spans: Sequence[Repeats] = ()
     cutter: SpanCutter | None = None
@@ -293,9 +290,9 @@ class _RepeatRemover:
 
 def _evaluation_splits(
     against: Cache | Location | Sequence[Cache | Location] | None,
-    source: CacheReader,
+    source: Dataset,
     storage_options: StorageOptions,
-) -> list[CacheReader]:
+) -> list[Dataset]:
     splits = open_splits(against, storage_options)
     for cache in splits:
         digests = {each.vocabulary.digest for each in (source, cache)} - {None}
@@ -309,14 +306,14 @@ def _evaluation_splits(
     return sorted(splits, key=lambda cache: cache.fingerprint)
 
 
-def _held_out_splits(source: CacheReader) -> list[CacheReader]:
+def _held_out_splits(source: Dataset) -> list[Dataset]:
     """The splits whose text training must not hold. No other kind of split gives way to any."""
     if split_word(source.split) != "train":
         return []
     return [other for other in source.other_splits() if split_word(other.split) != "train"]
 
 
-def _refuse_cutting_conversations(source: CacheReader) -> None:
+def _refuse_cutting_conversations(source: Dataset) -> None:
     if LOSS_MASK in source.columns or "messages_field" in source.manifest.history()[-1]:
         raise TokenmillError(
             f"The cache at {source.location} holds conversations or a loss mask, and --min-span "
@@ -326,8 +323,8 @@ def _refuse_cutting_conversations(source: CacheReader) -> None:
 
 
 def _unchecked_output(
-    folder: Folder, source: CacheReader, settings: Mapping[str, Any]
-) -> CacheReader | None:
+    folder: Folder, source: Dataset, settings: Mapping[str, Any]
+) -> Dataset | None:
     """The folder's finished output of this command, if it was not checked for held-out text."""
     if (manifest := find_manifest(folder)) is None:
         return None
@@ -335,10 +332,10 @@ def _unchecked_output(
     wanted["held_out_splits"] = None
     if any(manifest.settings.get(name) != value for name, value in wanted.items()):
         return None
-    return CacheReader(folder, manifest, source.split)
+    return Dataset(folder, manifest, source.split)
 
 
-def _check_short_text(evaluation: CacheReader, source: CacheReader, min_span: int | None) -> None:
+def _check_short_text(evaluation: Dataset, source: Dataset, min_span: int | None) -> None:
     """Without `min_span` the span is a whole document, and half a usual one counts as short."""
     span = min_span or source.num_tokens // max(2 * source.num_documents, 1)
     short, passages, total = 0, 0, evaluation.num_documents

@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Tokens
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.format import MASK
-from tokenmill.cache.reader import CacheReader
 from tokenmill.prepare.dedup.intervals import Mask, covered, text_in
 from tokenmill.prepare.jobs.reading import BATCH_TOKENS
 from tokenmill.randomness import Hashes, hashes, key_for, mix
@@ -38,10 +38,10 @@ class WholeDocuments:
     width = 1
     label = "Finding duplicate documents"
 
-    def count(self, cache: CacheReader) -> int:
+    def count(self, cache: Dataset) -> int:
         return cache.num_documents
 
-    def hash(self, cache: CacheReader, start: int, stop: int) -> ItemHashes:
+    def hash(self, cache: Dataset, start: int, stop: int) -> ItemHashes:
         store, ids = copy.copy(cache).store, cache.vocabulary
         head, tail = len(ids.before), len(ids.after)
         bounds = store.bounds(start, stop)
@@ -72,10 +72,10 @@ class TokenWindows:
     width: int
     label = "Finding repeated spans"
 
-    def count(self, cache: CacheReader) -> int:
+    def count(self, cache: Dataset) -> int:
         return cache.num_tokens
 
-    def hash(self, cache: CacheReader, start: int, stop: int) -> ItemHashes:
+    def hash(self, cache: Dataset, start: int, stop: int) -> ItemHashes:
         store = copy.copy(cache).store
         end = min(stop + self.width - 1, store.num_tokens)
         tokens = store.read(start, end).astype(self.dtype, copy=False)

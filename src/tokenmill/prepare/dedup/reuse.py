@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.search import RepeatSearch
 from tokenmill.prepare.jobs.job import Job
@@ -18,8 +18,8 @@ from tokenmill.storage.local import make_folder
 
 
 def holds_held_out_text(
-    stored: CacheReader,
-    held_out: Sequence[CacheReader],
+    stored: Dataset,
+    held_out: Sequence[Dataset],
     width: int | None,
     options: JobOptions,
     *,

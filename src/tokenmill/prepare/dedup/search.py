@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Ints, bounds_of, intervals_of
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.intervals import Mask, covered, merged
@@ -75,8 +75,8 @@ class RepeatSearch:
     def __init__(
         self,
         items: WholeDocuments | TokenWindows,
-        cache: CacheReader,
-        held_out: Sequence[CacheReader],
+        cache: Dataset,
+        held_out: Sequence[Dataset],
         memory: int,
         *,
         every_copy: bool = False,

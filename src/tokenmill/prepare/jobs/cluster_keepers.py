@@ -12,13 +12,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
 
 Tables: TypeAlias = Callable[[], Iterable[pa.Table]]  # a split's attributes, from its start
 
 
-def cluster_prefixes(reader: CacheReader) -> list[str]:
+def cluster_prefixes(reader: Dataset) -> list[str]:
     """What stands before `duplicate` in the name of each set of near-duplicates' attributes."""
     types = {field.name: field.type for field in reader.attributes.schema}
     prefixes = [name.removesuffix("duplicate") for name in types if name.endswith("duplicate")]
@@ -30,7 +30,7 @@ def cluster_prefixes(reader: CacheReader) -> list[str]:
     ]
 
 
-def check_all_compared(reader: CacheReader) -> None:
+def check_all_compared(reader: Dataset) -> None:
     """`dedup` keeps the first copy. If that was never compared, `NOT duplicate` drops it too."""
     for name in (f"{prefix}duplicate" for prefix in cluster_prefixes(reader)):
         if any(table[name].null_count for table in reader.attributes.blocks([name])):
@@ -41,7 +41,7 @@ def check_all_compared(reader: CacheReader) -> None:
             )
 
 
-def with_keepers(read: CacheReader, written: Tables, *, cut_repeats: bool) -> Iterator[pa.Table]:
+def with_keepers(read: Dataset, written: Tables, *, cut_repeats: bool) -> Iterator[pa.Table]:
     """The attributes of a rewritten split, in which each cluster still has a document that stays.
 
     `read` is the split or the view that it was made from. After `cut_repeats`, only a cluster's
@@ -58,7 +58,7 @@ def with_keepers(read: CacheReader, written: Tables, *, cut_repeats: bool) -> It
         yield table
 
 
-def _elect(read: CacheReader, written: Tables, prefix: str, cut_repeats: bool) -> tuple[Ints, Ints]:
+def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tuple[Ints, Ints]:
     """The clusters that get another keeper, in ascending order, and each one's new number."""
     names = [prefix + name for name in ("duplicate", "cluster", "cluster_size")]
     # A cluster whose keeper is in another split or cache gives way to that, as before.

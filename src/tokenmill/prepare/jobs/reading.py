@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.cache.attributes.values import AttributeValues
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import ATTRIBUTES, Documents
-from tokenmill.cache.reader import CacheReader
 
 BATCH_TOKENS = 2**20
 
@@ -23,7 +23,7 @@ class NumberedDocuments(NamedTuple):
 
 
 def read_with_attributes(
-    reader: CacheReader, span: range, seq_len: int | None = None, block: int | None = None
+    reader: Dataset, span: range, seq_len: int | None = None, block: int | None = None
 ) -> Iterator[NumberedDocuments]:
     """Like `read_in_blocks`, for a copy. A row has the attributes of its first token's document."""
     attributes = reader.attributes
@@ -38,7 +38,7 @@ def read_with_attributes(
 
 
 def read_in_blocks(
-    reader: CacheReader, span: range, seq_len: int | None = None, block: int | None = None
+    reader: Dataset, span: range, seq_len: int | None = None, block: int | None = None
 ) -> Iterator[NumberedDocuments]:
     """The documents that begin in a span of tokens, about `block` tokens at a time.
 

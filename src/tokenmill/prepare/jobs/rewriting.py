@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tokenmill.cache.attributes.reader import attributes_digest
+from tokenmill.cache.cache import Cache
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.lease import lease
 from tokenmill.cache.manifest import Manifest, checksum, to_json
 from tokenmill.cache.origins import Origin
-from tokenmill.cache.reader import Cache, CacheReader
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.views.other_splits import other_splits_in_view
 from tokenmill.errors import TokenmillError, whole_number
@@ -53,16 +54,16 @@ class RewriteJob:
     writer: CacheWriter
     spill: SpillFolder
     shard_tokens: int
-    other_splits: Sequence[CacheReader]  # to write too, each under the conditions of a view
+    other_splits: Sequence[Dataset]  # to write too, each under the conditions of a view
 
-    def spans(self, reader: CacheReader) -> list[range]:
+    def spans(self, reader: Dataset) -> list[range]:
         tokens = range(reader.num_tokens)
         return [tokens[start : start + self.shard_tokens] for start in tokens[:: self.shard_tokens]]
 
     def size(self, span: range) -> int:
         return len(span) * self.writer.spec.vocabulary.dtype.itemsize
 
-    def write(self, label: str, splits: Mapping[CacheReader, ShardContent]) -> list[CommitRecord]:
+    def write(self, label: str, splits: Mapping[Dataset, ShardContent]) -> list[CommitRecord]:
         """Write the shards that are not there yet, and return the records of all."""
         salt = checksum(to_json(self.writer.spec))
         units = [
@@ -76,14 +77,12 @@ class RewriteJob:
         )
 
 
-def copies(
-    splits: Iterable[CacheReader], seq_len: int | None = None
-) -> dict[CacheReader, ShardContent]:
+def copies(splits: Iterable[Dataset], seq_len: int | None = None) -> dict[Dataset, ShardContent]:
     return {each: partial(_copy, each, seq_len) for each in splits}
 
 
 def rewrite(
-    source: CacheReader,
+    source: Dataset,
     folder: Folder,
     work: Callable[[RewriteJob], tuple[list[CommitRecord], Mapping[str, int]]],
     options: JobOptions,
@@ -91,7 +90,7 @@ def rewrite(
     settings: Mapping[str, Any],
     vocabulary: Vocabulary,
     named_split: bool,
-    also_read: Sequence[CacheReader] = (),
+    also_read: Sequence[Dataset] = (),
     shard_tokens: int | None,
     spills: bool = True,
     spill_dir: Location | None = None,
@@ -182,7 +181,7 @@ def rewrite(
     return Cache(folder, manifest, source.split)
 
 
-def _changed_splits(source: CacheReader, written: Sequence[CacheReader]) -> dict[str, str]:
+def _changed_splits(source: Dataset, written: Sequence[Dataset]) -> dict[str, str]:
     """The fingerprint of each other split that is not written whole."""
     fingerprints = {each.split: each.fingerprint for each in written}
     return {
@@ -201,7 +200,7 @@ def _write_shard(
     emit(ProgressEvent(0, record.tokens))
 
 
-def _copy(reader: CacheReader, seq_len: int | None, span: range, _: object) -> Iterator[Documents]:
+def _copy(reader: Dataset, seq_len: int | None, span: range, _: object) -> Iterator[Documents]:
     return (block.documents for block in read_with_attributes(reader, span, seq_len))
 
 

@@ -20,9 +20,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.commits import CommitRecord
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import ATTRIBUTES, Column, Documents
-from tokenmill.cache.reader import Cache, CacheReader, open_reader
 from tokenmill.errors import TokenmillError, check_types, one_of, whole_number
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.reading import read_with_attributes
@@ -104,7 +105,7 @@ def reorder(
         seed = whole_number("seed", 0 if seed is None else seed, least=0)
     elif seed is not None:
         raise TokenmillError("--seed is only for --by random.")
-    source = open_reader(cache, split, storage_options, attributes_dir, where)
+    source = open_dataset(cache, split, storage_options, attributes_dir, where)
     if by == "count":
         token_id = counted_id(source, token, token_id)
     elif token is not None or token_id is not None:
@@ -156,7 +157,7 @@ def reorder(
 
 @dataclass(frozen=True, kw_only=True)
 class _SampleSort:
-    cache: CacheReader
+    cache: Dataset
     columns: tuple[Column, ...]
     seq_len: int | None
     scorer: DocumentScorer

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.reader import CacheReader
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.jobs.reading import BATCH_TOKENS, NumberedDocuments
 from tokenmill.prepare.jobs.rewriting import RewriteJob
@@ -47,7 +47,7 @@ class DocumentScorer:
 
 
 def make_scorer(
-    rewriting: RewriteJob, cache: CacheReader, by: str, seed: int | None, token_id: int | None
+    rewriting: RewriteJob, cache: Dataset, by: str, seed: int | None, token_id: int | None
 ) -> DocumentScorer:
     weights = None
     if by == "unigram":
@@ -59,7 +59,7 @@ def make_scorer(
     return DocumentScorer(by=by, seed=seed, weights=weights)
 
 
-def counted_id(cache: CacheReader, token: str | None, token_id: int | None) -> int:
+def counted_id(cache: Dataset, token: str | None, token_id: int | None) -> int:
     """The id that `--by count` counts."""
     if (token is None) == (token_id is None):
         raise TokenmillError("--by count needs either --token TEXT or --token-id N.")
@@ -89,7 +89,7 @@ def counted_id(cache: CacheReader, token: str | None, token_id: int | None) -> i
     return ids[0]
 
 
-def _log_probabilities(rewriting: RewriteJob, cache: CacheReader) -> Ints:
+def _log_probabilities(rewriting: RewriteJob, cache: Dataset) -> Ints:
     counts, spans = np.zeros(cache.vocabulary.size, np.int64), rewriting.spans(cache)
     count = partial(_count_tokens, cache)
     for _, found in rewriting.job.map("Counting tokens", count, spans, rewriting.size):
@@ -98,7 +98,7 @@ def _log_probabilities(rewriting: RewriteJob, cache: CacheReader) -> Ints:
     return np.rint(logs * _UNITS_IN_A_NAT).astype(np.int64)
 
 
-def _count_tokens(cache: CacheReader, span: range) -> Ints:
+def _count_tokens(cache: Dataset, span: range) -> Ints:
     store, counts = copy.copy(cache).store, np.zeros(cache.vocabulary.size, np.int64)
     for start in span[::BATCH_TOKENS]:
         tokens = store.read(start, min(start + BATCH_TOKENS, span.stop))
@@ -106,7 +106,7 @@ def _count_tokens(cache: CacheReader, span: range) -> Ints:
     return counts
 
 
-def _character_counts(cache: CacheReader) -> Ints:
+def _character_counts(cache: Dataset) -> Ints:
     """How many characters begin in each id's text. Special tokens have none."""
     counts = np.zeros(cache.vocabulary.size, np.int64)
     pieces = cache.tokenizer.backend.pieces()

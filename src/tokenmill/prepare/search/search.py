@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from tokenmill.arrays import Ints
+from tokenmill.cache.cache import Cache, open_dataset, open_splits
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
-from tokenmill.cache.reader import Cache, CacheReader, open_reader, open_splits
 from tokenmill.errors import TokenmillError, check_types, whole_number
 from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS
@@ -104,7 +105,7 @@ def search(
     options, wanted = from_keywords(JobOptions, locals()), _as_bytes(phrase)
     limit = limit if limit is None else whole_number("limit", limit, least=1)
     if isinstance(cache, Cache) or split is not None:
-        readers = [open_reader(cache, split, storage_options)]
+        readers = [open_dataset(cache, split, storage_options)]
     else:
         readers = open_splits([cache], storage_options)
         readers.sort(key=lambda reader: reader.split != "train")
@@ -133,7 +134,7 @@ def _as_bytes(phrase: object) -> bytes:
         ) from None
 
 
-def _as_cleaned(phrase: bytes, reader: CacheReader) -> bytes:
+def _as_cleaned(phrase: bytes, reader: Dataset) -> bytes:
     """What the build's transforms, such as `lowercase`, would leave of the phrase."""
     try:
         given = phrase.decode()
@@ -184,7 +185,7 @@ def _engine(files: tuple[tuple[str, bytes], ...], vocabulary: Vocabulary) -> Eng
 
 
 def _in_order(
-    job: Job, reader: CacheReader, forms: Sequence[bytes], limit: int | None
+    job: Job, reader: Dataset, forms: Sequence[bytes], limit: int | None
 ) -> Generator[Hit, None, None]:
     tokens, itemsize = range(reader.num_tokens), reader.vocabulary.dtype.itemsize
     spans = [tokens[start : start + _UNIT_TOKENS] for start in tokens[::_UNIT_TOKENS]]
@@ -203,9 +204,7 @@ def _in_order(
                     yield Hit(document, start, length, split=reader.split, cache=cache)
 
 
-def _search_span(
-    reader: CacheReader, forms: Sequence[bytes], limit: int | None, span: range
-) -> Ints:
+def _search_span(reader: Dataset, forms: Sequence[bytes], limit: int | None, span: range) -> Ints:
     """A row for each hit, with its document's place in the view."""
     matchers = [_matcher(decoder_for(reader), form) for form in forms]
     found, count = [np.empty((0, 3), np.int64)], 0

@@ -1,0 +1,1 @@
+"""Several sources in one run, which take turns by weight."""

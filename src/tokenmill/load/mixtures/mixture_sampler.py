@@ -1,0 +1,304 @@
+"""A mixture's rows, by position, and how it goes on from a state."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property, partial
+from itertools import combinations
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.cache import open_dataset
+from tokenmill.errors import TokenmillError
+from tokenmill.load.config import RunConfig
+from tokenmill.load.frozen import RowWeights, SavedMixture, SavedRemainder
+from tokenmill.load.mixtures.blends import Blends, LazyWeights, changes, row_weights
+from tokenmill.load.mixtures.vocabularies import (
+    agree,
+    shared_vocabulary,
+    signature,
+    warn_of_source_ends,
+)
+from tokenmill.load.sampling.cache_sampler import StoredSampler
+from tokenmill.load.sampling.overlaps import passes_through_others, warn_of_overlaps
+from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
+from tokenmill.load.schedule import BatchSchedule, before_step, from_step
+from tokenmill.load.state import LoaderState
+
+if TYPE_CHECKING:
+    from tokenmill.load.mixtures.mixture import Mixture
+
+_LONG_SCHEDULE = 2000  # weights in all; a state then holds only the past, and a digest
+
+
+class MixtureSampler(StoredSampler):
+    def __init__(
+        self,
+        mixture: "Mixture",
+        config: RunConfig,
+        schedule: BatchSchedule,
+        earlier: EarlierStages,
+        state: LoaderState | None,
+    ) -> None:
+        readers = {name: open_dataset(cache) for name, cache in mixture.sources.items()}
+        self.vocabulary = shared_vocabulary({n: r.vocabulary for n, r in readers.items()})
+        saved = state and state.data(SavedMixture)
+        step = state.step if state else 0
+        known = saved.sources if saved else {}
+        super().__init__(mixture._sources, config, schedule, earlier, known, step)
+        self._mixture = mixture
+        self._late = [step for step in mixture._shares if config.steps and step >= config.steps]
+        # A state from another batch size changes how many steps `tokens` makes.
+        self.may_change |= mixture._allow_changes or bool(self._late and config.tokens)
+        self._numbers = {name: number for number, name in enumerate(readers)}
+        self._asked: LazyWeights = {
+            step: partial(self._row_weights, shares) for step, shares in mixture._shares.items()
+        }
+        self._sources = {name: self.sources[name].saved() for name in readers}
+        self._resumed_at = 0
+        # Epochs must come out exact, so nothing that earlier stages owe may tilt them.
+        with_epochs = bool(earlier.step) and config.epochs is not None
+        self._began_with_epochs = saved.began_with_epochs if saved else with_epochs
+        if with_epochs and not self._began_with_epochs:
+            raise TokenmillError(
+                "The state was saved when this stage had no epochs, and its sources cannot take "
+                "them up halfway. Give it steps=N or tokens=N."
+            )
+        followed = self._resume(saved, step) if saved else self._asked
+        self._remainders = self._uneven_remainders(step) | (saved.remainders if saved else {})
+        owed = {} if self._began_with_epochs else earlier.owed
+        self._blends = Blends(followed, schedule, owed, self._remainders)
+        if saved and saved.latest:
+            self._blends.take_up(saved.latest)
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        sources, turns = np.empty((2, len(positions)), np.int64)
+        waiting = np.arange(len(positions))
+        while len(waiting):
+            blend, stop = self._blends.span(int(positions[waiting].min()))
+            inside = positions[waiting] < stop
+            chosen, waiting = waiting[inside], waiting[~inside]
+            leaves, taken = blend.interleaving.locate(positions[chosen] - blend.position)
+            sources[chosen] = np.array([self._number(name) for name in blend.weights])[leaves]
+            turns[chosen] = np.array([blend.used.get(n, 0) for n in blend.weights])[leaves] + taken
+        return sources, turns
+
+    def window(self, position: int) -> Hashable:
+        size = self.config.order.window
+        return position // size if size else None
+
+    def saved(self, position: int) -> Any:
+        saved = SavedMixture(self._sources, signature(self.vocabulary), {}, {})
+        saved.began_with_epochs, saved.remainders = self._began_with_epochs, self._remainders
+        if sum(len(each or ()) for each in self._mixture._shares.values()) <= _LONG_SCHEDULE:
+            return msgspec.structs.replace(
+                saved, asked=self._all_asked, followed=self._blends.weights()
+            )
+        step, row = (int(each[0]) for each in self.schedule.locate(np.array([position])))
+        until = max(step + (row > 0), self._resumed_at)
+        saved.latest = self._blends.first_of_entry(position - 1).saved() if position else None
+        return msgspec.structs.replace(
+            saved, followed=self._blends.weights(until), until=until, digest=self._digest
+        )
+
+    def rows_used(self, stop: int) -> dict[str | None, int]:
+        used = self._blends.at(stop).used_before(stop)
+        return {name: used.get(name, 0) for name in self._sources}
+
+    def owed(self, stop: int) -> dict[str, int]:
+        return self._blends.at(stop - 1).owed_at(stop) if stop else {}
+
+    def positions_of(self, source: str | None, turns: Ints) -> Ints:
+        assert source is not None
+        found, stop = [turns[:0]], 0
+        while len(turns):
+            blend, stop = self._blends.span(stop)
+            later = blend.used_before(stop).get(source, 0)
+            if len(taken := turns[turns < later] - blend.used.get(source, 0)):
+                leaf, turns = list(blend.weights).index(source), turns[len(taken) :]
+                found.append(blend.position + blend.interleaving.positions(leaf, taken))
+        return np.concatenate(found)
+
+    def check(self) -> None:
+        super().check()
+        steps, late = self.config.steps, self._late
+        if late and not self._finished:
+            whose = "stage" if self._earlier.step or not self.config.last else "run"
+            raise TokenmillError(
+                f"schedule has an entry for step {late[0]:,}, which never holds: the {whose} has "
+                f"{steps:,} steps, counted from its own start. Move the entry, or leave it out."
+            )
+        if self._mixture._max_epochs:
+            self._check_cap(self._mixture._max_epochs)
+        warn_of_source_ends(self._weighted())
+        warn_of_overlaps(self._weighted(), self.config)
+
+    def _weighted(self) -> Mapping[str | None, SourceOrder]:
+        names = set().union(*(each or self._numbers for each in self._mixture._shares.values()))
+        return {name: each for name, each in self.sources.items() if name in names}
+
+    def _check_cap(self, most: Mapping[str, float]) -> None:
+        steps = self.config.steps
+        if steps is None and self.total_rows is None:
+            raise TokenmillError("An endless run passes any max_epochs. Give the loader steps=N.")
+        used = self.rows_used(self.total_rows or self.schedule.position(steps or 0))
+        orders = self._earlier.orders_after(self.sources, used)
+        others, over = passes_through_others(most, self.sources, orders, self.config), []
+        for name in most:
+            epochs = self.sources[name].epochs_with_earlier(used[name]) + others[name]
+            if epochs > most[name] * (1 + 1e-12):
+                shared = " where other sources overlap it" if others[name] else ""
+                over.append(f"{name} {epochs:.4g} times{shared}, past {most[name]:g}")
+        if over:
+            raise TokenmillError(
+                f"{f'In {steps:,} steps the' if steps else 'The'} run would pass over "
+                f"{'; '.join(over)}. Lower the weight or the steps, or raise max_epochs."
+            )
+
+    def _uneven_remainders(self, step: int) -> dict[str, SavedRemainder]:
+        """Those that a state does not list are allowed for from its step, so its past stays."""
+        if self.config.epochs is not None:  # each source gives its rows, whatever they hold
+            return {}
+        found = {name: self.sources[name].uneven_remainder(step) for name in self._numbers}
+        return {name: each for name, each in found.items() if each}
+
+    def _row_weights(self, shares: Mapping[str, float] | None) -> dict[str, int]:
+        if shares is not None:
+            return row_weights(self._rows_per_token, shares)
+        epochs = self.config.epochs
+        rows = {
+            name: self.sources[name].turns_in(epochs)
+            if epochs
+            else self.sources[name].packer.num_rows
+            for name in self._numbers
+        }
+        return row_weights(rows, None)
+
+    @cached_property
+    def _rows_per_token(self) -> dict[str, int]:
+        """Times a common denominator. A source with more padding needs more rows for its share."""
+        packers = {name: self.sources[name].packer for name in self._numbers}
+        common = math.lcm(*(packer.num_tokens for packer in packers.values()))
+        return {name: each.num_rows * common // each.num_tokens for name, each in packers.items()}
+
+    @cached_property
+    def _all_asked(self) -> RowWeights:
+        return changes(self._asked)
+
+    @cached_property
+    def _digest(self) -> str:
+        """Of the schedule. It is part of a state, so it is frozen."""
+        digest = xxhash.xxh3_64()
+        for step, shares in self._mixture._shares.items():
+            numbers = np.array([*(shares or {}).values()])
+            digest.update(msgspec.json.encode([step, list(shares or self._numbers)]))
+            digest.update((numbers / math.fsum(numbers)).astype("<f4").tobytes())
+        return digest.hexdigest()
+
+    def _resume(self, saved: SavedMixture, step: int) -> LazyWeights:
+        """The weights to follow: the state's before its step, and from there those asked for."""
+        for name in self._sources.keys() & saved.sources.keys():
+            self.sources[name].check(saved.sources[name], f"the source {name!r}")
+        for (gone, was), (name, kept) in combinations(saved.sources.items(), 2):
+            removed = gone not in self.sources and name in self.sources
+            if removed and was == kept and self.sources[name].continues:
+                raise TokenmillError(
+                    f"Without the source {gone!r}, which has the same rows, {name!r} would change "
+                    "its order. Put it back, with a weight of 0."
+                )
+        removed_from = {
+            was.cache or was.fingerprint: gone
+            for gone, was in saved.sources.items()
+            if gone not in self.sources
+        }
+        for name in self._sources if self._mixture._allow_changes else ():
+            cache = self.sources[name].reader.whole.fingerprint
+            if name not in saved.sources and cache in removed_from:
+                raise TokenmillError(
+                    f"The new source {name!r} reads the cache of {removed_from[cache]!r}, which "
+                    "was removed, and could repeat what that gave. End the stage at the saved "
+                    "step, and give the new mixture to a later Stage, which reads what is left. "
+                    f"To accept any repeats, keep {removed_from[cache]!r} with a weight of 0."
+                )
+        self._sources, self._resumed_at = saved.sources | self._sources, step
+        if (steps := self.config.steps) and max(self._asked) < steps and not self.config.replays:
+            # Entries that now lie past the end may have been left out.
+            saved = msgspec.structs.replace(
+                saved,
+                asked=before_step(saved.asked, steps),
+                followed=before_step(saved.followed, steps),
+            )
+        followed: LazyWeights = {first: each.copy for first, each in saved.followed.items()}
+        if self.config.replays or saved.digest == self._digest or not self._changed(saved, step):
+            if saved.digest is None:
+                return followed
+            self._resumed_at = step = max(step, saved.until)
+        return before_step(followed, step) | from_step(self._asked, step)
+
+    def _changed(self, saved: SavedMixture, step: int) -> bool:
+        """Whether the weights differ from a state's. That is an error, unless it is allowed."""
+        was, asked = saved.followed if saved.digest else saved.asked, self._all_asked
+        if finished := self._finished:
+            was, asked = before_step(was, step), before_step(asked, step)
+        if was == asked and (finished or not saved.digest):
+            return False
+        is_unweighted = self._mixture._shares == {0: None}
+        if finished and saved.began_with_epochs and is_unweighted and _names(was) == _names(asked):
+            return False  # it was cut short, and its weights had followed what its epochs had left
+        if finished or not self._mixture._allow_changes or self.config.epochs is not None:
+            remedy = "To go on with the new one, pass allow_changes=True to Mixture"
+            if finished:
+                remedy = "It has finished this stage, so change only later ones"
+            elif self._mixture._allow_changes:
+                remedy = "A changed mixture has no epochs, so give the loader steps=N"
+            names = [saved.sources, self._numbers] if saved.digest else map(_names, (was, asked))
+            raise TokenmillError(
+                f"The state was saved with another mixture: {_difference(*names)}. {remedy}."
+            )
+        if not agree(signature(self.vocabulary), saved.vocabulary):
+            raise TokenmillError(
+                "The state was saved with sources of another vocabulary. "
+                "Build the new sources with the tokenizer that the run began with."
+            )
+        _refuse_past_changes(was, saved.followed, asked, step)
+        return True
+
+    def _number(self, name: str) -> int:
+        if name not in self._numbers:
+            raise TokenmillError(
+                f"This step is from before the source {name!r} was removed. To read it, put the "
+                "source back into the mixture, with a weight of 0."
+            )
+        return self._numbers[name]
+
+
+def _refuse_past_changes(
+    was: RowWeights, followed: RowWeights, asked: RowWeights, step: int
+) -> None:
+    """A change to an entry that a later one has replaced would do nothing."""
+    holding, coming = max(first for first in asked if first <= step), from_step(asked, step)
+    past = before_step(asked, holding)
+    # Removing a source, or writing down what the run really did, changes the past on purpose.
+    tidied = _names(was) - _names(asked) or past in (before_step(followed, holding), {})
+    is_same = coming == from_step(was, step) and past != before_step(was, holding)
+    unused = sorted(_names(asked) - _names(was) - _names(followed) - _names(coming))
+    if unused or (is_same and not tidied):
+        lost = f"{', '.join(map(repr, unused))} gets no rows" if unused else "nothing changes"
+        raise TokenmillError(
+            f"The state is at step {step:,}, where the weights of schedule[{holding}] hold, so "
+            f"{lost}. Change that entry too, or add one for step {step:,}."
+        )
+
+
+def _names(schedule: RowWeights) -> set[str]:
+    return {name for weights in schedule.values() for name in weights}
+
+
+def _difference(old: Iterable[str], new: Iterable[str]) -> str:
+    was, now = set(old), set(new)
+    changes = [f"{name!r} was added" for name in sorted(now - was)]
+    changes += [f"{name!r} was removed" for name in sorted(was - now)]
+    return ", ".join(changes) or "the weights, or their schedule, differ"

@@ -1,0 +1,215 @@
+"""A run's exclusions: the sources that each `Exclude` applies to, and the steps in which it holds.
+
+A state remembers those steps, so an exclusion that is added on resuming holds only from there.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.cache import Cache, open_dataset
+from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.manifest import checksum
+from tokenmill.cache.views.steps import Select
+from tokenmill.cache.views.store import PieceStore
+from tokenmill.errors import TokenmillError, counted
+from tokenmill.load.batching.exclude import Exclude, ExcludedDocuments
+from tokenmill.load.config import RunConfig
+from tokenmill.load.frozen import LaterExclusion, SavedExclusion, StepRange
+from tokenmill.load.mixtures.mixture import Mixture
+from tokenmill.load.sampling.source import Source
+from tokenmill.load.tables import suggestion
+
+_NEVER = 2**62
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """Some documents of one source of one stage."""
+
+    documents: Ints | Dataset  # ascending numbers, or a view without copies
+    saved: SavedExclusion
+
+    def holds_at(self, step: int) -> bool:
+        return within(self.saved.followed, step)
+
+    def holds(self, documents: Ints) -> NDArray[np.bool_]:
+        own: Any = self.documents
+        if not self.saved.documents:
+            return np.zeros(len(documents), bool)
+        own = cast(PieceStore, own.store).number_column if isinstance(own, Dataset) else own
+        found: Ints = own[np.maximum(own.searchsorted(documents, side="right") - 1, 0)]
+        return found == documents  # type: ignore[no-any-return]
+
+    def steps_with(self, others: list[StepRange], first: int, stop: int | None) -> list[StepRange]:
+        """Some steps, and those from `first` to `stop` in which this holds."""
+        own = _clipped(self.saved.followed, first, _NEVER if stop is None else stop)
+        return _merged([*others, *own])
+
+    def tokens(self, whole: Dataset) -> int:
+        if isinstance(self.documents, Dataset):
+            return self.documents.num_tokens
+        starts, ends = whole.store.spans(self.documents)
+        return int((ends - starts).sum())
+
+
+def exclusions_of(configs: Sequence[RunConfig]) -> list[list[Exclusion]]:
+    """Each stage's exclusions, as they were asked for."""
+    stages = [_sources(config.data) for config in configs]
+    scopes: dict[Exclude, list[tuple[int, str | None]]] = {}
+    for number, (config, sources) in enumerate(zip(configs, stages, strict=True)):
+        if config.exclusions and not sources:
+            raise TokenmillError(
+                "A stream's documents have no numbers, so none can be excluded. Build a cache "
+                "with tokenmill.build."
+            )
+        for name, source in sources.items():
+            for exclude in (*config.exclusions, *source._exclusions):
+                scopes.setdefault(exclude, []).append((number, name))
+    found: list[dict[tuple[str | None, str], Exclusion]] = [{} for _ in configs]
+    for exclude, scope in scopes.items():
+        readers = {place: open_dataset(stages[place[0]][place[1]]._cache).whole for place in scope}
+        for group in _without_other_splits(exclude._groups, readers.values()):
+            meant = _meant(group, readers)
+            documents, count, digest = _documents(group.documents, readers[meant[0]], configs[0])
+            for number, name in meant:
+                same = found[number].get((name, digest))
+                steps = _merged([exclude._steps, *(same.saved.asked if same else ())])
+                saved = SavedExclusion(name, digest, count, steps, steps)
+                found[number][name, digest] = Exclusion(documents, saved)
+    return [list(each.values()) for each in found]
+
+
+def resumed(
+    asked: Sequence[Exclusion], saved: Sequence[SavedExclusion], steps: range
+) -> list[Exclusion]:
+    """The exclusions of a stage that has taken some steps: as they were in those, and as asked."""
+    now = {(each.saved.source, each.saved.digest): each.saved.asked for each in asked}
+    for was in saved:
+        coming = now.get((was.source, was.digest))
+        what = f"{counted(was.documents, 'document')}{_of(was.source)}"
+        if past := _clipped(was.followed, steps.start, steps.stop):
+            resumes_later = coming and min(first for first, _ in coming) > steps.stop
+            if coming is None or (resumes_later and within(was.followed, steps.stop)):
+                raise TokenmillError(
+                    f"The state's run has excluded {what} since step {past[0][0]:,}, and this one "
+                    "does not. Keep that Exclude as it was, and add another for more documents. "
+                    f"To bring them back, give it until_step={steps.stop}."
+                )
+        elif coming is None and (planned := _clipped(was.followed, steps.stop, _NEVER)):
+            raise _dropped(f"{what} from step {planned[0][0]:,}")
+    before = {(each.source, each.digest): each for each in saved}
+    exclusions = []
+    for each in asked:
+        old = before.get((each.saved.source, each.saved.digest))
+        if old is None or old.asked != each.saved.asked:
+            earlier = _clipped(old.followed if old else [], 0, steps.stop)
+            followed = _merged([*earlier, *_clipped(each.saved.asked, steps.stop, _NEVER)])
+            old = each.saved._replace(followed=followed)
+        exclusions.append(replace(each, saved=old))
+    return exclusions
+
+
+def check_later_exclusions(
+    saved: Sequence[LaterExclusion], caches: Collection[str], asked: Sequence[LaterExclusion]
+) -> None:
+    """The stages that have not begun keep their exclusions, if they still read those caches."""
+    for was in saved:
+        if was.cache in caches and was not in asked:
+            raise _dropped(f"{counted(was.documents, 'document')} in a later stage")
+
+
+def _dropped(what: str) -> TokenmillError:
+    return TokenmillError(
+        f"The state's run was to exclude {what}, and this one does not. Keep that Exclude as it "
+        "was, and add another for more documents. To call it off, give it an until_step that "
+        "equals its from_step."
+    )
+
+
+def _sources(data: Any) -> Mapping[Any, Source]:
+    if isinstance(data, Mixture):
+        return data._sources
+    if isinstance(data, Cache):
+        data = Source(data)
+    return {None: data} if isinstance(data, Source) else {}
+
+
+def _without_other_splits(
+    groups: Sequence[ExcludedDocuments], readers: Collection[Dataset]
+) -> Sequence[ExcludedDocuments]:
+    """A search finds hits in every split. Those of a split that is not read need no excluding."""
+    splits = {split.fingerprint for each in readers for split in each.manifest.splits.values()}
+    unread = splits - {each.fingerprint for each in readers}
+    return [group for group in groups if group.cache not in unread] or groups
+
+
+def _meant(
+    group: ExcludedDocuments, readers: Mapping[tuple[int, str | None], Dataset]
+) -> list[tuple[int, str | None]]:
+    """Of the stages and sources within an exclusion's reach, all that read the cache it means."""
+    names = list(dict.fromkeys(name for _, name in readers if name is not None))
+    meant = [place for place in readers if group.source in (None, place[1])]
+    if not meant:
+        remedy = suggestion(str(group.source), names) if names else "This is no mixture."
+        raise TokenmillError(f"Exclude names the source {group.source!r}. {remedy}")
+    meant = [place for place in meant if group.cache in (None, readers[place].fingerprint)]
+    if not meant:
+        raise TokenmillError(
+            f"Exclude has documents of the cache with the fingerprint {group.cache}, and no "
+            f"source{_named(group.source)} reads that cache and split. Each numbers its own "
+            "documents, so look for them in the cache and split that the run reads."
+        )
+    if len({readers[place].fingerprint for place in meant}) > 1:
+        by_name = f", or source=, one of: {', '.join(names)}" if names and not group.source else ""
+        raise TokenmillError(
+            "Each cache numbers its own documents, and Exclude could mean several caches. Give it "
+            f"cache={by_name}."
+        )
+    return [
+        place for place in readers if readers[place].fingerprint == readers[meant[0]].fingerprint
+    ]
+
+
+def _documents(
+    given: Ints | Cache | str, whole: Dataset, config: RunConfig
+) -> tuple[Ints | Dataset, int, str]:
+    """The documents, their count, and a digest of them."""
+    cache = whole.as_cache()
+    if isinstance(given, np.ndarray):
+        numbers = Select.of(given, whole.num_documents).numbers
+        return numbers, len(numbers), checksum(numbers.astype("<i8").tobytes())
+    view = cache.where(given) if isinstance(given, str) else given
+    distinct = open_dataset(cache.without(cache.without(view)))
+    distinct = distinct.indexed_in(config.index_dir, config.processes)
+    return distinct, distinct.num_documents, distinct.fingerprint
+
+
+def within(ranges: Sequence[StepRange], step: int) -> bool:
+    return any(first <= step and (stop is None or step < stop) for first, stop in ranges)
+
+
+def _clipped(ranges: Sequence[StepRange], low: int, high: int) -> list[StepRange]:
+    return _merged([(max(a, low), min(_NEVER if b is None else b, high)) for a, b in ranges])
+
+
+def _merged(ranges: Sequence[StepRange]) -> list[StepRange]:
+    merged: list[tuple[int, int]] = []
+    for first, stop in sorted((a, _NEVER if b is None else b) for a, b in ranges):
+        if merged and first <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
+        elif first < stop:
+            merged.append((first, stop))
+    return [(first, None if stop == _NEVER else stop) for first, stop in merged]
+
+
+def _of(source: str | None) -> str:
+    return "" if source is None else f" from {source!r}"
+
+
+def _named(source: str | None) -> str:
+    return "" if source is None else f" named {source!r}"

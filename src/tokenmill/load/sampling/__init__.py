@@ -1,0 +1,1 @@
+"""Which row of which source comes at each position of a run."""

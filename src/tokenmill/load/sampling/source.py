@@ -1,0 +1,41 @@
+"""`Source`: a cache with settings of its own in a mixture."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenmill.cache.cache import Cache, open_cache
+from tokenmill.errors import TokenmillError
+from tokenmill.load.batching.exclude import Exclude
+from tokenmill.load.batching.rows import Transform
+from tokenmill.load.choices import chosen, chosen_transforms
+from tokenmill.load.packing.packer import BasePacking
+from tokenmill.storage.folder import Location
+
+
+class Source:
+    """One source of a `Mixture`, with its own packing and transforms.
+
+    Args:
+        data: A cache or a view, or a cache's path or URL.
+        packing: How this source's rows are filled, in place of the loader's packing.
+        transforms: Functions that edit this source's rows, before the loader's transforms do.
+    """
+
+    def __init__(
+        self,
+        data: Cache | Location,
+        *,
+        packing: Any = None,
+        transforms: Sequence[Transform | Exclude] = (),
+    ) -> None:
+        if not isinstance(data, Cache | str) and not hasattr(data, "__fspath__"):
+            raise TokenmillError(
+                "A source must be a cache or a view, or a cache's path or URL, "
+                f"not a {type(data).__name__}. Make one with tokenmill.build."
+            )
+        self._cache = data if isinstance(data, Cache) else open_cache(data)
+        self._packing: BasePacking | None = None if packing is None else chosen("packing", packing)
+        self._transforms, self._exclusions = chosen_transforms(transforms)
+
+    def __repr__(self) -> str:
+        return f"<Source of {self._cache!r}>"

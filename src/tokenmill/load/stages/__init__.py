@@ -1,0 +1,1 @@
+"""Stages, and what earlier stages leave for later ones."""

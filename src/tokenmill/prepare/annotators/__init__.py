@@ -1,0 +1,1 @@
+"""The annotators that come with tokenmill."""

@@ -1,0 +1,212 @@
+"""`Contamination`: the documents that hold items of evaluation sets, as attributes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from tokenmill.arrays import Ints, bounds_of
+from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.errors import TokenmillError, check_types, warn, whole_number
+from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
+from tokenmill.prepare.annotate.decoding import known_texts
+from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
+from tokenmill.prepare.annotators.contamination.escapes import unescaped
+from tokenmill.prepare.annotators.contamination.informative import informative
+from tokenmill.prepare.annotators.contamination.patterns import PatternIndex, choose_patterns
+from tokenmill.prepare.annotators.contamination.sets import Items, read_items
+from tokenmill.prepare.annotators.words import Words
+from tokenmill.prepare.jobs.reading import NumberedDocuments
+from tokenmill.prepare.sources.records import ReadOptions
+from tokenmill.prepare.sources.splits import EVERYTHING
+from tokenmill.storage.folder import StorageOptions
+
+_NAMES = "contaminated", "contaminated_set", "contaminated_item", "contaminated_items"
+_MOST_NGRAM = 1000
+_VERSION = 2  # raise it with any change to what matches, so that no older work is reused
+
+
+class Contamination(Annotator):
+    """Marks the documents that share a word n-gram with an item of an evaluation set.
+
+    It adds `contaminated`; `contaminated_set` and `contaminated_item`, for the item that matched
+    best; and `contaminated_items`, a list of all that matched. Letter case, accents, punctuation
+    and spacing are ignored, and so are the escapes of JSON and HTML.
+
+    Args:
+        sets: Any source that `build` takes, in which each file is a set. Or a dict of sources, by
+            the name of each set.
+        fields: The fields to look for. A set needs only one of them. By default all that hold text.
+        ngram: The words that a document must share with an item.
+        min_words: An item with fewer words than the n-gram is matched whole, down to this many.
+        max_shared: Words that more items than this share are boilerplate, and match nothing.
+        format: The sets' format, if their names do not tell it.
+        encoding: The sets' text encoding.
+        documents: What one item of a plain text file is.
+        config: The configuration of a set on the Hub.
+        eval_split: The one split of the sets to read. By default all their files.
+    """
+
+    _names = _NAMES
+    _one_pass = True
+
+    def __init__(
+        self,
+        sets: Any,
+        *,
+        fields: str | Sequence[str] | None = None,
+        ngram: int = 13,
+        min_words: int = 8,
+        max_shared: int = 10,
+        format: str | None = None,
+        encoding: str = "utf-8",
+        documents: Literal["line", "paragraph", "file"] = "line",
+        config: str | None = None,
+        eval_split: str | None = None,
+    ) -> None:
+        check_types(Contamination.__init__, locals())
+        if (ngram := whole_number("ngram", ngram, least=1)) > _MOST_NGRAM:
+            raise TokenmillError(f"ngram can be at most {_MOST_NGRAM:,} words, not {ngram:,}.")
+        self._sets = sets
+        self._rules = {
+            "ngram": ngram,
+            "min_words": min(whole_number("min_words", min_words, least=1), ngram),
+            "max_shared": whole_number("max_shared", max_shared, least=1),
+        }
+        self._options = ReadOptions(
+            format=format,
+            encoding=encoding,
+            documents=documents,
+            config=config,
+            split=eval_split or EVERYTHING,
+            whole_records=True,
+            any_field=True,
+            also_read=_field_names(fields),
+        )
+
+    def _opened(self, splits: Sequence[Dataset], storage_options: StorageOptions) -> Annotator:
+        for reader in splits:
+            _ = reader.tokenizer  # refuses a cache that has none
+        options = replace(self._options, storage_options=storage_options)
+        return _ItemSearch(read_items(self._sets, options, self._rules["min_words"]), self._rules)
+
+    def _annotate(self, run: AnnotationJob) -> Annotations:
+        return self._opened(run.splits, run.storage_options)._annotate(run)
+
+
+class _ItemSearch(Annotator):
+    """`Contamination`, once its sets have been read."""
+
+    _names = _NAMES
+
+    def __init__(self, items: Items, rules: Mapping[str, int]) -> None:
+        words, owners = _words_of(items)
+        unshared = choose_patterns(words, owners, **rules)
+        patterns = informative(words, unshared, ngram=rules["ngram"], min_words=rules["min_words"])
+        self._index = PatternIndex(words, patterns.starts, patterns.stops, owners[patterns.texts])
+        self._sets, self._set_numbers = items.sets, np.array(items.set_numbers)
+        sets, records = pa.array(items.sets).take(self._set_numbers), pa.array(items.records)
+        labels = pc.binary_join_element_wise(sets, records.cast(pa.string()), ":")
+        self._table = pa.table({"set": sets, "record": records, "label": labels})
+        arrays = words.letters, words.offsets.data, words.bounds.data, owners.data
+        digests = [xxhash.xxh3_128_hexdigest(array) for array in arrays]
+        self._digest = checksum(to_json([_VERSION, rules, labels.to_pylist(), digests]))
+        long, own, sought = np.zeros((3, len(records)), bool)
+        long[owners[words.counts >= rules["min_words"]]] = True
+        own[owners[unshared.texts]] = True
+        sought[owners[patterns.texts]] = True
+        self._unsought = {
+            f"with fewer than {rules['min_words']} words": np.flatnonzero(~long),
+            "with only boilerplate": np.flatnonzero(long & ~own),
+            "with only numbers, lists or repeats": np.flatnonzero(own & ~sought),
+        }
+        self._report_unsought(sought)
+
+    def _report_unsought(self, sought: NDArray[np.bool_]) -> None:
+        """Warn of items that cannot be found. A set of only those would make any corpus clean."""
+        remedies = "lower --min-words or name", "raise --max-shared or name", "name"
+        hopeless = ~np.isin(self._set_numbers, self._set_numbers[sought])
+        problems = []
+        for (why, unsought), remedy in zip(self._unsought.items(), remedies, strict=True):
+            advice = f"To look for them, {remedy} more --fields."
+            if len(lost := unsought[hopeless[unsought]]):
+                raise TokenmillError(
+                    f"No item of the evaluation set {self._table['set'][lost[0]].as_py()!r} can "
+                    f"be found in any corpus: it has items {why}. {advice} Or leave the set out."
+                )
+            if len(unsought):
+                problems.append(
+                    f"Evaluation items {why}, which cannot be found: "
+                    f"{part_of(len(unsought), len(sought), 'items')}, such as "
+                    f"{self._table['label'][unsought[0]].as_py()!r}. {advice}"
+                )
+        for problem in problems:
+            warn(problem)
+
+    def _identity(self, splits: Sequence[Dataset]) -> Any:
+        return self._digest
+
+    def _annotate(self, run: AnnotationJob) -> Annotations:
+        return run.map_batches("Matching", partial(_columns, self._index, self._table))
+
+    def _summary(self, results: Results) -> str:
+        found = np.zeros(len(self._table), bool)
+        for reader in results.splits:
+            for block in results.blocks(reader, ["contaminated_items"]):
+                labels = pc.list_flatten(block.column(0)).unique()
+                found |= np.asarray(pc.is_in(self._table["label"], labels))
+
+        def by_set(items: Ints) -> list[int]:
+            return list(np.bincount(self._set_numbers[items], minlength=len(self._sets)).tolist())
+
+        lines = [*results.findings("contaminated", "contaminated"), "Found of each set:"]
+        sizes, hits = by_set(np.arange(len(found))), by_set(np.flatnonzero(found))
+        unsought = {why: by_set(items) for why, items in self._unsought.items()}
+        for number, name in enumerate(self._sets):
+            left = [f"{each[number]:,} {why}" for why, each in unsought.items() if each[number]]
+            note = f"; not looked for: {', '.join(left)}" * bool(left)
+            lines.append(f"  {name}: {part_of(hits[number], sizes[number], 'items')}{note}")
+        return "\n".join([*lines, how_to_drop(f"NOT {results.in_sql('contaminated')}")])
+
+
+def _words_of(items: Items) -> tuple[Words, Ints]:
+    """The words of the items' texts, and each text's item.
+
+    A text with escapes is also kept as it is, for a document that has lost its backslashes.
+    """
+    texts, owners = list(items.texts), list(items.owners)
+    for text, owner in zip(items.texts, items.owners, strict=True):
+        if (plain := unescaped(text)) != text:
+            texts.append(plain)
+            owners.append(owner)
+    return Words(texts), np.array(owners, np.int64)
+
+
+def _columns(
+    index: PatternIndex, table: pa.Table, reader: Dataset, batch: NumberedDocuments
+) -> dict[str, Any]:
+    documents, items = index.find(list(map(unescaped, known_texts(reader, batch.documents))))
+    distinct, matches = np.unique(documents * len(table) + items, return_counts=True)
+    documents, items = np.divmod(distinct, len(table))
+    items = items[np.lexsort((-matches, documents))]  # each document's best item comes first
+    counts = np.bincount(documents, minlength=len(batch.documents))
+    bounds = bounds_of(counts).astype(np.int32)
+    best = table.take(pa.array(np.append(items, 0)[bounds[:-1]], mask=counts == 0))
+    labels = pa.ListArray.from_arrays(bounds, table["label"].take(items).combine_chunks())
+    return dict(zip(_NAMES, (counts > 0, best["set"], best["record"], labels), strict=True))
+
+
+def _field_names(fields: Any) -> tuple[str, ...]:
+    given = [] if fields is None else [fields] if isinstance(fields, str) else fields
+    if isinstance(given, list | tuple) and all(isinstance(each, str) for each in given):
+        names = tuple(dict.fromkeys(part.strip() for each in given for part in each.split(",")))
+        if all(names):
+            return names
+    raise TokenmillError(f"fields must be a list of the fields' names, not {fields!r}.")

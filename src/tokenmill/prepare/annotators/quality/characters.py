@@ -1,0 +1,68 @@
+"""Text as one byte for each character, which stands for all that the rules ask of it.
+
+ASCII stands for itself. Other characters are classed by Unicode 3.2, as in `words.py`, so that
+every Python gives the same signals.
+"""
+
+import string
+from functools import cache
+from unicodedata import ucd_3_2_0 as unicode
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.prepare.annotators.words import is_newer_symbol
+
+Classes = NDArray[np.uint8]
+Mask = NDArray[np.bool_]
+
+# The classes beyond ASCII. Accents count as `UNCASED` letters, and all else as a `SIGN`.
+SMALL, CAPITAL, UNCASED, ELLIPSIS, BULLET, DASH, APOSTROPHE, QUOTE, PICTURE, SIGN = map(
+    chr, range(128, 138)
+)
+DIGITS = string.digits
+LOWER = string.ascii_lowercase + SMALL + UNCASED
+UPPER = string.ascii_uppercase + CAPITAL + UNCASED
+LETTERS = LOWER + UPPER
+SPACES = string.whitespace + "\x1c\x1d\x1e\x1f"
+PUNCTUATION = string.punctuation + ELLIPSIS + DASH + APOSTROPHE + QUOTE
+
+_OWN_CLASS = {"\u2026": ELLIPSIS, "\u2022": BULLET, "\u2019": APOSTROPHE, "\xb4": QUOTE}
+# Full stops, question marks and exclamation marks, from Armenian to halfwidth Japanese.
+_SENTENCE_ENDS = (
+    "\u0589\u061f\u06d4\u0700\u0701\u0702\u0964\u0965\u104a\u104b\u1362\u1367\u1368\u166e\u17d4"
+    "\u17d5\u1803\u1809\u203c\u203d\u2047\u2048\u2049\u3002\ufe52\ufe56\ufe57\uff01\uff0e\uff1f\uff61"
+)
+_BY_CATEGORY = {"Ll": SMALL, "Lu": CAPITAL, "Lt": CAPITAL, "Pd": DASH, "Sc": "$", "So": PICTURE}
+_BY_GROUP = {"L": UNCASED, "M": UNCASED, "P": QUOTE, "Z": " "}
+
+
+def classes_of(codes: NDArray[np.uint32]) -> Classes:
+    """The class of each code point."""
+    classes = codes.astype(np.uint8)
+    rare = np.flatnonzero(codes > 127)
+    distinct, places = np.unique(codes[rare], return_inverse=True)
+    classes[rare] = np.fromiter(map(_class_of, distinct.tolist()), np.uint8)[places]
+    return classes
+
+
+def among(classes: Classes, wanted: str) -> Mask:
+    """Whether each class is one of these. `translate` is faster than any lookup of NumPy's."""
+    return np.frombuffer(bytearray(classes.data).translate(_table(wanted)), bool)
+
+
+@cache
+def _table(wanted: str) -> bytes:
+    return bytes(chr(code) in wanted for code in range(256))
+
+
+@cache
+def _class_of(code: int) -> int:
+    character = chr(code)
+    category = unicode.category(character)
+    if character in _SENTENCE_ENDS:
+        return ord("!")
+    if category == "Cn":
+        return ord(PICTURE if is_newer_symbol(code) else UNCASED)
+    found = _OWN_CLASS.get(character) or _BY_CATEGORY.get(category) or _BY_GROUP.get(category[0])
+    return ord(found or SIGN)

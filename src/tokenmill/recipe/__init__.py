@@ -1,0 +1,1 @@
+"""Recipes: a run's settings as a TOML file."""
