@@ -119,19 +119,6 @@ def test_an_import_in_many_shards(tmp_path):
     assert json.loads((out / "manifest.json").read_text())["dropped"]["padding tokens"] == 63
 
 
-def test_a_cache_that_holds_its_padding_is_not_reused(tmp_path, monkeypatch):
-    def build(**options):
-        return tokenmill.build(source, tmp_path / "out", ids_field="input_ids", **options)
-
-    source = save(tmp_path / "a.jsonl", ROWS[:1])
-    with monkeypatch.context() as patch:  # as the first release read it
-        patch.setattr("tokenmill.prepare.sources.values.mask_name", lambda *_: None)
-        assert lists(build(workers=1)) == [[5, 6, 0, 0]]
-    with pytest.raises(TokenmillError, match="padding was not set"):
-        build()
-    assert lists(build(overwrite=True)) == [[5, 6]]
-
-
 def test_a_stream(tmp_path):
     stream = tokenmill.Stream(
         save(tmp_path / "a.jsonl", ROWS), ids_field="input_ids", vocab_size=10

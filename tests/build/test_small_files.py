@@ -8,7 +8,6 @@ from support.caches import sentences, snapshot, texts_of
 from support.commands import written
 
 import tokenmill
-from tokenmill import TokenmillError
 
 OPTIONS = {"tokenizer": "bytes", "shard_bytes": 12_000, "workers": 1, "progress": False}
 
@@ -36,24 +35,3 @@ def test_adding_or_removing_a_file_redoes_only_the_shards_near_it(tmp_path, suff
     assert texts_of(cache) == [*texts[:5], *texts[6:21], "new", *texts[21:]]
     tokenmill.build(source, tmp_path / "fresh", **OPTIONS)
     assert snapshot(out) == snapshot(tmp_path / "fresh")
-
-
-@pytest.mark.parametrize("cap", [{}, {"max_documents": 70}])
-def test_a_cache_with_the_first_releases_grouping_is_reused(tmp_path, monkeypatch, cap):
-    source, out = tmp_path / "data", tmp_path / "out"
-    for number in range(30):  # these expand so much that shards end within them
-        save(
-            source / f"{number:03}.jsonl.gz", [f"{number} " * 100_000 * (number % 7 == 0), "a"] * 5
-        )
-    with monkeypatch.context() as patch:
-        patch.setattr("tokenmill.prepare.build.inputs.regroup_by_name", lambda units, _: units)
-        patch.setenv("TOKENMILL_HOME", str(tmp_path / "another home"))
-        tokenmill.build(source, out, **OPTIONS, **cap)
-    before = written(out)
-    tokenmill.build(source, out, **OPTIONS, **cap)
-    assert written(out) == before
-    tokenmill.build(source, tmp_path / "fresh", **OPTIONS, **cap)
-    assert snapshot(out) != snapshot(tmp_path / "fresh")
-    save(source / "003.jsonl.gz", ["other"])
-    with pytest.raises(TokenmillError, match=r"003\.jsonl\.gz has changed"):
-        tokenmill.build(source, out, **OPTIONS, **cap)

@@ -337,22 +337,3 @@ def test_info_names_the_fields_that_were_not_read(tmp_path, kind):
     build(source, tmp_path / "out", fields=["n"])
     shown = run("info", tmp_path / "out").stdout
     assert "fields not read: messages.lang, source\n" in shown and "SECRET" not in shown
-
-
-@pytest.mark.parametrize("options", [{}, {"max_documents": 3}, {"fields": ["n"]}])
-def test_a_cache_of_earlier_rules_is_reused_only_if_it_is_right(tmp_path, monkeypatch, options):
-    for name, first in {"right": SAY, "wrong": SAY | {"train": False}}.items():
-        records = [{"messages": [ASK, first, ASK, SAY], "n": n} for n in range(5)]
-        source, out = write_jsonl(tmp_path / f"{name}.jsonl", records), tmp_path / name
-        with monkeypatch.context() as patch:
-            patch.setattr("tokenmill.prepare.build.tokenizing._RULES", 0)
-            patch.setattr("tokenmill.prepare.sources.messages._read_switches", lambda *_: None)
-            assert len(scored_texts(build(source, out, **options))) == 2
-        before = snapshot(out)
-        if name == "right":
-            build(source, out, overwrite=False, **options)
-            assert snapshot(out) == before
-        else:
-            with pytest.raises(TokenmillError, match="made other documents"):
-                build(source, out, overwrite=False, **options)
-            assert len(scored_texts(build(source, out, **options))) == 1

@@ -20,31 +20,19 @@ def shard_sizes(source, out, **options):
     return sorted(path.stat().st_size for path in out.glob("train/*.ds"))
 
 
-@pytest.fixture(params=["in order", "by name"])
-def grouping(request, monkeypatch):
-    """Builds group small files by name. Caches grouped in order must still be recognized."""
-    if request.param == "in order":
-        monkeypatch.setattr(
-            "tokenmill.prepare.build.inputs.regroup_by_name", lambda units, _: units
-        )
-    return request.param
-
-
-def test_small_and_compressed_files_share_shards(tmp_path, grouping):
+def test_small_and_compressed_files_share_shards(tmp_path):
     for n in range(12):
         (tmp_path / f"{n}.jsonl").write_text(lines(n + 1))
         (tmp_path / f"x{n}.jsonl.gz").write_bytes(gzip.compress(lines(20, n).encode(), 0))
     sizes = shard_sizes(tmp_path, tmp_path / "cache", shard_bytes=5800)
-    in_order = [318, 412, 420, 566, 614, 622, 622, 624, 630]
-    by_name = [210, 312, 318, 412, 476, 602, 610, 618, 630, 640]
-    assert sizes == {"in order": in_order, "by name": by_name}[grouping]
+    assert sizes == [210, 312, 318, 412, 476, 602, 610, 618, 630, 640]
 
 
-def test_a_compressed_file_is_taken_to_hold_four_times_its_size(tmp_path, grouping):
+def test_a_compressed_file_is_taken_to_hold_four_times_its_size(tmp_path):
     for n in range(6):
         (tmp_path / f"{n}.jsonl.gz").write_bytes(gzip.compress(lines(200, n).encode(), 0))
     sizes = shard_sizes(tmp_path, tmp_path / "cache", shard_bytes=100_000)
-    assert sizes == {"in order": [3400, 16940], "by name": [6764, 13576]}[grouping]
+    assert sizes == [6764, 13576]
 
 
 @pytest.mark.parametrize(

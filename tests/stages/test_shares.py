@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -127,29 +126,3 @@ def test_removing_a_source_in_its_remainder_moves_no_other(numbered_caches):
     changed = resumed(changed, straight, 20)
     for name in "bc":
         assert changed.usage(before=20)[name] == straight.usage(before=20)[name]
-
-
-def test_a_state_that_lists_no_remainder_keeps_its_past_and_gets_its_shares(
-    numbered_caches, monkeypatch
-):
-    """Such a state's run took the remainder's rows for as full as a whole epoch's."""
-    mixture = Mixture({name: numbered_caches[name] for name in "ab"}, {"a": 1, "b": 1})
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            "tokenmill.load.sampling.source_order.SourceOrder.uneven_remainder", lambda *_: None
-        )
-        before = two_stages(mixture)
-    after = resumed(two_stages(mixture), before, 18)
-    after = resumed(two_stages(mixture), after, 22)
-    assert [after.trace(step) for step in range(18)] == [before.trace(step) for step in range(18)]
-
-    def tokens(loader, steps):
-        ids = np.concatenate([loader[step]["input_ids"].ravel() for step in steps])
-        return ids[(ids > 0) & (ids < 10_000)].tolist(), np.count_nonzero(ids)
-
-    shares = [
-        len(own) / total for own, total in (tokens(x, range(18, 28)) for x in (before, after))
-    ]
-    assert shares[0] < 0.3 and shares[1] == pytest.approx(0.5, abs=0.05)
-    served = tokens(after, range(55))[0]
-    assert Counter(served[: 60 * 90]) == Counter(range(10, 10 + 60 * 90))

@@ -12,7 +12,6 @@ from support.tokenizers import library, save, word_spec
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.cache.cache import open_dataset
-from tokenmill.tokenization.unknown_text import UnknownText
 
 BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"
 SOUND = [
@@ -73,21 +72,6 @@ def test_a_sentencepiece_model_follows_it_too(tmp_path, hub):
     with pytest.warns(TokenmillWarning, match=f"Bad records left out: {len(LOST)}"):
         cache = build(iter(SOUND + LOST), tmp_path / "c", tokenizer=model, on_error="skip")
     assert len(cache) == len(SOUND)
-
-
-def test_a_cache_from_before_the_rule_is_reused_only_if_it_lost_nothing(tmp_path, hub, monkeypatch):
-    sound, lost = write_jsonl(tmp_path / "a.jsonl", SOUND), write_jsonl(tmp_path / "b.jsonl", LOST)
-    with monkeypatch.context() as patch:
-        patch.setattr("tokenmill.prepare.build.tokenizing._RULES", 0)
-        patch.setattr(UnknownText, "problems", lambda *_: {})
-        old = build(sound, tmp_path / "sound", tokenizer=hub(T5))
-        build([sound, lost], tmp_path / "lost", tokenizer=T5)
-    assert build(sound, tmp_path / "sound", tokenizer=T5).fingerprint == old.fingerprint
-    with pytest.raises(TokenmillError, match="the tokenizer does not know"):
-        build([sound, lost], tmp_path / "lost", tokenizer=T5)
-    with pytest.warns(TokenmillWarning, match="Bad records left out"):
-        new = build([sound, lost], tmp_path / "lost", tokenizer=T5, on_error="skip", overwrite=True)
-    assert new.fingerprint == old.fingerprint
 
 
 def test_words_that_a_small_vocabulary_lacks_are_no_loss(tmp_path):

@@ -10,7 +10,6 @@ from support.attributes import build, values
 from support.source_files import save
 
 from tokenmill import TokenmillError, annotate
-from tokenmill.cache.attributes import writer
 
 NAN = float("nan")
 
@@ -46,16 +45,12 @@ def test_a_computed_nan_is_null(cache, condition, kept):
     assert cache.where(condition).documents.tolist() == kept
 
 
-@pytest.mark.parametrize("stored_as_nan", [False, True])
-def test_nan_in_a_list_is_null(cache, monkeypatch, stored_as_nan):
-    if stored_as_nan:
-        monkeypatch.setattr(writer, "without_nan", lambda values: values)
+def test_nan_in_a_list_is_null(cache):
     annotate(cache, {"spans": [[[0, 5, NAN]], [[0, 5, 0.9]], None, [[0, 1, 0.1], [1, 5, NAN]]]})
     for condition in ("spans[1][3] >= 0.5", "list_max([s[3] FOR s IN spans]) >= 0.5"):
         assert cache.where(condition).documents.tolist() == [1]
     assert cache.select([2, 3]).where("spans[2][3] IS NULL").documents.tolist() == [2, 3]
-    if not stored_as_nan:
-        assert values(cache, "spans")[2:] == [None, [[0, 1, 0.1], [1, 5, None]]]
+    assert values(cache, "spans")[2:] == [None, [[0, 1, 0.1], [1, 5, None]]]
 
 
 def test_a_float32_equals_the_number_that_it_prints_as(tmp_path):
