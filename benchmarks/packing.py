@@ -95,7 +95,7 @@ def plan(histogram, documents, length, index_dir):
 
     corpus = Corpus(store=Lengths(), vocabulary=Vocabulary(size=1), index_folder=Path(index_dir))
     started = time.perf_counter()
-    rows = tokenmill.BestFit()._pack(corpus, length).num_rows
+    rows = tokenmill.BestFit().make_packer(corpus, length).num_rows
     return time.perf_counter() - started, corpus.store.num_tokens, rows
 
 

@@ -119,7 +119,7 @@ def test_many_ranks_ask_for_a_large_index_to_be_planned(cache, tmp_path, monkeyp
 def test_documents_in_memory_are_packed_alike(cache, tmp_path):
     inside = open_dataset(cache)
     store = TokenStore.of(inside.store.documents(0, len(cache)))
-    packer = tokenmill.BestFit()._pack(Corpus(store=store, vocabulary=inside.vocabulary), 12)
+    packer = tokenmill.BestFit().make_packer(Corpus(store=store, vocabulary=inside.vocabulary), 12)
     loader = load(cache, tmp_path / "index")
     assert packer.counts() == loader.counts()
     rows = [[3 * step + row for step, row in loader.find(d)] for d in range(len(cache))]

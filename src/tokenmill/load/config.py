@@ -78,7 +78,7 @@ class RunConfig:
         seq_len = whole_number("seq_len", given["seq_len"], least=2)
         transforms, exclusions = chosen_transforms(given["transforms"])
         length = _run_length(given)
-        rows = length["tokens"] and Fraction(length["tokens"], objective._row_length(seq_len))
+        rows = length["tokens"] and Fraction(length["tokens"], objective.packed_length(seq_len))
         if is_ramp_table(size := given["global_batch_size"]):
             size = Ramp(**arguments("global_batch_size", Ramp, dict(size), ()))
         batch_sizes = batch_sizes_of(size, length["steps"], rows)
@@ -86,7 +86,7 @@ class RunConfig:
             data=_open(
                 given["data"], given["split"], given["storage_options"], given["verify_checksums"]
             ),
-            seq_len=objective._row_length(seq_len),
+            seq_len=objective.packed_length(seq_len),
             input_len=seq_len,
             batch_sizes=batch_sizes,
             ramp=size if isinstance(size, Ramp) else None,

@@ -42,7 +42,7 @@ class Ramp:
                 f"{increment:,}. Change the increment."
             )
 
-    def _reaches(self, size: int) -> bool:
+    def reaches(self, size: int) -> bool:
         return size == self.size or (size < self.size and size % self.increment == 0)
 
     def _batch_sizes(self, steps: int | None, rows: Fraction | None) -> dict[int, int]:

@@ -133,7 +133,10 @@ def rival_packers(inspected: InspectedRun) -> Iterator[tuple[str, dict[str | Non
         with suppress(TokenmillError):  # a row may be too short for one that the run does not use
             packing = CHOICES["packing"][name]()
             corpora = {each.name: corpus_of(each.reader, config) for each in sources.values()}
-            yield name, {key: packing._pack(each, config.seq_len) for key, each in corpora.items()}
+            yield (
+                name,
+                {key: packing.make_packer(each, config.seq_len) for key, each in corpora.items()},
+            )
 
 
 def _plan_stage(inspected: InspectedRun, stage: StageRun) -> StagePlan:

@@ -95,7 +95,7 @@ class Stream(SampledData):
         named = files[0].name if len(files) == 1 else f"{len(files):,} files"
         return f"<Stream of {named}, split {self.split!r}>"
 
-    def _sampler(
+    def make_sampler(
         self,
         config: RunConfig,
         schedule: BatchSchedule,

@@ -62,7 +62,9 @@ class WindowBuilder:
             raise TokenmillError("Ready-made ids have no lines for SentencePairs to cut at.")
         if self._line_ends and self._inputs.config.reading.conversations:
             raise TokenmillError("Conversations have no lines for SentencePairs to cut at.")
-        self._pack([self._inputs.converter.convert([], line_ends=self._line_ends).documents], 0)
+        self.make_packer(
+            [self._inputs.converter.convert([], line_ends=self._line_ends).documents], 0
+        )
 
     def prefetched(self, start: WindowStart) -> Generator[ShuffleWindow, None, None]:
         """The windows from `start` on, each made in a thread while the one before is in use."""
@@ -97,7 +99,7 @@ class WindowBuilder:
                 groups = tokenize(self._inputs, slices, start.cursor, self._line_ends)
                 start = yield from self._epoch(start, groups)
 
-    def _pack(self, parts: list[Documents], offset: int) -> tuple[Packer, str]:
+    def make_packer(self, parts: list[Documents], offset: int) -> tuple[Packer, str]:
         """A packer of the documents from a token on, and a hash of them."""
         vocabulary, tokenizer = self._inputs.converter.vocabulary, self._inputs.converter.tokenizer
         documents = _joined(parts, offset, vocabulary.dtype)
@@ -111,7 +113,7 @@ class WindowBuilder:
         digest.update(documents.lengths.astype("<i8").data)
         if LOSS_MASK in documents.columns and not documents.columns[LOSS_MASK].all():
             digest.update(documents.columns[LOSS_MASK].data)
-        packer = self._run.packing._pack(corpus, self._run.seq_len)
+        packer = self._run.packing.make_packer(corpus, self._run.seq_len)
         if packer.rows_digest:
             digest.update(str(packer.rows_digest).encode())
         return packer, digest.hexdigest()
@@ -137,7 +139,7 @@ class WindowBuilder:
         self, start: WindowStart, held: list[DocumentGroup], ended: bool
     ) -> ShuffleWindow | None:
         """The window of these groups, or None if it has no row yet. What the next needs stays."""
-        packer, digest = self._pack([group.documents for group in held], start.offset)
+        packer, digest = self.make_packer([group.documents for group in held], start.offset)
         carries = isinstance(packer, ConcatPacker) and not ended
         rows = packer.num_rows - start.repeats_row - carries  # the last row is still to be filled
         if rows <= 0 and not ended:

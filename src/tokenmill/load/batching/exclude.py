@@ -51,13 +51,13 @@ class Exclude:
             )
         if not isinstance(source, str | None):
             raise TokenmillError(f"source is a name in a mixture, not {source!r:.80}.")
-        self._groups = _by_cache(documents, _fingerprint(cache), source)
+        self.groups = _by_cache(documents, _fingerprint(cache), source)
         first = whole_number("from_step", from_step, least=0)
         stop = None if until_step is None else whole_number("until_step", until_step, least=first)
-        self._steps = first, stop
+        self.steps = first, stop
 
     def __repr__(self) -> str:
-        return f"<Exclude from step {self._steps[0]:,}>"
+        return f"<Exclude from step {self.steps[0]:,}>"
 
 
 def _fingerprint(cache: Any) -> str | None:

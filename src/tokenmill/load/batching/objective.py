@@ -33,7 +33,7 @@ class Objective(ABC):
         """Refuse a run whose batches would be wrong."""
         return
 
-    def _row_length(self, seq_len: int) -> int:
+    def packed_length(self, seq_len: int) -> int:
         """The tokens to pack in a row, so that the model's input has `seq_len`."""
         return seq_len
 

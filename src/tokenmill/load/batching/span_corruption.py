@@ -89,7 +89,7 @@ class SpanCorruption(Objective):
             batch["labels"].ravel()[~rows.scored.take(places, mode="clip")] = IGNORED
         return batch
 
-    def _row_length(self, seq_len: int) -> int:
+    def packed_length(self, seq_len: int) -> int:
         def input_length(length: int) -> int:
             noise, spans = self._counts(np.array(length))
             return int(length - noise + spans + 1)

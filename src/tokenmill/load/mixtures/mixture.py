@@ -48,8 +48,8 @@ class Mixture(SampledData):
             raise TokenmillError(
                 'A mixture takes caches by name, as in Mixture({"web": web, "code": code}).'
             )
-        self._sources = {name: _source(name, sources[name]) for name in sorted(sources)}
-        self.sources = {name: source._cache for name, source in self._sources.items()}
+        self.configured_sources = {name: _source(name, sources[name]) for name in sorted(sources)}
+        self.sources = {name: source.cache for name, source in self.configured_sources.items()}
         self._shares = {0: None if weights is None else self._checked_shares("weights", weights)}
         if weights is not None and (missing := sorted(set(sources) - set(weights))):
             raise TokenmillError(
@@ -74,7 +74,7 @@ class Mixture(SampledData):
     def __repr__(self) -> str:
         return f"<Mixture of {', '.join(self.sources)}>"
 
-    def _sampler(
+    def make_sampler(
         self,
         config: RunConfig,
         schedule: BatchSchedule,

@@ -48,7 +48,7 @@ class MixtureSampler(StoredSampler):
         saved = state and state.data(SavedMixture)
         step = state.step if state else 0
         known = saved.sources if saved else {}
-        super().__init__(mixture._sources, config, schedule, earlier, known, step)
+        super().__init__(mixture.configured_sources, config, schedule, earlier, known, step)
         self._mixture = mixture
         self._late = [step for step in mixture._shares if config.steps and step >= config.steps]
         # A state from another batch size changes how many steps `tokens` makes.

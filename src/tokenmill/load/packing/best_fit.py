@@ -44,7 +44,7 @@ class BestFit(BasePacking):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), least=1)
 
-    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
         return _BestFitPacker(corpus, seq_len, self)
 
 

@@ -26,11 +26,13 @@ class Concat(BasePacking):
     def __post_init__(self) -> None:
         check_types(Concat, vars(self))
 
-    def _trims(self, vocabulary: Vocabulary) -> tuple[int, int]:
+    def trimmed_ids(self, vocabulary: Vocabulary) -> tuple[int, int]:
         return len(vocabulary.before) * self.drop_cls, 0
 
-    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
-        return ConcatPacker(corpus, seq_len, stride=seq_len, skip=self._trims(corpus.vocabulary)[0])
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
+        return ConcatPacker(
+            corpus, seq_len, stride=seq_len, skip=self.trimmed_ids(corpus.vocabulary)[0]
+        )
 
 
 class ConcatPacker(Packer):

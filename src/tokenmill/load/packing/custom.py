@@ -30,7 +30,7 @@ class Packing(BasePacking):
         same arguments must always give the same pieces.
         """
 
-    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
         return _CustomPacker(corpus, seq_len, self)
 
 

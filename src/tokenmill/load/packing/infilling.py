@@ -48,7 +48,7 @@ class FillInTheMiddle(BasePacking):
         for name in ("rate", "spm_rate"):  # so that 1 and 1.0 save the same state
             object.__setattr__(self, name, share(name, getattr(self, name)))
 
-    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
         return _InfillingPacker(corpus, seq_len, self)
 
 

@@ -225,13 +225,13 @@ class BasePacking(ABC):
     """A way to fill rows, with its options."""
 
     @property
-    def _packs_pieces(self) -> bool:
+    def packs_pieces(self) -> bool:
         """Whether it can pack the rest of a document. If not, later stages give it whole ones."""
         return True
 
-    def _trims(self, vocabulary: Vocabulary) -> tuple[int, int]:
+    def trimmed_ids(self, vocabulary: Vocabulary) -> tuple[int, int]:
         """How many stored ids it leaves out at the start of each document, and at the end."""
         return 0, 0
 
     @abstractmethod
-    def _pack(self, corpus: Corpus, seq_len: int) -> Packer: ...
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer: ...

@@ -49,10 +49,10 @@ class SentencePairs(BasePacking):
         switch("whole_words", self.whole_words)
         switch("truncate", self.truncate)
 
-    def _trims(self, vocabulary: Vocabulary) -> tuple[int, int]:
+    def trimmed_ids(self, vocabulary: Vocabulary) -> tuple[int, int]:
         return len(vocabulary.before), len(vocabulary.after)
 
-    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
         return _PairPacker(corpus, seq_len, self)
 
 

@@ -14,7 +14,7 @@ from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces
 class SplitDocuments(BasePacking):
     """The packing `"split"`."""
 
-    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
         return _SplitPacker(corpus, seq_len)
 
 

@@ -15,10 +15,10 @@ class Truncate(BasePacking):
     """The packing `"truncate"`."""
 
     @property
-    def _packs_pieces(self) -> bool:
+    def packs_pieces(self) -> bool:
         return False
 
-    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
         return _TruncatePacker(corpus, seq_len)
 
 

@@ -22,7 +22,7 @@ class Windows(BasePacking):
     def __post_init__(self) -> None:
         whole_number("stride", self.stride, least=1)
 
-    def _pack(self, corpus: Corpus, seq_len: int) -> Packer:
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
         if self.stride >= seq_len:
             raise TokenmillError(
                 f"Windows must overlap to score every token, so stride={self.stride} must be less "

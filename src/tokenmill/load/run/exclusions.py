@@ -68,17 +68,17 @@ def exclusions_of(configs: Sequence[RunConfig]) -> list[list[Exclusion]]:
                 "with tokenmill.build."
             )
         for name, source in sources.items():
-            for exclude in (*config.exclusions, *source._exclusions):
+            for exclude in (*config.exclusions, *source.exclusions):
                 scopes.setdefault(exclude, []).append((number, name))
     found: list[dict[tuple[str | None, str], Exclusion]] = [{} for _ in configs]
     for exclude, scope in scopes.items():
-        readers = {place: open_dataset(stages[place[0]][place[1]]._cache).whole for place in scope}
-        for group in _without_other_splits(exclude._groups, readers.values()):
+        readers = {place: open_dataset(stages[place[0]][place[1]].cache).whole for place in scope}
+        for group in _without_other_splits(exclude.groups, readers.values()):
             meant = _meant(group, readers)
             documents, count, digest = _documents(group.documents, readers[meant[0]], configs[0])
             for number, name in meant:
                 same = found[number].get((name, digest))
-                steps = _merged([exclude._steps, *(same.saved.asked if same else ())])
+                steps = _merged([exclude.steps, *(same.saved.asked if same else ())])
                 saved = SavedExclusion(name, digest, count, steps, steps)
                 found[number][name, digest] = Exclusion(documents, saved)
     return [list(each.values()) for each in found]
@@ -133,7 +133,7 @@ def _dropped(what: str) -> TokenmillError:
 
 def _sources(data: Any) -> Mapping[Any, Source]:
     if isinstance(data, Mixture):
-        return data._sources
+        return data.configured_sources
     if isinstance(data, Cache):
         data = Source(data)
     return {None: data} if isinstance(data, Source) else {}

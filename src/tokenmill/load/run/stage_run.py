@@ -53,7 +53,7 @@ class StageRun:
         self.config, self._earlier, data = config, earlier, config.data
         self.sampler: RowSampler
         if isinstance(data, SampledData):
-            self.sampler = data._sampler(config, self.schedule, earlier, state)
+            self.sampler = data.make_sampler(config, self.schedule, earlier, state)
         else:
             source = data if isinstance(data, Source) else Source(data)
             self.sampler = CacheSampler(source, config, self.schedule, earlier, state)
@@ -205,7 +205,7 @@ def _check_same_past(state: LoaderState, config: RunConfig) -> None:
         before_step(each, state.step) for each in (state.run.batch_sizes, config.batch_sizes)
     )
     # Cutting a stage short makes its `Ramp` steeper. The state says when the size really grew.
-    if was != now and not (config.ramp and all(map(config.ramp._reaches, was.values()))):
+    if was != now and not (config.ramp and all(map(config.ramp.reaches, was.values()))):
         raise TokenmillError(
             f"The state has finished this stage, with a global_batch_size of {was} by step, and "
             f"it is now {now}. Put that back, and change only later stages."

@@ -28,7 +28,7 @@ class SampledData(ABC):
     """What a loader takes in place of a cache."""
 
     @abstractmethod
-    def _sampler(
+    def make_sampler(
         self,
         config: "RunConfig",
         schedule: BatchSchedule,

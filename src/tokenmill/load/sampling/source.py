@@ -33,9 +33,9 @@ class Source:
                 "A source must be a cache or a view, or a cache's path or URL, "
                 f"not a {type(data).__name__}. Make one with tokenmill.build."
             )
-        self._cache = data if isinstance(data, Cache) else open_cache(data)
-        self._packing: BasePacking | None = None if packing is None else chosen("packing", packing)
-        self._transforms, self._exclusions = chosen_transforms(transforms)
+        self.cache = data if isinstance(data, Cache) else open_cache(data)
+        self.packing: BasePacking | None = None if packing is None else chosen("packing", packing)
+        self.transforms, self.exclusions = chosen_transforms(transforms)
 
     def __repr__(self) -> str:
-        return f"<Source of {self._cache!r}>"
+        return f"<Source of {self.cache!r}>"

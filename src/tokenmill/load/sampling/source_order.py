@@ -82,10 +82,10 @@ class SourceOrder:
         siblings: "list[SourceOrder]",
         saved: SavedSource | None,
     ) -> None:
-        self.name, self.transforms = name, source._transforms
-        self.reader = open_dataset(source._cache).indexed_in(config.index_dir, config.processes)
+        self.name, self.transforms = name, source.transforms
+        self.reader = open_dataset(source.cache).indexed_in(config.index_dir, config.processes)
         self.reader.require_documents()
-        own = source._packing
+        own = source.packing
         self.must_stay_whole = (
             not (own or config.packing_given) and LOSS_MASK in self.reader.columns
         )
@@ -98,9 +98,9 @@ class SourceOrder:
         self.packing, self.order = own or config.packing, config.order
         self._own_packing = serialize(own) if own else None
         corpus = corpus_of(self.reader, config)
-        self.packer = self.packing._pack(corpus, config.seq_len)
+        self.packer = self.packing.make_packer(corpus, config.seq_len)
         if not self.packer.num_rows:
-            raise TokenmillError(f"{source._cache!r} has no text to make rows from.")
+            raise TokenmillError(f"{source.cache!r} has no text to make rows from.")
         settings = config.saved() | {"packing": self.packer.rows_digest or serialize(self.packing)}
         self._identity = checksum(to_json([self.reader.fingerprint, settings]))
         self.parts: list[OrderPart] = []
@@ -129,7 +129,7 @@ class SourceOrder:
             whole = corpus_of(self.reader.whole, config)
             rest, self._earlier_epochs = remainder(corpus, whole, served, self.packing)
             if rest and rest.index_folder:
-                packer = self.packing._pack(rest, config.seq_len)
+                packer = self.packing.make_packer(rest, config.seq_len)
                 digest = f"{self._identity} {key[0]} {rest.index_folder.name}"
                 self.parts += [OrderPart(packer, ~key, digest)] * bool(packer.num_rows)
                 self._earlier_epochs += 1 - packer.num_tokens / self.packer.num_tokens

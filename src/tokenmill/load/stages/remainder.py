@@ -88,7 +88,7 @@ def remainder(
     The part is None if all is served equally. `whole` is the cache that the corpus is a view of.
     """
     store, served = corpus.store, [each.digest for each in history]
-    whole_documents, trims = not packing._packs_pieces, packing._trims(corpus.vocabulary)
+    whole_documents, trims = not packing.packs_pieces, packing.trimmed_ids(corpus.vocabulary)
     name, level = f"remainder-{checksum(to_json([served, whole_documents, trims]))}", 0
     grouped = _grouped(whole, history)
     while True:
