@@ -15,6 +15,11 @@ A job is a script in this folder whose `main(bench)` is started by `harness.run(
 `bench.call` runs one of the script's own functions in a new process, under any interpreter, so a
 script imports only the standard library and this module at its top. `--only WORD` is for the
 script to honour, through `bench.wants`.
+
+`--release PATH` names the `src` folder of another version. `bench.beside_release` then adds a
+contender that runs the same commands and calls from there:
+
+    bench.compare("Quality", "MB/s", bench.beside_release("tokenmill", time_quality))
 """
 
 import argparse
@@ -72,6 +77,7 @@ class Bench:
         self.work = options.work.resolve()
         self.work.mkdir(parents=True, exist_ok=True)
         self.memory = {}  # of the latest comparison, by contender
+        self._env = {}  # of the contender that is running
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile its imports
         os.environ["TOKENMILL_HOME"] = str(self.work / "home")
 
@@ -142,7 +148,8 @@ class Bench:
             words = ["taskset", "-c", str(max(os.sched_getaffinity(0))), *words]
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
             started = time.perf_counter()
-            process = subprocess.Popen(words, stdout=out, stderr=log, env=os.environ | (env or {}))
+            env = os.environ | self._env | (env or {})
+            process = subprocess.Popen(words, stdout=out, stderr=log, env=env)
             peaks = [0.0, 0.0]
             threading.Thread(target=_watch_memory, args=(process, peaks), daemon=True).start()
             process.wait()
@@ -162,6 +169,32 @@ class Bench:
             run = self.command(python, inspect.getfile(function), "--call", request, **how)
             run.value = json.load(result)
         return run
+
+    def beside_release(self, name, contender):
+        """The contender by name and, with `--release`, its twin named "NAME, release".
+
+        Every process that the twin starts imports tokenmill from the other source tree.
+        """
+        if not self.options.release:
+            return {name: contender}
+
+        def from_release():
+            self._env = {
+                "PYTHONPATH": str(self.options.release.resolve()),
+                "TOKENMILL_HOME": str(self.work / "home-release"),
+            }
+            try:
+                return contender()
+            finally:
+                self._env = {}
+
+        return {name: contender, f"{name}, release": from_release}
+
+    def against_release(self, medians, name, *, at_least):
+        """With `--release`, report a contender's figure over its twin's."""
+        if self.options.release:
+            ratio = medians[name] / medians[f"{name}, release"]
+            self.target(f"{name} against the release", ratio, at_least=at_least)
 
     def compare(self, title, unit, contenders, repeats=None):
         """Run the contenders in turn, several times over. Print a table and return the medians.
@@ -211,7 +244,11 @@ def run(main):
     parser.add_argument("--work", type=Path, default=Path(__file__).parents[1] / "build" / "bench")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", help="the sections to run")
-    main(Bench(parser.parse_args()))
+    parser.add_argument("--release", type=Path, help="another version's src, to time beside this")
+    options = parser.parse_args()
+    if options.release and not (options.release / "tokenmill" / "__init__.py").exists():
+        parser.error(f"--release must be a folder that holds tokenmill/, not {options.release}")
+    main(Bench(options))
 
 
 def short(value):
