@@ -61,7 +61,7 @@ def annotate(words: list[str], name: str | None, **flags: Any) -> None:
         owners = [each for each in ANNOTATORS if stray in _keywords(each)]
         raise TokenmillError(f"--{stray.replace('_', '-')} is only for {' and '.join(owners)}.")
     keywords = {key: given.get(key) for key in _OWN}
-    annotated, summary = annotate_and_summarize(caches, attributes, keywords)
+    annotated, summary = annotate_and_summarize(caches, attributes, **keywords)
     if annotated is None:
         print(share_done(keywords, "attributes"))
     elif summary:

@@ -4,7 +4,7 @@ import os
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
@@ -19,9 +19,8 @@ from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
 from tokenmill.convert.inputs import BLOCK_RECORDS
 from tokenmill.convert.outputs import ExportFormat, ExportUnit, cut_documents, last_tokens
 from tokenmill.convert.staging import run_export, staging_folder
-from tokenmill.errors import TokenmillError, check_types, one_of, warn, whole_number
-from tokenmill.prepare.jobs.options import JobOptions
-from tokenmill.prepare.keywords import from_keywords
+from tokenmill.errors import TokenmillError, one_of, warn, whole_number
+from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.local import LocalFolder
 from tokenmill.storage.remote import display
@@ -35,6 +34,7 @@ _FORMATS = {
 }
 
 
+@job_function
 def export_tokens(
     cache: Cache | Location,
     out: Location,
@@ -55,13 +55,8 @@ def export_tokens(
     file_tokens: int | None = None,
     tokenizer_name: str | None = None,
     overwrite: bool = False,
-    workers: int | None = None,
-    executor: Literal["local", "ray"] = "local",
-    ray_address: str | None = None,
-    share: int | None = None,
-    shares: int | None = None,
     storage_options: StorageOptions = None,
-    progress: bool = True,
+    **job: Unpack[JobKeywords],
 ) -> list[Path] | Any:  # `Any` stands for None, as in `build`
     """Write a cache in another tool's format, and return the files. None appears until all can.
 
@@ -91,17 +86,10 @@ def export_tokens(
         attributes_dir: A folder with more of the cache's attributes, which are copied too.
         where: An SQL condition. Only the documents that meet it are read, in every split.
         overwrite: Replace the files of an earlier export. Other files are never touched.
-        workers: How many processes to use. By default one a core, if there is work for them.
-        executor: Run on this machine, or on Ray.
-        ray_address: The Ray cluster, as for `build`.
-        share: In a job array, this task's number, from 0. Only the last to end gives the result,
-            and in Python the others return None.
-        shares: The number of tasks in the job array.
         storage_options: fsspec's options for the cache and for `out`.
-        progress: Show progress on standard error.
+        **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
-    check_types(export_tokens, locals())
-    options = from_keywords(JobOptions, locals())
+    options = JobOptions(overwrite=overwrite, **job)
     target = _FORMATS[one_of("format", format, _FORMATS)]
     destination = ExportDestination.of(out, target, storage_options, prefix=format == "megatron")
     if destination.bucket and (options.executor == "ray" or options.in_array):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import msgspec
 
@@ -15,10 +15,9 @@ from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parque
 from tokenmill.convert.inputs import ImportOptions, TokenInput, refusal
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.scanning import InputScanner, ScannedShard
-from tokenmill.errors import TokenmillError, check_types, one_of, whole_number
+from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.prepare.jobs.job import Job
-from tokenmill.prepare.jobs.options import JobOptions
-from tokenmill.prepare.keywords import from_keywords
+from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
 from tokenmill.prepare.sources.padding import (
@@ -46,6 +45,7 @@ _WITHOUT_INDEX = ("raw", "llmc")
 _LIKELY_IDS = 2**24  # no tokenizer comes near it, but bytes read at the wrong width do
 
 
+@job_function
 def import_tokens(
     source: Any,
     out: Location,
@@ -65,13 +65,8 @@ def import_tokens(
     max_document_tokens: int = 2**27,
     shard_tokens: int = 2**26,
     overwrite: bool = False,
-    workers: int | None = None,
-    executor: Literal["local", "ray"] = "local",
-    ray_address: str | None = None,
-    share: int | None = None,
-    shares: int | None = None,
     storage_options: StorageOptions = None,
-    progress: bool = True,
+    **job: Unpack[JobKeywords],
 ) -> Cache | Any:  # `Any` stands for None, as in `build`
     """Make a cache of another tool's token files, and return its `train` split, or else its first.
 
@@ -97,17 +92,10 @@ def import_tokens(
         max_document_tokens: A longer document is refused.
         shard_tokens: Tokens in each shard. It changes no batch.
         overwrite: Replace a cache that differs or is damaged, keeping the shards that still hold.
-        workers: How many processes to use. By default one a core, if there is work for them.
-        executor: Run on this machine, or on Ray.
-        ray_address: The Ray cluster, as for `build`.
-        share: In a job array, this task's number, from 0. Only the last to end gives the result,
-            and in Python the others return None.
-        shares: The number of tasks in the job array.
         storage_options: fsspec's options for the sources and the cache.
-        progress: Show progress on standard error.
+        **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
-    check_types(import_tokens, locals())
-    job_options = from_keywords(JobOptions, locals())
+    job_options = JobOptions(overwrite=overwrite, **job)
     one_of("format", format, _READERS)
     if documents is not None:
         one_of("documents", documents, ("eos", "bos", "file"))
@@ -169,8 +157,8 @@ def import_tokens(
     }
     tokenizer_files = loaded.files if loaded else {}
     most = job_options.workers_to_copy(sum(map(_size, inputs)))
-    with Job(job_options, most_workers=most) as job:
-        scanned = dict(job.map("Checking", scanner.scan, inputs, _size))
+    with Job(job_options, most_workers=most) as running:
+        scanned = dict(running.map("Checking", scanner.scan, inputs, _size))
         units = [(each, shard) for n, each in enumerate(inputs) for shard in scanned[n]]
         shards = [shard for _, shard in units]
         _check_documents(units, known.eos_id, inputs[0].files[0])
@@ -184,10 +172,10 @@ def import_tokens(
         copy = InputCopier(writer, scanner, bool(add_eos))
 
         def work() -> Manifest:
-            commits = job.run("Importing", copy, units, copy.size, copy.committed)
+            commits = running.run("Importing", copy, units, copy.size, copy.committed)
             return writer.finish(commits, tokenizer_files)
 
-        manifest = job.write_cache(writer, work, partial(copy.changes, units))
+        manifest = running.write_cache(writer, work, partial(copy.changes, units))
         return Cache(folder, manifest, min(manifest.splits, key=lambda s: (s != "train", s)))
     return None
 

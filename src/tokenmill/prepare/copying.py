@@ -1,18 +1,17 @@
 """`copy_cache`: a view, written out as a cache of its own."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Unpack
 
 from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.commits import CommitRecord
-from tokenmill.errors import check_types
-from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
-from tokenmill.prepare.keywords import from_keywords
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 
 
+@job_function
 def copy_cache(
     cache: Cache | Location,
     out: Location,
@@ -22,11 +21,8 @@ def copy_cache(
     where: str | None = None,
     overwrite: bool = False,
     shard_tokens: int | None = None,
-    workers: int | None = None,
-    executor: Literal["local", "ray"] = "local",
-    ray_address: str | None = None,
     storage_options: StorageOptions = None,
-    progress: bool = True,
+    **job: Unpack[JobKeywords],
 ) -> Cache:
     """Write a view as a cache of its own, with its attributes, and return it.
 
@@ -41,18 +37,14 @@ def copy_cache(
         where: An SQL condition. Only the documents that meet it are copied, in every split.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens in each shard. It changes no batch.
-        workers: How many processes to use. By default, one for each usable core.
-        executor: Run on this machine, or on Ray.
-        ray_address: The Ray cluster, as for `build`.
         storage_options: fsspec's options for both caches.
-        progress: Show progress on standard error.
+        **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
-    check_types(copy_cache, locals())
-    options = from_keywords(JobOptions, locals())
+    options = JobOptions(overwrite=overwrite, **job)
     source = open_dataset(cache, split, storage_options, attributes_dir, where)
 
-    def work(job: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
-        commits = job.write("Copying", copies([source, *job.other_splits]))
+    def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
+        commits = rewriting.write("Copying", copies([source, *rewriting.other_splits]))
         return commits, source.manifest.dropped
 
     return rewrite(

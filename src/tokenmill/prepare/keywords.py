@@ -1,13 +1,22 @@
-"""Filling a config from the keywords of a public function."""
+"""Checking the keywords of a public function as it is called."""
 
-from collections.abc import Mapping
-from dataclasses import fields
-from typing import Any, TypeVar
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
-T = TypeVar("T")
+from tokenmill.errors import check_types
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def from_keywords(kind: type[T], keywords: Mapping[str, Any], **others: Any) -> T:
-    """A dataclass, made from those keywords that it has a field for, and from `others`."""
-    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: keywords[name] for name in names & keywords.keys()} | others)
+def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a function to refuse a value of another type for any switch or string."""
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> R:
+        check_types(function, inspect.signature(function).bind(*arguments, **keywords).arguments)
+        return function(*arguments, **keywords)
+
+    return checked

@@ -50,7 +50,9 @@ class StreamInput:
         report_passed_over(listing)
         config.check_splits({file.split for file in listing.files})
         self.files, self._revision = one_split(listing.files), listing.revision
-        self.converter = RecordConverter.load(config, [], Job(JobOptions()), parallel=True)
+        self.converter = RecordConverter.load(
+            config, [], Job(JobOptions(progress=False)), parallel=True
+        )
         self.config = replace(config, tokenizer=self.converter.tokenizer)  # which pickles
         self.dropped: dict[str, int] = {}  # as the latest loop has found
 

@@ -2,14 +2,15 @@
 
 from typing import Any, Literal
 
-from tokenmill.errors import TokenmillError, check_types
+from tokenmill.errors import TokenmillError
 from tokenmill.load.config import RunConfig
 from tokenmill.load.sampling.sampler import RowSampler, SampledData
 from tokenmill.load.sampling.source_order import EarlierStages
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.state import LoaderState
 from tokenmill.prepare.build.inputs import VALIDATION
-from tokenmill.prepare.cleaning.pipeline import Clean
+from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
+from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.stream.inputs import StreamConfig, StreamInput
@@ -37,6 +38,7 @@ class Stream(SampledData):
     `pad_id`, as a cache does.
     """
 
+    @checks_keywords
     def __init__(
         self,
         source: Any,
@@ -73,8 +75,43 @@ class Stream(SampledData):
         max_depth: int = ReadOptions.max_depth,
         storage_options: StorageOptions = None,
     ) -> None:
-        check_types(Stream.__init__, locals())
-        self._inputs = inputs = StreamInput(source, StreamConfig.of(locals()))
+        reading = ReadOptions(
+            text_field=text_field,
+            ids_field=ids_field,
+            messages_field=messages_field,
+            prompt_field=prompt_field,
+            chat_template=chat_template,
+            loss_on=loss_on,
+            pad_id=pad_id,
+            format=format,
+            encoding=encoding,
+            documents=documents,
+            config=config,
+            split=split,
+            revision=revision,
+            source_id=source_id,
+            on_error=on_error,
+            max_document_bytes=max_document_bytes,
+            max_depth=max_depth,
+            storage_options=storage_options,
+        )
+        options = StreamConfig(
+            reading=reading,
+            cleaning=Cleaning.of(clean),
+            tokenizer=tokenizer,
+            vocab_size=vocab_size,
+            eos=eos,
+            add_bos=add_bos,
+            add_eos=add_eos,
+            allow_special=allow_special,
+            reference_engine=reference_engine,
+            validation_fraction=validation_fraction,
+            validation_key=validation_key,
+            window_tokens=window_tokens,
+            open_files=open_files,
+            shard=shard,
+        )
+        self._inputs = inputs = StreamInput(source, options)
         self.split: str = VALIDATION if inputs.config.held_out else inputs.files[0].split
         ids = inputs.converter.vocabulary
         self.vocab_size, self.eos_id, self.pad_id = ids.size, ids.eos_id, ids.pad_id

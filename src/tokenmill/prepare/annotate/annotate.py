@@ -2,12 +2,12 @@
 
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Unpack
 
 import pyarrow as pa
 
@@ -15,15 +15,14 @@ from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.errors import TokenmillError, check_types, printable
+from tokenmill.errors import TokenmillError, printable
 from tokenmill.prepare.annotate.annotator import AnnotationJob, split_identity, without_copies
 from tokenmill.prepare.annotate.destination import AttributeDestination
 from tokenmill.prepare.annotate.named import NamedAnnotator, named_annotators
 from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.jobs.job import Job
-from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.jobs.spill import SpillFolder
-from tokenmill.prepare.keywords import from_keywords
 from tokenmill.storage.folder import UNFINISHED, Folder, Location, StorageOptions
 from tokenmill.storage.home import home
 from tokenmill.storage.local import LocalFolder
@@ -32,6 +31,7 @@ from tokenmill.storage.locations import open_folder
 _TOKENS_FOR_A_WORKER = 2**21
 
 
+@job_function
 def annotate(
     cache: Cache | Location | Sequence[Cache | Location],
     attributes: Any,
@@ -44,13 +44,8 @@ def annotate(
     attributes_dir: Location | None = None,
     spill_dir: Location | None = None,
     overwrite: bool = False,
-    workers: int | None = None,
-    executor: Literal["local", "ray"] = "local",
-    ray_address: str | None = None,
-    share: int | None = None,
-    shares: int | None = None,
     storage_options: StorageOptions = None,
-    progress: bool = True,
+    **job: Unpack[JobKeywords],
 ) -> Cache | Any:  # `Any` stands for a list, and for None as in `build`
     """Add attributes to a finished cache, and return it. Its tokens and fingerprint don't change.
 
@@ -75,38 +70,55 @@ def annotate(
         spill_dir: A local folder for what does not fit in memory. By default beside the
             attributes, or if they are at a URL, the user's cache directory.
         overwrite: Replace attributes of the same names.
-        workers: How many processes to use. By default one a core, if there is work for them.
-        executor: Run on this machine, or on Ray.
-        ray_address: The Ray cluster, as for `build`.
-        share: In a job array, this task's number, from 0. All but the last to end return None.
-        shares: The number of tasks in the job array.
         storage_options: fsspec's options for the cache, the files and `attributes_dir`.
-        progress: Show progress, and what was found, on standard error.
+        **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
-    check_types(annotate, locals())
     several = isinstance(cache, list | tuple)
-    caches, summary = annotate_and_summarize(cache, attributes, locals())
-    if progress and summary:
+    caches, summary = annotate_and_summarize(
+        cache,
+        attributes,
+        on=on,
+        fields=fields,
+        version=version,
+        split=split,
+        where=where,
+        attributes_dir=attributes_dir,
+        spill_dir=spill_dir,
+        overwrite=overwrite,
+        storage_options=storage_options,
+        **job,
+    )
+    if JobOptions(**job).progress and summary:
         print(printable(summary), file=sys.stderr)
     return caches if several or caches is None else caches[0]
 
 
 def annotate_and_summarize(
-    cache: Any, attributes: Any, keywords: Mapping[str, Any]
+    cache: Any,
+    attributes: Any,
+    *,
+    on: str | Sequence[str] | None,
+    fields: str | Sequence[str] | None,
+    version: str | int | None = None,
+    split: str | None,
+    where: str | None,
+    attributes_dir: Location | None,
+    spill_dir: Location | None,
+    overwrite: bool,
+    storage_options: StorageOptions,
+    **job: Unpack[JobKeywords],
 ) -> tuple[list[Cache] | None, str | None]:
     """The caches, unless other tasks of a job array will finish them, and what was found."""
-    options = from_keywords(JobOptions, keywords)
-    spill_dir, storage_options = keywords["spill_dir"], keywords["storage_options"]
-    given = named_annotators(
-        attributes, keywords["on"], keywords["fields"], keywords.get("version")
-    )
+    options = JobOptions(overwrite=overwrite, **job)
+    given = named_annotators(attributes, on, fields, version)
     if options.in_array and len(given) > 1:
         raise TokenmillError("A job array runs one annotator. Give each an array of its own.")
     if options.in_array and not given[0].annotator._one_pass:
         raise TokenmillError(
             "These attributes cannot be made by a job array. Leave out --share and --shares."
         )
-    mains, splits = _open(list(cache) if isinstance(cache, list | tuple) else [cache], keywords)
+    caches = list(cache) if isinstance(cache, list | tuple) else [cache]
+    mains, splits = _open(caches, split, where, attributes_dir, storage_options)
     annotators = [
         replace(each, annotator=each.annotator._opened(splits, storage_options)) for each in given
     ]
@@ -125,10 +137,14 @@ def annotate_and_summarize(
     return [main.as_cache() for main in mains], "\n".join(filter(None, summaries))
 
 
-def _open(caches: list[Any], keywords: Mapping[str, Any]) -> tuple[list[Dataset], list[Dataset]]:
+def _open(
+    caches: list[Any],
+    split: str | None,
+    where: str | None,
+    attributes_dir: Location | None,
+    storage_options: StorageOptions,
+) -> tuple[list[Dataset], list[Dataset]]:
     """The main split of each cache that was given, and every split to annotate, each once."""
-    split, where = keywords["split"], keywords["where"]
-    attributes_dir, storage_options = keywords["attributes_dir"], keywords["storage_options"]
     if not caches or (len(caches) > 1 and attributes_dir is not None):
         raise TokenmillError("Name a cache to annotate, and only one with --attributes-dir.")
     mains, splits = [], dict[tuple[Hashable, str], Dataset]()

@@ -1,21 +1,24 @@
 """`build`: from sources to a finished cache."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
+from tokenmill.cache.attributes.names import named_fields
 from tokenmill.cache.cache import Cache
-from tokenmill.errors import check_types, warn
+from tokenmill.errors import warn
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.inputs import BuildInput
 from tokenmill.prepare.build.schedule import run_build
 from tokenmill.prepare.cleaning.drops import BAD
-from tokenmill.prepare.cleaning.pipeline import Clean
+from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
+from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.sources.listing import list_sources
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 
 
+@job_function
 def build(
     source: Any,
     out: Location,
@@ -53,13 +56,8 @@ def build(
     max_depth: int = ReadOptions.max_depth,
     overwrite: bool = False,
     shard_bytes: int | None = None,
-    workers: int | None = None,
-    executor: Literal["local", "ray"] = "local",
-    ray_address: str | None = None,
-    share: int | None = None,
-    shares: int | None = None,
     storage_options: StorageOptions = None,
-    progress: bool = True,
+    **job: Unpack[JobKeywords],
 ) -> Cache | Any:  # `Any` stands for None, which only a caller that passes `share` can get
     """Tokenize a source into a cache, and return its `train` split, or else its first.
 
@@ -108,17 +106,48 @@ def build(
         max_depth: A more deeply nested record is a bad one.
         overwrite: Replace a cache that differs or is damaged, keeping the shards that still hold.
         shard_bytes: Input for each shard. It changes no batch. By default it follows the corpus.
-        workers: How many processes tokenize. By default, one for each usable core.
-        executor: Run on this machine, or on Ray.
-        ray_address: The Ray cluster. By default `RAY_ADDRESS`, or else a new local one.
-        share: In a job array, this task's number, from 0. Only a task that finds the cache
-            complete returns it; the others return None.
-        shares: The number of tasks in the job array.
         storage_options: fsspec's options for the sources and the cache.
-        progress: Show progress on standard error.
+        **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
-    check_types(build, locals())
-    options = BuildConfig.of(locals())
+    reading = ReadOptions(
+        text_field=text_field,
+        ids_field=ids_field,
+        messages_field=messages_field,
+        prompt_field=prompt_field,
+        chat_template=chat_template,
+        loss_on=loss_on,
+        pad_id=pad_id,
+        format=format,
+        encoding=encoding,
+        documents=documents,
+        config=config,
+        split=split,
+        revision=revision,
+        source_id=source_id,
+        on_error=on_error,
+        max_document_bytes=max_document_bytes,
+        max_depth=max_depth,
+        storage_options=storage_options,
+    )
+    options = BuildConfig(
+        reading=reading,
+        cleaning=Cleaning.of(clean),
+        fields=named_fields(fields),
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        eos=eos,
+        add_bos=add_bos,
+        add_eos=add_eos,
+        allow_special=allow_special,
+        reference_engine=reference_engine,
+        validation_fraction=validation_fraction,
+        validation_key=validation_key,
+        line_ends=line_ends,
+        max_documents=max_documents,
+        max_tokens=max_tokens,
+        shard_bytes=shard_bytes,
+        job=JobOptions(overwrite=overwrite, **job),
+    )
     folder = open_folder(out, storage_options)
     listing = list_sources(source, options.reading)
     inputs = BuildInput.of(listing, options)

@@ -6,14 +6,12 @@ Each field is filled from the keyword of the same name, and is read where it is 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 
-from tokenmill.cache.attributes.names import named_fields
 from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.jobs.options import JobOptions
-from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.sources.padding import NO_PADDING
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.tokenization.vocabulary import MOST_IDS
@@ -37,19 +35,8 @@ class DocumentConfig:
     line_ends: bool = False
     fields: Mapping[str, str] | None = None  # those to keep, by the names of their attributes
 
-    @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> Self:
-        cleaning = Cleaning.of(keywords["clean"])
-        if (key := keywords["validation_key"]) is not None:
-            by_key = ValidationKey(key, keywords["validation_fraction"])
-            cleaning = replace(cleaning, validation_key=by_key)
-        fields = named_fields(keywords.get("fields"))
-        wanted = (*fields.values(), *[key] * isinstance(key, str))
-        also = {"whole_records": cleaning.reads_fields, "also_read": wanted}
-        reading = from_keywords(ReadOptions, keywords, **also)
-        return from_keywords(cls, keywords, reading=reading, cleaning=cleaning, fields=fields)
-
     def __post_init__(self) -> None:
+        self._read_needed_fields()
         ids, fraction, size = self.reading.ids, self.validation_fraction, self.vocab_size
         if self.tokenizer is None and not ids:
             raise TokenmillError(
@@ -80,6 +67,20 @@ class DocumentConfig:
                 "--validation-key holds nothing out without a --validation-fraction above 0. "
                 "Pass both, or neither."
             )
+
+    def _read_needed_fields(self) -> None:
+        """Have the readers also give the fields that are kept, filtered on or hashed."""
+        cleaning, wanted = self.cleaning, list((self.fields or {}).values())
+        if (key := self.validation_key) is not None:
+            cleaning = replace(
+                cleaning, validation_key=ValidationKey(key, self.validation_fraction)
+            )
+            wanted.append(key)
+        reading = replace(
+            self.reading, whole_records=cleaning.reads_fields, also_read=tuple(wanted)
+        )
+        object.__setattr__(self, "cleaning", cleaning)
+        object.__setattr__(self, "reading", reading)
 
     def _check_conversations(self) -> None:
         reading = self.reading
@@ -142,10 +143,6 @@ class BuildConfig(DocumentConfig):
     max_tokens: int | None
     shard_bytes: int | None
     job: JobOptions
-
-    @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> Self:
-        return super().of({**keywords, "job": from_keywords(JobOptions, keywords)})
 
     def __post_init__(self) -> None:
         super().__post_init__()

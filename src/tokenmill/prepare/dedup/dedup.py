@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Unpack
 
 import msgspec
 import numpy as np
@@ -24,16 +24,15 @@ from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.manifest import Manifest, find_manifest
-from tokenmill.errors import TokenmillError, check_types, counted, warn, whole_number
+from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.prepare.dedup.cutting import SpanCutter
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.intervals import Mask
 from tokenmill.prepare.dedup.reuse import holds_held_out_text
 from tokenmill.prepare.dedup.search import MOST_WIDTH, Repeats, RepeatSearch
-from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.jobs.reading import read_with_attributes
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
-from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.sources.splits import split_word
 from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.local import LocalFolder
@@ -46,6 +45,7 @@ _MEMORY_FOR_A_WORKER = 125 * 10**6  # by default, no worker starts with less
 _SHORTEST_PASSAGE = 16
 
 
+@job_function
 def dedup(
     cache: Cache | Location,
     out: Location,
@@ -60,13 +60,8 @@ def dedup(
     spill_dir: Location | None = None,
     overwrite: bool = False,
     shard_tokens: int | None = None,
-    workers: int | None = None,
-    executor: Literal["local", "ray"] = "local",
-    ray_address: str | None = None,
-    share: int | None = None,
-    shares: int | None = None,
     storage_options: StorageOptions = None,
-    progress: bool = True,
+    **job: Unpack[JobKeywords],
 ) -> Cache:
     """Write a cache without one split's duplicate documents, and return that split.
 
@@ -90,16 +85,10 @@ def dedup(
         where: An SQL condition. Only the documents that meet it are read, in every split.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens read for each shard. It changes no batch.
-        workers: How many processes to use. By default one a core, as far as `memory` goes.
-        executor: Run on this machine, or on Ray.
-        ray_address: The Ray cluster, as for `build`.
-        share: A job array is refused, since each pass needs all of the one before.
-        shares: More than one is refused, as for `share`.
         storage_options: fsspec's options for all the caches.
-        progress: Show progress on standard error.
+        **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
-    check_types(dedup, locals())
-    options = from_keywords(JobOptions, locals())
+    options = JobOptions(overwrite=overwrite, **job)
     if (
         min_span is not None
         and (min_span := whole_number("min_span", min_span, least=1)) > MOST_WIDTH
@@ -107,7 +96,7 @@ def dedup(
         raise TokenmillError(f"min_span can be at most {MOST_WIDTH:,} tokens, not {min_span:,}.")
     budget = _bytes(memory)
     processes = options.workers or min(options.processes, max(budget // _MEMORY_FOR_A_WORKER, 1))
-    if executor == "local":
+    if options.executor == "local":
         options = replace(options, workers=processes)
     source = open_dataset(cache, split, storage_options, attributes_dir, where)
     evaluation = _evaluation_splits(against, source, storage_options)

@@ -1,11 +1,47 @@
-"""The keywords that every job takes."""
+"""The keywords that every job takes: their types, defaults and help.
 
+A public function takes them as `**job: Unpack[JobKeywords]`, is decorated with `job_function`, and
+makes `JobOptions(**job)`.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, TypedDict, get_args
 
-from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.errors import TokenmillError, check_types, one_of, whole_number
 from tokenmill.prepare.jobs.executors.base import usable_cores
+from tokenmill.prepare.keywords import P, R, checks_keywords
 
 _BYTES_FOR_A_WORKER = 2**28  # one process copies fewer before another has started
+
+
+class WorkerKeywords(TypedDict, total=False):
+    """The keywords that say where work runs."""
+
+    workers: int | None
+    executor: Literal["local", "ray"]
+    ray_address: str | None
+
+
+class JobKeywords(WorkerKeywords, total=False):
+    """The keywords of a job that writes an output."""
+
+    share: int | None
+    shares: int | None
+    progress: bool
+
+
+_HELP = {
+    "workers": "How many processes to use. By default one a core, if there is work for them.",
+    "executor": "Run on this machine, or on Ray.",
+    "ray_address": "The Ray cluster. By default `RAY_ADDRESS`, or else a new local one.",
+    "share": "In a job array, this task's number, from 0. Only a task that finds the output "
+    "complete gives the result, and in Python the others return None.",
+    "shares": "The number of tasks in the job array.",
+    "progress": "Show progress on standard error.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,9 +54,10 @@ class JobOptions:
     share: int | None = None
     shares: int | None = None
     overwrite: bool = False
-    progress: bool = False
+    progress: bool = True
 
     def __post_init__(self) -> None:
+        check_types(JobKeywords, vars(self))
         for name, least in ("workers", 1), ("share", 0), ("shares", 1):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(name, value, least=least))
@@ -46,3 +83,23 @@ class JobOptions:
     def workers_to_copy(self, size: int) -> int:
         """The most workers that are worth starting to copy this many bytes of ids."""
         return self.workers or size // _BYTES_FOR_A_WORKER
+
+
+def job_function(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a public function that takes `**job`, to check its keywords and list each by name.
+
+    `help`, the command line's flags and recipes then see the job keywords like any other.
+    """
+    signature = inspect.signature(function)
+    *own, job = signature.parameters.values()
+    [keywords] = get_args(job.annotation)
+    shared = [
+        inspect.Parameter(
+            name, job.KEYWORD_ONLY, default=getattr(JobOptions, name), annotation=annotation
+        )
+        for name, annotation in keywords.__annotations__.items()
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=own + shared)
+    helps = "\n".join(f"    {each.name}: {_HELP[each.name]}" for each in shared)
+    function.__doc__ = re.sub(r" +\*\*job: .*", helps, inspect.getdoc(function) or "")
+    return checks_keywords(function)

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, Unpack
 
 import msgspec
 import numpy as np
@@ -24,12 +24,11 @@ from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import ATTRIBUTES, Column, Documents
-from tokenmill.errors import TokenmillError, check_types, one_of, whole_number
-from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.jobs.reading import read_with_attributes
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
 from tokenmill.prepare.jobs.spill import SpillFolder
-from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.reorder.scores import KEYS, DocumentScorer, counted_id, make_scorer
 from tokenmill.randomness import hashes, key_for
 from tokenmill.storage.folder import Location, StorageOptions
@@ -42,6 +41,7 @@ _SAMPLES_IN_A_SHARD = 128
 _MANY_SHARDS = 256
 
 
+@job_function
 def reorder(
     cache: Cache | Location,
     out: Location,
@@ -49,7 +49,7 @@ def reorder(
     by: Literal["random", "length", "characters", "unigram", "count", "position"],
     descending: bool = False,
     seed: int | None = None,
-    token: str | None = None,
+    token: Any = None,  # text; a number is refused later, with advice
     token_id: int | None = None,
     seq_len: int | None = None,
     split: str | None = None,
@@ -58,13 +58,8 @@ def reorder(
     spill_dir: Location | None = None,
     overwrite: bool = False,
     shard_tokens: int | None = None,
-    workers: int | None = None,
-    executor: Literal["local", "ray"] = "local",
-    ray_address: str | None = None,
-    share: int | None = None,
-    shares: int | None = None,
     storage_options: StorageOptions = None,
-    progress: bool = True,
+    **job: Unpack[JobKeywords],
 ) -> Cache:
     """Write a cache with one split's documents sorted, and return that split.
 
@@ -90,16 +85,10 @@ def reorder(
         where: An SQL condition. Only the documents that meet it are read, in every split.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: About how many tokens a shard has. It changes no batch.
-        workers: How many processes to use. By default, one for each usable core.
-        executor: Run on this machine, or on Ray.
-        ray_address: The Ray cluster, as for `build`.
-        share: A job array is refused, since each pass needs all of the one before.
-        shares: More than one is refused, as for `share`.
         storage_options: fsspec's options for both caches.
-        progress: Show progress on standard error.
+        **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
-    check_types(reorder, locals() | {"token": None})  # a number gets advice of its own, later
-    options = from_keywords(JobOptions, locals())
+    options = JobOptions(overwrite=overwrite, **job)
     one_of("by", by, KEYS)
     if by == "random":
         seed = whole_number("seed", 0 if seed is None else seed, least=0)

@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
 from itertools import chain, islice
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self, Unpack
 
 import numpy as np
 
@@ -12,15 +12,14 @@ from tokenmill.arrays import Ints
 from tokenmill.cache.cache import Cache, open_dataset, open_splits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
-from tokenmill.errors import TokenmillError, check_types, whole_number
+from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Job
-from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.jobs.options import JobOptions, WorkerKeywords, job_function
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.jobs.reading import read_in_blocks
-from tokenmill.prepare.keywords import from_keywords
 from tokenmill.prepare.search.matching import PhraseMatcher
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.tokenization.backends.backend import Engine
@@ -72,17 +71,16 @@ class Hit(_Place):
         return f"{super().__repr__().removesuffix(')')}, split={self.split!r})"
 
 
+@job_function
 def search(
     cache: Cache | Location,
     phrase: str | bytes,
     *,
     limit: int | None = None,
     split: str | None = None,
-    workers: int | None = None,
-    executor: Literal["local", "ray"] = "local",
-    ray_address: str | None = None,
     storage_options: StorageOptions = None,
     progress: bool = False,
+    **job: Unpack[WorkerKeywords],
 ) -> list[Hit]:
     """Find a phrase in the decoded text, wherever the token boundaries fall. It needs no index.
 
@@ -95,14 +93,11 @@ def search(
         phrase: The text, or its UTF-8 bytes. Case and spacing count, if the tokenizer keeps them.
         limit: Stop after this many hits.
         split: The one split to search.
-        workers: How many processes to use. By default one a core, if there is work for them.
-        executor: Run on this machine, or on Ray.
-        ray_address: The Ray cluster, as for `build`.
         storage_options: fsspec's options for a URL.
         progress: Show progress on standard error.
+        **job: `workers`, `executor` and `ray_address`.
     """
-    check_types(search, locals())
-    options, wanted = from_keywords(JobOptions, locals()), _as_bytes(phrase)
+    options, wanted = JobOptions(progress=progress, **job), _as_bytes(phrase)
     limit = limit if limit is None else whole_number("limit", limit, least=1)
     if isinstance(cache, Cache) or split is not None:
         readers = [open_dataset(cache, split, storage_options)]
@@ -111,12 +106,12 @@ def search(
         readers.sort(key=lambda reader: reader.split != "train")
     forms, refusal = _forms(_as_cleaned(wanted, readers[0]), readers[0].tokenizer)
     forms = list(dict.fromkeys([wanted, *forms]))
-    most = workers or sum(reader.num_tokens for reader in readers) // _TOKENS_FOR_A_WORKER
+    most = options.workers or sum(reader.num_tokens for reader in readers) // _TOKENS_FOR_A_WORKER
     hits: list[Hit] = []
-    with Job(options, most_workers=most, preload=__name__) as job:
+    with Job(options, most_workers=most, preload=__name__) as running:
         for reader in readers:
             room = None if limit is None else limit - len(hits)
-            with closing(_in_order(job, reader, forms, room)) as found:
+            with closing(_in_order(running, reader, forms, room)) as found:
                 hits += islice(found, room)
     if refusal and not hits:
         raise TokenmillError(refusal)

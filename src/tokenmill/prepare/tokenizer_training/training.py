@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenmill.errors import TokenmillError, check_types, counted, one_of, warn, whole_number
+from tokenmill.errors import TokenmillError, counted, one_of, warn, whole_number
 from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
-from tokenmill.prepare.keywords import from_keywords
+from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import one_split
@@ -42,6 +42,7 @@ class TrainingReport:
     unknown_share: float  # of the tokens
 
 
+@checks_keywords
 def train_tokenizer(
     source: Any,
     out: str | os.PathLike[str],
@@ -90,7 +91,6 @@ def train_tokenizer(
 
     The other options are those of `build`.
     """
-    check_types(train_tokenizer, locals())
     one_of("model", model, trainers.MODELS)
     if pre_tokenizer is not None:
         one_of("pre_tokenizer", pre_tokenizer, trainers.PRE_TOKENIZERS)
@@ -107,7 +107,20 @@ def train_tokenizer(
     sample_bytes = whole_number("sample_bytes", sample_bytes, least=1)
     seed = whole_number("seed", seed, least=0)
     cleaning = Cleaning.of(clean)
-    options = from_keywords(ReadOptions, locals(), whole_records=cleaning.reads_fields)
+    options = ReadOptions(
+        text_field=text_field,
+        format=format,
+        encoding=encoding,
+        documents=documents,
+        config=config,
+        split=split,
+        revision=revision,
+        on_error=on_error,
+        max_document_bytes=max_document_bytes,
+        max_depth=max_depth,
+        storage_options=storage_options,
+        whole_records=cleaning.reads_fields,
+    )
     if cleaning.cutoff:
         raise TokenmillError(
             f"{cleaning.cutoff.identity} needs a tokenizer. Pass it to the build, or name one to "

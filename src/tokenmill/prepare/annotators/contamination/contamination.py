@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.errors import TokenmillError, check_types, warn, whole_number
+from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
 from tokenmill.prepare.annotate.decoding import known_texts
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
@@ -24,6 +24,7 @@ from tokenmill.prepare.annotators.contamination.patterns import PatternIndex, ch
 from tokenmill.prepare.annotators.contamination.sets import Items, read_items
 from tokenmill.prepare.annotators.words import Words
 from tokenmill.prepare.jobs.reading import NumberedDocuments
+from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import EVERYTHING
 from tokenmill.storage.folder import StorageOptions
@@ -57,6 +58,7 @@ class Contamination(Annotator):
     _names = _NAMES
     _one_pass = True
 
+    @checks_keywords
     def __init__(
         self,
         sets: Any,
@@ -71,7 +73,6 @@ class Contamination(Annotator):
         config: str | None = None,
         eval_split: str | None = None,
     ) -> None:
-        check_types(Contamination.__init__, locals())
         if (ngram := whole_number("ngram", ngram, least=1)) > _MOST_NGRAM:
             raise TokenmillError(f"ngram can be at most {_MOST_NGRAM:,} words, not {ngram:,}.")
         self._sets = sets

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS, AttributeReader
 from tokenmill.cache.cache import Cache, open_dataset, open_splits
 from tokenmill.cache.dataset import Dataset
-from tokenmill.errors import TokenmillError, check_types, share, whole_number
+from tokenmill.errors import TokenmillError, share, whole_number
 from tokenmill.prepare.annotate.annotator import (
     AnnotationJob,
     Annotations,
@@ -39,6 +39,7 @@ from tokenmill.prepare.annotators.duplicates.minhash import (
 )
 from tokenmill.prepare.annotators.duplicates.similarity import has_prompts
 from tokenmill.prepare.jobs.spill import SpillFolder
+from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.storage.folder import Location, StorageOptions
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ class NearDuplicates(Annotator):
     _names = ("duplicate", "cluster", "cluster_size", "duplicate_similarity")
     _one_pass = True  # the last task sorts the keys, and checks the documents that share some
 
+    @checks_keywords
     def __init__(
         self,
         *,
@@ -90,7 +92,6 @@ class NearDuplicates(Annotator):
         against_splits: bool | None = None,
         seed: int = 0,
     ) -> None:
-        check_types(NearDuplicates.__init__, locals())
         if threshold is not None and not 0.3 <= share("threshold", threshold) < 1:
             raise TokenmillError(
                 f"threshold must be at least 0.3 and below 1, not {threshold}. Below that, "
