@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.documents import LINE_ENDS, Column, Documents
+from tokenmill.cache.documents import LINE_ENDS, Documents
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.sources.content import refuse_web_page, signature_of
 from tokenmill.prepare.sources.files import SourceFile
@@ -16,9 +16,6 @@ from tokenmill.prepare.sources.files import SourceFile
 BLOCK_TOKENS = 2**21
 BLOCK_RECORDS = 2**18
 _LARGEST_PAGE = 2**21  # bytes of what a failed download leaves in place of a file
-
-PADDING_COUNTS = Column("padding_counts", "document")  # tokens that the reader has left out
-DOCUMENT_STARTS = Column("document_starts", "marks")  # within a record that is a packed row
 
 EndTokenRole: TypeAlias = Literal["ends", "starts", "wraps"]  # each document
 Ids: TypeAlias = NDArray[np.integer[Any]]

@@ -18,8 +18,6 @@ from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.documents import ORIGINS, Documents
 from tokenmill.cache.manifest import checksum
 from tokenmill.convert.inputs import (
-    DOCUMENT_STARTS,
-    PADDING_COUNTS,
     ImportOptions,
     InputPosition,
     RawDocuments,
@@ -30,12 +28,12 @@ from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.memos import SourceMemos
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.files import SourceFile
+from tokenmill.prepare.sources.id_rows import documents_of
 from tokenmill.prepare.sources.padding import (
     NO_PADDING,
     EdgeRuns,
     edge_runs,
     padding_advice,
-    padding_of,
 )
 
 _MEMO_VERSION = 4  # raise it when a file that is untouched would be read differently
@@ -120,7 +118,8 @@ class InputScanner:
         for run in runs:
             shard.file = run.file.name
             shard.largest = max(shard.largest, self._largest(run))
-            found = self._documents(run, shard.records)
+            found, padding = documents_of(run, self.pad_id, self.options.eos_id)
+            found = found.with_column(ORIGINS, found.columns[ORIGINS] + shard.records)
             self._check_written(found, run.file)
             shard.edge_runs += edge_runs(found.tokens, found.lengths, self.options.eos_id)
             bounds = bounds_of(found.lengths)
@@ -137,24 +136,10 @@ class InputScanner:
                 hashes[2].update((values + shard.tokens if column.kind == "marks" else values).data)
             shard.documents += len(found)
             shard.empty += len(run) - len(np.unique(found.columns[ORIGINS]))
-            shard.padding += int(np.sum(run.columns.get(PADDING_COUNTS, 0)))
-            shard.padding += len(run.tokens) - len(found.tokens)
+            shard.padding += int(padding.sum())
             shard.stop = shard.stop.after(run)
             yield found
         shard.digest = checksum(b"".join(digest.digest() for digest in hashes))
-
-    def _documents(self, run: RawDocuments, first_record: int) -> Documents:
-        """The records' documents, with packed rows taken apart and without padding."""
-        columns = {**run.columns, ORIGINS: np.arange(len(run)) + first_record}
-        columns.pop(PADDING_COUNTS, None)
-        starts = columns.pop(DOCUMENT_STARTS, None)
-        found = Documents(run.tokens, run.lengths, columns).where(run.lengths > 0)
-        if starts is not None:
-            found = found.recut(np.union1d(found.lengths.cumsum(), starts))
-        if self.pad_id is not None and self.pad_id != NO_PADDING:
-            padding = padding_of(found.tokens, found.lengths, self.pad_id, self.options.eos_id)
-            found = found.without_tokens(padding)
-        return found.where(found.lengths > 0)
 
     def _check_written(self, documents: Documents, file: SourceFile) -> None:
         if self.pad_id == NO_PADDING or not len(documents):

@@ -9,15 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.arrays import Ints, bounds_of
+from tokenmill.arrays import bounds_of
 from tokenmill.cache.attributes.types import wider_type
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     BLOCK_TOKENS,
-    DOCUMENT_STARTS,
-    PADDING_COUNTS,
     ImportOptions,
     InputPosition,
     RawDocuments,
@@ -33,7 +31,8 @@ from tokenmill.errors import TokenmillError, warn
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.padding import MASK, PaddedIds, attended, mask_name
+from tokenmill.prepare.sources.id_rows import PADDING_COUNTS, rows_of
+from tokenmill.prepare.sources.padding import MASK, attended
 from tokenmill.prepare.sources.token_fields import (
     FIELDS,
     LABELS,
@@ -97,9 +96,7 @@ def read(file: SourceFile, options: ImportOptions, start: InputPosition) -> Iter
 
 def _describing(names: list[str], options: ImportOptions) -> dict[str, str]:
     """The columns that describe the ids, by their usual names."""
-    found = token_fields(options.ids_field, names, masked=not options.drop_loss_mask)
-    mask = mask_name(options.ids_field, names)
-    return found | {MASK: mask} if mask in names else found
+    return token_fields(options.ids_field, names, masked=not options.drop_loss_mask)
 
 
 def _leaf(file: SourceFile, reader: Any, field: str) -> int:
@@ -134,7 +131,7 @@ def _described(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments:
     if LABELS in columns and not _leaves_out(columns[LABELS]):
         del columns[LABELS]
     kept = _all_at_once(run, columns)
-    return _with_padding(_row_by_row(run, columns) if kept is None else kept, run.lengths)
+    return _row_by_row(run, columns) if kept is None else kept
 
 
 def _all_at_once(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments | None:
@@ -157,7 +154,10 @@ def _all_at_once(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments | N
     shown = attended(fields[MASK], len(run.tokens))
     if shown is None or fields[MASK].max(initial=0) > 1:
         return None
-    return run if shown.all() else run.without_tokens(~shown)
+    if shown.all():
+        return run
+    kept = run.without_tokens(~shown)
+    return kept.with_column(PADDING_COUNTS, run.lengths - kept.lengths)
 
 
 def _row_by_row(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments:
@@ -166,25 +166,14 @@ def _row_by_row(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments:
     for ids, row in zip(np.split(run.tokens, run.lengths.cumsum()[:-1]), values, strict=True):
         fields = {name: v for name, v in zip(columns, row, strict=True) if v is not None}
         try:
-            found = with_fields(ids, fields)
+            rows.append(with_fields(ids, fields))
         except UnfitField as unfit:
             advice = ". To ignore them, pass --drop-loss-mask" if unfit.is_loss else ""
             raise refusal(run.file, f"in a row, {unfit}{advice}") from None
-        rows.append(found if isinstance(found, PaddedIds) else PaddedIds(found, 0))
-    lengths = np.array([len(row.ids) for row in rows])
-    kept = RawDocuments(np.concatenate([row.ids for row in rows]), lengths, file=run.file)
-    if LABELS in columns or any(row.scored is not None for row in rows):
-        masks = [np.ones(len(r.ids), bool) if r.scored is None else r.scored for r in rows]
-        kept = kept.with_column(LOSS_MASK, np.concatenate(masks).view(np.uint8))
-    firsts = zip(rows, bounds_of(lengths), strict=False)
-    if starts := [first + row.starts for row, first in firsts if row.starts is not None]:
-        kept = kept.with_column(DOCUMENT_STARTS, np.concatenate(starts))
-    return kept
-
-
-def _with_padding(kept: RawDocuments, padded_lengths: Ints) -> RawDocuments:
-    padding = padded_lengths - kept.lengths
-    return kept.with_column(PADDING_COUNTS, padding) if padding.any() else kept
+    kept = rows_of(rows)
+    # A shard's stored key hashes these columns, and labels count even if they only mark padding.
+    mask = {LOSS_MASK: np.ones(len(kept.tokens), np.uint8)} if LABELS in columns else {}
+    return RawDocuments(kept.tokens, kept.lengths, {**mask, **kept.columns}, file=run.file)
 
 
 def _is_numbers(column: Any) -> bool:

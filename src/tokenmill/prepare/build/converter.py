@@ -4,31 +4,27 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tokenmill.arrays import bounds_of
-from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Column, Documents
+from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Column, Documents
 from tokenmill.cache.manifest import checksum
-from tokenmill.errors import TokenmillError
 from tokenmill.prepare.build.config import DocumentConfig
-from tokenmill.prepare.cleaning.drops import BAD, Drop, UsableRecords, usable_records
+from tokenmill.prepare.build.ids import documents_of_ids, largest_id
+from tokenmill.prepare.cleaning.drops import BAD, Drop, usable_records
 from tokenmill.prepare.cleaning.validation import is_held_out
 from tokenmill.prepare.jobs.job import Job
-from tokenmill.prepare.sources.id_rows import IdRows
-from tokenmill.prepare.sources.padding import NO_PADDING, PaddedIds, edge_runs, unmarked_padding
-from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions, Records
+from tokenmill.prepare.sources.records import Block, ReadOptions
 from tokenmill.prepare.sources.units import Unit
-from tokenmill.tokenization.encoder import Encoder, with_special_ids
+from tokenmill.tokenization.encoder import Encoder
 from tokenmill.tokenization.loading import load_tokenizer
 from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.transformers_config import CONFIG_FILE
 from tokenmill.tokenization.unknown_text import UnknownText
-from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # it imports Jinja
     from tokenmill.prepare.build.conversations import ConversationConverter
@@ -105,8 +101,6 @@ class RecordConverter:
 
         `reference` and `line_ends` turn on what the config leaves off.
         """
-        if self.config.reading.pad_id not in (None, NO_PADDING):
-            blocks = [self._without_padding(block) for block in blocks]
         if self.tokenizer and not self.config.reading.ids:
             key = os.getpid(), reference
             encoder = self._idle.pop(key, None) or self._encoder(self.tokenizer, reference)
@@ -125,23 +119,11 @@ class RecordConverter:
                     usable.unread.update(f"{self.config.reading.field}.{name}" for name in names)
             finally:
                 self._idle[key] = encoder
-        elif (rows := _id_rows(blocks)) and rows.are_below(self.vocabulary.size):
-            self._check_padding(rows, blocks)
-            whole = rows.between(self.vocabulary.before, self.vocabulary.after)
-            documents = Documents(whole.ids.astype(self.vocabulary.dtype), whole.lengths)
-            return ConvertedRecords(
-                documents.with_column(ORIGINS, first_record + np.arange(len(rows))),
-                np.array(self._held_out(rows, np.zeros(len(rows), bool)), bool),
-                [],
-                {name for block in blocks for name in block.records().unread},
-            )
+            values, numbers, by_key, drops, fields, unread = usable
         else:
-            usable = usable_records(blocks, first_record, self._checked_ids)
-            if usable.values:
-                lengths = np.array([len(ids) for ids in usable.values])
-                self._check_padding(IdRows(np.concatenate(usable.values), lengths), blocks)
-            documents = self._ready_made(usable)
-        values, numbers, by_key, drops, fields, _, unread = usable
+            documents, values, numbers, by_key, drops, fields, unread = documents_of_ids(
+                blocks, first_record, self.config.reading.pad_id, self.vocabulary
+            )
         origins = np.array(numbers, np.int64)
         documents = documents.with_column(ORIGINS, origins)
         if self.config.fields:
@@ -192,46 +174,6 @@ class RecordConverter:
             None if self.config.reading.ids or not self.tokenizer else UnknownText(self.tokenizer)
         )
 
-    def _without_padding(self, block: Block) -> Block:
-        def unpadded(value: Any) -> Any:
-            if value is None or isinstance(value, BadRecord) or pad_id is None:
-                return value
-            ids = value if isinstance(value, PaddedIds) else PaddedIds(np.array(value, np.int64), 0)
-            return ids.without(pad_id, self.vocabulary.eos_id)
-
-        records, pad_id = block.records(), self.config.reading.pad_id
-        return replace(block, content=replace(records, values=list(map(unpadded, records.values))))
-
-    def _check_padding(self, rows: IdRows, blocks: Sequence[Block]) -> None:
-        if self.config.reading.pad_id == NO_PADDING:
-            return
-        runs = edge_runs(rows.ids, rows.lengths, self.vocabulary.eos_id)
-        if problem := unmarked_padding(runs, len(rows.ids)):
-            raise TokenmillError(f"In or near {blocks[0].file}, {problem}.")
-
-    def _ready_made(self, usable: UsableRecords) -> Documents:
-        """Added ids are scored if the token beside them is."""
-        documents = Documents(*with_special_ids(usable.values, self.vocabulary))
-        if not usable.scored:
-            return documents
-        mask = np.ones(len(documents.tokens), np.uint8)
-        head = len(self.vocabulary.before)
-        for index, (start, stop) in enumerate(pairwise(bounds_of(documents.lengths).tolist())):
-            if (scored := usable.scored.get(index)) is not None:
-                mask[start : start + head], mask[start + head : stop] = scored[0], scored[-1]
-                mask[start + head :][: len(scored)] = scored
-        return documents.with_column(LOSS_MASK, mask)
-
-    def _checked_ids(self, value: Any) -> Any:
-        ids, size = np.asarray(value), self.vocabulary.size
-        if ids.min() >= 0 and ids.max() < size:
-            return ids.astype(self.vocabulary.dtype)
-        wrong = next(int(i) for i in value if not 0 <= i < size)
-        return BadRecord(
-            f"id {wrong} is outside the vocabulary, whose ids are 0 to {size - 1}; "
-            "check --tokenizer or --vocab-size"
-        )
-
     def _held_out(self, values: Sequence[Any], by_key: ArrayLike) -> ArrayLike:
         """Without a key, by a hash of the text, so that copies of a document land on one side."""
         fraction, ids = float(self.config.validation_fraction), self.config.reading.ids
@@ -243,21 +185,9 @@ class RecordConverter:
         return [is_held_out(content, fraction) for content in contents]
 
 
-def _id_rows(blocks: Sequence[Block]) -> IdRows | None:
-    """All the blocks' records, if they came as whole arrays."""
-    values = [block.content.values for block in blocks if isinstance(block.content, Records)]
-    runs = [each for each in values if isinstance(each, IdRows)]
-    return IdRows.concatenate(runs) if 0 < len(runs) == len(blocks) else None
-
-
 def _largest_id(options: ReadOptions, units: Sequence[Unit], job: Job) -> int:
-    def rows_of(block: Block) -> list[Any]:
-        rows = _id_rows([block])
-        return [rows.ids] if rows and rows.are_below(MOST_IDS) else usable_records([block]).values
-
     def largest_in(unit: Unit) -> int:
-        rows = (ids for block in unit.blocks(options) for ids in rows_of(block))
-        return max((top for ids in rows if 0 <= (top := int(np.max(ids))) < MOST_IDS), default=0)
+        return max(map(largest_id, unit.blocks(options)), default=0)
 
     found = job.map("Finding the largest id", largest_in, units, lambda unit: unit.size)
     return max((largest for _, largest in found), default=0)

@@ -2,12 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tokenmill.cache.format import PADDING
-from tokenmill.prepare.sources.padding import PaddedIds
-from tokenmill.prepare.sources.records import BadRecord, Block, Fields
+from tokenmill.prepare.sources.records import BadRecord, Block, Fields, Records
 
 BAD = "bad record"
 
@@ -22,12 +19,11 @@ class Drop(NamedTuple):
 
 
 class UsableRecords(NamedTuple):
-    values: list[Any]  # texts or ids
-    numbers: list[int]  # a packed row of ids gives several values with one number
+    values: list[Any]
+    numbers: list[int]
     held_out: list[bool]  # by `validation_key`
     drops: list[Drop]
     fields: list[Fields]
-    scored: dict[int, Any]  # the loss masks of ready-made ids that have one, by index
     unread: set[str]  # as in `Records`
 
 
@@ -45,8 +41,8 @@ def usable_records(
 
     `check` returns each usable value as it is to be stored, or a `BadRecord`.
     """
-    found = UsableRecords([], [], [], [], [], {}, set())
-    values, numbers, held_out, drops, fields, scored, unread = found
+    found = UsableRecords([], [], [], [], [], set())
+    values, numbers, held_out, drops, fields, unread = found
     for block in blocks:
         records = block.records()
         rows = records.rows()
@@ -57,39 +53,27 @@ def usable_records(
             held_out += map(records.held_out.__contains__, records.numbers)
             fields += records.fields or [None] * len(records.values)
             rows = iter(())
-        for number, given, own_fields in rows:
-            value: Any = given
-            if isinstance(given, PaddedIds):
-                if given.padding:
-                    drops.append(Drop(first + number, PADDING, amount=given.padding))
-                value = given.ids
+        for number, value, own_fields in rows:
             if check and is_usable(value):
                 value = check(value)
             if is_usable(value):
-                for document, mask in _documents(value, given):
-                    if mask is not None:
-                        scored[len(values)] = mask
-                    values.append(document)
-                    fields.append(own_fields)
-                    numbers.append(first + number)
-                    held_out.append(number in records.held_out)
+                values.append(value)
+                fields.append(own_fields)
+                numbers.append(first + number)
+                held_out.append(number in records.held_out)
             elif isinstance(value, BadRecord):
                 drops.append(Drop(first + number, BAD, value.problem))
             else:
                 drops.append(Drop(first + number, "empty"))
-        drops += [Drop(first + number, reason) for number, reason in records.dropped]
-        drops += [Drop(first, "not text, in an archive")] * records.passed_over
+        drops += dropped_earlier(records, first)
         first += block.count
     return found
 
 
-def _documents(value: Any, given: Any) -> list[tuple[Any, Any]]:
-    """The documents of a record's checked value, each with its loss mask or None."""
-    if not isinstance(given, PaddedIds):
-        return [(value, None)]
-    starts = [] if given.starts is None else given.starts.tolist()
-    spans = [slice(*span) for span in pairwise([0, *starts, len(value)])]
-    return [(value[span], None if given.scored is None else given.scored[span]) for span in spans]
+def dropped_earlier(records: Records, first: int) -> list[Drop]:
+    """What the reader and the cleaning steps left out of a block, whose first record is `first`."""
+    drops = [Drop(first + number, reason) for number, reason in records.dropped]
+    return drops + [Drop(first, "not text, in an archive")] * records.passed_over
 
 
 def _are_texts(values: Sequence[Any]) -> bool:

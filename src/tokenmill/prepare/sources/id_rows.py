@@ -1,4 +1,7 @@
-"""Rows of ready-made ids in one array, so that short ones need no call of their own."""
+"""Rows of ready-made ids, and the one way in which they become documents.
+
+A build and an import both gather rows with `rows_of`, and then call `documents_of`.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,11 +12,16 @@ from typing import Any
 import numpy as np
 
 from tokenmill.arrays import Ints, bounds_of
+from tokenmill.cache.documents import LOSS_MASK, ORIGINS, Column, Documents
+from tokenmill.prepare.sources.padding import NO_PADDING, PaddedIds, padding_of
+
+PADDING_COUNTS = Column("padding_counts", "document")  # tokens that a row's mask has left out
+DOCUMENT_STARTS = Column("document_starts", "marks")  # within a packed row
 
 
 @dataclass(frozen=True)
 class IdRows(Sequence[Ints]):
-    """Several records' ids. It stands for the list of their arrays."""
+    """A list of records' ids, kept in one array so that short rows need no call of their own."""
 
     ids: Ints
     lengths: Ints
@@ -46,19 +54,45 @@ class IdRows(Sequence[Ints]):
         data = self.ids.astype("<i8", copy=False).tobytes()
         return [data[a:b] for a, b in pairwise((8 * bounds_of(self.lengths)).tolist())]
 
-    def are_below(self, size: int) -> bool:
-        """Whether no row is empty, and every id is from 0 to below `size`."""
-        return bool(self.lengths.all() and self.ids.min() >= 0 and self.ids.max() < size)
 
-    def between(self, before: Sequence[int], after: Sequence[int]) -> "IdRows":
-        """The rows with these ids around each."""
-        if not before and not after:
-            return self
-        lengths = self.lengths + len(before) + len(after)
-        bounds = bounds_of(lengths)
-        ids, own = np.empty(bounds[-1], np.int64), np.ones(bounds[-1], bool)
-        for added, firsts in (before, bounds[:-1]), (after, bounds[1:] - len(after)):
-            for place, id_ in enumerate(added):
-                ids[firsts + place], own[firsts + place] = id_, False
-        ids[own] = self.ids
-        return IdRows(ids, lengths)
+def rows_of(values: Sequence[Ints | PaddedIds]) -> Documents:
+    """Records' ids as one batch, with columns for what their fields say. A row may be empty."""
+    if isinstance(values, IdRows):
+        return Documents(values.ids, values.lengths)
+    arrays = [value.ids if isinstance(value, PaddedIds) else value for value in values]
+    if not arrays:
+        return Documents.empty(np.int64)
+    rows = Documents(np.concatenate(arrays), np.fromiter(map(len, arrays), np.int64, len(arrays)))
+    described = {row: value for row, value in enumerate(values) if isinstance(value, PaddedIds)}
+    bounds = bounds_of(rows.lengths)
+
+    masks = {row: value.scored for row, value in described.items() if value.scored is not None}
+    if masks:
+        rows = rows.with_defaults([LOSS_MASK])
+        for row, scored in masks.items():
+            rows.columns[LOSS_MASK][bounds[row] : bounds[row + 1]] = scored
+    starts = [bounds[row] + v.starts for row, v in described.items() if v.starts is not None]
+    if starts:
+        rows = rows.with_column(DOCUMENT_STARTS, np.concatenate(starts))
+    padding = np.zeros(len(rows), np.int64)
+    padding[list(described)] = [value.padding for value in described.values()]
+    return rows.with_column(PADDING_COUNTS, padding) if padding.any() else rows
+
+
+def documents_of(rows: Documents, pad_id: int | None, eos_id: int | None) -> tuple[Documents, Ints]:
+    """The documents in some rows, and how many tokens of padding each row had.
+
+    Packed rows are taken apart, and `pad_id` is dropped from the edges of each document. No
+    document is empty. Each one's origin is the index of its row.
+    """
+    columns = {**rows.columns, ORIGINS: np.arange(len(rows))}
+    padding = np.zeros(len(rows), np.int64) + columns.pop(PADDING_COUNTS, 0)
+    starts = columns.pop(DOCUMENT_STARTS, None)
+    found = Documents(rows.tokens, rows.lengths, columns).where(rows.lengths > 0)
+    if starts is not None:
+        found = found.recut(np.union1d(found.lengths.cumsum(), starts))
+    if pad_id is not None and pad_id != NO_PADDING:
+        kept = found.without_tokens(padding_of(found.tokens, found.lengths, pad_id, eos_id))
+        np.add.at(padding, found.columns[ORIGINS], found.lengths - kept.lengths)
+        found = kept.where(kept.lengths > 0)
+    return found, padding

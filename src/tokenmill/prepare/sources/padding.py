@@ -1,6 +1,6 @@
 """Padding in ready-made ids: what an `attention_mask` or a pad id shows, and what only looks so."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, bounds_of, ranges
 
 MASK = "attention_mask"
-IDS = "input_ids"
 NO_PADDING = -1  # the pad id by which a user says that there is none
 LEAST_PADDING = 50  # tokens, below which nothing is taken for padding
 _LEAST_SHARE = 0.1
@@ -29,27 +28,6 @@ class PaddedIds:
 
     def __len__(self) -> int:
         return len(self.ids) + self.padding
-
-    def without(self, pad_id: int, eos_id: int | None) -> "PaddedIds":
-        """Without the padding at its documents' edges."""
-        starts = np.empty(0, np.int64) if self.starts is None else self.starts
-        lengths = np.diff(starts, prepend=0, append=len(self.ids))
-        kept = ~padding_of(self.ids, lengths, pad_id, eos_id)
-        ids, starts = self.ids[kept], np.unique(bounds_of(kept.astype(np.int64))[starts])
-        starts = starts[(starts > 0) & (starts < len(ids))]
-        scored = None if self.scored is None else self.scored[kept]
-        return PaddedIds(ids, len(self) - len(ids), scored, starts if len(starts) else None)
-
-
-def mask_name(ids_name: str, beside: Collection[Any] = ()) -> str | None:
-    """The name that some ids' mask would have, given the fields beside them.
-
-    `decoder_input_ids` has `decoder_attention_mask`. A plain `attention_mask` belongs to
-    `input_ids` if the record has those, so it is never applied to `labels`.
-    """
-    if IDS in (name := ids_name.lower()):
-        return name.replace(IDS, MASK)
-    return None if IDS in beside else MASK
 
 
 def attended(mask: Any, tokens: int) -> NDArray[np.bool_] | None:

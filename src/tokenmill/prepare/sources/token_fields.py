@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.prepare.sources.padding import IDS, MASK, PaddedIds, attended
+from tokenmill.prepare.sources.padding import MASK, PaddedIds, attended
 
+IDS = "input_ids"
 LABELS = "labels"
 _IGNORED = -100
 _LOSS_MASKS = (
@@ -36,7 +37,10 @@ class UnfitField(Exception):
 
 
 def token_fields(ids_name: str, beside: Collection[Any], *, masked: bool) -> dict[str, str]:
-    """The names of those fields that belong to the ids, by their usual name. See `mask_name`.
+    """The names of those fields that belong to the ids, by their usual name.
+
+    `decoder_input_ids` has `decoder_attention_mask`, and so on. A plain `attention_mask` belongs
+    to `input_ids` if the record has those, so it is never applied to `labels`.
 
     Unless `masked`, those that only say what is scored are left out.
     """
@@ -48,14 +52,17 @@ def _token_fields(ids_name: str, beside: tuple[Any, ...], masked: bool) -> dict[
     names = {str(name).strip().lower(): name for name in beside if name != ids_name}
     own = ids_name.lower()
     if IDS in own:
-        wanted = {field: own.replace(IDS, field) for field in (*FIELDS, _LENGTH)}
+        wanted = {field: own.replace(IDS, field) for field in (*FIELDS, _LENGTH, MASK)}
     else:
-        wanted = {} if IDS in beside else {field: field for field in (*FIELDS, _LENGTH)}
+        wanted = {} if IDS in beside else {field: field for field in (*FIELDS, _LENGTH, MASK)}
+    mask = wanted.pop(MASK, None)
     found = {field: names[name] for field, name in wanted.items() if name in names}
     if LABELS in beside and ids_name != LABELS:
         found.setdefault(LABELS, LABELS)
     if not {LABELS, _POSITIONS} <= found.keys():
         found.pop(_LENGTH, None)
+    if mask is not None and mask in beside:
+        found[MASK] = mask
     return {field: name for field, name in found.items() if masked or field not in LOSS_FIELDS}
 
 

@@ -18,7 +18,7 @@ from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_
 from tokenmill.prepare.sources.conversations import conversation_of
 from tokenmill.prepare.sources.id_rows import IdRows
 from tokenmill.prepare.sources.messages import Malformed
-from tokenmill.prepare.sources.padding import MASK, PaddedIds, mask_name
+from tokenmill.prepare.sources.padding import PaddedIds
 from tokenmill.prepare.sources.records import (
     BadFile,
     BadRecord,
@@ -286,9 +286,7 @@ def _unspelled(value: Any) -> Any:
 
 def id_fields(name: str, beside: Collection[Any], options: ReadOptions) -> dict[str, Any]:
     """The fields that describe the ids of this name, by their usual names."""
-    found = token_fields(name, beside, masked=options.reads_labels)
-    mask = mask_name(name, beside)
-    return found | {MASK: mask} if mask in beside else found
+    return token_fields(name, beside, masked=options.reads_labels)
 
 
 def unread_fields(names: Collection[Any], options: ReadOptions) -> list[str]:
