@@ -3,50 +3,45 @@
 import importlib
 import inspect
 import operator
-import sys
 import warnings
 from collections.abc import Collection, Mapping
 from numbers import Real
 from types import ModuleType
 from typing import Any
 
-from tokenmill.option_names import as_flags, as_keywords
+from tokenmill.option_names import as_flags, as_keywords, option_name
 
 
-class _NamesOptions(Exception):
-    """Its text names options as Python's keywords, and the command line asks for them as flags."""
+class _Problem(Exception):
+    """An error or a warning. `str` names options as keywords; `message` keeps the placeholders."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        self._written = written = str(self)
-        # The message may quote the exception that is being handled, whose text is left as it is.
-        parts, quoted = [written], str(cause := sys.exception())
-        if isinstance(cause, _NamesOptions):
-            self._written = written.replace(quoted, cause._written)
-        is_prose = type(cause).__module__.startswith("tokenmill.")  # such as a BadFile's
-        if "--" in quoted and (isinstance(cause, _NamesOptions) or not is_prose):
-            parts = written.split(quoted)
-        if "--" in written:
-            self.args = (quoted.join(map(as_keywords, parts)),)
+        self.message = str(self)
+        if (text := as_keywords(self.message)) != self.message:
+            self.args = (text,)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Both wordings come back from a worker as they were made."""
+        """Unpickle without calling `__init__`, whose parameters differ among the subclasses."""
         return type(self).__new__, (type(self),), vars(self) | {"args": self.args}
 
 
-class TokenmillError(_NamesOptions):
+class TokenmillError(_Problem):
     """Base of every error that a user can cause. It says what is wrong, where, and what to do."""
 
 
-class TokenmillWarning(_NamesOptions, UserWarning):
+class TokenmillWarning(_Problem, UserWarning):
     """Category of every warning that tokenmill gives."""
 
 
+def message_of(problem: object) -> str:
+    """The text of any exception, with its placeholders, for quoting in another message."""
+    return problem.message if isinstance(problem, _Problem) else str(problem)
+
+
 def for_command_line(problem: object, keywords: Collection[str]) -> str:
-    """The text of an error or a warning, with the flags of a command that takes those keywords."""
-    if isinstance(problem, _NamesOptions):
-        problem = as_flags(problem._written, keywords)
-    return printable(str(problem))
+    """The text of an error or a warning, for a command that takes those keywords as flags."""
+    return printable(as_flags(message_of(problem), keywords))
 
 
 def warn(message: str) -> None:
@@ -65,23 +60,29 @@ def require(module: str, *, purpose: str, extra: str = "", package: str = "") ->
         ) from None
 
 
+def _must_be(name: str, wanted: str, value: object) -> TokenmillError:
+    """The error for a wrong value. `name` is a keyword, or a phrase that describes the setting."""
+    subject = option_name(name) if name.isidentifier() else name
+    return TokenmillError(f"{subject} must be {wanted}, not {value!r}.")
+
+
 def whole_number(name: str, value: Any, *, least: int) -> int:
     """Return a setting as a plain int, refusing floats, booleans and values that are too small."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise TokenmillError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        raise _must_be(name, f"a whole number of at least {least}", value)
     return operator.index(value)
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise TokenmillError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        raise _must_be(name, f"one of {', '.join(choices)}", value)
     return value
 
 
 def switch(name: str, value: Any) -> bool:
     """Return a setting as a bool, refusing such values as "false", which Python takes for true."""
     if value is not None and (hasattr(value, "__len__") or value not in (True, False)):
-        raise TokenmillError(f"{name} must be True or False, not {value!r}.")
+        raise _must_be(name, "True or False", value)
     return bool(value)
 
 
@@ -93,13 +94,13 @@ def check_types(function: Any, given: Mapping[str, Any]) -> None:
         elif (
             name in given and kind in (str, str | None) and not isinstance(given[name], str | None)
         ):
-            raise TokenmillError(f"{name} must be a string, not {given[name]!r}.")
+            raise _must_be(name, "a string", given[name])
 
 
 def share(name: str, value: Any) -> float:
     """Return a setting as a float, refusing anything but a number from 0 to 1."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
-        raise TokenmillError(f"{name} must be a number from 0 to 1, not {value!r}.")
+        raise _must_be(name, "a number from 0 to 1", value)
     return float(value)
 
 

@@ -12,63 +12,91 @@ from support.source_files import Builder, save
 
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
-from tokenmill.cli.annotating import ANNOTATORS
-from tokenmill.errors import for_command_line
+from tokenmill.errors import for_command_line, message_of
+from tokenmill.option_names import option, option_name
 
 
 @pytest.mark.parametrize(
-    ("written", "in_python"),
+    ("written", "in_python", "in_a_command"),
     [
-        ("Pass --on-error skip to go on.", "Pass on_error='skip' to go on."),
-        ("Pass --overwrite, or another --out.", "Pass overwrite=True, or another out=."),
-        ("--format must be jsonl (see --split)", "format= must be jsonl (see split=)"),
-        ("or pass --format jsonl.gz.", "or pass format='jsonl.gz'."),
-        ("--eos '--eos' is not; use --no-add-eos", "eos='--eos' is not; use add_eos=False"),
-        ("--eos-id 7 or --token-id N", "eos_id=7 or token_id=N"),
-        ("The ranks' files need --split's help", None),
-        ("Run `tokenmill build --overwrite`.", None),
-        ("It has no field '--format' or \"it's --split all\".", None),
-        ("/data/my --split all/a.jsonl, line 3", None),
-        ("s3://data/with --overwrite holds files", None),
-        ("Passed over: notes --split all.md, --out.txt, a--b and --out/x", None),
+        (option("out"), "out=", "--out"),
+        (option("on_error", "skip"), "on_error='skip'", "--on-error skip"),
+        (option("split", "a b\0"), r"split='a b\\x00'", r"--split 'a b\\x00'"),
+        (option("overwrite", True), "overwrite=True", "--overwrite"),
+        (option("add_eos", False), "add_eos=False", "--no-add-eos"),
+        (option("eos_id", 0), "eos_id=0", "--eos-id 0"),
+        (option("token_id", text="N"), "token_id=N", "--token-id N"),
+        (option_name("seq_len"), "seq_len", "--seq-len"),
+        (option_name("max_pieces"), "max_pieces", "max_pieces"),
     ],
 )
-def test_wording(written, in_python):
-    for problem in (TokenmillError(written), TokenmillWarning(written)):
+def test_placeholders(written, in_python, in_a_command):
+    for problem in (TokenmillError(f"Pass {written}."), TokenmillWarning(f"Pass {written}.")):
         for each in (problem, pickle.loads(pickle.dumps(problem))):
-            assert str(each) == each.args[0] == (in_python or written)
-            assert for_command_line(each, ()) == written
+            assert str(each) == each.args[0] == f"Pass {in_python}."
+            assert for_command_line(each, {"seq_len"}) == f"Pass {in_a_command}."
 
 
-def messages(node):
-    """Each string in some code but its docstrings, with a path or a word for what is filled in."""
+@pytest.mark.parametrize(
+    "text", ["--split all", "seed=1", "seed must be", "{out}", "{option('out')}", "option out any "]
+)
+def test_a_users_text_is_never_reworded(tmp_path, text):
+    path = tmp_path / f"a, {text}"
+    with pytest.raises(TokenmillError) as raised:
+        tokenmill.open_cache(path)
+    assert str(path) in str(raised.value)
+    assert str(path) in for_command_line(raised.value, {"seed", "split", "out"})
+
+
+def test_a_value_that_spells_a_placeholder_is_quoted_as_it_is(tmp_path):
+    field = option("out")
+    assert repr(field) in Builder(tmp_path).error([{"text": "a"}], text_field=field)
+
+
+def source_trees():
+    root = Path(tokenmill.__file__).parent
+    for path in root.glob("*/**/*.py"):
+        yield path.relative_to(root), ast.parse(path.read_text())
+
+
+def test_every_placeholder_names_a_real_keyword():
+    public = [getattr(tokenmill, name) for name in tokenmill.__all__]
+    classes = [tokenmill.Loader, tokenmill.NearDuplicates, tokenmill.Contamination]
+    functions = [*filter(inspect.isfunction, public), *classes, tokenmill.Loader.find]
+    keywords = {name for each in functions for name in inspect.signature(each).parameters}
+    named = {
+        node.args[0].value
+        for _, tree in source_trees()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) in ("option", "option_name")
+        and isinstance(node.args[0], ast.Constant)
+    }
+    assert len(named) > 50
+    assert named - keywords == set()
+
+
+def strings(node):
+    """Each string in some code but its docstrings, with a letter for what is filled in."""
     if isinstance(node, ast.JoinedStr):
-        yield "".join(text for part in node.values for text in messages(part))
-    elif isinstance(node, ast.FormattedValue):
-        is_path = re.search("location|path|folder|url", ast.unparse(node.value))
-        yield ("{!r}" if node.conversion == ord("r") else "{}").format("/a/b" if is_path else "1")
-    elif isinstance(node, ast.Constant):
-        yield from [node.value] * isinstance(node.value, str)
+        yield "".join(part.value if isinstance(part, ast.Constant) else "x" for part in node.values)
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield node.value
     elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
         for child in ast.iter_child_nodes(node):
-            yield from messages(child)
+            yield from strings(child)
 
 
-def test_every_flag_in_a_message_becomes_a_real_keyword():
-    public = [getattr(tokenmill, name) for name in tokenmill.__all__]
-    functions = [*filter(inspect.isfunction, public), tokenmill.Loader, *ANNOTATORS.values()]
-    keywords = {name for each in functions for name in inspect.signature(each).parameters}
-    root, seen = Path(tokenmill.__file__).parent, 0
-    for path in root.glob("*/**/*.py"):
-        if path.relative_to(root).parts[0] in ("cli", "report"):  # only commands reach these
-            continue
-        for message in messages(ast.parse(path.read_text())):
-            prose = re.sub("`.*?`", "", message)
-            for flag in re.findall(r"(?<![^\s(])--(?:no-)?([a-z][a-z-]*)", prose):
-                keyword, seen = flag.replace("-", "_"), seen + 1
-                assert keyword in keywords, (path, message)
-                assert f"--{flag}" not in re.sub("`.*?`", "", str(TokenmillError(message))), path
-    assert seen > 100
+def test_no_message_that_python_shows_spells_a_flag():
+    """A whole command in backticks may hold flags."""
+    found = [
+        (str(path), text)
+        for path, tree in source_trees()
+        if path.parts[0] not in ("cli", "report")  # only commands reach these
+        for text in strings(tree)
+        if " " in text and re.search(r"(?<![^\s(])--[a-z]", re.sub("`.*?`", "", text))
+    ]
+    assert found == []
 
 
 def test_an_error_from_a_worker(tmp_path):
@@ -90,6 +118,7 @@ def test_a_warning_and_the_problem_that_the_cache_stores(tmp_path):
         build(source, on_error="skip")
     flags = ["--tokenizer", "bytes", "--workers", 1, "--on-error", "skip", "--reference-engine"]
     assert "one with --text-field" in run("build", source, "--out", tmp_path / "b", *flags).stderr
+    assert "one with --text-field" in run("info", build.out).stdout
     assert (tmp_path / "b/manifest.json").read_bytes() == (build.out / "manifest.json").read_bytes()
 
 
@@ -102,11 +131,11 @@ def test_a_quoted_exception_keeps_its_own_words(tmp_path):
     try:
         raise OSError("start it with --head")
     except OSError as error:
-        inner = TokenmillError(f"It failed: {error}. Check --ray-address.")
+        inner = TokenmillError(f"It failed: {error}. Check {option('ray_address')}.")
     try:
         raise inner
     except TokenmillError as error:
-        outer = TokenmillError(f"--clean 'x': {error}")
+        outer = TokenmillError(f"{option('clean', 'x')}: {message_of(error)}")
     assert str(outer) == "clean='x': It failed: start it with --head. Check ray_address=."
     assert for_command_line(outer, ()).endswith("with --head. Check --ray-address.")
 
@@ -115,7 +144,3 @@ def test_the_command_line_names_flags_for_keywords(tmp_path):
     source = save(tmp_path / "max_depth=1/a.jsonl", ["text"])
     flags = ["--out", tmp_path / "out", "--tokenizer", "bytes", "--max-depth", 0]
     assert "error: --max-depth must be" in run("build", source, *flags, ok=False).stderr
-    error = TokenmillError("/a/b seed=1: pass steps=N, drop_last=False or split='a', not rank=.")
-    assert for_command_line(error, {"seed", "steps", "drop_last", "split"}) == (
-        "/a/b seed=1: pass --steps N, --no-drop-last or --split a, not rank=."
-    )

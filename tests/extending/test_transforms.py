@@ -196,7 +196,7 @@ def test_an_objective_may_give_other_shapes(cache):
     batch, rows = whole_run(cache, 16, objective=Halves())[0], whole_run(cache, 16)[0]["input_ids"]
     assert listed(batch) == listed({"input_ids": rows[:, :10], "labels": rows[:, 10:]})
     for layout in ("varlen", "shifted"):
-        with pytest.raises(TokenmillError, match='only layout="transformers"'):
+        with pytest.raises(TokenmillError, match="only layout='transformers'"):
             whole_run(cache, 16, objective=Halves(), layout=layout)[0]
 
 

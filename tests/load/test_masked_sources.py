@@ -72,7 +72,7 @@ def test_a_run_that_began_under_concat_goes_on_under_it(data, seq_len):
     shape = SHAPE | {"seq_len": seq_len}
     batches = list(map(listed, Loader(data, **shape, packing="concat")))
     resumed = Loader(data, **shape)
-    with pytest.warns(TokenmillWarning, match='packing="concat"'):
+    with pytest.warns(TokenmillWarning, match="packing='concat'"):
         resumed.load_state_dict(state_after(Loader(data, **shape, packing="concat"), 9))
     assert list(map(listed, pickle.loads(pickle.dumps(resumed)))) == batches[9:]
 

@@ -33,6 +33,7 @@ from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.verify import damaged_shards, find_damage, shard_files
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.storage.folder import UNFINISHED, Folder
 
 MAY_HAVE_CHANGED = "the iterable may have changed"  # a difference that only the work can confirm
@@ -236,7 +237,7 @@ class CacheWriter(CommitLog):
         if entries and UNFINISHED not in entries and not {RECEIPTS, SOURCES} <= entries:
             raise TokenmillError(
                 f"{self.folder.location} holds files that are not a tokenmill cache, such as "
-                f"{min(entries)!r}. Choose a new or empty folder for --out."
+                f"{min(entries)!r}. Choose a new or empty folder for {option('out')}."
             )
         if old and old.vocabulary == self.spec.vocabulary:  # its sound shards need not be redone
             with suppress(DamagedCache, FileNotFoundError):
@@ -311,14 +312,15 @@ class CacheWriter(CommitLog):
     def _refusal(self, what: str, problems: list[str]) -> TokenmillError:
         return TokenmillError(
             f"{self.folder.location} already holds {what} that does not match this command: "
-            f"{'; '.join(problems)}. Pass --overwrite to replace it, or choose another --out."
+            f"{'; '.join(problems)}. Pass {option('overwrite', True)} to replace it, or choose "
+            f"another {option('out')}."
         )
 
     def _lost(self, problems: list[str]) -> TokenmillError:
         return TokenmillError(
             f"Another command wrote to {self.folder.location} at the same time, and has taken it "
-            f"over. From that command to this one: {'; '.join(problems)}. Give each its own --out, "
-            "or run them one after the other."
+            f"over. From that command to this one: {'; '.join(problems)}. Give each its own "
+            f"{option('out')}, or run them one after the other."
         )
 
 

@@ -24,6 +24,7 @@ from tokenmill.cache.manifest import (
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.shards import Shard, ShardFile, ShardTable, fingerprint, table_name
 from tokenmill.cache.spec import CacheSpec
+from tokenmill.option_names import as_flags
 from tokenmill.storage.folder import UNFINISHED, Folder
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ _BEFORE_QUOTATION = re.compile(
         )*""",
     re.VERBOSE,
 )
-_ADVICE = re.compile(r"; [a-z ]+ --[a-z-]+[a-z ,-]*\Z")  # it ends a message, and names a flag
+_ADVICE = re.compile(r"; [a-z ]+ \0[a-z_ ,\0-]*\Z")  # it ends a message, and names an option
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,9 @@ def add_up(
         dropped.update(commit.dropped)
         for record, problem in commit.bad[: LISTED_BAD_RECORDS - len(skipped)]:
             origin = sources.origin(first_record + record)
-            skipped.append(SkippedRecord(file=origin.file, record=origin.record, problem=problem))
+            skipped.append(
+                SkippedRecord(file=origin.file, record=origin.record, problem=as_flags(problem))
+            )
         first_record += sum(count for _, count in commit.records)
 
     files = {TOKENIZER + name: data for name, data in tokenizer_files.items()}

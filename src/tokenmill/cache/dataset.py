@@ -13,6 +13,7 @@ from tokenmill.cache.store import TokenStore
 from tokenmill.cache.verify import find_damage
 from tokenmill.cache.views.steps import ViewStep
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.storage.folder import Folder
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ class Dataset:
 
         if not self.tokenizer_files:
             raise TokenmillError(
-                f"This needs a tokenizer, and the cache at {self.location} holds only ids. "
-                "Make it again with --tokenizer."
+                f"This needs a tokenizer, and the cache at {self.location} holds only ids. Make "
+                f"it again with {option('tokenizer')}."
             )
         return Tokenizer(files=self.tokenizer_files, vocabulary=self.vocabulary)

@@ -34,6 +34,7 @@ from tokenmill.cache.paged_array import PagedArray
 from tokenmill.cache.pages import page_checksums
 from tokenmill.cache.store import locate
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.storage.home import home
 from tokenmill.storage.local import LocalFolder, atomic_write
 
@@ -292,7 +293,7 @@ class _IndexFiles:
     def _unusable(self, problem: str) -> TokenmillError:
         return TokenmillError(
             f"The index at {self._path} cannot be used: {problem}. It is safe to delete that "
-            "folder. To keep indexes elsewhere, pass index_dir=."
+            f"folder. To keep indexes elsewhere, pass {option('index_dir')}."
         )
 
 

@@ -10,6 +10,7 @@ from tokenmill.cache import format as frozen
 from tokenmill.cache.documents import ORIGINS, Column
 from tokenmill.cache.format import FORMAT, MANIFEST, RECEIPTS, TOKENIZER
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.storage.folder import UNFINISHED, Folder
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -81,12 +82,12 @@ class DamagedCache(TokenmillError):
     def __init__(self, folder: Folder, name: str, problem: str) -> None:
         super().__init__(
             f"{folder.locate(name)} {problem}. The cache is damaged, or was overwritten after it "
-            "was opened. Copy it again, or repeat its build with --overwrite."
+            f"was opened. Copy it again, or repeat its build with {option('overwrite', True)}."
         )
         self.folder, self.name = folder, name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenmillError, self.args
+        return TokenmillError, (self.message,)
 
 
 def to_json(value: Any) -> bytes:

@@ -11,6 +11,7 @@ from tokenmill.cache.format import TOKENIZER
 from tokenmill.cache.manifest import checksum
 from tokenmill.convert.outputs import ExportFormat
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.names import is_cache
 from tokenmill.storage.bucket import Bucket
 from tokenmill.storage.folder import Folder, Location, StorageOptions
@@ -41,7 +42,8 @@ class ExportDestination:
         for folder in (path.resolve(), *path.resolve().parents):
             if os.access(folder, os.R_OK) and folder.is_dir() and is_cache(os.listdir(folder)):
                 raise TokenmillError(
-                    f"--out is, or lies inside, the cache at {folder}. Name a path outside it."
+                    f"{option('out')} is, or lies inside, the cache at {folder}. Name a path "
+                    "outside it."
                 )
         if path.is_dir() or os.fspath(out).endswith("/"):
             return cls(format, path)
@@ -67,7 +69,7 @@ class ExportDestination:
         bucket.scratch().close()  # refuses one that can only be read
         if is_cache(bucket.entries()):
             raise TokenmillError(
-                f"--out is, or lies in, the cache at {bucket.location}. Name another."
+                f"{option('out')} is, or lies in, the cache at {bucket.location}. Name another."
             )
         return replace(named, folder=local, bucket=bucket)
 
@@ -103,8 +105,9 @@ class ExportDestination:
         if names and not overwrite:
             more = f", with {len(names) - 1:,} more" * (len(names) > 1)
             raise TokenmillError(
-                f"{folder.locate(min(names))} is already there{more}. Pass --overwrite to replace "
-                f"{'them' if more else 'it'}, or choose another --out."
+                f"{folder.locate(min(names))} is already there{more}. Pass "
+                f"{option('overwrite', True)} to replace {'them' if more else 'it'}, or choose "
+                f"another {option('out')}."
             )
         return names
 

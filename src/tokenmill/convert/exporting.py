@@ -20,6 +20,7 @@ from tokenmill.convert.inputs import BLOCK_RECORDS
 from tokenmill.convert.outputs import ExportFormat, ExportUnit, cut_documents, last_tokens
 from tokenmill.convert.staging import run_export, staging_folder
 from tokenmill.errors import TokenmillError, one_of, warn, whole_number
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.local import LocalFolder
@@ -102,35 +103,44 @@ def export_tokens(
     )
     ids = splits[0].vocabulary
     if eos_id is not None and whole_number("eos_id", eos_id, least=0) >= 2**31:
-        raise TokenmillError(f"--eos-id must be below {2**31:,}.")
+        raise TokenmillError(f"{option('eos_id')} must be below {2**31:,}.")
     if eos_id is not None and ids.eos_id not in (None, eos_id):
-        raise TokenmillError(f"The cache's end token is {ids.eos_id}. Leave out --eos-id.")
+        raise TokenmillError(
+            f"The cache's end token is {ids.eos_id}. Leave out {option('eos_id')}."
+        )
     eos_id = ids.eos_id if eos_id is None else int(eos_id)
     if add_eos and eos_id is None:
-        raise TokenmillError("The cache names no end token, so --add-eos needs --eos-id.")
+        raise TokenmillError(
+            f"The cache names no end token, so {option('add_eos', True)} needs {option('eos_id')}."
+        )
     if line_ends and not (format == "megatron" and splits[0].manifest.line_ends):
         raise TokenmillError(
-            "--line-ends is only for --format megatron, and a cache made with --line-ends."
+            f"{option('line_ends', True)} is only for {option('format', 'megatron')}, and a cache "
+            f"made with {option('line_ends', True)}."
         )
     rows = None
     if seq_len is not None and format == "parquet" and not add_eos:
         rows = {"seq_len": seq_len, "packing": packing, "shuffle": shuffle, "seed": seed}
     elif seq_len is not None or packing != "concat" or shuffle or seed:
         raise TokenmillError(
-            "--seq-len, --packing, --shuffle and --seed are for packed rows, which need "
-            "--format parquet and --seq-len, and take no --add-eos."
+            f"{option('seq_len')}, {option('packing')}, {option('shuffle', True)} and "
+            f"{option('seed')} are for packed rows, which need {option('format', 'parquet')} and "
+            f"{option('seq_len')}, and take no {option('add_eos', True)}."
         )
     masked = LOSS_MASK in splits[0].columns and not drop_loss_mask
     if masked and target.loss_mask is None:
         raise TokenmillError(
             f"The cache has a loss mask, which {format} files cannot hold, so training on them "
-            "would score every token. Use --format datatrove or parquet, or pass --drop-loss-mask."
+            f"would score every token. Use {option('format', 'datatrove')} or parquet, or pass "
+            f"{option('drop_loss_mask', True)}."
         )
     if drop_loss_mask and rows:
-        raise TokenmillError("Packed rows have a loader's labels. Leave out --drop-loss-mask.")
+        raise TokenmillError(
+            f"Packed rows have a loader's labels. Leave out {option('drop_loss_mask', True)}."
+        )
     if file_tokens is not None and (target.file_tokens is None or destination.stem is not None):
         raise TokenmillError(
-            "--file-tokens is only for a folder of llmc, datatrove or parquet files."
+            f"{option('file_tokens')} is only for a folder of llmc, datatrove or parquet files."
         )
     if file_tokens is not None:
         file_tokens = whole_number("file_tokens", file_tokens, least=1)
@@ -142,7 +152,9 @@ def export_tokens(
         exported_to = destination.folder if tokenizer and not destination.bucket else None
         tokenizer_name = datatrove.tokenizer_name(tokenizer_name, splits[0], exported_to)
     elif tokenizer_name is not None:
-        raise TokenmillError("--tokenizer-name is only for --format datatrove. Leave it out.")
+        raise TokenmillError(
+            f"{option('tokenizer_name')} is only for {option('format', 'datatrove')}. Leave it out."
+        )
     ends = [eos_id if target.indexed else _delimiter(s, eos_id, add_eos) for s in splits]
     names = [each.split for each in splits]
     packed = rows and parquet.row_loader(splits[0], **rows, global_batch_size=1).state_dict()
@@ -216,7 +228,8 @@ def _splits(
         names = ", ".join(other.split for other in others)
         warn(
             f"Only the {first.split} split goes into that file, not {names}. Pass "
-            "--split to choose one, or a folder (end it with /) as --out to get them all."
+            f"{option('split')} to choose one, or a folder (end it with /) as {option('out')} to "
+            "get them all."
         )
         return [first]
     return [first, *other_splits_in_view(first, may_leave_out=False)] if others else [first]
@@ -230,7 +243,7 @@ def _token_type(target: ExportFormat, dtype: str | None, largest: int) -> np.dty
     fitting = [name for name in target.types if largest <= np.iinfo(name).max]
     if dtype is not None and one_of("dtype", dtype, target.types) not in fitting:
         raise TokenmillError(
-            f"Ids up to {largest:,} do not fit in {dtype}. Pass --dtype {fitting[0]}."
+            f"Ids up to {largest:,} do not fit in {dtype}. Pass {option('dtype', fitting[0])}."
         )
     return np.dtype(dtype or fitting[0]).newbyteorder("<")
 
@@ -244,10 +257,15 @@ def _delimiter(cache: Dataset, eos_id: int | None, add_eos: bool | None) -> int 
     blocks = (np.arange(at, min(at + BLOCK_RECORDS, last)) for at in range(0, last, BLOCK_RECORDS))
     lacking = any((last_tokens(cache, block) != end).any() for block in blocks)
     if lacking and add_eos is None:
-        how = "--add-eos" if eos_id is not None else "--add-eos with --eos-id"
+        how = (
+            option("add_eos", True)
+            if eos_id is not None
+            else f"{option('add_eos', True)} with {option('eos_id')}"
+        )
         raise TokenmillError(
-            f"In this format only an end token shows where a document ends, and documents of the "
-            f"{cache.split} split lack one. Pass {how} to add it, or --no-add-eos to let them run "
-            "together. The megatron, datatrove and parquet formats keep them apart."
+            "In this format only an end token shows where a document ends, and documents of the "
+            f"{cache.split} split lack one. Pass {how} to add it, or {option('add_eos', False)} "
+            "to let them run together. The megatron, datatrove and parquet formats keep them "
+            "apart."
         )
     return eos_id if lacking or not last else end

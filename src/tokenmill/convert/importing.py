@@ -16,6 +16,7 @@ from tokenmill.convert.inputs import ImportOptions, TokenInput, refusal
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.scanning import InputScanner, ScannedShard
 from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.sources.files import SourceFile
@@ -101,17 +102,18 @@ def import_tokens(
         one_of("documents", documents, ("eos", "bos", "file"))
     if pad_id is not None:
         pad_id = whole_number("pad_id", pad_id, least=NO_PADDING)
-    _check_applies(format, "--dtype", dtype is not None, ("raw",))
-    _check_applies(format, "--documents", documents not in (None, "eos"), _WITHOUT_INDEX)
-    _check_applies(format, "--line-ends", line_ends, ("megatron",))
-    _check_applies(format, "--ids-field", ids_field != "input_ids", ("mistral", "parquet"))
+    _check_applies(format, option("dtype"), dtype is not None, ("raw",))
+    _check_applies(format, option("documents"), documents not in (None, "eos"), _WITHOUT_INDEX)
+    _check_applies(format, option("line_ends", True), line_ends, ("megatron",))
+    _check_applies(format, option("ids_field"), ids_field != "input_ids", ("mistral", "parquet"))
     folder = open_folder(out, storage_options)
     files = TokenFiles(source, split, storage_options, implied=".idx" * (format == "megatron"))
 
     loaded, known = _known_ids(tokenizer, eos_id, vocab_size)
     if known.eos_id is None and add_eos:
         raise TokenmillError(
-            "--add-eos needs an end token. Pass --eos-id, or a --tokenizer that names one."
+            f"{option('add_eos', True)} needs an end token. Pass {option('eos_id')}, or a "
+            f"{option('tokenizer')} that names one."
         )
     options = ImportOptions(
         eos_id=known.eos_id,
@@ -139,10 +141,11 @@ def import_tokens(
         pad_id=pad_id,
         id_limit=known.size if sized else _LIKELY_IDS,
         limit_advice=(
-            f"but the vocabulary's ids are 0 to {known.size - 1:,}. Check --tokenizer, "
-            "--vocab-size and, for raw files, --dtype"
+            f"but the vocabulary's ids are 0 to {known.size - 1:,}. Check {option('tokenizer')}, "
+            f"{option('vocab_size')} and, for raw files, {option('dtype')}"
             if sized
-            else "so it is damaged, or its ids have another type. If it is right, pass --vocab-size"
+            else "so it is damaged, or its ids have another type. If it is right, pass "
+            f"{option('vocab_size')}"
         ),
     )
     settings = {
@@ -191,8 +194,9 @@ def _check_documents(units: list[CopyUnit], eos_id: int | None, first: SourceFil
     if divided and not any(shard.has_eos for _, shard in units):
         raise refusal(
             first,
-            f"the end token {eos_id} never occurs in it. Check --eos-id and, for raw files, "
-            "--dtype. If each file is one document, pass --documents file",
+            f"the end token {eos_id} never occurs in it. Check {option('eos_id')} and, for raw "
+            f"files, {option('dtype')}. If each file is one document, pass "
+            f"{option('documents', 'file')}",
         )
 
 
@@ -208,7 +212,9 @@ def _check_padding(shards: list[ScannedShard], eos_id: int | None, file: SourceF
 
 def _check_applies(format: str, flag: str, given: bool, formats: tuple[str, ...]) -> None:
     if given and format not in formats:
-        raise TokenmillError(f"{flag} is only for --format {' and '.join(formats)}. Leave it out.")
+        raise TokenmillError(
+            f"{flag} is only for {option('format')} {' and '.join(formats)}. Leave it out."
+        )
 
 
 def _known_ids(
@@ -219,7 +225,9 @@ def _known_ids(
         eos_id = whole_number("eos_id", eos_id, least=0)
     if tokenizer is not None:
         if vocab_size is not None:
-            raise TokenmillError("The tokenizer sets the vocabulary. Leave out --vocab-size.")
+            raise TokenmillError(
+                f"The tokenizer sets the vocabulary. Leave out {option('vocab_size')}."
+            )
         loaded = _load_tokenizer(tokenizer, eos_id)
         ids = loaded.vocabulary
         bos = () if ids.bos_id in (None, ids.eos_id) else (ids.bos_id,)
@@ -227,10 +235,14 @@ def _known_ids(
     size = (eos_id or 0) + 1
     if vocab_size is not None:
         if whole_number("vocab_size", vocab_size, least=1) < size:
-            raise TokenmillError(f"--eos-id {eos_id} must be below --vocab-size {vocab_size}.")
+            raise TokenmillError(
+                f"{option('eos_id', eos_id)} must be below {option('vocab_size', vocab_size)}."
+            )
         size = int(vocab_size)
     if size > MOST_IDS:
-        raise TokenmillError(f"--eos-id and --vocab-size must keep ids below {MOST_IDS:,}.")
+        raise TokenmillError(
+            f"{option('eos_id')} and {option('vocab_size')} must keep ids below {MOST_IDS:,}."
+        )
     end = () if eos_id is None else (eos_id,)
     return None, Vocabulary(size=size, eos_id=eos_id, after=end, special_ids=end)
 
@@ -243,7 +255,9 @@ def _load_tokenizer(spec: Any, eos_id: int | None) -> "Tokenizer":
         return bare if bare.vocabulary.eos_id is None else load_tokenizer(bare, add_eos=True)
     tokens = bare.backend.describe().tokens
     if eos_id not in tokens:
-        raise TokenmillError(f"The tokenizer has no id {eos_id}. Check --eos-id and --tokenizer.")
+        raise TokenmillError(
+            f"The tokenizer has no id {eos_id}. Check {option('eos_id')} and {option('tokenizer')}."
+        )
     return load_tokenizer(bare, eos=tokens[eos_id])
 
 

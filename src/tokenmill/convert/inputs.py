@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.documents import LINE_ENDS, Documents
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.content import refuse_web_page, signature_of
 from tokenmill.prepare.sources.files import SourceFile
 
@@ -136,7 +137,7 @@ def check_length(file: SourceFile, tokens: int, options: ImportOptions) -> None:
         raise refusal(
             file,
             f"it has a document of more than {options.max_document_tokens:,} tokens. If the file "
-            "and any --eos-id are right, raise --max-document-tokens",
+            f"and any {option('eos_id')} are right, raise {option('max_document_tokens')}",
         )
 
 

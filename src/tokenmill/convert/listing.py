@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.arguments import locations_or_items
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import find, merge
@@ -58,8 +59,8 @@ class TokenFiles:
             others = f", only such files as {min(self._files)}" if self._files else ""
             raise TokenmillError(
                 f"There is no {' or '.join(endings)} file in "
-                f"{', '.join(map(display, self._sources[:5]))}{others}. Check --format and the "
-                "path, or name the files themselves."
+                f"{', '.join(map(display, self._sources[:5]))}{others}. Check {option('format')} "
+                "and the path, or name the files themselves."
             )
         for file in files:
             del self._unread[file.name]

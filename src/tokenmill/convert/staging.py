@@ -10,6 +10,7 @@ from pathlib import Path
 from tokenmill.cache.format import TOKENIZER
 from tokenmill.convert.outputs import ExportRecord, ExportUnit
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.job import Job, LeftToOtherShares
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.storage.folder import UNFINISHED
@@ -77,9 +78,10 @@ def _check_boundaries(units: list[ExportUnit], records: list[ExportRecord], stag
     if count and units[0].add_eos is not False:
         _discard(staging)
         raise TokenmillError(
-            f"The end token {units[0].eos_id} also occurs inside documents ({count:,} in all), and "
-            "this format cannot tell that from a document's end. The megatron, datatrove and "
-            "parquet formats can. To write the tokens as they are, pass --no-add-eos."
+            f"The end token {units[0].eos_id} also occurs inside documents ({count:,} in all), "
+            "and this format cannot tell that from a document's end. The megatron, datatrove and "
+            "parquet formats can. To write the tokens as they are, pass "
+            f"{option('add_eos', False)}."
         )
 
 

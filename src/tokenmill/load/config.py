@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.cache.cache import Cache, open_cache
-from tokenmill.errors import TokenmillError, one_of, switch, whole_number
+from tokenmill.errors import TokenmillError, message_of, one_of, switch, whole_number
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.extras import chosen_extras
 from tokenmill.load.batching.layouts import LAYOUTS
@@ -30,6 +30,7 @@ from tokenmill.load.sampling.source import Source
 from tokenmill.load.schedule import Ramp, batch_sizes_of, is_ramp_table
 from tokenmill.load.stages.stage import Stage
 from tokenmill.load.tables import arguments
+from tokenmill.option_names import option
 from tokenmill.storage.folder import StorageOptions
 
 
@@ -177,7 +178,9 @@ def stage_configs(given: Mapping[str, Any]) -> list[RunConfig]:
             own_exclusions = exclusions + config.exclusions
             config = replace(config, exclusions=own_exclusions, allow_repeats=repeats)
             if not last and config.steps is None and config.tokens is None:
-                raise TokenmillError("Every stage but the last needs steps= or tokens=.")
+                raise TokenmillError(
+                    f"Every stage but the last needs {option('steps')} or {option('tokens')}."
+                )
         configs.append(replace(config, last=last, lanes=(configs or [config])[0].lanes))
     return configs
 
@@ -189,8 +192,9 @@ def _refuse_unused_length(given: Mapping[str, Any], stages: Sequence[Stage]) -> 
     for key in ("steps", "tokens", "epochs"):
         if given[key] is not None and (key != "epochs" or given[key] not in (1, math.inf)):
             raise TokenmillError(
-                f"{key}={given[key]} is only a default for the stages, and each has a length of "
-                "its own. The run is as long as its stages together, so leave it out."
+                f"{option(key, text=str(given[key]))} is only a default for the stages, and each "
+                "has a length of its own. The run is as long as its stages together, so leave it "
+                "out."
             )
 
 
@@ -202,14 +206,14 @@ def in_stage(number: int, count: int) -> Iterator[None]:
     except TokenmillError as error:
         if count == 1:
             raise
-        raise TokenmillError(f"In stage {number + 1} of {count}: {error}") from None
+        raise TokenmillError(f"In stage {number + 1} of {count}: {message_of(error)}") from None
 
 
 def _run_length(given: Mapping[str, Any]) -> dict[str, Any]:
     epochs, steps, tokens = given["epochs"], given["steps"], given["tokens"]
     epochs = None if isinstance(epochs, float) and epochs == math.inf else epochs
     lengths = {"epochs": None if epochs == 1 else epochs, "steps": steps, "tokens": tokens}
-    if len(named := [f"{k}={v}" for k, v in lengths.items() if v is not None]) > 1:
+    if len(named := [option(k, text=str(v)) for k, v in lengths.items() if v is not None]) > 1:
         raise TokenmillError(
             f"{' and '.join(named)} both say how long the run is. Pass one of them."
         )

@@ -12,6 +12,7 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError, share, whole_number
 from tokenmill.load.frozen import BatchPhase
+from tokenmill.option_names import option
 
 T = TypeVar("T")
 
@@ -49,7 +50,8 @@ class Ramp:
         """Each step has the first multiple of `increment` above the line from 0 to `size`."""
         if (length := rows if steps is None else steps) is None:
             raise TokenmillError(
-                "A ramp over a share of the run needs the run's length. Pass steps= or tokens=."
+                f"A ramp over a share of the run needs the run's length. Pass {option('steps')} "
+                f"or {option('tokens')}."
             )
         size, increment = int(self.size), int(self.increment)
         sizes, step, done = {0: increment}, 0, 0  # `done` is in the unit of `length`

@@ -15,11 +15,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, message_of
 from tokenmill.load.choices import chosen
 from tokenmill.load.loader import Loader
 from tokenmill.load.schedule import is_ramp_table
 from tokenmill.load.tables import by_step, check_keys, check_place, typed
+from tokenmill.option_names import option
 from tokenmill.recipe.data import MIXTURE, OPENING, STAGE, VIEWS, loader_keywords
 from tokenmill.storage.folder import Location
 
@@ -85,7 +86,7 @@ def _naming(path: Location) -> Iterator[None]:
     try:
         yield
     except TokenmillError as error:
-        raise TokenmillError(f"{path}: {error}") from None
+        raise TokenmillError(f"{path}: {message_of(error)}") from None
 
 
 def _parse(file: Path) -> dict[str, Any]:
@@ -177,7 +178,7 @@ class _Values:
         if self._allow_code is not True:
             raise TokenmillError(
                 f"The {key} {name!r} is Python code, which loading would run. If you trust it, "
-                "pass --allow-code."
+                f"pass {option('allow_code', True)}."
             )
         return _from_code(name, {k: v for k, v in table.items() if k != "name"}, self._folder)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.dataset import Dataset
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, message_of
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.choices import deserialize
 from tokenmill.load.config import RunConfig, stage_configs
@@ -132,7 +132,7 @@ def _read_state(path: Path) -> list[LoaderState]:
             "state to a file of its own, with json.dump(loader.state_dict(), file)."
         ) from None
     except TokenmillError as error:
-        raise TokenmillError(f"{path}: {error}") from None
+        raise TokenmillError(f"{path}: {message_of(error)}") from None
 
 
 def _configs(keywords: Mapping[str, Any]) -> list[RunConfig]:

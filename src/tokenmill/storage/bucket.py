@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.local_copies import LocalCopies
 from tokenmill.storage.remote import attempt, display, filesystem, is_web, options_for
@@ -79,7 +80,9 @@ class Bucket(Folder):
 
     def scratch(self) -> IO[bytes]:
         if is_web(self._url):
-            raise TokenmillError(f"{self.location} can only be read. Choose another --out.")
+            raise TokenmillError(
+                f"{self.location} can only be read. Choose another {option('out')}."
+            )
         return io.BytesIO()
 
     def publish(self, scratch: IO[bytes], name: str, *, replace: bool = True) -> bool:

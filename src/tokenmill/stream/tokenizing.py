@@ -67,8 +67,8 @@ def _convert(
                 "Pass on_error='skip' to leave out bad records and count them; a saved state "
                 "still loads."
             )
-        warnings[BAD] = printable(
-            f"A bad record of {part.file.location} was left out: {bad.problem}. "
+        warnings[BAD] = (
+            f"A bad record of {printable(part.file.location)} was left out: {bad.problem}. "
             "The stream's `dropped` counts it and any others."
         )
     return documents.where(held_out == inputs.config.held_out), count_drops(drops), warnings

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, message_of
+from tokenmill.option_names import option_name
 from tokenmill.tokenization.backends import huggingface, sentencepiece_model, tiktoken_encoding
 from tokenmill.tokenization.backends.llama_encodings import llama_config
 from tokenmill.tokenization.byte_tokenizer import byte_tokenizer_files
@@ -54,11 +55,15 @@ def load_tokenizer(
     Some doubts about a tokenizer's files matter only to some callers, and are refused for those:
     the BOS token with `makes_documents`, and missing special tokens with `spells_special`.
     """
-    for option, value in (("add_bos", add_bos), ("add_eos", add_eos)):
+    for keyword, value in (("add_bos", add_bos), ("add_eos", add_eos)):
         if value is not None and not isinstance(value, bool):
-            raise TokenmillError(f"{option} must be True, False or None, not {value!r}.")
+            raise TokenmillError(
+                f"{option_name(keyword)} must be True, False or None, not {value!r}."
+            )
     if eos is not None and not isinstance(eos, str):
-        raise TokenmillError(f"eos must be a token's spelling, such as '</s>', not {eos!r}.")
+        raise TokenmillError(
+            f"{option_name('eos')} must be a token's spelling, such as '</s>', not {eos!r}."
+        )
     if isinstance(spec, Tokenizer) and (eos, add_bos, add_eos) == (None, None, None):
         return spec
 
@@ -80,7 +85,7 @@ def load_tokenizer(
         )
     except (TokenmillError, OSError) as error:
         label = repr(os.fspath(spec)) if named else f"of type {type(spec).__name__}"
-        raise TokenmillError(f"Cannot use the tokenizer {label}. {error}") from None
+        raise TokenmillError(f"Cannot use the tokenizer {label}. {message_of(error)}") from None
     stored = backend.files() | {CONFIG_FILE: config_file(vocabulary, table.tokens)}
     tokenizer = Tokenizer(stored, vocabulary)
     if isinstance(backend, huggingface.HuggingFace):

@@ -7,6 +7,7 @@ import msgspec
 import xxhash
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.tokenization.backends.backend import TokenTable
 from tokenmill.tokenization.transformers_config import (
     CONFIG_FILE,
@@ -42,7 +43,8 @@ def vocabulary_of(
     if eos is not None:
         if eos not in ids:
             raise TokenmillError(
-                f"--eos {eos!r} is not one of its tokens. {_listed(specials, tokens)}"
+                f"{option('eos', text=repr(eos))} is not one of its tokens. "
+                f"{_listed(specials, tokens)}"
             )
         roles["eos"] = ids[eos]
         specials.add(ids[eos])
@@ -57,15 +59,18 @@ def vocabulary_of(
         after = tuple(dict.fromkeys(after)) or (roles["eos"],)
     else:
         raise TokenmillError(
-            "None of its files says which token ends a document. Name one with --eos TOKEN, or "
-            f"pass --no-add-eos for none. {_listed(specials, tokens)}"
+            "None of its files says which token ends a document. Name one with "
+            f"{option('eos', text='TOKEN')}, or pass {option('add_eos', False)} for none. "
+            f"{_listed(specials, tokens)}"
         )
 
     if add_bos is False:
         before = ()
     elif add_bos and not before:
         if "bos" not in roles and "cls" not in roles:
-            raise TokenmillError("It has no BOS or CLS token, so leave out --add-bos.")
+            raise TokenmillError(
+                f"It has no BOS or CLS token, so leave out {option('add_bos', True)}."
+            )
         before = (roles["bos" if "bos" in roles else "cls"],)
 
     if not specials <= tokens.keys():

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenmill.errors import TokenmillError, warn
+from tokenmill.option_names import option
 from tokenmill.tokenization.backends.backend import Backend, TokenTable
 from tokenmill.tokenization.backends.huggingface import HuggingFace
 from tokenmill.tokenization.backends.tokenizer_json import Spec, steps
@@ -83,8 +84,8 @@ def configured(
         problem = f"adds tokens that {backend.main_file} lacks, such as {[*needed, *missing][0]!r}"
         if eos is None and _content(config.get("eos_token")) in missing:
             raise TokenmillError(
-                f"Its configuration {problem}, and ends documents with one. {_USE_THE_OBJECT} "
-                "Or name another end token with --eos TOKEN."
+                f"Its configuration {problem}, and ends documents with one. {_USE_THE_OBJECT} Or "
+                f"name another end token with {option('eos', text='TOKEN')}."
             )
         if needed:
             raise TokenmillError(f"Its configuration {problem}. {_USE_THE_OBJECT} {_USE_THE_FILE}")
@@ -106,7 +107,7 @@ def check_bos(files: Mapping[str, bytes], table: TokenTable) -> None:
         raise TokenmillError(
             f"Its {CONFIG_FILE} has add_bos_token={wanted}, but the tokenizer itself adds "
             f"{'no' if wanted else 'a'} BOS token. Say whether documents start with one: pass "
-            "--add-bos or --no-add-bos."
+            f"{option('add_bos', True)} or {option('add_bos', False)}."
         )
 
 

@@ -15,6 +15,7 @@ from tokenmill.cache.format import ORIGINS
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.shards import Shard, ShardTable
 from tokenmill.errors import warn
+from tokenmill.option_names import option
 from tokenmill.storage.folder import UNFINISHED, Folder
 
 
@@ -58,7 +59,10 @@ def finish_attributes(
         stored += write_attributes(folder.child(FOLDER), split, final)
     for name, field in fields.items():
         if any(each.name == name and each.type == "null" for each in stored):
-            warn(f"No record has a value of {field!r}, so {name!r} is all null. Check --fields.")
+            warn(
+                f"No record has a value of {field!r}, so {name!r} is all null. Check "
+                f"{option('fields')}."
+            )
     return stored
 
 

@@ -18,6 +18,7 @@ import msgspec
 
 from tokenmill.cache.manifest import Manifest, checksum, read_listed, to_json
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.storage.folder import UNFINISHED, Folder
 
 INDEX = "attributes.json"
@@ -69,12 +70,13 @@ class DamagedAttribute(TokenmillError):
     def __init__(self, folder: Folder, name: str, problem: str) -> None:
         super().__init__(
             f"{folder.locate(name)} {problem}. The attribute is damaged, or was replaced while it "
-            "was read. Copy the file again, or repeat the command that made it with --overwrite."
+            "was read. Copy the file again, or repeat the command that made it with "
+            f"{option('overwrite', True)}."
         )
         self.location, self.problem = folder.locate(name), problem
 
     def __reduce__(self) -> tuple[object, ...]:
-        return TokenmillError, self.args
+        return TokenmillError, (self.message,)
 
 
 def column_folder(split: str, name: str) -> str:

@@ -5,8 +5,9 @@ from typing import Any
 
 from tokenmill.cache.attributes.index import BUILT_IN
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option, option_name
 
-_RENAME = "Give it another name with --fields NAME=FIELD."
+_RENAME = f"Give it another name with {option('fields', text='NAME=FIELD')}."
 
 
 def check_names(names: Iterable[Any], advice: str = _RENAME) -> None:
@@ -25,7 +26,9 @@ def named_fields(fields: Any) -> dict[str, str]:
     """The `fields` setting, as each field by the name of its attribute."""
     given = [] if fields is None else [fields] if isinstance(fields, str) else fields
     if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
-        raise TokenmillError(f"fields must be a list of the fields' names, not {fields!r}.")
+        raise TokenmillError(
+            f"{option_name('fields')} must be a list of the fields' names, not {fields!r}."
+        )
     pairs = []
     for each in dict.fromkeys(part.strip() for text in given for part in text.split(",")):
         name, _, field = map(str.strip, each.rpartition("="))

@@ -11,6 +11,7 @@ from tokenmill.cache.attributes import index
 from tokenmill.cache.attributes.index import DamagedAttribute, StoredAttribute
 from tokenmill.cache.manifest import Manifest
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.storage.folder import Folder
 
 
@@ -30,8 +31,8 @@ def refuse_if_added(cache: Folder, differences: Sequence[str]) -> None:
     shown = ", ".join(map(repr, sorted(names)[:8])) + (", ..." if len(names) > 8 else "")
     raise AttributesAtRisk(
         f"Replacing {cache.location} would lose the attributes that `tokenmill annotate` added "
-        f"({shown}): {'; '.join(differences)}. Choose another --out. To give them up, delete "
-        f"{folder.locate(index.ADDED)} and run this again."
+        f"({shown}): {'; '.join(differences)}. Choose another {option('out')}. To give them up, "
+        f"delete {folder.locate(index.ADDED)} and run this again."
     )
 
 

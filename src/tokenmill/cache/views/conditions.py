@@ -19,7 +19,7 @@ from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.views import sql
 from tokenmill.cache.views.corrections import correct
 from tokenmill.cache.views.sql import Node, nodes
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, message_of
 
 _PLAIN = {"BETWEEN", "CASE", "CAST", "COLLATE", "COLUMN_REF", "COMPARISON", "CONJUNCTION"}
 _PLAIN |= {"CONSTANT", "FUNCTION", "LAMBDA", "OPERATOR", "TYPE"}
@@ -90,7 +90,7 @@ class Expression:
             hint = " Text goes in 'single quotes'." * (f'"{name}"' in self._text)
             if f"{name}." in self._text:
                 hint = " A nested field's attribute is named by its last part."
-            raise TokenmillError(f"In {self._text!r}: {error}{hint}") from None
+            raise TokenmillError(f"In {self._text!r}: {message_of(error)}{hint}") from None
         return stored
 
     def _columns(self, tree: Node, macros: set[str]) -> set[str]:

@@ -10,7 +10,8 @@ from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.views.steps import Formula, Repeat, Sample, ViewStep, Where, Without
 from tokenmill.cache.views.view import ViewReader
-from tokenmill.errors import TokenmillError, warn
+from tokenmill.errors import TokenmillError, message_of, warn
+from tokenmill.option_names import option
 
 
 def other_splits_in_view(view: Dataset, *, may_leave_out: bool) -> list[Dataset]:
@@ -33,7 +34,8 @@ def other_splits_in_view(view: Dataset, *, may_leave_out: bool) -> list[Dataset]
             if not may_leave_out:
                 raise TokenmillError(
                     f"The view must hold in the {split.split} split too, which would be written "
-                    f"with it. {error} Or leave that split out, by passing --split {view.split}."
+                    f"with it. {message_of(error)} Or leave that split out, by passing "
+                    f"{option('split', view.split)}."
                 ) from None
             warn(f"The {split.split} split is left out, since the view cannot be applied to it.")
     return kept

@@ -34,6 +34,7 @@ from tokenmill.convert.inputs import (
 from tokenmill.convert.listing import TokenFiles, base_name
 from tokenmill.convert.outputs import ExportFormat, ExportUnit
 from tokenmill.errors import TokenmillError, warn
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.storage.local import LocalFolder
 
@@ -49,7 +50,9 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
             raise refusal(file, f"there is no {name} beside it. Copy that too")
         if index is None:
             raise refusal(
-                file, f"there is no {name}.index beside it. Copy that too, or pass --format raw"
+                file,
+                f"there is no {name}.index beside it. Copy that too, or pass "
+                f"{option('format', 'raw')}",
             )
         if data.name not in found:
             tokens, ends = _open(data, index, files.beside(file, f"{name}.metadata"))
@@ -90,7 +93,7 @@ def _open_mask(loss: SourceFile, tokens: FileArray) -> FileArray:
         raise refusal(
             loss,
             f"it has {loss.size:,} bytes for {tokens.length:,} tokens. Copy it again, or score "
-            "every token with --drop-loss-mask",
+            f"every token with {option('drop_loss_mask', True)}",
         )
     return FileArray(loss, np.dtype("u1"), 0, loss.size)
 
@@ -150,11 +153,13 @@ def tokenizer_name(given: str | None, reader: Dataset, exported_to: Path | None)
     if isinstance(name, str) and name.isprintable() and name and "|" not in name:
         return name
     if given is not None:
-        raise TokenmillError(f"--tokenizer-name must be one line with no '|', not {given!r}.")
+        raise TokenmillError(
+            f"{option('tokenizer_name')} must be one line with no '|', not {given!r}."
+        )
     if reader.tokenizer_files:
         warn(
             "The export has no name for its tokenizer that transformers can load, which nanotron "
-            "needs. Pass --tokenizer-name with its Hub name or folder."
+            f"needs. Pass {option('tokenizer_name')} with its Hub name or folder."
         )
     return "Unknown Tokenizer"  # as datatrove itself writes
 

@@ -21,6 +21,7 @@ from tokenmill.convert.inputs import (
     refusal,
 )
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.files import SourceFile
 
 _SAMPLE = 2**16  # tokens, of which three such blocks show how documents are divided
@@ -52,7 +53,7 @@ def divided(
     if options.eos_id is None and streams:
         raise TokenmillError(
             f"Only an end token shows where documents end in {streams[0][0].file.location}. Pass "
-            "--eos-id, or a --tokenizer that names one."
+            f"{option('eos_id')}, or a {option('tokenizer')} that names one."
         )
     if options.documents == "bos":
         return [_input(_spans(arrays), options, "starts") for arrays in streams]
@@ -69,7 +70,8 @@ def divided(
         raise refusal(
             streams[0][0].file,
             "it starts with the end token and does not end with it. If that token starts each "
-            "document, pass --documents bos. If it ends them, pass --documents eos",
+            f"document, pass {option('documents', 'bos')}. If it ends them, pass "
+            f"{option('documents', 'eos')}",
         )
     return [_input(spans, options, "ends") for spans in moved]
 

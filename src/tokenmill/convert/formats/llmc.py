@@ -23,6 +23,7 @@ from tokenmill.convert.inputs import (
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.outputs import ExportFormat, ExportUnit, last_tokens
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.files import SourceFile
 
 _HEADER = struct.Struct("<8si1012x")
@@ -50,7 +51,9 @@ def _open(file: SourceFile) -> FileArray:
     header = head(file, _HEADER.size)
     if (name := token_type(header)) is None:
         raise refusal(
-            file, "it lacks the header of llm.c's training data. For bare tokens, pass --format raw"
+            file,
+            "it lacks the header of llm.c's training data. For bare tokens, pass "
+            f"{option('format', 'raw')}",
         )
     if len(header) < _HEADER.size:
         raise damaged(file, "it ends within its header")
@@ -76,8 +79,8 @@ def write(unit: ExportUnit) -> None:
         for run in unit.blocks():
             if (count := count + len(run.tokens)) >= 2**31:
                 raise TokenmillError(
-                    "An llm.c file holds fewer than 2^31 tokens. Give a folder as --out, and "
-                    "no more than that as --file-tokens."
+                    "An llm.c file holds fewer than 2^31 tokens. Give a folder as "
+                    f"{option('out')}, and no more than that as {option('file_tokens')}."
                 )
             stop = len(run.tokens) - len(held)
             file.write(held.data)

@@ -35,6 +35,7 @@ from tokenmill.convert.inputs import (
 from tokenmill.convert.listing import TokenFiles, base_name
 from tokenmill.convert.outputs import ExportFormat, ExportUnit
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.files import SourceFile
 
 MAGIC = b"MMIDIDX\0\0"
@@ -48,11 +49,15 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     for file in files.take(".bin", ".idx"):
         stem, _, suffix = base_name(file).rpartition(".")
         if suffix.lower() not in ("bin", "idx"):
-            raise refusal(file, "Megatron's files end in .bin and .idx. Check --format")
+            raise refusal(file, f"Megatron's files end in .bin and .idx. Check {option('format')}")
         is_index = suffix.lower() == "idx"
         name = f"{stem}.{'bin' if is_index else 'idx'}"
         if (other := files.beside(file, name)) is None:
-            advice = "" if is_index else ", or pass --format raw or llmc if it never had one"
+            advice = (
+                ""
+                if is_index
+                else f", or pass {option('format', 'raw')} or llmc if it never had one"
+            )
             raise refusal(file, f"there is no {name} beside it. Copy that too{advice}")
         tokens, index = (other, file) if is_index else (file, other)
         if tokens.name not in found:
@@ -156,8 +161,8 @@ def _write_columns(
         sizes = np.diff(ends, prepend=0)
         if sizes.max() >= 2**31:
             raise TokenmillError(
-                "A document has 2^31 tokens or more, which Megatron cannot index. "
-                "Choose another --format."
+                "A document has 2^31 tokens or more, which Megatron cannot index. Choose another "
+                f"{option('format')}."
             )
         data.write(run.tokens.data)
         lengths.write(sizes.astype(_INT32).data)

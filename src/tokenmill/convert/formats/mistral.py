@@ -24,6 +24,7 @@ from tokenmill.convert.inputs import (
     refusal,
 )
 from tokenmill.convert.listing import TokenFiles
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.files import SourceFile
 
 _LEDGER_BYTES = 2**26
@@ -54,7 +55,10 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
 
 
 def _entries(ledger: SourceFile) -> list[_Entry]:
-    advice = "Name a folder with Mistral's ledger.json, or pass --format parquet to do without"
+    advice = (
+        f"Name a folder with Mistral's ledger.json, or pass {option('format', 'parquet')} to do "
+        "without"
+    )
     if ledger.size > _LEDGER_BYTES:
         raise refusal(ledger, f"it is too large to be a ledger. {advice}")
     try:

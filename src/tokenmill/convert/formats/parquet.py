@@ -28,6 +28,7 @@ from tokenmill.convert.inputs import (
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.outputs import ExportFormat, ExportUnit
 from tokenmill.errors import TokenmillError, warn
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.files import SourceFile
@@ -108,7 +109,7 @@ def _leaf(file: SourceFile, reader: Any, field: str) -> int:
         raise refusal(
             file,
             f"it has no column {field!r} of lists of ids, but {columns}. Name one with "
-            "--ids-field, or use `tokenmill build` for text",
+            f"{option('ids_field')}, or use `tokenmill build` for text",
         )
     paths = [reader.schema.column(n).path for n in range(reader.metadata.num_columns)]
     return next(n for n, path in enumerate(paths) if f"{path}.".startswith(f"{field}."))
@@ -168,7 +169,9 @@ def _row_by_row(run: RawDocuments, columns: dict[str, Any]) -> RawDocuments:
         try:
             rows.append(with_fields(ids, fields))
         except UnfitField as unfit:
-            advice = ". To ignore them, pass --drop-loss-mask" if unfit.is_loss else ""
+            advice = (
+                f". To ignore them, pass {option('drop_loss_mask', True)}" if unfit.is_loss else ""
+            )
             raise refusal(run.file, f"in a row, {unfit}{advice}") from None
     kept = rows_of(rows)
     # A shard's stored key hashes these columns, and labels count even if they only mark padding.
@@ -227,7 +230,8 @@ def attributes_schema(splits: Sequence[Dataset]) -> Any:
             if kind is None or name in (*_ROW_COLUMNS, MASK, *FIELDS):
                 raise TokenmillError(
                     f"The attribute {name!r} has another type in each split, or the name of a "
-                    "column of tokens. Export one --split, or keep it under another name."
+                    f"column of tokens. Export one {option('split')}, or keep it under another "
+                    "name."
                 )
             types[name] = kind
     return pa.schema(types)

@@ -31,6 +31,7 @@ from tokenmill.convert.inputs import (
 from tokenmill.convert.listing import TokenFiles, base_name
 from tokenmill.convert.outputs import ExportFormat, ExportUnit
 from tokenmill.errors import warn
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.names import type_of
 
@@ -89,7 +90,7 @@ def _read_indexed(
             yield from array.runs(first, ends - starts, options)
     if token != array.length:
         problem = f"the list has {token:,} tokens, not {array.length:,} of {array.dtype.name}"
-        raise mismatched(array.file, index, f"{problem} (check --dtype)")
+        raise mismatched(array.file, index, f"{problem} (check {option('dtype')})")
 
 
 def _open(file: SourceFile, options: ImportOptions) -> FileArray:
@@ -97,17 +98,17 @@ def _open(file: SourceFile, options: ImportOptions) -> FileArray:
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         return _open_numpy(file, options)
     if start.startswith(megatron.MAGIC):
-        raise refusal(file, "it is Megatron's index. Pass --format megatron")
+        raise refusal(file, f"it is Megatron's index. Pass {option('format', 'megatron')}")
     if llmc.token_type(start):
-        raise refusal(file, "it starts with llm.c's header. Pass --format llmc")
+        raise refusal(file, f"it starts with llm.c's header. Pass {option('format', 'llmc')}")
     kind = type_of(file.name)
     if kind.compression:
         raise refusal(file, f"it is compressed with {kind.compression}. Decompress it")
     if kind.format not in (None, "text") or file.name.lower().endswith(".txt"):
         raise refusal(
             file,
-            f"its name says {kind.format}, not bare tokens. Pass --format parquet, use "
-            "`tokenmill build`, or rename it to .bin",
+            f"its name says {kind.format}, not bare tokens. Pass {option('format', 'parquet')}, "
+            "use `tokenmill build`, or rename it to .bin",
         )
     if not file.size:
         raise damaged(file, "it is empty")
@@ -117,14 +118,15 @@ def _open(file: SourceFile, options: ImportOptions) -> FileArray:
         raise refusal(
             file,
             f"its {file.size:,} bytes are no whole number of {name}. It is cut short, or needs "
-            "another --dtype",
+            f"another {option('dtype')}",
         )
     array = FileArray(file, dtype, 0, file.size // dtype.itemsize)
     if wider := array.wider_type():
         raise refusal(
             file,
             f"its ids look like {wider}: read as {name}, every second one is 0 or nearly so. Pass "
-            f"--dtype {wider}. If they are {name}, save them with numpy.save, whose header says so",
+            f"{option('dtype', wider)}. If they are {name}, save them with numpy.save, whose "
+            "header says so",
         )
     return array
 
@@ -139,7 +141,7 @@ def _open_numpy(file: SourceFile, options: ImportOptions) -> FileArray:
         order = " in Fortran order" * by_column
         raise refusal(file, f"it holds {dtype.name}{order}, not a stream of whole numbers")
     if options.dtype not in (None, dtype.name):
-        raise refusal(file, f"its header says {dtype.name}. Leave out --dtype")
+        raise refusal(file, f"its header says {dtype.name}. Leave out {option('dtype')}")
     size = offset + math.prod(shape) * dtype.itemsize
     if file.size != size:
         raise damaged(file, f"it has {file.size:,} bytes, and its header needs {size:,}")

@@ -13,6 +13,7 @@ from tokenmill.load.batching.gather import StepGroup, TokenGrid
 from tokenmill.load.batching.layouts import LAYOUTS
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import IGNORED, RowContext, Rows, Transform
+from tokenmill.option_names import option
 
 
 class Batcher:
@@ -30,8 +31,9 @@ class Batcher:
         objective._check(context)
         if self._shifted and objective.bidirectional:
             raise TokenmillError(
-                f'layout="shifted" holds next-token targets, which {type(objective).__name__} has '
-                'none of. Use layout="transformers" or "varlen".'
+                f"{option('layout', 'shifted')} holds next-token targets, which "
+                f"{type(objective).__name__} has none of. Use {option('layout', 'transformers')} "
+                "or 'varlen'."
             )
         check_extras(extras, context)
         self.context, self._transforms, self._objective = context, transforms, objective
@@ -72,7 +74,8 @@ class Batcher:
             if array.shape != shape and (array.shape[:1] != shape[:1] or self._needs_rows_shape):
                 raise TokenmillError(
                     f"{name} gave {key} the shape {array.shape}, for rows of {shape}. Each array "
-                    'needs a row for each row, and only layout="transformers" takes other widths.'
+                    f"needs a row for each row, and only {option('layout', 'transformers')} takes "
+                    "other widths."
                 )
             if key in ("input_ids", "labels") and array.dtype != self._type:
                 if array.dtype.kind != "i":

@@ -19,6 +19,7 @@ from tokenmill.load.packing.custom import Packing
 from tokenmill.load.packing.infilling import FillInTheMiddle
 from tokenmill.load.packing.sentence_pairs import SentencePairs
 from tokenmill.load.packing.windows import Windows
+from tokenmill.option_names import option
 from tokenmill.randomness import Hashes, below, hashes, key_for, mix, threshold
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -91,12 +92,12 @@ class MaskedLM(Objective):
         if context.has_packing(Windows):
             raise TokenmillError(
                 "Windows score each token from the text before it, which MaskedLM does not do. "
-                'Use CausalLM(), or packing="concat".'
+                f"Use CausalLM(), or {option('packing', 'concat')}."
             )
         if context.has_packing(FillInTheMiddle):
             raise TokenmillError(
                 "FillInTheMiddle orders text for next-token prediction, which MaskedLM does not "
-                'do. Use CausalLM(), or packing="best_fit".'
+                f"do. Use CausalLM(), or {option('packing', 'best_fit')}."
             )
         if self.isolate_documents and context.has_packing(SentencePairs):
             raise TokenmillError(

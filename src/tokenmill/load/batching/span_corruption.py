@@ -20,6 +20,7 @@ from tokenmill.load.packing.infilling import FillInTheMiddle
 from tokenmill.load.packing.sentence_pairs import SentencePairs
 from tokenmill.load.packing.sentinels import check_sentinel, sentinel_ids
 from tokenmill.load.packing.windows import Windows
+from tokenmill.option_names import option
 from tokenmill.randomness import Hashes, hashes, key_for
 
 
@@ -103,13 +104,13 @@ class SpanCorruption(Objective):
         if context.layout != "transformers":
             raise TokenmillError(
                 f'layout="{context.layout}" needs a label at the place of each input, and '
-                "SpanCorruption's labels are a decoder's. Use layout=\"transformers\"."
+                f"SpanCorruption's labels are a decoder's. Use {option('layout', 'transformers')}."
             )
         for packing in (Windows, SentencePairs, FillInTheMiddle):
             if context.has_packing(packing):
                 raise TokenmillError(
                     f"{packing.__name__} makes rows for another objective than SpanCorruption. "
-                    'Use packing="concat" or "split".'
+                    f"Use {option('packing', 'concat')} or 'split'."
                 )
         if context.vocabulary.eos_id is None:
             raise TokenmillError(
@@ -128,9 +129,9 @@ class SpanCorruption(Objective):
                 named = [t for t in named if context.tokenizer.id_of(t) is not None] or named
         if len(named) < spans:
             raise TokenmillError(
-                f"With seq_len={context.input_len}, a row has {spans} spans, and SpanCorruption "
-                f"has {len(named)} sentinels. Use a shorter seq_len or a longer mean_span_length, "
-                "or list more in sentinels=."
+                f"With {option('seq_len', context.input_len)}, a row has {spans} spans, and "
+                f"SpanCorruption has {len(named)} sentinels. Use a shorter seq_len or a longer "
+                "mean_span_length, or list more in sentinels=."
             )
         ids = sentinel_ids(
             "SpanCorruption", named[:spans], context.vocabulary, context.read_tokenizer

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from tokenmill.cache.cache import Cache
-from tokenmill.errors import TokenmillError, switch, whole_number
+from tokenmill.errors import TokenmillError, message_of, switch, whole_number
 from tokenmill.load.config import RunConfig
 from tokenmill.load.mixtures.mixture_sampler import MixtureSampler
 from tokenmill.load.sampling.sampler import RowSampler, SampledData
@@ -14,6 +14,7 @@ from tokenmill.load.sampling.source import Source
 from tokenmill.load.sampling.source_order import EarlierStages
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.state import LoaderState
+from tokenmill.option_names import option
 from tokenmill.storage.folder import Location
 
 
@@ -84,7 +85,8 @@ class Mixture(SampledData):
         if config.epochs is not None and self._shares != {0: None}:
             raise TokenmillError(
                 "A mixture with weights has no epochs, since each source repeats at its own pace. "
-                "Give the run steps=N or tokens=N, or make it endless with epochs=inf."
+                f"Give the run {option('steps', text='N')} or {option('tokens', text='N')}, or "
+                f"make it endless with {option('epochs', text='inf')}."
             )
         return MixtureSampler(self, config, schedule, earlier, state)
 
@@ -118,4 +120,4 @@ def _source(name: str, given: Any) -> Source:
     try:
         return given if isinstance(given, Source) else Source(given)
     except TokenmillError as error:
-        raise TokenmillError(f"In the source {name!r}: {error}") from None
+        raise TokenmillError(f"In the source {name!r}: {message_of(error)}") from None

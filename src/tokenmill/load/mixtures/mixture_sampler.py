@@ -27,6 +27,7 @@ from tokenmill.load.sampling.overlaps import passes_through_others, warn_of_over
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule, before_step, from_step
 from tokenmill.load.state import LoaderState
+from tokenmill.option_names import option
 
 if TYPE_CHECKING:
     from tokenmill.load.mixtures.mixture import Mixture
@@ -65,7 +66,8 @@ class MixtureSampler(StoredSampler):
         if with_epochs and not self._began_with_epochs:
             raise TokenmillError(
                 "The state was saved when this stage had no epochs, and its sources cannot take "
-                "them up halfway. Give it steps=N or tokens=N."
+                f"them up halfway. Give it {option('steps', text='N')} or "
+                f"{option('tokens', text='N')}."
             )
         followed = self._resume(saved, step) if saved else self._asked
         self._remainders = self._uneven_remainders(step) | (saved.remainders if saved else {})
@@ -143,7 +145,10 @@ class MixtureSampler(StoredSampler):
     def _check_cap(self, most: Mapping[str, float]) -> None:
         steps = self.config.steps
         if steps is None and self.total_rows is None:
-            raise TokenmillError("An endless run passes any max_epochs. Give the loader steps=N.")
+            raise TokenmillError(
+                "An endless run passes any max_epochs. Give the loader "
+                f"{option('steps', text='N')}."
+            )
         used = self.rows_used(self.total_rows or self.schedule.position(steps or 0))
         orders = self._earlier.orders_after(self.sources, used)
         others, over = passes_through_others(most, self.sources, orders, self.config), []
@@ -253,7 +258,10 @@ class MixtureSampler(StoredSampler):
             if finished:
                 remedy = "It has finished this stage, so change only later ones"
             elif self._mixture._allow_changes:
-                remedy = "A changed mixture has no epochs, so give the loader steps=N"
+                remedy = (
+                    "A changed mixture has no epochs, so give the loader "
+                    f"{option('steps', text='N')}"
+                )
             names = [saved.sources, self._numbers] if saved.digest else map(_names, (was, asked))
             raise TokenmillError(
                 f"The state was saved with another mixture: {_difference(*names)}. {remedy}."

@@ -7,6 +7,7 @@ import msgspec
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.load.frozen import VocabularySignature
 from tokenmill.load.sampling.source_order import SourceOrder
+from tokenmill.option_names import option
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 
@@ -63,5 +64,6 @@ def _warn_of_ends(what: str, ends: Mapping[int, str]) -> None:
         listed = ", ".join(f"{name} with {end}" for end, name in ends.items())
         warn(
             f"The {what} end their documents with different tokens: {listed}. The model will "
-            "learn each as an end. If that is not meant, build them with the same --eos."
+            "learn each as an end. If that is not meant, build them with the same "
+            f"{option('eos')}."
         )

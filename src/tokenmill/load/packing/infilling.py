@@ -17,6 +17,7 @@ from tokenmill.load.packing.bins import best_fit_decreasing
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, TokenSpans
 from tokenmill.load.packing.piece_table import PieceTablePacker
 from tokenmill.load.packing.sentinels import check_sentinel, sentinel_ids
+from tokenmill.option_names import option
 from tokenmill.randomness import Hashes, below, hashes, key_for, threshold
 
 
@@ -69,7 +70,7 @@ class _InfillingPacker(PieceTablePacker):
         self._least_text = len(ids.before) + len(ids.after) + 1
         if seq_len < (least := len(self.before) + self._least_text):
             raise TokenmillError(
-                f"seq_len={seq_len} leaves no room for text beside the sentinels of "
+                f"{option('seq_len', seq_len)} leaves no room for text beside the sentinels of "
                 f"FillInTheMiddle. Use a seq_len of at least {least}."
             )
 

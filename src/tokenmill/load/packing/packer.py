@@ -14,6 +14,7 @@ from tokenmill.cache.store import TokenStore
 from tokenmill.errors import TokenmillError
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing.sentinels import TokenizerReader
+from tokenmill.option_names import option
 from tokenmill.randomness import Hashes
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -215,8 +216,8 @@ class Packer(ABC):
         added = len(self.before) + len(self.after)
         if self.seq_len <= added:
             raise TokenmillError(
-                f"seq_len={self.seq_len} leaves no room for text beside the {added} special "
-                f"tokens of each row. Use a seq_len of at least {added + 1}."
+                f"{option('seq_len', self.seq_len)} leaves no room for text beside the {added} "
+                f"special tokens of each row. Use a seq_len of at least {added + 1}."
             )
         return self.seq_len - added
 

@@ -15,6 +15,7 @@ from tokenmill.cache.index import Index, IndexBlock
 from tokenmill.errors import TokenmillError, share, switch, whole_number
 from tokenmill.load.frozen import SHORTEST_PAIR
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals
+from tokenmill.option_names import option
 from tokenmill.randomness import below, hashes, key_for, threshold
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -62,8 +63,8 @@ class _PairPacker(Packer):
         vocabulary = corpus.vocabulary
         if not corpus.has_line_ends:
             raise TokenmillError(
-                "SentencePairs cuts rows at line ends, and this cache holds none. "
-                "Build it again with --line-ends."
+                "SentencePairs cuts rows at line ends, and this cache holds none. Build it again "
+                f"with {option('line_ends', True)}."
             )
         if vocabulary.cls_id is None or vocabulary.sep_id is None:
             raise TokenmillError(

@@ -8,6 +8,7 @@ from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.load.packing.concat import ConcatPacker
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, TokenSpans
+from tokenmill.option_names import option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,8 @@ class Windows(BasePacking):
         if self.stride >= seq_len:
             raise TokenmillError(
                 f"Windows must overlap to score every token, so stride={self.stride} must be less "
-                f'than seq_len={seq_len}. For rows that do not overlap, use packing="concat".'
+                f"than {option('seq_len', seq_len)}. For rows that do not overlap, use "
+                f"{option('packing', 'concat')}."
             )
         return _WindowPacker(corpus, seq_len, stride=self.stride, skip=0)
 

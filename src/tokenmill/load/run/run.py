@@ -24,6 +24,7 @@ from tokenmill.load.sampling.sampler import Pick, SequentialSampler
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.state import LoaderState, decode_state, encode_state
+from tokenmill.option_names import option
 
 
 class Piece(NamedTuple):
@@ -103,14 +104,14 @@ class Run:
         for number, (stage, state) in enumerate(zip(run.stages, states, strict=False)):
             if number < len(states) - 1 and state.step != stage.steps:
                 raise TokenmillError(
-                    f"The state finished stage {number + 1} after {state.step:,} steps, and it now "
-                    f"has {stage.steps:,}. Give it steps={state.step}."
+                    f"The state finished stage {number + 1} after {state.step:,} steps, and it "
+                    f"now has {stage.steps:,}. Give it {option('steps', state.step)}."
                 )
             if stage.steps is not None and state.step > stage.steps:
                 whose = "this run's" if len(run.stages) == 1 else f"stage {number + 1}'s"
                 raise TokenmillError(
                     f"The state is at step {state.step:,}, past the end of {whose} "
-                    f"{stage.steps:,} steps. Raise steps= or epochs=."
+                    f"{stage.steps:,} steps. Raise {option('steps')} or {option('epochs')}."
                 )
         later = run.stages[len(states) :]
         check_later_exclusions(
@@ -299,7 +300,9 @@ class Run:
         if step is not None:
             step = max(whole_number("before", step, least=0) - stage.first_step, 0)
         if not (ends := [each for each in (step, stage.steps) if each is not None]):
-            raise TokenmillError("The run is endless. Say how far to look with before=STEP.")
+            raise TokenmillError(
+                f"The run is endless. Say how far to look with {option('before', text='STEP')}."
+            )
         return stage.position(min(ends))
 
 

@@ -26,6 +26,7 @@ from tokenmill.load.sampling.source import Source
 from tokenmill.load.sampling.source_order import EarlierStages
 from tokenmill.load.schedule import BatchSchedule, before_step
 from tokenmill.load.state import LoaderState
+from tokenmill.option_names import option
 
 _TOKENS_AHEAD = 2**23
 _ROWS_AHEAD = 2**15  # enough that each source of a mixture gets a long read
@@ -186,7 +187,8 @@ class StageRun:
             raise TokenmillError(
                 f"The run has {total:,} rows of {config.seq_len:,} tokens, less than one global "
                 f"batch of {self.schedule.batch_size(0):,}. Use a global_batch_size of at most "
-                f"{total:,}, a shorter seq_len, more epochs, or drop_last=False to pad the batch."
+                f"{total:,}, a shorter seq_len, more epochs, or {option('drop_last', False)} to "
+                "pad the batch."
             )
         return steps
 

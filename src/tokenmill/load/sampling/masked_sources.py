@@ -7,6 +7,7 @@ from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError, counted, warn
 from tokenmill.load.packing.best_fit import BestFit
 from tokenmill.load.packing.packer import Packer
+from tokenmill.option_names import option
 
 WHOLE_DOCUMENTS = BestFit()  # their packing, unless one is given
 
@@ -20,9 +21,9 @@ def refuse_cuts(packer: Packer, what: str, *, has_views: bool = True) -> None:
         raise TokenmillError(
             f"Rows of {packer.seq_len:,} tokens would cut {counted(cut, 'document')} of {what}, "
             f"which has a loss mask, and so part answers from their prompts. Raise seq_len{view} "
-            'or name a packing. Of a document that is longer than a row, packing="truncate" '
-            'drops the end, and packing="best_fit" puts that in further rows. packing="concat" '
-            "cuts wherever a row ends."
+            "or name a packing. Of a document that is longer than a row, "
+            f"{option('packing', 'truncate')} drops the end, and {option('packing', 'best_fit')} "
+            f"puts that in further rows. {option('packing', 'concat')} cuts wherever a row ends."
         )
 
 
@@ -30,16 +31,17 @@ def refuse_earlier_cuts(what: str) -> None:
     raise TokenmillError(
         f"An earlier stage cut documents of {what}, which has a loss mask, so this one would get "
         "their ends without their prompts. Keep them whole in that stage, with a view such as "
-        'where("tokens <= N"), or name a packing for this one: packing="truncate" passes over '
-        'the documents that were begun, and packing="best_fit" or "concat" takes their ends.'
+        f'where("tokens <= N"), or name a packing for this one: {option("packing", "truncate")} '
+        f"passes over the documents that were begun, and {option('packing', 'best_fit')} or "
+        "'concat' takes their ends."
     )
 
 
 def warn_of_saved_cuts(what: str) -> None:
     warn(
-        f'The state was saved with packing="concat", so {what} goes on under it, although that '
-        "parts answers from their prompts. A new stage or run packs them whole. To keep it without "
-        'this warning, pass packing="concat".'
+        f"The state was saved with {option('packing', 'concat')}, so {what} goes on under it, "
+        "although that parts answers from their prompts. A new stage or run packs them whole. To "
+        f"keep it without this warning, pass {option('packing', 'concat')}."
     )
 
 

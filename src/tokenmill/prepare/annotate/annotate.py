@@ -16,6 +16,7 @@ from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, printable
+from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import AnnotationJob, split_identity, without_copies
 from tokenmill.prepare.annotate.destination import AttributeDestination
 from tokenmill.prepare.annotate.named import NamedAnnotator, named_annotators
@@ -115,7 +116,8 @@ def annotate_and_summarize(
         raise TokenmillError("A job array runs one annotator. Give each an array of its own.")
     if options.in_array and not given[0].annotator._one_pass:
         raise TokenmillError(
-            "These attributes cannot be made by a job array. Leave out --share and --shares."
+            f"These attributes cannot be made by a job array. Leave out {option('share')} and "
+            f"{option('shares')}."
         )
     caches = list(cache) if isinstance(cache, list | tuple) else [cache]
     mains, splits = _open(caches, split, where, attributes_dir, storage_options)
@@ -127,7 +129,7 @@ def annotate_and_summarize(
     except OSError as error:
         raise TokenmillError(
             f"Cannot write the attributes: {error}. If the cache is read-only, name another "
-            "folder for them with --attributes-dir."
+            f"folder for them with {option('attributes_dir')}."
         ) from error
     if not done:
         return None, None
@@ -146,7 +148,9 @@ def _open(
 ) -> tuple[list[Dataset], list[Dataset]]:
     """The main split of each cache that was given, and every split to annotate, each once."""
     if not caches or (len(caches) > 1 and attributes_dir is not None):
-        raise TokenmillError("Name a cache to annotate, and only one with --attributes-dir.")
+        raise TokenmillError(
+            f"Name a cache to annotate, and only one with {option('attributes_dir')}."
+        )
     mains, splits = [], dict[tuple[Hashable, str], Dataset]()
     for each in caches:
         main = open_dataset(each, split, storage_options)
@@ -260,6 +264,6 @@ def _spill_for(work: Folder, own: str, spill_dir: Location | None) -> SpillFolde
     parent = open_folder(home() if spill_dir is None else spill_dir)
     if not isinstance(parent, LocalFolder):
         raise TokenmillError(
-            f"--spill-dir must be a folder on this machine, not {parent.location}."
+            f"{option('spill_dir')} must be a folder on this machine, not {parent.location}."
         )
     return SpillFolder(Path(parent.location, f"tokenmill-{own}"))

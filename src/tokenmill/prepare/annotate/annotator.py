@@ -18,6 +18,7 @@ from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.jobs.executors.base import R, emit
 from tokenmill.prepare.jobs.job import Job
@@ -156,9 +157,10 @@ def table_of(columns: Mapping[str, Any], reader: Dataset, first: int, count: int
             )
         if len(values) != count:
             raise TokenmillError(
-                f"The attribute {name!r} has {len(values):,} values for {count:,} documents of the "
-                f"{reader.split} split. Give one for each document, in order, or a table with keys "
-                "to join with --on. A build leaves out empty, filtered and held-out records."
+                f"The attribute {name!r} has {len(values):,} values for {count:,} documents of "
+                f"the {reader.split} split. Give one for each document, in order, or a table with "
+                f"keys to join with {option('on')}. A build leaves out empty, filtered and "
+                "held-out records."
             )
         try:
             arrays[name] = as_attribute(name, values)

@@ -16,6 +16,7 @@ from tokenmill.cache.attributes.writer import add_attributes, write_attributes
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import find_manifest
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import Annotations
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.local import LocalFolder
@@ -64,10 +65,10 @@ class AttributeDestination:
                 if name.lower() in taken and not self.overwrite:
                     raise TokenmillError(
                         f"The {reader.split} split of {reader.location} already has an attribute "
-                        f"{name!r}, made from other input, settings or code. Pass --overwrite to "
-                        "replace it, or choose another name: an annotator takes one as in "
-                        '`annotate(cache, {"v2": annotator})` or `--name v2`. If it is a key to '
-                        "join on, name it with --on."
+                        f"{name!r}, made from other input, settings or code. Pass "
+                        f"{option('overwrite', True)} to replace it, or choose another name: an "
+                        'annotator takes one as in `annotate(cache, {"v2": annotator})` or '
+                        f"`--name v2`. If it is a key to join on, name it with {option('on')}."
                     )
 
     def store(self, results: Sequence[Annotations]) -> None:
@@ -120,7 +121,8 @@ class AttributeDestination:
             raise TokenmillError(
                 f"The new attributes have {rows:,} rows for {reader.num_documents:,} documents of "
                 f"the {reader.split} split. Give one for each document, in order, or name keys to "
-                "join on with --on. A build leaves out empty, filtered and held-out records."
+                f"join on with {option('on')}. A build leaves out empty, filtered and held-out "
+                "records."
             )
 
     def _check_folder(self, reader: Dataset) -> None:
@@ -136,9 +138,9 @@ class AttributeDestination:
             owners.add(manifest.checksum)
         if owners - {reader.manifest.checksum}:
             raise TokenmillError(
-                f"{folder.location} holds the attributes of another cache, or of an earlier build. "
-                "Give each cache its own --attributes-dir, or delete that folder if nothing needs "
-                "it."
+                f"{folder.location} holds the attributes of another cache, or of an earlier "
+                f"build. Give each cache its own {option('attributes_dir')}, or delete that "
+                "folder if nothing needs it."
             )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from tokenmill.cache.attributes.names import check_names
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
 from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.annotate.given import columns_of
@@ -31,7 +32,9 @@ class TextFunctions(Annotator):
 
     def _annotate(self, run: AnnotationJob) -> Annotations:
         if self.version is None and run.job.options.in_array:
-            raise TokenmillError("The tasks of a job array find each other by --version. Pass one.")
+            raise TokenmillError(
+                f"The tasks of a job array find each other by {option('version')}. Pass one."
+            )
         for reader in run.splits:
             _ = reader.tokenizer  # refuses a cache that has none
         return run.map_batches("Annotating", self._columns)

@@ -11,6 +11,7 @@ from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue
 from tokenmill.cache.attributes.names import check_names
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.annotate import lining_up
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator, table_of
 from tokenmill.prepare.annotate.evidence import EVIDENCE
@@ -123,7 +124,7 @@ def _check_one_cache(run: AnnotationJob, keys: Sequence[str]) -> None:
     if len({each.location for each in run.splits}) > 1:
         raise TokenmillError(
             "Each cache numbers its own documents. Annotate one at a time, or name keys to join "
-            "on with --on."
+            f"on with {option('on')}."
         )
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tokenmill.cache.attributes.types import type_name, wider_type
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, counted, warn
+from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations
 from tokenmill.prepare.annotate.evidence import EVIDENCE, TEXT, document_hashes, is_capped
 from tokenmill.storage.local import make_folder
@@ -48,7 +49,7 @@ class Join:
             own = [name for name in schema.names if name.isprintable()]
             raise TokenmillError(
                 f"The new attributes have no column {lacking[0]!r} to join on, but "
-                f"{', '.join(map(repr, own)) or 'no rows'}. Check --on."
+                f"{', '.join(map(repr, own)) or 'no rows'}. Check {option('on')}."
             )
         self._run, self._keys, self._failure = run, keys, duckdb.Error
         evidence = [name for name in schema.names if name.startswith(EVIDENCE)]
@@ -56,7 +57,10 @@ class Join:
         self._identifiers = [name for name in evidence if name != TEXT]
         if not self._values:
             run.check_names([name.removeprefix(EVIDENCE) for name in self._identifiers])
-            raise TokenmillError("The rows hold nothing but their keys. Check --on and --fields.")
+            raise TokenmillError(
+                f"The rows hold nothing but their keys. Check {option('on')} and "
+                f"{option('fields')}."
+            )
         run.check_names(self._values.names)
         # Each split counts from 0.
         self._splits = run.splits[:1] if {"document", POSITION} & {*keys} else run.splits
@@ -108,7 +112,7 @@ class Join:
             f"{counted(unused, 'row')} matched no document{row}."
         )
         if bare == total:
-            raise TokenmillError(f"No key matches. {counts} Check --on.")
+            raise TokenmillError(f"No key matches. {counts} Check {option('on')}.")
         if bare and unused:
             self._check_spelling()
         if self._merges and (short := self._short_of_rows()):
@@ -159,8 +163,8 @@ class Join:
             if not most and 2 * shared > min(first.num_documents, second.num_documents):
                 raise TokenmillError(
                     f"The {first.split} and {second.split} splits each have a document with "
-                    f"{self._shown(example)}, and so on, so a row could be for either. Join "
-                    "each split's own rows, with --split."
+                    f"{self._shown(example)}, and so on, so a row could be for either. Join each "
+                    f"split's own rows, with {option('split')}."
                 )
 
     def _check_repeats(self) -> bool:
@@ -186,7 +190,7 @@ class Join:
         if found:
             raise TokenmillError(
                 f"The new attributes have several rows for {self._shown(found[0])}. Keep one of "
-                "each, or name keys that tell them apart with --on."
+                f"each, or name keys that tell them apart with {option('on')}."
             )
         return True
 
@@ -198,8 +202,9 @@ class Join:
                 plain = name.removeprefix(EVIDENCE)
                 raise TokenmillError(
                     f"The row for {self._shown(keys)} has the {plain} {theirs!r:.100}, but its "
-                    f"document has {ours!r:.100}. Join by it with --on {plain}. If it means "
-                    f"something else there, take it as in --fields other_{plain}={plain}."
+                    f"document has {ours!r:.100}. Join by it with {option('on', plain)}. If it "
+                    f"means something else there, take it as in {option('fields')} "
+                    f"other_{plain}={plain}."
                 )
 
     def _check_spelling(self) -> None:
@@ -270,8 +275,9 @@ class Join:
         except (self._failure, OSError) as error:
             problem = str(error).partition("\n")[0].rstrip(".")
             raise TokenmillError(
-                f"The join failed in {self._run.spill.path}: {problem}. If that disk is full, make "
-                "room or name another with --spill-dir. Taking only some --fields needs less."
+                f"The join failed in {self._run.spill.path}: {problem}. If that disk is full, "
+                f"make room or name another with {option('spill_dir')}. Taking only some "
+                f"{option('fields')} needs less."
             ) from None
 
 
@@ -287,7 +293,8 @@ def _documents(
             if wider_type(own, given) is None or pa.null() in (own, given):
                 raise TokenmillError(
                     f"The key {key!r} is of type {type_name(own)} in the cache, and "
-                    f"{type_name(given)} in the new attributes. Convert it, or check --on."
+                    f"{type_name(given)} in the new attributes. Convert it, or check "
+                    f"{option('on')}."
                 )
         identifiers = [name for name in evidence if name != TEXT]
         names |= {name: attributes.resolve(name.removeprefix(EVIDENCE)) for name in identifiers}

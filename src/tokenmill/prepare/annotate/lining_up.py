@@ -12,13 +12,14 @@ from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.format import PADDING
 from tokenmill.errors import TokenmillError, counted
+from tokenmill.option_names import option
 from tokenmill.prepare.annotate.evidence import BuiltSources, is_capped, joins_records
 from tokenmill.prepare.annotate.joining import TextMismatch
 from tokenmill.prepare.annotate.side_files import SideFile
 from tokenmill.prepare.sources.splits import split_word
 
 _EXTENSION = re.compile(r"(\.[a-z_]+)?(\.(gz|gzip|zst|zstd|bz2|xz|lz4|snappy))?$", re.IGNORECASE)
-_JOIN_BY_ID = "Join on a kept field instead, as with --on id."
+_JOIN_BY_ID = f"Join on a kept field instead, as with {option('on', 'id')}."
 
 
 class CacheSources:
@@ -117,7 +118,7 @@ def line_up(files: Sequence[SideFile], caches: Sequence[CacheSources]) -> None:
                 f"{file.file.location} has no fields 'file' and 'record', and its path does not "
                 "end like that of just one of the cache's sources, such as "
                 f"{next(iter(caches[0].records))!r}. Add those fields, or name a kept field to "
-                "join with --on."
+                f"join with {option('on')}."
             )
         cache, file.source = found[0]
         records = cache.records[file.source]
@@ -157,7 +158,8 @@ def check_split(files: Sequence[SideFile], reader: Dataset) -> None:
         if named != reader.split and named in reader.manifest.splits:
             raise TokenmillError(
                 f"{file.file.location} is named after the {named} split, but its rows would go to "
-                f"the {reader.split} split. Give it alone with --split {named}, or rename it."
+                f"the {reader.split} split. Give it alone with {option('split', named)}, or "
+                "rename it."
             )
 
 
@@ -167,8 +169,8 @@ def in_document_order(files: list[SideFile], cache: CacheSources) -> list[SideFi
     sources = [cache.source_of(file) for file in files]
     advice = (
         "If each file has a row for each record of the source that it is named after, pass "
-        "--on file,record. Otherwise name keys to join on with --on, or give one file in the "
-        "documents' order."
+        f"{option('on', 'file,record')}. Otherwise name keys to join on with {option('on')}, or "
+        "give one file in the documents' order."
     )
     if rows != documents.total():
         raise TokenmillError(

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenmill.cache.attributes.names import check_names, named_fields
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option, option_name
 from tokenmill.prepare.annotate.annotator import Annotator
 from tokenmill.prepare.annotate.function import TextFunctions
 from tokenmill.prepare.annotate.given import GivenValues, columns_of
@@ -50,12 +51,14 @@ def named_annotators(
     if functions:
         annotators.append(NamedAnnotator(TextFunctions(functions, version)))
     elif version is not None:
-        raise TokenmillError("--version is only for a function.")
+        raise TokenmillError(f"{option('version')} is only for a function.")
     if annotators:
         known = [each.stored_name(name) for each in annotators for name in each.annotator._names]
         check_names([*known, *functions] if known else [], "Give it another name.")
         if keys or fields is not None:
-            raise TokenmillError("--on and --fields are only for a table or files.")
+            raise TokenmillError(
+                f"{option('on')} and {option('fields')} are only for a table or files."
+            )
         return annotators
 
     columns = None if files else columns_of(given)
@@ -70,7 +73,9 @@ def named_annotators(
 def _keys(on: Any) -> list[str]:
     keys = [on] if isinstance(on, str) else on or []
     if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
-        raise TokenmillError(f"on must be an attribute's name or a list of them, not {on!r}.")
+        raise TokenmillError(
+            f"{option_name('on')} must be an attribute's name or a list of them, not {on!r}."
+        )
     return list(dict.fromkeys(part.strip() for key in keys for part in key.split(",")))
 
 

@@ -16,6 +16,7 @@ from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
 from tokenmill.cache.attributes.names import check_names
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import AnnotationJob
 from tokenmill.prepare.annotate.evidence import (
     EVIDENCE,
@@ -120,7 +121,7 @@ def read_side_files(
                 largest = max(table.column_names, key=lambda name: table[name].nbytes)
                 raise TokenmillError(
                     f"{_place(file, lines, -1)}: {rows:,} rows up to here hold over 1 GB, most of "
-                    f"it in {largest!r}. Take only the other fields, with --fields."
+                    f"it in {largest!r}. Take only the other fields, with {option('fields')}."
                 )
             side.batches.append(_Batch(staging.stage(spill, [table]), lines))
             side.columns.update(table.column_names)

@@ -5,6 +5,7 @@ from typing import Any, Literal, Unpack
 
 from tokenmill.cache.attributes.names import named_fields
 from tokenmill.cache.cache import Cache
+from tokenmill.cache.commits import read_commits
 from tokenmill.errors import warn
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.inputs import BuildInput
@@ -159,8 +160,10 @@ def build(
         return None
     if skipped := manifest.dropped.get(BAD):
         first = manifest.skipped[0]
+        # Unlike the manifest, a commit record keeps the placeholders of the options it names.
+        _, problem = next(bad for commit in read_commits(folder, manifest) for bad in commit.bad)
         warn(
             f"Bad records left out: {skipped:,}. The first is record {first.record} of "
-            f"{first.file}: {first.problem}. `tokenmill info` lists more."
+            f"{first.file}: {problem}. `tokenmill info` lists more."
         )
     return Cache(folder, manifest, "train" if "train" in manifest.splits else inputs.main_split)

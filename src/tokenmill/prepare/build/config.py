@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.option_names import option, option_name
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.jobs.options import JobOptions
@@ -40,32 +41,43 @@ class DocumentConfig:
         ids, fraction, size = self.reading.ids, self.validation_fraction, self.vocab_size
         if self.tokenizer is None and not ids:
             raise TokenmillError(
-                "Name a tokenizer with --tokenizer: a Hub name such as openai-community/gpt2, a "
-                "folder, a tokenizer's file, or `bytes`. For ready-made ids, pass --ids-field."
+                f"Name a tokenizer with {option('tokenizer')}: a Hub name such as "
+                "openai-community/gpt2, a folder, a tokenizer's file, or `bytes`. For ready-made "
+                f"ids, pass {option('ids_field')}."
             )
         if self.tokenizer is None and (self.eos or self.add_bos or self.add_eos):
             raise TokenmillError(
-                "--eos, --add-bos and --add-eos need a --tokenizer to name the ids."
+                f"{option('eos')}, {option('add_bos', True)} and {option('add_eos', True)} need a "
+                f"{option('tokenizer')} to name the ids."
             )
         if self.tokenizer is not None and size is not None:
-            raise TokenmillError("The tokenizer sets the vocabulary. Leave out --vocab-size.")
+            raise TokenmillError(
+                f"The tokenizer sets the vocabulary. Leave out {option('vocab_size')}."
+            )
         if size is not None and whole_number("vocab_size", size, least=1) > MOST_IDS:
-            raise TokenmillError(f"vocab_size must be at most {MOST_IDS:,}, not {size:,}.")
+            raise TokenmillError(
+                f"{option_name('vocab_size')} must be at most {MOST_IDS:,}, not {size:,}."
+            )
         self._check_conversations()
         if ids and self.line_ends:
-            raise TokenmillError("Ready-made ids have no lines. Leave out --line-ends.")
+            raise TokenmillError(
+                f"Ready-made ids have no lines. Leave out {option('line_ends', True)}."
+            )
         if ids and self.cleaning.identity:
-            raise TokenmillError("Ready-made ids have no text to clean. Leave out --clean.")
+            raise TokenmillError(
+                f"Ready-made ids have no text to clean. Leave out {option('clean')}."
+            )
         if not isinstance(fraction, Real) or not 0 <= fraction < 1:
             raise TokenmillError(
-                f"validation_fraction must be from 0 up to but not 1, not {fraction!r}."
+                f"{option_name('validation_fraction')} must be from 0 up to but not 1, not "
+                f"{fraction!r}."
             )
         if (key := self.validation_key) is not None and not (isinstance(key, str) and key):
-            raise TokenmillError(f"validation_key must name a field, not {key!r}.")
+            raise TokenmillError(f"{option_name('validation_key')} must name a field, not {key!r}.")
         if key and not fraction:
             raise TokenmillError(
-                "--validation-key holds nothing out without a --validation-fraction above 0. "
-                "Pass both, or neither."
+                f"{option('validation_key')} holds nothing out without a "
+                f"{option('validation_fraction')} above 0. Pass both, or neither."
             )
 
     def _read_needed_fields(self) -> None:
@@ -88,31 +100,40 @@ class DocumentConfig:
         renamed = reading.messages_field is not None and reading.text_field != "text"
         if renamed or (reading.ids and reading.conversations):
             raise TokenmillError(
-                "Choose one of --text-field, --messages-field and --ids-field. Only the first two "
-                "can follow a --prompt-field."
+                f"Choose one of {option('text_field')}, {option('messages_field')} and "
+                f"{option('ids_field')}. Only the first two can follow a {option('prompt_field')}."
             )
         if reading.templated and not reading.conversations:
-            raise TokenmillError("A --chat-template needs --messages-field or --prompt-field.")
+            raise TokenmillError(
+                f"A {option('chat_template')} needs {option('messages_field')} or "
+                f"{option('prompt_field')}."
+            )
         if reading.loss_on == "last_turn" and not reading.conversations:
-            raise TokenmillError("Only conversations have a last turn. Leave out --loss-on.")
+            raise TokenmillError(
+                f"Only conversations have a last turn. Leave out {option('loss_on')}."
+            )
         if reading.templated and (self.add_bos or self.add_eos):
             raise TokenmillError(
                 "The chat template puts the special tokens around a conversation. Leave out "
-                "--add-bos and --add-eos, or print those tokens in a --chat-template."
+                f"{option('add_bos', True)} and {option('add_eos', True)}, or print those tokens "
+                f"in a {option('chat_template')}."
             )
         if reading.conversations and self.line_ends:
-            raise TokenmillError("Conversations have no line ends. Leave out --line-ends.")
+            raise TokenmillError(
+                f"Conversations have no line ends. Leave out {option('line_ends', True)}."
+            )
         if reading.conversations and self.cleaning.reads_text:
             raise TokenmillError(
-                "Conversations take only keep: filters for --clean. Edit their text beforehand."
+                f"Conversations take only keep: filters for {option('clean')}. Edit their text "
+                "beforehand."
             )
 
     def check_splits(self, splits: Collection[str]) -> None:
         if self.validation_fraction and "validation" in splits:
             raise TokenmillError(
                 "The source already has a validation split, which held-out documents would mix "
-                "with. Leave out --validation-fraction, or read only the training files, as with "
-                "--split train."
+                f"with. Leave out {option('validation_fraction')}, or read only the training "
+                f"files, as with {option('split', 'train')}."
             )
 
     def stored(self) -> dict[str, Any]:
@@ -122,7 +143,7 @@ class DocumentConfig:
         """
         reading = self.reading
         return {
-            reading.field_flag.removeprefix("--").replace("-", "_"): reading.field,
+            reading.field_keyword: reading.field,
             "prompt_field": reading.prompt_field,
             "loss_on": None if reading.loss_on == "assistant" else reading.loss_on,
             "pad_id": None if reading.pad_id == NO_PADDING else reading.pad_id,

@@ -9,6 +9,7 @@ from typing import Any
 from tokenmill.cache.cache_writer import MAY_HAVE_CHANGED
 from tokenmill.cache.commits import CommitRecord, added_or_removed, first_changed, read_commits
 from tokenmill.cache.manifest import Manifest
+from tokenmill.option_names import option
 from tokenmill.prepare.build.chunks import ShardInput
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
 from tokenmill.prepare.build.tokenizing import UnitTokenizer
@@ -37,7 +38,8 @@ class SourceComparison:
         commits = read_commits(self.tokenizer.writer.folder, manifest)
         if skipping := next((r for r in commits if not self.tokenizer.accepts(r)), None):
             return [
-                f"it left out bad records by --on-error skip (limits: {skipping.skipped_under})"
+                f"it left out bad records by {option('on_error', 'skip')} (limits: "
+                f"{skipping.skipped_under})"
             ]
         if moved := self._moved(commits):
             return [f"the source {moved} is now in another split"]

@@ -14,6 +14,7 @@ from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.summary import headline
 from tokenmill.errors import TokenmillError, warn
+from tokenmill.option_names import option
 from tokenmill.prepare.build.capped import WorkersAhead
 from tokenmill.prepare.build.chunks import UnitLane, spread
 from tokenmill.prepare.build.config import BuildConfig
@@ -35,8 +36,9 @@ def run_build(
     options = config.job
     if inputs.in_order and (options.in_array or options.executor == "ray"):
         raise TokenmillError(
-            "One process has to read this build's input in order, because of --max-documents or "
-            "--max-tokens, or a source with no size and date. Leave out --executor and --share."
+            "One process has to read this build's input in order, because of "
+            f"{option('max_documents')} or {option('max_tokens')}, or a source with no size and "
+            f"date. Leave out {option('executor')} and {option('share')}."
         )
     config.check_splits({unit.split for unit in inputs.units})
     tasks = [UnitLane(unit) for unit in inputs.units]
@@ -93,14 +95,14 @@ def _check_yield(tokenize: UnitTokenizer, inputs: BuildInput, commits: list[Comm
         why = _why_nothing(tokenize, inputs, own)
         raise TokenmillError(f"{where} gave no document for the split {split!r}. {why}")
     if tokenize.converter.config.validation_fraction and VALIDATION not in filled:
-        warn("No document fell into the validation split. Raise --validation-fraction.")
+        warn(f"No document fell into the validation split. Raise {option('validation_fraction')}.")
 
 
 def _why_nothing(tokenize: UnitTokenizer, inputs: BuildInput, commits: list[CommitRecord]) -> str:
     if any(commit.shards for commit in commits):
-        return "All were held out: lower --validation-fraction."
+        return f"All were held out: lower {option('validation_fraction')}."
     if any(commit.capped for commit in commits):
-        return "The first is longer than --max-tokens: raise that."
+        return f"The first is longer than {option('max_tokens')}: raise that."
     dropped = sum((Counter(commit.dropped) for commit in commits), Counter[str]())
     counts = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
     for commit in (commit for commit in commits if commit.bad):
@@ -110,7 +112,7 @@ def _why_nothing(tokenize: UnitTokenizer, inputs: BuildInput, commits: list[Comm
             problem = next(_problems_in(tokenize, inputs, file), problem)
         return f"Dropped: {counts}. The first bad record, in {file}: {problem}."
     found = f"Dropped: {counts}." if counts else "There are no records."
-    return f"{found} Check the path, --text-field and any filters."
+    return f"{found} Check the path, {option('text_field')} and any filters."
 
 
 def _problems_in(tokenize: UnitTokenizer, inputs: BuildInput, file: str) -> Iterator[str]:

@@ -18,6 +18,7 @@ from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather
 from tokenmill.prepare.build.converter import ConvertedRecords, RecordConverter
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
@@ -263,8 +264,8 @@ class UnitTokenizer:
 
 def _bad_record(place: str, problem: str) -> TokenmillError:
     return TokenmillError(
-        f"{place}: {problem}. Repair it, or pass --on-error skip to leave out bad records and "
-        "count them. Finished work is kept."
+        f"{place}: {problem}. Repair it, or pass {option('on_error', 'skip')} to leave out bad "
+        "records and count them. Finished work is kept."
     )
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, message_of
+from tokenmill.option_names import option
 from tokenmill.prepare.cleaning.cutoff import CUTOFF, Cutoff, CutoffStep
 from tokenmill.prepare.cleaning.function import CleaningFunction, named_function, step_of
 from tokenmill.prepare.cleaning.join import JoinStep
@@ -87,7 +88,9 @@ def _parse(item: object) -> Step | Cutoff:
     try:
         return _step(name.strip().lower().replace("_", "-"), argument.strip())
     except TokenmillError as error:
-        raise TokenmillError(f"--clean {item!r}: {error}") from error.__cause__
+        raise TokenmillError(
+            f"{option('clean', text=repr(item))}: {message_of(error)}"
+        ) from error.__cause__
 
 
 def _step(name: str, argument: str) -> Step | Cutoff:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from tokenmill.option_names import option
 from tokenmill.prepare.cleaning.drops import is_usable
 from tokenmill.prepare.sources.records import BadRecord, Block, ReadOptions, Records
 from tokenmill.prepare.sources.values import reach
@@ -37,7 +38,7 @@ class ValidationKey:
             if not (key := _key_bytes(reach(fields or {}, where))):
                 values[index] = BadRecord(
                     f"it has no value of {self.field!r} to choose its split by; name a field that "
-                    "every record has with --validation-key"
+                    f"every record has with {option('validation_key')}"
                 )
             elif is_held_out(key, float(self.fraction)):
                 held_out.add(number)

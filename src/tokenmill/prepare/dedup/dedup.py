@@ -25,6 +25,7 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.manifest import Manifest, find_manifest
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
+from tokenmill.option_names import option, option_name
 from tokenmill.prepare.dedup.cutting import SpanCutter
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.intervals import Mask
@@ -93,7 +94,9 @@ def dedup(
         min_span is not None
         and (min_span := whole_number("min_span", min_span, least=1)) > MOST_WIDTH
     ):
-        raise TokenmillError(f"min_span can be at most {MOST_WIDTH:,} tokens, not {min_span:,}.")
+        raise TokenmillError(
+            f"{option_name('min_span')} can be at most {MOST_WIDTH:,} tokens, not {min_span:,}."
+        )
     budget = _bytes(memory)
     processes = options.workers or min(options.processes, max(budget // _MEMORY_FOR_A_WORKER, 1))
     if options.executor == "local":
@@ -102,8 +105,9 @@ def dedup(
     evaluation = _evaluation_splits(against, source, storage_options)
     if against_splits and not source.other_splits():
         raise TokenmillError(
-            f"The cache at {source.location} has no split but {source.split!r}. "
-            "Leave out --against-splits, or name an evaluation cache with --against."
+            f"The cache at {source.location} has no split but {source.split!r}. Leave out "
+            f"{option('against_splits', True)}, or name an evaluation cache with "
+            f"{option('against')}."
         )
     if min_span:
         _refuse_cutting_conversations(source)
@@ -127,7 +131,8 @@ def dedup(
             raise TokenmillError(
                 f"{folder.location} already holds this command's output, but its {source.split} "
                 f"split has copies of text from {' or '.join(each.split for each in held_out)}. "
-                "Pass --overwrite to replace it, or --no-against-splits to use it as it is."
+                f"Pass {option('overwrite', True)} to replace it, or "
+                f"{option('against_splits', False)} to use it as it is."
             )
         settings["held_out_splits"] = None
     return rewrite(
@@ -226,8 +231,8 @@ class _DedupPasses:
             rewriting.spill.clear()
             raise TokenmillError(
                 f"Nothing is left of the split {self.source.split!r}: all of it occurs in the "
-                "held-out text. Check that neither --against nor another split holds the training "
-                "text itself, or raise --min-span."
+                f"held-out text. Check that neither {option('against')} nor another split holds "
+                f"the training text itself, or raise {option('min_span')}."
             )
         return commits
 
@@ -243,7 +248,7 @@ class _DedupPasses:
             return self.source.tokenizer.character_starts()
         warn(
             "The cache has no tokenizer, so a cut may fall inside a character that takes several "
-            "tokens. To rule that out, make the cache with --tokenizer."
+            f"tokens. To rule that out, make the cache with {option('tokenizer')}."
         )
         return None
 
@@ -287,9 +292,8 @@ def _evaluation_splits(
         digests = {each.vocabulary.digest for each in (source, cache)} - {None}
         if len(digests) > 1:
             raise TokenmillError(
-                f"The cache at {cache.location} has another tokenizer, so its "
-                "ids cannot be compared. Build it with "
-                f"--tokenizer {source.location!r}."
+                f"The cache at {cache.location} has another tokenizer, so its ids cannot be "
+                f"compared. Build it with {option('tokenizer', text=repr(source.location))}."
             )
     # SpillFolder files are numbered in this order, which a rerun must find again.
     return sorted(splits, key=lambda cache: cache.fingerprint)
@@ -305,9 +309,10 @@ def _held_out_splits(source: Dataset) -> list[Dataset]:
 def _refuse_cutting_conversations(source: Dataset) -> None:
     if LOSS_MASK in source.columns or "messages_field" in source.manifest.history()[-1]:
         raise TokenmillError(
-            f"The cache at {source.location} holds conversations or a loss mask, and --min-span "
-            "would cut the headers, prompts and end tokens that its documents share. Leave it out "
-            "to drop whole duplicates, and find similar ones with tokenmill.NearDuplicates."
+            f"The cache at {source.location} holds conversations or a loss mask, and "
+            f"{option('min_span')} would cut the headers, prompts and end tokens that its "
+            "documents share. Leave it out to drop whole duplicates, and find similar ones with "
+            "tokenmill.NearDuplicates."
         )
 
 
@@ -342,7 +347,7 @@ def _check_short_text(evaluation: Dataset, source: Dataset, min_span: int | None
         "`tokenmill annotate CACHE contamination SETS`."
     )
     if min_span and passages > total // 2:  # the search would miss most of what it is for
-        raise TokenmillError(f"{finding} Or lower --min-span.")
+        raise TokenmillError(f"{finding} Or lower {option('min_span')}.")
     if short > (0 if min_span else total // 2):
         warn(finding)
 
@@ -351,7 +356,9 @@ def _bytes(memory: int | str) -> int:
     if not isinstance(memory, str):
         return whole_number("memory", memory, least=1)
     if not (match := _SIZE.fullmatch(memory.strip())):
-        raise TokenmillError(f"memory must be a size such as 500MB or 4GB, not {memory!r}.")
+        raise TokenmillError(
+            f"{option_name('memory')} must be a size such as 500MB or 4GB, not {memory!r}."
+        )
     number, prefix, binary = match.groups()
     power = " kmgt".index((prefix or " ").lower())
     return int(float(number) * (1024 if binary else 1000) ** power)

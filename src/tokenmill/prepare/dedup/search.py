@@ -21,6 +21,7 @@ import numpy as np
 from tokenmill.arrays import Ints, bounds_of, intervals_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
 from tokenmill.prepare.dedup.intervals import Mask, covered, merged
 from tokenmill.prepare.dedup.sorting import partition_starts, positions_in, sorted_blocks
@@ -212,6 +213,6 @@ def _capacity(memory: int, total: int) -> int:
     if capacity < needed:
         raise TokenmillError(
             f"A cache of this size needs at least {size(needed * _BYTES_PER_ITEM * 21 // 20)} for "
-            "each worker. Raise --memory, or lower --workers."
+            f"each worker. Raise {option('memory')}, or lower {option('workers')}."
         )
     return capacity

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 
 Tables: TypeAlias = Callable[[], Iterable[pa.Table]]  # a split's attributes, from its start
 
@@ -36,8 +37,9 @@ def check_all_compared(reader: Dataset) -> None:
         if any(table[name].null_count for table in reader.attributes.blocks([name])):
             raise TokenmillError(
                 f"Only some documents of {reader.location} have {name!r}. If dedup keeps a copy "
-                f"that has none, `NOT {name}` loses that text. Pass the --where that "
-                "near-duplicates were found with, or --where true to read every document."
+                f"that has none, `NOT {name}` loses that text. Pass the {option('where')} that "
+                f"near-duplicates were found with, or {option('where', 'true')} to read every "
+                "document."
             )
 
 

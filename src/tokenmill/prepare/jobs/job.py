@@ -17,6 +17,7 @@ from typing import Self
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.manifest import Manifest
 from tokenmill.errors import TokenmillError, warn
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.executors.base import Executor, R, T
 from tokenmill.prepare.jobs.executors.processes import ProcessExecutor
 from tokenmill.prepare.jobs.executors.ray import RayExecutor
@@ -121,9 +122,9 @@ class Job:
         if self.options.in_array:
             raise LeftToOtherShares
         raise TokenmillError(
-            "Work that was committed is not there. Every worker must reach the same --out and any "
-            "--spill-dir, on a shared file system or in a bucket, and no other command may write "
-            "there. Check that, and run the command again."
+            "Work that was committed is not there. Every worker must reach the same "
+            f"{option('out')} and any {option('spill_dir')}, on a shared file system or in a "
+            "bucket, and no other command may write there. Check that, and run the command again."
         )
 
     def write_cache(

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, TypedDict, get_args
 
 from tokenmill.errors import TokenmillError, check_types, one_of, whole_number
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.executors.base import usable_cores
 from tokenmill.prepare.keywords import P, R, checks_keywords
 
@@ -62,12 +63,17 @@ class JobOptions:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(name, value, least=least))
         if one_of("executor", self.executor, ("local", "ray")) != "ray" and self.ray_address:
-            raise TokenmillError("--ray-address is only for --executor ray.")
+            raise TokenmillError(
+                f"{option('ray_address')} is only for {option('executor', 'ray')}."
+            )
         if (self.share is None) != (self.shares is None):
-            raise TokenmillError("A task of a job array needs both --share and --shares.")
+            raise TokenmillError(
+                f"A task of a job array needs both {option('share')} and {option('shares')}."
+            )
         if self.share and self.shares and self.share >= self.shares:
             raise TokenmillError(
-                f"Shares count from 0, so --share must be below {self.shares}, not {self.share}."
+                f"Shares count from 0, so {option('share')} must be below {self.shares}, not "
+                f"{self.share}."
             )
 
     @property

@@ -21,6 +21,7 @@ from tokenmill.cache.origins import Origin
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.views.other_splits import other_splits_in_view
 from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.cluster_keepers import (
     Tables,
     check_all_compared,
@@ -101,21 +102,23 @@ def rewrite(
     """
     if options.in_array:
         raise TokenmillError(
-            f"{settings['command']} makes several passes, and each needs all of the one before, so "
-            "it cannot run as a job array. Leave out --share and --shares, or use --executor ray."
+            f"{settings['command']} makes several passes, and each needs all of the one before, "
+            f"so it cannot run as a job array. Leave out {option('share')} and "
+            f"{option('shares')}, or use {option('executor', 'ray')}."
         )
     spill_is_private = spill_dir is None and not isinstance(folder, LocalFolder)
     if options.executor == "ray" and spills and spill_is_private:
         raise TokenmillError(
-            "With --executor ray and a URL as --out, pass a --spill-dir that every node can reach."
+            f"With {option('executor', 'ray')} and a URL as {option('out')}, pass a "
+            f"{option('spill_dir')} that every node can reach."
         )
     source.require_documents()
     others = other_splits_in_view(source, may_leave_out=named_split)
     spill = _spill_for(folder, spill_dir)
     inputs = {each.location: each for each in (source, *also_read)}.values()
     for each in inputs:
-        _refuse_inside(folder.location, each.folder, "--out")
-        _refuse_inside(str(spill.path), each.folder, "--spill-dir")
+        _refuse_inside(folder.location, each.folder, option("out"))
+        _refuse_inside(str(spill.path), each.folder, option("spill_dir"))
     splits = source.manifest.splits
     span_tokens = _shard_tokens(
         shard_tokens, max(sum(split.tokens for split in splits.values()), source.num_tokens)
@@ -231,7 +234,7 @@ def _spill_for(out: Folder, spill_dir: Location | None) -> SpillFolder:
     parent = open_folder(home() if spill_dir is None else spill_dir)
     if not isinstance(parent, LocalFolder):
         raise TokenmillError(
-            f"--spill-dir must be a folder on this machine, not {parent.location}."
+            f"{option('spill_dir')} must be a folder on this machine, not {parent.location}."
         )
     return SpillFolder(
         Path(parent.location, f"tokenmill-spill-{checksum(os.fsencode(out.location))}")
@@ -250,5 +253,5 @@ def _prepare_spill(writer: CacheWriter, spill: SpillFolder) -> None:
         make_folder(spill.path)
     except OSError as error:
         raise TokenmillError(
-            f"Cannot spill to {spill.path}: {error}. Pass another --spill-dir."
+            f"Cannot spill to {spill.path}: {error}. Pass another {option('spill_dir')}."
         ) from None

@@ -18,6 +18,7 @@ import xxhash
 from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.storage.local import atomic_write
 
 FORMAT = 3  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
@@ -62,7 +63,7 @@ class SpillFolder:
         except OSError as error:
             raise TokenmillError(
                 f"Cannot write spill files in {self.path}: {error}. Put that right, or name "
-                "another folder with --spill-dir, and run the command again."
+                f"another folder with {option('spill_dir')}, and run the command again."
             ) from error
 
     def read(self, name: str, first: int, types: Sequence[DTypeLike]) -> list[NDArray[Any]]:

@@ -25,6 +25,7 @@ from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import ATTRIBUTES, Column, Documents
 from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.jobs.reading import read_with_attributes
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
@@ -93,21 +94,26 @@ def reorder(
     if by == "random":
         seed = whole_number("seed", 0 if seed is None else seed, least=0)
     elif seed is not None:
-        raise TokenmillError("--seed is only for --by random.")
+        raise TokenmillError(f"{option('seed')} is only for {option('by', 'random')}.")
     source = open_dataset(cache, split, storage_options, attributes_dir, where)
     if by == "count":
         token_id = counted_id(source, token, token_id)
     elif token is not None or token_id is not None:
-        raise TokenmillError("--token and --token-id are only for --by count.")
+        raise TokenmillError(
+            f"{option('token')} and {option('token_id')} are only for {option('by', 'count')}."
+        )
     vocabulary = source.vocabulary
     if by == "characters" and not source.tokenizer_files:
         raise TokenmillError(
-            "The cache has no tokenizer to count characters with. Use --by length."
+            f"The cache has no tokenizer to count characters with. Use {option('by', 'length')}."
         )
     if seq_len is not None:
         seq_len = whole_number("seq_len", seq_len, least=1)
         if by == "length":
-            raise TokenmillError("With --seq-len, all rows are equally long. Use --by characters.")
+            raise TokenmillError(
+                f"With {option('seq_len')}, all rows are equally long. Use "
+                f"{option('by', 'characters')}."
+            )
         vocabulary = msgspec.structs.replace(vocabulary, before=(), after=())
 
     def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.reading import BATCH_TOKENS, NumberedDocuments
 from tokenmill.prepare.jobs.rewriting import RewriteJob
 from tokenmill.randomness import hashes, key_for
@@ -62,7 +63,10 @@ def make_scorer(
 def counted_id(cache: Dataset, token: str | None, token_id: int | None) -> int:
     """The id that `--by count` counts."""
     if (token is None) == (token_id is None):
-        raise TokenmillError("--by count needs either --token TEXT or --token-id N.")
+        raise TokenmillError(
+            f"{option('by', 'count')} needs either {option('token', text='TEXT')} or "
+            f"{option('token_id', text='N')}."
+        )
     if token is None:
         if (token_id := whole_number("token_id", token_id, least=0)) >= cache.vocabulary.size:
             raise TokenmillError(
@@ -71,7 +75,8 @@ def counted_id(cache: Dataset, token: str | None, token_id: int | None) -> int:
         return token_id
     if not isinstance(token, str) or not cache.tokenizer_files:
         raise TokenmillError(
-            "--token takes text, and needs a cache that has a tokenizer. Pass --token-id N."
+            f"{option('token')} takes text, and needs a cache that has a tokenizer. Pass "
+            f"{option('token_id', text='N')}."
         )
     from tokenmill.tokenization.encoder import Encoder
 
@@ -83,8 +88,8 @@ def counted_id(cache: Dataset, token: str | None, token_id: int | None) -> int:
     if len(ids) != 1 or (ids[0] == around.unk_id and tokenizer.decode(ids) != token):
         parts = ", ".join(f"{i} ({tokenizer.decode([i])!r})" for i in ids[:8]) or "no ids"
         raise TokenmillError(
-            f"{token!r} is not one token of the cache's tokenizer: it gives {parts}. "
-            "Name one with --token-id."
+            f"{token!r} is not one token of the cache's tokenizer: it gives {parts}. Name one "
+            f"with {option('token_id')}."
         )
     return ids[0]
 

@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from isal import igzip
 
+from tokenmill.option_names import option
 from tokenmill.prepare.frozen import HEAD_BYTES
 from tokenmill.prepare.sources.names import COMPRESSION_SUFFIXES, FORMATS, TEXTUAL, FileType
 from tokenmill.prepare.sources.records import BadFile, ReadOptions
@@ -155,13 +156,13 @@ def open_content(stream: BufferedReader, kind: FileType, options: ReadOptions) -
     # OpenWebText's archives are named only .xz, and stay archives under `--format text`.
     format = "tar" if found == "tar" and kind.format in (None, "text") else kind.format
     if format is None:
-        raise BadFile("its name does not tell its format. Name that with --format")
+        raise BadFile(f"its name does not tell its format. Name that with {option('format')}")
     # A TFRecord file starts with a length, which may spell anything.
     if found and format not in (found, "tfrecord"):
         choice = found if found in FORMATS else f"{format}.{COMPRESSION_SUFFIXES[found]}"
         raise BadFile(
-            f"it holds {found} data, not {format}. "
-            f"Give it the right extension, or pass --format {choice}"
+            f"it holds {found} data, not {format}. Give it the right extension, or pass "
+            f"{option('format', choice)}"
         )
     return Content(_as_utf8(stream, options) if format in TEXTUAL else stream, format)
 
@@ -179,7 +180,7 @@ def refuse_failed_download(content: Content, kind: FileType, *, said_to_be_text:
     """Refuse a text format's file that starts like a page, or like room that was never filled."""
     if content.format not in TEXTUAL or kind.code or (content.format == "text" and said_to_be_text):
         return
-    advice = ". If that is the text, pass --format text" * (content.format == "text")
+    advice = f". If that is the text, pass {option('format', 'text')}" * (content.format == "text")
     refuse_web_page(content.stream, advice)
     if (head := head_of(content.stream)) and not any(head):
         raise BadFile(
@@ -216,7 +217,12 @@ def _as_utf8(stream: BufferedReader, options: ReadOptions) -> BufferedReader:
         stream.read(len(codecs.BOM_UTF8))
     elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         # Never a bad record: past the mark, much UTF-16 passes as UTF-8 that is full of NULs.
-        raise BadFile("record 1 starts with the mark of UTF-16, not UTF-8. Pass --encoding utf-16")
+        raise BadFile(
+            "record 1 starts with the mark of UTF-16, not UTF-8. Pass "
+            f"{option('encoding', 'utf-16')}"
+        )
     elif unmarked := _UNMARKED_UTF16.match(head):
-        raise BadFile(f"record 1 looks like UTF-16. Pass --encoding utf-16-{unmarked.lastgroup}")
+        raise BadFile(
+            f"record 1 looks like UTF-16. Pass {option('encoding')} utf-16-{unmarked.lastgroup}"
+        )
     return stream

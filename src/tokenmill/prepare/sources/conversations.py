@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.messages import (
     MEDIA_FIELDS,
     Malformed,
@@ -148,7 +149,7 @@ def _completion(completion: Any, prompt: Any, beside: Mapping[str, Any]) -> dict
     if not isinstance(prompt, str) or not isinstance(completion, str):
         raise Malformed(
             "its prompt and completion are not both strings; for lists of messages, name the "
-            "completion with --messages-field"
+            f"completion with {option('messages_field')}"
         )
     if not completion.strip():
         return None
@@ -156,7 +157,7 @@ def _completion(completion: Any, prompt: Any, beside: Mapping[str, Any]) -> dict
     if name := _first_filled(beside, (*_SYSTEM, *_TOOLS, _HISTORY, *documents)):
         raise Malformed(
             f"its {name!r} has no place in a prompt and completion that are only joined; to put "
-            "them through the chat template, name the completion with --messages-field"
+            f"them through the chat template, name the completion with {option('messages_field')}"
         )
     return {"prompt": str(prompt), "completion": str(completion)}
 
@@ -218,7 +219,7 @@ def _listed(text: str) -> list[Any]:
 
 def _check_whole(messages: list[Message], beside: Mapping[str, Any]) -> None:
     """Refuse messages whose question, or last answer, is in a field that was not named."""
-    advice = "name the two with --prompt-field and --messages-field"
+    advice = f"name the two with {option('prompt_field')} and {option('messages_field')}"
     if messages[0]["role"] == "assistant" and (name := _first_filled(beside, _PROMPTS)):
         asked = [_text(message) for message in messages if message["role"] == "user"]
         if str(beside[name]).strip() not in asked:

@@ -9,6 +9,7 @@ from io import BufferedReader
 from typing import Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.records import BadFile
 from tokenmill.storage import remote
 from tokenmill.storage.folder import StorageOptions
@@ -103,6 +104,6 @@ def explain(error: Exception) -> str:
         return error.strerror
     detail = ascii(str(error).strip().rstrip("."))[1:-1][:300]
     return (
-        f"it is damaged, truncated or in another format ({detail}). "
-        "Fetch it again, or correct its extension or --format"
+        f"it is damaged, truncated or in another format ({detail}). Fetch it again, or correct "
+        f"its extension or {option('format')}"
     )

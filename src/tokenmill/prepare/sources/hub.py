@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from tokenmill.errors import TokenmillError, require
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import split_word
@@ -52,7 +53,8 @@ def pin(locations: list[str], options: ReadOptions) -> tuple[list[str], str | No
         own = match["revision"] and unquote(match["revision"])
         if own and revision and own != revision:
             raise TokenmillError(
-                f"--revision {revision!r} disagrees with the URL, {url}. Leave one out."
+                f"{option('revision', text=repr(revision))} disagrees with the URL, {url}. Leave "
+                "one out."
             )
         key = (match["repo"], own or revision)
         if key not in commits:
@@ -81,8 +83,8 @@ def _commit(repo: str, revision: str | None, storage_options: StorageOptions) ->
             ) from None
         except errors.RevisionNotFoundError:
             raise TokenmillError(
-                f"The dataset {repo} has no revision {revision!r}. "
-                "Pass a branch, a tag or a commit as --revision."
+                f"The dataset {repo} has no revision {revision!r}. Pass a branch, a tag or a "
+                f"commit as {option('revision')}."
             ) from None
         except errors.RepositoryNotFoundError:
             raise TokenmillError(
@@ -98,7 +100,7 @@ def dataset_files(location: str, options: ReadOptions) -> list[SourceFile]:
     """The files of every split of a config; none if `datasets` does not know their format."""
     if is_dataset(location) and not is_whole_dataset(location):
         raise TokenmillError(
-            "--config chooses the files itself. End the URL at the dataset's name."
+            f"{option('config')} chooses the files itself. End the URL at the dataset's name."
         )
     config, split = options.config, options.split
     dataset = _Repository(location, options.storage_options)
@@ -114,14 +116,18 @@ def dataset_files(location: str, options: ReadOptions) -> list[SourceFile]:
         splits = list(by_split) or dataset.split_names(configs)
         if config and config not in configs and (config in splits or split_word(config) == config):
             problem = (
-                f"{config!r} is a split of {dataset.name}, not a config: pass --split {config}"
+                f"{config!r} is a split of {dataset.name}, not a config: pass "
+                f"{option('split', config)}"
             )
         elif config and config not in configs:
             problem = f"{dataset.name} has no config {config!r}"
         elif confused:
-            problem = f"{split!r} is a config of {dataset.name}, not a split: pass --config {split}"
+            problem = (
+                f"{split!r} is a config of {dataset.name}, not a split: pass "
+                f"{option('config', split)}"
+            )
         else:
-            problem = f"{dataset.name} has several configs. Choose one with --config"
+            problem = f"{dataset.name} has several configs. Choose one with {option('config')}"
         more = f" and {len(configs) - 50} more" if len(configs) > 50 else ""
         listed = f" Splits: {', '.join(splits)}." if splits else ""
         raise TokenmillError(f"{problem}. Configs: {', '.join(configs[:50])}{more}.{listed}")
@@ -133,7 +139,7 @@ def dataset_files(location: str, options: ReadOptions) -> list[SourceFile]:
         if one.name == other.name:
             raise TokenmillError(
                 f"{one.name} of {dataset.name} is in two splits, {one.split} and {other.split}. "
-                f"Choose one with --split: {', '.join(by_split)}."
+                f"Choose one with {option('split')}: {', '.join(by_split)}."
             )
     return files
 

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tokenmill.errors import TokenmillError, printable, warn
+from tokenmill.errors import TokenmillError, message_of, printable, warn
+from tokenmill.option_names import option
 from tokenmill.prepare.sources import hub, local, urls
 from tokenmill.prepare.sources.arguments import files_in_memory, locations_or_items
 from tokenmill.prepare.sources.files import SourceFile, storable
@@ -49,9 +50,13 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
     locations, items = locations_or_items(source, options.source_id)
     on_hub = any(map(hub.is_dataset, locations))
     if options.revision is not None and not on_hub:
-        raise TokenmillError("--revision is only for a Hub dataset, hf://datasets/OWNER/NAME.")
+        raise TokenmillError(
+            f"{option('revision')} is only for a Hub dataset, hf://datasets/OWNER/NAME."
+        )
     if config is not None and (len(locations) != 1 or not (on_hub or os.path.isdir(locations[0]))):
-        raise TokenmillError("--config is only for one Hub dataset, or a folder that copies one.")
+        raise TokenmillError(
+            f"{option('config')} is only for one Hub dataset, or a folder that copies one."
+        )
     if not locations:
         return Listing(choose_split(files_in_memory(items, options.source_id), split))
     if options.source_id is not None:
@@ -69,21 +74,25 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
         found = [find(location, options.storage_options) for location in locations]
     except local.NoMatch as error:
         advice = " If the list holds documents, pass iter(texts)." * isinstance(source, list)
-        raise TokenmillError(f"{error}{advice}") from None
+        raise TokenmillError(f"{message_of(error)}{advice}") from None
     _keep_data(found, options)
     files, passed_over, _ = merge(found, options.storage_options)
     if not files:
         some = "; ".join(f"{name} ({why})" for name, why in list(passed_over.items())[:5])
         raise TokenmillError(
             f"There is no file to read in {', '.join(map(display, locations[:5]))}."
-            + (f" Passed over: {some}. Name a file itself, or pass --format." if some else "")
+            + (
+                f" Passed over: {some}. Name a file itself, or pass {option('format')}."
+                if some
+                else ""
+            )
         )
     _check_formats(files, options)
     for catalog in (each.absent_splits.get("train") for each in found):
         if catalog and split is None:  # another split, being alone, would be called train
             raise TokenmillError(
                 f"{catalog} lists a train split, but none of its files is there. Fetch them, or "
-                "choose what to read with --split."
+                f"choose what to read with {option('split')}."
             )
     files = assign_splits(files, split, passed_over, options.format)
     check_complete(files, passed_over, found)
@@ -180,8 +189,8 @@ def _keep_data(found: list[Matches], options: ReadOptions) -> None:
         if problem := lost_data(sizes, reasons):
             raise TokenmillError(
                 f"Under {printable(each.root)}, {printable(problem)}. If that is data, decompress "
-                "or convert it, or name its format with --format. To leave it out, choose the "
-                "other files with a glob."
+                f"or convert it, or name its format with {option('format')}. To leave it out, "
+                "choose the other files with a glob."
             )
         # A shell has turned `data/*` into names, the README's and `_temporary` among them.
         given = posixpath.basename(each.files[0].name if each.named else each.root[len(parent) :])
@@ -198,7 +207,7 @@ def _check_formats(files: list[SourceFile], options: ReadOptions) -> None:
         if not named.format and not named.compression:
             raise TokenmillError(
                 f"The name of {file.location} does not tell its format. Name that with "
-                "--format, such as jsonl, csv or text."
+                f"{option('format')}, such as jsonl, csv or text."
             )
 
 

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
+from tokenmill.option_names import option
+
 Message: TypeAlias = dict[str, Any]
 
 MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")
@@ -33,7 +35,7 @@ _SWITCHES = (
 )
 _SPANS = ("train_detail", "training_detail", "reasoning_training_detail")
 _THOUGHT_AND_CALL = re.compile(r"(\s*<think>.*?</think>\s*)(.*)", re.DOTALL)  # LLaMA-Factory's
-_SCORE_ALL = "to score every token, pass --loss-on all"
+_SCORE_ALL = f"to score every token, pass {option('loss_on', 'all')}"
 
 
 class Malformed(Exception):

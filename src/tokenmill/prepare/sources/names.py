@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 
 
 class Format(NamedTuple):
@@ -88,8 +89,8 @@ def parse_format(spelling: object) -> FileType:
     name, _, suffix = str(spelling).lower().lstrip(".").partition(".")
     if name not in _FORMATS or (suffix and suffix not in _COMPRESSIONS):
         raise TokenmillError(
-            f"--format must be one of {', '.join(FORMATS)}, not {spelling!r}. "
-            "Add .gz, .zst, .bz2 or .xz for a compression that the file's name does not show."
+            f"{option('format')} must be one of {', '.join(FORMATS)}, not {spelling!r}. Add .gz, "
+            ".zst, .bz2 or .xz for a compression that the file's name does not show."
         )
     return FileType(_FORMATS[name], _COMPRESSIONS.get(suffix))
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, ranges
+from tokenmill.option_names import option
 
 MASK = "attention_mask"
 NO_PADDING = -1  # the pad id by which a user says that there is none
@@ -105,7 +106,8 @@ def unmarked_padding(runs: Iterable[EdgeRuns], tokens: int) -> str | None:
 
 def padding_advice(pad_id: int) -> str:
     return (
-        f"If that is padding, drop it with --pad-id {pad_id}. If not, set --pad-id to {NO_PADDING}"
+        f"If that is padding, drop it with {option('pad_id', pad_id)}. If not, set "
+        f"{option('pad_id')} to {NO_PADDING}"
     )
 
 

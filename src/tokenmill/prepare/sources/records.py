@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError, one_of, whole_number
+from tokenmill.option_names import option, option_name
 from tokenmill.prepare.sources.conversations import Companions, companions
 from tokenmill.prepare.sources.names import parse_format
 from tokenmill.prepare.sources.padding import NO_PADDING, PaddedIds
@@ -51,29 +52,37 @@ class ReadOptions:
     def __post_init__(self) -> None:
         one_of("on_error", self.on_error, ("stop", "skip"))
         if not isinstance(self.field, str) or not self.field:
-            raise TokenmillError(f"{self.field_flag} must name a field, not {self.field!r}.")
+            raise TokenmillError(
+                f"{option(self.field_keyword)} must name a field, not {self.field!r}."
+            )
         if self.prompt_field is not None and not (
             isinstance(self.prompt_field, str) and self.prompt_field
         ):
-            raise TokenmillError(f"--prompt-field must name a field, not {self.prompt_field!r}.")
+            raise TokenmillError(
+                f"{option('prompt_field')} must name a field, not {self.prompt_field!r}."
+            )
         if self.pad_id is not None:
             object.__setattr__(
                 self, "pad_id", whole_number("pad_id", self.pad_id, least=NO_PADDING)
             )
             if not self.ids:
-                raise TokenmillError("--pad-id is only for ready-made ids, under --ids-field.")
+                raise TokenmillError(
+                    f"{option('pad_id')} is only for ready-made ids, under {option('ids_field')}."
+                )
         if self.format is not None:
             parse_format(self.format)
         one_of("documents", self.documents, ("file", "line", "paragraph"))
         whole_number("max_document_bytes", self.max_document_bytes, least=1)
         if whole_number("max_depth", self.max_depth, least=1) > _DEEPEST:
-            raise TokenmillError(f"max_depth can be at most {_DEEPEST}, not {self.max_depth}.")
+            raise TokenmillError(
+                f"{option_name('max_depth')} can be at most {_DEEPEST}, not {self.max_depth}."
+            )
         try:
             "".encode(self.encoding)
         except (LookupError, TypeError, ValueError):
             raise TokenmillError(
-                f"--encoding {self.encoding!r} is not a text encoding that Python knows. "
-                "Common ones are utf-8, utf-16, cp1252 and latin-1."
+                f"{option('encoding', text=repr(self.encoding))} is not a text encoding that "
+                "Python knows. Common ones are utf-8, utf-16, cp1252 and latin-1."
             ) from None
         # One spelling for each encoding. A byte order mark is always dropped.
         name = codecs.lookup(self.encoding).name.removesuffix("-sig")
@@ -139,10 +148,11 @@ class ReadOptions:
         return self.on_error == "skip"
 
     @property
-    def field_flag(self) -> str:
+    def field_keyword(self) -> str:
+        """The keyword that named `field`."""
         if self.messages_field is not None:
-            return "--messages-field"
-        return "--ids-field" if self.ids else "--text-field"
+            return "messages_field"
+        return "ids_field" if self.ids else "text_field"
 
 
 @dataclass(frozen=True)

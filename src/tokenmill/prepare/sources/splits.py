@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence, Set
 from dataclasses import replace
 
 from tokenmill.errors import TokenmillError, printable, warn
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.names import stem_of, type_of
 
@@ -101,7 +102,7 @@ def _by_words(
                 warn(
                     f"{printable(str(problem))}, but most files name no split, so such names are "
                     "taken for titles, and all are read as training data. To confirm that, pass "
-                    f"--split {EVERYTHING}."
+                    f"{option('split', EVERYTHING)}."
                 )
             labels = {name: label for name, label in meant.items() if label}
             unclear = [name for name in meant if name not in labels and trains]
@@ -112,13 +113,13 @@ def _by_words(
         raise TokenmillError(
             f"{printable(doubt)}, so its split is unclear. Leave one of the words train, "
             "validation and test in its path, or choose the other files with a glob. To train on "
-            f"every file, pass --split {EVERYTHING}."
+            f"every file, pass {option('split', EVERYTHING)}."
         )
     if held_out and unlabelled and not carded:
         warn(
             f"{printable(held_out[0])} is read as a split of its own, and files that name no "
-            f"split, such as {printable(unlabelled[0])}, as train. "
-            f"Pass --split {EVERYTHING} to train on every file."
+            f"split, such as {printable(unlabelled[0])}, as train. Pass "
+            f"{option('split', EVERYTHING)} to train on every file."
         )
     return labels
 
@@ -279,8 +280,8 @@ def one_split(files: list[SourceFile]) -> list[SourceFile]:
     splits = sorted({file.split for file in files})
     if len(splits) > 1 and "train" not in splits:
         raise TokenmillError(
-            f"One split is read, and the source has several: {', '.join(splits)}. "
-            "Choose one with --split."
+            f"One split is read, and the source has several: {', '.join(splits)}. Choose one with "
+            f"{option('split')}."
         )
     return [file for file in files if len(splits) == 1 or file.split == "train"]
 
@@ -295,7 +296,7 @@ def choose_split(files: Sequence[SourceFile], split: str | None) -> list[SourceF
     name = split if split in splits else _WORDS.get(str(split).lower())
     if name not in splits:
         raise TokenmillError(
-            f"The source has no split {split!r}. Its splits are: {', '.join(splits)}. "
-            "Pass one of those as --split, or leave it out to read each."
+            f"The source has no split {split!r}. Its splits are: {', '.join(splits)}. Pass one of "
+            f"those as {option('split')}, or leave it out to read each."
         )
     return [file for file in files if file.split == name]

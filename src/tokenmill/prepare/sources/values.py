@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints
+from tokenmill.option_names import as_flags, option
 from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
 from tokenmill.prepare.sources.conversations import conversation_of
 from tokenmill.prepare.sources.id_rows import IdRows
@@ -43,8 +44,8 @@ _LARGE_FIELDS = 2**24  # characters in a block
 
 def too_large(options: ReadOptions) -> BadRecord:
     return BadRecord(
-        f"it is larger than the limit of {options.max_document_bytes:,} bytes; "
-        "raise that with --max-document-bytes"
+        f"it is larger than the limit of {options.max_document_bytes:,} bytes; raise that with "
+        f"{option('max_document_bytes')}"
     )
 
 
@@ -66,8 +67,8 @@ def _listed(names: Iterable[Any]) -> str:
 def missing(names: Iterable[Any], options: ReadOptions) -> BadRecord:
     names = list(names)
     return BadRecord(
-        f"it has no field {options.field!r}{_listed(names)}; choose one with {options.field_flag}"
-        + _advice_on_conversations(names, options)
+        f"it has no field {options.field!r}{_listed(names)}; choose one with "
+        f"{option(options.field_keyword)}" + _advice_on_conversations(names, options)
     )
 
 
@@ -78,15 +79,21 @@ def wrong_type(
     names = list(names)
     return BadRecord(
         f"its {options.field!r} is of type {kind}, not {wanted}{_listed(names)}; "
-        f"choose another field with {options.field_flag}"
-        + (", or read token ids with --ids-field" if holds_ids and not options.ids else "")
+        f"choose another field with {option(options.field_keyword)}"
+        + (
+            f", or read token ids with {option('ids_field')}"
+            if holds_ids and not options.ids
+            else ""
+        )
         + _advice_on_conversations(names, options)
     )
 
 
 def _advice_on_conversations(names: list[Any], options: ReadOptions) -> str:
     usual = any(name in names for name in ("messages", "conversations", "conversation"))
-    return ", or read conversations with --messages-field" * (usual and not options.conversations)
+    return f", or read conversations with {option('messages_field')}" * (
+        usual and not options.conversations
+    )
 
 
 def field_of(record: Mapping[Any, Any], options: ReadOptions) -> Any:
@@ -183,8 +190,8 @@ def decoded(
 
 def undecodable(options: ReadOptions) -> BadRecord:
     return BadRecord(
-        f"it is not valid {options.encoding.upper()}; name the file's encoding with --encoding, "
-        "such as cp1252 or utf-16"
+        f"it is not valid {options.encoding.upper()}; name the file's encoding with "
+        f"{option('encoding')}, such as cp1252 or utf-16"
     )
 
 
@@ -225,7 +232,7 @@ def _ids(value: Any) -> Ints | None:
 def _conversation(value: Any, record: Mapping[Any, Any], options: ReadOptions) -> Value:
     prompt = None
     if options.prompt and isinstance(prompt := reach(record, options.prompt), BadRecord):
-        return BadRecord(prompt.problem.replace("--text-field", "--prompt-field"))
+        return BadRecord(prompt.problem.replace(option("text_field"), option("prompt_field")))
     if options.prompt and prompt is None:
         return BadRecord(f"its prompt, {options.prompt_field!r}, is null")
     parts = [decoded(v, options) if isinstance(v, bytes) else v for v in (value, prompt)]
@@ -270,7 +277,7 @@ def _with_masks(ids: Ints, record: Any, options: ReadOptions) -> Value:
     try:
         return with_fields(ids, fields) if fields else ids
     except UnfitField as unfit:
-        advice = "; to ignore them, pass --loss-on all" if unfit.is_loss else ""
+        advice = f"; to ignore them, pass {option('loss_on', 'all')}" if unfit.is_loss else ""
         return BadRecord(f"{unfit}{advice}")
 
 
@@ -382,7 +389,8 @@ def _kept_text(fields: list[Fields], earlier: int, options: ReadOptions) -> int:
     if estimate >= _MOST_KEPT and (estimate := size(fields)) >= _MOST_KEPT:
         raise BadFile(
             f"{len(fields):,} records in a row hold over 2 GB of text in "
-            f"{', '.join(map(repr, options.also_read))}. Leave the large one out of --fields"
+            f"{', '.join(map(repr, options.also_read))}. Leave the large one out of "
+            f"{option('fields')}"
         )
     return estimate
 
@@ -422,7 +430,9 @@ def _block_of(records: Records, size: int, noun: str = "record") -> Block:
     if isinstance(values, IdRows):
         values = values.as_bytes()
     else:
-        values = [{PROBLEM_KEY: v.problem} if isinstance(v, BadRecord) else v for v in values]
+        values = [
+            {PROBLEM_KEY: as_flags(v.problem)} if isinstance(v, BadRecord) else v for v in values
+        ]
         values = [_parts_of(v) if isinstance(v, PaddedIds) else v for v in values]
     # The digest is frozen: that of [values, numbers, ascii(fields), passed_over] in MessagePack.
     pack = partial(msgspec.msgpack.encode, enc_hook=lambda ids: ids.astype("<i8").tobytes())

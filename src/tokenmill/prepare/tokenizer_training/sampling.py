@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import xxhash
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.cleaning.drops import count_drops, usable_records
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.sources.files import SourceFile
@@ -27,8 +28,8 @@ def read_texts(
             texts, _, _, drops, *_ = usable_records([block], first)
             if not options.skip and (bad := next((drop for drop in drops if drop.problem), None)):
                 raise TokenmillError(
-                    f"{file.location}, {block.noun} {bad.record}: {bad.problem}. "
-                    "Repair it, or pass --on-error skip to leave out bad records."
+                    f"{file.location}, {block.noun} {bad.record}: {bad.problem}. Repair it, or "
+                    f"pass {option('on_error', 'skip')} to leave out bad records."
                 )
             dropped.update(count_drops(drops))
             yield from texts

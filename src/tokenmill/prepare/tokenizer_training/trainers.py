@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.tokenization.backends import byte_alphabet
 from tokenmill.tokenization.backends.backend import SPACE_MARK
 
@@ -64,8 +65,8 @@ def train(
     least = len(reserved) + (1 if model == "word" else len(alphabet))
     if vocab_size < least:
         raise TokenmillError(
-            f"The special tokens and single characters alone take {least:,} ids. "
-            f"Raise --vocab-size above that from {vocab_size:,}."
+            f"The special tokens and single characters alone take {least:,} ids. Raise "
+            f"{option('vocab_size')} above that from {vocab_size:,}."
         )
 
     trainers = library.trainers
@@ -83,7 +84,9 @@ def train(
     try:
         tokenizer.train_from_iterator(texts, trainer, length=len(texts))
     except Exception as error:  # the library raises nothing narrower
-        raise TokenmillError(f"Training failed: {error}. Try a larger --vocab-size.") from None
+        raise TokenmillError(
+            f"Training failed: {error}. Try a larger {option('vocab_size')}."
+        ) from None
     tokenizer.pre_tokenizer = splitter
 
     spec = msgspec.json.decode(tokenizer.to_str())

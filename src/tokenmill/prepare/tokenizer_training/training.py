@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from tokenmill.errors import TokenmillError, counted, one_of, warn, whole_number
+from tokenmill.option_names import option
 from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
 from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
@@ -96,7 +97,8 @@ def train_tokenizer(
         one_of("pre_tokenizer", pre_tokenizer, trainers.PRE_TOKENIZERS)
         if model not in ("wordpiece", "word"):
             raise TokenmillError(
-                f"--pre-tokenizer is for --model wordpiece or word, since {model} keeps spaces."
+                f"{option('pre_tokenizer')} is for {option('model', 'wordpiece')} or word, since "
+                f"{model} keeps spaces."
             )
     template = template or ("cls-sep" if model == "wordpiece" else "none")
     one_of("template", template, trainers.TEMPLATES)
@@ -141,7 +143,8 @@ def train_tokenizer(
     if len(texts) < 2:
         raise TokenmillError(
             f"Training needs at least 2 different documents, and the source gave {len(texts)} "
-            f"(dropped: {dict(dropped)}). To cut up a text file, pass --documents paragraph."
+            f"(dropped: {dict(dropped)}). To cut up a text file, pass "
+            f"{option('documents', 'paragraph')}."
         )
     held_out = texts[::_HELD_OUT_EVERY]
     del texts[::_HELD_OUT_EVERY]
@@ -190,9 +193,13 @@ def _free_folder(out: str | os.PathLike[str], *, overwrite: bool) -> Path:
         raise TokenmillError("A tokenizer is written to a local folder. Copy it from there.")
     folder = Path(out).expanduser()
     if any(path.exists() and not path.is_dir() for path in (folder, *folder.parents)):
-        raise TokenmillError(f"--out must be a folder, and {folder} is a file or lies below one.")
+        raise TokenmillError(
+            f"{option('out')} must be a folder, and {folder} is a file or lies below one."
+        )
     if (folder / FILE).exists() and not overwrite:
-        raise TokenmillError(f"{folder} already holds a tokenizer. Pass --overwrite to replace it.")
+        raise TokenmillError(
+            f"{folder} already holds a tokenizer. Pass {option('overwrite', True)} to replace it."
+        )
     return folder
 
 

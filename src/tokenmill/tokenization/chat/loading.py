@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option, option_name
 from tokenmill.tokenization.loading import companion_files
 from tokenmill.tokenization.special_tokens import ROLES
 from tokenmill.tokenization.tokenizer import Tokenizer
@@ -30,7 +31,7 @@ def with_chat_template(tokenizer: Tokenizer, spec: Any, given: Any, eos: str | N
     if not (sources := _by_name(template)):
         raise TokenmillError(
             "The tokenizer has no chat template. Use the tokenizer of an instruction-tuned model, "
-            "or give a template's file with --chat-template."
+            f"or give a template's file with {option('chat_template')}."
         )
     # The config's own word comes first, also where it is null: templates print these.
     named = {
@@ -71,7 +72,9 @@ def _own_config(spec: Any) -> dict[str, Any]:
 
 def _given_template(given: Any) -> Any:
     if not isinstance(given, str | os.PathLike):
-        raise TokenmillError(f"chat_template must be a file or a template's text, not {given!r}.")
+        raise TokenmillError(
+            f"{option_name('chat_template')} must be a file or a template's text, not {given!r}."
+        )
     if isinstance(given, str) and ("{{" in given or "{%" in given):
         return given
     path = Path(given).expanduser()

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from tokenmill.option_names import option
 from tokenmill.tokenization.chat.message_form import REASONING_FIELDS
 from tokenmill.tokenization.chat.template import ChatTemplate, Message, UnusableConversation
 from tokenmill.tokenization.chat.turns import unused_text
@@ -214,6 +215,6 @@ def _problem(text: _Text, messages: list[Message]) -> str:
 
 def _left_out(lost: str) -> str:
     return (
-        f"the chat template leaves out {lost}; give one that prints it with --chat-template, or "
-        "take it out of the record"
+        f"the chat template leaves out {lost}; give one that prints it with "
+        f"{option('chat_template')}, or take it out of the record"
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.tokenization.chat.loading import stored_templates
 from tokenmill.tokenization.chat.masks import any_of
 from tokenmill.tokenization.chat.omissions import TEXT_FIELDS, check_nothing_is_lost
@@ -106,7 +107,7 @@ class ConversationRenderer:
         if not any(_says_something(messages[index]) for index in scored):
             raise UnusableConversation(
                 "it has nothing to score, since the assistant says nothing that counts; to score "
-                "every token, pass --loss-on all"
+                f"every token, pass {option('loss_on', 'all')}"
             )
         try:
             spans = assistant_spans(template, self._turns(*key), messages, variables, text, scored)

@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 
 Message: TypeAlias = dict[str, Any]
 
@@ -44,7 +45,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise TokenmillError(
                 f"The chat template is not valid Jinja, at its line {error.lineno}: "
-                f"{error.message} Repair it, or give another with --chat-template."
+                f"{error.message} Repair it, or give another with {option('chat_template')}."
             ) from None
         self._names = frozenset(re.findall(r"[.'\"](\w+)", source))
         self._variables = {

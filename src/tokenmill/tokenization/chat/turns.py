@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, TypeAlias
 
+from tokenmill.option_names import option
 from tokenmill.tokenization.chat.message_form import REASONING_FIELDS
 from tokenmill.tokenization.chat.probing import TurnFormat
 from tokenmill.tokenization.chat.template import ChatTemplate, Message, UnusableConversation
@@ -21,8 +22,8 @@ _TEXT_FIELDS = (*REASONING_FIELDS, "content")
 _TOOL_ROLES = ("tool", "ipython", "function")
 _LAST_WORD = re.compile(r".*\w(?![^<>\s]*>)(?<!/nothink)(?=\W*(?:<|/nothink|$))", re.DOTALL)
 _REMEDY = (
-    "mark the assistant's turns with {% generation %} in a --chat-template of your own, or score "
-    "every token with --loss-on all"
+    f"mark the assistant's turns with {{% generation %}} in a {option('chat_template')} of your "
+    f"own, or score every token with {option('loss_on', 'all')}"
 )
 
 

@@ -15,6 +15,7 @@ from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, warn, whole_number
+from tokenmill.option_names import option, option_name
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
 from tokenmill.prepare.annotate.decoding import known_texts
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
@@ -74,7 +75,9 @@ class Contamination(Annotator):
         eval_split: str | None = None,
     ) -> None:
         if (ngram := whole_number("ngram", ngram, least=1)) > _MOST_NGRAM:
-            raise TokenmillError(f"ngram can be at most {_MOST_NGRAM:,} words, not {ngram:,}.")
+            raise TokenmillError(
+                f"{option_name('ngram')} can be at most {_MOST_NGRAM:,} words, not {ngram:,}."
+            )
         self._sets = sets
         self._rules = {
             "ngram": ngram,
@@ -132,11 +135,15 @@ class _ItemSearch(Annotator):
 
     def _report_unsought(self, sought: NDArray[np.bool_]) -> None:
         """Warn of items that cannot be found. A set of only those would make any corpus clean."""
-        remedies = "lower --min-words or name", "raise --max-shared or name", "name"
+        remedies = (
+            f"lower {option('min_words')} or name",
+            f"raise {option('max_shared')} or name",
+            "name",
+        )
         hopeless = ~np.isin(self._set_numbers, self._set_numbers[sought])
         problems = []
         for (why, unsought), remedy in zip(self._unsought.items(), remedies, strict=True):
-            advice = f"To look for them, {remedy} more --fields."
+            advice = f"To look for them, {remedy} more {option('fields')}."
             if len(lost := unsought[hopeless[unsought]]):
                 raise TokenmillError(
                     f"No item of the evaluation set {self._table['set'][lost[0]].as_py()!r} can "
@@ -210,4 +217,6 @@ def _field_names(fields: Any) -> tuple[str, ...]:
         names = tuple(dict.fromkeys(part.strip() for each in given for part in each.split(",")))
         if all(names):
             return names
-    raise TokenmillError(f"fields must be a list of the fields' names, not {fields!r}.")
+    raise TokenmillError(
+        f"{option_name('fields')} must be a list of the fields' names, not {fields!r}."
+    )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.annotators.words import normalized
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
@@ -43,8 +44,9 @@ def read_items(sets: Any, options: ReadOptions, min_words: int) -> Items:
             if (characters := characters + sum(map(len, texts))) > _MOST_CHARACTERS:
                 raise TokenmillError(
                     f"With {name!r}, the evaluation sets pass the limit of {_MOST_CHARACTERS:,} "
-                    "characters. Choose less of them with --fields or --eval-split. To compare "
-                    "two corpora, use NearDuplicates with --against."
+                    f"characters. Choose less of them with {option('fields')} or "
+                    f"{option('eval_split')}. To compare two corpora, use NearDuplicates with "
+                    f"{option('against')}."
                 )
         if len(items.records) == before:
             raise TokenmillError(f"The evaluation set {name!r} holds no item. Leave it out.")
@@ -105,14 +107,14 @@ class _RecordReader:
             wanted = " or ".join(map(repr, self._fields)) or "any field"
             raise TokenmillError(
                 f"The evaluation set {name!r} has no text in {wanted}. Its fields are "
-                f"{_shown(names)}. Choose among them with --fields."
+                f"{_shown(names)}. Choose among them with {option('fields')}."
             )
 
     def check_fields(self) -> None:
         if missing := [name for name in self._fields if name not in self._found]:
             raise TokenmillError(
                 f"No evaluation set has text in a field {missing[0]!r}. Their fields are "
-                f"{_shown(self._names)}. Correct --fields."
+                f"{_shown(self._names)}. Correct {option('fields')}."
             )
 
     def _texts(self, value: Any, record: Mapping[str, Any]) -> list[str]:

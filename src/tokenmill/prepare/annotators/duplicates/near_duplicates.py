@@ -19,6 +19,7 @@ from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS, AttributeReader
 from tokenmill.cache.cache import Cache, open_dataset, open_splits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, share, whole_number
+from tokenmill.option_names import option, option_name
 from tokenmill.prepare.annotate.annotator import (
     AnnotationJob,
     Annotations,
@@ -94,13 +95,14 @@ class NearDuplicates(Annotator):
     ) -> None:
         if threshold is not None and not 0.3 <= share("threshold", threshold) < 1:
             raise TokenmillError(
-                f"threshold must be at least 0.3 and below 1, not {threshold}. Below that, "
-                "common phrases link unrelated documents. For exact copies, use dedup."
+                f"{option_name('threshold')} must be at least 0.3 and below 1, not {threshold}. "
+                "Below that, common phrases link unrelated documents. For exact copies, use dedup."
             )
         if threshold is not None and not check_matches:
             if (bands, rows) != (None, None):
                 raise TokenmillError(
-                    "Without checks, --threshold chooses --bands and --rows. Pass it, or those."
+                    f"Without checks, {option('threshold')} chooses {option('bands')} and "
+                    f"{option('rows')}. Pass it, or those."
                 )
             bands, rows = unchecked_shape(threshold)
         threshold = _THRESHOLD if threshold is None else float(threshold)
@@ -110,9 +112,13 @@ class NearDuplicates(Annotator):
             rows = rows_for(threshold, self.bands if check_matches else BANDS)
         self.rows = whole_number("rows", rows, least=1)
         if self.bands * self.rows > _MOST_HASHES:
-            raise TokenmillError(f"--bands times --rows can be at most {_MOST_HASHES:,}.")
+            raise TokenmillError(
+                f"{option('bands')} times {option('rows')} can be at most {_MOST_HASHES:,}."
+            )
         if (ngram := whole_number("ngram", ngram, least=1)) > _MOST_NGRAM:
-            raise TokenmillError(f"ngram can be at most {_MOST_NGRAM:,} words, not {ngram:,}.")
+            raise TokenmillError(
+                f"{option_name('ngram')} can be at most {_MOST_NGRAM:,} words, not {ngram:,}."
+            )
         seed = whole_number("seed", seed, least=0)
         self._minhash = MinHash(ngram=ngram, bands=self.bands, rows=self.rows, seed=seed)
         self._best, self._against, self._against_splits = best, against, against_splits
@@ -128,7 +134,7 @@ class NearDuplicates(Annotator):
                 raise TokenmillError(
                     f"{reader.location} holds conversations or prompts, and only the check of "
                     "each match tells those with one system prompt or one answer apart. Leave out "
-                    "check_matches=False."
+                    f"{option('check_matches', False)}."
                 )
         if self._best is not None:
             opened._scores = {reader: _score(self._best, reader.attributes) for reader in splits}
@@ -139,7 +145,9 @@ class NearDuplicates(Annotator):
     ) -> list[Dataset]:
         named = _not_annotated(open_splits(self._against, storage_options), splits)
         if self._against and not named:
-            raise TokenmillError("--against names only what is being annotated. Leave it out.")
+            raise TokenmillError(
+                f"{option('against')} names only what is being annotated. Leave it out."
+            )
         beside = [
             other
             for reader in splits
@@ -148,8 +156,9 @@ class NearDuplicates(Annotator):
         ]
         if self._against_splits and not beside:
             raise TokenmillError(
-                f"The cache at {splits[0].location} has no split but {splits[0].split!r}. "
-                "Leave out --against-splits, or name another cache with --against."
+                f"The cache at {splits[0].location} has no split but {splits[0].split!r}. Leave "
+                f"out {option('against_splits', True)}, or name another cache with "
+                f"{option('against')}."
             )
         references = named + _not_annotated(beside, splits)
         return list({(split_identity(r), r.fingerprint): r for r in references}.values())

@@ -28,6 +28,7 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.executors.base import Executor, Listener, R, T, call
 
 # Ctrl-C reaches the whole process group, and only the parent should answer it.
@@ -115,8 +116,8 @@ class ProcessExecutor(Executor):
             code = self._processes[connection].wait()
         how = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit status {code}"
         raise TokenmillError(
-            f"A worker process died, ended {how}. If memory ran out, pass a smaller --workers. "
-            "Run the command again: finished work is kept."
+            f"A worker process died, ended {how}. If memory ran out, pass a smaller "
+            f"{option('workers')}. Run the command again: finished work is kept."
         )
 
 
@@ -190,7 +191,7 @@ def pack(value: object) -> bytes:
     except (pickle.PicklingError, TypeError) as error:
         raise TokenmillError(
             f"The settings cannot be sent to a worker process: {error}. Have your function open "
-            "such things on its first call, or pass workers=1."
+            f"such things on its first call, or pass {option('workers', 1)}."
         ) from None
 
 
@@ -198,8 +199,8 @@ def serve(descriptor: int, preload: list[str]) -> None:
     """A worker's life: run each unit that arrives, and send back what happens."""
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with suppress(AttributeError):  # only glibc has it
-        for option in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(*option)
+        for setting in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(*setting)
     for module in preload:
         import_module(module)
     with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:

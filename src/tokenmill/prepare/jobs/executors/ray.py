@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from tokenmill.errors import TokenmillError, require
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.executors.base import Executor, Listener, R, T, call
 from tokenmill.prepare.jobs.executors.processes import pack
 
@@ -26,7 +27,7 @@ class RayExecutor(Executor):
             # A cluster of our own listens on loopback only, and reports to no one.
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        self._ray = ray = require("ray", extra="ray", purpose="--executor ray")
+        self._ray = ray = require("ray", extra="ray", purpose=option("executor", "ray"))
         self._limit = workers
         self._connected = not ray.is_initialized()
         if self._connected:
@@ -37,8 +38,8 @@ class RayExecutor(Executor):
                     ray.init(address, logging_level=logging.ERROR)
             except (ConnectionError, ValueError) as error:
                 raise TokenmillError(
-                    f"Cannot reach the Ray cluster at {address}: {error} Check --ray-address, or "
-                    "leave it out to start a local cluster."
+                    f"Cannot reach the Ray cluster at {address}: {error} Check "
+                    f"{option('ray_address')}, or leave it out to start a local cluster."
                 ) from None
         self.workers = workers or self._cores()
 

@@ -14,6 +14,7 @@ from io import BufferedReader
 from typing import IO
 
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.frozen import FILE_BYTES
 from tokenmill.prepare.sources.content import (
     READ_BYTES,
@@ -45,7 +46,9 @@ from tokenmill.prepare.sources.values import empty_block
 _LEVELS_PER_ARCHIVE = 32  # of `max_depth`: each one holds a decompressor and its buffers
 _LOOK_AHEAD_BYTES = 2**24  # of members that are held in memory to learn what the archive holds
 _MOST_NAMES = 2**15  # that are compared with each other
-_KEEP_APART = "Unpack it to keep splits apart, or pass --split all to train on everything"
+_KEEP_APART = (
+    f"Unpack it to keep splits apart, or pass {option('split', 'all')} to train on everything"
+)
 
 
 class _StrictTarInfo(tarfile.TarInfo):
@@ -69,8 +72,8 @@ class _StrictTarInfo(tarfile.TarInfo):
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     if content.depth * _LEVELS_PER_ARCHIVE >= options.max_depth:
         raise BadFile(
-            f"archives nest more than {content.depth} deep. "
-            f"Raise --max-depth by {_LEVELS_PER_ARCHIVE} for each further level"
+            f"archives nest more than {content.depth} deep. Raise {option('max_depth')} by "
+            f"{_LEVELS_PER_ARCHIVE} for each further level"
         )
     about_members = options.format and type_of("", options.format).format not in ARCHIVES
     format = options.format if about_members else None
@@ -160,8 +163,9 @@ def _corpus(
     for named, verdict in verdicts.items():
         if _is_read(named, census) != verdict:
             raise BadFile(
-                f"its first members and its later ones disagree on whether {census.types[named]!r} "
-                "is part of the corpus. Unpack it, or name the members' format with --format"
+                "its first members and its later ones disagree on whether "
+                f"{census.types[named]!r} is part of the corpus. Unpack it, or name the members' "
+                f"format with {option('format')}"
             )
 
 

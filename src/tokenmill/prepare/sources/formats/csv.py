@@ -11,6 +11,7 @@ from dataclasses import replace
 from io import BufferedReader
 from typing import Any
 
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
 from tokenmill.prepare.sources.formats.csv_head import HEAD_ROWS, TableHead, dialects
 from tokenmill.prepare.sources.lines import count_line_ends
@@ -195,12 +196,12 @@ def _rows(
         except _RowTooLarge:
             yield too_large(options)
             raise BadFile(
-                f"there is no telling where the oversized row on line {lines.number} ends. "
-                "Raise --max-document-bytes"
+                f"there is no telling where the oversized row on line {lines.number} ends. Raise "
+                f"{option('max_document_bytes')}"
             ) from None
         except csv.Error:
             lines.take_back()
-            advice = "; if quotes are ordinary text here, pass --format tsv-unquoted"
+            advice = f"; if quotes are ordinary text here, pass {option('format', 'tsv-unquoted')}"
             yield BadRecord(
                 f"a quote in the row on line {lines.number} is not closed, or not doubled"
                 + (advice if dialect["delimiter"] == "\t" else "")

@@ -14,6 +14,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
 from tokenmill.errors import require
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.content import READ_BYTES, Content, read_exactly
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, Features, ReadOptions
 from tokenmill.prepare.sources.values import decoded, gather, id_fields, matching, too_large
@@ -82,8 +83,8 @@ def _check(stream: BufferedReader, checksum: int, number: int) -> None:
     masked = ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
     if read_exactly(stream, 4) != struct.pack("<I", masked):
         raise BadFile(
-            f"record {number} fails its checksum, so the file is damaged or not TFRecord. "
-            "Fetch it again, or name its format with --format"
+            f"record {number} fails its checksum, so the file is damaged or not TFRecord. Fetch "
+            f"it again, or name its format with {option('format')}"
         )
 
 

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
 from tokenmill.prepare.sources.formats import frames
 from tokenmill.prepare.sources.lines import (
@@ -178,7 +179,7 @@ def _plain_texts(
 def _record(data: bytes, options: ReadOptions) -> Any:
     if _deeper_than(data, options.max_depth, len(data)):
         return BadRecord(
-            f"it nests deeper than the limit of {options.max_depth}; raise --max-depth"
+            f"it nests deeper than the limit of {options.max_depth}; raise {option('max_depth')}"
         )
     try:
         return msgspec.json.decode(data)

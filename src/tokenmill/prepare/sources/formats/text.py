@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from io import BufferedReader
 
+from tokenmill.option_names import option
 from tokenmill.prepare.sources.content import Content, read_up_to
 from tokenmill.prepare.sources.lines import line_blocks, line_chunks, numbered_lines
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
@@ -15,9 +16,12 @@ def has_lines(content: Content, options: ReadOptions) -> bool:
 
 def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     if options.ids:
-        raise BadFile("plain text has no field of ids. Leave out --ids-field, or pass --format")
+        raise BadFile(
+            f"plain text has no field of ids. Leave out {option('ids_field')}, or pass "
+            f"{option('format')}"
+        )
     if options.conversations:
-        raise BadFile("plain text has no fields to make conversations of. Pass --format")
+        raise BadFile(f"plain text has no fields to make conversations of. Pass {option('format')}")
     if options.documents == "line":
         return line_blocks(line_chunks(content, options.max_document_bytes), options, _parse_lines)
     if options.documents == "paragraph":

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from tokenmill.option_names import option
 from tokenmill.prepare.sources import local, urls
 from tokenmill.prepare.sources.content import read_up_to
 from tokenmill.prepare.sources.files import SourceFile
@@ -30,6 +31,10 @@ _ICEBERG_METADATA = re.compile(r"v?(\d+)[^/]*\.metadata\.json(\.gz)?")
 
 class UnclearMembers(BadFile):
     """A catalog shows that not all files belong, but not which do."""
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(problem)
+        self.problem, self.advice = problem, advice
 
 
 @dataclass
@@ -173,14 +178,15 @@ def dataset_card(folder: CatalogFolder) -> Members | None:
     chosen += [name for name in present if splits[name].keys() == everything]
     if not chosen:
         raise UnclearMembers(
-            f"its README.md gives its files to several configs: {', '.join(present[:50])}. "
-            "Choose one with --config or by its folder"
+            f"its README.md gives its files to several configs: {', '.join(present[:50])}",
+            f". Choose one with {option('config')} or by its folder",
         )
     reason = f"not in the config {chosen[0]!r} of README.md"
     own = splits[chosen[0]]
     if shared := [name for name, split in own.items() if split is None]:
         raise UnclearMembers(
-            f"its README.md puts {shared[0]} in two splits. Choose one with --config and --split"
+            f"its README.md puts {shared[0]} in two splits",
+            f". Choose one with {option('config')} and {option('split')}",
         )
     empty = _patterns(configs[chosen[0]]).keys() - own.values()
     labels = {name: str(split) for name, split in own.items()}

@@ -105,11 +105,12 @@ def _members(
     try:
         return read(folder)
     except UnclearMembers as error:
-        problem = str(error)
+        problem = printable(error.problem) + error.advice
     except (ValueError, LookupError, TypeError, AttributeError, OSError, EOFError) as error:
-        problem = f"its {marker} cannot be read ({type(error).__name__}: {str(error)[:200]})"
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        problem = printable(f"its {marker} cannot be read ({cause})")
     where = remote.display(folder.address)
-    message = printable(f"It is unclear which files belong to {where}: {problem}.")
+    message = f"It is unclear which files belong to {printable(where)}: {problem}."
     if binding:
         raise TokenmillError(f"{message} {ON_PURPOSE}")
     warn(f"{message} Those that are named are read whole.")
