@@ -50,7 +50,6 @@ def edited(text, count, seed=0):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(annotator, "_LEAST_UNIT", 3000)
-    monkeypatch.setattr("tokenmill.prepare.annotate.decoding._BLOCK", 61)
     monkeypatch.setattr(minhash, "_BLOCK", 500)
     monkeypatch.setattr(matching, "_STAGED_KEYS", 50)
     monkeypatch.setattr(matching, "_capacity", lambda _: 300)

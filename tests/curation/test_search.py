@@ -19,7 +19,7 @@ from support.tokenizers import AWKWARD
 import tokenmill
 from tokenmill import TokenmillError, search
 from tokenmill.cache.cache import open_dataset
-from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.annotate.texts import decode
 from tokenmill.prepare.jobs import reading
 from tokenmill.prepare.search import search as searching
 
@@ -102,7 +102,7 @@ def part_of(data, texts):
 def test_whole_batches_decode_as_the_library_does(decoded):
     cache, texts = decoded
     reader = open_dataset(cache)
-    assert decoder_for(reader).texts(reader.store.documents(0, len(cache))) == texts
+    assert decode(reader, reader.store.documents(0, len(cache))).strings() == texts
 
 
 @given(data=st.data())

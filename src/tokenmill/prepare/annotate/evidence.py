@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tokenmill.cache.commits import read_commits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.annotate.texts import decode
 from tokenmill.prepare.cleaning.pipeline import Cleaning
 from tokenmill.prepare.jobs.reading import BATCH_TOKENS
 from tokenmill.prepare.sources.files import SourceFile
@@ -59,10 +59,11 @@ def row_hashes(values: Any) -> pa.Array:
 def document_hashes(reader: Dataset, first: int, last: int) -> NDArray[np.uint64]:
     if not _holds_texts(reader):
         return np.ones(last - first, np.uint64)
-    decoder, bounds = decoder_for(reader), reader.store.bounds(first, last)
+    bounds = reader.store.bounds(first, last)
     starts = first + np.flatnonzero(np.diff(bounds[:-1] // BATCH_TOKENS, prepend=-1))
     batches = (reader.store.documents(a, b, ()) for a, b in pairwise([*starts.tolist(), last]))
-    return np.fromiter((_hash(t) for batch in batches for t in decoder.texts(batch)), np.uint64)
+    texts = (text for batch in batches for text in decode(reader, batch).strings())
+    return np.fromiter(map(_hash, texts), np.uint64)
 
 
 def _hash(text: str) -> int:

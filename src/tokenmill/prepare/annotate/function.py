@@ -11,8 +11,8 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
-from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.annotate.given import columns_of
+from tokenmill.prepare.annotate.texts import decode
 from tokenmill.prepare.cleaning.function import digest_of
 from tokenmill.prepare.jobs.reading import NumberedDocuments
 
@@ -40,7 +40,7 @@ class TextFunctions(Annotator):
         return run.map_batches("Annotating", self._columns)
 
     def _columns(self, reader: Dataset, batch: NumberedDocuments) -> dict[str, Any]:
-        texts, columns = decoder_for(reader).texts(batch.documents), dict[str, Any]()
+        texts, columns = decode(reader, batch.documents).strings(), dict[str, Any]()
         for name, function in self.functions.items():
             try:
                 result = function(list(texts))

@@ -13,7 +13,6 @@ from tokenmill.cache.cache import Cache, open_dataset, open_splits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
 from tokenmill.errors import TokenmillError, whole_number
-from tokenmill.prepare.annotate.decoding import decoder_for
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Job
@@ -23,6 +22,7 @@ from tokenmill.prepare.jobs.reading import read_in_blocks
 from tokenmill.prepare.search.matching import PhraseMatcher
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.tokenization.backends.backend import Engine
+from tokenmill.tokenization.decoder import decoder_for
 from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -201,7 +201,7 @@ def _in_order(
 
 def _search_span(reader: Dataset, forms: Sequence[bytes], limit: int | None, span: range) -> Ints:
     """A row for each hit, with its document's place in the view."""
-    matchers = [_matcher(decoder_for(reader), form) for form in forms]
+    matchers = [_matcher(decoder_for(reader.tokenizer), form) for form in forms]
     found, count = [np.empty((0, 3), np.int64)], 0
     for documents, first, _ in read_in_blocks(reader, span):
         rows = _find_any(matchers, documents)

@@ -17,8 +17,8 @@ from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.option_names import option, option_name
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
-from tokenmill.prepare.annotate.decoding import known_texts
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
+from tokenmill.prepare.annotate.texts import decode, without_unknown
 from tokenmill.prepare.annotators.contamination.escapes import unescaped
 from tokenmill.prepare.annotators.contamination.informative import informative
 from tokenmill.prepare.annotators.contamination.patterns import PatternIndex, choose_patterns
@@ -200,7 +200,8 @@ def _words_of(items: Items) -> tuple[Words, Ints]:
 def _columns(
     index: PatternIndex, table: pa.Table, reader: Dataset, batch: NumberedDocuments
 ) -> dict[str, Any]:
-    documents, items = index.find(list(map(unescaped, known_texts(reader, batch.documents))))
+    texts = without_unknown(reader, batch.documents, decode(reader, batch.documents))
+    documents, items = index.find(list(map(unescaped, texts.strings())))
     distinct, matches = np.unique(documents * len(table) + items, return_counts=True)
     documents, items = np.divmod(distinct, len(table))
     items = items[np.lexsort((-matches, documents))]  # each document's best item comes first

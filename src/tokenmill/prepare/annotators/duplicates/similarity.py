@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.prepare.annotate.decoding import decoder_for
+from tokenmill.prepare.annotate.texts import decode
 from tokenmill.prepare.annotators.duplicates.minhash import MinHash
 from tokenmill.randomness import Hashes
 from tokenmill.tokenization.chat.masks import any_of
@@ -62,8 +62,7 @@ def has_prompts(reader: Dataset) -> bool:
 
 def _texts(reader: Dataset, documents: Documents) -> tuple[Sequence[str], Sequence[str]]:
     """Each document's text, and its scored text."""
-    decoder = decoder_for(reader)
-    texts = decoder.texts(documents)
+    texts = decode(reader, documents).strings()
     if not has_prompts(reader):
         return texts, texts
     if LOSS_MASK not in documents.columns:
@@ -73,7 +72,7 @@ def _texts(reader: Dataset, documents: Documents) -> tuple[Sequence[str], Sequen
     if unscored.all():
         return texts, [""] * len(texts)
     bare = Documents(documents.tokens, documents.lengths)
-    return texts, decoder.texts(bare.without_tokens(unscored))
+    return texts, decode(reader, bare.without_tokens(unscored)).strings()
 
 
 def _last_turn(parts: list[str]) -> str:

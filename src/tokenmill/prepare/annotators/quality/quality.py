@@ -9,8 +9,8 @@ from tokenmill.arrays import starts_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, one_of
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
-from tokenmill.prepare.annotate.decoding import known_texts
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
+from tokenmill.prepare.annotate.texts import decode, without_unknown
 from tokenmill.prepare.annotators.quality import language
 from tokenmill.prepare.annotators.quality.c4 import C4
 from tokenmill.prepare.annotators.quality.fineweb import FINEWEB
@@ -86,7 +86,7 @@ class Quality(Annotator):
         return run.map_batches("Judging quality", self._columns)
 
     def _columns(self, reader: Dataset, batch: NumberedDocuments) -> dict[str, Any]:
-        texts = known_texts(reader, batch.documents)
+        texts = without_unknown(reader, batch.documents, decode(reader, batch.documents)).strings()
         return self._judge(texts) | (language.identify(texts) if "language" in self._rules else {})
 
     def _judge(self, texts: Sequence[str]) -> Signals:
