@@ -53,7 +53,7 @@ def rows_of(texts, seq_len):
 def test_it_equals_a_stable_sort(
     monkeypatch, documents, by, descending, seq_len, per_shard, shard_tokens, many
 ):
-    monkeypatch.setattr("tokenmill.prepare.reorder.reorder._MANY_SHARDS", many)
+    monkeypatch.setattr("tokenmill.prepare.jobs.partitioned_sort._FAN_OUT", many)
     with tempfile.TemporaryDirectory() as name:
         lines = [sorted({*range(3, len(ids), 5), len(ids)}) for ids in documents]
         source = cache_of(Path(name, "in"), documents, per_shard=per_shard, line_ends=lines, size=4)

@@ -117,15 +117,12 @@ def test_a_damaged_spill_file_is_made_again(command, source, expected, tmp_path)
     out = tmp_path / "out"
     names = renames(lambda: run(command, source, tmp_path / "whole"))
     point = next(
-        i for i, name in enumerate(names) if name.endswith(("spans/10000/run-2", "/10000"))
+        i for i, name in enumerate(names) if name.endswith(("spans/10000/run-2", "level-0/1"))
     )
     damaged = renames(lambda: run(command, source, out), kill_at=point + 1)[-1]
     with open(damaged, "r+b") as file:
         file.seek(-64, os.SEEK_END)
         file.write(b"\xff" * 64)
-    if command == "reorder":
-        with pytest.raises(TokenmillError, match=r"damaged\. Run the same command again"):
-            run(command, source, out)
     run(command, source, out)
     assert snapshot(out) == expected
 

@@ -1,4 +1,4 @@
-"""Files that hold what does not fit in memory, and let a killed run go on.
+"""Spill files, which hold what does not fit in memory and let a killed job go on.
 
 A file is a list of arrays: an (offset, size, checksum) of three uint64 for each, then their bytes.
 It is never synced, since it is soon deleted. The checksums find what a power cut has damaged.
@@ -7,11 +7,12 @@ It is never synced, since it is soon deleted. The checksums find what a power cu
 import os
 import shutil
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import xxhash
@@ -19,10 +20,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
+from tokenmill.prepare.jobs.job import Job
 from tokenmill.storage.local import atomic_write
 
-FORMAT = 3  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
+Arrays: TypeAlias = Sequence[NDArray[Any]]
+R = TypeVar("R")
+
+FORMAT = 4  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
 _ENTRY = struct.Struct("<3Q")
+_IN_USE = "in-use"  # a file that marks a folder from `fill` until `clear`
 
 
 class SpillLost(TokenmillError):
@@ -39,7 +45,7 @@ class SpillFolder:
         return SpillFolder(self.path / name)
 
     def only(self, name: str) -> "SpillFolder":
-        """A folder inside this one. Any others are left from runs with other settings, and go."""
+        """A folder inside this one. Any others were left by other settings, and are deleted."""
         for other in self.names() - {name}:
             (self / other).clear()
         return self / name
@@ -50,16 +56,17 @@ class SpillFolder:
         except FileNotFoundError:
             return set()
 
-    def write(self, name: str, arrays: Sequence[NDArray[Any]]) -> None:
+    def write(self, name: str, arrays: Arrays) -> None:
+        table, offset = [], len(arrays) * _ENTRY.size
+        for array in arrays:
+            table.append(_ENTRY.pack(offset, array.nbytes, xxhash.xxh3_64_intdigest(array.data)))
+            offset += array.nbytes
         try:
             with atomic_write(self.path / name, durable=False) as file:
-                offset = len(arrays) * _ENTRY.size
-                for array in arrays:
-                    file.write(
-                        _ENTRY.pack(offset, array.nbytes, xxhash.xxh3_64_intdigest(array.data))
-                    )
-                    offset += array.nbytes
+                file.write(b"".join(table))
                 file.writelines(array.data for array in arrays)
+        except FileNotFoundError:
+            raise self._lost(name) from None
         except OSError as error:
             raise TokenmillError(
                 f"Cannot write spill files in {self.path}: {error}. Put that right, or name "
@@ -67,30 +74,81 @@ class SpillFolder:
             ) from error
 
     def read(self, name: str, first: int, types: Sequence[DTypeLike]) -> list[NDArray[Any]]:
-        """An array for each of the types, from the file's array number `first` on."""
-        with suppress(FileNotFoundError), open(self.path / name, "rb") as file:
-            file.seek(first * _ENTRY.size)
-            table = file.read(len(types) * _ENTRY.size).ljust(len(types) * _ENTRY.size, b"\0")
-            length, arrays = os.fstat(file.fileno()).st_size, []
-            for (offset, size, checksum), dtype in zip(
-                _ENTRY.iter_unpack(table), types, strict=True
-            ):
-                file.seek(min(offset, length))
-                data = file.read(min(size, length))
-                if xxhash.xxh3_64_intdigest(data) != checksum:
-                    break
-                arrays.append(np.frombuffer(data, dtype))
-            else:
-                return arrays
+        """A read-only array for each of the types, from the file's array number `first` on."""
+        with suppress(FileNotFoundError), open(os.path.join(self.path, name), "rb", 0) as file:
+            parts = _read_checked(file.fileno(), first, len(types))
+            if len(parts) == len(types):
+                return list(map(np.frombuffer, parts, types))
             self.delete([name])
-        raise SpillLost(
-            f"The spill file {self.path / name} is missing or damaged. Run the same command "
-            "again: finished work is kept. On Ray, every node must reach that folder."
-        )
+        raise self._lost(name)
+
+    def fill(
+        self, job: Job, label: str, make: Callable[[int], Arrays], count: int, size: int
+    ) -> None:
+        """Have the job make those of the files "0", "1", ... that are missing.
+
+        `size` is the bytes that the progress bar shows for all `count` of them.
+        """
+        if self.is_filled(count):
+            return
+        self.write(_IN_USE, [])
+        write = partial(self._write_made, make)
+        for _ in job.map(label, write, range(count), lambda _: size // count, self._has):
+            pass
+
+    def is_filled(self, count: int) -> bool:
+        return self.names().issuperset(map(str, range(count)))
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
 
     def clear(self) -> None:
+        with suppress(OSError):
+            self.delete([_IN_USE])
         shutil.rmtree(self.path, ignore_errors=True)
+
+    def _has(self, name: object) -> bool:
+        return (self.path / str(name)).exists()
+
+    def _write_made(self, make: Callable[[int], Arrays], number: int) -> None:
+        arrays = make(number)
+        if not self._has(_IN_USE):  # a process that is further on has no more use for these files
+            raise self._lost(_IN_USE)
+        self.write(str(number), arrays)
+
+    def _lost(self, name: str) -> SpillLost:
+        return SpillLost(
+            f"The spill file {self.path / name} is missing or damaged. Run the same command "
+            "again: finished work is kept. On Ray, every node must reach that folder."
+        )
+
+
+def remaking_lost_spill(work: Callable[[], R]) -> R:
+    """Call `work`, which skips what is done, again after each spill file that it finds lost."""
+    lost = set()
+    while True:
+        try:
+            return work()
+        except SpillLost as error:
+            if str(error) in lost:  # making it again did not help
+                raise
+            lost.add(str(error))
+
+
+def _read_checked(descriptor: int, first: int, count: int) -> list[bytes]:
+    """The bytes of consecutive arrays of a file, up to the first that is damaged."""
+    table = os.pread(descriptor, count * _ENTRY.size, first * _ENTRY.size)
+    if len(table) < count * _ENTRY.size:
+        return []
+    length, parts = os.fstat(descriptor).st_size, []
+    for offset, size, checksum in _ENTRY.iter_unpack(table):
+        if offset + size > length:
+            break
+        data = os.pread(descriptor, size, offset)
+        while len(data) < size:  # one read gives at most 2 GB
+            data += os.pread(descriptor, size - len(data), offset + len(data))
+        if xxhash.xxh3_64_intdigest(data) != checksum:
+            break
+        parts.append(data)
+    return parts

@@ -1,19 +1,15 @@
 """`reorder`: a cache with its documents, or rows, sorted by a key.
 
 It is a sample sort, which reads the input only from front to back and holds one shard at a time.
-A sample of the keys says where each new shard begins. Each span of the input is sorted and
-spilled as a slice for each shard, and each shard merges its slices.
-
-That is a slice for every pair of shards. With many shards, spans are therefore cut only into bands
-of shards. One more pass joins each band's slices from a group of spans, and cuts those by shard.
+A sample of the keys says where each new shard begins. Each span of the input is then a run of the
+partitioned sort, and each new shard is a partition.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any, Literal, TypeAlias, Unpack
 
 import msgspec
@@ -23,13 +19,14 @@ from numpy.typing import NDArray
 from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.documents import ATTRIBUTES, Column, Documents
+from tokenmill.cache.documents import ATTRIBUTES, Documents
 from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.option_names import option
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
+from tokenmill.prepare.jobs.partitioned_sort import PartitionedSort, Records, Run
 from tokenmill.prepare.jobs.reading import read_with_attributes
-from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
-from tokenmill.prepare.jobs.spill import SpillFolder
+from tokenmill.prepare.jobs.rewriting import RewriteJob, ShardContent, copies, rewrite
+from tokenmill.prepare.jobs.spill import remaking_lost_spill
 from tokenmill.prepare.reorder.scores import KEYS, DocumentScorer, counted_id, make_scorer
 from tokenmill.randomness import hashes, key_for
 from tokenmill.storage.folder import Location, StorageOptions
@@ -39,7 +36,6 @@ from tokenmill.storage.locations import open_folder
 Keys: TypeAlias = NDArray[np.complex128]
 
 _SAMPLES_IN_A_SHARD = 128
-_MANY_SHARDS = 256
 
 
 @job_function
@@ -117,23 +113,15 @@ def reorder(
         vocabulary = msgspec.structs.replace(vocabulary, before=(), after=())
 
     def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
-        sorter = _SampleSort(
-            cache=source,
-            columns=(*source.columns, *[ATTRIBUTES] * bool(source.attributes.stored_names)),
-            seq_len=seq_len,
-            scorer=make_scorer(rewriting, source, by, seed, token_id),
-            descending=bool(descending),
-            spill=rewriting.spill,
-            shard_tokens=rewriting.shard_tokens,
-        )
-        sorter.partition(rewriting)
-        splits = {source: sorter.merge, **copies(rewriting.other_splits, seq_len)}
+        scorer = make_scorer(rewriting, source, by, seed, token_id)
+        sort = _DocumentSort(source, seq_len, scorer, bool(descending), rewriting.shard_tokens)
+        splits = {source: sort.run(rewriting), **copies(rewriting.other_splits, seq_len)}
         return rewriting.write("Writing", splits), source.manifest.dropped
 
     return rewrite(
         source,
         open_folder(out, storage_options),
-        work,
+        lambda rewriting: remaking_lost_spill(partial(work, rewriting)),
         options,
         settings={
             "command": "reorder",
@@ -150,108 +138,61 @@ def reorder(
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class _SampleSort:
-    cache: Dataset
-    columns: tuple[Column, ...]
+@dataclass(frozen=True)
+class _DocumentSort:
+    source: Dataset
     seq_len: int | None
     scorer: DocumentScorer
     descending: bool
-    spill: SpillFolder
     shard_tokens: int
 
-    @property
-    def _shards(self) -> int:
-        return -(-self.cache.num_tokens // self.shard_tokens)
-
-    @property
-    def _band(self) -> int:
-        """The shards in a band, and the number of groups of spans."""
-        return math.isqrt(self._shards) if self._shards > _MANY_SHARDS else 1
-
-    def partition(self, rewriting: RewriteJob) -> None:
-        """Sort and spill whatever is not spilled yet."""
-        spans, job, band = rewriting.spans(self.cache), rewriting.job, self._band
-        by_span = {str(span.start) for span in spans}
-        parts = [(group, first) for first in range(0, len(spans), band) for group in range(band)]
-        if self.spill.names() >= (by_span if band == 1 else set(map(_name, parts))):
-            return
-        samples = job.map("Scoring", self._sample, spans, rewriting.size)
-        keys = np.sort(np.concatenate([sample for _, sample in samples]))
-        firsts = keys[np.arange(1, len(spans)) * len(keys) // len(spans)]
-        spill = partial(self._spill_span, firsts[band - 1 :: band])
-        job.run("Sorting", spill, spans, rewriting.size, lambda s: self._spilled(str(s.start)))
-        if band > 1:
-            size = rewriting.size(range(self.cache.num_tokens)) // len(parts)
-            spill_part = partial(self._spill_part, firsts)
-            job.run(
-                "Regrouping", spill_part, parts, lambda _: size, lambda p: self._spilled(_name(p))
-            )
-            self.spill.delete(by_span)
-
-    def _spilled(self, name: str) -> bool | None:
-        return (self.spill.path / name).exists() or None
-
-    def merge(self, span: range, _: Counter[str]) -> Iterator[Documents]:
-        """The documents of the shard that takes the place of a span."""
-        shard, band = span.start // self.shard_tokens, self._band
-        if band == 1:
-            documents, _keys = self._merged(map(str, self._starts), shard)
-        else:
-            names = (_name((group, shard - shard % band)) for group in range(band))
-            documents, _keys = self._merged(names, shard % band)
-        if len(documents):
-            yield documents
-
-    @property
-    def _starts(self) -> range:
-        return range(0, self.cache.num_tokens, self.shard_tokens)
-
-    def _merged(self, names: Iterable[str], index: int) -> tuple[Documents, Keys]:
-        """One slice of each of some spill files, in order."""
-        dtype = self.cache.manifest.vocabulary.dtype
-        types = [np.complex128, *Documents.array_types(dtype, self.columns)]
-        slices = [self.spill.read(name, index * len(types), types) for name in names]
-        keys = np.concatenate([each[0] for each in slices])
-        documents = Documents.concatenate(
-            [Documents.from_arrays(each[1:], self.columns) for each in slices]
+    def run(self, rewriting: RewriteJob) -> ShardContent:
+        """Spill the sorted spans, and return the function that merges them into a shard."""
+        spans = rewriting.spans(self.source)
+        sort = PartitionedSort(
+            folder=rewriting.spill / "sort",
+            runs=len(spans),
+            partitions=len(spans),
+            empty=Records([np.empty(0, np.complex128)], self._no_documents()),
         )
-        del slices
-        order = np.argsort(keys, kind="stable")
-        return documents.take(order) if len(order) else documents, keys[order]
+        if not sort.is_spilled():
+            samples = rewriting.job.map("Scoring", self._sample, spans, rewriting.size)
+            keys = np.sort(np.concatenate([sample for _, sample in samples]))
+            first_keys = keys[np.arange(1, len(spans)) * len(keys) // len(spans)]
+            # Consecutive runs may be joined. If they lie far apart in the input, they have few
+            # documents for any one shard, even where the input is sorted already.
+            stride = math.isqrt(len(spans))
+            runs = [span for first in range(stride) for span in spans[first::stride]]
+            make_run = partial(self._sorted_run, runs, first_keys)
+            size = rewriting.size(range(self.source.num_tokens))
+            sort.spill_runs(rewriting.job, "Sorting", make_run, size)
+        return partial(self._shard, sort)
 
     def _sample(self, span: range) -> Keys:
-        """The keys at random tokens, so that the shards get equal shares of tokens."""
+        """The keys at random tokens, so that the shards get equal numbers of tokens."""
         documents, keys = self._read(span)
         count = -(-len(documents.tokens) * _SAMPLES_IN_A_SHARD // self.shard_tokens)
         draws = hashes(key_for(span.start, "reorder samples"), np.arange(count))
         offsets = (draws % np.uint64(max(len(documents.tokens), 1))).view(np.int64)
         return keys[np.cumsum(documents.lengths).searchsorted(offsets, side="right")]
 
-    def _spill_span(self, firsts: Keys, span: range) -> None:
-        documents, keys = self._read(span)
-        order = np.argsort(keys.real, kind="stable")
-        documents, keys = documents.take(order), keys[order]
-        self._spill(str(span.start), documents, keys, firsts)
+    def _sorted_run(self, spans: Sequence[range], first_keys: Keys, run: int) -> Run:
+        documents, keys = self._read(spans[run])
+        records = Records([keys], documents).take(np.argsort(keys.real, kind="stable"))
+        return Run(records, records.arrays[0].searchsorted(first_keys))
 
-    def _spill_part(self, firsts: Keys, part: tuple[int, int]) -> None:
-        """A group's spans lie far apart, so that a sorted input also gives small parts."""
-        (group, first), band = part, self._band
-        documents, keys = self._merged(map(str, self._starts[group::band]), first // band)
-        self._spill(_name(part), documents, keys, firsts[first : first + band - 1])
-
-    def _spill(self, name: str, documents: Documents, keys: Keys, firsts: Keys) -> None:
-        arrays: list[NDArray[Any]] = []
-        for low, high in pairwise([0, *keys.searchsorted(firsts), len(keys)]):
-            arrays += [keys[low:high], *documents[low:high].arrays(self.columns)]
-        self.spill.write(name, arrays)
+    def _shard(self, sort: PartitionedSort, span: range, _: Counter[str]) -> Iterator[Documents]:
+        """The documents of the shard that takes the place of a span."""
+        records = sort.read(span.start // self.shard_tokens)
+        records = records.take(np.argsort(records.arrays[0], kind="stable"))
+        if records.documents:
+            yield records.documents
 
     def _read(self, span: range) -> tuple[Documents, Keys]:
-        batch = next(read_with_attributes(self.cache, span, self.seq_len, len(span)), None)
+        """The documents that begin in a span, and their keys."""
+        batch = next(read_with_attributes(self.source, span, self.seq_len, len(span)), None)
         if batch is None:
-            manifest = self.cache.manifest
-            nothing = Documents.empty(manifest.vocabulary.dtype, self.columns)
-            return nothing, np.empty(0, np.complex128)
+            return self._no_documents(), np.empty(0, np.complex128)
         keys = np.empty(len(batch.documents), np.complex128)
         keys.real = -self.scorer(batch) if self.descending else self.scorer(batch)
         keys.imag = batch.first + np.arange(len(keys))
@@ -259,6 +200,8 @@ class _SampleSort:
             keys.real[batch.documents.lengths < self.seq_len] = np.inf
         return batch.documents, keys
 
-
-def _name(part: tuple[int, int]) -> str:
-    return "group-{}-from-{}".format(*part)
+    def _no_documents(self) -> Documents:
+        columns = list(self.source.columns)
+        if self.source.attributes.stored_names:
+            columns.append(ATTRIBUTES)
+        return Documents.empty(self.source.vocabulary.dtype, columns)
