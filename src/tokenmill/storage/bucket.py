@@ -2,6 +2,7 @@
 
 import io
 import os
+import posixpath
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
@@ -22,6 +23,7 @@ class Bucket(Folder):
     def __init__(self, url: str, storage_options: StorageOptions) -> None:
         base, mark, query = url.partition("?") if is_web(url) else (url, "", "")
         self._url, self._query = base.rstrip("/"), mark + query
+        self.storage_options = storage_options
         self._options = options_for(url, storage_options)
         self._connection: tuple[int, Any, str] | None = None
         self._copies: LocalCopies | None = None  # under `simplecache::` and its kin
@@ -29,10 +31,13 @@ class Bucket(Folder):
         self.location = display(self._url)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bucket, (self._url + self._query, self._options)
+        return Bucket, (self._url + self._query, self.storage_options)
 
     def child(self, name: str) -> "Bucket":
-        return Bucket(f"{self._url}/{name}{self._query}", self._options)
+        protocol, _, path = f"{self._url}/{name}".rpartition("://")
+        if name.startswith(".."):  # a store takes the dots for a name
+            path = posixpath.normpath(path)
+        return Bucket(f"{protocol}://{path}{self._query}", self.storage_options)
 
     def read(self, name: str) -> bytes | None:
         return self._request("read", name, lambda fs, path: _unless_missing(fs.cat_file, path))

@@ -15,6 +15,7 @@ class Folder(ABC):
     """Files under relative names. A file appears whole or not at all."""
 
     location: str  # for messages; holds no credential
+    storage_options: StorageOptions = None  # as given; also for URLs that its files point to
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
@@ -46,7 +47,7 @@ class Folder(ABC):
 
     @abstractmethod
     def child(self, name: str) -> "Folder":
-        """A folder inside this one, which need not exist."""
+        """A folder inside this one, or above it by `..`. It need not exist."""
 
     def sizes_of(self, names: Collection[str]) -> dict[str, int]:
         """The sizes of those of the files that exist, and perhaps of others."""

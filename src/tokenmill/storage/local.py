@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import PurePath
 from typing import IO, TypeVar, cast
 
-from tokenmill.storage.folder import UNFINISHED, Folder, Location
+from tokenmill.storage.folder import UNFINISHED, Folder, Location, StorageOptions
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS}
 _TRIES = 20
@@ -56,8 +56,9 @@ def atomic_write(path: Location, *, durable: bool = True) -> Iterator[IO[bytes]]
 
 
 class LocalFolder(Folder):
-    def __init__(self, path: Location) -> None:
+    def __init__(self, path: Location, storage_options: StorageOptions = None) -> None:
         self.location = os.path.abspath(os.path.expanduser(path))
+        self.storage_options = storage_options
 
     def child(self, name: str) -> "LocalFolder":
         return LocalFolder(self.locate(name))

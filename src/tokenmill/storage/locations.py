@@ -12,7 +12,7 @@ def open_folder(location: Location, storage_options: StorageOptions = None) -> F
         raise TokenmillError(f"A cache is named by a path or a URL, not {location!r}.")
     path = os.fspath(location).removeprefix("file://")
     if "://" not in path:
-        return LocalFolder(path)
+        return LocalFolder(path, storage_options)
     from tokenmill.storage.bucket import Bucket
 
     return Bucket(path, storage_options)
