@@ -6,7 +6,7 @@ from support.rows import FIRST, joined, numbered, stored
 
 from tokenmill import BlockShuffle, Loader, TokenmillError
 from tokenmill.cache.paged_array import PagedArray
-from tokenmill.load.ordering.block_shuffle import BlockOrder
+from tokenmill.load.ordering.orders import BlockOrder
 from tokenmill.randomness import key_for
 
 

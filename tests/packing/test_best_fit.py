@@ -9,7 +9,7 @@ from support.rows import best_fit_bins, numbered, stored, traced, varied, whole_
 from tokenmill import BestFit, TokenmillError
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing import best_fit
-from tokenmill.load.packing.bins import best_fit_decreasing
+from tokenmill.load.packing.best_fit import best_fit_decreasing
 
 
 @settings(max_examples=150)

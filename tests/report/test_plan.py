@@ -7,7 +7,7 @@ from support.caches import sentences
 from support.seeing import command, recipe, text_cache
 
 import tokenmill
-from tokenmill.report import counting
+from tokenmill.load import inspection
 from tokenmill.report.show import ShowCommand
 from tokenmill.report.target import InspectedRun
 
@@ -82,7 +82,7 @@ def losses_by_row(folder, source, keys):
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_the_figures_equal_a_count_over_the_run(folder, packing, run, monkeypatch):
-    monkeypatch.setattr(counting, "_PIECES_AT_ONCE", 20)
+    monkeypatch.setattr(inspection, "_PIECES_AT_ONCE", 20)
     keys = {"seq_len": SEQ_LEN, **PACKINGS[packing]}
     path = recipe(folder / "run.toml", **keys, **RUNS[run])
     plan = json.loads(command("plan", path, "--json", "--no-compare"))

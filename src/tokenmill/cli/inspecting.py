@@ -40,7 +40,7 @@ def plan(
       tokenmill plan caches/web --seq-len 2048 --global-batch-size 512 --json
     """
     from tokenmill.report.plan import make_plan
-    from tokenmill.report.tables import plan_lines
+    from tokenmill.report.plan_text import plan_lines
     from tokenmill.report.target import InspectedRun
     from tokenmill.report.terminal import Terminal
 

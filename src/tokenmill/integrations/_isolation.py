@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from tokenmill.errors import TokenmillError
-from tokenmill.integrations._forms import block_mask, segment_keys
+from tokenmill.integrations._tensors import block_mask, segment_keys
 from tokenmill.load.batching.objective import Batch
 
 Forward = Callable[[Batch], Any]

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from tokenmill.errors import TokenmillError
-from tokenmill.integrations._forms import has_block_mask
-from tokenmill.load.batching.causal import CausalLM
-from tokenmill.load.batching.objective import Batch, Objective
+from tokenmill.integrations._tensors import has_block_mask
+from tokenmill.load.batching.objective import Batch, CausalLM, Objective
 
 
 def transformers_parts(model: torch.nn.Module) -> list[Any]:

@@ -72,7 +72,7 @@ def _require_data_flags(run: Run, args: Any) -> None:
             "`--fim-data` has no effect on a loader. Leave it out, and give the loader "
             "packing=FillInTheMiddle(...)."
         )
-    if args.eod_mask_loss and run.stages[0].sampler.vocabulary.eos_id is None:
+    if args.eod_mask_loss and run.stages[0].context.vocabulary.eos_id is None:
         raise TokenmillError("`--eod-mask-loss` needs an end token, and this data has none.")
     for name in _ISOLATING_FLAGS:
         if getattr(args, name, False) and any(map(_joins_documents, run.stages)):
@@ -83,7 +83,7 @@ def _require_data_flags(run: Run, args: Any) -> None:
 
 
 def _joins_documents(stage: StageRun) -> bool:
-    return _requirements.packs_documents(stage) and not stage.batcher.isolated
+    return _requirements.packs_documents(stage) and not stage.isolated
 
 
 def _require_isolation(args: Any, *, local: bool) -> None:

@@ -7,18 +7,18 @@ import torch
 
 from tokenmill.errors import TokenmillError
 from tokenmill.integrations import _known_models
-from tokenmill.integrations._forms import (
+from tokenmill.integrations._isolation import Forward, InconclusiveProbe, isolates
+from tokenmill.integrations._requirements import needs_boundaries
+from tokenmill.integrations._tensors import (
     as_rows,
     as_varlen,
     has_block_mask,
     has_both_layouts,
     mask_as,
+    on_device,
     within_window,
     without_extras,
 )
-from tokenmill.integrations._isolation import Forward, InconclusiveProbe, isolates
-from tokenmill.integrations._requirements import needs_boundaries
-from tokenmill.integrations._tensors import on_device
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.config import RunConfig
 from tokenmill.load.run.run import Run
@@ -104,7 +104,7 @@ class ModelInputs:
                 raise _Misread
             return forward(self._masked(probe))
 
-        size = min(stage.sampler.vocabulary.size, _PROBE_IDS)
+        size = min(stage.context.vocabulary.size, _PROBE_IDS)
         rows, length = 1 if "cu_seq_lens_q" in batch else 2, stage.config.input_len
         try:
             return isolates(self.model, in_form, batch, rows=rows, size=size, length=length)

@@ -3,15 +3,12 @@
 import copy
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.rows import RowContext
 from tokenmill.load.loader import Loader, cursor_of
-from tokenmill.load.packing.split import SplitDocuments
-from tokenmill.load.packing.truncate import Truncate
-from tokenmill.load.packing.windows import Windows
+from tokenmill.load.packing.concat import Windows
+from tokenmill.load.packing.one_per_row import SplitDocuments, Truncate
 from tokenmill.load.run.run import Run
 from tokenmill.load.run.stage_run import StageRun
 from tokenmill.recipe.recipe import load_recipe
@@ -29,28 +26,20 @@ def as_loader(data: LoaderOrRecipe) -> Loader:
 def for_evaluation(loader: Loader) -> Loader:
     """A copy at step 0 that pads its last batch, so that no held-out row is left out."""
     loader = copy.copy(loader)  # it may be the training loader too
-    cursor = cursor_of(loader)
-    last = cursor.run.configs[-1]
-    if last.drop_last and last.epochs and (last.steps, last.tokens) == (None, None):
-        cursor.run = Run([*cursor.run.configs[:-1], replace(last, drop_last=False)])
-        cursor.bind(*cursor.given_ranks)
+    cursor_of(loader).pad_last_batch()
     loader.seek(0)
     return loader
 
 
-def contexts(run: Run) -> list[RowContext]:
-    return [stage.batcher.context for stage in run.stages]
-
-
 def packs_isolated_documents(run: Run) -> bool:
     """Whether some row holds several documents that the model must keep apart."""
-    return any(stage.batcher.isolated and packs_documents(stage) for stage in run.stages)
+    return any(stage.isolated and packs_documents(stage) for stage in run.stages)
 
 
 def packs_documents(stage: StageRun) -> bool:
     """Whether a row may hold several documents."""
     one_a_row = SplitDocuments | Truncate | Windows
-    return not all(isinstance(each, one_a_row) for each in stage.batcher.context.packings)
+    return not all(isinstance(each, one_a_row) for each in stage.context.packings)
 
 
 def needs_boundaries(stage: StageRun) -> bool:
@@ -58,7 +47,7 @@ def needs_boundaries(stage: StageRun) -> bool:
     if stage.config.layout == "varlen":
         return True
     masked = stage.config.objective.bidirectional
-    return stage.batcher.isolated and (masked or packs_documents(stage))
+    return stage.isolated and (masked or packs_documents(stage))
 
 
 def require_next_tokens(run: Run, trainer: str) -> None:
@@ -89,7 +78,7 @@ def require_one_state(run: Run, trainer: str) -> None:
 
 
 def require_vocabulary(run: Run, size: int, option: str) -> None:
-    if size < (needed := max(context.vocabulary.size for context in contexts(run))):
+    if size < (needed := max(stage.context.vocabulary.size for stage in run.stages)):
         raise TokenmillError(
             f"The data has {needed:,} token ids, and {option} is {size:,}. Raise it."
         )

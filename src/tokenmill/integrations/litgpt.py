@@ -120,10 +120,10 @@ def _require_plain_rows(run: Run) -> None:
     _requirements.require_shifted(run, "litgpt")
     _requirements.require_one_state(run, "litgpt")
     for stage in run.stages:
-        context = stage.batcher.context
+        context = stage.context
         padded = not all(isinstance(packing, Concat) for packing in context.packings)
         faults = {
-            "keep documents apart. Use CausalLM(isolate_documents=False)": stage.batcher.isolated,
+            "keep documents apart. Use CausalLM(isolate_documents=False)": stage.isolated,
             "leave tokens out of the loss. Use no loss masks or transforms": context.limits_scoring,
             'ignore padding. Use packing="concat" and drop_last=True': padded
             or not stage.config.drop_last,

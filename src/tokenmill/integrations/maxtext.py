@@ -158,8 +158,8 @@ def _check_settings(run: Run, config: Any) -> None:
         raise TokenmillError("MaxText needs packing=true to keep packed documents apart.")
     if (most := config.max_segments_per_seq) > 0 and not all(
         isinstance(packing, BestFit) and (packing.max_pieces or most + 1) <= most
-        for context in _requirements.contexts(run)
-        for packing in context.packings
+        for stage in run.stages
+        for packing in stage.context.packings
     ):
         raise TokenmillError(
             f"max_segments_per_seq is {most}, and a row may hold more documents. "

@@ -45,7 +45,7 @@ def dataloader(
     """
     loader, rows = as_loader(loader), whole_number("micro_batch_size", micro_batch_size, least=1)
     masked = switch("attention_mask", attention_mask)
-    isolated = any(stage.batcher.isolated for stage in cursor_of(loader).run.stages)
+    isolated = any(stage.isolated for stage in cursor_of(loader).run.stages)
     return DataLoader(loader, rows, packed=isolated and not masked, masked=masked)
 
 
@@ -101,7 +101,7 @@ class DataLoader(MicroBatches):
         batch = self._as_rows(batch)
         scored, positions = batch["labels"] != IGNORED, batch["position_ids"]
         if self._eod_mask_loss:
-            scored &= batch["tokens"] != self._cursor.run.stages[0].sampler.vocabulary.eos_id
+            scored &= batch["tokens"] != self._cursor.run.stages[0].context.vocabulary.eos_id
         batch |= {"labels": batch["labels"] * scored, "loss_mask": scored.float()}
         starts, width = positions == positions[0, 0], positions.shape[1]
         if self._masked:

@@ -13,6 +13,7 @@ from tokenmill.errors import TokenmillError, check_types, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
 from tokenmill.integrations._requirements import needs_boundaries
 from tokenmill.load.batching.objective import Batch
+from tokenmill.load.inspection import useful_workers
 from tokenmill.load.loader import Loader, cursor_of, require_offset
 from tokenmill.load.run.ranks import Ranks, accelerate_state, data_parallel
 from tokenmill.load.run.run import Run
@@ -291,7 +292,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         return next(fitting, lengths[0]) if others else lengths[0]
 
     def _read(self, batches: "_Batches") -> Generator[Batch, None, None]:
-        workers = min(self.num_workers, batches.most_workers())
+        workers = useful_workers(batches.run, self.num_workers)
         pinned = self.pin_memory and _tensors.can_pin()
         if not workers:  # PyTorch's iterator would add nothing but time
             yield from (_tensors.as_tensors(batch, pinned=pinned) for batch in batches.arrays())
@@ -328,12 +329,6 @@ class _Batches(torch.utils.data.IterableDataset[SharedBatch]):
     ranks: Ranks
     start: int
     extras: tuple[str, ...]
-
-    def most_workers(self) -> int:
-        samplers = [stage.sampler for stage in self.run.stages]
-        if samplers[0].sequential:
-            return 0
-        return sys.maxsize if all(each.window(0) is None for each in samplers) else 1
 
     def arrays(self, turn: int = 0, turns: int = 1) -> Iterator[Batch]:
         steps = range(self.start + turn, self.run.steps or sys.maxsize, turns)

@@ -26,12 +26,16 @@ import transformers
 from accelerate.utils import recursively_apply
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, get_last_checkpoint
 
-from tokenmill.integrations._forms import without_extras
-from tokenmill.integrations._hooks import StateWasSaved, check_hooks, require_attribute
-from tokenmill.integrations._loss_logging import metrics_of, recording
 from tokenmill.integrations._losses import SourceLosses
 from tokenmill.integrations._model_inputs import ModelInputs, data_parallel_error
-from tokenmill.integrations._tensors import count_scored
+from tokenmill.integrations._tensors import count_scored, without_extras
+from tokenmill.integrations._trainer_hooks import (
+    StateWasSaved,
+    check_hooks,
+    metrics_of,
+    recording,
+    require_attribute,
+)
 from tokenmill.integrations.torch import DataLoader, dataloader
 
 __all__ = ["Trainer"]
@@ -253,7 +257,7 @@ class Trainer(transformers.Trainer):
         """With `source_losses`, have the data give the extras that those need."""
         if not self._logs_sources:
             return None
-        has_text = all(each.sampler.vocabulary.kind for each in cursor_of(data.loader).run.stages)
+        has_text = all(each.context.vocabulary.kind for each in cursor_of(data.loader).run.stages)
         data._extras = ("source_ids", "token_bytes") if has_text else ("source_ids",)
         return SourceLosses(data.loader)
 

@@ -11,23 +11,19 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.causal import CausalLM
 from tokenmill.load.batching.exclude import Exclude
-from tokenmill.load.batching.goldfish import Goldfish
+from tokenmill.load.batching.loss_filters import Goldfish, SkipRepetitive
 from tokenmill.load.batching.masked import MaskedLM
-from tokenmill.load.batching.objective import Objective
-from tokenmill.load.batching.repetition import SkipRepetitive
+from tokenmill.load.batching.objective import CausalLM, Objective
 from tokenmill.load.batching.span_corruption import SpanCorruption
 from tokenmill.load.frozen import CUSTOM, SERIALIZED
-from tokenmill.load.ordering.block_shuffle import BlockShuffle
+from tokenmill.load.ordering.orders import BlockShuffle
 from tokenmill.load.packing.best_fit import BestFit
-from tokenmill.load.packing.concat import Concat
+from tokenmill.load.packing.concat import Concat, Windows
 from tokenmill.load.packing.infilling import FillInTheMiddle
+from tokenmill.load.packing.one_per_row import SplitDocuments, Truncate
 from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.packing.sentence_pairs import SentencePairs
-from tokenmill.load.packing.split import SplitDocuments
-from tokenmill.load.packing.truncate import Truncate
-from tokenmill.load.packing.windows import Windows
 from tokenmill.load.tables import arguments, suggestion
 
 CHOICES: dict[str, dict[str, type]] = {

@@ -16,14 +16,18 @@ import numpy as np
 from tokenmill.cache.cache import Cache, open_cache
 from tokenmill.errors import TokenmillError, message_of, one_of, switch, whole_number
 from tokenmill.load.batching.exclude import Exclude
-from tokenmill.load.batching.extras import chosen_extras
-from tokenmill.load.batching.layouts import LAYOUTS
+from tokenmill.load.batching.layouts import LAYOUTS, chosen_extras
 from tokenmill.load.batching.objective import Objective
 from tokenmill.load.batching.rows import Transform
 from tokenmill.load.choices import chosen, chosen_transforms, serialize
 from tokenmill.load.frozen import LONGER_ROWS
-from tokenmill.load.ordering.block_shuffle import BlockOrder, BlockShuffle
-from tokenmill.load.ordering.orders import ExactShuffle, Order, StoredOrder
+from tokenmill.load.ordering.orders import (
+    BlockOrder,
+    BlockShuffle,
+    ExactShuffle,
+    Order,
+    StoredOrder,
+)
 from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.sampling.sampler import SampledData
 from tokenmill.load.sampling.source import Source

@@ -11,7 +11,7 @@ from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import Transform
 from tokenmill.load.config import stage_configs
-from tokenmill.load.ordering.block_shuffle import BlockShuffle
+from tokenmill.load.ordering.orders import BlockShuffle
 from tokenmill.load.packing.packer import BasePacking, Counts
 from tokenmill.load.run.cursor import RunCursor
 from tokenmill.load.run.run import Piece, Run, Usage, Use

@@ -15,7 +15,7 @@ from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.attributes.types import type_name
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import counted, printable
-from tokenmill.report.tables import percent
+from tokenmill.report.plan_text import percent
 
 _SAMPLED = 200_000  # up to this many documents, every one counts
 _QUANTILES = {"min": 0, "5%": 0.05, "25%": 0.25, "50%": 0.5, "75%": 0.75, "95%": 0.95, "max": 1}

@@ -10,8 +10,7 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import counted
 from tokenmill.load.run.run import Run
 from tokenmill.prepare.search.search import Hit, search
-from tokenmill.report.decoding import TokenDecoder
-from tokenmill.report.passages import Passage
+from tokenmill.report.passages import Passage, TokenDecoder
 from tokenmill.report.target import InspectedRun
 from tokenmill.report.terminal import Terminal
 

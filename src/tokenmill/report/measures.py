@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.dataset import Dataset
+from tokenmill.load.inspection import piece_widths, stored_rows
 from tokenmill.load.packing.packer import Packer
 from tokenmill.load.run.run import Run
 from tokenmill.recipe.data import stage_keywords
-from tokenmill.report.counting import rows_at
 from tokenmill.report.target import InspectedRun
 
 BUFFER_ROWS = 1024
@@ -89,16 +89,13 @@ def lengths(cache: Dataset) -> LengthHistogram:
 
 def sample_rows(packer: Packer, count: int) -> list[list[int]]:
     """The widths of the pieces of some rows, drawn at random."""
-    rows = np.sort(_some(packer.num_rows, count))
-    pieces = packer.pieces(rows)
-    ends = np.cumsum(np.bincount(pieces.row))[:-1]
-    return [row.tolist() for row in np.split(packer.widths(pieces), ends)]
+    return piece_widths(packer, np.sort(_some(packer.num_rows, count)))
 
 
 def own_mixing(run: Run, source: str | None) -> OrderSample:
     order = run.source(source)
     turns = _some(order.packer.num_rows, _POINTS)
-    return OrderSample(turns, rows_at(order, order.parts[-1], turns))
+    return OrderSample(turns, stored_rows(order, turns))
 
 
 def buffer_mixing(size: int) -> OrderSample:
@@ -123,7 +120,7 @@ def history(inspected: InspectedRun) -> MixtureHistory:
         for step in (0, *keywords.get("schedule", {}))
         if stage.first_step + step and (stage is last or step < (stage.steps or 0))
     ]
-    rows = sum(source.packer.num_rows for source in last.sampler.sources.values())
+    rows = sum(source.packer.num_rows for source in last.sources.values())
     one_pass = last.first_step + int(last.schedule.locate(np.array([rows]))[0][0]) + 1
     end = run.steps or max([one_pass, *(2 * step for step in changes)])
     intervals = max(min(run.position(end) // _INTERVAL_ROWS, _INTERVALS), 1)

@@ -12,10 +12,9 @@ import jinja2
 from tokenmill.errors import counted
 from tokenmill.load.choices import describe, serialize
 from tokenmill.load.packing.packer import Packer
-from tokenmill.report import figures, measures, tables
+from tokenmill.report import figures, measures, plan_text
 from tokenmill.report.attributes import AttributeSummary, shown, summarize_attributes
-from tokenmill.report.decoding import TokenDecoder
-from tokenmill.report.passages import DecodedBatch, decode_batch, one_line
+from tokenmill.report.passages import DecodedBatch, TokenDecoder, decode_batch, one_line
 from tokenmill.report.plan import RunPlan, make_plan, rival_packers
 from tokenmill.report.removals import removals
 from tokenmill.report.target import InspectedRun
@@ -38,7 +37,7 @@ def write_report(inspected: InspectedRun, out: Path, *, show_text: bool) -> None
         "counted": counted,
         "number": "{:,}".format,
         "one_line": one_line,
-        "percent": tables.percent,
+        "percent": plan_text.percent,
         "shown": shown,
         "colour": figures.colour,
     }
@@ -51,7 +50,7 @@ def write_report(inspected: InspectedRun, out: Path, *, show_text: bool) -> None
 def _facts(inspected: InspectedRun, show_text: bool) -> dict[str, Any]:
     plan, run = make_plan(inspected), inspected.run
     lengths = [measures.lengths(cache) for cache in inspected.caches.values()]
-    largest = max(run.stages[0].sampler.sources, key=lambda name: run.source(name).packer.num_rows)
+    largest = max(run.stages[0].sources, key=lambda name: run.source(name).packer.num_rows)
     size = run.source(largest).packer.num_rows
     rows = {name: _pictured(packers) for name, packers in rival_packers(inspected)}
     mixing = measures.own_mixing(run, largest), measures.buffer_mixing(size)
@@ -64,20 +63,20 @@ def _facts(inspected: InspectedRun, show_text: bool) -> dict[str, Any]:
         "name": inspected.name,
         "plan": plan,
         "settings": _settings(inspected, plan),
-        "headline": tables.headline(plan),
-        "notes": tables.notes(plan),
-        "source_table": tables.source_table(plan),
+        "headline": plan_text.headline(plan),
+        "notes": plan_text.notes(plan),
+        "source_table": plan_text.source_table(plan),
         "stages": [
             (
-                tables.stage_headline(n, s),
-                tables.source_table(s, scored=True),
-                tables.long_pieces(s),
+                plan_text.stage_headline(n, s),
+                plan_text.source_table(s, scored=True),
+                plan_text.long_pieces(s),
             )
             for n, s in enumerate(plan.stages, 1)
         ],
         "stage_figure": len(plan.stages) > 1 and figures.stages(plan),
-        "progress_table": tables.progress_table(plan),
-        "packing_table": tables.packing_table(plan),
+        "progress_table": plan_text.progress_table(plan),
+        "packing_table": plan_text.packing_table(plan),
         "longest": max(source.longest for source in lengths),
         "largest": largest,
         "histogram": figures.length_histogram(lengths, plan.seq_len),

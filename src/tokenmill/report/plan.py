@@ -9,17 +9,24 @@ from tokenmill.cache.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import CHOICES, PLAIN_PACKINGS, describe
 from tokenmill.load.frozen import StepRange
+from tokenmill.load.inspection import (
+    dropped_rows,
+    long_piece_shares,
+    repacked,
+    row_totals,
+    rows_by_source,
+    scored_tokens,
+)
 from tokenmill.load.packing.packer import Counts, Packer
 from tokenmill.load.run.stage_run import StageRun
-from tokenmill.load.sampling.source_order import SourceOrder, corpus_of
-from tokenmill.report.counting import long_piece_shares, row_totals, scored_tokens
+from tokenmill.load.sampling.source_order import SourceOrder
 from tokenmill.report.passages import one_line
 from tokenmill.report.target import InspectedRun
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunTotals:
-    """Over a stage, or the whole run."""
+    """The rows and tokens of a stage, or of the whole run."""
 
     rows: int
     tokens: int
@@ -80,7 +87,11 @@ class SourceProgress:
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
-    """Its settings, its packings, and each source's sizes are those of their first stage."""
+    """The figures of a whole run.
+
+    The settings and the packings are the first stage's. A source's sizes are those of the first
+    stage that has it.
+    """
 
     seq_len: int
     global_batch_size: dict[int, int]
@@ -123,28 +134,23 @@ def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
 
 
 def rival_packers(inspected: InspectedRun) -> Iterator[tuple[str, dict[str | None, Packer]]]:
-    """The plain packings and the first stage's own, at its length, each with a packer by source."""
-    config, sources = inspected.run.configs[0], inspected.run.stages[0].sampler.sources
-    own = _packing(inspected.run.stages[0])
+    """The packings to compare, the first stage's own among them, with each source's packer."""
+    stage = inspected.run.stages[0]
+    own = _packing(stage)
     for name in dict.fromkeys([*PLAIN_PACKINGS, own]):
         if name == own:
-            yield name, {each.name: each.packer for each in sources.values()}
+            yield name, {key: source.packer for key, source in stage.sources.items()}
             continue
         with suppress(TokenmillError):  # a row may be too short for one that the run does not use
-            packing = CHOICES["packing"][name]()
-            corpora = {each.name: corpus_of(each.reader, config) for each in sources.values()}
-            yield (
-                name,
-                {key: packing.make_packer(each, config.seq_len) for key, each in corpora.items()},
-            )
+            yield name, repacked(stage, CHOICES["packing"][name]())
 
 
 def _plan_stage(inspected: InspectedRun, stage: StageRun) -> StagePlan:
     config, totals = stage.config, None
-    used = {} if stage.steps is None else stage.sampler.rows_used(stage.position(stage.steps))
+    used = {} if stage.steps is None else rows_by_source(stage, stage.position(stage.steps))
     sources = {
         inspected.label(name, source.reader): _plan_source(source, used.get(name))
-        for name, source in stage.sampler.sources.items()
+        for name, source in stage.sources.items()
     }
     if stage.steps is not None:
         rows = stage.schedule.position(stage.steps)
@@ -166,12 +172,12 @@ def _plan_stage(inspected: InspectedRun, stage: StageRun) -> StagePlan:
 
 
 def _packing(stage: StageRun) -> str:
-    first, *others = (source.packing for source in stage.sampler.sources.values())
+    first, *others = (source.packing for source in stage.sources.values())
     if all(each == first for each in others):
         return describe(first)
     own = [
         f"{one_line(str(name))}: {describe(source.packing).partition('(')[0]}"
-        for name, source in stage.sampler.sources.items()
+        for name, source in stage.sources.items()
         if source.packing != stage.config.packing
     ]
     return describe(stage.config.packing) + (f" ({', '.join(own)})" if own else "")
@@ -212,12 +218,12 @@ def _over_stages(label: str, stages: Sequence[StagePlan]) -> SourcePlan:
 
 def _left_out(stage: StageRun, plan: StagePlan) -> tuple[int, int]:
     """The rows and tokens that drop_last leaves out."""
-    total, epochs = stage.sampler.total_rows, stage.config.epochs
-    if total is None or epochs is None or stage.steps is None or plan.run is None:
+    rows, epochs = dropped_rows(stage), stage.config.epochs
+    if not rows or epochs is None or plan.run is None:
         return 0, 0
-    sources = stage.sampler.sources.values()
+    sources = stage.sources.values()
     tokens = sum(row_totals(source, source.turns_in(epochs)).tokens for source in sources)
-    return total - stage.position(stage.steps), tokens - plan.run.tokens
+    return rows, tokens - plan.run.tokens
 
 
 def _exclusions(inspected: InspectedRun) -> list[ExclusionPlan]:
@@ -225,7 +231,7 @@ def _exclusions(inspected: InspectedRun) -> list[ExclusionPlan]:
     for stage in inspected.run.stages:
         for exclusion in stage.exclusions:
             source, digest, documents, _, _ = exclusion.saved
-            whole = stage.sampler.sources[source].reader.whole
+            whole = stage.sources[source].reader.whole
             plan = found.get((whole.fingerprint, digest)) or ExclusionPlan(
                 sources=[], documents=documents, stored_tokens=exclusion.tokens(whole), steps=[]
             )
@@ -243,8 +249,8 @@ def _progress(inspected: InspectedRun) -> dict[str, SourceProgress]:
     run = inspected.run
     done = dict.fromkeys(_labels(inspected), SourceProgress(epochs=0.0, tokens=0))
     for stage in run.stages:
-        used = stage.sampler.rows_used(run.rows_before(stage, step))
-        for name, source in stage.sampler.sources.items():
+        used = rows_by_source(stage, run.rows_before(stage, step))
+        for name, source in stage.sources.items():
             label = inspected.label(name, source.reader)
             done[label] = SourceProgress(
                 epochs=done[label].epochs + source.epochs(used[name]),

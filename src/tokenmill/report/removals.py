@@ -15,8 +15,7 @@ from tokenmill.prepare.annotate.summary import in_sql
 from tokenmill.prepare.annotators.quality.quality import GOPHER_HALVES, RULE_SETS
 from tokenmill.randomness import hashes, key_for
 from tokenmill.report.attributes import shown
-from tokenmill.report.decoding import TokenDecoder
-from tokenmill.report.passages import Passage, decode_document
+from tokenmill.report.passages import Passage, TokenDecoder, decode_document
 from tokenmill.report.target import InspectedRun
 
 # Marks that remove a document if true, and the attributes that say why. Verdicts do so if false.

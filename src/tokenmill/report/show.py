@@ -1,19 +1,22 @@
 """What `tokenmill show` prints: a step's batch, or a document and where the run uses it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.origins import Origin
 from tokenmill.errors import TokenmillError, counted
-from tokenmill.report.decoding import TokenDecoder, TokenRole
-from tokenmill.report.passages import decode_batch, decode_document
-from tokenmill.report.records import documents_from
+from tokenmill.load.tables import suggestion
+from tokenmill.report.passages import TokenDecoder, TokenRole, decode_batch, decode_document
 from tokenmill.report.target import InspectedRun
 from tokenmill.report.terminal import Terminal
 
 _WHOLE_TOKENS = 2**14  # any more are shortened, unless all are asked for
 _PASSAGE_TOKENS = 64
 _LISTED_USES = 50
+
+_BLOCK_DOCUMENTS = 2**20
 
 
 class ShowCommand:
@@ -82,7 +85,7 @@ class ShowCommand:
             yield from self.document(document, name, before)
 
     def cluster(self, cluster: int, source: str | None, name: str | None) -> Iterator[str]:
-        from tokenmill.report.clusters import cluster_lines
+        from tokenmill.report.cluster_members import cluster_lines
 
         caches, source = self._inspected.caches, self._one_source(source, "clusters")
         return cluster_lines(
@@ -147,3 +150,59 @@ class ShowCommand:
 
     def _note(self, text: str) -> list[str]:
         return ["", self._terminal.paint(text, "dim")]
+
+
+def documents_from(
+    caches: Mapping[str | None, Dataset], file: str, record: int
+) -> list[tuple[str | None, int]]:
+    """Each source and document that comes from a record. A rewrite can make several of one."""
+    names = {name for cache in caches.values() for name in cache.sources.records}
+    origin = Origin(_known_file(file, names), record)
+    sizes = {
+        source: records[origin.file]
+        for source, cache in caches.items()
+        if origin.file in (records := cache.sources.records)
+    }
+    if not 1 <= record <= max(sizes.values()):
+        raise TokenmillError(
+            f"{origin.file} has no record {record}: "
+            f"the cache knows of {max(sizes.values()):,}, counted from 1."
+        )
+    found = [
+        (source, document)
+        for source, size in sizes.items()
+        if record <= size
+        for document in _documents(caches[source], origin)
+    ]
+    if not found:
+        raise TokenmillError(
+            f"No document of this split starts at {origin.file}, record {record}. The record is in "
+            "another split (see --split), was joined to an earlier one, or was dropped "
+            "(see `tokenmill info`)."
+        )
+    return found
+
+
+def _known_file(file: str, names: set[str]) -> str:
+    """Stored names lack the sources' common parent, and a user may leave out more, or less."""
+    if longer := [name for name in names if f"/{file}".endswith(f"/{name}")]:
+        return max(longer, key=len)
+    shorter = sorted(name for name in names if name.endswith(f"/{file}"))
+    if len(shorter) > 1:
+        raise TokenmillError(
+            f"{len(shorter):,} source files end in {file!r}, such as {shorter[0]!r} and "
+            f"{shorter[1]!r}. Give more of the path."
+        )
+    if not shorter:
+        raise TokenmillError(f"There is no source file {file!r}. {suggestion(file, sorted(names))}")
+    return shorter[0]
+
+
+def _documents(cache: Dataset, origin: Origin) -> list[int]:
+    """A reordered cache keeps its origins in no order, so all of them are read."""
+    store, number = cache.store, cache.sources.number(origin)
+    found: list[int] = []
+    for start in range(0, cache.num_documents, _BLOCK_DOCUMENTS):
+        documents = np.arange(start, min(start + _BLOCK_DOCUMENTS, cache.num_documents))
+        found += documents[store.origins(documents) == number].tolist()
+    return found

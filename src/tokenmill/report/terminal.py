@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.style import Style
 
 from tokenmill.errors import counted
-from tokenmill.report.decoding import TextSpan, TokenRole
-from tokenmill.report.passages import DecodedBatch, DecodedRow, Passage
+from tokenmill.report.passages import DecodedBatch, DecodedRow, Passage, TextSpan, TokenRole
 
 # Each role's style, its spelling without colour, and its meaning.
 _ROLES = {

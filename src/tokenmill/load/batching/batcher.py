@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.extras import check_extras, extra_arrays
 from tokenmill.load.batching.gather import StepGroup, TokenGrid
-from tokenmill.load.batching.layouts import LAYOUTS
+from tokenmill.load.batching.layouts import LAYOUTS, check_extras, encoder_mask, extra_arrays
 from tokenmill.load.batching.objective import Batch, Objective
-from tokenmill.load.batching.rows import IGNORED, RowContext, Rows, Transform
+from tokenmill.load.batching.rows import RowContext, Rows, StepRows, Transform
 from tokenmill.option_names import option
 
 
@@ -28,7 +26,7 @@ class Batcher:
         extras: Sequence[str],
     ) -> None:
         self._shifted = context.layout == "shifted"
-        objective._check(context)
+        objective.check_context(context)
         if self._shifted and objective.bidirectional:
             raise TokenmillError(
                 f"{option('layout', 'shifted')} holds next-token targets, which "
@@ -38,10 +36,12 @@ class Batcher:
         check_extras(extras, context)
         self.context, self._transforms, self._objective = context, transforms, objective
         self._by_source, self._extras = by_source, extras
-        self.isolated = objective._isolates(context)
+        self.isolated = objective.isolates(context)
         # A batch's large arrays are views of one fresh block: with separate blocks, glibc would
         # return the pages to the system and fault them in again at every step.
-        self._arrays = 8 if self._shifted else 3 + objective.bidirectional
+        self._arrays = 4 if objective.bidirectional else 3
+        if self._shifted:
+            self._arrays = 8
         self._empty: Callable[..., Any] = _aligned if self._shifted else np.empty
         self._type = np.int32 if self._shifted else np.int64
 
@@ -54,18 +54,18 @@ class Batcher:
             next_token=self._shifted,
         )
 
-    def rows(self, grid: TokenGrid, steps: Iterator[int]) -> Iterator[Rows]:
+    def rows(self, grid: TokenGrid, steps: Iterator[int]) -> Iterator[StepRows]:
         """The rows of each step in a grid, transformed. `steps` gives their numbers."""
         for part, step in zip(grid.steps(self.context.pad_id), steps, strict=False):
             shape = self._arrays, len(grid.filled[part.rows]), grid.tokens.shape[1]
-            rows = Rows(self.context, grid, part, step, self._empty(shape, self._type))
+            rows = StepRows(self.context, grid, part, step, self._empty(shape, self._type))
             if self._transforms or self._by_source:
                 self._transform(rows)
             yield rows
 
-    def label(self, rows: Rows) -> tuple[Batch, bool]:
+    def label(self, rows: StepRows) -> tuple[Batch, bool]:
         """The objective's arrays, and whether its inputs and labels are shaped like the rows."""
-        made, shape = self._objective(rows), rows.tokens.shape
+        made, shape = self._objective(Rows(rows, "objective")), rows.tokens.shape
         name = type(self._objective).__name__
         if not isinstance(made, Mapping) or "input_ids" not in made or "labels" not in made:
             raise TokenmillError(f"{name} must return a dict with input_ids and labels.")
@@ -83,34 +83,37 @@ class Batcher:
                 arrays[key] = array.astype(self._type)
             elif not array.flags.writeable or (key != "input_ids" and array is made["input_ids"]):
                 arrays[key] = array.copy()
-        aligned = arrays["input_ids"].shape == arrays["labels"].shape == shape
-        return arrays, aligned and rows._label_origins is None
+        if (origins := rows.label_origins) is None:
+            return arrays, arrays["input_ids"].shape == arrays["labels"].shape == shape
+        if origins.places.shape != arrays["labels"].shape or self._needs_rows_shape:
+            raise TokenmillError(
+                f"{name} set label origins of the shape {origins.places.shape}, for labels of "
+                f"{arrays['labels'].shape}. They need the labels' shape, and "
+                f"{option('layout', 'transformers')}."
+            )
+        return arrays, False
 
-    def moved_targets(self, rows: Rows, labels: Ints) -> Ints | None:
-        """Where the labels' tokens stood, if the objective took them out of the rows."""
-        if (origins := rows._label_origins) is None:
-            return None
-        own = labels != IGNORED
-        own.ravel()[origins.added] = False
-        return np.asarray(origins.places[own])
-
-    def batch(self, rows: Rows, extras: Sequence[str] = ()) -> Batch:
+    def batch(self, rows: StepRows, extras: Sequence[str] = ()) -> Batch:
         arrays, aligned = self.label(rows)
         if extras or self._extras:
             arrays |= extra_arrays([*self._extras, *extras], rows, arrays["labels"])
         if not aligned:
             return arrays
-        return LAYOUTS[self.context.layout](rows, arrays, self._objective)
+        batch = LAYOUTS[self.context.layout](rows, arrays)
+        needs_mask = self._objective.bidirectional and self.context.layout == "transformers"
+        if needs_mask and "attention_mask" not in batch:
+            batch["attention_mask"] = encoder_mask(rows, isolated=self.isolated)
+        return batch
 
     @property
     def _needs_rows_shape(self) -> bool:
         return self.context.layout != "transformers"
 
-    def _transform(self, rows: Rows) -> None:
+    def _transform(self, rows: StepRows) -> None:
         for name, own in self._by_source.items():
-            here = (rows.sources[:, 0] == name) & (rows._filled > 0)
+            here = (rows.sources == name) & (rows.lengths > 0)
             if len(slots := np.flatnonzero(here)):
-                rows._edit_some(slots, partial(_apply, own, "source "))
+                rows.edit_some(slots, partial(_apply, own, "source "))
         _apply(self._transforms, "", rows)
         if (least := rows.tokens.min()) < 0:
             raise TokenmillError(
@@ -128,12 +131,11 @@ def _aligned(shape: tuple[int, int, int], dtype: type[np.int32]) -> Any:
     return raw[start : start + count * stride].reshape(count, stride)[:, :size].reshape(shape)
 
 
-def _apply(transforms: Sequence[Transform], whose: str, rows: Rows) -> None:
+def _apply(transforms: Sequence[Transform], whose: str, step_rows: StepRows) -> None:
     for number, transform in enumerate(transforms):
-        rows._drawer = f"{whose}{number}"
+        rows = Rows(step_rows, f"{whose}{number}")
         if (result := transform(rows)) is not None and result is not rows:
             raise TokenmillError(
                 f"The transform {transform!r} returned a {type(result).__name__}, which would "
                 "be ignored. Edit rows.tokens and rows.scored in place, and return nothing."
             )
-    rows._drawer = Rows._drawer

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, starts_of
 from tokenmill.errors import TokenmillError, check_types, share, whole_number
 from tokenmill.load.batching.objective import Batch, Objective
-from tokenmill.load.batching.rows import IGNORED, RowContext, Rows
+from tokenmill.load.batching.rows import IGNORED, RowContext, Rows, left_of
 from tokenmill.load.packing.best_fit import BestFit
+from tokenmill.load.packing.concat import Windows
 from tokenmill.load.packing.custom import Packing
 from tokenmill.load.packing.infilling import FillInTheMiddle
 from tokenmill.load.packing.sentence_pairs import SentencePairs
-from tokenmill.load.packing.windows import Windows
 from tokenmill.option_names import option
-from tokenmill.randomness import Hashes, below, hashes, key_for, mix, threshold
+from tokenmill.randomness import Hashes, below, hashes, mix, threshold
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 _NEVER = np.uint64(2**64 - 1)
@@ -77,18 +77,20 @@ class MaskedLM(Objective):
             whole_number("mask_id", self.mask_id, least=0)
 
     def __call__(self, rows: Rows) -> Batch:
-        inputs, labels, chosen = rows.tokens, rows._new_array(), self._choose(rows)
+        inputs, labels, chosen = rows.tokens, rows.new_array(), self._choose(rows)
         places = np.flatnonzero(chosen)
         originals = inputs.ravel()[places]
         labels.fill(IGNORED)
         labels.ravel()[places] = originals
         inputs.ravel()[places] = self._replace(rows, places, originals)
         batch: Batch = {"input_ids": inputs, "labels": labels}
-        if rows._context.has_packing(SentencePairs):
+        if rows.context.has_packing(SentencePairs):
             batch["token_type_ids"] = _token_types(rows)
-        return batch | {"chosen": chosen} if self.return_chosen else batch
+        if self.return_chosen:
+            batch["chosen"] = chosen
+        return batch
 
-    def _check(self, context: RowContext) -> None:
+    def check_context(self, context: RowContext) -> None:
         if context.has_packing(Windows):
             raise TokenmillError(
                 "Windows score each token from the text before it, which MaskedLM does not do. "
@@ -113,7 +115,7 @@ class MaskedLM(Objective):
         if self.whole_words:
             _ = context.word_starts  # so that a tokenizer that shows none is refused now
 
-    def _isolates(self, context: RowContext) -> bool:
+    def isolates(self, context: RowContext) -> bool:
         if self.isolate_documents is None:
             return context.has_packing(BestFit | Packing)
         return self.isolate_documents
@@ -128,38 +130,38 @@ class MaskedLM(Objective):
         return mask_id
 
     def _choose(self, rows: Rows) -> NDArray[np.bool_]:
-        context, ids = rows._context, rows.tokens
+        context, ids = rows.context, rows.tokens
         special, _ = _kinds_of_ids(context.vocabulary, self._mask_id(context.vocabulary))
-        barred = (
-            np.zeros(ids.shape, bool) if self.choose_special else special.take(ids, mode="clip")
-        )
-        barred.ravel()[rows._slice.unscored] = True
-        scores = rows._hashes(key_for(context.seed, "mask choice"))
+        if self.choose_special:
+            barred = np.zeros(ids.shape, bool)
+        else:
+            barred = special.take(ids, mode="clip")
+        scores = hashes(rows.seeds("mask choice")[:, None], np.arange(ids.shape[1]))
         if self.whole_words:
             starts = context.word_starts.take(ids, mode="clip")
             starts[:, 1:] |= barred[:, :-1]
-            starts.ravel()[rows._slice.segment_starts] = True
+            starts.ravel()[rows.segment_starts] = True
             firsts = np.flatnonzero(starts)
             lengths = np.diff(firsts, append=ids.size)
             scores = np.repeat(scores.ravel()[firsts], lengths).reshape(ids.shape)
-        if rows._scored is not None:
-            barred |= ~rows._scored
+        barred |= ~rows.scored
         scores[barred] = _NEVER
-        filled = rows._filled - (0 if rows._excluded is None else rows._excluded.sum(axis=1))
-        highest = np.minimum(self._highest_chosen(scores, filled), _NEVER - np.uint64(1))
+        highest = np.minimum(self._highest_chosen(rows, scores), _NEVER - np.uint64(1))
         return scores <= highest[:, None]
 
-    def _highest_chosen(self, scores: Hashes, filled: Ints) -> Hashes:
+    def _highest_chosen(self, rows: Rows, scores: Hashes) -> Hashes:
+        """For each row, the highest score that is still chosen."""
         if not self.exact_count:
             return np.asarray(np.maximum(scores.min(axis=1), threshold(self.probability)))
+        filled = rows.lengths - rows.excluded.sum(axis=1)
         counts = np.maximum(np.rint(self.probability * filled).astype(np.int64), 1)
         return np.asarray(np.sort(scores, axis=1)[np.arange(len(scores)), counts - 1])
 
     def _replace(self, rows: Rows, places: Ints, originals: Ints) -> Ints:
-        context, mask_id = rows._context, self._mask_id(rows._context.vocabulary)
+        context, mask_id = rows.context, self._mask_id(rows.context.vocabulary)
         row = places // rows.tokens.shape[1]
         column = places - row * rows.tokens.shape[1]
-        action = hashes(rows._row_keys(key_for(context.seed, "mask action"))[row], column)
+        action = hashes(rows.seeds("mask action")[row], column)
         shares = self.mask_share, self.mask_share + self.random_share
         if self.exact_shares:
             counts = np.bincount(row)
@@ -177,7 +179,10 @@ class MaskedLM(Objective):
 
 @lru_cache(maxsize=8)
 def _kinds_of_ids(ids: Vocabulary, mask_id: int) -> tuple[NDArray[np.bool_], Ints]:
-    """Whether each id is special, as one past the vocabulary is; and the ordinary ids."""
+    """A table of which ids are special, and a list of the other ids.
+
+    The table has one more entry, so that any id past the vocabulary counts as special.
+    """
     named = ids.bos_id, ids.eos_id, ids.pad_id, ids.cls_id, ids.sep_id, ids.unk_id, mask_id
     listed = {*ids.special_ids, *ids.before, *ids.after, *named, ids.size}
     special = np.isin(np.arange(ids.size + 1), [i for i in listed if i is not None])
@@ -185,8 +190,9 @@ def _kinds_of_ids(ids: Vocabulary, mask_id: int) -> tuple[NDArray[np.bool_], Int
 
 
 def _token_types(rows: Rows) -> Ints:
-    """1 in the second piece of each row."""
-    pieces, widths = rows._grid.pieces(rows._slice.rows), np.zeros_like(rows._filled)
-    row, column = np.divmod(pieces.place, rows.tokens.shape[1])
-    widths[row[column == 0]] = pieces.width[column == 0]
-    return (rows._left_of(rows._filled) ^ rows._left_of(widths)).astype(np.int64)
+    """1 in the second piece of each row, and 0 elsewhere."""
+    width, lengths = rows.tokens.shape[1], rows.lengths
+    row, column = np.divmod(rows.piece_starts, width)
+    first_lengths = lengths.copy()
+    first_lengths[row[column > 0]] = column[column > 0]
+    return (left_of(lengths, width) ^ left_of(first_lengths, width)).astype(np.int64)

@@ -1,9 +1,12 @@
-"""`Objective`: the base of what a model learns to predict."""
+"""`Objective`, the base of what a model learns to predict, and the default one, `CausalLM`."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tokenmill.load.batching.rows import RowContext, Rows
+from tokenmill.errors import TokenmillError, check_types
+from tokenmill.load.batching.rows import IGNORED, RowContext, Rows
+from tokenmill.load.packing.sentence_pairs import SentencePairs
 
 Batch: TypeAlias = dict[str, Any]
 
@@ -29,13 +32,41 @@ class Objective(ABC):
         Otherwise the batch is exactly what this returns, with a row of each array for each row.
         """
 
-    def _check(self, context: RowContext) -> None:
-        """Refuse a run whose batches would be wrong."""
+    def check_context(self, context: RowContext) -> None:
+        """Raise if batches would be wrong with these settings. It runs as the loader is made."""
         return
 
+    def isolates(self, context: RowContext) -> bool:
+        """Whether documents are isolated under these settings. By default, `isolate_documents`."""
+        return bool(self.isolate_documents)
+
     def packed_length(self, seq_len: int) -> int:
-        """The tokens to pack in a row, so that the model's input has `seq_len`."""
+        """How many tokens to pack in a row, so that the model's input has `seq_len`."""
         return seq_len
 
-    def _isolates(self, context: RowContext) -> bool:
-        return bool(self.isolate_documents)
+
+@dataclass(frozen=True, kw_only=True)
+class CausalLM(Objective):
+    """Predict each token from those before it.
+
+    Args:
+        isolate_documents: Restart positions with each piece of a row, and score no token from
+            another document. False gives GPT-2's unbroken rows.
+    """
+
+    isolate_documents: bool = True
+
+    def __post_init__(self) -> None:
+        check_types(CausalLM, vars(self))
+
+    def __call__(self, rows: Rows) -> Batch:
+        labels = rows.labels()
+        labels.ravel()[rows.segment_starts] = IGNORED  # nothing comes before them
+        return {"input_ids": rows.tokens, "labels": labels}
+
+    def check_context(self, context: RowContext) -> None:
+        if context.has_packing(SentencePairs):
+            raise TokenmillError(
+                "SentencePairs makes an encoder's rows, with token types. "
+                "Pass objective=MaskedLM(), or another packing."
+            )

@@ -1,7 +1,12 @@
-"""`Rows`: what transforms edit and objectives label."""
+"""One step's rows, between reading their tokens and labelling them.
+
+`Rows` and its `RowContext` are the interface of every transform and objective, built in or not.
+`StepRows` holds the arrays behind it, for the batcher and the layouts. A "place" is an index into
+the flattened rows.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -10,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.arrays import Ints, ranges
 from tokenmill.errors import TokenmillError
-from tokenmill.load.batching.gather import GridSlice, TokenGrid
+from tokenmill.load.batching.gather import GridSlice, PlacedPieces, TokenGrid
 from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.packing.sentinels import TokenizerReader
 from tokenmill.randomness import Hashes, hashes, key_for
@@ -19,16 +24,16 @@ from tokenmill.tokenization.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from tokenmill.tokenization.tokenizer import Tokenizer
 
-IGNORED = -100
-
 T = TypeVar("T")
+
+IGNORED = -100
 
 Transform: TypeAlias = Callable[["Rows"], object]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RowContext:
-    """What all the rows of a run share, and an objective may depend on."""
+    """What a transform or an objective may know about its stage. It is `rows.context`."""
 
     seq_len: int  # of the rows
     input_len: int  # of the model's inputs
@@ -41,75 +46,66 @@ class RowContext:
     source_names: tuple[str | None, ...]  # of all the run's stages
     limits_scoring: bool  # a loss mask or a transform may leave tokens unscored
     numbers_documents: bool  # a stream does not
+    _results: dict[object, Any] = field(default_factory=dict, init=False, compare=False)
 
     def has_packing(self, kind: Any) -> bool:
+        """Whether any source is packed by an instance of this class."""
         return any(isinstance(packing, kind) for packing in self.packings)
 
     @cached_property
     def pad_id(self) -> int:
-        return next(i for i in (self.vocabulary.pad_id, self.vocabulary.eos_id, 0) if i is not None)
+        """The id of padding: the tokenizer's own, or else its end token, or else 0."""
+        for token in (self.vocabulary.pad_id, self.vocabulary.eos_id):
+            if token is not None:
+                return token
+        return 0
 
     @cached_property
     def word_starts(self) -> NDArray[np.bool_]:
+        """For each id, whether its token starts a word."""
         return self.tokenizer.word_starts()
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
         return self.read_tokenizer()
 
-    def prepared(self, owner: object, prepare: Callable[["RowContext"], T]) -> T:
-        """What an objective works out once for a run. It may serve others, so cannot keep it."""
-        known: dict[object, T] = vars(self).setdefault("_prepared", {})
-        if owner not in known:
-            known[owner] = prepare(self)
-        return known[owner]
+    def cached(self, key: object, compute: Callable[["RowContext"], T]) -> T:
+        """Return `compute(context)`, which runs once in this stage for each key.
 
-
-class LabelOrigins(NamedTuple):
-    """Where an objective took its labels from, if they do not stand at their tokens' places."""
-
-    places: Ints  # shaped like the labels: each one's index in the flattened rows
-    added: Ints  # the labels that are the objective's own ids, by their index when flattened
+        One objective may serve several stages or loaders, so it cannot keep such a result itself.
+        """
+        if key not in self._results:
+            self._results[key] = compute(self)
+        result: T = self._results[key]
+        return result
 
 
 class Rows:
     """One rank's rows of a step, before they are labelled.
 
-    Every array is rows by `seq_len`. Under `layout="shifted"` there is one more column, for the
-    last token's target. Only `tokens` and `scored` can be edited; the rest is worked out when it
-    is first asked for.
+    An array with a value for each token is rows by `seq_len`. Under `layout="shifted"` there is one
+    more column, for the last token's target. A "place" is an index into such an array when it is
+    flattened. Only `tokens` and `scored` can be edited; the rest is worked out on demand.
 
     Attributes:
         step (int): The step that the rows belong to.
+        context (RowContext): The stage's [settings](extending.md#the-stages-settings).
     """
 
-    _drawer = "objective"  # or the number of the transform that is running
-    _arrays_used = 1
-    _label_origins: LabelOrigins | None = None
-    _excluded: NDArray[np.bool_] | None = None  # the places of excluded documents, if any
-
-    def __init__(
-        self, context: RowContext, grid: TokenGrid, part: GridSlice, step: int, block: NDArray[Any]
-    ) -> None:
-        self.step = step
-        self._context, self._grid, self._slice = context, grid, part
-        self._block = block  # the batch's arrays: tokens, labels, and any for the layout
-        self._tokens: Ints = block[0]
-        self._tokens[:] = grid.tokens[part.rows]
-        self._scored: NDArray[np.bool_] | None = None
-        if grid.loss_mask is not None:
-            self._scored = grid.loss_mask[part.rows].copy()
-        self._moves = grid.moves(part.rows, context.seed)
-        self._move(self._tokens, self._scored)
+    def __init__(self, rows: "StepRows", caller: str) -> None:
+        self.step: int = rows.step
+        self.context: RowContext = rows.context
+        self._rows = rows
+        self._caller = caller  # which transform, or "objective": each has its own random numbers
 
     @property
     def tokens(self) -> Ints:
         """The ids, as signed integers."""
-        return self._tokens
+        return self._rows.tokens
 
     @tokens.setter
     def tokens(self, ids: ArrayLike) -> None:
-        np.copyto(self._tokens, ids)
+        np.copyto(self._rows.tokens, ids)
 
     @property
     def scored(self) -> NDArray[np.bool_]:
@@ -117,126 +113,209 @@ class Rows:
 
         Padding and a window's overlap never are.
         """
-        if self._scored is None:
-            self._scored = np.ones(self._tokens.shape, bool)
-        self._scored.ravel()[self._slice.unscored] = False
-        return self._scored
+        return self._rows.scored
 
     @scored.setter
     def scored(self, mask: ArrayLike) -> None:
-        np.copyto(self.scored, mask)
+        np.copyto(self._rows.scored, mask)
 
     @property
+    def may_be_unscored(self) -> bool:
+        """Whether a loss mask, a transform or an exclusion can leave text out of the loss."""
+        return self.context.limits_scoring or self._rows.loss_mask is not None
+
+    @property
+    def excluded(self) -> NDArray[np.bool_]:
+        """Where `Exclude` has put padding in place of a document. It acts after the transforms."""
+        if self._rows.excluded is None:
+            return np.broadcast_to(False, self.tokens.shape)
+        return _read_only(self._rows.excluded)
+
+    @property
+    def lengths(self) -> Ints:
+        """For each row, how many tokens come before its padding."""
+        return _read_only(self._rows.lengths)
+
+    @cached_property
     def segments(self) -> Ints:
         """Tokens of a row with the same number attend to each other. Padding has 0."""
-        return _read_only(self._narrow_segments().astype(np.int64))
+        return _read_only(self._rows.segments().astype(np.int64))
 
     @property
+    def segment_starts(self) -> Ints:
+        """The places where a segment or a row's padding starts, in order."""
+        return _read_only(self._rows.part.segment_starts)
+
+    @cached_property
+    def piece_starts(self) -> Ints:
+        """The places where a piece of a document starts, in order, whether isolated or not."""
+        places = self._rows.pieces().place
+        return places[places % self.tokens.shape[1] < self.context.seq_len]
+
+    @cached_property
     def positions(self) -> Ints:
-        """Each token's place in its segment, from 0."""
-        return np.broadcast_to(self._narrow_positions(0).astype(np.int64), self._tokens.shape)
+        """Each token's position in its segment, from 0."""
+        return np.broadcast_to(self._rows.positions(0).astype(np.int64), self.tokens.shape)
 
     @property
     def sources(self) -> NDArray[np.object_]:
         """Each token's source, by its name in the mixture. None for a lone cache."""
-        return np.broadcast_to(self._grid.sources[self._slice.rows][:, None], self._tokens.shape)
+        return np.broadcast_to(self._rows.sources[:, None], self.tokens.shape)
 
     @property
     def documents(self) -> Ints:
         """Each token's document, by its number in its cache. Padding has -1."""
-        return self._numbered()[0]
+        self._require_numbered_documents()
+        return _read_only(self._rows.documents)
 
     @property
     def offsets(self) -> Ints:
-        """Each token's place in its document. Padding and ids that the packing adds have -1."""
-        return self._numbered()[1]
+        """Each token's offset in its document. Padding and ids that the packing adds have -1."""
+        self._require_numbered_documents()
+        return _read_only(self._rows.offsets)
 
     def labels(self) -> Ints:
         """A copy of the tokens, with -100 where they are not scored."""
-        labels = self._new_array()
-        labels[:] = self._tokens
-        labels.ravel()[self._slice.unscored] = IGNORED
-        if self._scored is not None:
-            np.putmask(labels, ~self._scored, IGNORED)
+        rows = self._rows
+        labels = rows.new_array()
+        labels[:] = rows.tokens
+        labels.ravel()[rows.part.unscored] = IGNORED
+        if rows.loss_mask is not None:
+            np.putmask(labels, ~rows.loss_mask, IGNORED)
         return labels
+
+    def new_array(self) -> Ints:
+        """An unfilled array like `tokens`. It is faster than `np.empty_like`."""
+        return self._rows.new_array()
 
     def random(self, name: str = "") -> NDArray[np.float64]:
         """A number from 0 up to 1 for each token: the same on any ranks, and after a resume.
 
         They are new in each epoch, and for each transform. For a second draw, give another name.
         """
-        key = key_for(self._context.seed, "user", self._drawer, name)
-        return (self._hashes(key) >> np.uint64(11)) * 2.0**-53
+        key = key_for(self.context.seed, "user", self._caller, name)
+        seeds = hashes(key, self._rows.run_positions)
+        return (hashes(seeds[:, None], np.arange(self.tokens.shape[1])) >> np.uint64(11)) * 2.0**-53
 
-    def _move(self, *arrays: NDArray[Any] | None) -> None:
-        """Take values that lie as the tokens were read to where the packing puts those tokens."""
-        if self._moves is not None:
-            places, origins = self._moves
-            for array in arrays:
-                if array is not None:
-                    array.ravel()[places] = array.take(origins)
+    def seeds(self, name: str) -> Hashes:
+        """A 64-bit seed for each row, from the loader's seed, the name and the row's position.
 
-    def _new_array(self) -> Ints:
+        Unlike `random`, it gives every transform the same numbers for the same name.
+        """
+        return hashes(key_for(self.context.seed, name), self._rows.run_positions)
+
+    def set_label_origins(self, places: ArrayLike, added: ArrayLike = ()) -> None:
+        """Say which token each label stands for, if the objective moves them, as T5's does.
+
+        `extras` and `show` need this. The batch is then exactly what the objective returns.
+
+        Args:
+            places: Shaped like the labels: the place of each one's token in the rows.
+            added: The labels that are no text, such as sentinels, as indexes into the flattened
+                labels. They count as 0 bytes.
+        """
+        self._rows.label_origins = LabelOrigins(np.asarray(places), np.asarray(added, np.int64))
+
+    def _require_numbered_documents(self) -> None:
+        if not self.context.numbers_documents:
+            raise TokenmillError(
+                "A stream's documents have no numbers, so its rows have no documents or offsets. "
+                "Use rows.segments, or build a cache with tokenmill.build."
+            )
+
+
+def left_of(columns: Ints, width: int) -> NDArray[np.bool_]:
+    """Rows of this width that are true to the left of each given column."""
+    narrow = np.min_scalar_type(width)
+    return np.arange(width, dtype=narrow) < columns.astype(narrow)[:, None]
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+class LabelOrigins(NamedTuple):
+    """The arguments of `Rows.set_label_origins`."""
+
+    places: Ints
+    added: Ints
+
+
+class StepRows:
+    """One rank's rows of one step.
+
+    `block` is the memory for the batch's large arrays. The first of them holds the tokens.
+    """
+
+    def __init__(
+        self, context: RowContext, grid: TokenGrid, part: GridSlice, step: int, block: NDArray[Any]
+    ) -> None:
+        self.context, self.part, self.step = context, part, step
+        self._grid, self._block, self._arrays_used = grid, block, 1
+        self.tokens: Ints = block[0]
+        self.tokens[:] = grid.tokens[part.rows]
+        self.loss_mask: NDArray[np.bool_] | None = None  # until something needs one
+        if grid.loss_mask is not None:
+            self.loss_mask = grid.loss_mask[part.rows].copy()
+        self.excluded: NDArray[np.bool_] | None = None  # the places of excluded documents, if any
+        self.label_origins: LabelOrigins | None = None
+        self._moves = grid.moves(part.rows, context.seed)
+        self._rearrange(self.tokens, self.loss_mask)
+
+    @property
+    def scored(self) -> NDArray[np.bool_]:
+        """The loss mask, which is made if there is none. Padding and overlaps are cleared in it."""
+        if self.loss_mask is None:
+            self.loss_mask = np.ones(self.tokens.shape, bool)
+        self.loss_mask.ravel()[self.part.unscored] = False
+        return self.loss_mask
+
+    @property
+    def lengths(self) -> Ints:
+        """How many of each row's tokens are not padding."""
+        lengths: Ints = self._grid.filled[self.part.rows]
+        return lengths
+
+    @property
+    def sources(self) -> NDArray[np.object_]:
+        """The name of each row's source."""
+        names: NDArray[np.object_] = self._grid.sources[self.part.rows]
+        return names
+
+    @property
+    def run_positions(self) -> Ints:
+        """Each row's position in the whole run."""
+        positions: Ints = self._grid.positions[self.part.rows]
+        return positions
+
+    def pieces(self) -> PlacedPieces:
+        return self._grid.pieces(self.part.rows)
+
+    def new_array(self) -> Ints:
         """An unfilled array like the tokens, from the batch's block while that lasts."""
         self._arrays_used += 1
         if self._arrays_used > len(self._block):
-            return np.empty_like(self._tokens)
+            return np.empty_like(self.tokens)
         array: Ints = self._block[self._arrays_used - 1]
         return array
 
-    def _edit_some(self, slots: Ints, edit: Callable[["Rows"], None]) -> None:
-        """Let a function edit some of the rows, as if there were no others."""
-        part = self._slice.subset(slots, width := self._tokens.shape[1])
-        block = np.empty((1, len(slots), width), self._tokens.dtype)
-        some = Rows(self._context, self._grid, part, self.step, block)
-        some.tokens = self._tokens[slots]
-        if self._scored is not None:
-            some.scored = self._scored[slots]
-        edit(some)
-        self._tokens[slots] = some._tokens
-        if some._scored is not None:
-            self.scored[slots] = some._scored
-
-    def _exclude(self, excluded: Callable[[str | None, Ints], NDArray[np.bool_]]) -> None:
-        """Pad over the pieces that a function picks, given a source and documents of it."""
-        pieces = self._grid.pieces(self._slice.rows)
-        names = self._grid.sources[self._slice.rows]
-        rows, gone = pieces.place // self._tokens.shape[1], np.zeros(len(pieces.place), bool)
-        for name in set(names.tolist()):
-            if len(own := np.flatnonzero((names == name)[rows])):
-                gone[own] = excluded(name, pieces.document[own])
-        if gone.any():
-            self._excluded = np.zeros(self._tokens.shape, bool)
-            self._excluded.ravel()[ranges(pieces.place[gone], pieces.width[gone])] = True
-            self._tokens[self._excluded], self.scored[self._excluded] = self._context.pad_id, False
-
-    def _row_keys(self, key: Hashes) -> Hashes:
-        return hashes(key, self._grid.positions[self._slice.rows])
-
-    def _hashes(self, key: Hashes) -> Hashes:
-        return hashes(self._row_keys(key)[:, None], np.arange(self._tokens.shape[1]))
-
-    @property
-    def _filled(self) -> Ints:
-        """How many of each row's tokens are not padding."""
-        filled: Ints = self._grid.filled[self._slice.rows]
-        return filled
-
-    def _left_of(self, columns: Ints) -> NDArray[np.bool_]:
-        """True to the left of each row's given column."""
-        narrow = np.min_scalar_type(width := self._tokens.shape[1])
-        return np.arange(width, dtype=narrow) < columns.astype(narrow)[:, None]
-
-    def _narrow_segments(self) -> NDArray[Any]:
-        row, column = np.divmod(self._slice.segment_starts, self._tokens.shape[1])
+    def segments(self) -> NDArray[Any]:
+        """Each token's segment, in the narrowest type that holds it."""
+        width = self.tokens.shape[1]
+        row, column = np.divmod(self.part.segment_starts, width)
         numbers = np.arange(1, len(row) + 1) - np.flatnonzero(column == 0)[row]
-        numbers *= column < self._filled[row]
-        narrow = numbers.astype(np.min_scalar_type(self._tokens.shape[1]))
-        return narrow.repeat(self._slice.segment_lengths).reshape(self._tokens.shape)
+        numbers *= column < self.lengths[row]
+        narrow = numbers.astype(np.min_scalar_type(width))
+        return narrow.repeat(self.part.segment_lengths).reshape(self.tokens.shape)
 
-    def _narrow_positions(self, first: int) -> NDArray[Any]:
-        """Positions from `first` in each segment: one row of them, if all rows have the same."""
-        (count, width), part = self._tokens.shape, self._slice
+    def positions(self, first: int) -> NDArray[Any]:
+        """Each token's position, from `first` in each segment, in the narrowest type.
+
+        If every row is one segment, the result has only one row, which broadcasts.
+        """
+        (count, width), part = self.tokens.shape, self.part
         ramp = _ramp(count * width, first, width)  # places wrap around, and differences do not
         if len(part.segment_starts) == count:
             return ramp[None, :width]
@@ -244,29 +323,55 @@ class Rows:
         np.subtract(ramp, starts, out=starts)
         return starts.reshape(count, width)
 
-    def _numbered(self) -> tuple[Ints, Ints]:
-        if not self._context.numbers_documents:
-            raise TokenmillError(
-                "A stream's documents have no numbers, so its rows have no documents or offsets. "
-                "Use rows.segments, or build a cache with tokenmill.build."
-            )
-        return self._origins
+    @cached_property
+    def documents(self) -> Ints:
+        """Each token's document, or -1. Rearranged tokens stay within their piece."""
+        pieces, documents = self.pieces(), np.full(self.tokens.shape, -1)
+        documents.ravel()[ranges(pieces.place, pieces.width)] = pieces.document.repeat(pieces.width)
+        return documents
 
     @cached_property
-    def _origins(self) -> tuple[Ints, Ints]:
-        pieces = self._grid.pieces(self._slice.rows)
-        documents, offsets = np.full((2, self._tokens.size), -1)
-        documents[ranges(pieces.place, pieces.width)] = pieces.document.repeat(pieces.width)
+    def offsets(self) -> Ints:
+        """Each token's offset in its document, or -1."""
+        pieces, offsets = self.pieces(), np.full(self.tokens.shape, -1)
         stored = ranges(pieces.place + pieces.lead, pieces.length)
-        offsets[stored] = ranges(pieces.start, pieces.length)
-        self._move(offsets)  # tokens stay within their piece, and so their document
-        shape = self._tokens.shape
-        return _read_only(documents.reshape(shape)), _read_only(offsets.reshape(shape))
+        offsets.ravel()[stored] = ranges(pieces.start, pieces.length)
+        self._rearrange(offsets)
+        return offsets
 
+    def edit_some(self, slots: Ints, edit: Callable[["StepRows"], None]) -> None:
+        """Let a function edit some of the rows, as if there were no others."""
+        width = self.tokens.shape[1]
+        block = np.empty((1, len(slots), width), self.tokens.dtype)
+        some = StepRows(self.context, self._grid, self.part.subset(slots, width), self.step, block)
+        some.tokens[:] = self.tokens[slots]
+        if self.loss_mask is not None:
+            some.scored[:] = self.loss_mask[slots]
+        edit(some)
+        self.tokens[slots] = some.tokens
+        if some.loss_mask is not None:
+            self.scored[slots] = some.loss_mask
 
-def _read_only(array: Ints) -> Ints:
-    array.flags.writeable = False
-    return array
+    def exclude(self, is_excluded: Callable[[str | None, Ints], NDArray[np.bool_]]) -> None:
+        """Replace pieces by padding. `is_excluded` takes a source's name and some documents."""
+        pieces, names = self.pieces(), self.sources
+        rows, gone = pieces.place // self.tokens.shape[1], np.zeros(len(pieces.place), bool)
+        for name in set(names.tolist()):
+            if len(own := np.flatnonzero((names == name)[rows])):
+                gone[own] = is_excluded(name, pieces.document[own])
+        if gone.any():
+            self.excluded = np.zeros(self.tokens.shape, bool)
+            self.excluded.ravel()[ranges(pieces.place[gone], pieces.width[gone])] = True
+            self.tokens[self.excluded] = self.context.pad_id
+            self.scored[self.excluded] = False
+
+    def _rearrange(self, *arrays: NDArray[Any] | None) -> None:
+        """Reorder values in place, from the order of the stored tokens to the packing's."""
+        if self._moves is not None:
+            places, origins = self._moves
+            for array in arrays:
+                if array is not None:
+                    array.ravel()[places] = array.take(origins)
 
 
 @lru_cache(maxsize=4)

@@ -15,13 +15,13 @@ import numpy as np
 from tokenmill.arrays import Ints, ranges
 from tokenmill.errors import TokenmillError, share
 from tokenmill.load.batching.objective import Batch, Objective
-from tokenmill.load.batching.rows import IGNORED, LabelOrigins, RowContext, Rows
+from tokenmill.load.batching.rows import IGNORED, RowContext, Rows
+from tokenmill.load.packing.concat import Windows
 from tokenmill.load.packing.infilling import FillInTheMiddle
 from tokenmill.load.packing.sentence_pairs import SentencePairs
 from tokenmill.load.packing.sentinels import check_sentinel, sentinel_ids
-from tokenmill.load.packing.windows import Windows
 from tokenmill.option_names import option
-from tokenmill.randomness import Hashes, hashes, key_for
+from tokenmill.randomness import Hashes, hashes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +57,10 @@ class SpanCorruption(Objective):
             object.__setattr__(self, "sentinels", tuple(given))
 
     def __call__(self, rows: Rows) -> Batch:
-        context, tokens, filled = rows._context, rows.tokens, rows._filled
-        sentinels, label_len = context.prepared(self, self._prepare)
+        context, tokens, filled = rows.context, rows.tokens, rows.lengths
+        sentinels, label_len = context.cached(self, self._prepare)
         noise, spans = self._counts(filled)
-        keys, most = rows._row_keys(key_for(context.seed, "span corruption")), len(sentinels)
+        keys, most = rows.seeds("span corruption"), len(sentinels)
         kept = _random_lengths(keys, filled - noise, spans, most, context.seq_len - 1)
         dropped = _random_lengths(~keys, noise, spans, most, label_len)
         marked = np.arange(most) < spans[:, None]
@@ -81,8 +81,8 @@ class SpanCorruption(Objective):
         # A sentinel belongs to its span's first token, and the end token to the row's last.
         places, added = labels.places, np.concatenate([label_marks, labels.ends])
         places[label_marks], places[labels.ends] = starts[marked], ends[filled > 0, -1] - 1
-        rows._label_origins = LabelOrigins(places.reshape(-1, label_len), added)
-        if context.limits_scoring or rows._scored is not None:
+        rows.set_label_origins(places.reshape(-1, label_len), added)
+        if rows.may_be_unscored:
             # A model that shifts the labels itself would feed padding in place of unscored ones.
             fed = np.roll(batch["labels"], 1, axis=1)
             fed[:, 0] = IGNORED
@@ -100,7 +100,7 @@ class SpanCorruption(Objective):
             raise TokenmillError("SpanCorruption needs a seq_len of at least 3.")
         return longest
 
-    def _check(self, context: RowContext) -> None:
+    def check_context(self, context: RowContext) -> None:
         if context.layout != "transformers":
             raise TokenmillError(
                 f'layout="{context.layout}" needs a label at the place of each input, and '
@@ -117,7 +117,7 @@ class SpanCorruption(Objective):
                 "SpanCorruption ends inputs and labels with an end token, and this data has none. "
                 "Make the cache again with one."
             )
-        context.prepared(self, self._prepare)
+        context.cached(self, self._prepare)
 
     def _prepare(self, context: RowContext) -> tuple[Ints, int]:
         """The sentinels that a full row uses, and the length of its labels."""
@@ -174,7 +174,7 @@ class _Sequences:
     def _new_array(self, rows: Rows) -> Ints:
         size = len(self.places)
         fits = size <= rows.tokens.size  # a row of two or three tokens is shorter than its inputs
-        return rows._new_array().ravel()[:size] if fits else np.empty(size, np.int64)
+        return rows.new_array().ravel()[:size] if fits else np.empty(size, np.int64)
 
 
 def _random_lengths(keys: Hashes, totals: Ints, counts: Ints, most: int, longest: int) -> Ints:

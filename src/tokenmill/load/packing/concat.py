@@ -1,4 +1,4 @@
-"""The stream of tokens, cut every `seq_len`. It needs no index."""
+"""Packings that join all documents and cut rows at even distances: `Concat` and `Windows`."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,8 +7,9 @@ import numpy as np
 
 from tokenmill.arrays import Ints, starts_of
 from tokenmill.cache.index import Index, IndexBlock
-from tokenmill.errors import check_types
+from tokenmill.errors import TokenmillError, check_types, whole_number
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, RowTotals, TokenSpans
+from tokenmill.option_names import option
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 
@@ -150,3 +151,39 @@ class ConcatPacker(Packer):
         bounds = self.store.bounds(start, stop) - self._skip * np.arange(start, stop + 1)
         reach = bounds[:-1] // self._stride * self._stride + self.seq_len
         return IndexBlock({}, {"cut": int(np.count_nonzero(bounds[1:] > reach))})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windows(BasePacking):
+    """Join the documents and start a row every `stride` tokens.
+
+    Each token is scored once: where a row overlaps the one before, it is only context.
+    """
+
+    stride: int
+
+    def __post_init__(self) -> None:
+        whole_number("stride", self.stride, least=1)
+
+    def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
+        if self.stride >= seq_len:
+            raise TokenmillError(
+                f"Windows must overlap to score every token, so stride={self.stride} must be less "
+                f"than {option('seq_len', seq_len)}. For rows that do not overlap, use "
+                f"{option('packing', 'concat')}."
+            )
+        return _WindowPacker(corpus, seq_len, stride=self.stride, skip=0)
+
+
+class _WindowPacker(ConcatPacker):
+    def context(self, rows: Ints) -> Ints:
+        return np.where(rows > 0, self.seq_len - self._stride, 0)
+
+    def used(self, rows: Ints) -> Pieces:
+        pieces = self.pieces(rows)
+        scored_from = (rows * self._stride + self.context(rows))[pieces.row]
+        context = (scored_from - pieces.offset).clip(0, pieces.length)
+        return replace(pieces, offset=pieces.offset + context, length=pieces.length - context)
+
+    def following(self, spans: TokenSpans, *, isolated: bool) -> Ints:
+        return np.full_like(spans.offset, -1)  # the next window scores it

@@ -13,7 +13,7 @@ from tokenmill.arrays import Ints, Tokens, ranges, starts_of
 from tokenmill.cache.index import Index, IndexBlock
 from tokenmill.errors import TokenmillError, share
 from tokenmill.load.frozen import INFILLING_DOCUMENTS
-from tokenmill.load.packing.bins import best_fit_decreasing
+from tokenmill.load.packing.best_fit import best_fit_decreasing
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer, Pieces, TokenSpans
 from tokenmill.load.packing.piece_table import PieceTablePacker
 from tokenmill.load.packing.sentinels import check_sentinel, sentinel_ids

@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tokenmill.errors import TokenmillError, whole_number
@@ -54,6 +55,13 @@ class RunCursor:
         self.run = self.run.for_ranks(rank, world_size)
         self.given_ranks = rank, world_size
         self._ranks, self._frameworks = None, {}
+
+    def pad_last_batch(self) -> None:
+        """Change a run of whole epochs so that it pads its last batch, and drops no row."""
+        *earlier, last = self.run.configs
+        if last.drop_last and last.epochs and (last.steps, last.tokens) == (None, None):
+            self.run = Run([*earlier, replace(last, drop_last=False)])
+            self.bind(*self.given_ranks)
 
     def seek(self, step: int) -> None:
         at_end = whole_number("step", step, least=0) == self.run.steps

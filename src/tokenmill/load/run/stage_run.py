@@ -1,7 +1,7 @@
 """One stage of a run: its schedule, its sampler and its batcher. A plain loader has one."""
 
 import itertools
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.balancing import balanced_orders, picked
 from tokenmill.load.batching.batcher import Batcher
 from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
-from tokenmill.load.batching.rows import RowContext, Rows
+from tokenmill.load.batching.rows import RowContext, StepRows
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import SavedRun
 from tokenmill.load.run.exclusions import Exclusion, resumed
@@ -23,7 +23,7 @@ from tokenmill.load.run.prefetch import Prefetch
 from tokenmill.load.sampling.cache_sampler import CacheSampler
 from tokenmill.load.sampling.sampler import Pick, RowSampler, SampledData
 from tokenmill.load.sampling.source import Source
-from tokenmill.load.sampling.source_order import EarlierStages
+from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule, before_step
 from tokenmill.load.state import LoaderState
 from tokenmill.option_names import option
@@ -87,6 +87,21 @@ class StageRun:
         self.batcher = Batcher(context, own, config.transforms, config.objective, config.extras)
 
     @property
+    def context(self) -> RowContext:
+        """The settings that its rows share: the vocabulary, the packings and the layout."""
+        return self.batcher.context
+
+    @property
+    def isolated(self) -> bool:
+        """Whether the documents of a row are kept from attending to each other."""
+        return self.batcher.isolated
+
+    @property
+    def sources(self) -> Mapping[str | None, SourceOrder]:
+        """Its sources by name. A lone cache has the name None, and a stream has no source."""
+        return self.sampler.sources
+
+    @property
     def next_first_step(self) -> int | None:
         """Where the next stage starts, if there is one."""
         return None if self.config.last else self.first_step + (self.steps or 0)
@@ -122,7 +137,7 @@ class StageRun:
         )
         return LoaderState(step, self.position(step), saved)
 
-    def rows(self, steps: Iterable[int], pick: Pick) -> Generator[Rows, None, None]:
+    def rows(self, steps: Iterable[int], pick: Pick) -> Generator[StepRows, None, None]:
         """The transformed rows of some steps. It looks ahead in `steps`, and reads many at once."""
         steps, ahead = itertools.tee(steps)
         # Each source of a group costs as much as many rows, so hundreds of them get larger groups.
@@ -136,7 +151,7 @@ class StageRun:
             for grid in grids:
                 for rows in self.batcher.rows(grid, in_run):
                     if self.exclusions:
-                        rows._exclude(partial(self.excluded, rows.step))
+                        rows.exclude(partial(self.excluded, rows.step))
                     yield rows
                     if self._remote:
                         grids.start()  # only now, so that a peek reads nothing more

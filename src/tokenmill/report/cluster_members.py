@@ -12,8 +12,7 @@ from rich.cells import cell_len, chop_cells
 from tokenmill.cache.attributes.index import read_index
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, counted
-from tokenmill.report.decoding import TokenDecoder
-from tokenmill.report.passages import one_line
+from tokenmill.report.passages import TokenDecoder, one_line
 from tokenmill.report.terminal import Terminal
 
 _NAMES = "cluster", "duplicate", "cluster_size"

@@ -1,4 +1,4 @@
-"""A plan in words and tables of text, whose first rows are headings."""
+"""A plan as sentences and tables of text. A table's first row is its heading."""
 
 from collections.abc import Iterator
 
