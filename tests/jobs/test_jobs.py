@@ -24,10 +24,11 @@ JOBS = {
         "cache",
         {"format": "parquet", "file_tokens": 600, "seq_len": 16, "shuffle": True},
     ),
+    "copy": ("copy_cache", "cache", {"where": "tokens > 3", "shard_tokens": 600}),
     "dedup": ("dedup", "cache", {"min_span": 5, "shard_tokens": 600}),
     "reorder": ("reorder", "cache", {"by": "unigram", "shard_tokens": 600}),
 }
-ONE_PASS = [name for name in JOBS if name.startswith(("import", "export"))]
+ONE_PASS = [name for name in JOBS if name.startswith(("import", "export", "copy"))]
 pytestmark = pytest.mark.filterwarnings("ignore:The cache has no tokenizer")
 
 

@@ -9,9 +9,10 @@ that had it stops. Claiming and finishing hold the folder's lease, so neither is
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -34,7 +35,7 @@ from tokenmill.cache.verify import damaged_shards, find_damage, shard_files
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
-from tokenmill.storage.folder import UNFINISHED, Folder
+from tokenmill.storage.folder import UNFINISHED
 
 MAY_HAVE_CHANGED = "the iterable may have changed"  # a difference that only the work can confirm
 
@@ -57,6 +58,17 @@ _SAME_DOCUMENTS = {
 }
 
 
+# Names how the input differs from that of a finished cache with the same spec.
+Changes: TypeAlias = Callable[[Manifest], list[str]]
+
+
+class Claim(NamedTuple):
+    """What a writer has found in its folder."""
+
+    finished: Manifest | None = None  # the cache that it wants, so there is nothing to write
+    joined: bool = False  # another process has begun the same cache
+
+
 @dataclass(frozen=True)
 class CacheWriter(CommitLog):
     """Makes the cache in a folder, beside any other processes that make the same one."""
@@ -64,43 +76,33 @@ class CacheWriter(CommitLog):
     spec: CacheSpec
     inputs: str = ""  # identifies what is read, to refuse a writer that reads something else
 
-    def make(
-        self,
-        work: Callable[[bool], Manifest],
-        *,
-        overwrite: bool,
-        changes: Callable[[Manifest], list[str]] = lambda _: [],
-    ) -> Manifest:
-        """Reuse the finished cache if it is the one wanted. Otherwise call `work`.
+    def claim(self, changes: Changes, *, overwrite: bool) -> Claim:
+        """Find the finished cache that is wanted, or else claim the folder for writing it."""
+        first = None
+        while first is None:
+            old, problems = self._compare(changes, overwrite=overwrite)
+            if old and not problems:
+                self._tidy()
+                return Claim(finished=old)
+            if problems and not overwrite:
+                raise self._refusal("a cache", problems)
+            first = self._publish_spec(old, overwrite)
+        return Claim(joined=not first)
 
-        `work` is told whether this is the spec's first writer, and ends by calling `finish`.
-        `changes` names how the input differs from that of a finished cache with the same spec.
-        """
-        with _explaining_failures(self.folder):
-            first = None
-            while first is None:
-                old, problems = self._compare(changes, overwrite=overwrite)
-                if old and not problems:
-                    self._tidy()
-                    return old
-                if problems and not overwrite:
-                    raise self._refusal("a cache", problems)
-                first = self._claim(old, overwrite)
-            try:
-                return work(first)
-            except AttributesAtRisk:
-                raise
-            except (TokenmillError, OSError) as error:
-                # Whatever failed, a writer that finishes or takes over may have removed its files.
-                if self._rival() or self._finished():
-                    return self._accept(changes)
-                if isinstance(error, TokenmillError):
-                    with suppress(TokenmillError, OSError):
-                        self.folder.delete([_SPEC])  # so that the advised command keeps the work
-                raise
+    def recover(self, error: Exception, changes: Changes) -> Manifest | None:
+        """After the work has failed: the cache that another writer has finished, if any."""
+        if isinstance(error, AttributesAtRisk):
+            return None
+        # Whatever failed, a writer that finishes or takes over may have removed its files.
+        if self._rival() or self._finished():
+            return self._accept(changes)
+        if isinstance(error, TokenmillError):
+            with suppress(TokenmillError, OSError):
+                self.folder.delete([_SPEC])  # so that the advised command keeps the work
+        return None
 
     def stop_if_overtaken(self) -> None:
-        """For `work` to call now and then, in case another writer has finished or taken over."""
+        """Raise if another writer has finished the cache or taken the folder over."""
         if find_manifest(self.folder):
             raise TokenmillError(f"Another writer has finished {self.folder.location}.")
         if problems := self._rival():
@@ -112,9 +114,6 @@ class CacheWriter(CommitLog):
             for documents in blocks:
                 writer.add(documents)
             return {split: shard} if (shard := writer.commit()) else {}
-
-    def commit(self, record: CommitRecord) -> None:
-        self.write(record.key, record)
 
     def committed(self, key: str) -> CommitRecord | None:
         """A record, unless the attributes that it staged are gone."""
@@ -179,9 +178,7 @@ class CacheWriter(CommitLog):
         fields = self.spec.settings.get("fields", {})
         return finish_attributes(self, commits, sources, fields, revise)
 
-    def _compare(
-        self, changes: Callable[[Manifest], list[str]], *, overwrite: bool
-    ) -> tuple[Manifest | None, list[str]]:
+    def _compare(self, changes: Changes, *, overwrite: bool) -> tuple[Manifest | None, list[str]]:
         """The folder's manifest if it has one, and why its cache is not the one wanted.
 
         With `overwrite`, this refuses to make other documents where attributes were added.
@@ -214,7 +211,7 @@ class CacheWriter(CommitLog):
             return find_manifest(self.folder)
         return None
 
-    def _accept(self, changes: Callable[[Manifest], list[str]]) -> Manifest:
+    def _accept(self, changes: Changes) -> Manifest:
         """The cache that another writer has finished meanwhile, if it is the one wanted."""
         with lease(self.folder):
             self._sweep()  # of what this writer has added since
@@ -228,7 +225,7 @@ class CacheWriter(CommitLog):
             raise self._lost(problems or ["the two could not be compared"]) from None
         return manifest
 
-    def _claim(self, old: Manifest | None, overwrite: bool) -> bool | None:
+    def _publish_spec(self, old: Manifest | None, overwrite: bool) -> bool | None:
         """Publish the spec in place of the cache `old`, and return whether this writer is first.
 
         Return None if another cache has been finished there meanwhile.
@@ -243,7 +240,7 @@ class CacheWriter(CommitLog):
             with suppress(DamagedCache, FileNotFoundError):
                 for commit in self._whole(read_commits(self.folder, old), thorough=True):
                     if not commit.capped:
-                        self.commit(commit)
+                        self.write(commit.key, commit)
         with lease(self.folder):
             if self._finished() not in (None, old):
                 self._sweep()
@@ -275,7 +272,7 @@ class CacheWriter(CommitLog):
     def _check_shards(self, commits: Sequence[CommitRecord]) -> None:
         if len(whole := self._whole(commits, thorough=False)) < len(commits):
             lost = {commit.key for commit in commits} - {commit.key for commit in whole}
-            self.folder.delete(f"{UNFINISHED}/{key}.json" for key in lost)
+            self.discard(*lost)
             raise TokenmillError(
                 f"Some shards of {self.folder.location} were removed or cut short while it was "
                 "unfinished. Run the same command again to redo them."
@@ -328,15 +325,3 @@ def _shaping(spec: CacheSpec) -> CacheSpec:
     """The spec without the settings that change no document."""
     settings = {name: value for name, value in spec.settings.items() if name not in _SAME_DOCUMENTS}
     return msgspec.structs.replace(spec, settings=settings)
-
-
-@contextmanager
-def _explaining_failures(folder: Folder) -> Iterator[None]:
-    """Turn a full disk, a missing permission and the like into advice."""
-    try:
-        yield
-    except OSError as error:
-        raise TokenmillError(
-            f"Cannot write the cache at {folder.location}: {error}. Put that right and run the "
-            "same command again: finished work is kept."
-        ) from error

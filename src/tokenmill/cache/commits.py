@@ -45,6 +45,11 @@ _BEFORE_QUOTATION = re.compile(
 _ADVICE = re.compile(r"; [a-z ]+ \0[a-z_ ,\0-]*\Z")  # it ends a message, and names an option
 
 
+def key_of(identity: object) -> str:
+    """The key of some work, from a JSON value of everything that decides its output."""
+    return checksum(to_json(identity))
+
+
 @dataclass(frozen=True)
 class CommitLog:
     """The records that a job keeps in its output's folder until it finishes, by key."""
@@ -60,6 +65,10 @@ class CommitLog:
             return msgspec.json.decode(data or b"", type=kind)
         except msgspec.DecodeError:
             return None
+
+    def discard(self, *keys: str) -> None:
+        """Delete records, so that the next run does their units again."""
+        self.folder.delete(f"{UNFINISHED}/{key}.json" for key in keys)
 
 
 class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

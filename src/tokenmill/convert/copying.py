@@ -17,19 +17,20 @@ from tokenmill.cache.commits import (
 )
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.format import KEY_VERSION, PADDING
-from tokenmill.cache.manifest import Manifest, checksum, to_json
+from tokenmill.cache.manifest import Manifest
 from tokenmill.convert.inputs import RawDocuments, TokenInput, with_end_token
 from tokenmill.convert.scanning import InputScanner, ScannedShard
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.job import Pass
 from tokenmill.prepare.jobs.progress import ProgressEvent
 
 CopyUnit: TypeAlias = tuple[TokenInput, ScannedShard]
 
 
 @dataclass(frozen=True)
-class InputCopier:
-    """An import's unit function, which writes and commits one shard."""
+class InputCopier(Pass[CopyUnit, CommitRecord]):
+    """The pass in which an import writes its shards."""
 
     writer: CacheWriter
     scanner: InputScanner
@@ -37,7 +38,15 @@ class InputCopier:
     # Reading goes on from the shard before, since Parquet cannot seek within a row group.
     _open: dict[object, Iterator[Iterator[RawDocuments]]] = field(default_factory=dict)
 
-    def __call__(self, unit: CopyUnit) -> None:
+    @property
+    def log(self) -> CacheWriter:
+        return self.writer
+
+    def identity(self, unit: CopyUnit) -> object:
+        source, shard = unit
+        return [KEY_VERSION, self.writer.spec, source.files[0].split, shard.file, shard.digest]
+
+    def write(self, unit: CopyUnit) -> CommitRecord:
         source, shard = unit
         name, split = source.files[0].name, source.files[0].split
         reading = self._open.pop((name, shard.start), None) or self.scanner.cut(source, shard.start)
@@ -51,28 +60,28 @@ class InputCopier:
                 f"{shard.file} changed while it was being read. Run again once it is complete."
             )
         commit = CommitRecord(
-            key=self._key(unit),
+            key=self.key(unit),
             shards=shards,
             records=[(shard.file, shard.records)],
             digests=[shard.digest],
             dropped=dict(+Counter({"empty": shard.empty, PADDING: shard.padding})),
             unread=listed_names(source.unread),
         )
-        self.writer.commit(commit)
         emit(ProgressEvent(0, shard.tokens))
         self._open[name, shard.stop] = reading
+        return commit
 
     def size(self, unit: CopyUnit) -> int:
         return unit[1].tokens * self.writer.spec.vocabulary.dtype.itemsize
 
-    def committed(self, unit: CopyUnit) -> CommitRecord | None:
-        return self.writer.committed(self._key(unit))
+    def read(self, key: str) -> CommitRecord | None:
+        return self.writer.committed(key)
 
     def changes(self, units: list[CopyUnit], manifest: Manifest) -> list[str]:
         """How the input differs from that of a finished cache."""
         commits = read_commits(self.writer.folder, manifest)
         stored = [(commit.records[0][0], commit.key) for commit in commits]
-        wanted = [(unit[1].file, self._key(unit)) for unit in units]
+        wanted = [(unit[1].file, self.key(unit)) for unit in units]
         names = ({file for file, _ in each} for each in (stored, wanted))
         return added_or_removed(*names) or first_changed(stored, wanted)
 
@@ -85,7 +94,3 @@ class InputCopier:
         if self.add_eos and vocabulary.eos_id is not None:
             return with_end_token(documents, vocabulary.eos_id)
         return documents
-
-    def _key(self, unit: CopyUnit) -> str:
-        split, shard = unit[0].files[0].split, unit[1]
-        return checksum(to_json([KEY_VERSION, self.writer.spec, split, shard.file, shard.digest]))

@@ -14,11 +14,10 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.views.other_splits import other_splits_in_view
-from tokenmill.convert.destination import ExportDestination
+from tokenmill.convert.export_output import ExportDestination, run_export, staging_folder
 from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
 from tokenmill.convert.inputs import BLOCK_RECORDS
 from tokenmill.convert.outputs import ExportFormat, ExportUnit, cut_documents, last_tokens
-from tokenmill.convert.staging import run_export, staging_folder
 from tokenmill.errors import TokenmillError, one_of, warn, whole_number
 from tokenmill.option_names import option
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function

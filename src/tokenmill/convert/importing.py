@@ -175,7 +175,7 @@ def import_tokens(
         copy = InputCopier(writer, scanner, bool(add_eos))
 
         def work() -> Manifest:
-            commits = running.run("Importing", copy, units, copy.size, copy.committed)
+            commits = running.run("Importing", copy, units)
             return writer.finish(commits, tokenizer_files)
 
         manifest = running.write_cache(writer, work, partial(copy.changes, units))

@@ -1,8 +1,7 @@
 """What an export gives the writer of each format."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import IO, Any
@@ -11,10 +10,8 @@ import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints, Tokens
-from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Column, Documents
-from tokenmill.cache.manifest import checksum
 from tokenmill.convert.inputs import BLOCK_RECORDS, BLOCK_TOKENS, with_end_token
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.progress import ProgressEvent
@@ -46,17 +43,6 @@ class ExportUnit:
     names: Mapping[str, str]  # by a companion's suffix, or "" for the main file
     size: int  # in bytes, roughly
     record: ExportRecord = field(default_factory=ExportRecord)
-
-    def write(self) -> None:
-        self.format.write(self)
-        CommitLog(self.folder).write(checksum(os.fsencode(self.names[""])), self.record)
-
-    def committed(self) -> ExportRecord | None:
-        record = CommitLog(self.folder).read(checksum(os.fsencode(self.names[""])), ExportRecord)
-        with suppress(FileNotFoundError):
-            sizes = {n: os.path.getsize(self.folder.locate(n)) for n in self.names.values()}
-            return record if record and record.sizes == sizes else None
-        return None
 
     @contextmanager
     def create(self, companion: str = "") -> Iterator[IO[bytes]]:

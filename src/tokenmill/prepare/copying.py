@@ -1,7 +1,7 @@
 """`copy_cache`: a view, written out as a cache of its own."""
 
 from collections.abc import Mapping
-from typing import Unpack
+from typing import Any, Unpack
 
 from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.commits import CommitRecord
@@ -23,7 +23,7 @@ def copy_cache(
     shard_tokens: int | None = None,
     storage_options: StorageOptions = None,
     **job: Unpack[JobKeywords],
-) -> Cache:
+) -> Cache | Any:  # `Any` stands for None, as in `build`
     """Write a view as a cache of its own, with its attributes, and return it.
 
     The cache's other splits are copied too, and the view's conditions hold in them.

@@ -16,7 +16,7 @@ from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.shards import Shard, ShardTable
 from tokenmill.errors import warn
 from tokenmill.option_names import option
-from tokenmill.storage.folder import UNFINISHED, Folder
+from tokenmill.storage.folder import Folder
 
 
 def finish_attributes(
@@ -34,7 +34,7 @@ def finish_attributes(
         try:
             return staging.read_staged(folder, shard.attributes)
         except staging.StagingLost:
-            folder.delete([f"{UNFINISHED}/{commit.key}.json"])
+            log.discard(commit.key)
             raise
 
     def where(split: str, shard: Shard, first_record: int, row: int) -> str:

@@ -6,15 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Unpack
 
 import pyarrow as pa
 
 from tokenmill.cache.cache import Cache, open_dataset
-from tokenmill.cache.commits import CommitLog
+from tokenmill.cache.commits import CommitLog, key_of
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, printable
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import AnnotationJob, split_identity, without_copies
@@ -23,10 +21,7 @@ from tokenmill.prepare.annotate.named import NamedAnnotator, named_annotators
 from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
-from tokenmill.prepare.jobs.spill import SpillFolder
-from tokenmill.storage.folder import UNFINISHED, Folder, Location, StorageOptions
-from tokenmill.storage.home import home
-from tokenmill.storage.local import LocalFolder
+from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 
 _TOKENS_FOR_A_WORKER = 2**21
@@ -181,29 +176,24 @@ def _run(
 ) -> bool:
     """Return False if finishing is left to other tasks of a job array."""
     identities = [each.annotator._identity(splits) for each in annotators]
-    key, reusable = _key(annotators, identities, splits), None not in identities
-    destination = AttributeDestination(splits, made_by=key, overwrite=options.overwrite)
+    destination = AttributeDestination(
+        splits,
+        [each.stored_name(name) for each in annotators for name in each.annotator._names],
+        made_by=_key(annotators, identities, splits),
+        reusable=None not in identities,
+        overwrite=options.overwrite,
+        spill_dir=spill_dir,
+    )
 
-    def is_done() -> bool:
-        return reusable and not options.overwrite and destination.is_done()
-
-    if is_done():
-        return True
-    destination.check([each.stored_name(n) for each in annotators for n in each.annotator._names])
-    own = f"annotate-{key if reusable else os.urandom(16).hex()}"
-    work = destination.folder_of(splits[0]).child(f"{UNFINISHED}/{own}")
-    spill = _spill_for(work, own, spill_dir)
-    most = -(-sum(each.num_tokens for each in splits) // _TOKENS_FOR_A_WORKER)
-    clear = partial(_clear, destination.folder_of(splits[0]), work, spill)
-    try:
-        with Job(options, most_workers=most) as job, ExitStack() as cleanup:
+    def work() -> bool:
+        with ExitStack() as cleanup:
             results = []
             for number, each in enumerate(annotators):
                 run = AnnotationJob(
                     job=job,
                     splits=splits,
-                    log=CommitLog(work.child(str(number))),
-                    spill=spill / str(number),
+                    log=CommitLog(destination.work.child(str(number))),
+                    spill=destination.spill / str(number),
                     cleanup=cleanup,
                     storage_options=storage_options,
                     check_names=partial(_check_names, destination, each.stored_name),
@@ -211,17 +201,11 @@ def _run(
                 annotations = each.annotator._annotate(run).items()
                 results.append({reader: _renamed(tables, each) for reader, tables in annotations})
             destination.store(results)
-            cleanup.close()
-            clear()
-            return True
-    except (TokenmillError, OSError):
-        if not is_done():  # or else another process has done the same, and swept this work away
-            raise
-        clear()
         return True
-    finally:
-        if not reusable:
-            clear()
+
+    most = -(-sum(each.num_tokens for each in splits) // _TOKENS_FOR_A_WORKER)
+    with destination, Job(options, most_workers=most) as job:
+        return job.publish(destination, work)
     return False
 
 
@@ -236,7 +220,7 @@ def _key(annotators: list[NamedAnnotator], identities: list[Any], splits: list[D
         parts += [[type(each.annotator).__name__, inputs], identity]
         if each.name is not None:
             parts.append(each.name)
-    return checksum(to_json(parts))
+    return key_of(parts)
 
 
 def _check_names(
@@ -248,22 +232,3 @@ def _check_names(
 def _renamed(tables: Iterable[pa.Table], named: NamedAnnotator) -> Iterator[pa.Table]:
     for table in tables:
         yield table.rename_columns([named.stored_name(name) for name in table.column_names])
-
-
-def _clear(attributes: Folder, work: Folder, spill: SpillFolder) -> None:
-    spill.clear()
-    work.delete(work.sizes())
-    if isinstance(work, LocalFolder):
-        SpillFolder(Path(work.location)).clear()
-    attributes.delete([])  # and with that, the folder that held the work
-
-
-def _spill_for(work: Folder, own: str, spill_dir: Location | None) -> SpillFolder:
-    if spill_dir is None and isinstance(work, LocalFolder):
-        return SpillFolder(Path(work.locate("spill")))
-    parent = open_folder(home() if spill_dir is None else spill_dir)
-    if not isinstance(parent, LocalFolder):
-        raise TokenmillError(
-            f"{option('spill_dir')} must be a folder on this machine, not {parent.location}."
-        )
-    return SpillFolder(Path(parent.location, f"tokenmill-{own}"))

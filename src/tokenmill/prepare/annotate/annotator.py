@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,16 +16,15 @@ from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.jobs.executors.base import R, emit
-from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.jobs.job import Job, Pass
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.jobs.reading import NumberedDocuments, read_in_blocks
 from tokenmill.prepare.jobs.spill import SpillFolder
-from tokenmill.storage.folder import UNFINISHED, StorageOptions
+from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.local import LocalFolder
 
 # For each split, tables of one schema that together have a row for each document, in order.
@@ -88,19 +87,14 @@ class AnnotationJob:
         readers: Sequence[Dataset],
     ) -> list[tuple[str, Dataset, R]]:
         """A resumable pass over the units. It gives each one's name, split and JSON result."""
+        work = _SpanPass(self.log, label, function, kind)
         units = [
-            (checksum(to_json([label, number, span.start, span.stop])), reader, span)
+            _Span(number, reader, span)
             for number, reader in enumerate(readers)
             for span in self.spans(reader)
         ]
-        records = self.job.run(
-            label,
-            partial(_commit_span, self.log, function),
-            units,
-            lambda unit: len(unit[2]) * unit[1].vocabulary.dtype.itemsize,
-            lambda unit: self.log.read(unit[0], kind),
-        )
-        return [(key, reader, each) for (key, reader, _), each in zip(units, records, strict=True)]
+        records = zip(units, self.job.run(label, work, units), strict=True)
+        return [(work.key(unit), unit.reader, record) for unit, record in records]
 
     def map_batches(self, label: str, function: BatchFunction) -> Annotations:
         """A resumable pass that calls a function on each batch of documents, in the workers."""
@@ -135,7 +129,7 @@ def read_committed(log: CommitLog, unit: str, staged: str) -> list[pa.Table]:
     try:
         return staging.read_staged(log.folder, staged)
     except staging.StagingLost:
-        log.folder.delete([f"{UNFINISHED}/{unit}.json"])
+        log.discard(unit)
         raise
 
 
@@ -173,12 +167,36 @@ def _has_length(values: Any) -> bool:
     return hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
 
 
-def _commit_span(
-    log: CommitLog,
-    function: Callable[[Dataset, range], object],
-    unit: tuple[str, Dataset, range],
-) -> None:
-    log.write(unit[0], function(*unit[1:]))
+class _Span(NamedTuple):
+    number: int  # of the reader
+    reader: Dataset
+    tokens: range
+
+
+@dataclass(frozen=True)
+class _SpanPass(Pass[_Span, R]):
+    """Commits what a function gives for each span of tokens."""
+
+    records: CommitLog
+    name: str
+    function: Callable[[Dataset, range], R]
+    kind: type[R]
+
+    @property
+    def log(self) -> CommitLog:
+        return self.records
+
+    def identity(self, unit: _Span) -> object:
+        return [self.name, unit.number, unit.tokens.start, unit.tokens.stop]
+
+    def size(self, unit: _Span) -> int:
+        return len(unit.tokens) * unit.reader.vocabulary.dtype.itemsize
+
+    def write(self, unit: _Span) -> R:
+        return self.function(unit.reader, unit.tokens)
+
+    def read(self, key: str) -> R | None:
+        return self.log.read(key, self.kind)
 
 
 def _annotate_span(

@@ -1,8 +1,11 @@
 """Where new attributes go, and whether they may."""
 
+import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -18,16 +21,37 @@ from tokenmill.cache.manifest import find_manifest
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import Annotations
-from tokenmill.storage.folder import Folder
+from tokenmill.prepare.jobs.job import Output
+from tokenmill.prepare.jobs.spill import SpillFolder
+from tokenmill.storage.folder import UNFINISHED, Folder, Location
+from tokenmill.storage.home import home
 from tokenmill.storage.local import LocalFolder
+from tokenmill.storage.locations import open_folder
 
 
-class AttributeDestination:
-    """The splits that one call annotates. Each cache's attributes arrive in one step."""
+class AttributeDestination(Output[bool]):
+    """The splits that one call annotates. Each cache's attributes arrive in one step.
 
-    def __init__(self, splits: Sequence[Dataset], *, made_by: str, overwrite: bool) -> None:
-        """`made_by` identifies the call, so that a rerun knows its own attributes."""
+    Leaving its `with` block deletes the call's work and spill, unless a rerun could use them.
+    """
+
+    def __init__(
+        self,
+        splits: Sequence[Dataset],
+        names: Sequence[str],
+        *,
+        made_by: str,
+        reusable: bool,
+        overwrite: bool,
+        spill_dir: Location | None,
+    ) -> None:
+        """`names` are those known beforehand. `made_by` lets a rerun know its own attributes."""
         self.splits, self.made_by, self.overwrite = splits, made_by, overwrite
+        self._names, self._reusable = names, reusable
+        self._claimed = self._finished = False
+        name = f"annotate-{made_by if reusable else os.urandom(16).hex()}"
+        self.work = self.folder_of(splits[0]).child(f"{UNFINISHED}/{name}")
+        self.spill = _spill_for(self.work, name, spill_dir)
         own: dict[str, set[str]] = {}
         for reader in splits:
             _check_unchanged(reader)
@@ -35,11 +59,34 @@ class AttributeDestination:
         # A call that was killed between two caches has left these in only some of them.
         self._unfinished = set.union(*own.values()) - set.intersection(*own.values())
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._claimed and (self._finished or not self._reusable):
+            self.spill.clear()
+            self.work.delete(self.work.sizes())
+            if isinstance(self.work, LocalFolder):
+                shutil.rmtree(self.work.location, ignore_errors=True)
+            self.folder_of(self.splits[0]).delete([])  # removes the empty folder above the work
+
+    def claim(self) -> bool | None:
+        if self._is_done():
+            return True
+        self.check(self._names)
+        self._claimed = True
+        return None
+
+    def recover(self, error: Exception) -> bool | None:
+        """Another process may have made the same attributes, and swept this one's work away."""
+        self._finished = self._is_done()
+        return True if self._finished else None
+
     @staticmethod
     def folder_of(reader: Dataset) -> Folder:
         return reader.attributes_folder or reader.folder.child(index.FOLDER)
 
-    def is_done(self) -> bool:
+    def _is_done(self) -> bool:
         """Whether the same call has finished, and all that it made is still there."""
 
         def done(reader: Dataset) -> bool:
@@ -51,7 +98,7 @@ class AttributeDestination:
             }
             return bool(made) and made <= self._own_names(reader)
 
-        return all(map(done, self.splits))
+        return self._reusable and not self.overwrite and all(map(done, self.splits))
 
     def check(self, names: Sequence[str], splits: Iterable[Dataset] | None = None) -> None:
         """Refuse names that cannot be added, and a cache that is no longer the one opened."""
@@ -95,6 +142,7 @@ class AttributeDestination:
             names = list(dict.fromkeys(each.name for each in attributes))
             check = partial(self.check, names, readers)
             add_attributes(self.folder_of(readers[0]), readers[0].manifest, attributes, check)
+        self._finished = True
 
     def _own_names(self, reader: Dataset) -> set[str]:
         """The split's attributes that this call has made, in lower case."""
@@ -171,3 +219,14 @@ def _check_unchanged(reader: Dataset) -> None:
         raise TokenmillError(
             f"The cache at {reader.location} was rebuilt while open. Open it again."
         )
+
+
+def _spill_for(work: Folder, own: str, spill_dir: Location | None) -> SpillFolder:
+    if spill_dir is None and isinstance(work, LocalFolder):
+        return SpillFolder(Path(work.locate("spill")))
+    parent = open_folder(home() if spill_dir is None else spill_dir)
+    if not isinstance(parent, LocalFolder):
+        raise TokenmillError(
+            f"{option('spill_dir')} must be a folder on this machine, not {parent.location}."
+        )
+    return SpillFolder(Path(parent.location, f"tokenmill-{own}"))

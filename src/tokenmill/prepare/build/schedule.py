@@ -42,8 +42,7 @@ def run_build(
         )
     config.check_splits({unit.split for unit in inputs.units})
     tasks = [UnitLane(unit) for unit in inputs.units]
-    divide = partial(spread, shard_bytes=inputs.shard_bytes)
-    most = 1 if inputs.in_order else len(divide(tasks, options.processes))
+    most = 1 if inputs.in_order else len(spread(tasks, options.processes, inputs.shard_bytes))
     with Job(options, most_workers=most, preload=UnitTokenizer.__module__) as job:
         # This starts the workers, so that they are ready by the time the tokenizer is.
         parallel = type(job.executor) is Executor and options.processes >= usable_cores() > 1
@@ -70,9 +69,7 @@ def run_build(
                 in_order = partial(tokenize.in_order, ahead=ahead)
                 [(_, commits)] = job.map("Tokenizing", in_order, [inputs], lambda _: total)
             else:
-                found = job.run(
-                    "Tokenizing", tokenize, tasks, lambda t: t.size, tokenize.committed, divide
-                )
+                found = job.run("Tokenizing", tokenize, tasks)
                 commits = [commit for each in found for commit in each]
             _check_yield(tokenize, inputs, commits)
             sources.remember(manifest := writer.finish(commits, files))

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,19 +11,19 @@ import msgspec
 import numpy as np
 
 from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import LISTED_BAD_RECORDS, CommitRecord, listed_names
+from tokenmill.cache.commits import LISTED_BAD_RECORDS, CommitRecord, key_of, listed_names
 from tokenmill.cache.documents import ORIGINS, Documents
 from tokenmill.cache.format import KEY_VERSION
-from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
-from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather
+from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather, spread
 from tokenmill.prepare.build.converter import ConvertedRecords, RecordConverter
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
 from tokenmill.prepare.cleaning.drops import count_drops
 from tokenmill.prepare.jobs.executors.base import emit
+from tokenmill.prepare.jobs.job import Pass
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.units import Unit
@@ -39,7 +39,7 @@ _OUTSIDE_KEYS = {"max_documents", "max_tokens", "shard_bytes", "config", "split"
 
 
 @dataclass(frozen=True, kw_only=True)
-class UnitTokenizer:
+class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
     """Turns units into committed shards, alike in this process, in a worker and on Ray."""
 
     writer: CacheWriter
@@ -58,8 +58,26 @@ class UnitTokenizer:
             return _RULES
         return 0 if tokenizer.backend.fallback() == "bytes" else _RULES
 
-    def __call__(self, task: UnitLane) -> None:
-        """Commit a lane's chunks, except those that are there, and then the unit's list of them."""
+    @property
+    def log(self) -> CacheWriter:
+        return self.writer
+
+    def identity(self, task: UnitLane) -> object:
+        """The unit's files as they are now. Its chunks are keyed by their content."""
+        unit = task.unit
+        parts = [
+            (p.file.name, p.file.location, p.file.version, p.start, p.stop) for p in unit.parts
+        ]
+        return [self._salt, self.shard_bytes, unit.split, parts]
+
+    def size(self, task: UnitLane) -> int:
+        return task.size
+
+    def divide(self, tasks: Sequence[UnitLane], workers: int) -> list[UnitLane]:
+        return spread(tasks, workers, self.shard_bytes)
+
+    def write(self, task: UnitLane) -> list[str]:
+        """Commit a lane's chunks that are not there yet, and return the keys of the whole unit."""
         keys, before = [], Counter[str]()
         for number, chunk in enumerate(self.chunks(task.unit)):
             keys.append(self._key(task.unit, chunk))
@@ -67,7 +85,7 @@ class UnitTokenizer:
                 self._commit(task.unit, chunk, before, SizeCap())
             before.update({file: count for file, count, _ in chunk.runs})
             chunk.blocks.clear()  # or two chunks would be in memory while the next is read
-        self.writer.write(self._unit_key(task.unit), keys)
+        return keys
 
     def in_order(
         self, inputs: BuildInput, ahead: Callable[[list[Unit], int, float], int] | None = None
@@ -113,12 +131,12 @@ class UnitTokenizer:
         blocks = self.converter.config.cleaning.blocks(unit.blocks(self.options), self.options)
         return map(ShardInput, gather(blocks, limit))
 
-    def committed(self, task: UnitLane) -> list[CommitRecord] | None:
-        """A unit's records, if all its chunks are committed and its files are untouched since."""
-        keys = self.writer.read(self._unit_key(task.unit), list[str])
+    def read(self, key: str) -> list[CommitRecord] | None:
+        """A unit's records, if all its chunks are committed."""
+        keys = self.writer.read(key, list[str])
         if keys is None:
             return None
-        commits = [commit for key in keys if (commit := self._committed(key))]
+        commits = [commit for each in keys if (commit := self._committed(each))]
         return commits if len(commits) == len(keys) else None
 
     def _commit(
@@ -137,7 +155,7 @@ class UnitTokenizer:
             commit = self._write(unit, chunk, before, cap, reference=True)
             emit(f"In {chunk.runs[0][0]}: {error} The shard was redone with the reference.")
         if not commit.capped:
-            self.writer.commit(commit)
+            self.writer.write(commit.key, commit)
         emit(ProgressEvent(size, commit.tokens))
         return commit
 
@@ -242,20 +260,14 @@ class UnitTokenizer:
         return f"{part.file.location}, {noun} {record}"
 
     def _key(self, unit: Unit, chunk: ShardInput) -> str:
-        return checksum(to_json([self._salt, unit.split, chunk.runs]))
-
-    def _unit_key(self, unit: Unit) -> str:
-        parts = [
-            (p.file.name, p.file.location, p.file.version, p.start, p.stop) for p in unit.parts
-        ]
-        return checksum(to_json([self._salt, self.shard_bytes, unit.split, parts]))
+        return key_of([self._salt, unit.split, chunk.runs])
 
     @cached_property
     def _salt(self) -> str:
         spec = self.writer.spec
         settings = {key: value for key, value in spec.settings.items() if key not in _OUTSIDE_KEYS}
         shaping = msgspec.structs.replace(spec, settings=settings)
-        return checksum(to_json([KEY_VERSION, shaping, self.held_out_from]))
+        return key_of([KEY_VERSION, shaping, self.held_out_from])
 
     @property
     def _limits(self) -> str:

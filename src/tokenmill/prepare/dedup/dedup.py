@@ -181,7 +181,7 @@ class _DedupPasses:
         spec = msgspec.structs.replace(rewriting.writer.spec, tokenizer={})
         writer = CacheWriter(LocalFolder((rewriting.spill / name).path), spec)
 
-        def make(_: bool) -> Manifest:
+        def make() -> Manifest:
             remover = _RepeatRemover(
                 cache,
                 self._duplicates(rewriting, cache, f"{name}-documents") if join else (),
@@ -193,7 +193,8 @@ class _DedupPasses:
                 self._checked(rewriting, commits), {}, dropped=cache.manifest.dropped
             )
 
-        return Dataset(writer.folder, writer.make(make, overwrite=True), cache.split)
+        manifest = rewriting.job.write_cache(writer, make, scratch=True)
+        return Dataset(writer.folder, manifest, cache.split)
 
     def _spans(self, rewriting: RewriteJob, cache: Dataset, width: int, name: str) -> list[Repeats]:
         """The first search finds the repeats. Any other only adds held-out text."""

@@ -1,20 +1,24 @@
-"""The one loop that every long command runs on.
+"""The one way in which every long command keys, commits and publishes its work.
 
-A command plans its units, and gives a function from a unit to its output. The function ends by
-committing a record. The loop runs it for the units that have no record yet, on any executor or on
-one task of a job array, and returns all the records, from which the command finishes its output.
-Functions are deterministic and write atomically, so doing a unit twice is harmless.
+A command has an `Output`, and makes it in one or more `Pass`es over units of work. `Job.publish`
+claims the output, unless it is there already. `Job.run` does the units that have no commit record
+yet, on any executor or on one task of a job array, and returns all the records, from which the
+command finishes its output. Units are deterministic and write atomically, so doing one twice is
+harmless.
 """
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Generic, Self
 
-from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.cache_writer import CacheWriter, Changes
+from tokenmill.cache.commits import CommitLog, key_of
 from tokenmill.cache.manifest import Manifest
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
@@ -32,6 +36,81 @@ class LeftToOtherShares(Exception):
     """This task of a job array has done its units, and another will finish the output."""
 
 
+class Pass(ABC, Generic[T, R]):
+    """A resumable pass over units of type `T`, each of which commits a record.
+
+    Workers get a pickled copy, and call it with each of their units.
+    """
+
+    @property
+    @abstractmethod
+    def log(self) -> CommitLog:
+        """Where the records are kept."""
+
+    @abstractmethod
+    def identity(self, unit: T) -> object:
+        """A JSON value of everything that decides the unit's output."""
+
+    @abstractmethod
+    def size(self, unit: T) -> int:
+        """The unit's bytes, for the progress bar."""
+
+    @abstractmethod
+    def write(self, unit: T) -> object:
+        """Write the unit's output, and return the record to commit."""
+
+    @abstractmethod
+    def read(self, key: str) -> R | None:
+        """What was committed under a key, or None if that is missing or no longer holds."""
+
+    def divide(self, units: Sequence[T], workers: int) -> Sequence[T]:
+        """The units, perhaps cut into smaller ones to keep so many workers busy."""
+        return units
+
+    def key(self, unit: T) -> str:
+        return key_of(self.identity(unit))
+
+    def committed(self, unit: T) -> R | None:
+        return self.read(self.key(unit))
+
+    def __call__(self, unit: T) -> None:
+        self.log.write(self.key(unit), self.write(unit))
+
+
+class Output(Generic[R]):
+    """What a job makes: a cache, attributes, or exported files. It appears whole or not at all."""
+
+    joined = False  # another process has begun the same output
+
+    def claim(self) -> R | None:
+        """Return the finished output if it is the one wanted. Refuse another that is in the way."""
+        raise NotImplementedError
+
+    def stop_if_overtaken(self) -> None:
+        """Raise if another process has finished the output or taken it over."""
+
+    def recover(self, error: Exception) -> R | None:
+        """After the work has failed: the output that another process has finished, if any."""
+        raise NotImplementedError
+
+
+@dataclass
+class _CacheOutput(Output[Manifest]):
+    writer: CacheWriter
+    changes: Changes
+    overwrite: bool
+
+    def claim(self) -> Manifest | None:
+        finished, self.joined = self.writer.claim(self.changes, overwrite=self.overwrite)
+        return finished
+
+    def stop_if_overtaken(self) -> None:
+        self.writer.stop_if_overtaken()
+
+    def recover(self, error: Exception) -> Manifest | None:
+        return self.writer.recover(error, self.changes)
+
+
 class Job:
     """A running command. `LeftToOtherShares` ends its `with` block early, and is no error."""
 
@@ -40,8 +119,7 @@ class Job:
         self.options = options
         self._processes = min(options.processes, most_workers)
         self._preload = preload
-        self._writer: CacheWriter | None = None
-        self._joined = False  # another process began the same cache
+        self._output: Output[Any] = Output()  # the one that is being written, if any
 
     def __enter__(self) -> Self:
         return self
@@ -74,7 +152,7 @@ class Job:
         """
         done = _read_all(is_done, units) if is_done else [False] * len(units)
         waiting = [number for number in range(len(units)) if not done[number]]
-        if waiting and self._joined:  # start away from the other process
+        if waiting and self._output.joined:  # start away from the other process
             start = int.from_bytes(os.urandom(4)) % len(waiting)
             waiting = waiting[start:] + waiting[:start]
         checked = time.monotonic()
@@ -85,8 +163,8 @@ class Job:
                 warn(event)
             else:
                 progress.update(waiting[place], event)
-            if self._writer and time.monotonic() - checked > _SECONDS_BETWEEN_CHECKS:
-                self._writer.stop_if_overtaken()
+            if time.monotonic() - checked > _SECONDS_BETWEEN_CHECKS:
+                self._output.stop_if_overtaken()
                 checked = time.monotonic()
 
         with Progress(label, list(map(size, units)), done, show=self.options.progress) as progress:
@@ -96,29 +174,17 @@ class Job:
                     listen(place, None)
                     yield waiting[place], result
 
-    def run(
-        self,
-        label: str,
-        function: Callable[[T], object],
-        units: Sequence[T],
-        size: Callable[[T], int],
-        committed: Callable[[T], R | None],
-        divide: Callable[[Sequence[T], int], Sequence[T]] = lambda units, _: units,
-    ) -> list[R]:
-        """Do this task's share of the units, and return the commit record of every unit.
-
-        `committed` reads a unit's record, if it has one. `divide` may cut units into smaller ones,
-        to keep a number of workers busy.
-        """
+    def run(self, label: str, work: Pass[T, R], units: Sequence[T]) -> list[R]:
+        """Do this task's share of the units, and return what every unit has committed."""
         shares = self.options.shares or 1
-        own = divide(divide(units, shares)[self.options.share :: shares], self.executor.workers)
-        for _ in self.map(label, function, own, size, lambda unit: committed(unit) is not None):
+        own = work.divide(units, shares)[self.options.share :: shares]
+        own = work.divide(own, self.executor.workers)
+        for _ in self.map(label, work, own, work.size, lambda u: work.committed(u) is not None):
             pass
-        records = [record for record in _read_all(committed, units) if record is not None]
+        records = [record for record in _read_all(work.committed, units) if record is not None]
         if len(records) == len(units):
             return records
-        if self._writer:
-            self._writer.stop_if_overtaken()
+        self._output.stop_if_overtaken()
         if self.options.in_array:
             raise LeftToOtherShares
         raise TokenmillError(
@@ -127,22 +193,39 @@ class Job:
             "bucket, and no other command may write there. Check that, and run the command again."
         )
 
+    def publish(self, output: Output[R], work: Callable[[], R]) -> R:
+        """Reuse the finished output, or else call `work`, which runs passes and finishes it."""
+        if (finished := output.claim()) is not None:
+            return finished
+        outer, self._output = self._output, output
+        try:
+            return work()
+        except (TokenmillError, OSError) as error:
+            self._output = outer  # recovering may read the sources, which nothing should stop
+            if (finished := output.recover(error)) is None:
+                raise
+            return finished
+        finally:
+            self._output = outer
+
     def write_cache(
         self,
         writer: CacheWriter,
         work: Callable[[], Manifest],
-        changes: Callable[[Manifest], list[str]] = lambda _: [],
+        changes: Changes = lambda _: [],
+        *,
+        scratch: bool = False,
     ) -> Manifest:
-        """Reuse the writer's cache or call `work`, which stops if another process overtakes it."""
-
-        def watched(first: bool) -> Manifest:
-            self._writer, self._joined = writer, not first
-            try:
-                return work()
-            finally:
-                self._writer = None
-
-        return writer.make(watched, overwrite=self.options.overwrite, changes=changes)
+        """Publish a cache. A `scratch` one is the job's own, and replaces whatever is there."""
+        try:
+            return self.publish(
+                _CacheOutput(writer, changes, scratch or self.options.overwrite), work
+            )
+        except OSError as error:
+            raise TokenmillError(
+                f"Cannot write the cache at {writer.folder.location}: {error}. Put that right and "
+                "run the same command again: finished work is kept."
+            ) from error
 
 
 def _read_all(read: Callable[[T], R], units: Sequence[T]) -> list[R]:

@@ -4,13 +4,11 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 
-import msgspec
-
-from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.commits import CommitLog, key_of
 from tokenmill.prepare.jobs.executors.base import T
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.storage.home import home
-from tokenmill.storage.local import atomic_write
+from tokenmill.storage.local import LocalFolder
 
 
 class SourceMemos:
@@ -18,18 +16,18 @@ class SourceMemos:
 
     def __init__(self, files: Sequence[SourceFile], purpose: object) -> None:
         versions = [(file.name, ascii(file.location), file.version) for file in files]
-        self._path = home() / "sources" / checksum(to_json([purpose, versions]))
+        self._log = CommitLog(LocalFolder(home() / "sources" / key_of([purpose, versions])))
         self._usable = all(file.version is not None for file in files)
 
     def read(self, name: object, kind: type[T]) -> T | None:
-        with suppress(OSError, ValueError):
-            return msgspec.json.decode((self._path / str(name)).read_bytes(), type=kind)
+        with suppress(OSError):
+            return self._log.read(key_of(name), kind)
         return None
 
     def write(self, name: object, value: object) -> None:
         if self._usable:
-            with suppress(OSError), atomic_write(self._path / str(name), durable=False) as file:
-                file.write(to_json(value))
+            with suppress(OSError):
+                self._log.write(key_of(name), value)
 
     def clear(self) -> None:
-        shutil.rmtree(self._path, ignore_errors=True)
+        shutil.rmtree(self._log.folder.location, ignore_errors=True)

@@ -5,18 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from tokenmill.cache.attributes.reader import attributes_digest
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import CommitRecord
+from tokenmill.cache.commits import CommitRecord, key_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
 from tokenmill.cache.lease import lease
-from tokenmill.cache.manifest import Manifest, checksum, to_json
+from tokenmill.cache.manifest import Manifest, checksum
 from tokenmill.cache.origins import Origin
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.views.other_splits import other_splits_in_view
@@ -29,7 +29,7 @@ from tokenmill.prepare.jobs.cluster_keepers import (
     with_keepers,
 )
 from tokenmill.prepare.jobs.executors.base import emit
-from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.jobs.job import Job, Pass
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.jobs.reading import read_with_attributes
@@ -66,16 +66,43 @@ class RewriteJob:
 
     def write(self, label: str, splits: Mapping[Dataset, ShardContent]) -> list[CommitRecord]:
         """Write the shards that are not there yet, and return the records of all."""
-        salt = checksum(to_json(self.writer.spec))
-        units = [
-            (checksum(to_json([salt, reader.split, span.start, span.stop])), reader.split, span)
-            for reader in splits
-            for span in self.spans(reader)
-        ]
-        write = partial(_write_shard, self.writer, {r.split: each for r, each in splits.items()})
-        return self.job.run(
-            label, write, units, lambda u: self.size(u[2]), lambda u: self.writer.committed(u[0])
-        )
+        work = _ShardPass(self.writer, {reader.split: each for reader, each in splits.items()})
+        units = [(reader.split, span) for reader in splits for span in self.spans(reader)]
+        return self.job.run(label, work, units)
+
+
+@dataclass(frozen=True)
+class _ShardPass(Pass[tuple[str, range], CommitRecord]):
+    """Writes the shard that takes the place of each span of a split."""
+
+    writer: CacheWriter
+    contents: Mapping[str, ShardContent]  # by split
+
+    @property
+    def log(self) -> CacheWriter:
+        return self.writer
+
+    def identity(self, unit: tuple[str, range]) -> object:
+        split, span = unit
+        return [self._salt, split, span.start, span.stop]
+
+    def size(self, unit: tuple[str, range]) -> int:
+        return len(unit[1]) * self.writer.spec.vocabulary.dtype.itemsize
+
+    def write(self, unit: tuple[str, range]) -> CommitRecord:
+        split, span = unit
+        dropped = Counter[str]()
+        shards = self.writer.write_shard(split, self.contents[split](span, dropped))
+        record = CommitRecord(key=self.key(unit), shards=shards, dropped=dict(+dropped))
+        emit(ProgressEvent(0, record.tokens))
+        return record
+
+    def read(self, key: str) -> CommitRecord | None:
+        return self.writer.committed(key)
+
+    @cached_property
+    def _salt(self) -> str:
+        return key_of(self.writer.spec)
 
 
 def copies(splits: Iterable[Dataset], seq_len: int | None = None) -> dict[Dataset, ShardContent]:
@@ -95,12 +122,12 @@ def rewrite(
     shard_tokens: int | None,
     spills: bool = True,
     spill_dir: Location | None = None,
-) -> Cache:
+) -> Cache | Any:  # `Any` stands for None, as in `build`
     """Unless the cache is there already, make it from the records and drops that `work` returns.
 
     If the user has named the split, any other that a view cannot be applied to is left out.
     """
-    if options.in_array:
+    if options.in_array and spills:
         raise TokenmillError(
             f"{settings['command']} makes several passes, and each needs all of the one before, "
             f"so it cannot run as a job array. Leave out {option('share')} and "
@@ -146,7 +173,7 @@ def rewrite(
     files = source.tokenizer_files
     spec = CacheSpec.of(identity, vocabulary, files, line_ends=source.manifest.line_ends)
     writer = CacheWriter(folder, spec)
-    own_spill = spill / checksum(to_json([FORMAT, spec]))
+    own_spill = spill / key_of([FORMAT, spec])
 
     def keep_clusters(split: str, written: Tables) -> Iterable[Any]:
         return with_keepers(read[split], written, cut_repeats=bool(settings.get("min_span")))
@@ -175,8 +202,11 @@ def rewrite(
         revise = keep_clusters if keeps_clusters else None
         return writer.finish(commits, files, sources=source.sources, dropped=dropped, revise=revise)
 
+    manifest = None
     with Job(options, most_workers=-(-source.num_tokens // min(span_tokens, 2**22))) as job:
         manifest = job.write_cache(writer, make)
+    if manifest is None:
+        return None
     own_spill.clear()
     with suppress(OSError):  # unless another command has begun to use it
         spill.path.rmdir()
@@ -192,15 +222,6 @@ def _changed_splits(source: Dataset, written: Sequence[Dataset]) -> dict[str, st
         for each in source.other_splits()
         if fingerprints.get(each.split) != each.fingerprint
     }
-
-
-def _write_shard(
-    writer: CacheWriter, contents: Mapping[str, ShardContent], unit: tuple[str, str, range]
-) -> None:
-    key, split, span = unit
-    shards = writer.write_shard(split, contents[split](span, dropped := Counter[str]()))
-    writer.commit(record := CommitRecord(key=key, shards=shards, dropped=dict(+dropped)))
-    emit(ProgressEvent(0, record.tokens))
 
 
 def _copy(reader: Dataset, seq_len: int | None, span: range, _: object) -> Iterator[Documents]:

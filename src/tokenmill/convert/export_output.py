@@ -1,20 +1,28 @@
-"""Where an export goes, and what its files are called."""
+"""Where an export goes, what its files are called, and how they get there.
 
+They stay in a hidden folder until all of them are whole.
+"""
+
+import glob
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.format import TOKENIZER
 from tokenmill.cache.manifest import checksum
-from tokenmill.convert.outputs import ExportFormat
+from tokenmill.convert.outputs import ExportFormat, ExportRecord, ExportUnit
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
+from tokenmill.prepare.jobs.job import Job, LeftToOtherShares, Output, Pass
+from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.sources.names import is_cache
 from tokenmill.storage.bucket import Bucket
-from tokenmill.storage.folder import Folder, Location, StorageOptions
+from tokenmill.storage.folder import UNFINISHED, Folder, Location, StorageOptions
 from tokenmill.storage.home import home
 from tokenmill.storage.local import LocalFolder
 from tokenmill.storage.remote import is_url
@@ -141,3 +149,137 @@ def _entries(folder: Folder, parent: str) -> list[str]:
         return (folder.child(parent.rstrip("/")) if parent else folder).entries()
     except NotADirectoryError:
         return []
+
+
+def staging_folder(folder: Path, label: str, key: str) -> Path:
+    """The hidden folder of an export to `folder`. One left by other settings is removed.
+
+    `label` tells this export from others nearby, and `key` stands for its settings.
+    """
+    prefix = f".tokenmill-{label}-"
+    # A new folder is staged beside its place, so that it arrives by one rename.
+    staging = (folder if folder.is_dir() else folder.parent) / f"{prefix}{key}"
+    for left in [p for at in (folder, folder.parent) for p in at.glob(f"{glob.escape(prefix)}*")]:
+        if left.name == staging.name:
+            staging = left
+        else:
+            _discard(left)
+    return staging
+
+
+def run_export(
+    units: list[ExportUnit],
+    folder: Path,
+    tokenizer: Mapping[str, bytes],
+    replaced: Callable[[], list[str]],
+    options: JobOptions,
+) -> list[Path] | None:
+    """Write the files and move them into `folder`, in place of those that `replaced` lists."""
+    if (options.share or 0) >= len(units):  # and the others may have published the files by now
+        return None
+    output = _ExportOutput(Path(units[0].folder.location), folder, replaced, options.in_array)
+
+    def work() -> list[Path]:
+        units[0].reader.verify()  # a copy of damaged tokens would hide the damage
+        records = job.run("Exporting", _ExportPass(units[0].folder), units)
+        _check_boundaries(units, records, output.staging)
+        return output.finish([name for record in records for name in record.sizes], tokenizer)
+
+    workers = min(len(units), options.workers_to_copy(sum(unit.size for unit in units)))
+    with Job(options, most_workers=workers) as job:
+        return job.publish(output, work)
+    return None
+
+
+@dataclass(frozen=True)
+class _ExportPass(Pass[ExportUnit, ExportRecord]):
+    """Writes each file into the hidden folder, whose name stands for the export's settings."""
+
+    staging: Folder
+
+    @property
+    def log(self) -> CommitLog:
+        return CommitLog(self.staging)
+
+    def identity(self, unit: ExportUnit) -> object:
+        return os.fsencode(unit.names[""])
+
+    def size(self, unit: ExportUnit) -> int:
+        return unit.size
+
+    def write(self, unit: ExportUnit) -> ExportRecord:
+        unit.format.write(unit)
+        return unit.record
+
+    def read(self, key: str) -> ExportRecord | None:
+        if record := self.log.read(key, ExportRecord):
+            with suppress(FileNotFoundError):
+                sizes = {name: os.path.getsize(self.staging.locate(name)) for name in record.sizes}
+                return record if sizes == record.sizes else None
+        return None
+
+
+@dataclass
+class _ExportOutput(Output[list[Path]]):
+    """The files of an export. They record no settings, so finished ones are never reused."""
+
+    staging: Path
+    folder: Path
+    replaced: Callable[[], list[str]]  # lists the files that are in the way, or refuses
+    in_array: bool
+
+    def claim(self) -> None:
+        self.replaced()
+
+    def recover(self, error: Exception) -> None:
+        if isinstance(error, OSError) and not self.in_array:
+            _discard(self.staging)  # a full disk gets its space back
+
+    def finish(self, names: list[str], tokenizer: Mapping[str, bytes]) -> list[Path]:
+        with suppress(FileNotFoundError):
+            self.staging = _take(self.staging)
+        if not all((self.staging / name).exists() for name in names):
+            if self.in_array:
+                raise LeftToOtherShares
+            raise TokenmillError(f"Another export to {self.folder} has taken this one's place.")
+        for name, data in tokenizer.items():
+            LocalFolder(self.staging).write(TOKENIZER + name, data)
+        names = [TOKENIZER + name for name in tokenizer] + names
+        _move_files(self.staging, self.folder, names, self.replaced())
+        return [self.folder / name for name in names]
+
+
+def _check_boundaries(units: list[ExportUnit], records: list[ExportRecord], staging: Path) -> None:
+    """In files with no index, an end token inside a document would cut it in two."""
+    count = sum(record.inner_end_tokens for record in records)
+    if count and units[0].add_eos is not False:
+        _discard(staging)
+        raise TokenmillError(
+            f"The end token {units[0].eos_id} also occurs inside documents ({count:,} in all), "
+            "and this format cannot tell that from a document's end. The megatron, datatrove and "
+            "parquet formats can. To write the tokens as they are, pass "
+            f"{option('add_eos', False)}."
+        )
+
+
+def _move_files(staging: Path, folder: Path, names: list[str], replaced: list[str]) -> None:
+    shutil.rmtree(staging / UNFINISHED)
+    if not folder.exists():
+        staging.rename(folder)
+        return
+    for name in replaced:  # all go first, so that old and new never pair up
+        (folder / name).unlink()
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(folder / name)
+    shutil.rmtree(staging)
+
+
+def _discard(staging: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(_take(staging))
+
+
+def _take(staging: Path) -> Path:
+    """Rename the folder, so that another export that uses it fails and never ends up short."""
+    return staging.rename(f"{staging}-{os.urandom(4).hex()}")
