@@ -38,5 +38,5 @@ from .prepare.dedup.dedup import dedup as dedup
 from .prepare.reorder.reorder import reorder as reorder
 from .prepare.search.search import search as search
 from .prepare.tokenizer_training.training import train_tokenizer as train_tokenizer
-from .recipe.recipe import load_recipe as load_recipe
+from .recipe.opening import load_recipe as load_recipe
 from .stream.stream import Stream as Stream

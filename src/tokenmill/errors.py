@@ -4,7 +4,8 @@ import importlib
 import inspect
 import operator
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from types import ModuleType
 from typing import Any
@@ -42,6 +43,15 @@ def message_of(problem: object) -> str:
 def for_command_line(problem: object, keywords: Collection[str]) -> str:
     """The text of an error or a warning, for a command that takes those keywords as flags."""
     return printable(as_flags(message_of(problem), keywords))
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Put a place, such as a file or a stage, before the message of any `TokenmillError`."""
+    try:
+        yield
+    except TokenmillError as error:
+        raise TokenmillError(f"{place}: {message_of(error)}") from None
 
 
 def warn(message: str) -> None:

@@ -13,6 +13,7 @@ from support.seeing import recipe, text_cache
 import tokenmill
 from tokenmill import Loader, Mixture, TokenmillError, load_recipe
 from tokenmill.load.choices import CHOICES
+from tokenmill.load.config import LoaderSettings
 
 BASE = {"seq_len": 32, "global_batch_size": 4}
 LONE = 'data = "web"\nseq_len = 32\nglobal_batch_size = 4\n'
@@ -186,6 +187,27 @@ def test_a_mistake_is_named_with_its_file(folder, text, message):
 def test_a_missing_recipe(folder):
     with pytest.raises(TokenmillError, match=r"gone\.toml: .*No such file"):
         load_recipe(folder / "gone.toml")
+
+
+def test_a_recipe_takes_every_keyword_of_a_loader_a_mixture_and_a_stage(folder):
+    def keywords(function):
+        return inspect.signature(function).parameters.keys() - {"rank", "world_size"}
+
+    def keys(text):
+        (folder / "run.toml").write_text(text)
+        with pytest.raises(TokenmillError, match="The choices are") as raised:
+            load_recipe(folder / "run.toml")
+        return set(re.findall(r"\w+", str(raised.value).partition("choices are:")[2]))
+
+    assert keywords(Loader) | keywords(Mixture) <= keys("zzz = 1")
+    assert keywords(tokenmill.Stage) | keywords(Mixture) <= keys("[[stages]]\nzzz = 1")
+    assert keywords(tokenmill.open_cache) <= keys("sources.a = {path = 'a', zzz = 1}")
+
+
+def test_a_recipes_defaults_are_the_loaders():
+    parameters = inspect.signature(Loader).parameters
+    for field in dataclasses.fields(LoaderSettings)[1:]:
+        assert field.default == parameters[field.name].default
 
 
 def test_the_manual_names_every_key():

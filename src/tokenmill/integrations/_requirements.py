@@ -11,7 +11,7 @@ from tokenmill.load.packing.concat import Windows
 from tokenmill.load.packing.one_per_row import SplitDocuments, Truncate
 from tokenmill.load.run.run import Run
 from tokenmill.load.run.stage_run import StageRun
-from tokenmill.recipe.recipe import load_recipe
+from tokenmill.recipe.opening import load_recipe
 
 LoaderOrRecipe: TypeAlias = str | os.PathLike[str] | Loader
 

@@ -24,7 +24,7 @@ from tokenmill.load.packing.infilling import FillInTheMiddle
 from tokenmill.load.packing.one_per_row import SplitDocuments, Truncate
 from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.packing.sentence_pairs import SentencePairs
-from tokenmill.load.tables import arguments, suggestion
+from tokenmill.load.tables import from_table, suggestion
 
 CHOICES: dict[str, dict[str, type]] = {
     "packing": {
@@ -50,8 +50,19 @@ _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _NAMES = {kind: name for kinds in CHOICES.values() for name, kind in kinds.items()}
 
 
+@dataclasses.dataclass(frozen=True)
+class _ExcludeTable:
+    """The options of `Exclude`. Every other choice is a dataclass of its own options."""
+
+    documents: Any
+    cache: Any = None
+    source: str | None = None
+    from_step: int = 0
+    until_step: int | None = None
+
+
 def chosen(key: str, value: Any) -> Any:
-    """A packing, objective or transform: as it is, or from its name, or a table with options."""
+    """A packing, objective or transform, given as itself, by name, or as a table with options."""
     kinds = CHOICES[key]
     if not isinstance(value, str | Mapping):
         base = _BASES[key]
@@ -70,11 +81,16 @@ def chosen(key: str, value: Any) -> Any:
         hint = suggestion(str(name), kinds)
         listed = "" if ", ".join(kinds) in hint else f" The choices are: {', '.join(kinds)}."
         raise TokenmillError(f"There is no {key} {name!r}. {hint}{listed}")
-    return kinds[name](**arguments(key, kinds[name], table, given=["name"]))
+    if kinds[name] is Exclude:
+        return Exclude(**vars(from_table(_ExcludeTable, key, table, named=True)))
+    return from_table(kinds[name], key, table, named=True)
 
 
 def chosen_transforms(values: Any) -> tuple[tuple[Any, ...], tuple[Exclude, ...]]:
-    """The transforms, and apart from them the exclusions, which must not change their draws."""
+    """A `transforms` setting, split into the transforms proper and the exclusions.
+
+    Exclusions are kept apart so that adding one changes no transform's random draws.
+    """
     if not isinstance(values, list | tuple) or not all(
         isinstance(each, str | Mapping | Exclude)
         or (callable(each) and not isinstance(each, type | Objective))
@@ -126,7 +142,10 @@ def deserialize(text: str) -> dict[str, Any] | None:
 
 
 def _call(name: str, choice: Any, defaults: dict[str, Any]) -> str:
-    """Only plain values are written: a user's class may hold anything."""
+    """A choice written as a call, with those of its options that differ from the defaults.
+
+    Only plain values are written, since a user's class may hold anything.
+    """
     values = {option: getattr(choice, option) for option in defaults}
     changed = [
         f"{option}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"

@@ -1,10 +1,10 @@
-"""A run's one config: every keyword of a loader but its ranks, checked."""
+"""A loader's settings as the user gave them, and the checked config of each of its stages."""
 
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.cache.cache import Cache, open_cache
-from tokenmill.errors import TokenmillError, message_of, one_of, switch, whole_number
+from tokenmill.errors import TokenmillError, naming, one_of, switch, whole_number
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.layouts import LAYOUTS, chosen_extras
 from tokenmill.load.batching.objective import Objective
@@ -33,14 +33,40 @@ from tokenmill.load.sampling.sampler import SampledData
 from tokenmill.load.sampling.source import Source
 from tokenmill.load.schedule import Ramp, batch_sizes_of, is_ramp_table
 from tokenmill.load.stages.stage import Stage
-from tokenmill.load.tables import arguments
+from tokenmill.load.tables import from_table
 from tokenmill.option_names import option
-from tokenmill.storage.folder import StorageOptions
+from tokenmill.storage.folder import Location, StorageOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderSettings:
+    """Every keyword of `Loader` but its ranks, not yet checked. `Loader` documents them."""
+
+    data: Cache | SampledData | Location | Sequence[Stage]
+    seq_len: int | None = None
+    global_batch_size: int | Mapping[int, int] | Ramp | None = None
+    packing: BasePacking | str | Mapping[str, Any] | None = None
+    transforms: Sequence[Transform | Exclude] = ()
+    objective: Objective | str | Mapping[str, Any] | None = None
+    layout: str = "transformers"
+    extras: Sequence[str] = ()
+    position_offset: int | None = None
+    shuffle: bool | BlockShuffle | Mapping[str, Any] = True
+    balance_attention: bool = False
+    seed: int = 0
+    epochs: int | float | None = 1
+    steps: int | None = None
+    tokens: int | float | str | None = None
+    drop_last: bool = True
+    split: str | None = None
+    storage_options: StorageOptions = None
+    verify_checksums: bool = True
+    index_dir: Location | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """The settings of a run, or of one of its stages. `Loader` documents them."""
+    """The checked settings of a run, or of one of its stages."""
 
     data: Cache | Source | SampledData
     seq_len: int  # of the packed rows
@@ -71,45 +97,50 @@ class RunConfig:
     processes: int = 1  # about how many are starting this run at once
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "RunConfig":
-        """The config that a loader's keywords describe."""
-        if missing := [key for key in ("seq_len", "global_batch_size") if given[key] is None]:
-            raise TokenmillError(f"A loader needs {'= and '.join(missing)}=.")
-        index_dir, offset = given["index_dir"], given["position_offset"]
+    def of(cls, given: LoaderSettings) -> "RunConfig":
+        """Check the settings of one stage, and open its data."""
+        required = {"seq_len": given.seq_len, "global_batch_size": given.global_batch_size}
+        if missing := [option(key) for key, value in required.items() if value is None]:
+            raise TokenmillError(f"A loader needs {' and '.join(missing)}.")
+        index_dir, offset = given.index_dir, given.position_offset
         if not isinstance(index_dir, str | os.PathLike | None):
             raise TokenmillError(f"index_dir must be a folder's path, not {index_dir!r}.")
-        named = "causal_lm" if given["objective"] is None else given["objective"]
-        objective = chosen("objective", named)
-        seq_len = whole_number("seq_len", given["seq_len"], least=2)
-        transforms, exclusions = chosen_transforms(given["transforms"])
-        length = _run_length(given)
-        rows = length["tokens"] and Fraction(length["tokens"], objective.packed_length(seq_len))
-        if is_ramp_table(size := given["global_batch_size"]):
-            size = Ramp(**arguments("global_batch_size", Ramp, dict(size), ()))
-        batch_sizes = batch_sizes_of(size, length["steps"], rows)
+        if offset is not None:
+            offset = whole_number("position_offset", offset, least=0)
+
+        objective = chosen("objective", "causal_lm" if given.objective is None else given.objective)
+        input_len = whole_number("seq_len", given.seq_len, least=2)
+        seq_len = objective.packed_length(input_len)
+        transforms, exclusions = chosen_transforms(given.transforms)
+
+        epochs, steps, tokens = _run_length(given)
+        size: Any = given.global_batch_size
+        if is_ramp_table(size):
+            size = from_table(Ramp, "global_batch_size", size)
+        rows = None if tokens is None else Fraction(tokens, seq_len)
+        batch_sizes = batch_sizes_of(size, steps, rows)
+
         return cls(
-            data=_open(
-                given["data"], given["split"], given["storage_options"], given["verify_checksums"]
-            ),
-            seq_len=objective.packed_length(seq_len),
-            input_len=seq_len,
+            data=_open_data(given),
+            seq_len=seq_len,
+            input_len=input_len,
             batch_sizes=batch_sizes,
             ramp=size if isinstance(size, Ramp) else None,
-            packing=chosen("packing", "concat" if given["packing"] is None else given["packing"]),
-            packing_given=given["packing"] is not None,
+            packing=chosen("packing", "concat" if given.packing is None else given.packing),
+            packing_given=given.packing is not None,
             transforms=transforms,
             exclusions=exclusions,
             objective=objective,
-            extras=chosen_extras(given["extras"]),
-            layout=one_of("layout", given["layout"], LAYOUTS),
-            position_offset=None
-            if offset is None
-            else whole_number("position_offset", offset, least=0),
-            shuffle=_shuffle(given["shuffle"]),
-            balance_attention=switch("balance_attention", given["balance_attention"]),
-            seed=whole_number("seed", given["seed"], least=0),
-            **length,
-            drop_last=switch("drop_last", given["drop_last"]),
+            extras=chosen_extras(given.extras),
+            layout=one_of("layout", given.layout, LAYOUTS),
+            position_offset=offset,
+            shuffle=_shuffle(given.shuffle),
+            balance_attention=switch("balance_attention", given.balance_attention),
+            seed=whole_number("seed", given.seed, least=0),
+            epochs=epochs,
+            steps=steps,
+            tokens=tokens,
+            drop_last=switch("drop_last", given.drop_last),
             index_dir=None if index_dir is None else Path(index_dir).expanduser().absolute(),
             lanes=max(batch_sizes.values()),
         )
@@ -138,9 +169,9 @@ class RunConfig:
         return {"seq_len": self.input_len} | own | longer
 
 
-def _open(
-    data: Any, split: str | None, storage_options: StorageOptions, verify: bool
-) -> Cache | Source | SampledData:
+def _open_data(given: LoaderSettings) -> Cache | Source | SampledData:
+    data: Any = given.data
+    split, storage_options, verify = given.split, given.storage_options, given.verify_checksums
     if isinstance(data, str) or hasattr(data, "__fspath__"):
         return open_cache(data, split, storage_options=storage_options, verify_checksums=verify)
     if not isinstance(data, Cache | Source | SampledData):
@@ -157,76 +188,94 @@ def _open(
     return data
 
 
-def stage_configs(given: Mapping[str, Any]) -> list[RunConfig]:
+def stage_configs(given: LoaderSettings) -> list[RunConfig]:
     """A config for each stage of a loader. Plain data is one stage."""
-    stages = given["data"] if isinstance(given["data"], list | tuple) else [given["data"]]
-    if len(stages) == 1 and not isinstance(stages[0], Stage) and stages is not given["data"]:
+    if not isinstance(given.data, Stage | list | tuple):
         return [RunConfig.of(given)]
+    stages = [given.data] if isinstance(given.data, Stage) else given.data
     if not stages or not all(isinstance(stage, Stage) for stage in stages):
         raise TokenmillError(
             "A list given to a loader holds its stages, each a tokenmill.Stage(data, ...). To read "
-            "several caches at once, pass a tokenmill.Mixture."
+            "several caches as one, pass tokenmill.open_cache([...]); to mix them by weight, a "
+            "tokenmill.Mixture."
         )
     _refuse_unused_length(given, stages)
+    # A stage's transforms replace the loader's, but the loader's exclusions hold in every stage.
+    transforms, exclusions = chosen_transforms(given.transforms)
+    defaults = replace(given, transforms=transforms)
     configs: list[RunConfig] = []
-    transforms, exclusions = chosen_transforms(given["transforms"])
     for number, stage in enumerate(stages):
-        own = {key: value for key, value in vars(stage).items() if value is not None}
         last = number == len(stages) - 1
-        lengths = {"steps": None, "tokens": None, "epochs": 1}
-        if not own.keys() & lengths.keys():
-            lengths = {} if last else {"epochs": 1}
         with in_stage(number, len(stages)):
-            config = RunConfig.of({**given, "transforms": transforms, **lengths, **own})
-            repeats = switch("allow_repeats", stage.allow_repeats)
-            own_exclusions = exclusions + config.exclusions
-            config = replace(config, exclusions=own_exclusions, allow_repeats=repeats)
+            config = RunConfig.of(_stage_settings(stage, defaults, last=last))
+            allow_repeats = switch("allow_repeats", stage.allow_repeats)
             if not last and config.steps is None and config.tokens is None:
                 raise TokenmillError(
                     f"Every stage but the last needs {option('steps')} or {option('tokens')}."
                 )
-        configs.append(replace(config, last=last, lanes=(configs or [config])[0].lanes))
+        configs.append(
+            replace(
+                config,
+                exclusions=exclusions + config.exclusions,
+                allow_repeats=allow_repeats,
+                last=last,
+                lanes=configs[0].lanes if configs else config.lanes,
+            )
+        )
     return configs
 
 
-def _refuse_unused_length(given: Mapping[str, Any], stages: Sequence[Stage]) -> None:
-    """A length that no stage takes was meant for the whole run."""
-    if any((stage.steps, stage.tokens, stage.epochs) == (None, None, None) for stage in stages):
+def _stage_settings(stage: Stage, defaults: LoaderSettings, *, last: bool) -> LoaderSettings:
+    """The loader's settings, with those that the stage gives in their place."""
+    if _has_length(stage):
+        defaults = replace(defaults, epochs=1, steps=None, tokens=None)
+    elif not last:  # only the last stage can take the loader's epochs
+        defaults = replace(defaults, epochs=1)
+    own = {key: value for key, value in vars(stage).items() if value is not None}
+    own.pop("allow_repeats", None)  # a loader has no such setting
+    return replace(defaults, **own)
+
+
+def _has_length(stage: Stage) -> bool:
+    return (stage.steps, stage.tokens, stage.epochs) != (None, None, None)
+
+
+def _refuse_unused_length(given: LoaderSettings, stages: Sequence[Stage]) -> None:
+    """Refuse a length that no stage takes as its default. It was meant for the whole run."""
+    if not all(map(_has_length, stages)):
         return
-    for key in ("steps", "tokens", "epochs"):
-        if given[key] is not None and (key != "epochs" or given[key] not in (1, math.inf)):
-            raise TokenmillError(
-                f"{option(key, text=str(given[key]))} is only a default for the stages, and each "
-                "has a length of its own. The run is as long as its stages together, so leave it "
-                "out."
-            )
+    if named := _lengths_given(given):
+        raise TokenmillError(
+            f"{named[0]} is only a default for the stages, and each has a length of its own. The "
+            "run is as long as its stages together, so leave it out."
+        )
 
 
-@contextmanager
-def in_stage(number: int, count: int) -> Iterator[None]:
+def in_stage(number: int, count: int) -> AbstractContextManager[None]:
     """Name the stage in an error, if there are several."""
-    try:
-        yield
-    except TokenmillError as error:
-        if count == 1:
-            raise
-        raise TokenmillError(f"In stage {number + 1} of {count}: {message_of(error)}") from None
+    return naming(f"In stage {number + 1} of {count}") if count > 1 else nullcontext()
 
 
-def _run_length(given: Mapping[str, Any]) -> dict[str, Any]:
-    epochs, steps, tokens = given["epochs"], given["steps"], given["tokens"]
-    epochs = None if isinstance(epochs, float) and epochs == math.inf else epochs
-    lengths = {"epochs": None if epochs == 1 else epochs, "steps": steps, "tokens": tokens}
-    if len(named := [option(k, text=str(v)) for k, v in lengths.items() if v is not None]) > 1:
+def _lengths_given(given: LoaderSettings) -> list[str]:
+    """The settings that limit the run's length, as a message names them."""
+    epochs = None if given.epochs in (1, math.inf) else given.epochs
+    lengths = {"epochs": epochs, "steps": given.steps, "tokens": given.tokens}
+    return [option(key, text=str(value)) for key, value in lengths.items() if value is not None]
+
+
+def _run_length(given: LoaderSettings) -> tuple[int | None, int | None, int | None]:
+    """The run's epochs, steps and tokens. One of them is set, or none if the run is endless."""
+    if len(named := _lengths_given(given)) > 1:
         raise TokenmillError(
             f"{' and '.join(named)} both say how long the run is. Pass one of them."
         )
-    if steps is None and tokens is None and epochs is not None:
-        return lengths | {"epochs": whole_number("epochs", epochs, least=1)}
-    return lengths | {
-        "steps": None if steps is None else whole_number("steps", steps, least=1),
-        "tokens": None if tokens is None else _count_of_tokens(tokens),
-    }
+    if given.steps is not None:
+        return None, whole_number("steps", given.steps, least=1), None
+    if given.tokens is not None:
+        return None, None, _count_of_tokens(given.tokens)
+    if given.epochs in (None, math.inf):
+        return None, None, None
+    return whole_number("epochs", given.epochs, least=1), None, None
 
 
 def _count_of_tokens(value: Any) -> int:
@@ -242,7 +291,7 @@ def _count_of_tokens(value: Any) -> int:
 
 def _shuffle(shuffle: Any) -> bool | BlockShuffle:
     if isinstance(shuffle, Mapping):
-        return BlockShuffle(**arguments("shuffle", BlockShuffle, dict(shuffle), ()))
+        return from_table(BlockShuffle, "shuffle", shuffle)
     if not isinstance(shuffle, bool | np.bool_ | BlockShuffle):
         raise TokenmillError(
             f"shuffle must be True, False or tokenmill.BlockShuffle(), not {shuffle!r}."

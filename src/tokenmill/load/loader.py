@@ -10,7 +10,7 @@ from tokenmill.load.batching.context_parallel import ContextShare
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.objective import Batch, Objective
 from tokenmill.load.batching.rows import Transform
-from tokenmill.load.config import stage_configs
+from tokenmill.load.config import LoaderSettings, stage_configs
 from tokenmill.load.ordering.orders import BlockShuffle
 from tokenmill.load.packing.packer import BasePacking, Counts
 from tokenmill.load.run.cursor import RunCursor
@@ -88,7 +88,29 @@ class Loader:
         verify_checksums: bool = True,
         index_dir: Location | None = None,
     ) -> None:
-        self._cursor = RunCursor(stage_configs(locals()), rank, world_size)
+        settings = LoaderSettings(
+            data=data,
+            seq_len=seq_len,
+            global_batch_size=global_batch_size,
+            packing=packing,
+            transforms=transforms,
+            objective=objective,
+            layout=layout,
+            extras=extras,
+            position_offset=position_offset,
+            shuffle=shuffle,
+            balance_attention=balance_attention,
+            seed=seed,
+            epochs=epochs,
+            steps=steps,
+            tokens=tokens,
+            drop_last=drop_last,
+            split=split,
+            storage_options=storage_options,
+            verify_checksums=verify_checksums,
+            index_dir=index_dir,
+        )
+        self._cursor = RunCursor(stage_configs(settings), rank, world_size)
 
     @property
     def rank(self) -> int:

@@ -1,51 +1,48 @@
 """Checking tables of settings, as recipes, flags and Python's dicts give them."""
 
 import difflib
-import inspect
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, fields
+from typing import Any, TypeVar
 
 import msgspec
 
 from tokenmill.errors import TokenmillError
 
+T = TypeVar("T")
+
 # In TOML, one of these that comes after a [table]'s heading is read as a key of that table.
-_TOP_KEYS = {"data", "seq_len", "global_batch_size", "packing", "transforms", "objective", "layout"}
-_TOP_KEYS |= {"extras"}
-_TOP_KEYS |= {
-    "position_offset",
-    "shuffle",
-    "seed",
-    "epochs",
-    "steps",
-    "tokens",
-    "drop_last",
-    "split",
+_TOP_KEYS = {
+    *("data", "split", "storage_options", "verify_checksums", "index_dir"),
+    *("seq_len", "global_batch_size", "packing", "transforms", "objective"),
+    *("layout", "extras", "position_offset", "shuffle", "seed"),
+    *("epochs", "steps", "tokens", "drop_last", "max_epochs", "allow_changes"),
 }
-_TOP_KEYS |= {"storage_options", "verify_checksums", "index_dir", "max_epochs", "allow_changes"}
 
 
-def arguments(
-    where: str, function: Callable[..., Any], table: dict[str, Any], given: Collection[str]
-) -> dict[str, Any]:
-    """A table as a function's keywords, but for those that the caller sees to."""
-    parameters = inspect.signature(function).parameters
-    check_keys(table, [*given, *(name for name in parameters if name not in given)], where)
-    for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in table:
-            named = "".join(f'{key} = "{table[key]}", ' for key in given)
+def keys_of(kind: Any) -> list[str]:
+    """The names of a dataclass's fields."""
+    return [field.name for field in fields(kind)]
+
+
+def from_table(kind: type[T], where: str, table: Mapping[str, Any], *, named: bool = False) -> T:
+    """A dataclass from a table of its fields. A `named` table also has a `name`, which chose it."""
+    known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
+    check_keys(table, ["name", *known] if named else known, where)
+    values = {}
+    for key, field in known.items():
+        if key in table:
+            values[key] = typed(f"{where}.{key}", table[key], field.type)
+        elif field.default is MISSING:
+            name = f'name = "{table["name"]}", ' if named else ""
             raise TokenmillError(
-                f"This {where} needs {name}. Give it as a table: {{{named}{name} = ...}}."
+                f"This {where} needs {key}. Give it as a table: {{{name}{key} = ...}}."
             )
-    return {
-        key: typed(f"{where}.{key}", value, parameters[key].annotation)
-        for key, value in table.items()
-        if key not in given
-    }
+    return kind(**values)
 
 
 def typed(where: str, value: Any, kind: Any) -> Any:
-    """Refuses such values as "false", which Python would take for true."""
+    """The value, if it has this type. So "false" is refused, which Python would take for true."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -59,21 +56,8 @@ def typed(where: str, value: Any, kind: Any) -> Any:
         raise TokenmillError(f"{where} has the wrong type. {problem}.") from None
 
 
-def by_step(where: str, value: Any, kind: Any) -> dict[int, Any]:
-    schedule: dict[int, Any] = {}
-    for key, entry in typed(where, value, dict[str, Any]).items():
-        check_place(f"{where}.{key}", key)
-        digits = key.replace("_", "")
-        if not digits.isdecimal() or len(digits) > 18 or int(digits) in schedule:
-            raise TokenmillError(
-                f"The keys of {where} are the steps from which each entry holds, each given once. "
-                f"{key!r} is not one."
-            )
-        schedule[int(digits)] = typed(f"{where}.{key}", entry, kind)
-    return schedule
-
-
 def check_keys(table: Mapping[str, Any], known: Collection[str], where: str = "") -> None:
+    """Refuse a key that is not known, and suggest the one that was meant."""
     for key in table:
         if key not in known:
             spelled = f"{where}.{key}".removeprefix(".")
@@ -82,6 +66,7 @@ def check_keys(table: Mapping[str, Any], known: Collection[str], where: str = ""
 
 
 def check_place(where: str, key: str) -> None:
+    """Refuse a top-level key that has slipped into a table."""
     if key in _TOP_KEYS and where != key:
         raise TokenmillError(
             f"{key} is read as {where}, since it comes after a [table]'s heading. "

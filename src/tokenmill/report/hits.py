@@ -15,7 +15,6 @@ from tokenmill.report.target import InspectedRun
 from tokenmill.report.terminal import Terminal
 
 _LISTED_USES = 8
-_NARROWING = {"split", "where"}
 
 
 class HitUse(NamedTuple):
@@ -115,7 +114,7 @@ class SearchCommand:
                 first = readers.setdefault(key := (name, reader.whole.fingerprint), reader)
                 readers[key] = first if first.fingerprint == reader.fingerprint else reader.whole
         searched = [(name, reader) for (name, _), reader in readers.items()]
-        if not self._inspected.is_recipe and not self._inspected.keywords.keys() & _NARROWING:
+        if not self._inspected.is_recipe and not self._inspected.recipe.given("split", "where"):
             searched += [(None, other) for other in searched[0][1].other_splits()]
         return searched
 

@@ -10,7 +10,6 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.load.inspection import piece_widths, stored_rows
 from tokenmill.load.packing.packer import Packer
 from tokenmill.load.run.run import Run
-from tokenmill.recipe.data import stage_keywords
 from tokenmill.report.target import InspectedRun
 
 BUFFER_ROWS = 1024
@@ -116,8 +115,8 @@ def history(inspected: InspectedRun) -> MixtureHistory:
     run, last = inspected.run, inspected.run.stages[-1]
     changes = [
         stage.first_step + step
-        for stage, keywords in zip(run.stages, stage_keywords(inspected.keywords), strict=True)
-        for step in (0, *keywords.get("schedule", {}))
+        for stage, recipe in zip(run.stages, inspected.recipe.by_stage(), strict=True)
+        for step in (0, *(recipe.schedule or ()))
         if stage.first_step + step and (stage is last or step < (stage.steps or 0))
     ]
     rows = sum(source.packer.num_rows for source in last.sources.values())

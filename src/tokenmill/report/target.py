@@ -1,6 +1,5 @@
 """What a command looks at: a recipe or a cache, as flags and a saved state amend it."""
 
-import inspect
 import json
 import math
 import os
@@ -12,19 +11,18 @@ from typing import Any
 
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.dataset import Dataset
-from tokenmill.errors import TokenmillError, message_of
+from tokenmill.errors import TokenmillError, naming
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.choices import deserialize
 from tokenmill.load.config import RunConfig, stage_configs
 from tokenmill.load.frozen import CUSTOM, LONGER_ROWS
-from tokenmill.load.loader import Loader
 from tokenmill.load.run.run import Run
 from tokenmill.load.state import LoaderState, decode_state
 from tokenmill.load.tables import suggestion
-from tokenmill.recipe.data import amended, caches_of, loader_keywords, stage_keywords
-from tokenmill.recipe.recipe import keywords_of, read_recipe
+from tokenmill.recipe.opening import loader_settings, open_sources
+from tokenmill.recipe.parsing import parse_keys, read_recipe
+from tokenmill.recipe.schema import Recipe, StageTable
 
-_LENGTHS = {"epochs", "steps", "tokens"}
 _LARGEST_STATE = 2**24
 
 
@@ -52,20 +50,15 @@ class InspectedRun:
             or (target.lower().endswith(".toml") and not os.path.isdir(target))
         )
         self.is_recipe = is_recipe
-        given = keywords_of(flags, Path.cwd(), allow_code)
-        keywords = read_recipe(target, allow_code) if is_recipe else {"data": target}
-        if given.keys() & _LENGTHS:
-            keywords = {k: v for k, v in keywords.items() if k not in _LENGTHS}
-        if "transforms" in given:
-            own = keywords.get("transforms", ())
-            given["transforms"] += [each for each in own if isinstance(each, Exclude)]
-        self.keywords = amended(keywords, given)
+        changes = parse_keys(flags, Path.cwd(), allow_code=allow_code)
+        recipe = read_recipe(target, allow_code=allow_code) if is_recipe else Recipe(data=target)
+        self.recipe = _with_flags(recipe, changes)
         self.states = [] if state is None else _read_state(state)
         self.saved_step = sum(each.step for each in self.states) if self.states else None
         self.every_source: list[tuple[str | None, Dataset]] = [
             (name, open_dataset(cache))
-            for stage in stage_keywords(self.keywords)
-            for name, cache in caches_of(stage).items()
+            for stage in self.recipe.by_stage()
+            for name, cache in open_sources(stage).items()
         ]
         firsts = dict(reversed(self.every_source))  # as the first stage with that name has it
         self.caches = {name: firsts[name] for name in sorted(firsts, key=str)}
@@ -75,21 +68,21 @@ class InspectedRun:
 
     @property
     def has_run(self) -> bool:
-        return bool(self.states) or "seq_len" in stage_keywords(self.keywords)[0]
+        return bool(self.states) or self.recipe.by_stage()[0].seq_len is not None
 
     @cached_property
     def run(self) -> Run:
         if self.states and self._resumes:
-            return _resumed(self.keywords, self.states)
+            return _resumed(self.recipe, self.states)
         if self.states:
-            return _replayed(self.keywords, self.states)
-        needed, first = ("seq_len", "global_batch_size"), stage_keywords(self.keywords)[0]
+            return _replayed(self.recipe, self.states)
+        needed, first = ("seq_len", "global_batch_size"), self.recipe.by_stage()[0].given()
         if missing := [f"--{k.replace('_', '-')} N" for k in needed if k not in first]:
             raise TokenmillError(
                 f"To know the run's batches, this needs {' and '.join(missing)}, "
                 "or a recipe that has the same settings."
             )
-        run = Run(_configs(self.keywords))
+        run = Run(_configs(self.recipe))
         run.check()
         return run
 
@@ -121,60 +114,78 @@ class InspectedRun:
         return labels if len(labels) > 1 else {}
 
 
+def _with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
+    """A length among the flags replaces any kind of length. The recipe's exclusions still hold."""
+    if flags.has_length:
+        recipe = recipe.with_length()
+    if flags.transforms is not None:
+        exclusions = [each for each in recipe.transforms or () if isinstance(each, Exclude)]
+        flags = replace(flags, transforms=[*flags.transforms, *exclusions])
+    return recipe.amended(flags)
+
+
 def _read_state(path: Path) -> list[LoaderState]:
     with path.open("rb") as file:
         data = file.read(_LARGEST_STATE)
     try:
-        return decode_state(json.loads(data))
+        with naming(str(path)):
+            return decode_state(json.loads(data))
     except (ValueError, RecursionError):
         raise TokenmillError(
             f"{path} is not a state in JSON. A checkpoint is never unpickled: write the loader's "
             "state to a file of its own, with json.dump(loader.state_dict(), file)."
         ) from None
-    except TokenmillError as error:
-        raise TokenmillError(f"{path}: {message_of(error)}") from None
 
 
-def _configs(keywords: Mapping[str, Any]) -> list[RunConfig]:
-    defaults = {name: each.default for name, each in inspect.signature(Loader).parameters.items()}
-    return stage_configs(defaults | loader_keywords(keywords))
+def _configs(recipe: Recipe) -> list[RunConfig]:
+    return stage_configs(loader_settings(recipe))
 
 
-def _with_saved(keywords: Mapping[str, Any], states: list[LoaderState]) -> dict[str, Any]:
-    """The keywords, with stages that take any setting that is missing from the state."""
-    stages = [dict(stage) for stage in keywords.get("stages") or [{}]]
+def _with_saved(recipe: Recipe, states: list[LoaderState]) -> Recipe:
+    """The recipe, with stages that take any setting that it lacks from the state."""
+    stages = list(recipe.stages or [StageTable()])
     if len(states) > len(stages):
         raise TokenmillError(
             f"The state is in stage {len(states)}, so this needs a recipe with its [[stages]]."
         )
-    keywords = {"seed": states[0].run.settings["seed"], **keywords}
-    for stage, state in zip(stages, states, strict=False):
-        stage |= keywords_of(_saved_keys(state, keywords | stage), Path.cwd())
-        if "global_batch_size" not in keywords | stage:
-            stage["global_batch_size"] = state.run.batch_sizes
-    return keywords | {"stages": stages}
+    if recipe.seed is None:
+        recipe = replace(recipe, seed=states[0].run.settings["seed"])
+    for number, state in enumerate(states):
+        given = recipe.amended(stages[number]).given()
+        saved = parse_keys(_saved_keys(state, given), Path.cwd()).given()
+        if "global_batch_size" not in given:
+            saved["global_batch_size"] = state.run.batch_sizes
+        stages[number] = replace(stages[number], **saved)
+    return replace(recipe, stages=tuple(stages))
 
 
-def _resumed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
-    configs = _configs(_with_saved(keywords, states))
+def _resumed(recipe: Recipe, states: list[LoaderState]) -> Run:
+    configs = _configs(_with_saved(recipe, states))
     return Run(configs).resumed(states, processes=1)
 
 
-def _replayed(keywords: Mapping[str, Any], states: list[LoaderState]) -> Run:
+def _replayed(recipe: Recipe, states: list[LoaderState]) -> Run:
     """The run that saved a state: its past, and the future that it had ahead of it."""
-    given = _with_saved(keywords, states)
-    lengths = {key: given.pop(key) for key in _LENGTHS if key in given}
-    stages = [each if each.keys() & _LENGTHS else lengths | each for each in given["stages"]]
-    for stage in stages[:-1]:
-        stage.pop("epochs", None)
-    for number, (stage, state) in enumerate(zip(stages, states, strict=False), 1):
-        stage["global_batch_size"] = state.run.batch_sizes
+    recipe = _with_saved(recipe, states)
+    stages = []
+    for number, stage in enumerate(recipe.stages):
+        if not stage.has_length:
+            stage = stage.with_length(
+                epochs=recipe.epochs, steps=recipe.steps, tokens=recipe.tokens
+            )
+        if number < len(recipe.stages) - 1:
+            stage = replace(stage, epochs=None)
         if number < len(states):
-            stage |= {"steps": state.step, "tokens": None}
+            stage = replace(stage, global_batch_size=states[number].run.batch_sizes)
+        if number < len(states) - 1:  # it is finished
+            stage = stage.with_length(steps=states[number].step)
+        stages.append(stage)
+
     # A state does not hold the run's length, which shapes a batch only by padding the last one.
-    endless = {"steps": None, "tokens": None, "epochs": math.inf}
-    for last in [stages[-1]] * (not given.get("drop_last", True)) + [stages[-1] | endless]:
-        configs = _configs(given | {"stages": [*stages[:-1], last]})
+    endless = stages[-1].with_length(epochs=math.inf)
+    last_stages = [stages[-1], endless] if recipe.drop_last is False else [endless]
+    for last in last_stages:
+        configs = _configs(replace(recipe.with_length(), stages=(*stages[:-1], last)))
         run = Run([replace(config, replays=True) for config in configs], states)
         rows = run.stages[-1].sampler.total_rows
         if rows is not None and (len(states) < len(stages) or rows >= states[-1].position):

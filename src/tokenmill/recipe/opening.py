@@ -1,0 +1,116 @@
+"""Opening what a recipe describes: its caches, views, mixtures and stages, and its loader."""
+
+from tokenmill.cache.cache import Cache, open_cache
+from tokenmill.errors import TokenmillError, naming
+from tokenmill.load.config import LoaderSettings, in_stage
+from tokenmill.load.loader import Loader
+from tokenmill.load.mixtures.mixture import Mixture
+from tokenmill.load.sampling.source import Source
+from tokenmill.load.stages.stage import Stage
+from tokenmill.load.tables import keys_of
+from tokenmill.recipe.parsing import read_recipe
+from tokenmill.recipe.schema import Recipe, SourceTable, ViewTable
+from tokenmill.storage.folder import Location
+
+_OPEN_CACHE_KEYS = ("split", "attributes_dir", "storage_options", "verify_checksums")
+
+
+def load_recipe(
+    path: Location,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    allow_code: bool = False,
+) -> Loader:
+    """The loader that a TOML file describes. Paths in it are relative to the file.
+
+    Left out, `rank` and `world_size` come from the variables `RANK` and `WORLD_SIZE`. A recipe
+    that names Python code is refused unless `allow_code` is True: loading it then runs that code.
+    """
+    recipe = read_recipe(path, allow_code=allow_code)
+    with naming(str(path)):
+        return Loader(**vars(loader_settings(recipe)), rank=rank, world_size=world_size)
+
+
+def loader_settings(recipe: Recipe) -> LoaderSettings:
+    """The settings of a recipe's loader, with its caches opened."""
+    by_stage = recipe.by_stage()
+    for key in ("seq_len", "global_batch_size"):
+        if not all(each.given(key) for each in by_stage):
+            raise TokenmillError(f"{key} is missing. Add it above the first [table].")
+
+    stages = []
+    for number, stage in enumerate(recipe.stages):
+        with in_stage(number, len(recipe.stages)):
+            data = _open_data(by_stage[number])
+        stages.append(Stage(**stage.given(*keys_of(Stage)) | {"data": data}))
+
+    # The loader gets caches that are already open, and so none of the keys for opening them.
+    keys = [key for key in keys_of(LoaderSettings) if key not in _OPEN_CACHE_KEYS]
+    return LoaderSettings(**recipe.given(*keys) | {"data": stages or _open_data(recipe)})
+
+
+def open_sources(stage: Recipe) -> dict[str | None, Cache]:
+    """The caches or views of a recipe of one stage, by name. That of `data` has the name None."""
+    if stage.data is not None:
+        return {None: _open_source(SourceTable(path=stage.data), stage)}
+    return {name: _open_source(source, stage) for name, source in (stage.sources or {}).items()}
+
+
+def _open_data(stage: Recipe) -> Cache | Mixture:
+    caches = open_sources(stage)
+    if stage.sources is None:
+        if isinstance(stage.max_epochs, int | float):
+            raise TokenmillError(
+                "max_epochs caps only sources, and this stage has data. Give it sources, or move "
+                "max_epochs into the stages that have them."
+            )
+        return caches[None]
+    sources = {
+        name: Source(caches[name], packing=source.packing, transforms=source.transforms or ())
+        for name, source in stage.sources.items()
+    }
+    return Mixture(
+        sources,
+        stage.weights,
+        schedule=stage.schedule,
+        max_epochs=stage.max_epochs,
+        allow_changes=bool(stage.allow_changes),
+    )
+
+
+def _open_source(source: SourceTable, stage: Recipe) -> Cache:
+    """A source's cache, under its own view and then the one that all sources share."""
+    keywords = stage.given(*_OPEN_CACHE_KEYS) | source.given(*_OPEN_CACHE_KEYS)
+    whole = open_cache(source.path, **keywords)
+    for earlier, later in ((source, source), (source, stage), (stage, stage)):
+        _refuse_nested_samples(earlier, later)
+    return _view(_view(whole, source, whole), stage, whole)
+
+
+def _view(view: Cache, table: ViewTable, whole: Cache) -> Cache:
+    for documents in table.select:
+        view = view.select(documents)
+    for condition in table.where:
+        view = view.where(condition)
+    if table.sample is not None:
+        view = view.sample(table.sample.fraction, seed=table.sample.seed)
+    for other in table.without:
+        view = view.without(_view(whole, other, whole))
+    if table.repeat is not None:
+        view = view.repeat(table.repeat)
+    return view
+
+
+def _refuse_nested_samples(earlier: ViewTable, later: ViewTable) -> None:
+    """A `without` table chooses from the whole cache, so its sample knows of no earlier one."""
+    if _samples_unseeded(earlier) and any(map(_samples_unseeded, later.without)):
+        raise TokenmillError(
+            "sample and the sample under without both have no seed, so they favour the same "
+            "documents, and too few would be left. Write sample = {fraction = F, seed = 1} "
+            "for an independent one, or seed = 0 to keep it as it is."
+        )
+
+
+def _samples_unseeded(table: ViewTable) -> bool:
+    return table.sample is not None and table.sample.seed is None

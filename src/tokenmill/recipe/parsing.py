@@ -1,0 +1,226 @@
+"""Parsing a recipe's TOML into a `Recipe`. Keys and types are checked; no cache is opened."""
+
+import functools
+import importlib
+import inspect
+import math
+import os
+import runpy
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tokenmill.errors import TokenmillError, naming
+from tokenmill.load.choices import chosen
+from tokenmill.load.ordering.orders import BlockShuffle
+from tokenmill.load.schedule import Ramp, is_ramp_table
+from tokenmill.load.tables import check_keys, check_place, from_table, typed
+from tokenmill.option_names import option
+from tokenmill.recipe.schema import Recipe, SampleTable, SourceTable, StageTable, Table, ViewTable
+from tokenmill.storage.folder import Location
+
+T = TypeVar("T", bound=Table)
+
+_LARGEST_FILE = 2**22
+
+
+def read_recipe(path: Location, *, allow_code: bool = False) -> Recipe:
+    """The recipe in a file. Its paths become absolute."""
+    with naming(str(path)):
+        file = Path(path).expanduser().absolute()
+        recipe = parse_keys(_read_toml(file), file.parent, allow_code=allow_code)
+        for stage in recipe.stages or (StageTable(),):
+            _check_data(stage if stage.names_caches else recipe.amended(stage))
+        return recipe
+
+
+def parse_keys(keys: Mapping[str, Any], folder: Path, *, allow_code: bool = False) -> Recipe:
+    """Any of a recipe's top-level keys, as TOML gives them. Paths are relative to `folder`."""
+    for key in ("rank", "world_size"):
+        if key in keys:
+            raise TokenmillError(
+                f"{key} is no part of a recipe, which is the same for every rank. "
+                "Pass it to load_recipe."
+            )
+    return _Parser(folder, allow_code).table(Recipe, "", keys)
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise TokenmillError(f"The recipe cannot be read: {error.strerror}.") from None
+    if len(data) > _LARGEST_FILE:
+        raise TokenmillError("It is larger than 4 MiB, so it is not a recipe.")
+    try:
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise TokenmillError(
+            f"A recipe is TOML, saved as UTF-8, and this is not: {error}."
+        ) from None
+
+
+@dataclass(frozen=True)
+class _Parser:
+    """Turns TOML's values into the schema's. `where` is a value's dotted key, for messages."""
+
+    folder: Path
+    allow_code: bool
+
+    def table(self, kind: type[T], where: str, table: Mapping[str, Any]) -> T:
+        types = {field.name: field.type for field in fields(kind)}
+        check_keys(table, types, where)
+        if "steps" in table and table.get("epochs", math.inf) != math.inf:
+            raise TokenmillError("epochs and steps both say how long the run is. Give one of them.")
+        prefix = f"{where}." if where else ""
+        return kind(
+            **{key: self._value(prefix + key, key, table[key], types[key]) for key in table}
+        )
+
+    def _value(self, where: str, key: str, value: Any, field_type: Any) -> Any:
+        """The value of a field. Most are written in TOML as the schema types them."""
+        is_table = isinstance(value, dict)
+        match key:
+            case "data" | "path":
+                return _located(where.removesuffix(".path"), value, self.folder)
+            case "index_dir" | "attributes_dir":
+                return _located(where, value, self.folder)
+            case "sources":
+                return self._sources(where, value)
+            case "stages":
+                return self._stages(where, value)
+            case "select":
+                return (typed(where, value, list[int]),)
+            case "where":
+                return (typed(where, value, str),)
+            case "without" if is_table:
+                return (self.table(ViewTable, where, value),)
+            case "without":
+                return (ViewTable(where=(typed(where, value, str),)),)
+            case "sample" if is_table:
+                return from_table(SampleTable, where, value)
+            case "sample":
+                return SampleTable(fraction=typed(where, value, float))
+            case "packing" | "objective":
+                return self._chosen(key, value)
+            case "transforms":
+                return [self._chosen("transform", each) for each in typed(where, value, list[Any])]
+            case "shuffle" if is_table:
+                return from_table(BlockShuffle, where, value)
+            case "shuffle":
+                return typed(where, value, bool)
+            case "global_batch_size" if is_ramp_table(value):
+                return from_table(Ramp, where, value)
+            case "global_batch_size" if is_table:
+                return _by_step(where, value, int)
+            case "global_batch_size":
+                return typed(where, value, int)
+            case "schedule":
+                return _by_step(where, value, dict[str, float])
+            case "weights" | "max_epochs" if is_table:
+                for name, number in value.items():
+                    if not isinstance(number, int | float):
+                        check_place(f"{where}.{name}", name)
+                return typed(where, value, field_type)
+            case "epochs":
+                return value if value == math.inf else typed(where, value, int)
+            case _:
+                return typed(where, value, field_type)
+
+    def _stages(self, where: str, value: Any) -> tuple[StageTable, ...]:
+        if isinstance(value, dict):
+            raise TokenmillError("Begin each stage with [[stages]], in double brackets.")
+        numbered = enumerate(typed(where, value, list[dict[str, Any]]), 1)
+        return tuple(self.table(StageTable, f"{where}.{n}", stage) for n, stage in numbered)
+
+    def _sources(self, where: str, value: Any) -> dict[str, SourceTable]:
+        sources = typed(where, value, dict[str, Any])
+        if not sources:
+            raise TokenmillError('[sources] is empty. List caches under it, as in web = "CACHE".')
+        return {name: self._source(f"{where}.{name}", name, sources[name]) for name in sources}
+
+    def _source(self, where: str, name: str, value: Any) -> SourceTable:
+        if not isinstance(value, str | dict):
+            check_place(where, name)
+        table = value if isinstance(value, dict) else {"path": value}
+        if "path" not in table:
+            raise TokenmillError(
+                f"{where} must be a cache's path, or a table with a path. A name with a dot in it "
+                'needs quotes, as in "web.en" = "caches/web".'
+            )
+        return self.table(SourceTable, where, table)
+
+    def _chosen(self, key: str, value: Any) -> Any:
+        """A packing, objective or transform, from its name or a table of its name and options."""
+        table = value if isinstance(value, dict) else {"name": value}
+        name = table.get("name")
+        if not isinstance(name, str) or ":" not in name:
+            return chosen(key, table)
+        if self.allow_code is not True:
+            raise TokenmillError(
+                f"The {key} {name!r} is Python code, which loading would run. If you trust it, "
+                f"pass {option('allow_code', True)}."
+            )
+        return _from_code(name, {k: v for k, v in table.items() if k != "name"}, self.folder)
+
+
+def _by_step(where: str, value: Any, entry_type: Any) -> dict[int, Any]:
+    """A table whose keys are steps."""
+    schedule: dict[int, Any] = {}
+    for key, entry in typed(where, value, dict[str, Any]).items():
+        check_place(f"{where}.{key}", key)
+        digits = key.replace("_", "")
+        if not digits.isdecimal() or len(digits) > 18 or int(digits) in schedule:
+            raise TokenmillError(
+                f"The keys of {where} are the steps from which each entry holds, each given once. "
+                f"{key!r} is not one."
+            )
+        schedule[int(digits)] = typed(f"{where}.{key}", entry, entry_type)
+    return schedule
+
+
+def _located(where: str, value: Any, folder: Path) -> str:
+    """A URL as it is, or a path made absolute."""
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise TokenmillError(f"{where} must be a path in quotes, not {value!r}.")
+    return value if "://" in value else os.path.realpath(folder / os.path.expanduser(value))
+
+
+def _from_code(reference: str, options: dict[str, Any], folder: Path) -> Any:
+    """An instance of a user's class, or a user's function with its options bound."""
+    place, _, name = reference.rpartition(":")
+    try:
+        if place.endswith(".py"):
+            found = runpy.run_path(_located(reference, place, folder)).get(name)
+        else:
+            found = getattr(importlib.import_module(place), name, None)
+        if isinstance(found, type):
+            return found(**options)
+        if found is not None and options:
+            inspect.signature(found).bind(None, **options)  # fail now, and not at the first batch
+            return functools.partial(found, **options)
+    except Exception as error:
+        raise TokenmillError(f"Loading {reference} raised {error!r}.") from error
+    if found is None:
+        raise TokenmillError(f"{place} defines no {name}.")
+    return found
+
+
+def _check_data(stage: Recipe | StageTable) -> None:
+    """Check that a stage has one cache or a mixture, and that a mixture's keys name its sources."""
+    if (stage.data is None) == (stage.sources is None):
+        raise TokenmillError(
+            'It needs either data = "CACHE" for one cache, or a [sources] table for a mixture.'
+        )
+    if stage.sources is None:
+        if unused := list(stage.given("weights", "schedule", "max_epochs", "allow_changes")):
+            raise TokenmillError(f"{unused[0]} goes with a [sources] table, in place of data.")
+        return
+    check_keys(stage.weights or {}, stage.sources, "weights")
+    if isinstance(stage.max_epochs, dict):
+        check_keys(stage.max_epochs, stage.sources, "max_epochs")
+    for step, weights in (stage.schedule or {}).items():
+        check_keys(weights, stage.sources, f"schedule.{step}")
