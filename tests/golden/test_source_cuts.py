@@ -75,3 +75,28 @@ def test_a_state_holds_the_digest_of_bad_records(tmp_path):
         pass
     _, cursors = json.loads(loader.state_dict()["course"])["data"]["place"][0]["cursor"]
     assert cursors == [[0, 0, 21, 784726382], [1, 0, 21, 3889435479]]
+
+
+@pytest.mark.filterwarnings("ignore::tokenmill.TokenmillWarning")
+def test_a_released_state_resumes_after_a_record_whose_message_it_digested(tmp_path):
+    rows = [
+        {"ids": [n % 99 + 1] * 9, "attention_mask": [1] * (8 if n == 3 else 9)} for n in range(300)
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+
+    def loader():
+        options = {"ids_field": "ids", "vocab_size": 100, "window_tokens": 300, "on_error": "skip"}
+        return tokenmill.Loader(
+            tokenmill.Stream(tmp_path, **options), seq_len=16, global_batch_size=4
+        )
+
+    expected, first = list(loader())[20:], loader()
+    for _ in zip(range(20), first, strict=False):
+        pass
+    state = first.state_dict()
+    _, [[*_, now]] = json.loads(state["course"])["data"]["place"][0]["cursor"]
+    released = state | {"course": state["course"].replace(str(now), "520306745")}  # by d3b8181
+    for saved in (state, released):
+        resumed = loader()
+        resumed.load_state_dict(saved)
+        assert digest(resumed) == digest(expected)

@@ -16,7 +16,7 @@ from tokenmill.load.run.ranks import Ranks
 from tokenmill.prepare.sources.records import Block, Records
 from tokenmill.prepare.sources.units import FileRange, cut_into_units
 from tokenmill.randomness import Hashes, hashes
-from tokenmill.stream.frozen import EpochCursor, FileCursor, range_bytes, slice_bytes
+from tokenmill.stream.frozen import OTHER_FAULTS, EpochCursor, FileCursor, range_bytes, slice_bytes
 from tokenmill.stream.inputs import StreamInput
 
 
@@ -79,16 +79,19 @@ class FileInterleaver:
         size = slice_bytes(config.window_tokens, config.open_files)
         behind = start.slices > 0
         for turn in range(start.range, len(parts)):
-            part, digest = parts[order[turn]], 0
+            part, digest, marker = parts[order[turn]], 0, 0
             blocks = config.cleaning.blocks(part.blocks(config.reading), config.reading)
             for taken, found in enumerate(_slices(part, blocks, size, share), 1):
                 stop_if_cancelled()
                 digest = xxhash.xxh32_intdigest(found.block.digest(), digest)
-                cursor = FileCursor(start.file, turn, taken, digest)
+                if found.block.other_faults:
+                    marker = OTHER_FAULTS
+                cursor = FileCursor(start.file, turn, taken, digest + marker)
                 if not behind:
                     yield found, cursor
                 elif taken == start.slices:
-                    behind = cursor != start
+                    comparable = start.digest >= marker  # see `OTHER_FAULTS`
+                    behind = comparable and cursor != start
             if behind:
                 break
         if behind:

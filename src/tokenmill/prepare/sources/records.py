@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.option_names import option, option_name
+from tokenmill.prepare.frozen import TAG_OTHER
 from tokenmill.prepare.sources.conversations import Companions, companions
 from tokenmill.prepare.sources.names import parse_format
 from tokenmill.prepare.sources.padding import NO_PADDING, PaddedIds
@@ -157,9 +158,10 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class BadRecord:
-    """A record that cannot be read: what is wrong with it, and any flag that would help."""
+    """A record that cannot be read."""
 
-    problem: str
+    problem: str  # for people: what is wrong with it, and any option that would help
+    tag: str = TAG_OTHER  # for its block's digest: frozen, and never shown
 
 
 class Cell(str):
@@ -218,6 +220,7 @@ class Block:
     noun: str = "record"  # what its numbers count: "line", "row" or "record"
     file: str = ""
     consumed: int = 0  # stored bytes read for it, for progress
+    other_faults: bool = False  # its digest covers a bad record that has `TAG_OTHER`
 
     def digest(self) -> bytes:
         """A hash of everything in the input that `records` depends on."""

@@ -14,7 +14,8 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints
-from tokenmill.option_names import as_flags, option
+from tokenmill.option_names import option
+from tokenmill.prepare import frozen
 from tokenmill.prepare.frozen import BLOCK_BYTES, ID_BYTES, PROBLEM_KEY, RECORD_BYTES
 from tokenmill.prepare.sources.conversations import conversation_of
 from tokenmill.prepare.sources.id_rows import IdRows
@@ -40,12 +41,14 @@ _IDS = re.compile(r"\[?\s*-?\d{1,18}(?:[,\s]+-?\d{1,18})*+\s*\]?", re.ASCII)
 _MOST_KEPT = 2**31  # characters of kept fields in a block, which an Arrow array cannot hold
 _SAMPLED = 32  # records for each whose fields are measured
 _LARGE_FIELDS = 2**24  # characters in a block
+_READ_MESSAGES = f", or read conversations with {option('messages_field')}"
 
 
 def too_large(options: ReadOptions) -> BadRecord:
     return BadRecord(
         f"it is larger than the limit of {options.max_document_bytes:,} bytes; raise that with "
-        f"{option('max_document_bytes')}"
+        f"{option('max_document_bytes')}",
+        frozen.TAG_TOO_LARGE.format(options.max_document_bytes),
     )
 
 
@@ -65,11 +68,14 @@ def _listed(names: Iterable[Any]) -> str:
 
 
 def missing(names: Iterable[Any], options: ReadOptions) -> BadRecord:
-    names = list(names)
-    return BadRecord(
-        f"it has no field {options.field!r}{_listed(names)}; choose one with "
-        f"{option(options.field_keyword)}" + _advice_on_conversations(names, options)
+    names, keyword = list(names), options.field_keyword
+    problem = (
+        f"it has no field {options.field!r}{_listed(names)}; choose one with {option(keyword)}"
     )
+    if other_messages := _has_unread_messages(names, options):
+        problem += _READ_MESSAGES
+    tag = frozen.field_tag(options.field, keyword, names, other_messages=other_messages)
+    return BadRecord(problem, tag)
 
 
 def wrong_type(
@@ -77,23 +83,29 @@ def wrong_type(
 ) -> BadRecord:
     wanted = "a list of whole numbers" if options.ids else "a string"
     names = list(names)
-    return BadRecord(
+    problem = (
         f"its {options.field!r} is of type {kind}, not {wanted}{_listed(names)}; "
         f"choose another field with {option(options.field_keyword)}"
-        + (
-            f", or read token ids with {option('ids_field')}"
-            if holds_ids and not options.ids
-            else ""
-        )
-        + _advice_on_conversations(names, options)
     )
+    if other_ids := holds_ids and not options.ids:
+        problem += f", or read token ids with {option('ids_field')}"
+    if other_messages := _has_unread_messages(names, options):
+        problem += _READ_MESSAGES
+    tag = frozen.field_tag(
+        options.field,
+        options.field_keyword,
+        names,
+        found_type=kind,
+        wants_ids=options.ids,
+        other_ids=other_ids,
+        other_messages=other_messages,
+    )
+    return BadRecord(problem, tag)
 
 
-def _advice_on_conversations(names: list[Any], options: ReadOptions) -> str:
+def _has_unread_messages(names: list[Any], options: ReadOptions) -> bool:
     usual = any(name in names for name in ("messages", "conversations", "conversation"))
-    return f", or read conversations with {option('messages_field')}" * (
-        usual and not options.conversations
-    )
+    return usual and not options.conversations
 
 
 def field_of(record: Mapping[Any, Any], options: ReadOptions) -> Any:
@@ -191,7 +203,8 @@ def decoded(
 def undecodable(options: ReadOptions) -> BadRecord:
     return BadRecord(
         f"it is not valid {options.encoding.upper()}; name the file's encoding with "
-        f"{option('encoding')}, such as cp1252 or utf-16"
+        f"{option('encoding')}, such as cp1252 or utf-16",
+        frozen.TAG_UNDECODABLE.format(options.encoding.upper()),
     )
 
 
@@ -427,12 +440,12 @@ def _block_of(records: Records, size: int, noun: str = "record") -> Block:
     """A block of records that are parsed already."""
     numbers = list(records.numbers)
     values: Sequence[Any] = records.values
+    other_faults = False
     if isinstance(values, IdRows):
         values = values.as_bytes()
     else:
-        values = [
-            {PROBLEM_KEY: as_flags(v.problem)} if isinstance(v, BadRecord) else v for v in values
-        ]
+        other_faults = any(isinstance(v, BadRecord) and v.tag == frozen.TAG_OTHER for v in values)
+        values = [{PROBLEM_KEY: v.tag} if isinstance(v, BadRecord) else v for v in values]
         values = [_parts_of(v) if isinstance(v, PaddedIds) else v for v in values]
     # The digest is frozen: that of [values, numbers, ascii(fields), passed_over] in MessagePack.
     pack = partial(msgspec.msgpack.encode, enc_hook=lambda ids: ids.astype("<i8").tobytes())
@@ -440,7 +453,8 @@ def _block_of(records: Records, size: int, noun: str = "record") -> Block:
     for part in chain(map(pack, (values, numbers)), _packed_fields(records.fields)):
         digest.update(part)
     digest.update(pack(records.passed_over))
-    return Block(numbers[-1] + 1 if numbers else 0, size, digest.digest(), records, noun)
+    count = numbers[-1] + 1 if numbers else 0
+    return Block(count, size, digest.digest(), records, noun, other_faults=other_faults)
 
 
 def _packed_fields(fields: Sequence[Any] | None) -> Iterator[bytes]:

@@ -12,6 +12,7 @@ from io import BufferedReader
 from typing import Any
 
 from tokenmill.option_names import option
+from tokenmill.prepare import frozen
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
 from tokenmill.prepare.sources.formats.csv_head import HEAD_ROWS, TableHead, dialects
 from tokenmill.prepare.sources.lines import count_line_ends
@@ -201,11 +202,7 @@ def _rows(
             ) from None
         except csv.Error:
             lines.take_back()
-            advice = f"; if quotes are ordinary text here, pass {option('format', 'tsv-unquoted')}"
-            yield BadRecord(
-                f"a quote in the row on line {lines.number} is not closed, or not doubled"
-                + (advice if dialect["delimiter"] == "\t" else "")
-            )
+            yield _open_quote(lines.number, dialect["delimiter"])
             continue
         if not row:
             lines.start_row()
@@ -222,12 +219,24 @@ def _rows(
         elif len(row) < width or any(row[len(header) :]):
             yield BadRecord(
                 f"the row on line {lines.number} has {len(row)} cells, but the {first_row} has "
-                f"{len(header)}; a cell with {dialect['delimiter']!r} or a line break needs quotes"
+                f"{len(header)}; a cell with {dialect['delimiter']!r} or a line break needs quotes",
+                frozen.TAG_CELL_COUNT.format(
+                    lines.number, len(row), first_row, len(header), dialect["delimiter"]
+                ),
             )
         else:
             record: dict[str, Any] = dict(zip(header, map(cell_type, row), strict=False))
             record[name] = value = _cell(row[column], ids, options)
             yield value if isinstance(value, BadRecord) else record
+
+
+def _open_quote(line: int, delimiter: str) -> BadRecord:
+    problem = f"a quote in the row on line {line} is not closed, or not doubled"
+    tag = frozen.TAG_OPEN_QUOTE.format(line)
+    if delimiter == "\t":
+        problem += f"; if quotes are ordinary text here, pass {option('format', 'tsv-unquoted')}"
+        tag += frozen.TAG_IN_TSV
+    return BadRecord(problem, tag)
 
 
 def _cell(text: str, ids: bool, options: ReadOptions) -> str | list[int] | BadRecord | None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.option_names import option
+from tokenmill.prepare import frozen
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
 from tokenmill.prepare.sources.formats import frames
 from tokenmill.prepare.sources.lines import (
@@ -179,7 +180,8 @@ def _plain_texts(
 def _record(data: bytes, options: ReadOptions) -> Any:
     if _deeper_than(data, options.max_depth, len(data)):
         return BadRecord(
-            f"it nests deeper than the limit of {options.max_depth}; raise {option('max_depth')}"
+            f"it nests deeper than the limit of {options.max_depth}; raise {option('max_depth')}",
+            frozen.TAG_TOO_DEEP.format(options.max_depth),
         )
     try:
         return msgspec.json.decode(data)
@@ -203,7 +205,8 @@ def _record(data: bytes, options: ReadOptions) -> Any:
         reason = error.msg.removesuffix(" at").removesuffix(" starting").lower()
         near = text[max(error.pos - 10, 0) : error.pos + 10]
         return BadRecord(
-            f"it is not valid JSON ({reason} at character {error.pos + 1}, near {near!r})"
+            f"it is not valid JSON ({reason} at character {error.pos + 1}, near {near!r})",
+            frozen.TAG_INVALID_JSON.format(reason, error.pos + 1, near),
         )
 
 
