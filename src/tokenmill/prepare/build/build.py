@@ -152,9 +152,7 @@ def build(
     folder = open_folder(out, storage_options)
     listing = list_sources(source, options.reading)
     inputs = BuildInput.of(listing, options)
-    # The first release stored padding. This setting keeps such a cache from being reused.
-    padding = "dropped" if inputs.starts_padded(options.reading) else None
-    settings = options.stored() | {"revision": listing.revision, "padding": padding}
+    settings = options.stored() | {"revision": listing.revision}
     manifest = run_build(options, inputs, folder, settings)
     if manifest is None:
         return None

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import Listing, report_passed_over
-from tokenmill.prepare.sources.padding import PaddedIds
-from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.units import FileRange, Unit, cut_into_units, regroup_by_name
 
 VALIDATION = "validation"
@@ -36,7 +34,6 @@ class BuildInput:
 
     files: list[SourceFile]
     units: list[Unit]
-    greedy_units: list[Unit]  # as the first release grouped them, to compare with its caches
     shard_bytes: int
     cap: SizeCap
 
@@ -45,11 +42,11 @@ class BuildInput:
         cap = SizeCap(config.max_documents or math.inf, config.max_tokens or math.inf)
         shard_bytes = config.shard_bytes or _default_shard_bytes(listing.files)
         report_passed_over(listing)
-        greedy = cut_into_units(listing.files, shard_bytes, config.reading)
-        units = regroup_by_name(greedy, shard_bytes)
+        units = cut_into_units(listing.files, shard_bytes, config.reading)
+        units = regroup_by_name(units, shard_bytes)
         if config.cleaning.needs_whole_files:
-            units, greedy = _uncut(units), _uncut(greedy)
-        return cls(listing.files, units, greedy, shard_bytes, cap)
+            units = _uncut(units)
+        return cls(listing.files, units, shard_bytes, cap)
 
     @property
     def in_memory(self) -> bool:
@@ -64,13 +61,6 @@ class BuildInput:
     def is_stable(self) -> bool:
         """Whether any process can read the files, and tell that they have not changed."""
         return not self.in_memory and all(file.version is not None for file in self.files)
-
-    def starts_padded(self, options: ReadOptions) -> bool:
-        """Whether the first block of the first file holds ids with padding."""
-        if not options.ids or self.in_memory:
-            return False
-        values = next(self.units[0].blocks(options)).records().values
-        return any(isinstance(value, PaddedIds) for value in values)
 
     @property
     def main_split(self) -> str:
