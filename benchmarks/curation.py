@@ -102,8 +102,8 @@ def curve(bench):
     import numpy as np
     from scipy import sparse
 
+    from tokenmill.prepare.annotators.array_words import in_groups, normalized
     from tokenmill.prepare.annotators.duplicates.minhash import MinHash
-    from tokenmill.prepare.annotators.words import in_groups, normalized
 
     def common(rows):
         """For each pair of rows, how many values they share."""

@@ -1,21 +1,25 @@
-"""Normalized words and their hashes, against a slow twin."""
+"""Normalized words, against a slow twin."""
 
-import itertools
 import re
+from itertools import pairwise
 
-import numpy as np
 import pytest
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
+from support.words import slow_words
 
+from tokenmill.prepare.annotate.texts import Texts
 from tokenmill.prepare.annotators import words as module
-from tokenmill.prepare.annotators.words import Words, normalized
-from tokenmill.randomness import mix
+from tokenmill.prepare.annotators.words import folded, in_windows, split_words
+
+TEXTS = st.lists(st.text("aB1 .\r\n水éﷺ\xad", max_size=40) | st.text(max_size=30), max_size=6)
 
 
-def split(text):
-    return normalized([text])[0].decode().split()
+def listed(words):
+    """For each text, a list of its words."""
+    each = [words.letters[start:stop].tobytes() for start, stop in pairwise(words.offsets)]
+    return [each[start:stop] for start, stop in pairwise(words.bounds)]
 
 
 @pytest.mark.parametrize(
@@ -30,23 +34,32 @@ def split(text):
     ],
 )
 def test_words(text, expected):
-    assert split(text) == expected.split()
+    assert listed(split_words(Texts.of([text]))) == [expected.encode().split()]
 
 
-@given(st.lists(st.text("aB1 .\n", max_size=30) | st.text(max_size=30), max_size=6))
-def test_hashes_equal_a_slow_polynomial_wherever_the_words_lie(texts):
-    padding = "x " * (module._BLOCK - 10)
-    words, each = Words([padding, *texts]), [split(text) for text in texts]
-    assert words.counts[1:].tolist() == list(map(len, each))
-    for text, own in zip(texts, each, strict=True):
-        assert not text.isascii() or own == re.findall("[a-z0-9]+", text.lower())
-    pairs = [(a + b).encode() for own in each for a, b in itertools.pairwise(own)]
-    sums = [sum(c * module._BASE**n for n, c in enumerate(pair)) % 2**64 for pair in pairs]
-    starts, counts = words.ngrams(2)
-    starts = starts[counts[0] :]
-    assert words.hashes(starts, starts + 2).tolist() == mix(np.array(sums, np.uint64)).tolist()
+@given(TEXTS)
+def test_words_equal_a_slow_twins_wherever_the_texts_lie(texts):
+    found = listed(split_words(Texts.of(["béfore", *texts, "aftér"])[1:-1]))
+    assert found == list(map(slow_words, texts))
+    for text, own in zip(texts, found, strict=True):
+        assert not text.isascii() or own == re.findall(b"[a-z0-9]+", text.lower().encode())
+
+
+@given(TEXTS, st.integers(1, 4))
+def test_windows_hold_every_run_of_words_and_no_other(monkeypatch, texts, size):
+    def runs(words):
+        return {tuple(words[at : at + size]) for at in range(len(words) - size + 1)}
+
+    monkeypatch.setattr(module, "_WINDOW_BYTES", 5)
+    found = [set() for _ in texts]
+    for first, words in in_windows(Texts.of(texts), words=size):
+        for number, own in enumerate(listed(words), first):
+            found[number] |= runs(own)
+    assert found == [runs(slow_words(text)) for text in texts]
 
 
 def test_normalization_is_the_same_under_every_python():
+    spaced = b" ".join(map(folded, range(0x21000)))
+    assert xxhash.xxh64_hexdigest(spaced) == "b8de143cb0984217"
     text = " ".join(map(chr, range(0x21000)))
-    assert xxhash.xxh64_hexdigest(normalized([text])[0]) == "b8de143cb0984217"
+    assert listed(split_words(Texts.of([text]))) == [spaced.split()]

@@ -23,9 +23,9 @@ from support.source_files import WITH_FIELDS, save
 import tokenmill
 from tokenmill import Contamination, TokenmillError, TokenmillWarning
 from tokenmill.prepare.annotate import annotator
+from tokenmill.prepare.annotators.array_words import Words
 from tokenmill.prepare.annotators.contamination import patterns, sets
 from tokenmill.prepare.annotators.contamination.informative import informative
-from tokenmill.prepare.annotators.words import Words
 
 PROSE = passages(40, 6)
 QUESTIONS = [" ".join(text.split()[: 8 + n % 25]) + "?" for n, text in enumerate(PROSE[:60])]
@@ -85,7 +85,7 @@ def test_planted_questions_are_all_found_and_nothing_else(tmp_path, hub, tokeniz
 @given(st.data())
 def test_the_search_equals_a_slow_one(monkeypatch, data):
     monkeypatch.setattr(patterns, "_CANDIDATES", 5)
-    monkeypatch.setattr("tokenmill.prepare.annotators.words._GROUP_CHARACTERS", 4)
+    monkeypatch.setattr("tokenmill.prepare.annotators.array_words._GROUP_CHARACTERS", 4)
     word = st.sampled_from(["a", "b", "ab", "ba", "abababa", "bbbbbbbbbbbb"])
     texts = st.lists(st.lists(word, max_size=12), min_size=1, max_size=5)
     items, documents, n = data.draw(texts), data.draw(texts), data.draw(st.integers(1, 7))

@@ -103,7 +103,7 @@ def test_a_long_text_has_the_same_keys_when_it_is_read_in_windows(texts, ngram):
     hasher = minhash.MinHash(ngram=ngram, bands=30, rows=2, seed=0)
     whole, keys = hasher.shingles_and_keys(texts, texts)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.prepare.annotators.words._GROUP_CHARACTERS", 3)
+        patch.setattr("tokenmill.prepare.annotators.array_words._GROUP_CHARACTERS", 3)
         assert np.array_equal(hasher.keys(texts, texts), keys)
         assert all(map(np.array_equal, hasher.shingles(texts), whole))
 

@@ -1,23 +1,24 @@
-"""Normalized words, and hashes of runs of them, for whole batches of texts.
+"""Splitting texts into normalized words.
 
-A word is a run of letters and digits, without case or accents. A run of words hashes as its
-letters alone, so "don't" equals "dont" and "1,000" equals "1000".
+A word is a run of letters and digits, without case or accents. The words' letters are kept with
+nothing between them, so that runs of words can be compared by their letters alone: "don't" then
+equals "dont", and "1,000" equals "1000".
 
-Stored attributes depend on every bit, so all of this is frozen. Characters are classed by
-Unicode 3.2, the one version that every Python carries unchanged.
+Stored attributes depend on all of this, so it is frozen. Characters are classed by Unicode 3.2, the
+one version that every Python carries unchanged.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
-from itertools import chain
+from typing import NamedTuple
 from unicodedata import ucd_3_2_0 as unicode
 
 import numpy as np
-import pyarrow as pa
+from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, Tokens, bounds_of, ranges
-from tokenmill.randomness import GOLDEN, Hashes, mix
+from tokenmill.arrays import Ints, bounds_of, distinct
+from tokenmill.prepare.annotate.texts import Texts
+from tokenmill.prepare.kernels import Bytes, inline, kernel
 
 # Accents, Hebrew and Arabic vowel points, kana's voicing marks and variation selectors.
 _IGNORED = (0x300, 0x36F), (0x591, 0x5BD), (0x64B, 0x65F), (0x3099, 0x309A), (0xFE00, 0xFE0F)
@@ -29,115 +30,188 @@ _UNSPACED = (0xE00, 0xEFF), (0x1000, 0x109F), (0x1780, 0x17FF)
 _NEWER_SYMBOLS = (0x2000, 0x2BFF), (0x2E00, 0x2E7F), (0xFE10, 0xFE1F), (0x1F000, 0x1FBFF)
 _NEWER_CASED = (0, 0x52F), (0x1C90, 0x1CBA), (0x1E00, 0x1EFF)
 
-_BASE = GOLDEN + 6  # of the polynomial; it is 3 modulo 8, for the longest period
-_BLOCK = 2**16  # letters summed at a time, so that the arrays stay in the processor's cache
-_GROUP_CHARACTERS, _GROUP_TEXTS = 2**19, 2**12
-_BLANK = re.compile("[ \n]")
-_SPACE = ord(" ")
-_ASCII = bytes(ord(chr(c).lower()) if chr(c).isalnum() else _SPACE for c in range(128)).ljust(256)
+_WINDOW_BYTES = 2**18  # split at a time, so that the arrays stay in the processor's cache
+_SPARE_BYTES = 40  # after the last letter, so that a kernel can read several at a time
+_SEPARATOR = re.compile(rb"[^0-9A-Za-z\x80-\xff]")
+_LONGEST_REPLACEMENT = 40  # bytes
+
+# For each byte of a text whose longer characters are folded: its letter, or 0 if it is none.
+_LETTERS = np.arange(256, dtype=np.uint8)
+_LETTERS[:128] = [ord(chr(code).lower()) if chr(code).isalnum() else 0 for code in range(128)]
 
 
-class Words:
+class Replacements(NamedTuple):
+    """Short strings. String n is `rows[n, : sizes[n]]`."""
+
+    rows: Bytes
+    sizes: NDArray[np.int8]
+
+    @staticmethod
+    def of(strings: Sequence[bytes]) -> "Replacements":
+        rows = np.array(strings, f"S{_LONGEST_REPLACEMENT}").view(np.uint8)
+        sizes = np.array([len(each) for each in strings], np.int8)
+        return Replacements(rows.reshape(-1, _LONGEST_REPLACEMENT), sizes)
+
+
+# What `folded` gives for each code point. A size is -1 until a text first holds that character.
+_FOLDED = Replacements(
+    np.zeros((0x110000, _LONGEST_REPLACEMENT), np.uint8), np.full(0x110000, -1, np.int8)
+)
+
+
+class Words(NamedTuple):
     """The words of some texts, numbered through all of them."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        parts = normalized(texts)
-        spaced = b" ".join([b"", *parts, b""])
-        is_letter = np.frombuffer(spaced, np.uint8) != _SPACE
-        edges = np.flatnonzero(is_letter[1:] != is_letter[:-1])
-        text_starts = bounds_of(np.fromiter(map(len, parts), np.int64, len(parts)) + 1)
-        self.letters = spaced.translate(None, b" ")  # UTF-8
-        self.offsets = bounds_of(edges[1::2] - edges[::2])  # of each word in `letters`, and the end
-        self.bounds: Ints = edges.searchsorted(text_starts - 1, "right") // 2  # each text's first
-        self.counts = np.diff(self.bounds)
-        self._sums, self._inverses = prefix_sums(
-            np.frombuffer(self.letters, np.uint8), self.offsets
-        )
-
-    def hashes(self, starts: Ints | slice, stops: Ints | slice) -> Hashes:
-        """A hash of each run of words. It does not depend on where the run lies."""
-        return mix((self._sums[stops] - self._sums[starts]) * self._inverses[starts])
-
-    def ngrams(self, n: int) -> tuple[Ints, Ints]:
-        """The first word of every n-gram that lies within one text, and how many each text has."""
-        counts = np.maximum(self.counts - n + 1, 0)
-        return ranges(self.bounds[:-1], counts), counts
+    letters: Bytes  # in UTF-8, and then spare zeros
+    offsets: Ints  # where each word starts in `letters`, and then the end
+    bounds: Ints  # each text's first word, and then the total
 
 
-def in_groups(texts: Sequence[str]) -> Iterator[Sequence[str]]:
-    """Runs of texts that are small enough for `Words` to work in the processor's cache."""
-    start = size = 0
-    for stop, text in enumerate(texts, 1):
-        size += len(text)
-        if size >= _GROUP_CHARACTERS or stop - start == _GROUP_TEXTS or stop == len(texts):
-            yield texts[start:stop]
-            start, size = stop, 0
+def split_words(texts: Texts) -> Words:
+    """The words of all the texts at once. `in_windows` takes less memory."""
+    texts = _with_folded_characters(texts)
+    size = texts.bounds[-1] - texts.bounds[0]
+    letters = np.empty(size + _SPARE_BYTES, np.uint8)
+    offsets = np.empty(size // 2 + len(texts) + 2, np.int64)
+    bounds = _split(texts.data, texts.bounds, _LETTERS, letters, offsets)
+    offsets = offsets[: bounds[-1] + 1]
+    letters = letters[: offsets[-1] + _SPARE_BYTES]
+    letters[offsets[-1] :] = 0
+    return Words(letters, offsets, bounds)
 
 
-def in_windows(
-    texts: Sequence[str], *, words: int = 0, letters: int = 0
-) -> Iterator[tuple[Ints, Words]]:
-    """The words of some texts in groups, with the text that each of a group's is from.
+def in_windows(texts: Texts, *, words: int = 0, letters: int = 0) -> Iterator[tuple[int, Words]]:
+    """The words of a few consecutive texts at a time, with the number of the first text.
 
-    A long text becomes several, so that memory stays level. They overlap so far that any run of so
-    many words, or bytes of letters, lies whole in one.
+    A long text comes alone, in several windows. They overlap so far that any run of so many words,
+    or bytes of letters, lies whole in one.
     """
-    windows = [list(_windows(text, words, letters)) for text in texts]
-    owners, first = np.arange(len(texts)).repeat(list(map(len, windows))), 0
-    for group in in_groups(list(chain.from_iterable(windows))):
-        yield owners[first : first + len(group)], Words(group)
-        first += len(group)
+    first = 0
+    while first < len(texts):
+        stop = int(texts.bounds.searchsorted(texts.bounds[first] + _WINDOW_BYTES, "right")) - 1
+        if stop > first:
+            yield first, split_words(texts[first:stop])
+        else:
+            stop = first + 1
+            for window in _windows(texts.data, *texts.bounds[first : stop + 1], words, letters):
+                yield first, window
+        first = stop
 
 
-def _windows(text: str, words: int, letters: int) -> Iterator[str]:
-    def space_from(place: int) -> int:
-        return found.start() if (found := _BLANK.search(text, place)) else len(text)
+def _windows(data: Bytes, start: int, end: int, words: int, letters: int) -> Iterator[Words]:
+    def separator_from(place: int) -> int:
+        found = _SEPARATOR.search(data.data, place, end)
+        return found.start() if found else end
 
-    start = 0
-    while len(text) - start > 2 * _GROUP_CHARACTERS:
-        cut = stop = space_from(start + _GROUP_CHARACTERS)
-        while stop < len(text):
-            stop = space_from(2 * stop - cut + 1 + max(words, letters))
-            overlap = normalized([text[cut:stop]])[0].split()
-            if len(overlap) >= words and sum(map(len, overlap)) >= letters:
+    def words_between(start: int, stop: int) -> Words:
+        return split_words(Texts(data, np.array([start, stop])))
+
+    while True:
+        reach = 16 * words + 2 * letters + 1  # a guess at the bytes that must overlap
+        cut = stop = separator_from(start + max(_WINDOW_BYTES, reach))
+        while stop < end:
+            stop = separator_from(cut + reach)
+            overlap = words_between(cut, stop)
+            if overlap.bounds[-1] >= words and overlap.offsets[-1] >= letters:
                 break
-        if stop == len(text):
-            break
-        yield text[start:stop]
+            reach *= 2
+        yield words_between(start, stop)
+        if stop == end:
+            return
         start = cut
-    yield text[start:]
 
 
-def normalized(texts: Sequence[str]) -> list[bytes]:
-    """Each text as UTF-8 words with one or more spaces between them."""
-    others = iter(_beyond_ascii([text for text in texts if not text.isascii()]))
-    return [text.encode().translate(_ASCII) if text.isascii() else next(others) for text in texts]
+@kernel
+def _split(data: Bytes, text_bounds: Ints, letter_of: Bytes, letters: Bytes, offsets: Ints) -> Ints:
+    """Fill `letters` and `offsets`, and return each text's first word."""
+    bounds = np.zeros(len(text_bounds), np.int64)
+    size = count = np.uint64(0)
+    for text in range(len(text_bounds) - 1):
+        in_word = np.uint64(0)
+        for byte in data[text_bounds[text] : text_bounds[text + 1]]:
+            # Always write, and then move on or not. A branch would often be mispredicted.
+            letters[size] = letter = letter_of[byte]
+            offsets[count] = size
+            is_letter = np.uint64(letter != 0)
+            size += is_letter
+            count += is_letter & ~in_word
+            in_word = is_letter
+        bounds[text + 1] = count
+    offsets[count] = size
+    return bounds
 
 
-def _beyond_ascii(texts: Sequence[str]) -> list[bytes]:
-    if not texts:
-        return []
-    codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
-    rare = np.flatnonzero(codes > 127)
-    distinct, places = np.unique(codes[rare], return_inverse=True)
-    rows = codes.copy()
-    rows[rare] = places + 128
-    table = pa.array(map(_character, [*range(128), *distinct.tolist()]), pa.large_binary())
-    _, offsets, data = table.take(rows).buffers()
-    lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-    at, view = (
-        np.frombuffer(offsets, np.int64)[bounds_of(lengths)].tolist(),
-        memoryview(data or b""),
-    )
-    return [bytes(view[at[n] : at[n + 1]]) for n in range(len(texts))]
+def replace_spans(
+    texts: Texts, starts: Ints, stops: Ints, choices: Ints, replacements: Replacements
+) -> Texts:
+    """The texts with a chosen replacement for each of some ascending ranges of `texts.data`."""
+    if not len(starts):
+        return texts
+    growth = bounds_of(replacements.sizes[choices] - (stops - starts))
+    bounds = texts.bounds - texts.bounds[0] + growth[starts.searchsorted(texts.bounds)]
+    data = np.empty(bounds[-1] + _SPARE_BYTES, np.uint8)
+    _splice(texts.data, texts.bounds, starts, stops, choices, *replacements, data)
+    return Texts(data, bounds)
 
 
-@cache
-def _character(code: int) -> bytes:
+@kernel
+def _splice(
+    data: Bytes,
+    bounds: Ints,
+    starts: Ints,
+    stops: Ints,
+    choices: Ints,
+    rows: Bytes,
+    sizes: NDArray[np.int8],
+    out: Bytes,
+) -> None:
+    read, written = bounds[0], 0
+    for span, choice in enumerate(choices):
+        written = _append(out, written, data[read : starts[span]])
+        written = _append(out, written, rows[choice, : sizes[choice]])
+        read = stops[span]
+    _append(out, written, data[read : bounds[-1]])
+
+
+@inline
+def _append(out: Bytes, size: int, more: Bytes) -> int:
+    for place in range(len(more)):
+        out[np.uint64(size + place)] = more[place]
+    return size + len(more)
+
+
+def _with_folded_characters(texts: Texts) -> Texts:
+    """The texts with each character beyond ASCII as `folded` gives it."""
+    first, end = texts.bounds[0], texts.bounds[-1]
+    starts = first + np.flatnonzero(texts.data[first:end] >= 0xC0)
+    stops, codes = _characters(texts.data, starts)
+    if len(new := codes[_FOLDED.sizes[codes] < 0]):
+        new = distinct(new)
+        rows, sizes = Replacements.of([folded(code) for code in new.tolist()])
+        _FOLDED.rows[new] = rows
+        _FOLDED.sizes[new] = sizes
+    return replace_spans(texts, starts, stops, codes, _FOLDED)
+
+
+@kernel
+def _characters(data: Bytes, starts: Ints) -> tuple[Ints, Ints]:
+    """For characters of two or more bytes of UTF-8: where each ends, and its code point."""
+    stops, codes = np.empty(len(starts), np.int64), np.empty(len(starts), np.int64)
+    for number, start in enumerate(starts):
+        size = 2 + (data[start] >= 0xE0) + (data[start] >= 0xF0)
+        code = np.int64(data[start]) & (0x7F >> size)
+        for place in range(start + 1, start + size):
+            code = code << 6 | np.int64(data[place]) & 0x3F
+        stops[number], codes[number] = start + size, code
+    return stops, codes
+
+
+def folded(code: int) -> bytes:
+    """A character's normalized letters in UTF-8, with a space wherever it ends a word."""
     if unicode.category(chr(code)) == "Cn" and not _within(code, _NEWER_CASED):
         return _plain(chr(code)).encode()
-    folded = unicode.normalize("NFKD", unicode.normalize("NFKD", chr(code)).casefold())
-    return "".join(map(_plain, folded)).encode()
+    parts = unicode.normalize("NFKD", unicode.normalize("NFKD", chr(code)).casefold())
+    return "".join(map(_plain, parts)).encode()
 
 
 def _plain(character: str) -> str:
@@ -160,26 +234,3 @@ def is_newer_symbol(code: int) -> bool:
 
 def _within(code: int, blocks: Sequence[tuple[int, int]]) -> bool:
     return any(first <= code <= last for first, last in blocks)
-
-
-def prefix_sums(values: Tokens, offsets: Ints) -> tuple[Hashes, Hashes]:
-    """At each offset: the sum of value * base**place before it, and base**-offset."""
-    sums, inverses = np.empty(len(offsets), np.uint64), np.empty(len(offsets), np.uint64)
-    powers, inverse_powers = _powers(_BASE), _powers(pow(_BASE, -1, 2**64))
-    local, before = np.zeros(_BLOCK + 1, np.uint64), 0
-    for start in range(0, len(values) + 1, _BLOCK):
-        block = values[start : start + _BLOCK]
-        np.cumsum(block * powers[: len(block)], out=local[1 : len(block) + 1])
-        own = slice(*offsets.searchsorted([start, start + _BLOCK]))
-        places, scale = offsets[own] - start, pow(_BASE, start, 2**64)
-        sums[own] = local.take(places) * np.uint64(scale) + np.uint64(before)
-        inverses[own] = inverse_powers.take(places) * np.uint64(pow(scale, -1, 2**64))
-        before = (before + int(local[len(block)]) * scale) % 2**64
-    return sums, inverses
-
-
-@cache
-def _powers(base: int) -> Hashes:
-    factors = np.full(_BLOCK, base, np.uint64)
-    factors[0] = 1
-    return np.cumprod(factors)

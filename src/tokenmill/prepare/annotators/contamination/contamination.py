@@ -19,11 +19,11 @@ from tokenmill.option_names import option, option_name
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
 from tokenmill.prepare.annotate.texts import decode, without_unknown
+from tokenmill.prepare.annotators.array_words import Words
 from tokenmill.prepare.annotators.contamination.escapes import unescaped
 from tokenmill.prepare.annotators.contamination.informative import informative
 from tokenmill.prepare.annotators.contamination.patterns import PatternIndex, choose_patterns
 from tokenmill.prepare.annotators.contamination.sets import Items, read_items
-from tokenmill.prepare.annotators.words import Words
 from tokenmill.prepare.jobs.reading import NumberedDocuments
 from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.records import ReadOptions

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, ranges, starts_of
+from tokenmill.prepare.annotators.array_words import Words
 from tokenmill.prepare.annotators.contamination.patterns import Patterns
-from tokenmill.prepare.annotators.words import Words
 
 # Words that lists are made of, beside numbers and single letters.
 _LIST_WORDS = """

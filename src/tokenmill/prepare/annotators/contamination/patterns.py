@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, ranges
-from tokenmill.prepare.annotators.words import Words, in_windows
+from tokenmill.prepare.annotators.array_words import Words, in_windows
 from tokenmill.randomness import GOLDEN, Hashes, hashes, mix
 
 _WIDTHS = 8, 16, 32  # bytes in an anchor: the most of these that the pattern has

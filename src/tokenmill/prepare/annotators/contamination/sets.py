@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
-from tokenmill.prepare.annotators.words import normalized
+from tokenmill.prepare.annotators.array_words import normalized
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
 from tokenmill.prepare.sources.records import BadRecord, Cell, ReadOptions

@@ -14,7 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, ranges
-from tokenmill.prepare.annotators.words import Words, in_windows
+from tokenmill.prepare.annotators.array_words import Words, in_windows
 from tokenmill.randomness import Hashes, hashes, key_for, mix
 
 _BLOCK = 2**15  # shingles permuted at a time, so that they stay in the processor's cache

@@ -11,7 +11,7 @@ from unicodedata import ucd_3_2_0 as unicode
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.prepare.annotators.words import is_newer_symbol
+from tokenmill.prepare.annotators.array_words import is_newer_symbol
 
 Classes = NDArray[np.uint8]
 Mask = NDArray[np.bool_]

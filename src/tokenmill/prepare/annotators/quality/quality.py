@@ -11,6 +11,7 @@ from tokenmill.errors import TokenmillError, one_of
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
 from tokenmill.prepare.annotate.texts import decode, without_unknown
+from tokenmill.prepare.annotators.array_words import in_groups
 from tokenmill.prepare.annotators.quality import language
 from tokenmill.prepare.annotators.quality.c4 import C4
 from tokenmill.prepare.annotators.quality.fineweb import FINEWEB
@@ -18,7 +19,6 @@ from tokenmill.prepare.annotators.quality.gopher import GOPHER_QUALITY
 from tokenmill.prepare.annotators.quality.repetition import GOPHER_REPETITION
 from tokenmill.prepare.annotators.quality.rules import RuleSet, Signals
 from tokenmill.prepare.annotators.quality.texts import TextArray
-from tokenmill.prepare.annotators.words import in_groups
 from tokenmill.prepare.jobs.reading import NumberedDocuments
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.tokenization.tokenizer import Tokenizer

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, ranges, starts_of
+from tokenmill.prepare.annotators.array_words import prefix_sums
 from tokenmill.prepare.annotators.quality.characters import (
     LETTERS,
     PUNCTUATION,
@@ -17,7 +18,6 @@ from tokenmill.prepare.annotators.quality.characters import (
     classes_of,
 )
 from tokenmill.prepare.annotators.quality.splitting import MARGIN, between_spaces, split_words
-from tokenmill.prepare.annotators.words import prefix_sums
 from tokenmill.randomness import GOLDEN, Hashes, mix
 
 
