@@ -28,6 +28,7 @@ from .load.sampling.source import Source as Source
 from .load.schedule import Ramp as Ramp
 from .load.stages.stage import Stage as Stage
 from .prepare.annotate.annotate import annotate as annotate
+from .prepare.annotate.annotator import Annotator as Annotator
 from .prepare.annotators.contamination.contamination import Contamination as Contamination
 from .prepare.annotators.duplicates.near_duplicates import NearDuplicates as NearDuplicates
 from .prepare.annotators.quality.quality import Quality as Quality

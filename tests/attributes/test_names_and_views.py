@@ -10,7 +10,7 @@ from support.prose import passages
 
 from tokenmill import Contamination, Loader, NearDuplicates, Quality, TokenmillError, open_cache
 from tokenmill import annotate as annotate_with_progress
-from tokenmill.prepare.annotate import annotator, destination
+from tokenmill.prepare.annotate import destination, shared_pass
 
 TEXTS = passages(60, 7)[:30]
 
@@ -53,7 +53,7 @@ def test_several_annotators_and_functions_arrive_together(cache, tmp_path):
         annotate(cache, several | {"q_c4": lengths})
     with pytest.raises(TokenmillError, match="Add arrays in one call"):
         annotate(cache, several | {"n": list(range(30))})
-    with pytest.raises(TokenmillError, match="runs one annotator"):
+    with pytest.raises(TokenmillError, match="find each other by"):
         annotate(cache, several, share=0, shares=2)
     assert cache.attributes().num_columns == 4
     annotate(cache, several)
@@ -77,7 +77,7 @@ def test_the_command_takes_a_name_and_a_condition(tmp_path):
 
 @given(st.sets(st.integers(0, 29), min_size=1), st.sampled_from([1, 2]))
 def test_documents_outside_a_view_get_nulls(cache, monkeypatch, held, copies):
-    monkeypatch.setattr(annotator, "_LEAST_UNIT", 900)
+    monkeypatch.setattr(shared_pass, "_LEAST_UNIT", 900)
     monkeypatch.setattr(destination, "BLOCK_DOCUMENTS", 4)
     view = cache.select(held).repeat(copies)
     annotate(view, {"words": lambda texts: [text.split() for text in texts]}, overwrite=True)

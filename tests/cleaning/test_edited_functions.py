@@ -93,7 +93,7 @@ def test_an_edit_is_noticed(tmp_path, edit):
 
 
 def test_an_interrupted_run_is_not_mixed_with_the_edited_function(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.prepare.annotate.annotator._LEAST_UNIT", 20)
+    monkeypatch.setattr("tokenmill.prepare.annotate.shared_pass._LEAST_UNIT", 20)
     cache = build(write_jsonl(tmp_path / "a.jsonl", [TEXT] * 5 + ["stop"]), tmp_path / "cache")
     with pytest.raises(TokenmillError, match="ZeroDivisionError"):
         annotate(cache, {"n": lambda texts: [1 // (t != "stop") for t in texts]}, version=1)

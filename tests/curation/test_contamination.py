@@ -22,7 +22,7 @@ from support.source_files import WITH_FIELDS, save
 
 import tokenmill
 from tokenmill import Contamination, TokenmillError, TokenmillWarning
-from tokenmill.prepare.annotate import annotator
+from tokenmill.prepare.annotate import shared_pass
 from tokenmill.prepare.annotators.array_words import Words
 from tokenmill.prepare.annotators.contamination import patterns, sets
 from tokenmill.prepare.annotators.contamination.informative import informative
@@ -339,13 +339,13 @@ def test_the_command_reports_each_set(tmp_path):
 def test_workers_shards_and_job_arrays_change_nothing(tmp_path, monkeypatch):
     texts = [f"{text} {QUESTIONS[n % 60] * (n % 7 == 6)}" for n, text in enumerate(CORPUS)]
     found = Contamination(QUESTIONS)
-    expected = annotate(cache_with(tmp_path / "plain", texts), found).attributes(found._names)
-    monkeypatch.setattr(annotator, "_LEAST_UNIT", 1000)
+    expected = annotate(cache_with(tmp_path / "plain", texts), found).attributes(found.names)
+    monkeypatch.setattr(shared_pass, "_LEAST_UNIT", 1000)
     monkeypatch.setattr("tokenmill.prepare.annotate.annotate._TOKENS_FOR_A_WORKER", 1)
     cache = cache_with(tmp_path / "c", texts, shard_bytes=4000)
     assert annotate(cache, found, share=0, shares=2, overwrite=False) is None
     done = annotate(cache, found, share=1, shares=2, workers=2, overwrite=False)
-    assert done.attributes(found._names) == expected
+    assert done.attributes(found.names) == expected
 
 
 def test_a_clean_corpus_has_attributes_that_a_condition_can_read(three):

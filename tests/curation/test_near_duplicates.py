@@ -17,7 +17,7 @@ from support.seeing import HOSTILE_TEXTS, command, recipe
 
 import tokenmill
 from tokenmill import NearDuplicates, TokenmillError
-from tokenmill.prepare.annotate import annotator
+from tokenmill.prepare.annotate import shared_pass
 from tokenmill.prepare.annotators.duplicates import (
     clusters,
     groups,
@@ -49,9 +49,9 @@ def edited(text, count, seed=0):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(annotator, "_LEAST_UNIT", 3000)
+    monkeypatch.setattr(shared_pass, "_LEAST_UNIT", 3000)
     monkeypatch.setattr(minhash, "_BLOCK", 500)
-    monkeypatch.setattr(matching, "_STAGED_KEYS", 50)
+    monkeypatch.setattr(shared_pass, "_STAGED_BYTES", 400)
     monkeypatch.setattr(matching, "_capacity", lambda _: 300)
     monkeypatch.setattr(groups, "_BLOCK", 16)
     monkeypatch.setattr(clusters, "_BATCH_DOCUMENTS", 5)

@@ -13,7 +13,7 @@ from support.seeing import HOSTILE_TEXTS, command
 
 import tokenmill
 from tokenmill import Quality, TokenmillError
-from tokenmill.prepare.annotate import annotator
+from tokenmill.prepare.annotate import shared_pass
 from tokenmill.prepare.annotators.quality import quality
 from tokenmill.prepare.annotators.quality.texts import TextArray
 
@@ -201,12 +201,12 @@ def test_line_endings_and_parts_change_no_count(monkeypatch):
 
 
 def test_any_workers_shards_and_job_array_store_the_same(tmp_path, monkeypatch):
-    monkeypatch.setattr(annotator, "_LEAST_UNIT", 2**16)
+    monkeypatch.setattr(shared_pass, "_LEAST_UNIT", 2**16)
     one = judged(MANUAL, tmp_path)
     many = build(MANUAL, tmp_path / "many", shard_bytes=20_000)
     assert tokenmill.annotate(many, Quality(), share=1, shares=2, progress=False) is None
     tokenmill.annotate(many, Quality(), share=0, shares=2, workers=2, progress=False)
-    names = Quality()._names
+    names = Quality().names
     assert many.attributes(names) == one.attributes(names)
     before = snapshot(tmp_path / "many")
     tokenmill.annotate(many, Quality("fineweb, c4, gopher"), progress=False)
@@ -299,7 +299,7 @@ def test_rules_refuse_a_lossy_tokenizer_and_verdicts_can_be_joined(tmp_path, hub
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "FacebookAI/roberta-base"])
 def test_a_byte_level_tokenizer_gives_the_same_signals(tmp_path, hub, name):
-    texts, names = [GOOD, *MANUAL[:5]], Quality()._names
+    texts, names = [GOOD, *MANUAL[:5]], Quality().names
     cache = build(texts, tmp_path / "other", tokenizer=hub(name))
     tokenmill.annotate(cache, Quality(), progress=False)
     assert cache.attributes(names) == judged(texts, tmp_path).attributes(names)

@@ -179,7 +179,7 @@ def test_attributes_and_views_work_in_a_bucket(store, local, tmp_path):
 
 
 def test_annotators_share_a_bucket_as_a_job_array(store, local, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.prepare.annotate.annotator._LEAST_UNIT", 300_000)
+    monkeypatch.setattr("tokenmill.prepare.annotate.shared_pass._LEAST_UNIT", 300_000)
     url, options = store.upload(local / "cache"), {"workers": 1, "storage_options": store.options}
     write_jsonl(tmp_path / "evals/a.jsonl", [max(TEXTS, key=len)])
     sets = store.upload(tmp_path / "evals")

@@ -24,7 +24,7 @@ _Words = Annotated[
     list[str],
     Argument(
         metavar="WORD",
-        help="Caches, and then an annotator's name and its arguments. Or one cache, and then "
+        help="Caches, and then annotators' names, each with its arguments. Or one cache, and then "
         "Parquet or JSON Lines files, or function:FILE.py:NAME@VERSION.",
     ),
 ]
@@ -35,7 +35,7 @@ _OWN = {each.name: each for each in flag_parameters(tokenmill.annotate)[2:]}
 def annotate(words: list[str], name: str | None, **flags: Any) -> None:
     """Add attributes to a cache.
 
-    They come from an annotator, from files, or from your function over a list of texts. Nothing is
+    They come from annotators, from files, or from your function over a list of texts. Nothing is
     deleted: an annotator ends by printing what it found, and the condition that drops it. Run it
     again to go on after an interruption.
 
@@ -45,14 +45,15 @@ def annotate(words: list[str], name: str | None, **flags: Any) -> None:
       tokenmill annotate caches/web near-duplicates --where gopher
       tokenmill annotate caches/web contamination evals --name exams
       tokenmill annotate caches/web quality gopher c4 fineweb language
+      tokenmill annotate caches/web quality contamination evals near-duplicates
       tokenmill annotate caches/web scores.parquet --on id
       tokenmill annotate caches/web function:rules.py:capitals@1
     """
     given = {key: value for key, value in flags.items() if value is not None}
-    caches, kind, arguments = _divided(words)
-    attributes = _annotator(kind, arguments, given) if kind else arguments
+    caches, kinds, files = _divided(words)
+    attributes: Any = _annotators(kinds, given) or files
     if name is not None:
-        if not kind:
+        if not kinds:
             raise TokenmillError(
                 "--name is only for an annotator. Rename a file's field with --fields NAME=FIELD."
             )
@@ -70,11 +71,20 @@ def annotate(words: list[str], name: str | None, **flags: Any) -> None:
         print_summary(annotated[0], keywords)
 
 
-def _divided(words: list[str]) -> tuple[list[str], str | None, list[str]]:
-    """The caches, the annotator's name if there is one, and the words after it."""
-    for place, word in enumerate(words[1:], 1):
-        if (name := word.replace("_", "-")) in ANNOTATORS:
-            return words[:place], name, words[place + 1 :]
+def _divided(words: list[str]) -> tuple[list[str], dict[str, list[str]], list[str]]:
+    """The caches; each annotator's name, with the words after it; and otherwise the files."""
+    caches, kinds = words[:1], dict[str, list[str]]()
+    arguments, needs_one = caches, False
+    for word in words[1:]:
+        name = word.replace("_", "-")
+        if name in ANNOTATORS and name not in kinds and not needs_one:
+            arguments = kinds[name] = []
+            needs_one = _first_parameter(name).default is inspect.Parameter.empty
+        else:
+            arguments.append(word)
+            needs_one = False
+    if kinds:
+        return caches, kinds, []
     names = ", ".join(ANNOTATORS)
     if len(words) == 1 or (words[0] in ANNOTATORS and not os.path.exists(words[0])):
         raise TokenmillError(f"Name a cache, and after it files of attributes or one of: {names}.")
@@ -83,12 +93,26 @@ def _divided(words: list[str]) -> tuple[list[str], str | None, list[str]]:
             nearest = difflib.get_close_matches(word.lower(), ANNOTATORS, 1)
             advice = f"Did you mean {nearest[0]}?" if nearest else f"The annotators are {names}."
             raise TokenmillError(f"There is no annotator or file {word!r}. {advice}")
-    return words[:1], None, words[1:]
+    return words[:1], {}, words[1:]
+
+
+def _annotators(kinds: dict[str, list[str]], given: dict[str, Any]) -> list[Any]:
+    """The annotators that were named. This takes their own flags out of `given`."""
+    for key in given:
+        if len(owners := [name for name in kinds if key in _keywords(name)]) > 1:
+            raise TokenmillError(
+                f"--{key.replace('_', '-')} would be for both {' and '.join(owners)}. Give each a "
+                "command of its own."
+            )
+    return [_annotator(name, arguments, given) for name, arguments in kinds.items()]
+
+
+def _first_parameter(name: str) -> inspect.Parameter:
+    return next(iter(inspect.signature(ANNOTATORS[name]).parameters.values()))
 
 
 def _annotator(name: str, arguments: list[str], given: dict[str, Any]) -> Any:
-    """This takes the annotator's own flags out of `given`."""
-    first = next(iter(inspect.signature(ANNOTATORS[name]).parameters.values()))
+    first = _first_parameter(name)
     if arguments and first.kind is first.KEYWORD_ONLY:
         raise TokenmillError(f"{name} takes no {arguments[0]!r}. Name the caches before it.")
     if not arguments and first.default is first.empty:

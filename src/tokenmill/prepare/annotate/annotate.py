@@ -2,22 +2,30 @@
 
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, Unpack
 
 import pyarrow as pa
 
+from tokenmill.cache.attributes.names import check_names
 from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.commits import CommitLog, key_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, printable
 from tokenmill.option_names import option
-from tokenmill.prepare.annotate.annotator import AnnotationJob, split_identity, without_copies
+from tokenmill.prepare.annotate.annotator import (
+    AnnotationInputs,
+    AnnotationJob,
+    split_identity,
+    without_copies,
+)
 from tokenmill.prepare.annotate.destination import AttributeDestination
 from tokenmill.prepare.annotate.named import NamedAnnotator, named_annotators
+from tokenmill.prepare.annotate.shared_pass import run_shared_pass
 from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
@@ -25,6 +33,13 @@ from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 
 _TOKENS_FOR_A_WORKER = 2**21
+
+
+@dataclass(frozen=True)
+class _Task(NamedAnnotator):
+    """An opened annotator, and the splits that get its attributes."""
+
+    splits: Sequence[Dataset] = ()
 
 
 @job_function
@@ -51,10 +66,10 @@ def annotate(
         cache: An open cache, for that split; a view, for its documents, with null for the others;
             or a cache's path or URL, for all its splits. Values in document order are for one
             split. A list of caches returns a list.
-        attributes: An annotator, such as `NearDuplicates()`, or annotators by name, which is put
-            before their attributes' names. Or arrays by name, a table, or Parquet or JSON Lines
-            files. Or a function from a list of texts to a list of values, by name, or to a dict of
-            such lists.
+        attributes: An annotator, such as `NearDuplicates()`; a list of them, which share one pass;
+            or annotators by name, which is put before their attributes' names. Or arrays by name,
+            a table, or Parquet or JSON Lines files. Or a function from a list of texts to a list
+            of values, by name, or to a dict of such lists.
         on: The attributes to join the rows on, such as a kept id. By default `document`, or `file`
             and `record`, if the rows have them. Without keys, rows are in document order.
         fields: The fields to take from a table or files, as for `build`. By default all.
@@ -107,20 +122,17 @@ def annotate_and_summarize(
     """The caches, unless other tasks of a job array will finish them, and what was found."""
     options = JobOptions(overwrite=overwrite, **job)
     given = named_annotators(attributes, on, fields, version)
-    if options.in_array and len(given) > 1:
-        raise TokenmillError("A job array runs one annotator. Give each an array of its own.")
-    if options.in_array and not given[0].annotator._one_pass:
+    if options.in_array and not all(each.annotator.runs_in_arrays for each in given):
         raise TokenmillError(
             f"These attributes cannot be made by a job array. Leave out {option('share')} and "
             f"{option('shares')}."
         )
     caches = list(cache) if isinstance(cache, list | tuple) else [cache]
     mains, splits = _open(caches, split, where, attributes_dir, storage_options)
-    annotators = [
-        replace(each, annotator=each.annotator._opened(splits, storage_options)) for each in given
-    ]
+    inputs = AnnotationInputs(splits=splits, annotated=[], storage_options=storage_options)
+    tasks = [_Task(each.annotator.opened(inputs), each.name, splits) for each in given]
     try:
-        done = _run(annotators, splits, options, spill_dir, storage_options)
+        done = _run(tasks, options, spill_dir, storage_options)
     except OSError as error:
         raise TokenmillError(
             f"Cannot write the attributes: {error}. If the cache is read-only, name another "
@@ -129,7 +141,7 @@ def annotate_and_summarize(
     if not done:
         return None, None
     summaries = [
-        each.annotator._summary(Results(splits, each.name, each.stored_name)) for each in annotators
+        task.annotator.summary(Results(task.splits, task.name, task.stored_name)) for task in tasks
     ]
     return [main.as_cache() for main in mains], "\n".join(filter(None, summaries))
 
@@ -168,65 +180,94 @@ def _open(
 
 
 def _run(
-    annotators: list[NamedAnnotator],
-    splits: list[Dataset],
+    tasks: list[_Task],
     options: JobOptions,
     spill_dir: Location | None,
     storage_options: StorageOptions,
 ) -> bool:
-    """Return False if finishing is left to other tasks of a job array."""
-    identities = [each.annotator._identity(splits) for each in annotators]
+    """Make and store the attributes. Return False if that is left to other tasks of a job array."""
+    splits = list(dict.fromkeys(split for task in tasks for split in task.splits))
+    identities = [task.annotator.identity(task.splits) for task in tasks]
+    key, reusable = _key(tasks, identities), None not in identities
+    if options.in_array and not reusable:
+        raise TokenmillError(
+            f"The tasks of a job array find each other by {option('version')}. Pass one for a "
+            "function, or set `version` in an annotator of your own."
+        )
+    names: dict[Dataset, list[str]] = {split: [] for split in splits}
+    for task in tasks:
+        for split in task.splits:
+            names[split] += map(task.stored_name, task.annotator.names)
     destination = AttributeDestination(
-        splits,
-        [each.stored_name(name) for each in annotators for name in each.annotator._names],
-        made_by=_key(annotators, identities, splits),
-        reusable=None not in identities,
-        overwrite=options.overwrite,
-        spill_dir=spill_dir,
+        names, made_by=key, reusable=reusable, overwrite=options.overwrite, spill_dir=spill_dir
     )
-
-    def work() -> bool:
-        with ExitStack() as cleanup:
-            results = []
-            for number, each in enumerate(annotators):
-                run = AnnotationJob(
-                    job=job,
-                    splits=splits,
-                    log=CommitLog(destination.work.child(str(number))),
-                    spill=destination.spill / str(number),
-                    cleanup=cleanup,
-                    storage_options=storage_options,
-                    check_names=partial(_check_names, destination, each.stored_name),
-                )
-                annotations = each.annotator._annotate(run).items()
-                results.append({reader: _renamed(tables, each) for reader, tables in annotations})
-            destination.store(results)
-        return True
-
-    most = -(-sum(each.num_tokens for each in splits) // _TOKENS_FOR_A_WORKER)
+    most = -(-sum(split.num_tokens for split in splits) // _TOKENS_FOR_A_WORKER)
     with destination, Job(options, most_workers=most) as job:
-        return job.publish(destination, work)
+        return job.publish(destination, partial(_work, job, tasks, destination, storage_options))
     return False
 
 
-def _key(annotators: list[NamedAnnotator], identities: list[Any], splits: list[Dataset]) -> str:
+def _work(
+    job: Job, tasks: list[_Task], destination: AttributeDestination, storage_options: StorageOptions
+) -> bool:
+    staged = run_shared_pass(
+        job,
+        CommitLog(destination.work),
+        [task.annotator for task in tasks],
+        [task.annotator.reads(task.splits) for task in tasks],
+        partial(_check_found_names, destination, tasks),
+    )
+    with ExitStack() as cleanup:
+        results = []
+        for number, task in enumerate(tasks):
+            run = AnnotationJob(
+                job=job,
+                splits=task.splits,
+                staged=staged[number],
+                spill=destination.spill / str(number),
+                cleanup=cleanup,
+                storage_options=storage_options,
+                check_names=partial(_check_own_names, destination, task),
+            )
+            annotations = task.annotator.finish(run).items()
+            results.append({split: _renamed(tables, task) for split, tables in annotations})
+        destination.store(results)
+    return True
+
+
+def _key(tasks: list[_Task], identities: list[Any]) -> str:
     """A hash of a call's input and annotators. It is stored with the attributes."""
-    inputs = [
-        [each.manifest.checksum, each.split, *([each.fingerprint] if each.steps else [])]
-        for each in splits
-    ]
     parts: list[Any] = []
-    for each, identity in zip(annotators, identities, strict=True):
-        parts += [[type(each.annotator).__name__, inputs], identity]
-        if each.name is not None:
-            parts.append(each.name)
+    for task, identity in zip(tasks, identities, strict=True):
+        parts += [[task.annotator.kind, list(map(_input_key, task.splits))], identity]
+        if task.name is not None:
+            parts.append(task.name)
     return key_of(parts)
 
 
-def _check_names(
-    destination: AttributeDestination, stored_name: Callable[[str], str], names: Sequence[str]
+def _input_key(split: Dataset) -> list[str]:
+    key = [split.manifest.checksum, split.split]
+    if split.steps:
+        key.append(split.fingerprint)
+    return key
+
+
+def _check_own_names(destination: AttributeDestination, task: _Task, names: Sequence[str]) -> None:
+    destination.check([task.stored_name(name) for name in names], task.splits)
+
+
+def _check_found_names(
+    destination: AttributeDestination,
+    tasks: list[_Task],
+    split: Dataset,
+    found: Mapping[int, Sequence[str]],
 ) -> None:
-    destination.check([stored_name(name) for name in names])
+    """Refuse a clash with the names of functions, which show only once they have been called."""
+    names = {n: [tasks[n].stored_name(name) for name in own] for n, own in found.items()}
+    check_names([*chain(*names.values())], "Have each function return names of its own.")
+    for number, own in names.items():
+        if not tasks[number].annotator.names:
+            destination.check(own, [split])
 
 
 def _renamed(tables: Iterable[pa.Table], named: NamedAnnotator) -> Iterator[pa.Table]:

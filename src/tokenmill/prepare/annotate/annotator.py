@@ -1,111 +1,200 @@
-"""The interface of whatever makes attributes, and the job that it runs in."""
+"""The interface of whatever makes attributes: `Annotator` for users, and more for our own."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.documents import Documents
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.summary import Results
-from tokenmill.prepare.jobs.executors.base import R, emit
-from tokenmill.prepare.jobs.job import Job, Pass
-from tokenmill.prepare.jobs.progress import ProgressEvent
-from tokenmill.prepare.jobs.reading import NumberedDocuments, read_in_blocks
+from tokenmill.prepare.annotate.texts import Texts, decode, without_unknown
+from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.spill import SpillFolder
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.local import LocalFolder
 
 # For each split, tables of one schema that together have a row for each document, in order.
 Annotations: TypeAlias = Mapping[Dataset, Iterable[pa.Table]]
-# Gives a list or an array for each attribute, by name.
-BatchFunction: TypeAlias = Callable[[Dataset, NumberedDocuments], Mapping[str, Any]]
 
-_LEAST_UNIT, _MOST_UNIT = 2**21, 2**26  # tokens
+
+class DocumentBatch:
+    """Consecutive documents of a split. They are decoded once, when an annotator first asks."""
+
+    def __init__(self, split: Dataset, documents: Documents, first: int) -> None:
+        self.split, self.documents = split, documents
+        self.first = first  # the first document's place in the split or view
+
+    def __len__(self) -> int:
+        return len(self.documents)
+
+    @property
+    def tokens(self) -> Tokens:
+        """All the documents' ids, one after another. Annotators share them, so it is read-only."""
+        tokens = self.documents.tokens.view()
+        tokens.flags.writeable = False
+        return tokens
+
+    @property
+    def lengths(self) -> Ints:
+        """The number of tokens in each document."""
+        return self.documents.lengths.copy()
+
+    @property
+    def texts(self) -> list[str]:
+        """Each document's text, without the special tokens around it."""
+        return list(self._strings)
+
+    @cached_property
+    def utf8(self) -> Texts:
+        """The same texts, for kernels."""
+        return decode(self.split, self.documents)
+
+    @cached_property
+    def known_utf8(self) -> Texts:
+        """Those, with a space for each unknown token."""
+        return without_unknown(self.split, self.documents, self.utf8)
+
+    @cached_property
+    def _strings(self) -> list[str]:
+        return self.utf8.strings()
 
 
 class Annotator(ABC):
-    """Makes attributes. `annotate` checks their names and lengths, and stores them together."""
+    """Makes attributes from batches of documents. Subclass it, and pass an instance to `annotate`.
 
-    _names: Sequence[str] = ()  # those known beforehand, so that a clash is refused before the work
-    _one_pass = False  # it can run as a job array
+    It is copied to each worker, so open a model or a file on the first call, and not before.
 
-    def _opened(self, splits: Sequence[Dataset], storage_options: StorageOptions) -> "Annotator":
+    Attributes:
+        names: The attributes that it makes.
+        version: Your name for its behaviour. While that, its code and its fields stay the same, an
+            interrupted run is continued and a finished one is reused. A job array needs one.
+    """
+
+    names: Sequence[str] = ()
+    version: str | int | None = None
+
+    @abstractmethod
+    def annotate(self, batch: DocumentBatch) -> Mapping[str, Any]:
+        """For each of `names`, a list or an array with a value for each document of the batch.
+
+        Args:
+            batch: It has `texts`, a list of strings; `tokens`, all the ids in one array; and
+                `lengths`, the tokens in each document. A document's values must not depend on
+                which others are in its batch.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotationInputs:
+    """What an annotator is opened for."""
+
+    splits: Sequence[Dataset]  # to annotate: splits or views of them, each of one part
+    annotated: Sequence[Dataset]  # the other members of a union, which have the attributes already
+    storage_options: StorageOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagedFile:
+    """What the shared pass has kept of one annotator's tables, for some consecutive documents."""
+
+    log: CommitLog
+    unit: str  # the key of the commit record that lists it
+    name: str
+    first: int  # the first document's place in the split or view
+    documents: int
+
+    def tables(self) -> list[pa.Table]:
+        """The tables. If they are lost, the next run does their unit again."""
+        try:
+            return staging.read_staged(self.log.folder, self.name)
+        except staging.StagingLost:
+            self.log.discard(self.unit)
+            raise
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotationJob:
+    """One annotator's part of a running `annotate`. Its spill lasts until that has finished."""
+
+    job: Job
+    splits: Sequence[Dataset]  # to annotate
+    staged: Mapping[Dataset, Sequence[StagedFile]]  # in order, for each split that it reads
+    spill: SpillFolder
+    cleanup: ExitStack  # closed once the tables have been read
+    storage_options: StorageOptions
+    check_names: Callable[[Sequence[str]], None]  # refuses those that cannot be added
+
+
+class BuiltInAnnotator(Annotator):
+    """An annotator as `annotate` runs it. The methods are in the order in which they are called.
+
+    One that judges each document alone needs only `annotate`. One that compares documents stages
+    what it needs of each in `table`, and works on all of that in `finish`. `names` has those that
+    are known beforehand, so that a clash is refused before the work.
+    """
+
+    kind: str  # stored attributes are recognized by this and `identity`, so it never changes
+    runs_in_arrays = True
+
+    def names_for(self, members: Sequence[Dataset]) -> Sequence[str]:
+        """The attributes by which a member of a union is known to need no work."""
+        return self.names
+
+    def opened(self, inputs: AnnotationInputs) -> "BuiltInAnnotator":
         """The annotator that does the work, with any input of its own opened and checked."""
         return self
 
-    def _identity(self, splits: Sequence[Dataset]) -> Any:
+    def identity(self, splits: Sequence[Dataset]) -> Any:
         """JSON of all that decides the result, beside the tokens. None lets no work be reused.
 
         It must hold the digest of any attribute that is read.
         """
         return None
 
-    @abstractmethod
-    def _annotate(self, run: "AnnotationJob") -> Annotations:
-        """Do the work. The tables may be read lazily, from the spill."""
+    def reads(self, splits: Sequence[Dataset]) -> Sequence[Dataset]:
+        """The splits whose batches it is given."""
+        return splits
 
-    def _summary(self, results: Results) -> str | None:
+    def compile(self, sample: DocumentBatch) -> None:
+        """Call its kernels on a tiny batch, before the workers start."""
+        self.annotate(sample)
+
+    def annotate(self, batch: DocumentBatch) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    def table(self, batch: DocumentBatch) -> pa.Table:
+        """What is staged for a batch. This runs in the workers."""
+        return table_of(self.annotate(batch), batch.split, batch.first, len(batch))
+
+    def finish(self, run: AnnotationJob) -> Annotations:
+        """The attributes. By default they are the staged tables, with one type for each column."""
+        runs = {
+            split: [
+                staging.StagedRun(file.tables, partial(place_of, split, file.first))
+                for file in run.staged[split]
+            ]
+            for split in run.splits
+        }
+        schema = staging.common_schema(each for own in runs.values() for each in own)
+        return {split: staging.with_schema(own, schema) for split, own in runs.items()}
+
+    def summary(self, results: Results) -> str | None:
         """What was found, from the stored attributes. An earlier run may have made them."""
         return None
-
-
-@dataclass(frozen=True, kw_only=True)
-class AnnotationJob:
-    """A running `annotate`. Its log and its spill are its own, and last until it has finished."""
-
-    job: Job
-    splits: Sequence[Dataset]  # or views of them, of one cache or several
-    log: CommitLog
-    spill: SpillFolder
-    cleanup: ExitStack  # closed once the tables have been read
-    storage_options: StorageOptions
-    check_names: Callable[[Sequence[str]], None]  # refuses those that cannot be added
-
-    def spans(self, reader: Dataset) -> list[range]:
-        """A split's tokens, in units for `read_in_blocks`. They depend only on its size."""
-        tokens = range(reader.num_tokens)
-        step = min(max(len(tokens) // 256, _LEAST_UNIT), _MOST_UNIT)
-        return [tokens[start : start + step] for start in tokens[::step]]
-
-    def map_spans(
-        self,
-        label: str,
-        function: Callable[[Dataset, range], R],
-        kind: type[R],
-        readers: Sequence[Dataset],
-    ) -> list[tuple[str, Dataset, R]]:
-        """A resumable pass over the units. It gives each one's name, split and JSON result."""
-        work = _SpanPass(self.log, label, function, kind)
-        units = [
-            _Span(number, reader, span)
-            for number, reader in enumerate(readers)
-            for span in self.spans(reader)
-        ]
-        records = zip(units, self.job.run(label, work, units), strict=True)
-        return [(work.key(unit), unit.reader, record) for unit, record in records]
-
-    def map_batches(self, label: str, function: BatchFunction) -> Annotations:
-        """A resumable pass that calls a function on each batch of documents, in the workers."""
-        annotate = partial(_annotate_span, self.log, function, self.check_names)
-        committed = self.map_spans(label, annotate, tuple[int, str], self.splits)
-        runs: dict[Dataset, list[staging.StagedRun]] = {reader: [] for reader in self.splits}
-        for key, reader, (first, staged) in committed:
-            tables = partial(read_committed, self.log, key, staged)
-            runs[reader].append(staging.StagedRun(tables, partial(place_of, reader, first)))
-        schema = staging.common_schema(run for own in runs.values() for run in own)
-        return {reader: staging.with_schema(own, schema) for reader, own in runs.items()}
 
 
 def split_identity(reader: Dataset) -> tuple[Hashable, str]:
@@ -122,15 +211,6 @@ def without_copies(reader: Dataset) -> Dataset:
         return reader
     whole = reader.whole.as_cache()
     return open_dataset(whole.without(whole.without(reader.as_cache())))
-
-
-def read_committed(log: CommitLog, unit: str, staged: str) -> list[pa.Table]:
-    """Tables that a unit has staged. If they are lost, the next run does the unit again."""
-    try:
-        return staging.read_staged(log.folder, staged)
-    except staging.StagingLost:
-        log.discard(unit)
-        raise
 
 
 def place_of(reader: Dataset, first: int, row: int) -> str:
@@ -165,54 +245,3 @@ def table_of(columns: Mapping[str, Any], reader: Dataset, first: int, count: int
 
 def _has_length(values: Any) -> bool:
     return hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
-
-
-class _Span(NamedTuple):
-    number: int  # of the reader
-    reader: Dataset
-    tokens: range
-
-
-@dataclass(frozen=True)
-class _SpanPass(Pass[_Span, R]):
-    """Commits what a function gives for each span of tokens."""
-
-    records: CommitLog
-    name: str
-    function: Callable[[Dataset, range], R]
-    kind: type[R]
-
-    @property
-    def log(self) -> CommitLog:
-        return self.records
-
-    def identity(self, unit: _Span) -> object:
-        return [self.name, unit.number, unit.tokens.start, unit.tokens.stop]
-
-    def size(self, unit: _Span) -> int:
-        return len(unit.tokens) * unit.reader.vocabulary.dtype.itemsize
-
-    def write(self, unit: _Span) -> R:
-        return self.function(unit.reader, unit.tokens)
-
-    def read(self, key: str) -> R | None:
-        return self.log.read(key, self.kind)
-
-
-def _annotate_span(
-    log: CommitLog,
-    function: BatchFunction,
-    check_names: Callable[[Sequence[str]], None],
-    reader: Dataset,
-    span: range,
-) -> tuple[int, str]:
-    tables, first = list[pa.Table](), 0
-    for batch in read_in_blocks(reader, span):
-        columns, tokens = function(reader, batch), batch.documents.tokens
-        if not tables:
-            if not span.start:  # or a clash would show only after all the work
-                check_names(list(columns))
-            first = batch.first
-        tables.append(table_of(columns, reader, batch.first, len(batch.documents)))
-        emit(ProgressEvent(tokens.nbytes, len(tokens)))
-    return first, staging.stage(log.folder, tables)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -37,15 +37,18 @@ class AttributeDestination(Output[bool]):
 
     def __init__(
         self,
-        splits: Sequence[Dataset],
-        names: Sequence[str],
+        names: Mapping[Dataset, Sequence[str]],
         *,
         made_by: str,
         reusable: bool,
         overwrite: bool,
         spill_dir: Location | None,
     ) -> None:
-        """`names` are those known beforehand. `made_by` lets a rerun know its own attributes."""
+        """`names` has each split, with those of its attributes that are known beforehand.
+
+        `made_by` lets a rerun know its own attributes.
+        """
+        splits = list(names)
         self.splits, self.made_by, self.overwrite = splits, made_by, overwrite
         self._names, self._reusable = names, reusable
         self._claimed = self._finished = False
@@ -73,7 +76,8 @@ class AttributeDestination(Output[bool]):
     def claim(self) -> bool | None:
         if self._is_done():
             return True
-        self.check(self._names)
+        for split, names in self._names.items():
+            self.check(names, [split])
         self._claimed = True
         return None
 

@@ -10,10 +10,16 @@ import pyarrow as pa
 from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue
 from tokenmill.cache.attributes.names import check_names
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate import lining_up
-from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator, table_of
+from tokenmill.prepare.annotate.annotator import (
+    AnnotationJob,
+    Annotations,
+    BuiltInAnnotator,
+    table_of,
+)
 from tokenmill.prepare.annotate.evidence import EVIDENCE
 from tokenmill.prepare.annotate.joining import POSITION, Join
 from tokenmill.prepare.annotate.side_files import (
@@ -48,7 +54,7 @@ def columns_of(table: Any) -> dict[Any, Any] | None:
 
 
 @dataclass
-class GivenValues(Annotator):
+class GivenValues(BuiltInAnnotator):
     """Columns in memory, or else files. They are joined if they have keys, or else in order."""
 
     columns: Mapping[str, Any] | None
@@ -56,7 +62,13 @@ class GivenValues(Annotator):
     on: Sequence[str]
     fields: Mapping[str, str]
 
-    def _annotate(self, run: AnnotationJob) -> Annotations:
+    kind = "GivenValues"
+    runs_in_arrays = False
+
+    def reads(self, splits: Sequence[Dataset]) -> Sequence[Dataset]:
+        return []
+
+    def finish(self, run: AnnotationJob) -> Annotations:
         if self.columns is None:
             return self._from_files(run)
         columns = chosen(self.columns, self.on, self.fields)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,26 +15,27 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.option_names import option, option_name
-from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
+from tokenmill.prepare.annotate.annotator import (
+    AnnotationInputs,
+    BuiltInAnnotator,
+    DocumentBatch,
+)
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
-from tokenmill.prepare.annotate.texts import decode, without_unknown
 from tokenmill.prepare.annotators.array_words import Words
 from tokenmill.prepare.annotators.contamination.escapes import unescaped
 from tokenmill.prepare.annotators.contamination.informative import informative
 from tokenmill.prepare.annotators.contamination.patterns import PatternIndex, choose_patterns
 from tokenmill.prepare.annotators.contamination.sets import Items, read_items
-from tokenmill.prepare.jobs.reading import NumberedDocuments
 from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import EVERYTHING
-from tokenmill.storage.folder import StorageOptions
 
 _NAMES = "contaminated", "contaminated_set", "contaminated_item", "contaminated_items"
 _MOST_NGRAM = 1000
 _VERSION = 2  # raise it with any change to what matches, so that no older work is reused
 
 
-class Contamination(Annotator):
+class Contamination(BuiltInAnnotator):
     """Marks the documents that share a word n-gram with an item of an evaluation set.
 
     It adds `contaminated`; `contaminated_set` and `contaminated_item`, for the item that matched
@@ -56,8 +56,7 @@ class Contamination(Annotator):
         eval_split: The one split of the sets to read. By default all their files.
     """
 
-    _names = _NAMES
-    _one_pass = True
+    names = _NAMES
 
     @checks_keywords
     def __init__(
@@ -95,20 +94,18 @@ class Contamination(Annotator):
             also_read=_field_names(fields),
         )
 
-    def _opened(self, splits: Sequence[Dataset], storage_options: StorageOptions) -> Annotator:
-        for reader in splits:
+    def opened(self, inputs: AnnotationInputs) -> BuiltInAnnotator:
+        for reader in inputs.splits:
             _ = reader.tokenizer  # refuses a cache that has none
-        options = replace(self._options, storage_options=storage_options)
+        options = replace(self._options, storage_options=inputs.storage_options)
         return _ItemSearch(read_items(self._sets, options, self._rules["min_words"]), self._rules)
 
-    def _annotate(self, run: AnnotationJob) -> Annotations:
-        return self._opened(run.splits, run.storage_options)._annotate(run)
 
-
-class _ItemSearch(Annotator):
+class _ItemSearch(BuiltInAnnotator):
     """`Contamination`, once its sets have been read."""
 
-    _names = _NAMES
+    kind = "_ItemSearch"
+    names = _NAMES
 
     def __init__(self, items: Items, rules: Mapping[str, int]) -> None:
         words, owners = _words_of(items)
@@ -158,13 +155,13 @@ class _ItemSearch(Annotator):
         for problem in problems:
             warn(problem)
 
-    def _identity(self, splits: Sequence[Dataset]) -> Any:
+    def identity(self, splits: Sequence[Dataset]) -> Any:
         return self._digest
 
-    def _annotate(self, run: AnnotationJob) -> Annotations:
-        return run.map_batches("Matching", partial(_columns, self._index, self._table))
+    def annotate(self, batch: DocumentBatch) -> dict[str, Any]:
+        return _columns(self._index, self._table, batch)
 
-    def _summary(self, results: Results) -> str:
+    def summary(self, results: Results) -> str:
         found = np.zeros(len(self._table), bool)
         for reader in results.splits:
             for block in results.blocks(reader, ["contaminated_items"]):
@@ -197,11 +194,8 @@ def _words_of(items: Items) -> tuple[Words, Ints]:
     return Words(texts), np.array(owners, np.int64)
 
 
-def _columns(
-    index: PatternIndex, table: pa.Table, reader: Dataset, batch: NumberedDocuments
-) -> dict[str, Any]:
-    texts = without_unknown(reader, batch.documents, decode(reader, batch.documents))
-    documents, items = index.find(list(map(unescaped, texts.strings())))
+def _columns(index: PatternIndex, table: pa.Table, batch: DocumentBatch) -> dict[str, Any]:
+    documents, items = index.find(list(map(unescaped, batch.known_utf8.strings())))
     distinct, matches = np.unique(documents * len(table) + items, return_counts=True)
     documents, items = np.divmod(distinct, len(table))
     items = items[np.lexsort((-matches, documents))]  # each document's best item comes first

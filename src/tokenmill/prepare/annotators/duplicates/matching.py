@@ -11,58 +11,44 @@ of a document make n links a band.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.attributes import staging
-from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.dataset import Dataset
-from tokenmill.prepare.annotate.annotator import AnnotationJob, read_committed
+from tokenmill.prepare.annotate.annotator import AnnotationJob, StagedFile
 from tokenmill.prepare.annotators.duplicates.minhash import MinHash
-from tokenmill.prepare.annotators.duplicates.similarity import keys_of
-from tokenmill.prepare.jobs.executors.base import emit
-from tokenmill.prepare.jobs.progress import ProgressEvent
-from tokenmill.prepare.jobs.reading import read_in_blocks
 from tokenmill.prepare.jobs.spill import FORMAT, SpillFolder
 from tokenmill.randomness import Hashes
 
 _LEAST_RUN = 2**19  # keys
-_STAGED_KEYS = 2**18  # in a file
-_HASHED_DOCUMENTS = 2**12  # at a time
 _KEY_BYTES = 8
 
 
 class StagedKeys(NamedTuple):
     """The keys of consecutive documents."""
 
-    unit: str  # the name of its commit record
-    file: str
+    file: StagedFile
     first: int  # the first document, numbered through all the splits
-    documents: int
 
 
 def find_links(
     run: AnnotationJob, readers: Sequence[Dataset], minhash: MinHash
 ) -> Iterator[list[Ints]]:
     """Pairs of equal keys, some at a time. A document has `bands + 1` consecutive keys."""
-    sign = partial(_sign_span, run.log, minhash)
-    committed = run.map_spans("Hashing", sign, list[tuple[str, int]], readers)
     width = minhash.bands + 1
     total = sum(reader.num_documents for reader in readers) * width
     capacity = _capacity(total)
     runs: dict[int, list[StagedKeys]] = {}
     first = 0
-    for unit, _, files in committed:
-        for file, documents in files:
-            staged = StagedKeys(unit, file, first, documents)
+    for reader in readers:
+        for file in run.staged[reader]:
+            staged = StagedKeys(file, first)
             runs.setdefault(first * width // capacity, []).append(staged)
-            first += documents
-    spill = (run.spill / "keys").only(f"{FORMAT}-{capacity}-{_STAGED_KEYS}")
-    sorter = _KeySorter(run.log, spill, width, len(runs), -(-total // capacity))
+            first += file.documents
+    spill = (run.spill / "keys").only(f"{FORMAT}-{capacity}")
+    sorter = _KeySorter(spill, width, len(runs), -(-total // capacity))
 
     def spilled(label: str, kind: str, function: Any, inputs: Sequence[Any]) -> list[str]:
         units = {f"{kind}-{number}": each for number, each in enumerate(inputs)}
@@ -81,33 +67,10 @@ def _capacity(total: int) -> int:
     return max(_LEAST_RUN, int(128 * total**0.5))
 
 
-def _sign_span(
-    log: CommitLog, minhash: MinHash, reader: Dataset, span: range
-) -> list[tuple[str, int]]:
-    """Stage the keys, and return each file with its number of documents."""
-    files, held = list[tuple[str, int]](), list[Hashes]()
-
-    def flush() -> None:
-        keys = np.concatenate(held)
-        files.append((staging.stage(log.folder, [pa.table({"keys": keys.ravel()})]), len(keys)))
-        held.clear()
-
-    for documents, _, _ in read_in_blocks(reader, span):
-        for start in range(0, len(documents), _HASHED_DOCUMENTS):
-            held.append(keys_of(minhash, reader, documents[start : start + _HASHED_DOCUMENTS]))
-            if sum(keys.size for keys in held) >= _STAGED_KEYS:
-                flush()
-        emit(ProgressEvent(documents.tokens.nbytes, len(documents.tokens)))
-    if held:
-        flush()
-    return files
-
-
 @dataclass(frozen=True)
 class _KeySorter:
     """Each file that it spills starts with two arrays of links."""
 
-    log: CommitLog
     spill: SpillFolder
     width: int  # keys for each document
     runs: int
@@ -115,7 +78,7 @@ class _KeySorter:
 
     def sort_run(self, unit: tuple[str, Sequence[StagedKeys]]) -> None:
         name, files = unit
-        tables = (read_committed(self.log, each.unit, each.file)[0] for each in files)
+        tables = (table for each in files for table in each.file.tables())
         keys = np.concatenate([table["keys"].to_numpy() for table in tables])
         links, keys, firsts = _grouped(keys, files[0].first * self.width + np.arange(len(keys)))
         starts = [(n << 64) // self.partitions for n in range(1, self.partitions)]

@@ -21,9 +21,11 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, share, whole_number
 from tokenmill.option_names import option, option_name
 from tokenmill.prepare.annotate.annotator import (
+    AnnotationInputs,
     AnnotationJob,
     Annotations,
-    Annotator,
+    BuiltInAnnotator,
+    DocumentBatch,
     split_identity,
     without_copies,
 )
@@ -38,7 +40,7 @@ from tokenmill.prepare.annotators.duplicates.minhash import (
     rows_for,
     unchecked_shape,
 )
-from tokenmill.prepare.annotators.duplicates.similarity import has_prompts
+from tokenmill.prepare.annotators.duplicates.similarity import has_prompts, keys_of
 from tokenmill.prepare.jobs.spill import SpillFolder
 from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.storage.folder import Location, StorageOptions
@@ -52,7 +54,7 @@ _MOST_NGRAM = 1000
 _LEAST_UNIT, _MOST_UNITS = 2**11, 2**12  # documents that are judged together, and such units
 
 
-class NearDuplicates(Annotator):
+class NearDuplicates(BuiltInAnnotator):
     """Marks the documents that share most of their word n-grams with one that stays.
 
     It adds `duplicate`, `cluster`, `cluster_size` and `duplicate_similarity`. All the splits and
@@ -76,8 +78,8 @@ class NearDuplicates(Annotator):
         seed: Chooses the hash functions.
     """
 
-    _names = ("duplicate", "cluster", "cluster_size", "duplicate_similarity")
-    _one_pass = True  # the last task sorts the keys, and checks the documents that share some
+    names = ("duplicate", "cluster", "cluster_size", "duplicate_similarity")
+    kind = "NearDuplicates"
 
     @checks_keywords
     def __init__(
@@ -125,9 +127,9 @@ class NearDuplicates(Annotator):
         self._references: list[Dataset] = []  # read, and not annotated
         self._scores: dict[Dataset, Expression] = {}
 
-    def _opened(self, splits: Sequence[Dataset], storage_options: StorageOptions) -> Self:
-        opened = copy.copy(self)
-        opened._references = self._open_references(splits, storage_options)
+    def opened(self, inputs: AnnotationInputs) -> Self:
+        opened, splits = copy.copy(self), inputs.splits
+        opened._references = self._open_references(splits, inputs.storage_options)
         for reader in [*splits, *opened._references]:
             _ = reader.tokenizer  # refuses a cache that has none
             if self._threshold is None and has_prompts(reader):
@@ -163,13 +165,25 @@ class NearDuplicates(Annotator):
         references = named + _not_annotated(beside, splits)
         return list({(split_identity(r), r.fingerprint): r for r in references}.values())
 
-    def _identity(self, splits: Sequence[Dataset]) -> Any:
+    def identity(self, splits: Sequence[Dataset]) -> Any:
         read = [[r.attributes.digest(n) for n in score.names] for r, score in self._scores.items()]
         references = [(each.manifest.checksum, each.fingerprint) for each in self._references]
         minhash = list(map(str, astuple(self._minhash)))
         return [minhash, self._threshold, self._best, read, references]
 
-    def _annotate(self, run: AnnotationJob) -> Annotations:
+    def reads(self, splits: Sequence[Dataset]) -> Sequence[Dataset]:
+        return [*splits, *self._references]
+
+    def compile(self, sample: DocumentBatch) -> None:
+        self.table(sample)
+
+    def table(self, batch: DocumentBatch) -> pa.Table:
+        return pa.table({"keys": keys_of(self._minhash, batch.split, batch.documents).ravel()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_scores": {}}  # workers do not need them
+
+    def finish(self, run: AnnotationJob) -> Annotations:
         ranks = [clusters.TRAINING if r.split == "train" else clusters.HELD_OUT for r in run.splits]
         ranks += [clusters.REFERENCE] * len(self._references)
         readers = [*run.splits, *self._references]
@@ -205,7 +219,7 @@ class NearDuplicates(Annotator):
                     np.maximum(size, 1),
                     np.where(duplicate, similarity, np.nan),  # stored as null
                 ]
-                yield pa.table(found, names=self._names)
+                yield pa.table(found, names=self.names)
 
         return {reader: tables(number) for number, reader in enumerate(run.splits)}
 
@@ -240,7 +254,7 @@ class NearDuplicates(Annotator):
         scores = self._scores[reader].evaluate(start, np.ones(stop - start, bool)).to_numpy()
         return np.where(np.isnan(scores), -np.inf, scores)  # a null too
 
-    def _summary(self, results: Results) -> str:
+    def summary(self, results: Results) -> str:
         lines = results.findings("duplicate", "near-duplicates")
         largest, command = 1, ""
         for reader in results.splits:

@@ -8,9 +8,12 @@ import numpy as np
 from tokenmill.arrays import starts_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, one_of
-from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations, Annotator
+from tokenmill.prepare.annotate.annotator import (
+    AnnotationInputs,
+    BuiltInAnnotator,
+    DocumentBatch,
+)
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
-from tokenmill.prepare.annotate.texts import decode, without_unknown
 from tokenmill.prepare.annotators.array_words import in_groups
 from tokenmill.prepare.annotators.quality import language
 from tokenmill.prepare.annotators.quality.c4 import C4
@@ -19,8 +22,6 @@ from tokenmill.prepare.annotators.quality.gopher import GOPHER_QUALITY
 from tokenmill.prepare.annotators.quality.repetition import GOPHER_REPETITION
 from tokenmill.prepare.annotators.quality.rules import RuleSet, Signals
 from tokenmill.prepare.annotators.quality.texts import TextArray
-from tokenmill.prepare.jobs.reading import NumberedDocuments
-from tokenmill.storage.folder import StorageOptions
 from tokenmill.tokenization.tokenizer import Tokenizer
 
 RULE_SETS = {each.name: each for each in (GOPHER_QUALITY, GOPHER_REPETITION, C4, FINEWEB)}
@@ -37,7 +38,7 @@ _PROBES = {
 }
 
 
-class Quality(Annotator):
+class Quality(BuiltInAnnotator):
     """Judges each document by published rules. A verdict is true if the document passes.
 
     Each verdict is named like its rules, and the signals behind it are stored beside it.
@@ -47,7 +48,7 @@ class Quality(Annotator):
             first three. `"gopher_quality"` and `"gopher_repetition"` are the halves of Gopher's.
     """
 
-    _one_pass = True
+    kind = "Quality"
 
     def __init__(self, rules: str | Sequence[str] = ("gopher", "c4", "fineweb")) -> None:
         given = rules if isinstance(rules, list | tuple) else [rules]
@@ -62,16 +63,16 @@ class Quality(Annotator):
         self._rules = [name for name in _CHOICES if name in names]
         halves = GOPHER_HALVES if "gopher" in names else ()
         self._sets = [each for name, each in RULE_SETS.items() if name in {*names, *halves}]
-        self._names = [*self._judge([""]), *["language", "language_score"] * ("language" in names)]
+        self.names = [*self._judge([""]), *["language", "language_score"] * ("language" in names)]
 
     def __repr__(self) -> str:
         return f"Quality({self._rules})"
 
-    def _identity(self, splits: Sequence[Dataset]) -> Any:
+    def identity(self, splits: Sequence[Dataset]) -> Any:
         return [_VERSION, self._rules, "language" in self._rules and language.library_version()]
 
-    def _opened(self, splits: Sequence[Dataset], storage_options: StorageOptions) -> Annotator:
-        for reader in {each.location: each for each in splits}.values():
+    def opened(self, inputs: AnnotationInputs) -> BuiltInAnnotator:
+        for reader in {each.location: each for each in inputs.splits}.values():
             tokenizer = reader.tokenizer  # refuses a cache that has none
             if self._sets and (lost := _lost_by(tokenizer)):
                 raise TokenmillError(
@@ -82,11 +83,8 @@ class Quality(Annotator):
                 )
         return self
 
-    def _annotate(self, run: AnnotationJob) -> Annotations:
-        return run.map_batches("Judging quality", self._columns)
-
-    def _columns(self, reader: Dataset, batch: NumberedDocuments) -> dict[str, Any]:
-        texts = without_unknown(reader, batch.documents, decode(reader, batch.documents)).strings()
+    def annotate(self, batch: DocumentBatch) -> dict[str, Any]:
+        texts = batch.known_utf8.strings()
         return self._judge(texts) | (language.identify(texts) if "language" in self._rules else {})
 
     def _judge(self, texts: Sequence[str]) -> Signals:
@@ -100,7 +98,7 @@ class Quality(Annotator):
             } | verdicts
         return verdicts | signals
 
-    def _summary(self, results: Results) -> str:
+    def summary(self, results: Results) -> str:
         verdicts = [name for name in self._rules if name != "language"]
         lines = []
         for reader in results.splits:

@@ -1,0 +1,105 @@
+"""Users' own annotators and functions, as `annotate` runs them."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from tokenmill.cache.dataset import Dataset
+from tokenmill.errors import TokenmillError
+from tokenmill.prepare.annotate.annotator import (
+    AnnotationInputs,
+    Annotator,
+    BuiltInAnnotator,
+    DocumentBatch,
+)
+from tokenmill.prepare.annotate.given import columns_of
+from tokenmill.prepare.cleaning.function import digest_of
+
+
+class UserAnnotator(BuiltInAnnotator):
+    """A subclass of `Annotator`, with its results checked and its errors placed."""
+
+    kind = "Annotator"
+
+    def __init__(self, annotator: Annotator) -> None:
+        self._annotator, self._title = annotator, type(annotator).__name__
+        names = annotator.names
+        if not isinstance(names, list | tuple) or not names:
+            raise TokenmillError(
+                f"{self._title}.names must be a list of the attributes that it makes, such as "
+                f'["score"], not {names!r:.60}.'
+            )
+        self.names, self.version = names, annotator.version
+
+    def identity(self, splits: Sequence[Dataset]) -> Any:
+        if self.version is None:
+            return None
+        return [list(self.names), str(self.version), digest_of(self._annotator.annotate)]
+
+    def compile(self, sample: DocumentBatch) -> None:
+        if sample.split.tokenizer_files:
+            _ = sample.utf8
+
+    def annotate(self, batch: DocumentBatch) -> Mapping[str, Any]:
+        with _placing_errors(f"{self._title}.annotate", "the batch", batch):
+            result = self._annotator.annotate(batch)
+        columns = columns_of(result)
+        if columns is None or columns.keys() != set(self.names):
+            found = f"a {type(result).__name__}" if columns is None else f"one with {list(columns)}"
+            raise TokenmillError(
+                f"{self._title}.annotate must return a dict with the keys in its `names`, "
+                f"{list(self.names)}, not {found}."
+            )
+        return {name: columns[name] for name in self.names}
+
+
+class TextFunction(BuiltInAnnotator):
+    """A function from a list of texts to one attribute, by its name, or to a dict of several."""
+
+    kind = "TextFunctions"
+
+    def __init__(
+        self, name: str, function: Callable[[list[str]], Any], version: str | int | None
+    ) -> None:
+        self._name, self._function, self.version = name, function, version
+
+    def opened(self, inputs: AnnotationInputs) -> Self:
+        for split in inputs.splits:
+            _ = split.tokenizer  # refuses a cache that has none
+        return self
+
+    def identity(self, splits: Sequence[Dataset]) -> Any:
+        if self.version is None:
+            return None
+        return [[self._name], str(self.version), digest_of(self._function)]
+
+    def compile(self, sample: DocumentBatch) -> None:
+        _ = sample.utf8
+
+    def annotate(self, batch: DocumentBatch) -> Mapping[str, Any]:
+        texts = batch.texts
+        with _placing_errors(f"The function {self._name!r}", "the list of the texts", batch):
+            result = self._function(texts)
+        if (several := columns_of(result)) is not None:
+            return several
+        if self._name == "<lambda>":
+            raise TokenmillError('Name the attribute: annotate(cache, {"name": function}).')
+        return {self._name: result}
+
+
+@contextmanager
+def _placing_errors(who: str, given: str, batch: DocumentBatch) -> Iterator[None]:
+    """Turn an error in a user's code into one that says where, and for which documents."""
+    try:
+        yield
+    except (MemoryError, TokenmillError):
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise TokenmillError(
+            f"{who} raised {error!r:.300} at {Path(frame.filename).name}:{frame.lineno}, for "
+            f"{given} of documents {batch.first:,} to {batch.first + len(batch) - 1:,} of the "
+            f"{batch.split.split} split of {batch.split.location}."
+        ) from error
