@@ -14,6 +14,7 @@ from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Column, Documents
 from tokenmill.cache.manifest import Manifest, Split, checksum, to_json
+from tokenmill.cache.parts.part import Part
 from tokenmill.cache.shards import ShardTable, fingerprint
 from tokenmill.cache.verify import find_damage
 from tokenmill.cache.writer import ShardWriter
@@ -75,7 +76,7 @@ def test_every_column_is_stored_and_checked(tmp_path):
         splits={"train": Split(documents=2, tokens=40_009, shards=1, fingerprint="")},
         files={"train/shards.bin": checksum(table)},
     )
-    reader = Dataset(folder, manifest, "train")
+    reader = Dataset.of(Part(folder, manifest, "train"))
     assert listed(reader.store.documents(0, 2, reader.columns)) == listed(documents)
     (mask,) = tmp_path.glob("train/*.mask")
     mask.write_bytes(bytes(40_009))

@@ -21,8 +21,9 @@ from tokenmill.cache import checked_files, paged_array
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.format import EMPTY_CHECKSUM, ENDS, PAGES, TOKENS, shard_row
 from tokenmill.cache.pages import page_checksums
+from tokenmill.cache.parts.shard_files import ShardFiles
 from tokenmill.cache.shards import ShardTable
-from tokenmill.cache.store import TokenStore
+from tokenmill.cache.store import ShardStore
 from tokenmill.storage.local import LocalFolder
 
 
@@ -91,7 +92,9 @@ def test_more_than_two_to_the_32_tokens(tmp_path):
             file.seek(2 * 2**32)
             file.write(np.arange(1, 9, dtype="<u2").tobytes())
     huge = stored(tmp_path, [[1]], pad_id=9)
-    open_dataset(huge).store = TokenStore.open(LocalFolder(tmp_path), table)
+    open_dataset(huge).store = ShardStore.open(
+        [ShardFiles(LocalFolder(tmp_path), table, True)], table.token_type
+    )
     open_dataset(huge).num_documents = 4
     for packing in ("concat", "best_fit", "split"):
         loader = whole_run(huge, 8, packing=packing, shuffle=True, index_dir=tmp_path / "index")

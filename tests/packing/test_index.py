@@ -11,7 +11,7 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.cache import index
 from tokenmill.cache.cache import open_dataset
-from tokenmill.cache.store import TokenStore
+from tokenmill.cache.store import ShardStore
 from tokenmill.load.packing import best_fit
 from tokenmill.load.packing.packer import Corpus
 
@@ -118,7 +118,7 @@ def test_many_ranks_ask_for_a_large_index_to_be_planned(cache, tmp_path, monkeyp
 
 def test_documents_in_memory_are_packed_alike(cache, tmp_path):
     inside = open_dataset(cache)
-    store = TokenStore.of(inside.store.documents(0, len(cache)))
+    store = ShardStore.of(inside.store.documents(0, len(cache)))
     packer = tokenmill.BestFit().make_packer(Corpus(store=store, vocabulary=inside.vocabulary), 12)
     loader = load(cache, tmp_path / "index")
     assert packer.counts() == loader.counts()

@@ -11,8 +11,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.cache.format import PAGE_BYTES
@@ -67,22 +69,6 @@ TABLE_BYTES = Quota(64 * 2**20)  # of page checksums, which is enough for 256 Gi
 FETCHED_BYTES = Quota(64 * 2**20)  # of pages from buckets
 
 
-class PagedFile(NamedTuple):
-    name: str
-    size: int
-    checksums: Sequence[int] | None  # of each page; None reads without checks
-    first_values: Sequence[int] | None = None  # of each page, if they are stored
-
-
-class Requests(NamedTuple):
-    """Ranges of bytes to read, each in one of a series of files."""
-
-    describe: Callable[[int], PagedFile]
-    files: list[int]
-    starts: list[int]
-    stops: list[int]
-
-
 class _Descriptor:
     """Closed by its last user, so that a thread can go on reading a file that was evicted."""
 
@@ -96,36 +82,14 @@ class _Descriptor:
         self._close(self.number)
 
 
-class FileReader:
-    """Reads whole pages of a folder's files. Any failure is an error that names the file."""
+class OpenFolder:
+    """A folder, with the files that are open in it and the pages that were fetched from it."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.remote = not isinstance(folder, LocalFolder)
-        self._open: BoundedDict[str, _Descriptor] = BoundedDict()
-        self._fetched: BoundedDict[tuple[str, int], bytes] = BoundedDict()
-
-    def read(self, file: PagedFile, start: int, stop: int) -> bytes:
-        """The bytes from `start` to `stop`, or to the file's end."""
-        name, size, checksums, _ = file
-        wanted = (stop if stop < size else size) - start
-        if self.remote:
-            data = self.folder.read_range(name, start, start + wanted)
-        else:
-            try:
-                descriptor = self._open.get(name) or self._opened(file)
-                data = os.pread(descriptor.number, wanted, start)
-            except OSError:
-                data = b""
-            if len(data) == wanted and _matches(data, checksums, start):
-                return data
-            self._open.pop(name, None)  # the file may have been replaced by a sound one
-            data = self._open_and_read(file, start, wanted)
-        if len(data) != wanted:
-            raise DamagedCache(self.folder, name, "is missing or cut short")
-        if not _matches(data, checksums, start):
-            raise DamagedCache(self.folder, name, "does not match its checksum")
-        return data
+        self.descriptors: BoundedDict[str, _Descriptor] = BoundedDict()
+        self.fetched: BoundedDict[tuple[str, int], bytes] = BoundedDict()
 
     def read_once(self, name: str, size: int) -> bytes:
         """A whole small file, unchecked. It is not kept open."""
@@ -139,96 +103,160 @@ class FileReader:
                     os.close(descriptor)
             except OSError:
                 pass  # the next read names the fault
-        return self.read(PagedFile(name, size, None), 0, size)
+        return PagedFile(self, name, size, None).read(0, size)
 
-    def _read_and_keep(self, file: PagedFile, start: int, stop: int) -> bytes:
-        """Like `read`, but the pages are kept for a while. It is for a bucket's small columns."""
-        offsets = range(start, min(stop, file.size), PAGE_BYTES)
-        with suppress(KeyError):
-            return b"".join([self._fetched[file.name, at] for at in offsets])
-        data = self.read(file, start, stop)
-        for at in offsets:
-            page = data[at - start : at - start + PAGE_BYTES]
-            self._fetched.add((file.name, at), page, FETCHED_BYTES, PAGE_BYTES)
+
+@dataclass(slots=True)
+class PagedFile:
+    """A file that is read in whole pages. Any failure is an error that names it."""
+
+    place: OpenFolder
+    name: str
+    size: int
+    checksums: Sequence[int] | None  # of each page; None reads without checks
+    first_values: Sequence[int] | None = None  # of each page, if they are stored
+
+    def read(self, start: int, stop: int) -> bytes:
+        """The bytes from `start` to `stop`, or to the file's end."""
+        place, name, size = self.place, self.name, self.size
+        wanted = (stop if stop < size else size) - start
+        if place.remote:
+            data = place.folder.read_range(name, start, start + wanted)
+        else:
+            try:
+                descriptor = place.descriptors.get(name) or self._open()
+                data = os.pread(descriptor.number, wanted, start)
+            except OSError:
+                data = b""
+            if len(data) == wanted and _matches(data, self.checksums, start):
+                return data
+            place.descriptors.pop(name, None)  # the file may have been replaced by a sound one
+            data = self._open_and_read(start, wanted)
+        if len(data) != wanted:
+            raise DamagedCache(place.folder, name, "is missing or cut short")
+        if not _matches(data, self.checksums, start):
+            raise DamagedCache(place.folder, name, "does not match its checksum")
         return data
 
-    def read_all(
-        self,
-        requests: Requests,
-        use: Callable[[Iterator[tuple[int, bytes]]], None],
-        *,
-        keep: bool = False,
-    ) -> None:
-        """Pass runs of (request's number, its bytes) to `use`, perhaps on many threads at once.
+    def read_and_keep(self, start: int, stop: int) -> bytes:
+        """Like `read`, but the pages are kept for a while. It is for a bucket's small columns."""
+        fetched, offsets = self.place.fetched, range(start, min(stop, self.size), PAGE_BYTES)
+        with suppress(KeyError):
+            return b"".join([fetched[self.name, at] for at in offsets])
+        data = self.read(start, stop)
+        for at in offsets:
+            page = data[at - start : at - start + PAGE_BYTES]
+            fetched.add((self.name, at), page, FETCHED_BYTES, PAGE_BYTES)
+        return data
 
-        Only timing tells whether local reads wait: the system counts none on a FUSE mount.
-        """
-        describe, files, starts, stops = requests
-        read = self._read_and_keep if keep and self.remote else self.read
+    def advise(self, start: int, stop: int) -> None:
+        """Have the system start on a local read that is coming."""
+        with suppress(OSError):  # the read itself will report it
+            descriptor = self.place.descriptors.get(self.name) or self._open()
+            os.posix_fadvise(descriptor.number, start, stop - start, os.POSIX_FADV_WILLNEED)
 
-        def serve(run: range) -> None:
-            use((i, read(describe(files[i]), starts[i], stops[i])) for i in run)
-
-        count = len(files)
-        if self.remote:
-            concurrently(serve, [range(i, i + 1) for i in range(count)])
-            return
-        done, length, earlier, advised = 0, 1, 0.0, False
-        while run := range(done, min(done + length, count)):
-            began, done = time.perf_counter(), run.stop
-            serve(run)
-            copying = 1e-9 * (sum(stops[run.start : done]) - sum(starts[run.start : done]))
-            wait = (time.perf_counter() - began - copying) / len(run)
-            steady, earlier = min(wait, earlier), wait  # one pause may be the scheduler's
-            if steady > _NETWORK_SECONDS:
-                threads = min(CONCURRENT_REQUESTS, count - done)
-                concurrently(serve, [range(done + i, count, threads) for i in range(threads)])
-                return
-            if steady > _DISK_SECONDS and not advised:
-                advised = True
-                self._advise(requests, range(done, count))
-            length = 1 if wait > _NETWORK_SECONDS else min(2 * length, _TIMED_TOGETHER)
-
-    def for_each(self, read: Callable[[int], object], files: list[int]) -> None:
-        """Call what may read a small file for each of some: many at once, if those wait."""
-        done, slow = 0, 2 * self.remote
-        while slow < 2 and done < len(files):  # one pause may be the scheduler's
-            began = time.perf_counter()
-            read(files[done])
-            done, slow = done + 1, (slow + 1) * (time.perf_counter() - began > _OPENING_SECONDS)
-        concurrently(read, files[done:])
-
-    def _advise(self, requests: Requests, run: range) -> None:
-        """Have the system start on all these reads at once, where it takes such advice."""
-        describe, files, starts, stops = requests
-        for i in run if hasattr(os, "posix_fadvise") else ():
-            file, size = describe(files[i]), stops[i] - starts[i]
-            with suppress(OSError):  # the read itself will report it
-                descriptor = self._open.get(file.name) or self._opened(file)
-                os.posix_fadvise(descriptor.number, starts[i], size, os.POSIX_FADV_WILLNEED)
-
-    def _opened(self, file: PagedFile, *, measure: bool = False) -> _Descriptor:
+    def _open(self, *, measure: bool = False) -> _Descriptor:
         """The size matters only if no checksum vouches for what is read, or to explain a fault."""
-        descriptor = _Descriptor(os.open(self.folder.locate(file.name), os.O_RDONLY))
-        measure |= file.checksums is None
-        if measure and (size := os.fstat(descriptor.number).st_size) != file.size:
-            problem = f"has {size:,} bytes and should have {file.size:,}"
-            raise DamagedCache(self.folder, file.name, problem)
-        return self._open.add(file.name, descriptor, OPEN_FILES)
+        folder = self.place.folder
+        descriptor = _Descriptor(os.open(folder.locate(self.name), os.O_RDONLY))
+        measure |= self.checksums is None
+        if measure and (size := os.fstat(descriptor.number).st_size) != self.size:
+            problem = f"has {size:,} bytes and should have {self.size:,}"
+            raise DamagedCache(folder, self.name, problem)
+        return self.place.descriptors.add(self.name, descriptor, OPEN_FILES)
 
-    def _open_and_read(self, file: PagedFile, start: int, wanted: int) -> bytes:
-        path, data = self.folder.locate(file.name), b""
+    def _open_and_read(self, start: int, wanted: int) -> bytes:
+        folder, data = self.place.folder, b""
         try:
-            descriptor = self._opened(file, measure=True)
+            descriptor = self._open(measure=True)
             while len(data) < wanted and (
                 more := os.pread(descriptor.number, wanted - len(data), start + len(data))
             ):
                 data += more
         except FileNotFoundError:
-            raise DamagedCache(self.folder, file.name, "is missing") from None
+            raise DamagedCache(folder, self.name, "is missing") from None
         except OSError as error:
+            path = folder.locate(self.name)
             raise TokenmillError(f"Cannot read {path}: {error.strerror}.") from None
         return data
+
+
+class WidenedFile(PagedFile):
+    """A file of 16-bit ids that reads as 32-bit ones, in a union with a larger vocabulary."""
+
+    def __init__(self, narrow: PagedFile) -> None:
+        super().__init__(narrow.place, narrow.name, 2 * narrow.size, None)
+        self._narrow = narrow
+
+    def read(self, start: int, stop: int) -> bytes:
+        low, high = start // 2, stop // 2
+        page = low - low % PAGE_BYTES
+        data = self._narrow.read(page, high + -high % PAGE_BYTES)
+        return np.frombuffer(data[low - page : high - page], "<u2").astype("<u4").tobytes()
+
+    def advise(self, start: int, stop: int) -> None:
+        self._narrow.advise(start // 2, stop // 2)
+
+
+class Requests(NamedTuple):
+    """Ranges of bytes to read, each in one of a series of files."""
+
+    describe: Callable[[int], PagedFile]
+    files: list[int]
+    starts: list[int]
+    stops: list[int]
+
+
+def read_all(
+    requests: Requests,
+    use: Callable[[Iterator[tuple[int, bytes]]], None],
+    *,
+    remote: bool,
+    keep: bool,
+) -> None:
+    """Pass runs of (request's number, its bytes) to `use`, perhaps on many threads at once.
+
+    Only timing tells whether local reads wait: the system counts none on a FUSE mount.
+    """
+    describe, files, starts, stops = requests
+
+    def serve(run: range) -> None:
+        if keep and remote:
+            use((i, describe(files[i]).read_and_keep(starts[i], stops[i])) for i in run)
+        else:
+            use((i, describe(files[i]).read(starts[i], stops[i])) for i in run)
+
+    count = len(files)
+    if remote:
+        concurrently(serve, [range(i, i + 1) for i in range(count)])
+        return
+    done, length, earlier, may_advise = 0, 1, 0.0, hasattr(os, "posix_fadvise")
+    while run := range(done, min(done + length, count)):
+        began, done = time.perf_counter(), run.stop
+        serve(run)
+        copying = 1e-9 * (sum(stops[run.start : done]) - sum(starts[run.start : done]))
+        wait = (time.perf_counter() - began - copying) / len(run)
+        steady, earlier = min(wait, earlier), wait  # one pause may be the scheduler's
+        if steady > _NETWORK_SECONDS:
+            threads = min(CONCURRENT_REQUESTS, count - done)
+            concurrently(serve, [range(done + i, count, threads) for i in range(threads)])
+            return
+        if steady > _DISK_SECONDS and may_advise:
+            may_advise = False
+            for i in range(done, count):
+                describe(files[i]).advise(starts[i], stops[i])
+        length = 1 if wait > _NETWORK_SECONDS else min(2 * length, _TIMED_TOGETHER)
+
+
+def describe_all(describe: Callable[[int], PagedFile], files: list[int], *, remote: bool) -> None:
+    """Fetch the page tables of some files: many at once, if those reads wait."""
+    done, slow = 0, 2 if remote else 0
+    while slow < 2 and done < len(files):  # one pause may be the scheduler's
+        began = time.perf_counter()
+        describe(files[done])
+        done += 1
+        slow = slow + 1 if time.perf_counter() - began > _OPENING_SECONDS else 0
+    concurrently(describe, files[done:])
 
 
 def _matches(data: bytes, checksums: Sequence[int] | None, start: int) -> bool:

@@ -1,128 +1,280 @@
-"""`Dataset`: a split as the rest of tokenmill reads it."""
+"""`Dataset`: some parts, and a selection of their documents.
 
+A cache is one part and all of it, a union has more parts, and a view has steps that select. All of
+tokenmill reads these through `Dataset`. Users hold a `Cache`, which wraps one.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.reader import AttributeReader
-from tokenmill.cache.format import SOURCES, TOKENIZER
-from tokenmill.cache.manifest import DamagedCache, Manifest, read_listed
+from tokenmill.cache.index import Index, IndexBlock, index_folder, load_index
+from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.origins import SourceTable
-from tokenmill.cache.shards import ShardTable
-from tokenmill.cache.store import TokenStore
-from tokenmill.cache.verify import find_damage
-from tokenmill.cache.views.steps import ViewStep
+from tokenmill.cache.parts.part import Part
+from tokenmill.cache.parts.union import Parts
+from tokenmill.cache.store import ShardStore, TokenStore
+from tokenmill.cache.views.selection import Selection, fingerprint_of, in_passes, piece_block
+from tokenmill.cache.views.steps import (
+    Block,
+    Shared,
+    ViewStep,
+    Without,
+    block_starts,
+    sample_draws,
+    with_one_draw,
+)
 from tokenmill.errors import TokenmillError
-from tokenmill.option_names import option
 from tokenmill.storage.folder import Folder
 
 if TYPE_CHECKING:
-    from tokenmill.cache.cache import Cache
+    import pyarrow as pa
+
     from tokenmill.tokenization.tokenizer import Tokenizer
+
+BLOCK_DOCUMENTS = 2**18  # frozen: a view's order and its fingerprint depend on it
+_MOST_IN_A_BLOCK = 2**24  # copies of documents, which bounds the memory
+_MOST_STEPS_TRIED = 8  # to explain a changed view, since each try builds an index
 
 
 class Dataset:
-    """One split as the rest of tokenmill reads it. Each part loads on first use.
+    """Reads as one cache of just its documents would. A selection is worked out on first use.
 
-    A function that takes a user's `Cache` or path calls `open_dataset` once, and passes readers on.
+    A function that takes a user's `Cache` or path calls `open_dataset` once, and passes this on.
     """
-
-    steps: tuple[ViewStep, ...] = ()  # that make a view of `whole`
 
     def __init__(
         self,
-        folder: Folder,
-        manifest: Manifest,
-        split: str,
-        verify_checksums: bool = True,
-        attributes_folder: Folder | None = None,
+        parts: Parts,
+        steps: tuple[ViewStep, ...] = (),
+        index_dir: Path | None = None,
+        ranks: int = 1,
     ) -> None:
-        if split not in manifest.splits:
-            raise TokenmillError(
-                f"The cache at {folder.location} has no split {split!r}. "
-                f"Its splits are: {', '.join(manifest.splits)}."
-            )
-        self.location = folder.location
-        self.verify_checksums = verify_checksums
-        self.columns = manifest.columns
-        self.folder = folder
-        self.attributes_folder = attributes_folder  # holds more attributes, outside the cache
-        self.manifest = manifest
-        self.split = split
-        self.vocabulary = manifest.vocabulary
-        self.num_documents = manifest.splits[split].documents
-        self.num_tokens = manifest.splits[split].tokens
-        self.fingerprint = manifest.splits[split].fingerprint
+        """The selection's index goes in `index_dir`. `ranks` processes may wait for it."""
+        self.parts, self.steps = parts, steps
+        self._index_dir, self._ranks = index_dir, ranks
+        self.location, self.split = parts.location, parts.split
+        self.vocabulary, self.columns = parts.vocabulary, parts.columns
+
+    @classmethod
+    def of(cls, part: Part) -> "Dataset":
+        return cls(Parts([part]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = self.verify_checksums, self.attributes_folder
-        return Dataset, (self.folder, self.manifest, self.split, *options)
+        return Dataset, (self.parts, self.steps, self._index_dir)
+
+    def __str__(self) -> str:
+        return ".".join(map(str, self.steps))
 
     @property
     def whole(self) -> "Dataset":
-        """The split that this is a view of, or else itself."""
-        return self
+        """All the documents of its parts."""
+        return Dataset(self.parts) if self.steps else self
+
+    @property
+    def part(self) -> Part:
+        """Its only part, for what cannot work on a union."""
+        if len(self.parts) > 1:
+            raise TokenmillError(
+                f"This works on one cache, and {self.location} are a union. Do it for each "
+                "member, or make them one cache with `tokenmill copy`."
+            )
+        return self.parts[0]
+
+    @property
+    def manifest(self) -> Any:  # TRANSITIONAL
+        return self.part.manifest
+
+    @property
+    def folder(self) -> Any:  # TRANSITIONAL
+        return self.part.folder
+
+    @property
+    def attributes_folder(self) -> Any:  # TRANSITIONAL
+        return self.part.attributes_folder
+
+    def as_cache(self) -> Any:  # TRANSITIONAL
+        import importlib
+
+        return importlib.import_module("tokenmill.cache.cache").Cache(self)
+
+    def with_attributes_folder(self, folder: Folder) -> "Dataset":
+        """All of its parts, which also have the attributes that are in another folder."""
+        return Dataset(self.parts.replaced(lambda each: replace(each, attributes_folder=folder)))
+
+    @cached_property
+    def num_documents(self) -> int:
+        return self._index.totals["pieces"] if self.steps else self.parts.num_documents
+
+    @cached_property
+    def num_tokens(self) -> int:
+        return self._index.totals["tokens"] if self.steps else self.parts.num_tokens
 
     @property
     def distinct_documents(self) -> int:
         """The documents held, without counting a view's copies."""
-        return self.num_documents
+        return self._documents_left()[-1]
 
-    def indexed_in(self, index_dir: Path | None, ranks: int) -> "Dataset":
-        """This reader, with any index of its own kept in a loader's folder."""
-        return self
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the documents held, however they were chosen or stored."""
+        if self.steps and self._index.totals["changed"]:
+            return fingerprint_of(self._index, self.parts.fingerprint)
+        return self.parts.fingerprint
 
-    def require_documents(self) -> None:
-        """Refuse a view that is empty, and say why it is."""
-
-    def with_split(self, split: str) -> "Dataset":
-        options = self.verify_checksums, self.attributes_folder
-        return Dataset(self.folder, self.manifest, split, *options)
-
-    def with_attributes_folder(self, folder: Folder) -> "Dataset":
-        return Dataset(self.folder, self.manifest, self.split, self.verify_checksums, folder)
-
-    def other_splits(self) -> list["Dataset"]:
-        return [self.with_split(name) for name in self.manifest.splits if name != self.split]
-
-    def as_cache(self) -> "Cache":
-        from tokenmill.cache.cache import Cache
-
-        return Cache(*self.__reduce__()[1])
-
-    def verify(self) -> None:
-        """Read every file of every split, and raise an error for the first damaged one."""
-        for name, problem in find_damage(self.folder, self.manifest, thorough=True).items():
-            raise DamagedCache(self.folder, name, problem)
+    @cached_property
+    def store(self) -> TokenStore:
+        return self._selected(self.parts.store)
 
     @property
     def attributes(self) -> AttributeReader:
         """The attributes as they are now. Each use looks for new ones, so hold on to the result."""
-        return AttributeReader(self)
+        return _SelectedAttributes(self) if self.steps else AttributeReader(self.parts)
 
-    @cached_property
-    def store(self) -> TokenStore:
-        table = ShardTable.read(self.folder, self.manifest, self.split)
-        return TokenStore.open(self.folder, table, verify=self.verify_checksums)
-
-    @cached_property
+    @property
     def sources(self) -> SourceTable:
-        return SourceTable.decode(read_listed(self.folder, self.manifest, SOURCES))
+        return self.parts.sources
 
-    @cached_property
+    @property
     def tokenizer_files(self) -> dict[str, bytes]:
-        return {
-            name.removeprefix(TOKENIZER): read_listed(self.folder, self.manifest, name)
-            for name in self.manifest.tokenizer_files()
-        }
+        return self.parts.widest.tokenizer_files
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        return self.parts.widest.tokenizer
+
+    def open_store(self) -> TokenStore:
+        """A new store for one pass. The pages that it keeps in memory are freed with it."""
+        return self._selected(self.parts.open_store())
+
+    def reopened(self) -> "Dataset":
+        """The same dataset with a `store` of its own, as `open_store` gives."""
+        return Dataset(self.parts.replaced(lambda each: each), self.steps, self._index_dir)
+
+    def then(self, step: ViewStep) -> "Dataset":
+        """The view that one more step makes."""
+        return Dataset(self.parts, (*self.steps, step))
+
+    def without(self, other: "Dataset") -> "Dataset":
+        """The view of the documents that another dataset, which shares some parts, lacks."""
+        shared = self.parts.shared_with(other.parts)
+        same = self.parts.fingerprint == other.parts.fingerprint and len(shared) == 1
+        if same:
+            return self.then(Without.of(other.steps, self.steps))
+        return self.then(Without((Shared(other.parts, other.steps, shared),)))
+
+    def indexed_in(self, index_dir: Path | None, ranks: int) -> "Dataset":
+        """This dataset, with the index of its selection kept in a loader's folder."""
+        if not self.steps or ("_index" in vars(self) and index_dir in (None, self._index_dir)):
+            return self
+        return Dataset(self.parts, self.steps, index_dir or self._index_dir, ranks)
+
+    def with_split(self, split: str) -> "Dataset":
+        """All of another split."""
+        return Dataset(self.parts.with_split(split))
+
+    def other_splits(self) -> list["Dataset"]:
+        return [self.with_split(name) for name in self.parts.splits if name != self.split]
+
+    def require_documents(self) -> None:
+        """Refuse a view that is empty, and say why it is."""
+        if self.steps and not self.num_documents:
+            left = self._documents_left()
+            last = left.index(0) - 1
+            raise TokenmillError(
+                f"The view of {self.location} is empty: {self.steps[last]} keeps none of "
+                f"{'its' if last == 0 else 'the remaining'} {left[last]:,} documents. "
+                "`tokenmill info` lists the attributes' values."
+            )
+
+    def verify(self) -> None:
+        """Read every file of every member, and raise an error for the first damaged one."""
+        for member in {member.location: member for member in self.parts.members}.values():
+            member.verify()
+
+    def change_that_gives(self, fingerprint: str) -> str | None:
+        """Advice on the one change to a view, if any, that gives it a saved fingerprint."""
+        steps = self.steps
+        if len(steps) > _MOST_STEPS_TRIED:
+            return None
+        changes = {}
+        if any(draw for _, draw in sample_draws(steps)):
+            changes["give each sample that has no seed seed=0"] = with_one_draw(steps)
+        for number, step in enumerate(steps):
+            advice = (
+                f"leave out {step}. A recipe's top-level filter holds in every stage, so move it "
+                "into the stages that had it. To take documents out from here on, use Exclude"
+            )
+            changes[advice] = steps[:number] + steps[number + 1 :]
+        for advice, changed in changes.items():
+            with suppress(TokenmillError):  # a later step may fail on what another left out
+                if Dataset(self.parts, changed).fingerprint == fingerprint:
+                    return f"To continue that run, {advice}."
+        return None
+
+    def _documents_left(self) -> list[int]:
+        """The distinct documents before the first step, and after each."""
+        after = [self._index.totals[f"after {number}"] for number in range(len(self.steps))]
+        return [self.parts.num_documents, *after]
+
+    def _selected(self, whole: ShardStore) -> TokenStore:
+        return Selection(whole, self._index, self._block_starts) if self.steps else whole
 
     @cached_property
-    def tokenizer(self) -> "Tokenizer":
-        from tokenmill.tokenization.tokenizer import Tokenizer
+    def _block_starts(self) -> Sequence[int]:
+        return block_starts(self.steps, self.parts.num_documents, BLOCK_DOCUMENTS)
 
-        if not self.tokenizer_files:
+    @cached_property
+    def _index(self) -> Index:
+        name = f"view-{checksum(to_json([step.key() for step in self.steps]))}"
+        return load_index(
+            index_folder(self._index_dir, self.parts.fingerprint) / name,
+            self.parts.num_documents,
+            self._plan,
+            BLOCK_DOCUMENTS,
+            ranks=self._ranks,
+            starts=self._block_starts,
+        )
+
+    def _plan(self, start: int, stop: int) -> IndexBlock:
+        counts, left, block = np.ones(stop - start, np.int64), {}, Block(start)
+        for number, step in enumerate(self.steps):
+            counts = step.apply(counts, block)
+            left[f"after {number}"] = int(np.count_nonzero(counts))
+        if counts.sum() > _MOST_IN_A_BLOCK:
             raise TokenmillError(
-                f"This needs a tokenizer, and the cache at {self.location} holds only ids. Make "
-                f"it again with {option('tokenizer')}."
+                f"{self} holds more than {_MOST_IN_A_BLOCK:,} copies of {len(counts):,} "
+                "neighbouring documents. Repeat them less, and give them more weight in a Mixture."
             )
-        return Tokenizer(files=self.tokenizer_files, vocabulary=self.vocabulary)
+        held, bounds = in_passes(counts)[0], self.parts.store.bounds(start, stop)
+        offsets, ends = bounds.take(held), bounds[1:].take(held)
+        columns, totals = piece_block(start + held, offsets, ends - offsets)
+        return IndexBlock(columns, {**totals, **left, "changed": int((counts != 1).any())})
+
+
+class _SelectedAttributes(AttributeReader):
+    """The attributes of a view's documents, in its order."""
+
+    def __init__(self, view: Dataset) -> None:
+        super().__init__(view.parts)
+        self._view = view
+
+    @property
+    def num_documents(self) -> int:
+        return self._view.num_documents
+
+    def digest(self, name: str) -> str:
+        return checksum(to_json([super().digest(name), self._view.fingerprint]))
+
+    def read(self, names: Sequence[str], start: int, stop: int) -> "pa.Table":
+        return self.take(names, np.arange(start, min(stop, self.num_documents)))
+
+    def take(self, names: Sequence[str], documents: Ints) -> "pa.Table":
+        return super().take(names, self._view.store.numbers(documents))

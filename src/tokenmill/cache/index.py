@@ -16,7 +16,7 @@ same block write the same bytes.
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.arrays import Ints, bounds_of, starts_of
-from tokenmill.cache.checked_files import TABLE_BYTES, BoundedDict, FileReader, PagedFile
+from tokenmill.cache.checked_files import TABLE_BYTES, BoundedDict, OpenFolder, PagedFile
 from tokenmill.cache.format import PAGE_BYTES
 from tokenmill.cache.manifest import DamagedCache, checksum, to_json
 from tokenmill.cache.paged_array import PagedArray
@@ -40,7 +40,7 @@ from tokenmill.storage.local import LocalFolder, atomic_write
 
 T = TypeVar("T")
 
-_VERSION = 4  # raise it when the files or any index's content change
+_VERSION = 5  # raise it when the files or any index's content change
 _MANY_RANKS = 8
 _MANY_DOCUMENTS = 800_000_000  # tens of seconds, if only one machine's ranks share them
 _PATIENCE_SECONDS = 5.0  # with claims that bring no block, since their process may have died
@@ -81,16 +81,23 @@ def index_folder(index_dir: Path | None, fingerprint: str) -> Path:
 
 
 def load_index(
-    folder: Path | None, documents: int, plan: BlockPlanner, block_documents: int, *, ranks: int = 1
+    folder: Path | None,
+    documents: int,
+    plan: BlockPlanner,
+    block_documents: int,
+    *,
+    ranks: int = 1,
+    starts: Sequence[int] | None = None,
 ) -> Index:
     """The index in a folder, built first if need be. With no folder, it is built in memory.
 
-    `ranks` is how many processes would be waiting for the same index.
+    `ranks` is how many processes would be waiting for the same index. `starts` are the blocks'
+    first documents, if the blocks are not all of one size.
     """
-    starts = range(0, documents, block_documents)
+    starts = range(0, documents, block_documents) if starts is None else starts
 
     def plan_block(number: int) -> IndexBlock:
-        return plan(starts[number], min(starts[number] + block_documents, documents))
+        return plan(starts[number], starts[number + 1] if number + 1 < len(starts) else documents)
 
     totals: Counter[str] = Counter()
     if folder is None:
@@ -170,7 +177,7 @@ class _IndexFiles:
     def __init__(self, path: Path, plan: Callable[[int], IndexBlock], block_documents: int) -> None:
         self._path, self._plan, self._block_documents = path, plan, block_documents
         self._described: BoundedDict[int, dict[str, PagedFile]] = BoundedDict()
-        self.reader = FileReader(LocalFolder(path))
+        self._folder = OpenFolder(LocalFolder(path))
         self.blocks: list[_Block] = []
 
     def open(self) -> bool:
@@ -220,7 +227,9 @@ class _IndexFiles:
             for name, (dtype, length, *_) in block.columns.items():
                 checksums, first_values = (np.array(each, np.int64) for each in pages[name])
                 size = length * np.dtype(dtype).itemsize
-                files[name] = PagedFile(f"{number}.{name}", size, checksums.data, first_values.data)
+                files[name] = PagedFile(
+                    self._folder, f"{number}.{name}", size, checksums.data, first_values.data
+                )
             cost = sum(file.size for file in files.values()) // (PAGE_BYTES // 16) + 2**11
             self._described.add(number, files, TABLE_BYTES, cost)
         return files[column]
@@ -232,7 +241,7 @@ class _IndexFiles:
             try:
                 return read(*arguments)
             except DamagedCache as damage:
-                if damage.folder is not self.reader.folder:  # the cache, read to plan a block
+                if damage.folder is not self._folder.folder:  # the cache, read to plan a block
                     raise
                 number = int(damage.name.partition(".")[0])
                 if number in rebuilt:
@@ -268,7 +277,7 @@ class _IndexFiles:
 
     def _read(self, name: str, kind: type[T]) -> T | None:
         with self._explaining():
-            stated, _, body = (self.reader.folder.read(name) or b"").partition(b"\n")
+            stated, _, body = (self._folder.folder.read(name) or b"").partition(b"\n")
         return msgspec.json.decode(body, type=kind) if stated == self._seal(name, body) else None
 
     def _write_json(self, name: str, value: object) -> None:
@@ -306,7 +315,7 @@ class IndexColumn:
         self._bases = starts_of(np.array([b.totals.get(running, 0) for b in files.blocks]))
         self._has_bases = self._bases.any()
         counts, describe = np.array(lengths, np.int64), partial(files.describe, name)
-        self._array = PagedArray(files.reader, describe, counts, np.dtype(types[0]))
+        self._array = PagedArray(describe, counts, np.dtype(types[0]))
         self._repairing = files.repairing
         self._firsts = bounds_of(counts)
         self._filled = np.flatnonzero(counts)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, ascends, bounds_of, distinct, ranges
-from tokenmill.cache.checked_files import FileReader, PagedFile, Requests
+from tokenmill.cache.checked_files import PagedFile, Requests, describe_all, read_all
 from tokenmill.cache.copying import runs
 from tokenmill.cache.format import PAGE_BYTES
 from tokenmill.cache.memory_array import Found, MemoryArray, search_between
@@ -58,19 +58,19 @@ class PagedArray:
 
     def __init__(
         self,
-        reader: FileReader,
         describe: Callable[[int], PagedFile],
         lengths: Ints,
         dtype: np.dtype[Any],
         *,
+        remote: bool = False,
         per_token: bool = False,
         checked: bool = True,
     ) -> None:
         """`describe` is called for every read, with the number of a file."""
         self.lengths, self.dtype, self._per_token = lengths, dtype, per_token
-        self._reader, self._describe = reader, describe
-        self._joined, self._longest = _REMOTE_BYTES if reader.remote else _LOCAL_BYTES
-        self._unit = PAGE_BYTES if checked or reader.remote else _UNCHECKED_BYTES
+        self._remote, self._describe = remote, describe
+        self._joined, self._longest = _REMOTE_BYTES if remote else _LOCAL_BYTES
+        self._unit = PAGE_BYTES if checked or remote else _UNCHECKED_BYTES
         self._per_page = PAGE_BYTES // dtype.itemsize
         self._first_page = bounds_of(-(-lengths // self._per_page))
         self._memory: tuple[MemoryArray, NDArray[np.bool_]] | None = None  # and its loaded pages
@@ -143,7 +143,7 @@ class PagedArray:
                     if high[i] > low[i]:
                         parts[items[i]] = held[first : bisect_right(held, high[i], first)].tobytes()
 
-        self._reader.read_all(requests, answer, keep=True)
+        read_all(requests, answer, remote=self._remote, keep=True)
         found, counts = np.array([firsts, [*map(len, parts)]])
         found[order] += starts // self.dtype.itemsize
         values = np.frombuffer(b"".join(parts), self.dtype)
@@ -188,7 +188,7 @@ class PagedArray:
         return np.asarray(np.maximum(after, 1) - 1)
 
     def _first_value(self, file: PagedFile, at: int) -> int:
-        return int(np.frombuffer(self._reader.read(file, at, at + PAGE_BYTES), self.dtype)[0])
+        return int(np.frombuffer(file.read(at, at + PAGE_BYTES), self.dtype)[0])
 
     def _load(self, files: Ints, starts: Ints, lengths: Ints | int) -> MemoryArray | None:
         """Bring some ranges into memory, if the array may be kept there."""
@@ -210,7 +210,7 @@ class PagedArray:
     def _reserve(self) -> tuple[MemoryArray, NDArray[np.bool_]] | None:
         pages = int(self._first_page[-1])
         room = MEMORY_BYTES // (2 if self._per_token else 1) - pages * PAGE_BYTES
-        if self._reader.remote or _kept.total > room:
+        if self._remote or _kept.total > room:
             return None
         values = np.empty(pages * self._per_page, self.dtype)
         _kept.count(values)
@@ -247,16 +247,16 @@ class PagedArray:
                     target[place[i] : end[i]] = source[low[i] : high[i]]
 
         self._describe_all(files)
-        self._reader.read_all(requests, fill, keep=not self._per_token)
-        if self._reader.remote and self._per_token:
-            self._warn_if_slow(len(requests.files), int(lengths.sum()), time.monotonic() - began)
+        read_all(requests, fill, remote=self._remote, keep=not self._per_token)
+        if self._remote and self._per_token:
+            self._warn_if_slow(requests.files, int(lengths.sum()), time.monotonic() - began)
 
     def _requests(self, files: Ints, lows: Ints, highs: Ints) -> tuple[Requests, list[int], Ints]:
         """Join ranges of bytes that lie together. They ascend by file, and then by start.
 
         Also returns the bounds of each request's ranges, and each range's request's start.
         """
-        gap = _REMOTE_GAP_BYTES if self._reader.remote and self._per_token else 0
+        gap = _REMOTE_GAP_BYTES if self._remote and self._per_token else 0
         shifts = files * (int(highs.max()) + gap + 1)  # sets the files apart on one line
         line = shifts + lows
         apart = np.append(True, line[1:] > np.maximum.accumulate(shifts + highs)[:-1] + gap)
@@ -270,14 +270,16 @@ class PagedArray:
 
     def _describe_all(self, files: Ints) -> None:
         """Fetch page tables first, or each request for a file would wait for its own."""
-        self._reader.for_each(self._describe, runs(files)[0])
+        describe_all(self._describe, runs(files)[0], remote=self._remote)
 
-    def _warn_if_slow(self, requests: int, tokens: int, seconds: float) -> None:
+    def _warn_if_slow(self, files: list[int], tokens: int, seconds: float) -> None:
+        requests = len(files)
         scattered = requests >= CONCURRENT_REQUESTS and tokens < requests * 2 * PAGE_BYTES
         if scattered and tokens < seconds * _SLOW_TOKENS_A_SECOND and not self._warned:
             self._warned = True
+            location = self._describe(files[0]).place.folder.location
             warn(
-                f"Reading {self._reader.folder.location} is slow: {tokens / seconds:,.0f} tokens a "
+                f"Reading {location} is slow: {tokens / seconds:,.0f} tokens a "
                 f"second, at {tokens // requests:,} a request. If training waits for it, use "
                 'shuffle=tokenmill.BlockShuffle() with packing="concat" or '
                 "tokenmill.BestFit(block_tokens=2**17) for few large reads, or copy the cache to a "

@@ -85,6 +85,8 @@ class ShardTable:
 
     def lengths(self, column: StoredColumn) -> Ints:
         """How many values of a counted column each shard has."""
+        if column not in self.columns:  # a later version's
+            return np.zeros(len(self.rows), np.int64)
         absent = self.rows["checksums"][:, self.columns.index(column)] == format.EMPTY_CHECKSUM
         return np.where(absent, 0, self.rows[str(column.counted_by)].astype(np.int64))
 
@@ -134,12 +136,24 @@ def extend_fingerprint(partial: int, document_hashes: Iterable[int]) -> int:
     return partial
 
 
+def extended(whole: int, term: int, documents: int) -> int:
+    """A polynomial over documents' hashes, once the term of some more documents follows it."""
+    return (whole * pow(FINGERPRINT_BASE, documents, FINGERPRINT_PRIME) + term) % FINGERPRINT_PRIME
+
+
+def polynomial(shards: Iterable[Shard]) -> int:
+    whole = 0
+    for shard in shards:
+        whole = extended(whole, int(shard.partial, 16), shard.documents)
+    return whole
+
+
 def fingerprint(shards: Iterable[Shard], vocabulary: Vocabulary) -> str:
     """A split's identity: a polynomial over its documents' hashes, in which no shard cut shows."""
-    whole = documents = 0
-    for shard in shards:
-        shift = pow(FINGERPRINT_BASE, shard.documents, FINGERPRINT_PRIME)
-        whole = (whole * shift + int(shard.partial, 16)) % FINGERPRINT_PRIME
-        documents += shard.documents
+    shards = list(shards)
+    return fingerprint_of(polynomial(shards), sum(each.documents for each in shards), vocabulary)
+
+
+def fingerprint_of(whole: int, documents: int, vocabulary: Vocabulary) -> str:
     ids = {name: getattr(vocabulary, name) for name in format.VOCABULARY_FIELDS} | {"kind": None}
     return checksum(msgspec.json.encode([f"{whole:032x}", documents, ids]))

@@ -29,12 +29,13 @@ def info(
     from tokenmill.cache.commits import readable_commits
     from tokenmill.cache.dataset import Dataset
     from tokenmill.cache.manifest import read_manifest
+    from tokenmill.cache.parts.part import Part
     from tokenmill.cache.summary import summarize, unread_fields
     from tokenmill.storage.locations import open_folder
 
     folder = open_folder(cache, storage_options)
     manifest = read_manifest(folder)
-    first = Dataset(folder, manifest, next(iter(manifest.splits)))
+    first = Dataset.of(Part(folder, manifest, next(iter(manifest.splits))))
     first = open_dataset(first, None, storage_options, attributes_dir)
     readers, more = [first, *first.other_splits()], dict[str, Any]()
     if where is not None:
@@ -53,7 +54,7 @@ def info(
     print(summarize(folder.location, manifest, details=True, commits=commits))
     if where is not None:
         counts = f"{counted(view.num_documents, 'document')}, {counted(view.num_tokens, 'token')}"
-        share = f"{view.num_tokens / view.whole.num_tokens:.1%} of the {view.split} split's tokens"
+        share = f"{view.num_tokens / view.parts.num_tokens:.1%} of the {view.split} split's tokens"
         print(printable(f"  where {where}: {counts}, {share}"))
     for each in annotated:
         whose = each.split if where is None else "those"
@@ -78,13 +79,14 @@ def verify(
     from tokenmill.cache.dataset import Dataset
     from tokenmill.cache.index import damaged_indexes, index_folder
     from tokenmill.cache.manifest import read_manifest
+    from tokenmill.cache.parts.part import Part
     from tokenmill.cache.verify import find_damage
     from tokenmill.storage.locations import open_folder
 
     folder = open_folder(cache, storage_options)
     manifest, elsewhere = read_manifest(folder), None
     if attributes_dir is not None:
-        reader = Dataset(folder, manifest, next(iter(manifest.splits)))
+        reader = Dataset.of(Part(folder, manifest, next(iter(manifest.splits))))
         elsewhere = open_dataset(reader, None, storage_options, attributes_dir).attributes_folder
     if damage := find_damage(folder, manifest, thorough=True, added=True, elsewhere=elsewhere):
         lines = "".join(f"\n  {name} {problem}" for name, problem in damage.items())
@@ -95,7 +97,9 @@ def verify(
             * any(name.endswith(".parquet") or "added/" in name for name in damage)
         )
     indexes = Path(index_dir).expanduser().absolute() if index_dir else None
-    fingerprints = {Dataset(folder, manifest, split).fingerprint for split in manifest.splits}
+    fingerprints = {
+        Dataset.of(Part(folder, manifest, split)).fingerprint for split in manifest.splits
+    }
     if lines := "".join(
         f"\n  {path} {problem}"
         for each in sorted(fingerprints)

@@ -162,7 +162,7 @@ def export_tokens(
     settings += [tokenizer_name, destination.suffix, splits[0].fingerprint]
     settings += [each.fingerprint for each in splits[1:] if each.steps]
     schema = parquet.attributes_schema(splits) if format == "parquet" and not rows else None
-    settings += [attributes_digest(splits)] if schema else []
+    settings += [attributes_digest([each.attributes for each in splits])] if schema else []
     key = checksum(to_json([splits[0].manifest.checksum, settings, packed]))
     label = checksum(os.fsencode(destination.folder / (destination.stem or format) / names[0]))
     staging = staging_folder(destination.folder, label[:12], key[:16])

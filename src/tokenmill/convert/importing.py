@@ -8,7 +8,9 @@ import msgspec
 
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import Manifest, checksum, to_json
+from tokenmill.cache.parts.part import Part
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.convert.copying import CopyUnit, InputCopier
 from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parquet, raw
@@ -179,7 +181,11 @@ def import_tokens(
             return writer.finish(commits, tokenizer_files)
 
         manifest = running.write_cache(writer, work, partial(copy.changes, units))
-        return Cache(folder, manifest, min(manifest.splits, key=lambda s: (s != "train", s)))
+        return Cache(
+            Dataset.of(
+                Part(folder, manifest, min(manifest.splits, key=lambda s: (s != "train", s)))
+            )
+        )
     return None
 
 

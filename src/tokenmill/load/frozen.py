@@ -143,3 +143,9 @@ class SavedMixture(msgspec.Struct, tag="mixture", tag_field="kind", omit_default
     latest: SavedBlend | None = None  # spares going through the entries before it
     began_with_epochs: bool = False  # in a later stage, which then took over nothing that was owed
     remainders: dict[str, SavedRemainder] = {}  # also of sources that were removed
+    unions: dict[str, list[str]] = {}  # the fingerprints of each union's parts, by its own
+
+    def caches_of(self, name: str) -> list[str]:
+        """The fingerprints of the cache that a source read, and of its parts if it is a union."""
+        cache = self.sources[name].cache or self.sources[name].fingerprint
+        return [cache, *self.unions.get(cache, ())]

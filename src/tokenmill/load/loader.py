@@ -212,7 +212,7 @@ class Loader:
             tokens = range(first, first + count)
         run = self._cursor.run
         if isinstance(source, Cache):
-            cache = open_dataset(source).whole.fingerprint
+            cache = open_dataset(source).parts
             return run.find(document, run.source_names, cache, before, tokens)
         return run.find(document, [source], run.cache_of(source), before, tokens)
 

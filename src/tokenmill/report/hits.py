@@ -111,7 +111,7 @@ class SearchCommand:
         wanted = None if source is None else self._inspected.known_source(source)
         for name, reader in self._inspected.every_source:
             if wanted in (None, name):
-                first = readers.setdefault(key := (name, reader.whole.fingerprint), reader)
+                first = readers.setdefault(key := (name, reader.parts.fingerprint), reader)
                 readers[key] = first if first.fingerprint == reader.fingerprint else reader.whole
         searched = [(name, reader) for (name, _), reader in readers.items()]
         if not self._inspected.is_recipe and not self._inspected.recipe.given("split", "where"):
@@ -124,7 +124,7 @@ class SearchCommand:
         if all(cache.split != read.split for _, read in self._inspected.every_source):
             return []
         run, tokens = self._inspected.run, range(hit.start, hit.start + hit.length)
-        uses = run.find(hit.document, [source], cache.fingerprint, self._before, tokens)
+        uses = run.find(hit.document, [source], cache.parts, self._before, tokens)
         return [HitUse(step, row, _holds_all(run, step, row, hit)) for step, row in uses]
 
 

@@ -191,7 +191,7 @@ def _plan_source(source: SourceOrder, rows: int | None) -> SourcePlan:
     turns = packer.num_rows if rows is None else rows
     return SourcePlan(
         view=str(source.reader) if source.reader.steps else None,
-        cache_documents=source.reader.whole.num_documents,
+        cache_documents=source.reader.parts.num_documents,
         documents=packer.store.num_documents,
         stored_tokens=packer.store.num_tokens,
         epoch=packer.counts(),

@@ -126,7 +126,7 @@ class ShowCommand:
         if before is None and run.steps is None:
             yield from self._note("The run is endless. To see where it is used, add --before STEP.")
             return
-        cache = self._inspected.caches[source].whole.fingerprint
+        cache = self._inspected.caches[source].parts
         uses = run.find(document, [source], cache, before)
         when = "" if before is None else f" before step {before}"
         yield ""

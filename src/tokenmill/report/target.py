@@ -99,18 +99,18 @@ class InspectedRun:
         if source is not None:
             return source
         reader = self.caches[None] if reader is None else reader
-        return self._lone_labels.get(reader.whole.fingerprint, self.name)
+        return self._lone_labels.get(reader.parts.fingerprint, self.name)
 
     @cached_property
     def _lone_labels(self) -> dict[str, str]:
         """By fingerprint, if the stages read several caches outside of mixtures."""
         labels: dict[str, str] = {}
         for name, reader in self.every_source:
-            if name is None and reader.whole.fingerprint not in labels:
+            if name is None and reader.parts.fingerprint not in labels:
                 label = os.path.basename(reader.location.rstrip("/"))
                 while label in self.caches or label in labels.values():
                     label += "'"
-                labels[reader.whole.fingerprint] = label
+                labels[reader.parts.fingerprint] = label
         return labels if len(labels) > 1 else {}
 
 

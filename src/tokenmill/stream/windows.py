@@ -14,7 +14,7 @@ import xxhash
 
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.format import MASK
-from tokenmill.cache.store import TokenStore
+from tokenmill.cache.store import ShardStore
 from tokenmill.errors import TokenmillError
 from tokenmill.load.config import RunConfig
 from tokenmill.load.ordering.orders import StoredOrder
@@ -104,7 +104,7 @@ class WindowBuilder:
         vocabulary, tokenizer = self._inputs.converter.vocabulary, self._inputs.converter.tokenizer
         documents = _joined(parts, offset, vocabulary.dtype)
         corpus = Corpus(
-            store=TokenStore.of(documents),
+            store=ShardStore.of(documents),
             vocabulary=vocabulary,
             read_tokenizer=(lambda: tokenizer) if tokenizer else None,
             has_line_ends=self._line_ends,

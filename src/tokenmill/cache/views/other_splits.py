@@ -8,9 +8,19 @@ from collections.abc import Sequence
 
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.views.steps import Formula, Repeat, Sample, ViewStep, Where, Without
-from tokenmill.cache.views.view import ViewReader
-from tokenmill.errors import TokenmillError, message_of, warn
+from tokenmill.cache.parts.union import Parts
+from tokenmill.cache.views.steps import (
+    Formula,
+    Member,
+    Members,
+    Repeat,
+    Sample,
+    Shared,
+    ViewStep,
+    Where,
+    Without,
+)
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
 
 
@@ -24,8 +34,7 @@ def other_splits_in_view(view: Dataset, *, may_leave_out: bool) -> list[Dataset]
     kept = []
     for split in view.other_splits():
         try:
-            steps = _conditions(view.steps, split.attributes)
-            reader = ViewReader(split, steps) if steps else split
+            reader = Dataset(split.parts, _conditions(view.steps, split.parts))
             if reader.num_documents:
                 kept.append(reader)
             else:
@@ -34,26 +43,48 @@ def other_splits_in_view(view: Dataset, *, may_leave_out: bool) -> list[Dataset]
             if not may_leave_out:
                 raise TokenmillError(
                     f"The view must hold in the {split.split} split too, which would be written "
-                    f"with it. {message_of(error)} Or leave that split out, by passing "
+                    f"with it. {error} Or leave that split out, by passing "
                     f"{option('split', view.split)}."
                 ) from None
             warn(f"The {split.split} split is left out, since the view cannot be applied to it.")
     return kept
 
 
-def _conditions(steps: Sequence[ViewStep], attributes: AttributeReader) -> tuple[ViewStep, ...]:
+def _conditions(steps: Sequence[ViewStep], parts: Parts) -> tuple[ViewStep, ...]:
     """The steps that choose by a document's attributes, over those of another split."""
     conditions: list[ViewStep] = []
+    attributes = AttributeReader(parts)
     for step in steps:
         if isinstance(step, Where):
             conditions.append(Where(Formula(step.condition.text, attributes, "BOOLEAN")))
         elif isinstance(step, Repeat) and isinstance(step.times, Formula):
             conditions.append(Where(Formula(f"({step.times.text}\n) > 0", attributes, "BOOLEAN")))
         elif isinstance(step, Without):
-            if not any(isinstance(inner, Sample) for inner in step.steps):
-                conditions.append(Without(_conditions(step.steps, attributes)))
+            if not _samples(step.steps):
+                conditions.append(Without(_conditions(step.steps, parts)))
+        elif isinstance(step, Members):
+            members = (each for each in step.members if parts.split in each.parts.splits)
+            conditions.append(Members(tuple(_in_split(each, parts.split) for each in members)))
+        elif isinstance(step, Shared):
+            if parts.split in step.parts.splits:
+                other = _in_split(Member(step.parts, step.steps), parts.split)
+                conditions.append(Shared(*other, parts.shared_with(other.parts)))
+            else:
+                conditions.append(Shared(parts, (), []))
         elif not isinstance(step, Sample | Repeat):
             raise TokenmillError(
                 f"But {step} chooses from one split only. Choose by a condition, with where()."
             )
     return tuple(conditions)
+
+
+def _in_split(member: Member, split: str) -> Member:
+    parts = member.parts.with_split(split)
+    return Member(parts, _conditions(member.steps, parts))
+
+
+def _samples(steps: Sequence[ViewStep]) -> bool:
+    """Whether a view is a sample, or holds one."""
+    inner = [each.steps for step in steps if isinstance(step, Members) for each in step.members]
+    inner += [step.steps for step in steps if isinstance(step, Shared)]
+    return any(isinstance(step, Sample) for step in steps) or any(map(_samples, inner))

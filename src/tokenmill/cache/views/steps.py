@@ -3,22 +3,23 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints
+from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.parts.union import Parts, SharedRange
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.randomness import hashes, key_for
-from tokenmill.storage.home import home
+from tokenmill.storage.home import remembered
 
 if TYPE_CHECKING:
     from tokenmill.cache.views.conditions import Expression
@@ -38,15 +39,15 @@ class Block:
 
 
 class ViewStep(ABC):
-    """One call of `where`, `select`, `sample`, `without` or `repeat`."""
+    """One call of `where`, `select`, `sample`, `without` or `repeat`, or a union's views."""
 
     @abstractmethod
     def apply(self, counts: Ints, block: Block) -> Ints:
         """The new counts of a block's documents."""
 
+    @abstractmethod
     def key(self) -> Any:
         """All that decides the step's result, for the name of an index."""
-        return str(self)
 
 
 class Formula:
@@ -66,12 +67,7 @@ class Formula:
         )
         self.key = [_MEANING, text, kind, {name: attributes.digest(name) for name in named}]
         # Once it has been checked, a loader that finds the view's index never imports DuckDB.
-        checked = home() / "conditions" / checksum(to_json(self.key))
-        if not checked.exists():
-            _ = self._expression
-            with suppress(OSError):
-                checked.parent.mkdir(parents=True, exist_ok=True)
-                checked.touch()
+        remembered("conditions", checksum(to_json(self.key)), lambda: str(self._expression.names))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_expression"}
@@ -146,7 +142,7 @@ class Sample(ViewStep):
         return np.where(_uniform(key, block.start, len(counts)) < self.fraction, counts, 0)
 
     def key(self) -> Any:
-        return [str(self), self.draw] if self.draw else str(self)
+        return ["sample", self.fraction, self.seed, self.draw]
 
     def __str__(self) -> str:
         seed = "" if self.draw else f", seed={self.seed}"
@@ -167,7 +163,7 @@ class Without(ViewStep):
         shared = 0
         for theirs, ours in zip(other[:-1], own, strict=False):
             # A later repeat rounds by the number of copies, so repeats must be applied again.
-            if isinstance(theirs, Repeat) or (theirs is not ours and theirs.key() != ours.key()):
+            if _repeats([theirs]) or (theirs is not ours and theirs.key() != ours.key()):
                 break
             shared += 1
         return cls(other[shared:])
@@ -231,14 +227,121 @@ class Repeat(ViewStep):
 
     def key(self) -> Any:
         times = self.times.key if isinstance(self.times, Formula) else float(self.times)
-        return ["repeat", times, self.seed]
+        return ["repeat", times, self.seed, self.earlier]
 
     def __str__(self) -> str:
         return f"repeat({self.times.text if isinstance(self.times, Formula) else self.times!r})"
 
 
-def sample_draws(steps: tuple[ViewStep, ...]) -> set[tuple[int, int]]:
+class Member(NamedTuple):
+    """A cache or a view in a union."""
+
+    parts: Parts
+    steps: tuple[ViewStep, ...]
+
+
+class Members(ViewStep):
+    """The first step of a union with views among its members. Each selects from its own parts."""
+
+    def __init__(self, members: tuple[Member, ...]) -> None:
+        self.members = members
+        self.firsts = bounds_of(np.array([each.parts.num_documents for each in members]))
+
+    def apply(self, counts: Ints, block: Block) -> Ints:
+        selected = np.zeros_like(counts)
+        low, high = self.firsts.searchsorted([block.start, block.start + len(counts) - 1], "right")
+        for number in range(low - 1, high):
+            parts, steps = self.members[number]
+            place = SharedRange(int(self.firsts[number]), 0, parts.num_documents)
+            _add_selected(selected, counts, block, place, steps)
+        return selected
+
+    def key(self) -> Any:
+        keys = [[step.key() for step in each.steps] for each in self.members]
+        return ["members", self.firsts.tolist(), keys]
+
+    def __str__(self) -> str:
+        views = sum(bool(each.steps) for each in self.members)
+        return f"union(with {counted(views, 'view')})"
+
+
+@dataclass(frozen=True)
+class Shared(ViewStep):
+    """What a dataset of other parts holds of the documents that it shares with these."""
+
+    parts: Parts
+    steps: tuple[ViewStep, ...]
+    ranges: Sequence[SharedRange]
+
+    def apply(self, counts: Ints, block: Block) -> Ints:
+        selected = np.zeros_like(counts)
+        for place in self.ranges:
+            _add_selected(selected, counts, block, place, self.steps)
+        return selected
+
+    def key(self) -> Any:
+        return ["shared", self.ranges, [step.key() for step in self.steps]]
+
+    def __str__(self) -> str:
+        return ".".join([self.parts.location, *map(str, self.steps)])
+
+
+def _add_selected(
+    selected: Ints, counts: Ints, block: Block, place: SharedRange, steps: Sequence[ViewStep]
+) -> None:
+    """Apply steps that number some of a block's documents in their own way."""
+    here, there, documents = place.clipped(block.start, block.start + len(counts))
+    if documents:
+        within = slice(here - block.start, here - block.start + documents)
+        own, own_block = counts[within], Block(there)
+        for step in steps:
+            own = step.apply(own, own_block)
+        selected[within] += own
+
+
+def block_starts(steps: Sequence[ViewStep], documents: int, size: int) -> Sequence[int]:
+    """Where the blocks of a view's index begin.
+
+    Copies of documents are ordered within each block. So a member that repeats its documents keeps
+    its own blocks, and has in a union the order that it has alone.
+    """
+    starts = range(0, documents, size)
+    if not (steps and isinstance(union := steps[0], Members)):
+        return starts
+    found = set(starts)
+    for (first, stop), member in zip(pairwise(union.firsts.tolist()), union.members, strict=True):
+        if _repeats(member.steps):
+            found -= set(starts[-(-first // size) : -(-stop // size)])
+            found |= {first + own for own in block_starts(member.steps, stop - first, size)} | {
+                stop
+            }
+    return sorted(found - {documents})
+
+
+def _repeats(steps: Sequence[ViewStep]) -> bool:
+    members = (each for step in steps if isinstance(step, Members) for each in step.members)
+    return any(isinstance(s, Repeat) for s in steps) or any(_repeats(m.steps) for m in members)
+
+
+def _same_numbering(steps: Sequence[ViewStep]) -> list[ViewStep]:
+    """The steps, with those inside them that hash the same documents' numbers as they do."""
+    found: list[ViewStep] = []
+    for step in steps:
+        found.append(step)
+        if isinstance(step, Members):
+            found += _same_numbering(step.members[0].steps)
+        elif isinstance(step, Shared) and any(each.here == each.there for each in step.ranges):
+            found += _same_numbering(step.steps)
+    return found
+
+
+def earlier_repeats(steps: Sequence[ViewStep]) -> int:
+    return sum(isinstance(step, Repeat) for step in _same_numbering(steps))
+
+
+def sample_draws(steps: Sequence[ViewStep]) -> set[tuple[int, int]]:
     """The seed and the draw of each sample that has shaped a view."""
+    steps = _same_numbering(steps)
     own = {(step.seed, step.draw) for step in steps if isinstance(step, Sample)}
     return own.union(*(step.draws for step in steps if isinstance(step, Without)))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.cache import Cache, open_dataset
+from tokenmill.cache.parts.union import Parts
 from tokenmill.errors import TokenmillError, whole_number
 
 
@@ -15,8 +16,12 @@ class ExcludedDocuments(NamedTuple):
     """Documents of one cache, with what is known of that cache."""
 
     documents: Ints | Cache | str  # numbers, a view or a condition
-    cache: str | None  # its fingerprint
+    cache: Parts | str | None  # or its fingerprint
     source: str | None  # a source that reads it
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.cache.fingerprint if isinstance(self.cache, Parts) else self.cache
 
 
 class Exclude:
@@ -51,7 +56,7 @@ class Exclude:
             )
         if not isinstance(source, str | None):
             raise TokenmillError(f"source is a name in a mixture, not {source!r:.80}.")
-        self.groups = _by_cache(documents, _fingerprint(cache), source)
+        self.groups = _by_cache(documents, _identified(cache), source)
         first = whole_number("from_step", from_step, least=0)
         stop = None if until_step is None else whole_number("until_step", until_step, least=first)
         self.steps = first, stop
@@ -60,9 +65,9 @@ class Exclude:
         return f"<Exclude from step {self.steps[0]:,}>"
 
 
-def _fingerprint(cache: Any) -> str | None:
+def _identified(cache: Any) -> Parts | str | None:
     if isinstance(cache, Cache):
-        return open_dataset(cache).whole.fingerprint
+        return open_dataset(cache).parts
     if cache is None or (isinstance(cache, str) and re.fullmatch("[0-9a-f]{32}", cache)):
         return cache
     raise TokenmillError(
@@ -71,14 +76,16 @@ def _fingerprint(cache: Any) -> str | None:
     )
 
 
-def _by_cache(documents: Any, cache: str | None, source: str | None) -> list[ExcludedDocuments]:
+def _by_cache(
+    documents: Any, cache: Parts | str | None, source: str | None
+) -> list[ExcludedDocuments]:
     if isinstance(documents, Cache):
-        return [ExcludedDocuments(documents, _fingerprint(documents), source)]
+        return [ExcludedDocuments(documents, _identified(documents), source)]
     if isinstance(documents, str):
         return [ExcludedDocuments(documents, cache, source)]
     if hasattr(documents, "__array__"):
         return [ExcludedDocuments(np.array(documents), cache, source)]
-    numbers: dict[tuple[str | None, str | None], list[Any]] = {}
+    numbers: dict[tuple[Parts | str | None, str | None], list[Any]] = {}
     for each in documents:
         number = getattr(each, "document", each)
         if isinstance(number, list | tuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from tokenmill.cache.cache import Cache
+from tokenmill.cache.cache import CacheSource
 from tokenmill.errors import TokenmillError, message_of, switch, whole_number
 from tokenmill.load.config import RunConfig
 from tokenmill.load.mixtures.mixture_sampler import MixtureSampler
@@ -15,7 +15,6 @@ from tokenmill.load.sampling.source_order import EarlierStages
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.state import LoaderState
 from tokenmill.option_names import option
-from tokenmill.storage.folder import Location
 
 
 class Mixture(SampledData):
@@ -38,7 +37,7 @@ class Mixture(SampledData):
 
     def __init__(
         self,
-        sources: Mapping[str, Cache | Source | Location],
+        sources: Mapping[str, "CacheSource | Source"],
         weights: Mapping[str, float] | None = None,
         *,
         schedule: Mapping[int, Mapping[str, float]] | None = None,

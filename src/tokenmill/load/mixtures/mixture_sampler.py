@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property, partial
-from itertools import combinations
+from itertools import combinations, product
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -11,15 +11,12 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.cache import open_dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import RowWeights, SavedMixture, SavedRemainder
 from tokenmill.load.mixtures.blends import Blends, LazyWeights, changes, row_weights
 from tokenmill.load.mixtures.vocabularies import (
-    agree,
     shared_vocabulary,
-    signature,
     warn_of_source_ends,
 )
 from tokenmill.load.sampling.cache_sampler import StoredSampler
@@ -28,6 +25,7 @@ from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule, before_step, from_step
 from tokenmill.load.state import LoaderState
 from tokenmill.option_names import option
+from tokenmill.tokenization.agreement import NamedVocabulary, are_equal, signature
 
 if TYPE_CHECKING:
     from tokenmill.load.mixtures.mixture import Mixture
@@ -44,8 +42,13 @@ class MixtureSampler(StoredSampler):
         earlier: EarlierStages,
         state: LoaderState | None,
     ) -> None:
-        readers = {name: open_dataset(cache) for name, cache in mixture.sources.items()}
-        self.vocabulary = shared_vocabulary({n: r.vocabulary for n, r in readers.items()})
+        readers = {name: source.dataset for name, source in mixture.configured_sources.items()}
+        self.vocabulary = shared_vocabulary(
+            [
+                NamedVocabulary(repr(name), each.vocabulary, partial(getattr, each, "tokenizer"))
+                for name, each in readers.items()
+            ]
+        )
         saved = state and state.data(SavedMixture)
         step = state.step if state else 0
         known = saved.sources if saved else {}
@@ -59,6 +62,12 @@ class MixtureSampler(StoredSampler):
             step: partial(self._row_weights, shares) for step, shares in mixture._shares.items()
         }
         self._sources = {name: self.sources[name].saved() for name in readers}
+        # What each union holds, in case its source is removed.
+        self._unions = (saved.unions if saved else {}) | {
+            each.parts.fingerprint: [part.fingerprint for part in each.parts]
+            for each in readers.values()
+            if len(each.parts) > 1
+        }
         self._resumed_at = 0
         # Epochs must come out exact, so nothing that earlier stages owe may tilt them.
         with_epochs = bool(earlier.step) and config.epochs is not None
@@ -95,6 +104,7 @@ class MixtureSampler(StoredSampler):
     def saved(self, position: int) -> Any:
         saved = SavedMixture(self._sources, signature(self.vocabulary), {}, {})
         saved.began_with_epochs, saved.remainders = self._began_with_epochs, self._remainders
+        saved.unions = self._unions
         if sum(len(each or ()) for each in self._mixture._shares.values()) <= _LONG_SCHEDULE:
             return msgspec.structs.replace(
                 saved, asked=self._all_asked, followed=self._blends.weights()
@@ -208,25 +218,21 @@ class MixtureSampler(StoredSampler):
         for name in self._sources.keys() & saved.sources.keys():
             self.sources[name].check(saved.sources[name], f"the source {name!r}")
         for (gone, was), (name, kept) in combinations(saved.sources.items(), 2):
-            removed = gone not in self.sources and name in self.sources
-            if removed and was == kept and self.sources[name].continues:
+            only_one_left = gone not in self.sources and name in self.sources
+            if only_one_left and was == kept and self.sources[name].continues:
                 raise TokenmillError(
                     f"Without the source {gone!r}, which has the same rows, {name!r} would change "
                     "its order. Put it back, with a weight of 0."
                 )
-        removed_from = {
-            was.cache or was.fingerprint: gone
-            for gone, was in saved.sources.items()
-            if gone not in self.sources
-        }
-        for name in self._sources if self._mixture._allow_changes else ():
-            cache = self.sources[name].reader.whole.fingerprint
-            if name not in saved.sources and cache in removed_from:
+        removed = [gone for gone in saved.sources if gone not in self.sources]
+        added = [name for name in self._sources if name not in saved.sources]
+        for gone, name in product(removed, added if self._mixture._allow_changes else ()):
+            if any(map(self.sources[name].reader.parts.named, saved.caches_of(gone))):
                 raise TokenmillError(
-                    f"The new source {name!r} reads the cache of {removed_from[cache]!r}, which "
-                    "was removed, and could repeat what that gave. End the stage at the saved "
-                    "step, and give the new mixture to a later Stage, which reads what is left. "
-                    f"To accept any repeats, keep {removed_from[cache]!r} with a weight of 0."
+                    f"The new source {name!r} reads the cache of {gone!r}, which was removed, and "
+                    "could repeat what that gave. End the stage at the saved step, and give the "
+                    "new mixture to a later Stage, which reads what is left. To accept any "
+                    f"repeats, keep {gone!r} with a weight of 0."
                 )
         self._sources, self._resumed_at = saved.sources | self._sources, step
         if (steps := self.config.steps) and max(self._asked) < steps and not self.config.replays:
@@ -266,7 +272,9 @@ class MixtureSampler(StoredSampler):
             raise TokenmillError(
                 f"The state was saved with another mixture: {_difference(*names)}. {remedy}."
             )
-        if not agree(signature(self.vocabulary), saved.vocabulary):
+        vocabularies = (signature(each.reader.vocabulary) for each in self.sources.values())
+        is_known = any(are_equal(each, saved.vocabulary) for each in vocabularies)
+        if not is_known and saved.sources.keys().isdisjoint(self.sources):
             raise TokenmillError(
                 "The state was saved with sources of another vocabulary. "
                 "Build the new sources with the tokenizer that the run began with."

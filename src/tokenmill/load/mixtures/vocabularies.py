@@ -4,34 +4,17 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from tokenmill.errors import TokenmillError, warn
-from tokenmill.load.frozen import VocabularySignature
+from tokenmill.errors import warn
 from tokenmill.load.sampling.source_order import SourceOrder
 from tokenmill.option_names import option
+from tokenmill.tokenization.agreement import NamedVocabulary, widest
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 
-def signature(vocabulary: Vocabulary) -> VocabularySignature:
-    return vocabulary.size, vocabulary.digest, vocabulary.eos_id
-
-
-def agree(a: VocabularySignature, b: VocabularySignature) -> bool:
-    """Imported ids have no digest, so for them the size and any end token must do."""
-    if a[1] and b[1]:
-        return a[:2] == b[:2]
-    return a[0] == b[0] and (a[2] == b[2] or None in (a[2], b[2]))
-
-
-def shared_vocabulary(vocabularies: Mapping[str, Vocabulary]) -> Vocabulary:
-    best_known = max(vocabularies, key=lambda name: vocabularies[name].digest is not None)
-    chosen = vocabularies[best_known]
-    for name, other in vocabularies.items():
-        if not agree(signature(chosen), signature(other)):
-            raise TokenmillError(
-                f"The sources {best_known!r} and {name!r} have different vocabularies (of "
-                f"{chosen.size:,} and {other.size:,} ids). Build both with the same tokenizer."
-            )
-    special = {i for v in vocabularies.values() for i in (*v.special_ids, *v.before, *v.after)}
+def shared_vocabulary(sources: Sequence[NamedVocabulary]) -> Vocabulary:
+    """The largest of the sources' vocabularies, in which all their special ids are special."""
+    chosen = widest("sources", sources).vocabulary
+    special = {i for _, v, _ in sources for i in (*v.special_ids, *v.before, *v.after)}
     return msgspec.structs.replace(chosen, special_ids=tuple(sorted(special)))
 
 

@@ -14,8 +14,9 @@ from tokenmill.arrays import Ints
 from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.manifest import checksum
+from tokenmill.cache.parts.union import Parts, covering_parts
+from tokenmill.cache.views.selection import Selection
 from tokenmill.cache.views.steps import Select
-from tokenmill.cache.views.store import PieceStore
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.load.batching.exclude import Exclude, ExcludedDocuments
 from tokenmill.load.config import RunConfig
@@ -41,7 +42,7 @@ class Exclusion:
         own: Any = self.documents
         if not self.saved.documents:
             return np.zeros(len(documents), bool)
-        own = cast(PieceStore, own.store).number_column if isinstance(own, Dataset) else own
+        own = cast(Selection, own.store).number_column if isinstance(own, Dataset) else own
         found: Ints = own[np.maximum(own.searchsorted(documents, side="right") - 1, 0)]
         return found == documents  # type: ignore[no-any-return]
 
@@ -72,11 +73,16 @@ def exclusions_of(configs: Sequence[RunConfig]) -> list[list[Exclusion]]:
                 scopes.setdefault(exclude, []).append((number, name))
     found: list[dict[tuple[str | None, str], Exclusion]] = [{} for _ in configs]
     for exclude, scope in scopes.items():
-        readers = {place: open_dataset(stages[place[0]][place[1]].cache).whole for place in scope}
-        for group in _without_other_splits(exclude.groups, readers.values()):
-            meant = _meant(group, readers)
-            documents, count, digest = _documents(group.documents, readers[meant[0]], configs[0])
-            for number, name in meant:
+        read = {(number, name): stages[number][name].dataset.parts for number, name in scope}
+        for group in _without_other_splits(exclude.groups, read.values()):
+            owner = _owner(group, read)
+            known: dict[Parts, tuple[Ints | Dataset, int, str]] = {}
+            for (number, name), parts in read.items():
+                if not parts.overlaps(owner):
+                    continue
+                if parts not in known:
+                    known[parts] = _documents(group.documents, owner, parts, configs[0])
+                documents, count, digest = known[parts]
                 same = found[number].get((name, digest))
                 steps = _merged([exclude.steps, *(same.saved.asked if same else ())])
                 saved = SavedExclusion(name, digest, count, steps, steps)
@@ -140,52 +146,57 @@ def _sources(data: Any) -> Mapping[Any, Source]:
 
 
 def _without_other_splits(
-    groups: Sequence[ExcludedDocuments], readers: Collection[Dataset]
+    groups: Sequence[ExcludedDocuments], read: Collection[Parts]
 ) -> Sequence[ExcludedDocuments]:
     """A search finds hits in every split. Those of a split that is not read need no excluding."""
-    splits = {split.fingerprint for each in readers for split in each.manifest.splits.values()}
-    unread = splits - {each.fingerprint for each in readers}
-    return [group for group in groups if group.cache not in unread] or groups
+    if len(groups) == 1:
+        return groups
+    splits = {parts.with_split(name).fingerprint for parts in read for name in parts.splits}
+    members = (member for parts in read for member in parts.members)
+    splits |= {split.fingerprint for each in members for split in each.manifest.splits.values()}
+    unread = {each for each in splits if not any(parts.named(each) for parts in read)}
+    return [group for group in groups if group.fingerprint not in unread] or groups
 
 
-def _meant(
-    group: ExcludedDocuments, readers: Mapping[tuple[int, str | None], Dataset]
-) -> list[tuple[int, str | None]]:
-    """Of the stages and sources within an exclusion's reach, all that read the cache it means."""
-    names = list(dict.fromkeys(name for _, name in readers if name is not None))
-    meant = [place for place in readers if group.source in (None, place[1])]
+def _owner(group: ExcludedDocuments, read: Mapping[tuple[int, str | None], Parts]) -> Parts:
+    """The cache whose documents a group names, given what each stage and source reads."""
+    names = list(dict.fromkeys(name for _, name in read if name is not None))
+    meant = [parts for (_, name), parts in read.items() if group.source in (None, name)]
     if not meant:
         remedy = suggestion(str(group.source), names) if names else "This is no mixture."
         raise TokenmillError(f"Exclude names the source {group.source!r}. {remedy}")
-    meant = [place for place in meant if group.cache in (None, readers[place].fingerprint)]
-    if not meant:
-        raise TokenmillError(
-            f"Exclude has documents of the cache with the fingerprint {group.cache}, and no "
-            f"source{_named(group.source)} reads that cache and split. Each numbers its own "
-            "documents, so look for them in the cache and split that the run reads."
-        )
-    if len({readers[place].fingerprint for place in meant}) > 1:
+    if group.fingerprint is None:
+        if owner := covering_parts(meant):
+            return owner
         by_name = f", or source=, one of: {', '.join(names)}" if names and not group.source else ""
         raise TokenmillError(
             "Each cache numbers its own documents, and Exclude could mean several caches. Give it "
             f"cache={by_name}."
         )
-    return [
-        place for place in readers if readers[place].fingerprint == readers[meant[0]].fingerprint
-    ]
+    for parts in meant:
+        if owner := parts.named(group.fingerprint):
+            return owner
+    if isinstance(group.cache, Parts) and any(map(group.cache.overlaps, meant)):
+        return group.cache
+    raise TokenmillError(
+        f"Exclude has documents of the cache with the fingerprint {group.fingerprint}, and no "
+        f"source{_named(group.source)} reads that cache and split. Each numbers its own "
+        "documents, so look for them in the cache and split that the run reads."
+    )
 
 
 def _documents(
-    given: Ints | Cache | str, whole: Dataset, config: RunConfig
+    given: Ints | Cache | str, owner: Parts, parts: Parts, config: RunConfig
 ) -> tuple[Ints | Dataset, int, str]:
-    """The documents, their count, and a digest of them."""
-    cache = whole.as_cache()
+    """Those of the owner's documents that some parts hold, their count, and a digest of them."""
     if isinstance(given, np.ndarray):
-        numbers = Select.of(given, whole.num_documents).numbers
+        numbers = parts.renumbered(Select.of(given, owner.num_documents).numbers, owner)
         return numbers, len(numbers), checksum(numbers.astype("<i8").tobytes())
-    view = cache.where(given) if isinstance(given, str) else given
-    distinct = open_dataset(cache.without(cache.without(view)))
-    distinct = distinct.indexed_in(config.index_dir, config.processes)
+    view = (
+        open_dataset(Dataset(owner), where=given) if isinstance(given, str) else open_dataset(given)
+    )
+    whole = Dataset(parts)
+    distinct = whole.without(whole.without(view)).indexed_in(config.index_dir, config.processes)
     return distinct, distinct.num_documents, distinct.fingerprint
 
 

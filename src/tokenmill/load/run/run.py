@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.cache.parts.union import Parts, covering_parts
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.config import RunConfig, in_stage
@@ -25,6 +26,7 @@ from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.state import LoaderState, decode_state, encode_state
 from tokenmill.option_names import option
+from tokenmill.tokenization.agreement import NamedVocabulary
 
 
 class Piece(NamedTuple):
@@ -78,7 +80,10 @@ class Run:
                 config = replace(config, lanes=lanes, processes=processes, source_names=names)
                 self.stages.append(StageRun(config, earlier, state, exclusions[number]))
         shared_vocabulary(
-            {f"stage {n}": each.sampler.vocabulary for n, each in enumerate(self.stages, 1)}
+            [
+                NamedVocabulary(f"'stage {n}'", each.sampler.vocabulary, each.sampler.tokenizer)
+                for n, each in enumerate(self.stages, 1)
+            ]
         )
         last = self.stages[-1]
         # None if the run is endless, or its end is not known.
@@ -116,7 +121,7 @@ class Run:
         later = run.stages[len(states) :]
         check_later_exclusions(
             states[-1].run.later_exclusions,
-            {each.reader.whole.fingerprint for s in later for each in s.sampler.sources.values()},
+            {each.reader.parts.fingerprint for s in later for each in s.sampler.sources.values()},
             _exclusions_in(later),
         )
         run.check()
@@ -215,43 +220,41 @@ class Run:
         self,
         document: int,
         sources: Collection[str | None],
-        cache: str,
+        cache: Parts,
         before: int | None,
         tokens: range | None = None,
     ) -> list[Use]:
-        """Where some sources use a document of the cache with this fingerprint."""
-        uses = []
-        for stage, order in self._reading(sources, cache):
-            if whole_number("document", document, least=0) >= (
-                count := order.reader.whole.num_documents
-            ):
-                raise TokenmillError(f"There is no document {document}: the source has {count:,}.")
-            stop = stage.sampler.rows_used(self.rows_before(stage, before))[order.name]
-            positions = stage.sampler.positions_of(
-                order.name, order.turns_of(document, tokens, stop)
+        """Where some sources use the document that has this number in a cache."""
+        if whole_number("document", document, least=0) >= cache.num_documents:
+            raise TokenmillError(
+                f"There is no document {document}: the source has {cache.num_documents:,}."
             )
+        uses = []
+        for stage, order, number in self._reading(document, sources, cache):
+            stop = stage.sampler.rows_used(self.rows_before(stage, before))[order.name]
+            turns = order.turns_of(number, tokens, stop)
+            positions = stage.sampler.positions_of(order.name, turns)
             steps, rows = self.schedule.locate(stage.first_position + positions)
             without = self.steps_without(document, order.name, cache)
             found = map(self._use, steps.tolist(), rows.tolist())
             uses += [use for use in found if not within(without, use.step)]
         return sorted(uses)
 
-    def cache_of(self, source: str | None) -> str:
-        """The fingerprint of the one cache that a source reads."""
-        cache, *others = {order.reader.whole.fingerprint for _, order in self._orders(source)}
-        if others:
-            raise TokenmillError(
-                "Each cache numbers its own documents, and the stages read several under one name. "
-                "Pass the cache that you mean, as in source=tokenmill.open_cache(path)."
-            )
-        return cache
+    def cache_of(self, source: str | None) -> Parts:
+        """The cache that a source reads, or the largest if its union grows between stages."""
+        if cache := covering_parts([order.reader.parts for _, order in self._orders(source)]):
+            return cache
+        raise TokenmillError(
+            "Each cache numbers its own documents, and the stages read several under one name. "
+            "Pass the cache that you mean, as in source=tokenmill.open_cache(path)."
+        )
 
-    def steps_without(self, document: int, source: str | None, cache: str) -> list[StepRange]:
+    def steps_without(self, document: int, source: str | None, cache: Parts) -> list[StepRange]:
         """The steps from which a document is excluded."""
         steps: list[StepRange] = []
-        for stage, _ in self._reading([source], cache):
+        for stage, _, number in self._reading(document, [source], cache):
             for each in stage.exclusions:
-                if each.saved.source == source and each.holds(np.array([document]))[0]:
+                if each.saved.source == source and each.holds(np.array([number]))[0]:
                     steps = each.steps_with(steps, stage.first_step, stage.next_first_step)
         return steps
 
@@ -288,12 +291,16 @@ class Run:
         raise TokenmillError(f"source must be one of {', '.join(names)}, not {name!r}.")
 
     def _reading(
-        self, sources: Collection[str | None], cache: str
-    ) -> list[tuple[StageRun, SourceOrder]]:
+        self, document: int, sources: Collection[str | None], cache: Parts
+    ) -> Iterator[tuple[StageRun, SourceOrder, int]]:
+        """The stages and sources whose parts hold a cache's document, with its number there."""
         named = (each for name in sources for each in self._orders(name))
-        if found := [each for each in named if each[1].reader.whole.fingerprint == cache]:
-            return found
-        raise TokenmillError("No source of the run reads that cache and split.")
+        reading = [(stage, order) for stage, order in named if order.reader.parts.overlaps(cache)]
+        if not reading:
+            raise TokenmillError("No source of the run reads that cache and split.")
+        for stage, order in reading:
+            for number in order.reader.parts.renumbered(np.array([document]), cache).tolist():
+                yield stage, order, number
 
     def rows_before(self, stage: StageRun, step: int | None) -> int:
         """How many of a stage's rows come before a step of the run."""
@@ -319,7 +326,7 @@ def _exclusions_in(stages: Sequence[StageRun], *, planned: bool = False) -> list
     for stage in stages:
         for source, digest, documents, _, steps in (each.saved for each in stage.exclusions):
             if not planned or (steps and documents):
-                cache = stage.sampler.sources[source].reader.whole.fingerprint
+                cache = stage.sampler.sources[source].reader.parts.fingerprint
                 found.add(LaterExclusion(cache, digest, documents))
     return sorted(found)
 

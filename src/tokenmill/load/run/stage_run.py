@@ -17,7 +17,7 @@ from tokenmill.load.batching.batcher import Batcher
 from tokenmill.load.batching.gather import RowSelection, StepGroup, TokenGrid
 from tokenmill.load.batching.rows import RowContext, StepRows
 from tokenmill.load.config import RunConfig
-from tokenmill.load.frozen import SavedRun
+from tokenmill.load.frozen import SavedMixture, SavedRun
 from tokenmill.load.run.exclusions import Exclusion, resumed
 from tokenmill.load.run.prefetch import Prefetch
 from tokenmill.load.sampling.cache_sampler import CacheSampler
@@ -112,9 +112,10 @@ class StageRun:
         rows, earlier = self.position(self.steps), self._earlier
         used, removed = self.sampler.rows_used(rows), dict(earlier.removed)
         orders = earlier.orders_after(self.sampler.sources, used)
-        for name, saved in getattr(self.sampler.saved(rows), "sources", {}).items():
-            if name not in self.sampler.sources and used[name]:
-                removed[saved.cache or saved.fingerprint] = name
+        if isinstance(saved := self.sampler.saved(rows), SavedMixture):
+            for name in saved.sources:
+                if name not in self.sampler.sources and used[name]:
+                    removed |= dict.fromkeys(saved.caches_of(name), name)
         owed = earlier.owed | self.sampler.owed(rows)
         return EarlierStages(
             earlier.step + self.steps, earlier.position + rows, orders, owed, removed

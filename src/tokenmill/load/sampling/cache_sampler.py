@@ -24,6 +24,7 @@ from tokenmill.load.sampling.source import Source
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.state import LoaderState
+from tokenmill.tokenization.agreement import breadth
 
 if TYPE_CHECKING:
     from tokenmill.tokenization.tokenizer import Tokenizer
@@ -47,11 +48,13 @@ class StoredSampler(RowSampler):
         `step` is that state's.
         """
         self.config, self.schedule, self._earlier = config, schedule, earlier
+        datasets = (source.dataset for source in sources.values())
+        self._widest = max(datasets, key=lambda each: breadth(each.vocabulary))
         made: dict[str | None, SourceOrder] = {}
         for name in dict.fromkeys([*(name for name in saved if name in sources), *sources]):
             siblings = [*made.values()]
             made[name] = SourceOrder(
-                name, sources[name], config, earlier, siblings, saved.get(name)
+                name, sources[name], config, earlier, siblings, saved.get(name), self._widest
             )
         self.sources = {name: made[name] for name in sources}
         orders = self.sources.values()
@@ -94,7 +97,7 @@ class StoredSampler(RowSampler):
             what = "the cache" if name is None else f"the source {name!r}"
             if source.must_stay_whole:
                 refuse_cuts(source.packer, what)
-                history = self._earlier.orders.get(source.reader.whole.fingerprint, [])
+                history = self._earlier.history(source.reader.parts)
                 if source.first_turn < source.rest and any(
                     order.packer.cut_documents and not order.keeps_saved_cuts
                     for order, _, _ in history
@@ -111,8 +114,7 @@ class StoredSampler(RowSampler):
         return self.sources
 
     def tokenizer(self) -> "Tokenizer":
-        readers = (each.reader for each in self.sources.values())
-        return max(readers, key=lambda r: r.vocabulary.kind is not None).tokenizer
+        return self._widest.tokenizer
 
 
 class CacheSampler(StoredSampler):

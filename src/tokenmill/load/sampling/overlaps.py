@@ -1,7 +1,7 @@
 """Documents that a run reaches in two ways, and so repeats sooner than either one's epochs say.
 
-Sources of one stage do not know of each other. Nor does a cache know what was served of another
-that it was copied from, or that was copied from it.
+Sources of one stage do not know of each other, though they may share a cache or a union's member.
+Nor does a cache know what was served of its original, or of a copy.
 """
 
 import math
@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from tokenmill.arrays import Ints
+from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.index import IndexBlock
 from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.parts.lineage import common_roots, roots
+from tokenmill.cache.store import locate
 from tokenmill.errors import TokenmillError, counted, warn
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder, UsedOrder, corpus_of
@@ -35,21 +37,23 @@ def warn_of_overlaps(sources: Sources, config: "RunConfig") -> None:
         if len(group) > 1:
             _warn_of_shared_documents(group, config)
     for one, other in combinations(groups, 2):
-        if _share_records(one, other, config):
+        if _share_records(one, other, config, in_shared_parts=True):
+            shares = one[0].reader.parts.overlaps(other[0].reader.parts)
+            cause = "they share a member" if shares else "their caches were made from one cache"
             warn(
-                f"The sources {one[0].name!r} and {other[0].name!r} overlap: their caches were "
-                "made from one cache, and hold some of the same records. The run repeats those "
-                "sooner than their epochs say."
+                f"The sources {one[0].name!r} and {other[0].name!r} overlap: {cause}, and hold "
+                "some of the same records. The run repeats those sooner than their epochs say."
             )
 
 
 def refuse_copies(sources: Sources, earlier: EarlierStages, config: "RunConfig") -> None:
     """Refuse a stage that reads records which an earlier stage read in another cache."""
-    for group, entries in product(_by_cache(sources.values()), earlier.orders.values()):
-        if _share_records(group, [entry.order for entry in entries], config):
+    before = _by_cache(entry.order for entry in earlier.orders)
+    for group, orders in product(_by_cache(sources.values()), before):
+        if _share_records(group, orders, config, in_shared_parts=False):
             raise TokenmillError(
                 f"The cache at {group[0].reader.location} holds records that an earlier stage "
-                f"read from {entries[0].order.reader.location}. A copy numbers its documents "
+                f"read from {orders[0].reader.location}. A copy numbers its documents "
                 "anew, so this stage cannot tell which tokens have been served, and would repeat "
                 "them. Give both stages views of one cache, or pass allow_repeats=True to this "
                 "stage."
@@ -59,7 +63,7 @@ def refuse_copies(sources: Sources, earlier: EarlierStages, config: "RunConfig")
 def passes_through_others(
     source_names: Iterable[str],
     sources: Sources,
-    orders: Mapping[str, Sequence[UsedOrder]],
+    orders: Sequence[UsedOrder],
     config: "RunConfig",
 ) -> dict[str, float]:
     """For each source, the most passes over one of its documents that it does not know of.
@@ -68,14 +72,15 @@ def passes_through_others(
     """
     passes = {}
     for group in _by_cache(sources[name] for name in source_names):
-        entries = orders.get(group[0].reader.whole.fingerprint, [])
+        cache = group[0].reader.parts.fingerprint
+        entries = [entry for entry in orders if entry.order.reader.parts.fingerprint == cache]
         for source, count in zip(group, _passes_in_cache(group, entries, config), strict=True):
             passes[str(source.name)] = count + sum(
                 order.passes_begun(turns)
-                for copies in orders.values()
-                if _are_copies(source.reader, copies[0].order.reader)
-                for order, turns, _ in copies
-                if _share_records([source], [order], config)
+                for order, turns, position in orders
+                if _share_records(
+                    [source], [order], config, in_shared_parts=position >= source.began
+                )
             )
     return passes
 
@@ -83,15 +88,8 @@ def passes_through_others(
 def _by_cache(sources: Iterable[SourceOrder]) -> list[list[SourceOrder]]:
     groups: dict[str, list[SourceOrder]] = {}
     for source in sources:
-        groups.setdefault(source.reader.whole.fingerprint, []).append(source)
+        groups.setdefault(source.reader.parts.fingerprint, []).append(source)
     return list(groups.values())
-
-
-def _copies_held(reader: Dataset, first: int, stop: int) -> Ints:
-    """How often a view holds each of a block of its cache's documents."""
-    pieces = reader.store.covering(first, stop)
-    numbers = reader.store.numbers(np.arange(pieces.start, pieces.stop))
-    return np.bincount(numbers - first, minlength=stop - first)
 
 
 def _warn_of_shared_documents(group: Sequence[SourceOrder], config: "RunConfig") -> None:
@@ -101,7 +99,7 @@ def _warn_of_shared_documents(group: Sequence[SourceOrder], config: "RunConfig")
     def count_shared(first: int, stop: int) -> IndexBlock:
         owners, shared = np.full(stop - first, -1), dict[str, int]()
         for later, reader in enumerate(readers):
-            held = _copies_held(reader, first, stop) > 0
+            held = reader.store.copies(first, stop) > 0
             counts = np.bincount(owners[held] + 1)[1:]
             shared |= {f"{later} {earlier}": counts[earlier] for earlier in np.flatnonzero(counts)}
             owners[held] = later
@@ -137,10 +135,10 @@ def _passes_in_cache(
             served = np.zeros(stop - first, np.int64)
             for order, _, position in entries:
                 if position >= began:
-                    served += passes[order] * _copies_held(order.reader, first, stop)
+                    served += passes[order] * order.reader.store.copies(first, stop)
             for number, source in enumerate(group):
                 if source.began == began and source in passes:
-                    copies = _copies_held(source.reader, first, stop)
+                    copies = source.reader.store.copies(first, stop)
                     times = served[copies > 0] / copies[copies > 0] - passes[source]
                     most[number] = math.ceil(times.max(initial=0) * _PASS)
         return IndexBlock({"most": most}, {})
@@ -152,46 +150,47 @@ def _passes_in_cache(
     return [int(most) / _PASS for most in index.columns["most"][:].reshape(-1, len(group)).max(0)]
 
 
-def _are_copies(one: Dataset, other: Dataset) -> bool:
-    """Whether two different caches go back to the same one."""
-    same = one.whole.fingerprint == other.whole.fingerprint
-    return not same and not _ancestry(one).isdisjoint(_ancestry(other))
-
-
-def _ancestry(reader: Dataset) -> set[str]:
-    """The fingerprints of a split and of those that `copy`, `dedup` or `reorder` made it from."""
-    found, settings = {reader.whole.fingerprint}, reader.manifest.settings
-    while reader.split in settings.get("input_fingerprints", ()):
-        found.add(settings["input_fingerprints"][reader.split])
-        settings = settings["input_settings"]
-    return found
-
-
 def _share_records(
-    one: Sequence[SourceOrder], other: Sequence[SourceOrder], config: "RunConfig"
+    one: Sequence[SourceOrder],
+    other: Sequence[SourceOrder],
+    config: "RunConfig",
+    *,
+    in_shared_parts: bool,
 ) -> bool:
-    """Whether some sources of one cache and some of a copy of it hold the same source record."""
-    if not _are_copies(one[0].reader, other[0].reader):
+    """Whether some sources of one cache and some of another hold the same source record."""
+    own, theirs = one[0].reader, other[0].reader
+    if own.parts.fingerprint == theirs.parts.fingerprint:
+        return False
+    if in_shared_parts and not (own.steps or theirs.steps) and own.parts.overlaps(theirs.parts):
+        return True
+    if not (common := common_roots(own.parts, theirs.parts, in_shared_parts=in_shared_parts)):
         return False
     sides = [{each.reader.fingerprint: each.reader for each in side} for side in (one, other)]
     largest = max(sum(reader.num_documents for reader in side.values()) for side in sides)
     one_in = -(-largest // _RECORDS_COMPARED)
 
     def plan(*_: int) -> IndexBlock:
-        own, others = (_sampled_records(side.values(), one_in) for side in sides)
-        return IndexBlock({}, {"shared": int(np.isin(own, others).sum())})
+        first, second = (_sampled_records(side.values(), common, one_in) for side in sides)
+        return IndexBlock({}, {"shared": int(np.isin(first, second).sum())})
 
-    caches = [side[0].reader.manifest.checksum for side in (one, other)]  # these cover the origins
-    name = f"records-{checksum(to_json([caches, *map(sorted, sides)]))}"
-    index = corpus_of(one[0].reader.whole, config).index(name, plan, documents=1)
+    # The manifests' checksums cover the origins.
+    caches = [[part.manifest.checksum for part in each.parts] for each in (own, theirs)]
+    name = f"records-{checksum(to_json([caches, common, *map(sorted, sides)]))}"
+    index = corpus_of(own.whole, config).index(name, plan, documents=1)
     return index.totals["shared"] > 0
 
 
-def _sampled_records(readers: Iterable[Dataset], one_in: int) -> Ints:
+def _sampled_records(readers: Iterable[Dataset], common: Sequence[str], one_in: int) -> Ints:
+    """Some of the records that go back to the common roots, numbered alike in any dataset."""
     found, key = [], key_for(0, "shared records")
+    numbers = {fingerprint: number for number, fingerprint in enumerate(common)}
     for reader in readers:
+        own = roots(reader.parts)
+        firsts = bounds_of(np.array([root.records for root in own]))
+        root_numbers = np.array([numbers.get(root.fingerprint, -1) for root in own])
         for first in range(0, reader.num_documents, BLOCK_DOCUMENTS):
             stop = min(first + BLOCK_DOCUMENTS, reader.num_documents)
-            records = reader.store.origins(np.arange(first, stop))
+            root, records = locate(firsts, reader.store.origins(np.arange(first, stop)))
+            records = (records * len(common) + root_numbers[root])[root_numbers[root] >= 0]
             found.append(records[hashes(key, records) % np.uint64(one_in) == 0])
     return np.concatenate(found)

@@ -3,37 +3,37 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.cache.cache import Cache, open_cache
+from tokenmill.cache.cache import Cache, CacheSource, open_dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.rows import Transform
 from tokenmill.load.choices import chosen, chosen_transforms
 from tokenmill.load.packing.packer import BasePacking
-from tokenmill.storage.folder import Location
 
 
 class Source:
     """One source of a `Mixture`, with its own packing and transforms.
 
     Args:
-        data: A cache or a view, or a cache's path or URL.
+        data: A cache or a view, or what `open_cache` takes.
         packing: How this source's rows are filled, in place of the loader's packing.
         transforms: Functions that edit this source's rows, before the loader's transforms do.
     """
 
     def __init__(
         self,
-        data: Cache | Location,
+        data: CacheSource,
         *,
         packing: Any = None,
         transforms: Sequence[Transform | Exclude] = (),
     ) -> None:
-        if not isinstance(data, Cache | str) and not hasattr(data, "__fspath__"):
+        if not isinstance(data, Cache | str | list | tuple) and not hasattr(data, "__fspath__"):
             raise TokenmillError(
                 "A source must be a cache or a view, or a cache's path or URL, "
                 f"not a {type(data).__name__}. Make one with tokenmill.build."
             )
-        self.cache = data if isinstance(data, Cache) else open_cache(data)
+        self.dataset = open_dataset(data)
+        self.cache = data if isinstance(data, Cache) else Cache(self.dataset)
         self.packing: BasePacking | None = None if packing is None else chosen("packing", packing)
         self.transforms, self.exclusions = chosen_transforms(transforms)
 

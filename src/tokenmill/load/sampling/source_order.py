@@ -1,19 +1,20 @@
 """One source's rows, turn after turn, from where the earlier stages left its cache."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.cache import open_dataset
+from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.index import index_folder
 from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.views.view import change_that_gives
+from tokenmill.cache.parts.union import Parts
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import serialize
 from tokenmill.load.frozen import REMAINDER_SCALE, REMAINDER_TOLERANCE, SavedRemainder, SavedSource
@@ -21,7 +22,7 @@ from tokenmill.load.ordering.orders import order_key
 from tokenmill.load.packing.packer import Corpus, Packer
 from tokenmill.load.sampling.masked_sources import WHOLE_DOCUMENTS
 from tokenmill.load.sampling.source import Source
-from tokenmill.load.stages.remainder import ServedRows, remainder
+from tokenmill.load.stages.remainder import Served, ServedElsewhere, ServedRows, remainder
 from tokenmill.randomness import Hashes, key_for
 
 if TYPE_CHECKING:
@@ -50,24 +51,24 @@ class EarlierStages:
 
     step: int = 0
     position: int = 0
-    orders: dict[str, list[UsedOrder]] = field(default_factory=dict)  # by the cache's fingerprint
+    orders: list[UsedOrder] = field(default_factory=list)
     owed: dict[str, int] = field(default_factory=dict)  # parts of a turn, as in `Interleaving`
-    removed: dict[str, str] = field(default_factory=dict)  # sources' names, by their cache
+    removed: dict[str, str] = field(default_factory=dict)  # sources' names, by their caches
+
+    def history(self, parts: Parts) -> list[UsedOrder]:
+        """The orders that have read any of these parts."""
+        return [entry for entry in self.orders if entry.order.reader.parts.overlaps(parts)]
 
     def orders_after(
         self, sources: Mapping[str | None, "SourceOrder"], used: Mapping[str | None, int]
-    ) -> dict[str, list[UsedOrder]]:
+    ) -> list[UsedOrder]:
         """The orders, once the next stage has taken some rows from each of its sources."""
         continued = {source.continues for name, source in sources.items() if used[name]}
-        orders = {
-            cache: [entry for entry in entries if entry.order not in continued]
-            for cache, entries in self.orders.items()
-        }
-        for name, source in sources.items():
-            if used[name]:
-                entry = UsedOrder(source, source.first_turn + used[name], self.position)
-                orders.setdefault(source.reader.whole.fingerprint, []).append(entry)
-        return orders
+        return [entry for entry in self.orders if entry.order not in continued] + [
+            UsedOrder(source, source.first_turn + used[name], self.position)
+            for name, source in sources.items()
+            if used[name]
+        ]
 
 
 class SourceOrder:
@@ -81,9 +82,11 @@ class SourceOrder:
         earlier: EarlierStages,
         siblings: "list[SourceOrder]",
         saved: SavedSource | None,
+        widest: Dataset,
     ) -> None:
+        """`widest` is the stage's source with the largest vocabulary, which has any sentinels."""
         self.name, self.transforms = name, source.transforms
-        self.reader = open_dataset(source.cache).indexed_in(config.index_dir, config.processes)
+        self.reader = source.dataset.indexed_in(config.index_dir, config.processes)
         self.reader.require_documents()
         own = source.packing
         self.must_stay_whole = (
@@ -98,6 +101,9 @@ class SourceOrder:
         self.packing, self.order = own or config.packing, config.order
         self._own_packing = serialize(own) if own else None
         corpus = corpus_of(self.reader, config)
+        if (wide := widest.vocabulary).size > corpus.vocabulary.size:
+            vocabulary = msgspec.structs.replace(corpus.vocabulary, size=wide.size, kind=wide.kind)
+            corpus = replace(corpus, vocabulary=vocabulary, read_tokenizer=lambda: widest.tokenizer)
         self.packer = self.packing.make_packer(corpus, config.seq_len)
         if not self.packer.num_rows:
             raise TokenmillError(f"{source.cache!r} has no text to make rows from.")
@@ -106,13 +112,13 @@ class SourceOrder:
         self.parts: list[OrderPart] = []
         self.first_turn = 0
         self.continues: SourceOrder | None = None  # an earlier stage's, with the same rows
-        cache = self.reader.whole.fingerprint
-        if cache in earlier.removed:
-            raise TokenmillError(
-                f"The source {earlier.removed[cache]!r} was removed from an earlier stage, so what "
-                "it gave of this cache is unknown. Put it back there, with a weight of 0."
-            )
-        history = earlier.orders.get(cache, [])
+        for cache, gone in earlier.removed.items():
+            if self.reader.parts.named(cache):
+                raise TokenmillError(
+                    f"The source {gone!r} was removed from an earlier stage, so what it gave of "
+                    "this cache is unknown. Put it back there, with a weight of 0."
+                )
+        history = earlier.history(self.reader.parts)
         self.began = earlier.position  # it knows what was served before this, and nothing since
         self._earlier_epochs = 0.0  # the passes over its documents, by then
         latest = max((position for _, _, position in history), default=0)
@@ -125,7 +131,8 @@ class SourceOrder:
         key = order_key(config.seed, name)
         if history:
             key = key_for(config.seed, "stage order", str(name), str(earlier.position))
-            served = [rows for order, turns, _ in history for rows in order._served(turns)]
+            parts = self.reader.parts
+            served = [rows for order, turns, _ in history for rows in order._served(turns, parts)]
             whole = corpus_of(self.reader.whole, config)
             rest, self._earlier_epochs = remainder(corpus, whole, served, self.packing)
             if rest and rest.index_folder:
@@ -193,7 +200,7 @@ class SourceOrder:
         return np.concatenate(found)
 
     def saved(self) -> SavedSource:
-        reader, whole = self.reader, self.reader.whole
+        reader, whole = self.reader, self.reader.parts
         return SavedSource(
             fingerprint=reader.fingerprint,
             documents=reader.num_documents,
@@ -208,18 +215,25 @@ class SourceOrder:
         now, remedy = self.saved(), "that the run began with, or start without this state."
         if now.fingerprint != saved.fingerprint:
             if (now.cache or now.fingerprint) == (saved.cache or saved.fingerprint):
-                cause = change_that_gives(self.reader, saved.fingerprint) or (
+                cause = self.reader.change_that_gives(saved.fingerprint) or (
                     "The view has changed, or an attribute that it reads has. Use the view and "
                     f"the values {remedy}"
                 )
                 raise TokenmillError(
                     f"The state was saved with other documents of the same cache: {what} held "
-                    f"{saved.documents:,}, and is now {self.reader.as_cache()!r}. {cause}"
+                    f"{saved.documents:,}, and is now {Cache(self.reader)!r}. {cause}"
+                )
+            if earlier := self.reader.parts.named(saved.cache or saved.fingerprint):
+                raise TokenmillError(
+                    f"The state was saved when {what} had only {earlier.location}, and it is now "
+                    f"{Cache(self.reader)!r}. Give the earlier members to a Stage that ends at the "
+                    "saved step, and the larger union to a later one, which serves the new "
+                    "documents and what is left of the old."
                 )
             raise TokenmillError(
                 f"The state was saved with other data: {what} had {saved.documents:,} documents, "
                 f"{saved.tokens:,} tokens and the fingerprint {saved.fingerprint}, and is now "
-                f"{self.reader.as_cache()!r} with the fingerprint {now.fingerprint}. Use the cache "
+                f"{Cache(self.reader)!r} with the fingerprint {now.fingerprint}. Use the cache "
                 "that the run began with, or a copy, or start without this state."
             )
         if now.rows_digest != saved.rows_digest:
@@ -234,17 +248,21 @@ class SourceOrder:
                 f"{packing}. Use the packing {remedy}"
             )
 
-    def _served(self, turns: int) -> Iterator[ServedRows]:
+    def _served(self, turns: int, parts: Parts) -> Iterator[Served]:
+        """What its first turns have served, with the documents numbered as in some parts."""
+        shared = parts.shared_with(self.reader.parts)
+        same = len(shared) == 1 and parts.fingerprint == self.reader.parts.fingerprint
         counts = [min(turns, self.rest)] * bool(self.rest) + [max(turns - self.rest, 0)]
         for (packer, key, digest), count in zip(self.parts, counts, strict=True):
             if count:
-                yield ServedRows(packer, self.order, key, count, f"{digest} {count}")
+                rows = ServedRows(packer, self.order, key, count, f"{digest} {count}")
+                yield rows if same else ServedElsewhere(rows, shared, parts.store)
 
 
 def corpus_of(reader: Dataset, config: "RunConfig") -> Corpus:
     """A cache's documents, to be packed with any index in the run's folder for those."""
-    folder = index_folder(config.index_dir, reader.whole.fingerprint)
-    if reader.fingerprint != reader.whole.fingerprint:  # a view's, where `verify` finds them
+    folder = index_folder(config.index_dir, reader.parts.fingerprint)
+    if reader.fingerprint != reader.parts.fingerprint:  # a view's, where `verify` finds them
         folder /= reader.fingerprint
     return Corpus(
         store=reader.store,

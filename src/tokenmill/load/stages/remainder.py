@@ -1,13 +1,14 @@
 """What earlier stages have left of a source's epoch, as a list of pieces of its cache.
 
 Each token of the cache has been served some number of times, by any view and packing. The remainder
-is the source's tokens that have been served least, with a document's adjoining pieces joined.
+is the source's tokens that have been served least, with a document's adjoining pieces joined. What
+was served of a part counts in every union that has it.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
@@ -15,8 +16,9 @@ import numpy as np
 from tokenmill.arrays import Ints, starts_of
 from tokenmill.cache.index import Index, IndexBlock, Running
 from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.parts.union import SharedRange
 from tokenmill.cache.store import TokenStore
-from tokenmill.cache.views.store import PieceStore, in_passes, piece_block
+from tokenmill.cache.views.selection import Selection, fingerprint_of, in_passes, piece_block
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.ordering.orders import Order
 from tokenmill.load.packing.packer import BasePacking, Corpus, Packer
@@ -55,12 +57,33 @@ class ServedRows(NamedTuple):
             yield _joined(spans[:, (low <= starts) & (starts < high)])
 
 
+class ServedElsewhere(NamedTuple):
+    """Rows that were served from other parts, in the numbers of those that share some with them."""
+
+    rows: ServedRows
+    shared: Sequence[SharedRange]
+    whole: TokenStore
+
+    @property
+    def digest(self) -> str:
+        return f"{self.rows.digest} {checksum(to_json(self.shared))}"
+
+    def spans(self, first: int, stop: int) -> Iterator[Ints]:
+        theirs = self.rows.packer.store.whole
+        for each in self.shared:
+            here, there, documents = each.clipped(first, stop)
+            if documents:
+                shift = self.whole.bounds(here, here)[0] - theirs.bounds(there, there)[0]
+                for starts, ends, times in self.rows.spans(there, there + documents):
+                    yield np.stack([starts + shift, ends + shift, times])
+
+
 @dataclass(frozen=True)
 class _ServedTogether:
     """The sum of what several orders served, as an index of the whole cache."""
 
     whole: Corpus
-    members: "Sequence[ServedRows | _ServedTogether]"
+    members: "Sequence[Served]"
     digest: str
 
     def spans(self, first: int, stop: int) -> Iterator[Ints]:
@@ -80,8 +103,11 @@ class _ServedTogether:
         return IndexBlock(columns, {"spans": len(times)})
 
 
+Served: TypeAlias = ServedRows | ServedElsewhere | _ServedTogether
+
+
 def remainder(
-    corpus: Corpus, whole: Corpus, history: Sequence[ServedRows], packing: BasePacking
+    corpus: Corpus, whole: Corpus, history: Sequence[Served], packing: BasePacking
 ) -> tuple[Corpus | None, int]:
     """The least served part of a corpus, for a packing, and how often that has been served.
 
@@ -106,19 +132,17 @@ def remainder(
     vocabulary = corpus.vocabulary
     rest = replace(
         corpus,
-        store=PieceStore(store.whole, index, BLOCK_DOCUMENTS),
+        store=Selection(store.whole, index, range(0, store.whole.num_documents, BLOCK_DOCUMENTS)),
         # Its pieces have been trimmed already.
         vocabulary=msgspec.structs.replace(vocabulary, before=(), after=())
         if any(trims)
         else vocabulary,
-        index_folder=corpus.index_folder / f"{name}-{level}",
+        index_folder=corpus.index_folder / f"rest-{fingerprint_of(index, str(trims))}",
     )
     return rest, level
 
 
-def _grouped(
-    whole: Corpus, history: Sequence[ServedRows | _ServedTogether]
-) -> Sequence[ServedRows | _ServedTogether]:
+def _grouped(whole: Corpus, history: Sequence[Served]) -> Sequence[Served]:
     """The same history in a few parts. A longer one shares the groups of its start."""
     if len(history) < _GROUP:
         return history
@@ -131,7 +155,7 @@ def _grouped(
 
 
 def _times_served(
-    history: Sequence[ServedRows | _ServedTogether], first: int, stop: int, cuts: Sequence[Ints]
+    history: Sequence[Served], first: int, stop: int, cuts: Sequence[Ints]
 ) -> tuple[Ints, Ints]:
     """Edges in a block's tokens, which include `cuts`, and how often each gap has been served."""
     found = [spans for each in history for spans in each.spans(first, stop)]
@@ -145,25 +169,21 @@ def _times_served(
 
 def _plan(
     store: TokenStore,
-    history: Sequence[ServedRows | _ServedTogether],
+    history: Sequence[Served],
     level: int,
     whole_documents: bool,
     trims: tuple[int, int],
     first: int,
     stop: int,
 ) -> IndexBlock:
-    held = store.covering(first, stop)
-    copies = np.bincount(
-        store.numbers(np.arange(held.start, held.stop)) - first, minlength=stop - first
-    )
-    bounds = store.whole.bounds(first, stop)
+    copies, bounds = store.copies(first, stop), store.whole.bounds(first, stop)
     # Between two neighbouring edges, all tokens are of one document and were served equally often.
     text = [
         np.minimum(bounds[:-1] + trims[0], bounds[1:]),
         np.maximum(bounds[1:] - trims[1], bounds[:-1]),
     ]
     cuts = [bounds, *text] if any(trims) else [bounds]
-    edges, served = _times_served(history if held else [], first, stop, cuts)
+    edges, served = _times_served(history if copies.any() else [], first, stop, cuts)
     firsts = edges.searchsorted(bounds)
     if whole_documents:
         served, edges = np.maximum.reduceat(served, firsts[:-1]), bounds
@@ -176,7 +196,7 @@ def _plan(
     apart = (np.diff(parts, prepend=-2) != 1) | (np.diff(owners[parts], prepend=-1) != 0)
     opens = np.flatnonzero(apart | (np.diff(passes, prepend=0) != 0))
     lows, highs = edges[parts[opens]], edges[parts[np.append(opens, len(parts))[1:] - 1] + 1]
-    columns, totals = piece_block(first + owners[parts[opens]], lows, highs - lows)
+    columns, totals = piece_block(first + owners[parts[opens]], lows, highs - lows, cut=True)
     if wanted.any():
         totals = {**totals, f"{_LEVEL}{(served[wanted > 0] // wanted[wanted > 0]).min()}": 1}
     return IndexBlock(columns, totals)

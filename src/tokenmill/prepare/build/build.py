@@ -6,6 +6,8 @@ from typing import Any, Literal, Unpack
 from tokenmill.cache.attributes.names import named_fields
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.commits import read_commits
+from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.parts.part import Part
 from tokenmill.errors import warn
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.inputs import BuildInput
@@ -164,4 +166,8 @@ def build(
             f"Bad records left out: {skipped:,}. The first is record {first.record} of "
             f"{first.file}: {problem}. `tokenmill info` lists more."
         )
-    return Cache(folder, manifest, "train" if "train" in manifest.splits else inputs.main_split)
+    return Cache(
+        Dataset.of(
+            Part(folder, manifest, "train" if "train" in manifest.splits else inputs.main_split)
+        )
+    )

@@ -24,6 +24,7 @@ from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.cache.manifest import Manifest, find_manifest
+from tokenmill.cache.parts.part import Part
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.option_names import option, option_name
 from tokenmill.prepare.dedup.cutting import SpanCutter
@@ -194,7 +195,7 @@ class _DedupPasses:
             )
 
         manifest = rewriting.job.write_cache(writer, make, scratch=True)
-        return Dataset(writer.folder, manifest, cache.split)
+        return Dataset.of(Part(writer.folder, manifest, cache.split))
 
     def _spans(self, rewriting: RewriteJob, cache: Dataset, width: int, name: str) -> list[Repeats]:
         """The first search finds the repeats. Any other only adds held-out text."""
@@ -327,7 +328,7 @@ def _unchecked_output(
     wanted["held_out_splits"] = None
     if any(manifest.settings.get(name) != value for name, value in wanted.items()):
         return None
-    return Dataset(folder, manifest, source.split)
+    return Dataset.of(Part(folder, manifest, source.split))
 
 
 def _check_short_text(evaluation: Dataset, source: Dataset, min_span: int | None) -> None:

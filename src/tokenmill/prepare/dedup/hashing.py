@@ -1,6 +1,5 @@
 """Two 64-bit hashes for each of the things that may repeat: documents, or windows of tokens."""
 
-import copy
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -42,7 +41,7 @@ class WholeDocuments:
         return cache.num_documents
 
     def hash(self, cache: Dataset, start: int, stop: int) -> ItemHashes:
-        store, ids = copy.copy(cache).store, cache.vocabulary
+        store, ids = cache.open_store(), cache.vocabulary
         head, tail = len(ids.before), len(ids.after)
         bounds = store.bounds(start, stop)
         firsts = np.flatnonzero(np.diff(bounds[:-1] // BATCH_TOKENS, prepend=-1))
@@ -76,7 +75,7 @@ class TokenWindows:
         return cache.num_tokens
 
     def hash(self, cache: Dataset, start: int, stop: int) -> ItemHashes:
-        store = copy.copy(cache).store
+        store = cache.open_store()
         end = min(stop + self.width - 1, store.num_tokens)
         tokens = store.read(start, end).astype(self.dtype, copy=False)
         first, last = store.documents_at(np.array([start, end - 1])).tolist()

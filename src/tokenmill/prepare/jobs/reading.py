@@ -1,6 +1,5 @@
 """Reading a split from front to back, as its documents or as rows."""
 
-import copy
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -44,7 +43,7 @@ def read_in_blocks(
 
     With `seq_len`, the documents are the rows of that length that the split is cut into.
     """
-    store = copy.copy(reader).store  # the pages that a copy keeps leave memory with it
+    store = reader.open_store()
 
     def begun_before(offset: int) -> int:
         if seq_len:

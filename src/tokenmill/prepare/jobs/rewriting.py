@@ -18,6 +18,7 @@ from tokenmill.cache.documents import Documents
 from tokenmill.cache.lease import lease
 from tokenmill.cache.manifest import Manifest, checksum
 from tokenmill.cache.origins import Origin
+from tokenmill.cache.parts.part import Part
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.views.other_splits import other_splits_in_view
 from tokenmill.errors import TokenmillError, whole_number
@@ -168,7 +169,11 @@ def rewrite(
         "view_of_other_splits": _changed_splits(source, others) or None,
         "keeps_clusters": keeps_clusters or None,
         "input_checksum": source.manifest.checksum,  # also covers its origins and drops
-        "input_attributes": (attributes := attributes_digest([source, *source.other_splits()])),
+        "input_attributes": (
+            attributes := attributes_digest(
+                [each.attributes for each in (source, *source.other_splits())]
+            )
+        ),
     }
     files = source.tokenizer_files
     spec = CacheSpec.of(identity, vocabulary, files, line_ends=source.manifest.line_ends)
@@ -186,7 +191,9 @@ def rewrite(
             _prepare_spill(writer, spill)
             spill.only(own_spill.path.name)
         commits, dropped = work(RewriteJob(job, writer, own_spill, span_tokens, others))
-        if attributes != attributes_digest([source, *source.other_splits()]):
+        if attributes != attributes_digest(
+            [each.attributes for each in (source, *source.other_splits())]
+        ):
             raise TokenmillError(
                 f"The attributes of {source.location} changed while it was read. Run this again."
             )
@@ -211,7 +218,7 @@ def rewrite(
     with suppress(OSError):  # unless another command has begun to use it
         spill.path.rmdir()
     folder.delete([])  # and with that, the folder that held the spill
-    return Cache(folder, manifest, source.split)
+    return Cache(Dataset.of(Part(folder, manifest, source.split)))
 
 
 def _changed_splits(source: Dataset, written: Sequence[Dataset]) -> dict[str, str]:

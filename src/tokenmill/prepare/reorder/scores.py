@@ -1,6 +1,5 @@
 """The keys that documents are sorted by. Sums are of integers, so every machine gets the same."""
 
-import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -104,7 +103,7 @@ def _log_probabilities(rewriting: RewriteJob, cache: Dataset) -> Ints:
 
 
 def _count_tokens(cache: Dataset, span: range) -> Ints:
-    store, counts = copy.copy(cache).store, np.zeros(cache.vocabulary.size, np.int64)
+    store, counts = cache.open_store(), np.zeros(cache.vocabulary.size, np.int64)
     for start in span[::BATCH_TOKENS]:
         tokens = store.read(start, min(start + BATCH_TOKENS, span.stop))
         counts += np.bincount(tokens, minlength=len(counts))

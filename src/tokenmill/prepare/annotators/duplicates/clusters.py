@@ -6,7 +6,6 @@ if that reaches the threshold, and stays otherwise. So a document costs at most 
 each band, and groups can be judged side by side.
 """
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -136,7 +135,7 @@ class Clusterer:
             batch = documents[start : start + _BATCH_DOCUMENTS]
             owners, spans = self._readers_of(batch), np.empty((2, len(batch)), np.int64)
             # The pages that a copy of a reader keeps leave memory with it.
-            readers = {n: copy.copy(self.readers[n]) for n in np.unique(owners).tolist()}
+            readers = {n: self.readers[n].reopened() for n in np.unique(owners).tolist()}
             for n, reader in readers.items():
                 spans[:, owners == n] = reader.store.spans(batch[owners == n] - self.firsts[n])
             parts = starts_of(spans[1] - spans[0]) // BATCH_TOKENS

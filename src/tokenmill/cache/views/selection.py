@@ -1,10 +1,12 @@
-"""A list of pieces of a cache as one stream of tokens, which packers read like a cache's own.
+"""`Selection`: ordered pieces of some parts, which packers read as they would read a whole cache.
 
+A view selects whole documents. What earlier stages have left may also be pieces of documents.
 Its index has, for each piece, its `documents` in the cache, where it `ends` in the new stream, and
 the `shifts` from the cache's stream to that one. Pieces are grouped by block of the cache's
 documents, and `block_ends` says where each group ends.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ import xxhash
 from tokenmill.arrays import Ints, Tokens, ranges
 from tokenmill.cache.format import LINES, TOKENS, StoredColumn
 from tokenmill.cache.index import Index, IndexBlock, Running
-from tokenmill.cache.store import TokenStore
+from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.store import ShardStore, TokenStore
 
 
 def in_passes(counts: Ints) -> tuple[Ints, Ints]:
@@ -27,8 +30,11 @@ def in_passes(counts: Ints) -> tuple[Ints, Ints]:
     return np.concatenate(passes), np.arange(len(passes)).repeat([len(each) for each in passes])
 
 
-def piece_block(documents: Ints, offsets: Ints, lengths: Ints) -> IndexBlock:
-    """One block of the index, from each piece's document, offset in the cache, and length."""
+def piece_block(documents: Ints, offsets: Ints, lengths: Ints, *, cut: bool = False) -> IndexBlock:
+    """One block of the index, from each piece's document, offset in the cache, and length.
+
+    `cut` says that some pieces are not whole documents, so their numbers do not identify them.
+    """
     ends = lengths.cumsum()
     columns: dict[str, Ints | Running] = {
         "documents": documents,
@@ -36,21 +42,30 @@ def piece_block(documents: Ints, offsets: Ints, lengths: Ints) -> IndexBlock:
         "shifts": Running(ends - lengths - offsets, "tokens"),
         "block_ends": Running(np.array([len(ends)]), "pieces"),
     }
-    digest = xxhash.xxh3_64_intdigest(documents.astype("<i8", copy=False).data) >> 1
-    totals = {"pieces": len(ends), "tokens": int(lengths.sum()), "digest": digest * bool(len(ends))}
-    return IndexBlock(columns, totals)
+    held = np.concatenate([documents, offsets, lengths]) if cut else documents
+    digest = xxhash.xxh3_64_intdigest(held.astype("<i8", copy=False).data) >> 1 if len(held) else 0
+    return IndexBlock(
+        columns, {"pieces": len(ends), "tokens": int(lengths.sum()), "digest": digest}
+    )
 
 
-class PieceStore(TokenStore):
-    """Each piece is one of its documents. `whole` is the cache's store."""
+def fingerprint_of(pieces: Index, whole_fingerprint: str) -> str:
+    """A selection's identity. It depends on the pieces held, and not on how they were chosen."""
+    held = [pieces.totals["pieces"], f"{pieces.totals['digest']:x}"]
+    return checksum(to_json([whole_fingerprint, *held]))
 
-    def __init__(self, whole: TokenStore, index: Index, block_documents: int) -> None:
-        self._whole, self._columns, self._block = whole, index.columns, block_documents
-        self.num_documents, self.num_tokens = index.totals["pieces"], index.totals["tokens"]
+
+class Selection(TokenStore):
+    """Each piece is one of its documents."""
+
+    def __init__(self, whole: ShardStore, pieces: Index, block_starts: Sequence[int]) -> None:
+        self._whole, self._columns = whole, pieces.columns
+        self._block_starts = np.array(block_starts)
+        self.num_documents, self.num_tokens = pieces.totals["pieces"], pieces.totals["tokens"]
         self.dtype, self.remote = whole.dtype, whole.remote
 
     @property
-    def whole(self) -> TokenStore:
+    def whole(self) -> ShardStore:
         return self._whole
 
     @property
@@ -67,7 +82,8 @@ class PieceStore(TokenStore):
 
     def covering(self, first: int, stop: int) -> range:
         ends = [0, *self._columns["block_ends"][:].tolist()]
-        return range(ends[first // self._block], ends[-(-stop // self._block)])
+        low, high = self._block_starts.searchsorted([first, stop - 1], "right")
+        return range(ends[low - 1], ends[high])
 
     def read(self, start: int, stop: int, column: StoredColumn = TOKENS) -> Tokens:
         out: Tokens = np.empty(stop - start, column.dtype or self.dtype)
@@ -103,9 +119,6 @@ class PieceStore(TokenStore):
     def documents_at(self, offsets: Ints) -> Ints:
         return self._columns["ends"].searchsorted(offsets, side="right")
 
-    def origins(self, documents: Ints) -> Ints:
-        return self._whole.origins(self.numbers(documents))
-
     def bounds(self, start: int, stop: int) -> Ints:
         ends = self._columns["ends"][max(start - 1, 0) : stop]
         return np.append(0, ends) if start == 0 else ends
@@ -120,7 +133,8 @@ class PieceStore(TokenStore):
             )
             lows = self.cache_offsets(pieces, bounds[:-1])
             # Each read stays within one block, so that a sparse view's memory is bounded too.
-            edges = np.flatnonzero(np.diff(self.numbers(pieces) // self._block)) + 1
+            blocks = self._block_starts.searchsorted(self.numbers(pieces), "right")
+            edges = np.flatnonzero(np.diff(blocks)) + 1
             for part in np.split(np.arange(len(pieces)), edges):
                 low, high = lows[part], lows[part] + np.diff(bounds)[part]
                 marks = self._whole.line_ends(int(low.min()), int(high.max()), column)
@@ -128,6 +142,3 @@ class PieceStore(TokenStore):
                 shifts = (bounds[part] - low).repeat(end - begin)
                 found.append(marks[ranges(begin, end - begin)] + shifts)
         return np.concatenate(found)
-
-    def has(self, column: StoredColumn) -> bool:
-        return self._whole.has(column)
