@@ -10,7 +10,7 @@ from tokenmill.load.run.cursor import RunCursor
 
 
 class Adapter(ABC):
-    """A loader as a framework takes it. Either may save or move their one place."""
+    """A loader in the form that a framework takes. The two share one place in the run."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._cursor = loader, cursor_of(loader, "dataloader() takes")
@@ -39,11 +39,11 @@ class Adapter(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the caller received. Read-ahead does not count."""
-        return self._state_at(self.step)
+        return self.state_at(self.step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state, with any number of ranks or workers."""
-        loader, key = self.loader, self._rank_key()
+        loader, key = self.loader, self.rank_key()
         if key is not None and isinstance(state, Mapping) and "version" not in state:
             if key not in state:
                 raise TokenmillError(
@@ -53,19 +53,22 @@ class Adapter(ABC):
             state = state[key]
         loader.load_state_dict(state)
 
-    def _state_at(self, step: int) -> dict[str, Any]:
-        key, state = self._rank_key(), self._cursor.run.state(step)
+    def state_at(self, step: int) -> dict[str, Any]:
+        key, state = self.rank_key(), self._cursor.run.state(step)
         return state if key is None else {key: state}
 
-    def _rank_key(self) -> str | None:
-        """Names a state that is one rank's own. A distributed checkpoint keeps one value a key."""
+    def rank_key(self) -> str | None:
+        """The key of this rank's state, or None if all ranks have the same state.
+
+        A distributed checkpoint keeps only one rank's value for each key.
+        """
         loader = self.loader
         per_rank = self._cursor.run.per_rank
         return f"rank_{loader.rank}_of_{loader.world_size}" if per_rank else None
 
     @abstractmethod
     def _find_ranks(self) -> None:
-        """This runs at each use, since a script may start its processes' group late."""
+        """Give the loader the framework's ranks. It runs at each use: a group may start late."""
 
 
 def bind(cursor: RunCursor, rank: int, world_size: int, authority: str) -> None:

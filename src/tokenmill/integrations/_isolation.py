@@ -174,7 +174,8 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
                     module.set_attention_type("block_sparse")
         for module in modes:
             if module.training and vars(module).get("layers_are_rescaled"):
-                module._rescale_layers()  # RWKV scales its weights in place for evaluation
+                # RWKV scales its weights in place for evaluation.
+                module._rescale_layers()  # noqa: SLF001
 
 
 @contextmanager

@@ -24,8 +24,12 @@ def _nested_parts(model: torch.nn.Module) -> list[Any]:
 
 def attention_of(model: torch.nn.Module) -> str:
     """The name of its attention kernel, such as "sdpa", or "" if it has none."""
-    names = {str(part.config._attn_implementation) for part in transformers_parts(model)}
+    names = {_attention(part) for part in transformers_parts(model)}
     return " and ".join(sorted(names))
+
+
+def _attention(part: Any) -> str:
+    return str(part.config._attn_implementation)  # noqa: SLF001  # it has no public name
 
 
 def require_objective(model: torch.nn.Module, objective: Objective) -> None:
@@ -66,7 +70,10 @@ def _sees_ahead(part: Any) -> bool:
 
 
 def _is_a(part: Any, task: str) -> bool:
-    """By name, so that subclasses and a repository's own classes count too."""
+    """Whether a model is a "CAUSAL" or a "MASKED" language model.
+
+    It goes by class names, so that subclasses and a repository's own classes count too.
+    """
     names, suffix = _classes(task).values(), f"For{task.title()}LM"
     return any(c.__name__ in names or c.__name__.endswith(suffix) for c in type(part).__mro__)
 
@@ -81,7 +88,7 @@ def cannot_take(model: torch.nn.Module, batch: Batch) -> bool:
     """Whether a model is known to misread a batch. Trying could crash the device."""
     parts = _nested_parts(model)
     if has_block_mask(batch):  # FlashAttention takes any mask for the places of padding
-        return any("flash" in str(part.config._attn_implementation) for part in parts)
+        return any("flash" in _attention(part) for part in parts)
     if parts and "cu_seq_lens_q" in batch:  # BART would number a flat batch from end to end
         return not any("position_ids" in inspect.signature(p.forward).parameters for p in parts)
     return False

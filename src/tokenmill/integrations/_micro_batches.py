@@ -103,7 +103,7 @@ class MicroBatches(Adapter):
         return batch
 
     def _as_rows(self, batch: Batch) -> Batch:
-        """A part of the latest step, as `_next_token_rows` has it."""
+        """A micro-batch of the latest step as rows of `tokens`, `labels` and `position_ids`."""
         return _next_token_rows(batch, self._cursor.run.stage_at(self._loader.step - 1).config)
 
     def _go_to(self, taken: int) -> None:
@@ -130,7 +130,10 @@ class MicroBatches(Adapter):
         return next(phases(self._cursor.run, step, step + 1))
 
     def _progress(self, taken: int) -> str:
-        """One string, since a distributed checkpoint needs the same keys in every state."""
+        """How far the current step has got, or "" between steps.
+
+        It is one string, since a distributed checkpoint needs the same keys in every state.
+        """
         if not taken:
             return ""
         phase = self._phase(self.step)
@@ -138,7 +141,7 @@ class MicroBatches(Adapter):
         return f"{taken} of {count} micro-batches of {self._rows(phase)} rows on {ranks} ranks"
 
     def _find_ranks(self) -> None:
-        """They were given, or are the loader's own."""
+        """Do nothing: the ranks were given to the constructor, or are the loader's own."""
 
 
 def _next_token_rows(batch: Batch, config: RunConfig) -> Batch:

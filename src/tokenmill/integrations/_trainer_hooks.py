@@ -90,12 +90,15 @@ def metrics_of(losses: SourceLosses, prefix: str = "") -> dict[str, float]:
     """What was added since the last call, as `loss/web` and the like. Every rank must call it."""
     found = losses.compute()
     losses.reset()
-    return {
-        f"{prefix}{metric}{'' if name is None else f'/{name}'}": value
-        for name, figures in found.items()
-        for metric in ("loss", "perplexity", "bits_per_byte")[name is None :]  # it logs that loss
-        if (value := getattr(figures, metric)) is not None
-    }
+    metrics = {}
+    for source, figures in found.items():
+        suffix = "" if source is None else f"/{source}"
+        if source is not None:  # the Trainer logs a lone cache's loss itself
+            metrics[f"{prefix}loss{suffix}"] = figures.loss
+        metrics[f"{prefix}perplexity{suffix}"] = figures.perplexity
+        if figures.bits_per_byte is not None:
+            metrics[f"{prefix}bits_per_byte{suffix}"] = figures.bits_per_byte
+    return metrics
 
 
 def _token_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:

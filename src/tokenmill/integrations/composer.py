@@ -26,7 +26,7 @@ from composer.utils import dist
 
 from tokenmill.integrations import _tensors
 from tokenmill.integrations._adapter import bind
-from tokenmill.integrations.torch import DataLoader, _Sealed
+from tokenmill.integrations.torch import DataLoader, SealedDataset
 
 __all__ = ["dataloader"]
 
@@ -51,7 +51,7 @@ def dataloader(
     return DataSpec(
         data,
         split_batch=lambda batch, rows: data.micro_batches(batch, rows=rows),
-        get_num_samples_in_batch=lambda batch: _inputs(batch).numel() // data._seq_len_of(batch),
+        get_num_samples_in_batch=data.count_rows,
         get_num_tokens_in_batch=lambda batch: {
             "total": _inputs(batch).numel(),
             "loss_generating": int(_tensors.count_scored(batch)),
@@ -88,13 +88,19 @@ class _DataLoader(DataLoader):
         super().load_state_dict(state)
         self._resumed, self._ended = True, False
 
+    def count_rows(self, batch: Batch) -> int:
+        return int(_inputs(batch).numel()) // self._seq_len_of(batch)
+
     def _find_model(self) -> None:
-        """Composer tells a dataloader nothing, but it is its `Trainer` that runs the loop."""
+        """Fit batches to the model of the calling `Trainer`, which is found on the call stack.
+
+        Composer gives a dataloader no other way to reach the model.
+        """
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
         trainer = next((each for each in callers if isinstance(each, Trainer)), None)
         if trainer is not None:
             if self._inputs is None or self._inputs.model is not trainer.state.model:
-                self._serve(trainer.state.model, partial(_call, trainer.state), check=self._check)
+                self.fit_to(trainer.state.model, partial(_call, trainer.state), check=self._check)
         elif self._check and any(map(needs_boundaries, self._cursor.run.stages)):
             raise TokenmillError(
                 "Outside Composer's Trainer there is no model to try on packed documents. If your "
@@ -107,7 +113,7 @@ class _DataLoader(DataLoader):
             bind(self._cursor, dist.get_global_rank(), dist.get_world_size(), "Composer")
 
 
-class _Dataset(_Sealed):
+class _Dataset(SealedDataset):
     """Composer looks for a state on the dataloader's dataset, and then skips no batches itself."""
 
     def __init__(self, data: DataLoader) -> None:

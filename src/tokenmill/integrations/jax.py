@@ -88,7 +88,7 @@ class DataLoader(Adapter):
             ) from None
         places = self._sharding.addressable_devices_indices_map(shape).values()
         rows = sorted({row for place in places if place for row in range(size)[place[0]]})
-        if self._rank_key() is None:
+        if self.rank_key() is None:
             return rows
         own = self._cursor.ranks.rows(size)
         if len(own) != len(rows):

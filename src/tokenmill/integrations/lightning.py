@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 from tokenmill.errors import TokenmillError, require, switch
 from tokenmill.integrations._requirements import (
@@ -20,6 +19,7 @@ from tokenmill.integrations._requirements import (
 )
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader
+from tokenmill.patching import replaced
 
 require("lightning", package="lightning", purpose="Training with Lightning")
 
@@ -64,7 +64,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         self._validation = None if validation is None else as_loader(validation)
         self._check = switch("check_isolation", check_isolation)
         self._batches: _Training | None = None
-        self._restored = False
+        self.state_was_loaded = False
 
     def train_dataloader(self) -> Any:
         trainer = self.trainer
@@ -99,7 +99,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._train.load_state_dict(state_dict)
-        self._restored, trainer = True, self.trainer
+        self.state_was_loaded, trainer = True, self.trainer
         if trainer and trainer.max_epochs == 1 and trainer.limit_train_batches == 1:
             # The checkpoint may count that epoch as done, though the loader has steps left.
             trainer.fit_loop.max_epochs = _DEFAULT_EPOCHS
@@ -126,7 +126,7 @@ class _KeepCounts(Callback):  # type: ignore[misc]
         """Lightning steps its optimizer, and ends its epoch, by its own count of batches."""
         data = trainer.train_dataloader
         if trainer.global_step and isinstance(data, _Training):
-            if trainer.ckpt_path and not data.step and not trainer.datamodule._restored:
+            if trainer.ckpt_path and not data.step and not trainer.datamodule.state_was_loaded:
                 raise TokenmillError(
                     f"The checkpoint has no state for {type(trainer.datamodule).__qualname__}, so "
                     "the data would start again. Resume with a data module of the class that "
@@ -149,7 +149,7 @@ class _Batches(MicroBatches):
         models = [m for m in models if any(p.requires_grad for p in m.parameters())] or models
         packed = check and any(map(needs_boundaries, run.stages))
         if len(models) == 1:
-            self._steps._serve(models[0], partial(_call, trainer, models[0]), check=check)
+            self._steps.fit_to(models[0], partial(_call, trainer, models[0]), check=check)
         elif packed:
             raise TokenmillError(
                 f"Cannot tell whether {type(module).__name__} keeps packed documents apart, since "
@@ -188,7 +188,7 @@ class _Training(_Batches):
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint holds no gradients, so a step that has only begun is done again."""
-        return self._state_at(self.step)
+        return self.state_at(self.step)
 
     def __next__(self) -> Batch:
         try:
@@ -214,7 +214,7 @@ class _Validation(_Batches):
 
 
 def _ranks(trainer: Any) -> tuple[int, int]:
-    """A strategy that splits the model counts only its replicas here."""
+    """The data-parallel rank and world size. Ranks that split one model count as one."""
     replicas = getattr(trainer.strategy, "distributed_sampler_kwargs", None)
     return (replicas["rank"], replicas["num_replicas"]) if replicas else (0, 1)
 
@@ -232,7 +232,7 @@ def _call(trainer: Any, model: torch.nn.Module, batch: Batch) -> Any:
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         batch = {name: value for name, value in batch.items() if name in parameters}
     call = partial(model.forward if model is module else model, **batch)
-    with mock.patch.object(module, "forward", call), trainer.precision_plugin.forward_context():
+    with replaced(module, "forward", call), trainer.precision_plugin.forward_context():
         return trainer.strategy.model()
 
 
@@ -266,7 +266,8 @@ def _lost_boundaries(model: torch.nn.Module, given: dict[str, Any], batch: Batch
     parameters = inspect.signature(model.forward).parameters
     needed = [name for name in _BOUNDARIES if name in batch and name in parameters]
     if parts := transformers_parts(model):
-        needed += batch.keys() & {"cu_seq_lens_q"} if parts[0] is model else []
+        if parts[0] is model:
+            needed += batch.keys() & {"cu_seq_lens_q"}
         if getattr(parts[0].config, "use_cache", False) and "use_cache" in parameters:
             needed += batch.keys() & {"use_cache"}
         if given.get("use_cache"):

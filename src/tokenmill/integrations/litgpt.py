@@ -19,7 +19,7 @@ import litgpt.data
 import torch
 
 from tokenmill.integrations._micro_batches import MicroBatches
-from tokenmill.integrations.torch import _Sealed
+from tokenmill.integrations.torch import SealedDataset
 
 __all__ = ["DataModule"]
 
@@ -81,7 +81,7 @@ class _Rows(MicroBatches, torch.utils.data.DataLoader[Any]):  # type: ignore[mis
 
     def __init__(self, loader: Loader, rows: int, seq_len: int | None) -> None:
         self._micro_batch_size = rows
-        torch.utils.data.DataLoader.__init__(self, _Sealed(), batch_size=None)
+        torch.utils.data.DataLoader.__init__(self, SealedDataset(), batch_size=None)
         MicroBatches.__init__(self, loader, None, "litgpt")
         run = self._cursor.run
         for phase in _requirements.phases(run, 0, run.steps or 2**62) if seq_len else ():

@@ -4,7 +4,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from tokenmill.errors import TokenmillError, require
 from tokenmill.integrations import _requirements
@@ -12,6 +11,7 @@ from tokenmill.integrations._requirements import LoaderOrRecipe, as_loader
 from tokenmill.load.loader import cursor_of
 from tokenmill.load.packing.best_fit import BestFit
 from tokenmill.load.run.run import Run
+from tokenmill.patching import replaced
 
 require("maxtext", package="maxtext", purpose="Training with MaxText")
 
@@ -53,9 +53,8 @@ def train(
         if (key := argument.partition("=")[0]) in (each.split("=")[0] for each in _AS_GRAIN):
             raise TokenmillError(f"The data is the loader's, so leave {key} out of the arguments.")
     # MaxText has no hook for a pipeline of one's own.
-    hook = mock.patch.object(input_pipeline_interface, "create_data_iterator", create_data_iterator)
     try:
-        with hook:
+        with replaced(input_pipeline_interface, "create_data_iterator", create_data_iterator):
             pre_train.main(["train", *arguments, *_AS_GRAIN])
     finally:
         if failures:
@@ -64,7 +63,10 @@ def train(
 
 @contextmanager
 def _noting(failures: list[Exception]) -> Iterator[None]:
-    """MaxText logs an iterator's error and ends as if all were well, and Orbax hides a state's."""
+    """Record the block's error, so that `train` can raise it.
+
+    MaxText logs an iterator's error and ends as if all were well. Orbax hides a state's error.
+    """
     try:
         yield
     except Exception as error:

@@ -183,6 +183,14 @@ class _Training(DataLoader):
         self.seek(step)
 
 
+class _Validation(DataLoader):
+    def skip_samples(self, samples: int) -> None:
+        """Go on from the micro-batch that follows this many rows of the run."""
+        step, row = _locate(self._cursor.run, samples)
+        self.seek(step)
+        self._go_to(row // (self._micro_batch_size * self.loader.world_size))
+
+
 def _validation(loader: Loader, settings: Settings) -> Iterator[Batch]:
     """Like Megatron's own, each evaluation goes on from the last. At the end it starts again."""
     args, progress = settings.args, settings.progress
@@ -190,15 +198,13 @@ def _validation(loader: Loader, settings: Settings) -> Iterator[Batch]:
         raise TokenmillError("`--full-validation` is not supported. Use `--eval-iters`.")
     run, seq_len = cursor_of(loader).run, settings.require("seq_length")
     rows = settings.find("eval_micro_batch_size", "validation.eval_micro_batch_size")
-    data = DataLoader(loader, rows or args.micro_batch_size, **batch_options(run, settings))
+    data = _Validation(loader, rows or args.micro_batch_size, **batch_options(run, settings))
     for phase in _requirements.phases(run, 0, len(loader)):
         _requirements.require_same("seq_len", seq_len, "`--seq-length`", phase)
     total = sum(
         len(each.steps) * each.batch_size for each in _requirements.phases(run, 0, len(loader))
     )
-    step, row = _locate(run, progress.consumed_valid_samples % total)
-    data.seek(step)
-    data._go_to(row // (data._micro_batch_size * loader.world_size))
+    data.skip_samples(progress.consumed_valid_samples % total)
 
     def cycle() -> Iterator[Batch]:
         while True:

@@ -102,7 +102,7 @@ def dataloader(
     if not isinstance(model, torch.nn.Module):
         raise TokenmillError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     data = DataLoader(loader, group, device, options)
-    data._serve(model, forward or partial(_call, model), check=check_isolation)
+    data.fit_to(model, forward or partial(_call, model), check=check_isolation)
     return data
 
 
@@ -161,9 +161,9 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
     """What `dataloader` returns. With workers, each loop runs an ordinary `DataLoader`."""
 
     _is_accelerate_prepared = True  # so that Accelerate neither shards it again nor reads ahead
-    _extras: tuple[str, ...] = ()  # that the Trainer asks for, beside the loader's
+    added_extras: tuple[str, ...] = ()  # that the Trainer asks for, beside the loader's
     _inputs: ModelInputs | None = None  # if it serves a model
-    _fitted_later = False  # the Trainer fits each micro-batch to its model
+    fitted_later = False  # the Trainer fits each micro-batch to its model
 
     def __init__(
         self,
@@ -173,9 +173,9 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         options: dict[str, Any],
     ) -> None:
         Adapter.__init__(self, loader)
-        torch.utils.data.DataLoader.__init__(self, _Sealed(), batch_size=None, **options)
+        torch.utils.data.DataLoader.__init__(self, SealedDataset(), batch_size=None, **options)
         self._group, self._device, self._options = group, device, options
-        self._latest_step = loader.step  # of the batch that was handed out last
+        self.latest_step = loader.step  # of the batch that was handed out last
         self._idle: dict[_Batches, torch.utils.data.DataLoader[SharedBatch]] = {}
         if group is not None:
             self._find_ranks()
@@ -183,7 +183,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         self._find_ranks()
         self._require_shared_rows()
-        if not (self._inputs or self._fitted_later):
+        if not (self._inputs or self.fitted_later):
             require_offset(self._cursor.run)
         ranks, accelerate = self._cursor.ranks, accelerate_state()
         device = self._device or (accelerate and accelerate.device)
@@ -191,9 +191,9 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         def produce(run: Run, steps: Iterable[int]) -> Iterator[Batch]:
             if (start := next(iter(steps), None)) is None:
                 return
-            with closing(self._read(_Batches(run, ranks, start, self._extras))) as batches:
+            with closing(self._read(_Batches(run, ranks, start, self.added_extras))) as batches:
                 for step, batch in enumerate(batches, start):
-                    self._latest_step = step
+                    self.latest_step = step
                     if device is not None:
                         batch = _tensors.on_device(batch, device, pinned=self.pin_memory)
                     if self._inputs:
@@ -241,7 +241,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
     @property
     def use_stateful_dataloader(self) -> bool:
         """Has Accelerate's `save_state` and `load_state` keep the state."""
-        if self._rank_key() is not None:
+        if self.rank_key() is not None:
             raise TokenmillError(
                 "Accelerate keeps one state of a DataLoader for all ranks, and with "
                 "Stream(shard=True) each rank has its own. Leave the dataloader out of prepare(), "
@@ -253,7 +253,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         """PyTorch calls this on what it takes for a dataset."""
         _refuse_rereading()
 
-    def _serve(self, model: torch.nn.Module, forward: Forward, *, check: bool) -> None:
+    def fit_to(self, model: torch.nn.Module, forward: Forward, *, check: bool) -> None:
         """Fit all later batches to this model."""
         self._inputs, self._forward = ModelInputs(model, check=check), forward
         self._inputs.require(self._cursor.run)
@@ -263,7 +263,10 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
         return self._forward(on_models_device(self._inputs.model, batch))
 
     def _require_shared_rows(self) -> None:
-        """transformers can split a model among ranks without a word to Accelerate."""
+        """Refuse to give different rows to the tensor-parallel ranks of one model.
+
+        transformers can split a model among ranks without telling Accelerate.
+        """
         parts = _known_models.transformers_parts(self._inputs.model) if self._inputs else []
         sharing = max((getattr(part, "_tp_size", None) or 1 for part in parts), default=1)
         if sharing > 1 and self._loader.world_size * sharing > dist.get_world_size():
@@ -282,10 +285,14 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
             bind(self._cursor, *ranks, "the process group")
 
     def _seq_len_of(self, batch: Batch) -> int:
-        """A flat batch does not show it. It is the latest batch's, unless that does not fit."""
+        """The length of a batch's rows.
+
+        A flat batch does not show it, so this takes the latest stage's length if the batch can be
+        cut into such rows, and otherwise another stage's.
+        """
         if "cu_seq_lens_q" not in batch:
             return int(batch["inputs" if "inputs" in batch else "input_ids"].shape[1])
-        latest = self._cursor.run.stage_at(self._latest_step).config.input_len
+        latest = self._cursor.run.stage_at(self.latest_step).config.input_len
         others = {config.input_len for config in self._cursor.run.configs} - {latest}
         lengths = latest, *sorted(others)
         fitting = (each for each in lengths if _tensors.holds_rows(batch, each))
@@ -318,7 +325,7 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
             if keep:
                 self._idle = {batches: reader}
             else:  # now, since a traceback can keep the iterator alive
-                iterator._shutdown_workers()  # type: ignore[attr-defined]
+                iterator._shutdown_workers()  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 @dataclass(frozen=True)
@@ -337,7 +344,9 @@ class _Batches(torch.utils.data.IterableDataset[SharedBatch]):
             config = self.run.stage_at(step).config  # each stage may have its own objective
             # With a cache, transformers would let packed documents attend to each other.
             causal = not config.objective.bidirectional and config.layout != "shifted"
-            yield batch | ({"use_cache": False} if causal else {})
+            if causal:
+                batch["use_cache"] = False
+            yield batch
 
     def __iter__(self) -> Iterator[SharedBatch]:
         worker = torch.utils.data.get_worker_info()
@@ -349,7 +358,7 @@ class _Batches(torch.utils.data.IterableDataset[SharedBatch]):
             raise TokenmillError(str(error)) from error
 
 
-class _Sealed(torch.utils.data.IterableDataset[Batch]):
+class SealedDataset(torch.utils.data.IterableDataset[Batch]):
     """The `dataset` that others see. A `DataLoader` made from it would not keep the place."""
 
     def __iter__(self) -> NoReturn:

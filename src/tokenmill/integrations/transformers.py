@@ -190,7 +190,7 @@ class Trainer(transformers.Trainer):
 
     def log(self, logs: dict[str, float], *more: Any, **options: Any) -> None:
         if logs.keys() >= {"loss", "learning_rate"} and self._drawn_for is not None:
-            logs["loader_step"] = self._data._latest_step
+            logs["loader_step"] = self._data.latest_step
             if self._train_losses:  # every rank logs it
                 logs |= metrics_of(self._train_losses)
         super().log(logs, *more, **options)
@@ -242,7 +242,7 @@ class Trainer(transformers.Trainer):
 
     def _fitting(self, model: Any, batch: Batch, data: DataLoader) -> Callable[[Batch], Batch]:
         """What makes the model's inputs from this batch, or from some of its rows."""
-        stage = cursor_of(data.loader).run.stage_at(data._latest_step)
+        stage = cursor_of(data.loader).run.stage_at(data.latest_step)
         fit = self._inputs().fitting(self._probe_forward(model), batch, stage)
         return lambda part: fit(without_extras(part))
 
@@ -258,7 +258,7 @@ class Trainer(transformers.Trainer):
         if not self._logs_sources:
             return None
         has_text = all(each.context.vocabulary.kind for each in cursor_of(data.loader).run.stages)
-        data._extras = ("source_ids", "token_bytes") if has_text else ("source_ids",)
+        data.added_extras = ("source_ids", "token_bytes") if has_text else ("source_ids",)
         return SourceLosses(data.loader)
 
     def _probe_forward(self, model: Any) -> Callable[[Batch], Any]:
@@ -301,16 +301,16 @@ class Trainer(transformers.Trainer):
         No public hook does that: `on_save` comes last, and not at all on SIGTERM.
         """
         self._saved.step = step = self.state.global_step
-        if self.args.should_save or self._data._rank_key():
+        if self.args.should_save or self._data.rank_key():
             untrained = self._drawn_for == step  # a checkpoint on SIGTERM can come within a step
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
-            state = self._data._state_at(self._data.step - untrained)
+            state = self._data.state_at(self._data.step - 1 if untrained else self._data.step)
             self._state_file(folder).write_text(json.dumps(state))
         super()._save_checkpoint(model, trial)
 
     def _state_file(self, checkpoint: str | Path) -> Path:
-        return Path(checkpoint, f"tokenmill_{self._data._rank_key() or 'state'}.json")
+        return Path(checkpoint, f"tokenmill_{self._data.rank_key() or 'state'}.json")
 
     def _require_settings(self) -> None:
         if self.args.n_gpu > 1:
@@ -347,7 +347,7 @@ class Trainer(transformers.Trainer):
             prefetch_factor=args.dataloader_prefetch_factor,
             multiprocessing_context=args.dataloader_multiprocessing_context,
         )
-        data._fitted_later = True
+        data.fitted_later = True
         return data
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from tokenmill.errors import TokenmillError, require
 from tokenmill.option_names import option
+from tokenmill.patching import replaced
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import split_word
@@ -151,8 +152,6 @@ def _failed_listings_raised() -> Iterator[None]:
     fsspec's `glob` and `exists` take a folder that could not be listed for an empty one, so
     `datasets` would leave its files out. Older clients also remember half a listing as whole.
     """
-    from unittest.mock import patch
-
     from huggingface_hub import HfFileSystem
 
     failures: list[Exception] = []
@@ -169,8 +168,9 @@ def _failed_listings_raised() -> Iterator[None]:
 
         return call
 
-    methods: Any = {name: watched(getattr(HfFileSystem, name)) for name in ("find", "info", "ls")}
-    with _PATCHING, patch.multiple(HfFileSystem, **methods):
+    with _PATCHING, ExitStack() as stack:
+        for name in ("find", "info", "ls"):
+            stack.enter_context(replaced(HfFileSystem, name, watched(getattr(HfFileSystem, name))))
         try:
             yield
         finally:
