@@ -234,3 +234,46 @@ def test_show_displays_what_the_code_made(recipe):
     objective = f"{recipe.with_name('mine.py')}:Halves"
     shown = command("show", recipe, "--allow-code", "--objective", objective)
     assert "┌ input_ids\n│ ABC\n┌ labels\n│ mno" in shown
+
+
+@pytest.mark.parametrize("layout", ["transformers", "shifted"])
+def test_rows_give_the_lengths_and_starts_that_trace_gives(cache, layout):
+    seen = []
+    options = {"seq_len": 16, "global_batch_size": 4, "packing": "best_fit", "layout": layout}
+    loader = Loader(cache, transforms=[seen.append], **options)
+    for step in range(len(loader)):
+        loader[step]
+        rows, traced = seen[-1], loader.trace(step)
+        starts = [
+            number * rows.tokens.shape[1] + sum(piece.length for piece in row[:index])
+            for number, row in enumerate(traced)
+            for index in range(len(row))
+        ]
+        assert rows.piece_starts.tolist() == starts
+        assert rows.lengths.clip(max=16).tolist() == [sum(p.length for p in row) for row in traced]
+        assert set(starts) <= set(rows.segment_starts.tolist())
+
+
+class Backwards(tokenmill.Objective):
+    def __init__(self, origins=5):
+        self.origins = origins
+
+    def __call__(self, rows):
+        places = np.arange(rows.tokens.size).reshape(rows.tokens.shape)[:, ::-1]
+        rows.set_label_origins(places[:, : self.origins])
+        return {"input_ids": rows.tokens, "labels": rows.labels().take(places[:, :5])}
+
+    def check_context(self, context):
+        if context.seq_len < 5:
+            raise ValueError("too short")
+
+
+def test_an_objective_that_moves_its_labels_can_have_extras(cache):
+    options = {"seq_len": 16, "global_batch_size": 4, "extras": ["document_ids"]}
+    loader = Loader(cache, objective=Backwards(), shuffle=False, **options)
+    documents = [[p.document for p in row for _ in range(p.length)] for row in loader.trace(0)]
+    assert loader[0]["document_ids"].tolist() == [row[::-1][:5] for row in documents]
+    with pytest.raises(TokenmillError, match="Backwards set label origins of the shape"):
+        Loader(cache, objective=Backwards(origins=4), **options)[0]
+    with pytest.raises(ValueError, match="too short"):
+        Loader(cache, objective=Backwards(), seq_len=4, global_batch_size=4)

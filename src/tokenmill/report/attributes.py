@@ -3,17 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.attributes.types import type_name
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.views.sql import connection
 from tokenmill.errors import counted, printable
 from tokenmill.report.plan_text import percent
 
@@ -34,7 +33,7 @@ class ValueShare:
 
 @dataclass(frozen=True, kw_only=True)
 class AttributeSummary:
-    """Nulls and extremes are exact. The rest comes from a sample if `sampled`."""
+    """One attribute's distribution. If `sampled`, only the nulls and the extremes are exact."""
 
     name: str
     type: str
@@ -58,11 +57,14 @@ def summary_lines(cache: Dataset) -> Iterator[str]:
             f"{counted(each.null_tokens, 'token')}"
         )
         nulls = nulls if each.null_documents else "no nulls"
-        yield f"{each.name}: {each.type}, {nulls}{', from a sample' * each.sampled}"
+        sampled = ", from a sample" if each.sampled else ""
+        yield f"{each.name}: {each.type}, {nulls}{sampled}"
         for unit, found in each.quantiles.items():
             listed = ", ".join(f"{name} {shown(value)}" for name, value in found.items())
             yield f"  by {unit + ':':10} {listed}"
-        for share in [] if each.quantiles else each.commonest[:5]:
+        if each.quantiles:
+            continue
+        for share in each.commonest[:5]:
             documents, tokens = percent(share.documents, 1), percent(share.tokens, 1)
             yield f"  {documents:>6} of documents, {tokens:>6} of tokens: {shown(share.value)}"
 
@@ -82,31 +84,30 @@ def _summary(cache: Dataset, attributes: AttributeReader, name: str) -> Attribut
     ordered = pa.types.is_primitive(kind) and kind not in (pa.bool_(), pa.null())
     random = np.random.default_rng(0)
     null_documents = null_tokens = 0
-    samples, weights, extremes = [], [], list[Any]()
+    samples, extremes = [], list[Any]()
     for block in attributes.blocks([name, "tokens"]):
         values, tokens = block[name], block["tokens"].to_numpy()
         null = values.is_null(nan_is_null=True).to_numpy()
         null_documents += int(null.sum())
         null_tokens += int(tokens[null].sum())
+        if ordered:
+            extremes += pc.min_max(values.filter(~null)).values()
         # Long documents are drawn more often, so that shares of tokens are as good as the others.
         chance = np.minimum(
             _SAMPLED * np.maximum(1 / cache.num_documents, tokens / cache.num_tokens), 1
         )
         drawn = np.flatnonzero((random.random(len(tokens)) < chance) & ~null)
-        samples += values.take(drawn).chunks
-        weights.append(np.stack([np.ones(len(drawn)), tokens[drawn]]) / chance[drawn])
-        extremes += pc.min_max(values.filter(~null)).values() if ordered else []
-    sample = pa.chunked_array(samples, kind)
-    shares = np.concatenate(weights, axis=1) / [[cache.num_documents], [cache.num_tokens]]
-    commonest = _commonest(sample, shares)
+        weights = {"documents": 1 / chance[drawn], "tokens": tokens[drawn] / chance[drawn]}
+        samples.append(pa.table({"value": values.take(drawn), **weights}))
+    sample = pa.concat_tables(samples)
+    commonest = _commonest(cache, sample)
     quantiles, histogram = {}, []
     if ordered and len(sample):
-        order = pc.sort_indices(sample).to_numpy()
-        sample, shares = sample.take(order), shares[:, order]
         exact = pc.min_max(pa.array(extremes, kind)).as_py()
-        for unit, own in zip(("documents", "tokens"), shares, strict=True):
-            quantiles[unit] = {n: _at(sample, own, q) for n, q in _QUANTILES.items()} | exact
-        histogram = _histogram(sample, shares) if len(commonest) > _COMMONEST else []
+        for unit in ("documents", "tokens"):
+            quantiles[unit] = _quantiles(sample, unit) | exact
+        if len(commonest) > _COMMONEST:
+            histogram = _histogram(cache, sample)
     return AttributeSummary(
         name=name,
         type=type_name(kind),
@@ -119,41 +120,70 @@ def _summary(cache: Dataset, attributes: AttributeReader, name: str) -> Attribut
     )
 
 
-def _at(ascending: pa.ChunkedArray, weights: NDArray[Any], quantile: float) -> Any:
-    sums = weights.cumsum()
-    return ascending[int(sums.searchsorted(quantile * sums[-1] * (1 - 1e-12)))].as_py()
-
-
-def _commonest(values: pa.ChunkedArray, shares: NDArray[Any]) -> list[ValueShare]:
-    """One more than are shown, if there are that many."""
-    rows = np.arange(len(values))
-    while pa.types.is_list(values.type):
-        rows, values = rows[pc.list_parent_indices(values).to_numpy()], pc.list_flatten(values)
-    if values.null_count == len(values):
-        return []
-    pairs = pa.table({"value": values, "row": rows}).drop_null()
-    pairs = pairs.group_by(["value", "row"], use_threads=False).aggregate([])
-    documents, tokens = shares[:, pairs["row"].to_numpy()]
-    table = pa.table({"value": pairs["value"], "documents": documents, "tokens": tokens})
-    sums = table.group_by("value", use_threads=False).aggregate(
-        [("documents", "sum"), ("tokens", "sum")]
+def _quantiles(sample: pa.Table, unit: str) -> dict[str, Any]:
+    """The least values at which the running share of documents, or of tokens, reaches each mark."""
+    # The margin keeps a rounding error in the sums from passing over an exact tie.
+    marks = ", ".join(
+        f'min(value) FILTER (share >= {quantile} - 1e-12) AS "{name}"'
+        for name, quantile in _QUANTILES.items()
     )
-    top = sums.sort_by([("documents_sum", "descending"), ("tokens_sum", "descending")])
-    return [ValueShare(*row.values()) for row in top[: _COMMONEST + 1].to_pylist()]
+    shares = f"sum({unit}) OVER (ORDER BY value) / sum({unit}) OVER ()"
+    (found,) = query(f"SELECT {marks} FROM (SELECT value, {shares} AS share FROM data)", sample)
+    return found
 
 
-def _histogram(ascending: pa.ChunkedArray, shares: NDArray[Any]) -> list[ValueShare]:
+def _commonest(cache: Dataset, sample: pa.Table) -> list[ValueShare]:
+    """The commonest values, or items of lists: one more than are shown, if there are that many."""
+    is_list = pa.types.is_list(sample["value"].type)
+    items = "unnest(value, recursive := true)" if is_list else "value"
+    found = query(
+        f"""
+        SELECT item, sum(documents) AS documents, sum(tokens) AS tokens
+        FROM (SELECT DISTINCT number, {items} AS item, documents, tokens FROM data)
+        WHERE item IS NOT NULL
+        GROUP BY item ORDER BY 2 DESC, 3 DESC, item LIMIT {_COMMONEST + 1}
+        """,
+        sample.append_column("number", [np.arange(len(sample))]),
+    )
+    return [_share(cache, row["item"], row) for row in found]
+
+
+def _histogram(cache: Dataset, sample: pa.Table) -> list[ValueShare]:
     """Equal ranges, with the outermost hundredths in the first and the last."""
-    numbers = ascending.to_numpy().astype(np.float64)
-    finite = numbers[np.isfinite(numbers)]
-    low, high = np.quantile(finite, [0.01, 0.99])
+    sample = sample.append_column("number", [sample["value"].to_numpy().astype(np.float64)])
+    (found,) = query(
+        "SELECT quantile_cont(number, [0.01, 0.99]) AS ends FROM data WHERE isfinite(number)",
+        sample,
+    )
+    low, high = found["ends"]
     step = float(f"{(high - low) / _BINS:.1g}") or 1.0
     edges = step * np.arange(math.floor(low / step) + 1, math.ceil(high / step))
-    bounds = np.unique([0, *numbers.searchsorted(edges), len(numbers)]).tolist()
-    return [
-        ValueShare(
-            " to ".join(dict.fromkeys(shown(ascending[n].as_py()) for n in (start, stop - 1))),
-            *shares[:, start:stop].sum(axis=1).tolist(),
-        )
-        for start, stop in pairwise(bounds)
-    ]
+    bins = query(
+        """
+        SELECT min(value) AS least, max(value) AS most,
+               sum(documents) AS documents, sum(tokens) AS tokens
+        FROM data ASOF JOIN (SELECT unnest($edges) AS edge) ON number >= edge
+        GROUP BY edge ORDER BY edge
+        """,
+        sample,
+        edges=[-math.inf, *edges.tolist()],
+    )
+    shares = []
+    for row in bins:
+        least, most = shown(row["least"]), shown(row["most"])
+        shares.append(_share(cache, least if least == most else f"{least} to {most}", row))
+    return shares
+
+
+def _share(cache: Dataset, value: Any, sums: dict[str, Any]) -> ValueShare:
+    documents, tokens = sums["documents"], sums["tokens"]
+    return ValueShare(value, documents / cache.num_documents, tokens / cache.num_tokens)
+
+
+def query(sql: str, data: pa.Table, **parameters: Any) -> list[dict[str, Any]]:
+    """The rows that DuckDB gives for a query of one table, which is named `data`."""
+    database = connection().register("data", data)
+    try:
+        return list(database.sql(sql, params=parameters).to_arrow_table().to_pylist())
+    finally:
+        database.unregister("data")

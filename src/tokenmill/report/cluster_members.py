@@ -84,7 +84,8 @@ def _members(
                 splits.setdefault((reader.location, reader.split), (name, reader))
     members, count, size = list[Member](), 0, 0
     for name, reader in splits.values():
-        place = [one_line(name or ""), reader.split * (reader.split != own.split), "document"]
+        other_split = "" if reader.split == own.split else reader.split
+        place = [one_line(name or ""), other_split, "document"]
         attributes = reader.attributes
         held = [n for n in (*_NAMES, "duplicate_similarity") if prefix + n in attributes.names]
         for block in attributes.blocks(["document", *(prefix + n for n in held)]):
@@ -166,7 +167,10 @@ class _PairPrinter:
         changed = [False, *(differs for _, differs in words), False]
         for number, (word, differs) in enumerate(words):
             if differs and plain:
-                word = "⟦" * (not changed[number]) + word + "⟧" * (not changed[number + 2])
+                if not changed[number]:  # the word before
+                    word = f"⟦{word}"
+                if not changed[number + 2]:  # the word after
+                    word = f"{word}⟧"
             for part in chop_cells(word, self._room):
                 if line and used + 1 + cell_len(part) > self._room:
                     yield " ".join(line) + " " * (self._room - used)

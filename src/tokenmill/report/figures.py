@@ -84,7 +84,8 @@ def packed_rows(packings: Mapping[str, list[list[int]]], seq_len: int) -> str:
             heights, starts, ends = np.reshape(pieces, (-1, 3)).T
             lines = axes.hlines(heights, starts, ends, shade, linewidth=4.2, capstyle="butt")
             lines.set_rasterized(len(pieces) > _MOST_SHAPES)
-        axes.set(title=name.partition("(")[0] + "(…)" * ("(" in name), yticks=[])
+        title, has_options, _ = name.partition("(")
+        axes.set(title=f"{title}(…)" if has_options else title, yticks=[])
         axes.set(xlim=(0, seq_len), ylim=(max(map(len, packings.values())), -1))
         axes.set_xticks([0, seq_len], ["0", f"{seq_len:,}"])
         axes.spines["left"].set_visible(False)

@@ -137,8 +137,9 @@ def _holds_all(run: Run, step: int, row: int, hit: Hit) -> bool:
 def _listed(uses: Sequence[HitUse], full: bool) -> str:
     shown = uses if full else uses[:_LISTED_USES]
     words = [f"step {step} row {row}{'' if whole else ' (a part)'}" for step, row, whole in shown]
-    more = len(uses) - len(shown)
-    return ", ".join(words + [f"and {more:,} more (see --full)"] * (more > 0))
+    if more := len(uses) - len(shown):
+        words.append(f"and {more:,} more (see --full)")
+    return ", ".join(words)
 
 
 def _passage(found: FoundPhrase, decoder: TokenDecoder, context: int) -> Passage:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
@@ -10,12 +11,20 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.load.inspection import piece_widths, stored_rows
 from tokenmill.load.packing.packer import Packer
 from tokenmill.load.run.run import Run
+from tokenmill.report.attributes import query
 from tokenmill.report.target import InspectedRun
 
 BUFFER_ROWS = 1024
 
 _BLOCK_DOCUMENTS = 2**20
 _EDGES = np.unique(np.ceil(2 ** (np.arange(4 * 40) / 4)).astype(np.int64))  # four to a doubling
+_LENGTH_BINS = """
+    SELECT edge, sum(copies)::BIGINT AS documents, sum(copies * length)::BIGINT AS tokens,
+           max(length) AS longest
+    FROM (SELECT length, count(*) AS copies FROM data GROUP BY length)
+    ASOF JOIN (SELECT unnest($edges) AS edge) ON length >= edge
+    GROUP BY edge
+"""
 _POINTS = 4000
 _INTERVALS = 200
 _INTERVAL_ROWS = 256
@@ -59,7 +68,10 @@ class DropShare(NamedTuple):
 
 
 def drops(cache: Dataset) -> list[DropShare]:
-    """The largest share first. Most reasons count records, but those of `dedup` also tokens."""
+    """What the build dropped, by reason, with the largest share first.
+
+    Most reasons count records, but those of `dedup` also count tokens.
+    """
     manifest = cache.manifest
     of_tokens = {why: n for why, n in manifest.dropped.items() if why.startswith("tokens ")}
     tokens = sum(split.tokens for split in manifest.splits.values()) + sum(of_tokens.values())
@@ -78,11 +90,12 @@ def lengths(cache: Dataset) -> LengthHistogram:
     longest = 0
     for start in range(0, cache.num_documents, _BLOCK_DOCUMENTS):
         stop = min(start + _BLOCK_DOCUMENTS, cache.num_documents)
-        block = np.diff(cache.store.bounds(start, stop))
-        bins = _EDGES.searchsorted(block, side="right") - 1
-        documents += np.bincount(bins, minlength=len(documents))
-        tokens += np.bincount(bins, block, len(tokens)).astype(np.int64)
-        longest = max(longest, int(block.max()))
+        block = pa.table({"length": np.diff(cache.store.bounds(start, stop))})
+        for row in query(_LENGTH_BINS, block, edges=_EDGES.tolist()):
+            place = _EDGES.searchsorted(row["edge"])
+            documents[place] += row["documents"]
+            tokens[place] += row["tokens"]
+            longest = max(longest, row["longest"])
     return LengthHistogram(_EDGES, documents, tokens, longest)
 
 
@@ -111,7 +124,10 @@ def buffer_mixing(size: int) -> OrderSample:
 
 
 def history(inspected: InspectedRun) -> MixtureHistory:
-    """Shares take each source's rows as equally full. An endless run is cut after its changes."""
+    """The mixture over the run's steps. An endless run is followed well past its last change.
+
+    The shares assume that all the rows of a source are equally full.
+    """
     run, last = inspected.run, inspected.run.stages[-1]
     changes = [
         stage.first_step + step

@@ -120,7 +120,7 @@ def _settings(inspected: InspectedRun, plan: RunPlan) -> dict[str, object]:
 
 
 def _pictured(packers: dict[str | None, Packer]) -> list[list[int]]:
-    """Each source has about its share of an epoch's rows, as in the table."""
+    """The widths of the pieces in the rows to draw. Each source has about its share of them."""
     total = sum(packer.num_rows for packer in packers.values())
     rows: list[list[int]] = []
     passed = 0

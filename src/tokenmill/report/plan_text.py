@@ -44,7 +44,7 @@ def headline(plan: RunPlan) -> str:
 
 def stage_headline(number: int, stage: StagePlan) -> str:
     start = f"Stage {number}, from step {stage.first_step:,}"
-    epoch = " (one epoch of each source is counted)" * (stage.steps is None)
+    epoch = " (one epoch of each source is counted)" if stage.steps is None else ""
     return f"{start}: {_shape(stage)}, packed by {stage.packing}{epoch}"
 
 
@@ -73,7 +73,10 @@ def progress_table(plan: RunPlan) -> list[list[str]]:
 
 
 def source_table(plan: RunPlan | StagePlan, *, scored: bool = False) -> list[list[str]]:
-    """Of a run or a stage, or of one epoch if it is endless. Loss masks add scored tokens."""
+    """Each source's figures in a run or a stage, or in one epoch if that is endless.
+
+    With `scored`, or if a source has a loss mask, there is a column of scored tokens.
+    """
     scored = scored or any(each.scored_tokens is not None for each in plan.sources.values())
     if plan.run is None:
         rows = [[one_line(name), *_cells(source.epoch)] for name, source in plan.sources.items()]
@@ -110,8 +113,7 @@ def notes(plan: RunPlan) -> list[str]:
         if source.scored_tokens is not None and source.epoch.cut_documents
     ]
     for each in plan.exclusions:
-        ends = (("on" if b is None else f"to {b - 1:,}", a) for a, b in each.steps)
-        when = " and ".join(f"from step {first:,} {end}" for end, first in ends) or "at no step"
+        when = " and ".join(_steps(first, stop) for first, stop in each.steps) or "at no step"
         sources = one_line(", ".join(each.sources))
         found.append(
             f"Excluded from {sources}, {when}: {counted(each.documents, 'document')} "
@@ -127,8 +129,12 @@ def notes(plan: RunPlan) -> list[str]:
 
 
 def percent(part: float, whole: float) -> str:
-    """It never rounds something to nothing."""
+    """A percentage with one decimal. A tiny share is "<0.1%", and never zero."""
     return "<0.1%" if 0 < part < whole / 2000 else f"{part / whole:.1%}"
+
+
+def _steps(first: int, stop: int | None) -> str:
+    return f"from step {first:,} on" if stop is None else f"from step {first:,} to {stop - 1:,}"
 
 
 def _length(steps: int | None) -> str:
@@ -145,7 +151,7 @@ def _shape(stage: StagePlan) -> str:
         step, size = later[-1]
         last = f"{counted(size, 'row')} from step {stage.first_step + step:,}"
         ramp = f", changing {len(later):,} times to {last}"
-    inputs = f" ({stage.input_len:,} as inputs)" * (stage.input_len != stage.seq_len)
+    inputs = f" ({stage.input_len:,} as inputs)" if stage.input_len != stage.seq_len else ""
     rows = f"{counted(first, 'row')} of {stage.seq_len:,} tokens{inputs}"
     return f"{_length(stage.steps)} of {rows}{ramp}"
 

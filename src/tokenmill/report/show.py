@@ -31,7 +31,7 @@ class ShowCommand:
         self._terminal = Terminal(colour)
 
     def step(self, step: int | None, rows: Sequence[int] | None) -> Iterator[str]:
-        """By default the first step, or the last one before the state was saved."""
+        """Show a step: by default the first, or the last one before the state was saved."""
         run, saved = self._inspected.run, self._inspected.saved_step
         if step is None:
             step = max((saved or 0) - 1, 0)
@@ -55,7 +55,7 @@ class ShowCommand:
     def document(
         self, document: int | None, source: str | None, before: int | None
     ) -> Iterator[str]:
-        """By default the first one."""
+        """Show a document, by default the first, with its attributes and its uses."""
         caches, source = self._inspected.caches, self._one_source(source, "documents")
         if document is None:
             caches[source].require_documents()
@@ -76,12 +76,12 @@ class ShowCommand:
         self, file: str, record: int, source: str | None, before: int | None
     ) -> Iterator[str]:
         caches = self._inspected.caches
-        caches = (
-            caches if source is None else {source: caches[self._inspected.known_source(source)]}
-        )
+        if source is not None:
+            caches = {source: caches[self._inspected.known_source(source)]}
         caches = {name: cache.whole for name, cache in caches.items()}
         for index, (name, document) in enumerate(documents_from(caches, file, record)):
-            yield from [""] * (index > 0)
+            if index:
+                yield ""
             yield from self.document(document, name, before)
 
     def cluster(self, cluster: int, source: str | None, name: str | None) -> Iterator[str]:
@@ -99,13 +99,9 @@ class ShowCommand:
                 f"Each source numbers its own {numbered}. Add --source, with one of: "
                 f"{', '.join(map(str, caches))}."
             )
-        return (
-            self._inspected.known_source(source)
-            if source
-            else None
-            if None in caches
-            else next(iter(caches))
-        )
+        if source:
+            return self._inspected.known_source(source)
+        return None if None in caches else next(iter(caches))
 
     def _attributes(self, source: str | None, document: int) -> Iterator[str]:
         attributes = self._inspected.caches[source].whole.attributes
@@ -184,7 +180,10 @@ def documents_from(
 
 
 def _known_file(file: str, names: set[str]) -> str:
-    """Stored names lack the sources' common parent, and a user may leave out more, or less."""
+    """The stored name of the source file that a user means.
+
+    Stored names lack the sources' common parent, so the user's path may be longer or shorter.
+    """
     if longer := [name for name in names if f"/{file}".endswith(f"/{name}")]:
         return max(longer, key=len)
     shorter = sorted(name for name in names if name.endswith(f"/{file}"))
@@ -199,7 +198,7 @@ def _known_file(file: str, names: set[str]) -> str:
 
 
 def _documents(cache: Dataset, origin: Origin) -> list[int]:
-    """A reordered cache keeps its origins in no order, so all of them are read."""
+    """The documents with this origin. All origins are read, since they may be in any order."""
     store, number = cache.store, cache.sources.number(origin)
     found: list[int] = []
     for start in range(0, cache.num_documents, _BLOCK_DOCUMENTS):

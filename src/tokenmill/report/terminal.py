@@ -61,7 +61,7 @@ class Terminal:
                 yield from (f"│ {line}" for line in self._lines(spans, "↵"))
 
     def passage(self, passage: Passage, index: int, *, line_breaks: bool) -> Iterator[str]:
-        """The text is always behind a margin, so none of it can pass for a heading."""
+        """A passage's heading and text. A margin keeps the text from passing for a heading."""
         colour = _DOCUMENT_COLOURS[index % len(_DOCUMENT_COLOURS)]
         title = self.paint(f"┌ {passage.title}", f"bold {colour}")
         yield f"{title}  {self.paint(passage.origin, colour)}  {self.paint(passage.extent, 'dim')}"
@@ -78,7 +78,7 @@ class Terminal:
             yield self.paint(line, {0: "dim", strong: "bold"}.get(index, "none"))
 
     def _bar(self, row: DecodedRow, seq_len: int) -> str:
-        """The row in small, with each passage in its colour."""
+        """A bar that pictures the row, with each passage in its colour."""
         if not self.has_colour:
             return ""
         parts, places, cells = [], 0, 0
@@ -96,7 +96,7 @@ class Terminal:
         return span.text if self.has_colour else _ROLES[span.role][1].format(span.text)
 
     def _lines(self, spans: list[TextSpan], line_end: str) -> Iterator[str]:
-        """rich's own wrapping would take seconds over a large batch."""
+        """The spans as wrapped, painted lines. rich's wrapping takes seconds for a large batch."""
         texts = [self._bracketed(span).replace("\n", line_end) for span in spans]
         index = used = 0
         for line in self._wrapped("".join(texts)):

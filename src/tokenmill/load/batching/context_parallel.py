@@ -87,13 +87,18 @@ class ContextShare:
 
     def _columns(self, edges: Ints) -> Ints:
         """This rank's places in each of the spans between the edges, which the chunks divide."""
-        own = [self.rank, self._chunks - 1 - self.rank][: self._chunks // self.world_size]
+        own = [self.rank]
+        if self.order == "zigzag":
+            own.append(self._chunks - 1 - self.rank)
         sizes = np.diff(edges)[:, None] // self._chunks
         return ranges((edges[:-1, None] + sizes * own).ravel(), sizes.repeat(len(own)))
 
 
 def _taken(batch: Batch, columns: Ints, past_end: Ints, pad_id: int) -> Batch:
-    """Some columns, with labels shifted. Padding stands `past_end` after its column."""
+    """Some columns of a batch, with the labels shifted.
+
+    Where `past_end` is above 0, the result is padding that stands that far after its column.
+    """
     positions, added = batch["position_ids"], np.flatnonzero(past_end)
     width = positions.shape[1]
     no_target = np.flatnonzero((past_end > 0) | (columns == width - 1))

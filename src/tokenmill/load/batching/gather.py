@@ -85,7 +85,7 @@ class TokenGrid:
         self._selections, self._seq_len, self._isolated = group.selections, seq_len, isolated
         self._bounds = [0, *accumulate(map(len, group.positions))]
         self.positions = np.concatenate(group.positions)
-        count, self._width = len(self.positions), seq_len + next_token
+        count, self._width = len(self.positions), seq_len + 1 if next_token else seq_len
         self.tokens = np.empty((count, self._width), dtype)  # `steps` writes the padding
         self.loss_mask: NDArray[np.bool_] | None = None  # if any of the sources has one
         if any(selection.packer.store.has(MASK) for selection in group.selections):
@@ -253,7 +253,7 @@ class TokenGrid:
 
 
 def _from_edges(places: Ints, edges: Ints) -> tuple[Ints, Iterator[tuple[int, int]]]:
-    """Ascending places, each counted from the edge before it, and which lie between two edges."""
+    """Count each place from the edge before it, and give the range of those between two edges."""
     bounds = places.searchsorted(edges)
     return places - edges[:-1].repeat(bounds[1:] - bounds[:-1]), pairwise(bounds.tolist())
 

@@ -33,7 +33,7 @@ def _varlen(rows: StepRows, arrays: Batch) -> Batch:
 
 
 def _shifted(rows: StepRows, arrays: Batch) -> Batch:
-    """The rows are one token longer than the batch: inputs lack the last, and targets the first."""
+    """Inputs and targets, from rows of one more token: inputs lack the last, targets the first."""
     context, count = rows.context, len(rows.tokens)
     size = count * context.seq_len
     inputs, segments, positions, targets, target_segments, target_positions = (

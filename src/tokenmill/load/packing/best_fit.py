@@ -169,7 +169,10 @@ def best_fit_decreasing(lengths: Ints, size: int, max_items: int) -> tuple[Ints,
 def _place(
     lengths: list[int], counts: list[int], size: int, max_items: int
 ) -> list[tuple[int, int, int, int]]:
-    """In turn: a first bin, a number of bins, the items already in each, and how many each gets."""
+    """Place the items, longest first, and return the placements in order.
+
+    A placement is a first bin, a number of bins, the items already in each, and how many each gets.
+    """
     placements = []
     open_bins: dict[int, list[tuple[int, int, int]]] = {}  # by free space
     spaces: list[int] = []  # the keys of `open_bins`, ascending

@@ -28,7 +28,7 @@ class Concat(BasePacking):
         check_types(Concat, vars(self))
 
     def trimmed_ids(self, vocabulary: Vocabulary) -> tuple[int, int]:
-        return len(vocabulary.before) * self.drop_cls, 0
+        return (len(vocabulary.before) if self.drop_cls else 0), 0
 
     def make_packer(self, corpus: Corpus, seq_len: int) -> Packer:
         return ConcatPacker(
@@ -55,7 +55,10 @@ class ConcatPacker(Packer):
 
     @property
     def num_rows(self) -> int:
-        return 1 + -(-max(self._places - self.seq_len, 0) // self._stride) if self._places else 0
+        if not self._places:
+            return 0
+        after_first_row = max(self._places - self.seq_len, 0)
+        return 1 + -(-after_first_row // self._stride)
 
     @property
     def num_tokens(self) -> int:
@@ -84,7 +87,7 @@ class ConcatPacker(Packer):
         )
 
     def spans(self, rows: Ints, *, isolated: bool) -> TokenSpans:
-        """One for each row, so that short documents cost little."""
+        """One span for each row, so that short documents cost little."""
         if self._skip:
             return self.pieces(rows)
         left, right = self._edges(rows)

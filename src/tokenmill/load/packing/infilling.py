@@ -134,6 +134,6 @@ class _InfillingPacker(PieceTablePacker):
 
 
 def _matched(tokens: Tokens, places: Ints, ids: tuple[int, ...], room: Ints) -> Ints:
-    """The number of the ids where they all stand at a place, and otherwise 0."""
+    """For each place, `len(ids)` if the tokens there are those ids, and otherwise 0."""
     found = tokens.take(places[:, None] + np.arange(len(ids)), mode="clip") == ids
     return np.where(found.all(axis=1) & (room >= len(ids)), len(ids), 0)

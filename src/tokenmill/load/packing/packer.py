@@ -87,7 +87,7 @@ class Counts:
 
 
 class RowTotals(NamedTuple):
-    """Of some rows. A cut document and its discarded tokens count with the row that begins it."""
+    """Sums over some rows. A cut document and its discards count with the row that begins it."""
 
     tokens: int
     cut_documents: int
@@ -170,7 +170,7 @@ class Packer(ABC):
         return self.pieces(rows)
 
     def widths(self, spans: TokenSpans) -> Ints:
-        """The places that each takes in its row, with the ids that go around it."""
+        """How many places each span takes in its row, with the ids that go around it."""
         lead = 0 if spans.opens is None else spans.opens * len(self.before)
         trail = 0 if spans.closes is None else spans.closes * len(self.after)
         return spans.length + (lead + trail)
@@ -212,7 +212,7 @@ class Packer(ABC):
         return start, end
 
     def _room(self) -> int:
-        """What a row holds beside the packer's own ids."""
+        """How many tokens of text fit in a row, beside the packer's own ids."""
         added = len(self.before) + len(self.after)
         if self.seq_len <= added:
             raise TokenmillError(

@@ -90,8 +90,11 @@ class _PairPacker(Packer):
     def _index(self) -> Index:
         options = self._options
         parts = [self.seq_len, options.short_probability, options.single_probability, options.seed]
-        switches = ["words"] * bool(options.whole_words) + ["truncate"] * bool(options.truncate)
-        name = "-".join(["pairs", *map(str, parts), *switches])
+        name = "-".join(["pairs", *map(str, parts)])
+        if options.whole_words:
+            name += "-words"
+        if options.truncate:
+            name += "-truncate"
         return self._corpus.index(name, self._plan, _BLOCK_DOCUMENTS)
 
     def pieces(self, rows: Ints) -> Pieces:
