@@ -45,7 +45,7 @@ def test_other_documents_are_refused_before_any_work(source, out, tmp_path, job,
     }[job]
     before = snapshot(out)
     with monkeypatch.context() as patch:
-        patch.setattr(cache_writer.CacheWriter, "_claim", None)
+        patch.setattr(cache_writer.CacheWriter, "_publish_spec", None)
         with pytest.raises(TokenmillError, match=r"would lose .*'costly'.*attributes/added"):
             replace()
     assert snapshot(out) == before

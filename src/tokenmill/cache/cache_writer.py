@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias
 import msgspec
 
 from tokenmill.cache.attributes.index import Revision, StoredAttribute, read_own, staged_name
-from tokenmill.cache.attributes.rebuilding import (
+from tokenmill.cache.attributes.upkeep import (
     AttributesAtRisk,
     carry_over,
     delete_stale,
@@ -174,7 +174,7 @@ class CacheWriter(CommitLog):
     ) -> list[StoredAttribute]:
         if not any(commit.has_attributes for commit in commits):
             return []
-        from tokenmill.cache.attributes.finishing import finish_attributes  # imports pyarrow
+        from tokenmill.cache.attributes.writer import finish_attributes  # imports pyarrow
 
         self.stop_if_overtaken()
         fields = self.spec.settings.get("fields", {})

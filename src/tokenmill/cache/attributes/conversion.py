@@ -102,7 +102,7 @@ def plain_array(values: Any, kind: Any) -> pa.Array:
 
 
 def without_nan(values: pa.Array) -> pa.Array:
-    """With null for NaN, also inside lists. In SQL it would pass every `score >= x`."""
+    """The values with null for NaN, also in lists. In SQL, NaN would pass every `score >= x`."""
     if pa.types.is_list(values.type) and len(values):
         first, last = values.offsets[0].as_py(), values.offsets[-1].as_py()
         items = values.values[first:last]
@@ -128,7 +128,11 @@ def _from_numpy(values: Any) -> Any:
 
 
 def _from_python(name: str, values: list[Any]) -> Any:
-    """Arrow's own inference would make True a number and drop a time of day, without a word."""
+    """An array of Python's values.
+
+    Arrow's own inference would silently make True a number and drop a time of day, so it gets only
+    values of one type. Mixed ones are converted one at a time.
+    """
     kinds = set(map(type, values)) - {type(None)}
     if kinds & {str, bytes} and _too_much_text(values):
         raise _TooMuchText(name)
@@ -148,7 +152,11 @@ def _from_python(name: str, values: list[Any]) -> Any:
     except _TooMuchText:
         raise
     except (UnfitValue, *_FAILURES):
-        pass
+        pass  # the slow way finds the row that is at fault
+    return _one_at_a_time(name, values)
+
+
+def _one_at_a_time(name: str, values: list[Any]) -> pa.Array:
     kind, arrays = pa.null(), []
     for row, value in enumerate(values):
         try:
@@ -167,7 +175,7 @@ def _from_python(name: str, values: list[Any]) -> Any:
 
 
 def _too_much_text(values: list[Any]) -> bool:
-    """Found before any copy is made, since many rows may share one large value."""
+    """Whether the strings overflow an array. It copies none, since many may be one large object."""
     texts = [value for value in values if isinstance(value, str | bytes)]
     if 4 * sum(map(len, texts)) < _MOST_TEXT:
         return False
@@ -208,6 +216,7 @@ def _one_value(name: str, value: Any) -> pa.Array:
 
 
 def _first_unfit(values: Any, kind: pa.DataType) -> int:
+    """The first row that cannot be cast, found by bisection."""
     low, high = 0, len(values)
     while high - low > 1:
         middle = (low + high) // 2

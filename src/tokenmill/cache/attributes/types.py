@@ -1,7 +1,5 @@
 """The Arrow types that attributes have, and how two of them widen into one."""
 
-from typing import Any
-
 import pyarrow as pa
 from pyarrow import types as is_
 
@@ -10,6 +8,7 @@ _UTC = ", tz=UTC]"
 
 
 def type_name(kind: pa.DataType) -> str:
+    """The type's name, as a cache stores it."""
     return f"list<{type_name(kind.value_type)}>" if is_.is_list(kind) else str(kind)
 
 
@@ -34,28 +33,38 @@ def stored_type(kind: pa.DataType) -> pa.DataType | None:
         return pa.timestamp("ns" if kind.unit == "ns" else "us", kind.tz and "UTC")
     if is_.is_date(kind):
         return pa.date32()
-    if is_.is_float16(kind) or is_.is_decimal(kind):
-        return pa.float32() if is_.is_float16(kind) else pa.float64()
-    return kind if _is_number(kind) or kind in (pa.bool_(), pa.null()) else None
+    if is_.is_float16(kind):
+        return pa.float32()
+    if is_.is_decimal(kind):
+        return pa.float64()
+    if is_.is_integer(kind) or is_.is_floating(kind) or kind in (pa.bool_(), pa.null()):
+        return kind
+    return None
 
 
 def wider_type(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
     """The type for values of both, if there is one. Casting to it shows whether they all fit."""
-    if one == other or is_.is_null(one) or is_.is_null(other):
-        return other if is_.is_null(one) else one
+    if one == other or is_.is_null(other):
+        return one
+    if is_.is_null(one):
+        return other
     if is_.is_list(one) and is_.is_list(other):
         inner = wider_type(one.value_type, other.value_type)
         return None if inner is None else pa.list_(inner)
-    if is_.is_integer(one) and is_.is_integer(other):
-        return pa.uint64() if pa.uint64() in (one, other) else pa.int64()
-    if _is_number(one) and _is_number(other):
-        return pa.float64()
-    if is_.is_date(one) or is_.is_date(other):
-        return next(filter(is_.is_timestamp, (one, other)), None)
-    if is_.is_timestamp(one) and is_.is_timestamp(other) and one.tz == other.tz:
-        return pa.timestamp("ns", one.tz)
-    return None
+    # Arrow would make 64-bit hashes signed, and finds no type for dates beside timestamps.
+    for wide, narrow in (one, other), (other, one):
+        if wide == pa.uint64() and is_.is_integer(narrow):
+            return wide
+        if is_.is_timestamp(wide) and is_.is_date(narrow):
+            return wide
+    schemas = [pa.schema({"value": _in_64_bits(kind)}) for kind in (one, other)]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return None
 
 
-def _is_number(kind: Any) -> bool:
-    return bool(is_.is_integer(kind) or is_.is_floating(kind))
+def _in_64_bits(kind: pa.DataType) -> pa.DataType:
+    if is_.is_integer(kind):
+        return pa.int64()
+    return pa.float64() if is_.is_floating(kind) else kind

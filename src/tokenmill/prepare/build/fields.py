@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
-from tokenmill.cache.attributes.finishing import read_origins
 from tokenmill.cache.attributes.staging import stage
 from tokenmill.cache.attributes.types import UNTYPED
 from tokenmill.cache.attributes.values import AttributeValues
+from tokenmill.cache.attributes.writer import read_origins
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import ATTRIBUTES, Documents
 from tokenmill.prepare.build.converter import RECORDS
