@@ -3,6 +3,8 @@ from . import integrations as integrations
 from .cache.cache import Cache as Cache
 from .cache.cache import open_cache as open_cache
 from .convert.exporting import export_tokens as export_tokens
+from .convert.id_vocabulary import attach_tokenizer as attach_tokenizer
+from .convert.import_in_place import relocate_tokens as relocate_tokens
 from .convert.importing import import_tokens as import_tokens
 from .errors import TokenmillError as TokenmillError
 from .errors import TokenmillWarning as TokenmillWarning

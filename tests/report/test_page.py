@@ -151,7 +151,7 @@ def test_the_plots_of_order_and_mixture_follow_the_real_run(tmp_path):
     path = recipe(
         tmp_path / "run.toml", **keys, **mixture, packing="split", shuffle={"block_tokens": 32}
     )
-    subject, loader = InspectedRun(str(path)), tokenmill.load_recipe(path)
+    subject, loader = InspectedRun([str(path)]), tokenmill.load_recipe(path)
     course = measures.history(subject)
     assert 25 in course.steps
     steps = [[row[0] for row in loader.trace(step)] for step in range(course.steps[-1])]

@@ -118,7 +118,7 @@ def test_the_look_up_equals_a_scan(folder, packing, run):
     for step, number, pieces, _ in real_rows(tokenmill.load_recipe(path)):
         for source, document, start, length in pieces:
             scanned[source, document][step, number].append(f"{start}:{start + length}")
-    subject = InspectedRun(str(path))
+    subject = InspectedRun([str(path)])
     show = ShowCommand(subject, full=True, ids=True, colour=False)
     for source, cache in subject.caches.items():
         for document in range(0, cache.num_documents, 3):

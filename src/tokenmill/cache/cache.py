@@ -244,6 +244,12 @@ def open_splits(caches: "CacheSource | None", storage_options: StorageOptions) -
     return splits
 
 
+def open_caches(caches: CacheSource, storage_options: StorageOptions) -> list[Part]:
+    """One part of each stored cache that is named, for a change to all its splits."""
+    splits = open_splits(caches, storage_options)
+    return list({part.location: part for each in splits for part in each.parts.members}.values())
+
+
 def _listed(given: Any) -> list[Any]:
     items = given if isinstance(given, list | tuple) else [given]
     return [each._dataset if isinstance(each, Cache) else each for each in items]

@@ -25,9 +25,16 @@ from tokenmill.cache.attributes.upkeep import (
 )
 from tokenmill.cache.commits import CommitLog, CommitRecord, add_up, read_commits
 from tokenmill.cache.documents import Documents
-from tokenmill.cache.format import MANIFEST, RECEIPTS, SOURCES
+from tokenmill.cache.format import (
+    ATTACHED_TOKENIZER,
+    MANIFEST,
+    RECEIPTS,
+    SOURCES,
+    TOKEN_FOLDER,
+    TOKEN_RANGES,
+)
 from tokenmill.cache.lease import LEASE, lease
-from tokenmill.cache.manifest import DamagedCache, Manifest, find_manifest, to_json
+from tokenmill.cache.manifest import DamagedCache, Manifest, find_attached, find_manifest, to_json
 from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.shards import Shard
 from tokenmill.cache.spec import CacheSpec
@@ -131,12 +138,19 @@ class CacheWriter(CommitLog):
         sources: SourceTable | None = None,
         dropped: Mapping[str, int] | None = None,
         revise: Revision | None = None,
+        token_ranges: bytes | None = None,
     ) -> Manifest:
         """Write the tables and the manifest. A rewrite passes its input's sources and drops."""
         with lease(self.folder):
             attributes = self._write_attributes(commits, sources, revise)
             manifest, files = add_up(
-                self.spec, commits, tokenizer_files, sources, dropped or {}, attributes
+                self.spec,
+                commits,
+                tokenizer_files,
+                sources,
+                dropped or {},
+                attributes,
+                token_ranges,
             )
             if find_manifest(self.folder) != manifest:
                 self.stop_if_overtaken()
@@ -281,7 +295,7 @@ class CacheWriter(CommitLog):
             )
 
     def _whole(self, commits: Sequence[CommitRecord], *, thorough: bool) -> list[CommitRecord]:
-        files = [list(commit.files(self.spec.vocabulary.dtype)) for commit in commits]
+        files = [list(commit.files(self.spec)) for commit in commits]
         damage = damaged_shards(self.folder, (f for each in files for f in each), thorough=thorough)
         return [
             commit
@@ -306,7 +320,13 @@ class CacheWriter(CommitLog):
             return set()
         files = shard_files(self.folder, manifest, manifest.splits)
         used = {*manifest.files, *(file.name for file in files)}
-        return {name for name in self.folder.sizes().keys() - used if _OURS.fullmatch(name)}
+        present, ours = self.folder.sizes().keys(), {TOKEN_RANGES}
+        if not manifest.in_place:
+            ours.add(TOKEN_FOLDER)
+        attached = find_attached(self.folder) if ATTACHED_TOKENIZER in present else None
+        if attached and attached.manifest != manifest.checksum:  # it was an earlier cache's
+            ours |= {ATTACHED_TOKENIZER, *attached.files}
+        return {name for name in present - used if name in ours or _OURS.fullmatch(name)}
 
     def _refusal(self, what: str, problems: list[str]) -> TokenmillError:
         return TokenmillError(

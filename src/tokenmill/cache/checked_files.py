@@ -128,13 +128,13 @@ class PagedFile:
                 data = os.pread(descriptor.number, wanted, start)
             except OSError:
                 data = b""
-            if len(data) == wanted and _matches(data, self.checksums, start):
+            if len(data) == wanted and matches_checksums(data, self.checksums, start):
                 return data
             place.descriptors.pop(name, None)  # the file may have been replaced by a sound one
             data = self._open_and_read(start, wanted)
         if len(data) != wanted:
             raise DamagedCache(place.folder, name, "is missing or cut short")
-        if not _matches(data, self.checksums, start):
+        if not matches_checksums(data, self.checksums, start):
             raise DamagedCache(place.folder, name, "does not match its checksum")
         return data
 
@@ -259,7 +259,8 @@ def describe_all(describe: Callable[[int], PagedFile], files: list[int], *, remo
     concurrently(describe, files[done:])
 
 
-def _matches(data: bytes, checksums: Sequence[int] | None, start: int) -> bool:
+def matches_checksums(data: bytes, checksums: Sequence[int] | None, start: int) -> bool:
+    """Whether whole pages, from byte `start` of a file, have that file's checksums."""
     if checksums is None:
         return True
     page = start // PAGE_BYTES

@@ -8,10 +8,17 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 
 from tokenmill.cache.attributes.index import INDEX, StoredAttribute
-from tokenmill.cache.format import MASK, RECEIPTS, SOURCES, TOKENIZER, version_of
+from tokenmill.cache.format import (
+    IN_PLACE_VERSION,
+    MASK,
+    RECEIPTS,
+    SOURCES,
+    TOKEN_RANGES,
+    TOKENIZER,
+    version_of,
+)
 from tokenmill.cache.manifest import (
     DamagedCache,
     Manifest,
@@ -103,9 +110,10 @@ class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     def has_attributes(self) -> bool:
         return any(shard.attributes for shard in self.shards.values())
 
-    def files(self, token_type: np.dtype[Any]) -> Iterator[ShardFile]:
+    def files(self, spec: CacheSpec) -> Iterator[ShardFile]:
         for split, shard in self.shards.items():
-            yield from ShardTable.of(split, [(shard, 0)], token_type).files()
+            table = ShardTable.of(split, [(shard, 0)], spec.vocabulary.dtype)
+            yield from table.files(in_place=spec.in_place)
 
 
 def _without_quotation(problem: str) -> str:
@@ -160,6 +168,7 @@ def add_up(
     inherited: SourceTable | None,
     dropped_before: Mapping[str, int],
     attributes: Sequence[StoredAttribute] = (),
+    token_ranges: bytes | None = None,
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, and the files that it lists."""
     sources = inherited or SourceTable(run for commit in commits for run in commit.records)
@@ -181,9 +190,12 @@ def add_up(
     files = {TOKENIZER + name: data for name, data in tokenizer_files.items()}
     files |= {SOURCES: sources.encode(), RECEIPTS: to_json(commits)}
     files |= {INDEX: to_json(attributes)} if attributes else {}
+    files |= {TOKEN_RANGES: token_ranges} if token_ranges else {}
     splits, loss_mask = {}, False
     most_files = (len(shard.checksums) for shards in placed.values() for shard, _ in shards)
     version = max(map(version_of, most_files), default=1)
+    if spec.in_place:
+        version = max(version, IN_PLACE_VERSION)
     for split, shards in sorted(placed.items()):
         table = ShardTable.of(split, shards, spec.vocabulary.dtype, version)
         loss_mask |= MASK in table.columns and bool(table.lengths(MASK).any())
@@ -200,6 +212,7 @@ def add_up(
         vocabulary=spec.vocabulary,
         line_ends=spec.line_ends,
         loss_mask=loss_mask,
+        in_place=spec.in_place,
         splits=splits,
         dropped=dict(sorted((+dropped).items())),
         skipped=skipped,

@@ -11,7 +11,8 @@ import numpy as np
 from tokenmill.cache import documents
 
 FORMAT = "tokenmill"
-VERSION = 2  # the newest that this release reads
+VERSION = 3  # the newest that this release reads
+IN_PLACE_VERSION = 3  # the first whose tokens may lie in another tool's files
 KEY_VERSION = 1  # part of each commit record's key, whatever the cache's version
 
 MANIFEST = "manifest.json"
@@ -20,6 +21,10 @@ RECEIPTS = "receipts.json"
 PADDING = "padding tokens"  # among the counts of what was dropped, where the others are records
 TOKENIZER = "tokenizer/"
 SHARD_TABLE = "shards.bin"
+TOKEN_RANGES = "token_ranges.json"  # this and the next are only for tokens in place
+TOKEN_FOLDER = "token_folder.json"
+ATTACHED_TOKENIZER = "attached_tokenizer.json"
+OWN_VOCABULARY = "tokenmill_vocabulary.json"  # among an attached tokenizer's files
 
 # These fields are always written, in this order. Any other field of any stored record is written
 # after them, and only if it differs from its default.
@@ -47,6 +52,11 @@ class StoredColumn(NamedTuple):
     column: documents.Column | None = None  # what it is called in a batch of documents
     fingerprint_weight: int = 0  # the multiple of its hash that is added to each document's
     version: int = 1  # the first whose shards have it
+
+    @property
+    def per_token(self) -> bool:
+        """Whether it has a value for each token. A cache in place has no file of such a column."""
+        return self.counted_by == "tokens"
 
 
 TOKENS = StoredColumn(".ds", "tokens", None, fingerprint_weight=1)

@@ -1,5 +1,6 @@
 """`manifest.json`: small, written last, and the root of every checksum in a cache."""
 
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any
 
@@ -18,6 +19,7 @@ from tokenmill.tokenization.vocabulary import Vocabulary
 SPLIT_NAME = r"\w[\w.+-]*"
 _SplitName = Annotated[str, msgspec.Meta(pattern=rf"\A{SPLIT_NAME}\Z")]
 _FileName = Annotated[str, msgspec.Meta(pattern=rf"\A{SPLIT_NAME}(/{SPLIT_NAME})?\Z")]
+_TokenizerFile = Annotated[str, msgspec.Meta(pattern=rf"\A{TOKENIZER}{SPLIT_NAME}\Z")]
 
 
 class Split(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,6 +47,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[_FileName, str]  # the checksum of each file that is not a shard's
     checksum: str = ""  # of this record, with this field empty
     loss_mask: bool = False
+    in_place: bool = False  # tokens and masks lie in another tool's files
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -73,6 +76,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return checksum(to_json(msgspec.structs.replace(self, checksum="")))
 
 
+class AttachedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
+    """A tokenizer that a cache of ids was given later. Its manifest stays as it was."""
+
+    manifest: str  # the checksum of that manifest
+    kind: str
+    files: dict[_TokenizerFile, str]
+
+
 class _Header(msgspec.Struct):
     format: str
     version: int
@@ -84,7 +95,7 @@ class DamagedCache(TokenmillError):
             f"{folder.locate(name)} {problem}. The cache is damaged, or was overwritten after it "
             f"was opened. Copy it again, or repeat its build with {option('overwrite', True)}."
         )
-        self.folder, self.name = folder, name
+        self.folder, self.name, self.problem = folder, name, problem
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenmillError, (self.message,)
@@ -148,8 +159,9 @@ def find_manifest(folder: Folder) -> Manifest | None:
 
 
 def read_manifest(folder: Folder) -> Manifest:
+    """A cache's manifest as readers see it, which lists an attached tokenizer as its own."""
     if manifest := find_manifest(folder):
-        return manifest
+        return manifest if manifest.vocabulary.kind else _with_attached(folder, manifest)
     try:
         unfinished = UNFINISHED in folder.entries()
     except NotADirectoryError:
@@ -163,6 +175,29 @@ def read_manifest(folder: Folder) -> Manifest:
         f"There is no cache at {folder.location}: it has no {MANIFEST} of tokenmill's. "
         "Check the path, or make one with `tokenmill build`."
     )
+
+
+def find_attached(folder: Folder) -> AttachedTokenizer | None:
+    """The record of an attached tokenizer. It may belong to a cache that has been replaced."""
+    data = None
+    with suppress(TokenmillError):  # a store that forbids listing calls an absent file forbidden
+        data = folder.read(frozen.ATTACHED_TOKENIZER)
+    try:
+        return None if data is None else msgspec.json.decode(data, type=AttachedTokenizer)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise TokenmillError(
+            f"{folder.locate(frozen.ATTACHED_TOKENIZER)} is damaged. Delete it, and attach the "
+            "tokenizer again."
+        ) from None
+
+
+def _with_attached(folder: Folder, manifest: Manifest) -> Manifest:
+    attached = find_attached(folder)
+    if attached is None or attached.manifest != manifest.checksum:
+        return manifest
+    vocabulary = msgspec.structs.replace(manifest.vocabulary, kind=attached.kind)
+    files = attached.files | manifest.files
+    return msgspec.structs.replace(manifest, vocabulary=vocabulary, files=files)
 
 
 def read_listed(folder: Folder, manifest: Manifest, name: str) -> bytes:

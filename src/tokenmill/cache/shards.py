@@ -99,10 +99,11 @@ class ShardTable:
             for column in self.columns
         }
 
-    def files(self) -> Iterator[ShardFile]:
-        """Every file of the split. An empty column has none."""
+    def files(self, *, in_place: bool) -> Iterator[ShardFile]:
+        """Every file of the split that the cache holds. An empty column has none."""
+        columns = [column for column in self.columns if not (in_place and column.per_token)]
         for shard in range(len(self.rows)):
-            yield from (file for c in self.columns if (file := self.file(shard, c)).length)
+            yield from (file for c in columns if (file := self.file(shard, c)).length)
 
     def _length(self, shard: int, column: StoredColumn) -> int:
         row = self.rows[shard]

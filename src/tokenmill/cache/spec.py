@@ -46,6 +46,11 @@ class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
             line_ends=manifest.line_ends,
         )
 
+    @property
+    def in_place(self) -> bool:
+        """Whether its tokens stay in another tool's files."""
+        return bool(self.settings.get("in_place"))
+
     def differences(self, stored: "CacheSpec") -> list[str]:
         found = differences(stored.settings, self.settings, unset="not set")
         if self.line_ends != stored.line_ends:

@@ -55,6 +55,7 @@ def summarize(
             f"  around each document: {list(ids.before)} before, {list(ids.after)} after",
             f"  line ends: {'stored' if manifest.line_ends else 'not stored'}",
             *(["  loss masks: stored"] if manifest.loss_mask else []),
+            *(["  tokens: in place"] if manifest.in_place else []),
             f"  settings: {settings}",
             f"  format version: {manifest.version}",
         ]

@@ -41,7 +41,7 @@ def find_damage(
 
 def shard_files(folder: Folder, manifest: Manifest, splits: Iterable[str]) -> Iterator[ShardFile]:
     for split in splits:
-        yield from ShardTable.read(folder, manifest, split).files()
+        yield from ShardTable.read(folder, manifest, split).files(in_place=manifest.in_place)
 
 
 def damaged_shards(folder: Folder, files: Iterable[ShardFile], *, thorough: bool) -> dict[str, str]:

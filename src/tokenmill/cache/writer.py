@@ -26,7 +26,10 @@ _FILLED_AT_ONCE = 2**20
 class ShardWriter:
     """Streams documents to scratch files. Unless `commit` is called, leaving it discards them."""
 
-    def __init__(self, folder: Folder, split: str, token_type: np.dtype[Any]) -> None:
+    def __init__(
+        self, folder: Folder, split: str, token_type: np.dtype[Any], *, in_place: bool = False
+    ) -> None:
+        """`in_place` leaves out the files of tokens and masks, and keeps their checksums."""
         taken = format.MANIFEST, format.SOURCES, format.RECEIPTS
         if not re.fullmatch(SPLIT_NAME, split) or split in taken:
             raise TokenmillError(
@@ -36,6 +39,7 @@ class ShardWriter:
         self._folder = folder
         self._split = split
         self._token_type = token_type
+        self._in_place = in_place
         self._cleanup = ExitStack()
         self._files: dict[StoredColumn, IO[bytes]] = {}
         self._hashes = {column: xxhash.xxh3_64() for column in format.STORED_COLUMNS}
@@ -61,7 +65,7 @@ class ShardWriter:
         self._append(ENDS, ends)
         hashes = _hash_items(tokens, bounds)
         stored_as = {stored.column: stored for stored in format.STORED_COLUMNS}
-        begun = [s.column for s in self._files if s.column and s.column.default is not None]
+        begun = [s.column for s in self._counts if s.column and s.column.default is not None]
         for column, given in documents.with_defaults(begun).columns.items():
             if column == ATTRIBUTES:
                 self._attributes += [given] if len(given) else []
@@ -92,7 +96,7 @@ class ShardWriter:
         """Append a per-token column whose file begins once a value is not the default."""
         default = stored.column and stored.column.default
         unusual = values != default
-        if stored not in self._files and not unusual.any():
+        if stored not in self._counts and not unusual.any():
             return hashes
         for start in range(self._counts[stored], written, _FILLED_AT_ONCE):
             size = min(_FILLED_AT_ONCE, written - start)
@@ -106,7 +110,7 @@ class ShardWriter:
         """Store the shard under its final name. Without documents there is no shard."""
         if not self._counts[ENDS]:
             return None
-        columns = format.stored_columns(max(column.version for column in self._files))
+        columns = format.stored_columns(max(column.version for column in self._counts))
         pages = [value for column in columns for value in self._pages[column].checksums()]
         self._append(PAGES, np.array(self._first_ends, "<u8"))
         self._append(PAGES, np.array(pages, "<u4"))
@@ -130,9 +134,10 @@ class ShardWriter:
     def _append(self, column: StoredColumn, values: NDArray[Any]) -> None:
         if not len(values):
             return
-        if column not in self._files:
-            self._files[column] = self._cleanup.enter_context(self._folder.scratch())
-        self._files[column].write(values.data)
+        if not (self._in_place and column.per_token):
+            if column not in self._files:
+                self._files[column] = self._cleanup.enter_context(self._folder.scratch())
+            self._files[column].write(values.data)
         self._hashes[column].update(values.data)
         self._counts[column] += len(values)
         self._pages[column].add(values.view(np.uint8).data)

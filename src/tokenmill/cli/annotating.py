@@ -8,10 +8,13 @@ from typing import Annotated, Any, get_args
 from typer import Argument
 
 import tokenmill
+from tokenmill.cache.manifest import read_manifest
 from tokenmill.cli.flags import flag, flag_parameters, with_parameters
 from tokenmill.cli.making import print_summary, share_done
 from tokenmill.errors import TokenmillError, printable
 from tokenmill.prepare.annotate.annotate import annotate_and_summarize
+from tokenmill.storage.folder import StorageOptions
+from tokenmill.storage.locations import matching_folders
 
 # The words after an annotator's name become its first argument.
 ANNOTATORS: dict[str, Any] = {
@@ -24,12 +27,17 @@ _Words = Annotated[
     list[str],
     Argument(
         metavar="WORD",
-        help="Caches, and then annotators' names, each with its arguments. Or one cache, and then "
+        help="Caches or a glob of them, and then annotators' names, each with its arguments. Or "
         "Parquet or JSON Lines files, or function:FILE.py:NAME@VERSION.",
     ),
 ]
 _Name = Annotated[str | None, flag("A name to put before those of the new attributes.", "NAME")]
-_OWN = {each.name: each for each in flag_parameters(tokenmill.annotate)[2:]}
+# The function's own keywords. Its cache and attributes are among the words.
+_OWN = {
+    each.name: each
+    for each in flag_parameters(tokenmill.annotate)
+    if each.kind is each.KEYWORD_ONLY
+}
 
 
 def annotate(words: list[str], name: str | None, **flags: Any) -> None:
@@ -50,7 +58,7 @@ def annotate(words: list[str], name: str | None, **flags: Any) -> None:
       tokenmill annotate caches/web function:rules.py:capitals@1
     """
     given = {key: value for key, value in flags.items() if value is not None}
-    caches, kinds, files = _divided(words)
+    caches, kinds, files = _divided(words, flags["storage_options"])
     attributes: Any = _annotators(kinds, given) or files
     if name is not None:
         if not kinds:
@@ -58,20 +66,24 @@ def annotate(words: list[str], name: str | None, **flags: Any) -> None:
                 "--name is only for an annotator. Rename a file's field with --fields NAME=FIELD."
             )
         attributes = {name: attributes}
-    for stray in sorted(given.keys() - _OWN.keys()):
+    if strays := given.keys() - _OWN.keys():
+        stray = min(strays)
         owners = [each for each in ANNOTATORS if stray in _keywords(each)]
         raise TokenmillError(f"--{stray.replace('_', '-')} is only for {' and '.join(owners)}.")
-    keywords = {key: given.get(key) for key in _OWN}
+    keywords: dict[str, Any] = {key: given.get(key) for key in _OWN}
     annotated, summary = annotate_and_summarize(caches, attributes, **keywords)
     if annotated is None:
         print(share_done(keywords, "attributes"))
     elif summary:
         print(printable(summary))
     else:
-        print_summary(annotated[0], keywords)
+        for cache in annotated:
+            print_summary(cache, keywords)
 
 
-def _divided(words: list[str]) -> tuple[list[str], dict[str, list[str]], list[str]]:
+def _divided(
+    words: list[str], storage_options: StorageOptions
+) -> tuple[list[str], dict[str, list[str]], list[str]]:
     """The caches; each annotator's name, with the words after it; and otherwise the files."""
     caches, kinds = words[:1], dict[str, list[str]]()
     arguments, needs_one = caches, False
@@ -88,12 +100,24 @@ def _divided(words: list[str]) -> tuple[list[str], dict[str, list[str]], list[st
     names = ", ".join(ANNOTATORS)
     if len(words) == 1 or (words[0] in ANNOTATORS and not os.path.exists(words[0])):
         raise TokenmillError(f"Name a cache, and after it files of attributes or one of: {names}.")
-    for word in words[1:]:
+    count = 1
+    while count < len(words) - 1 and _names_caches(words[count], storage_options):
+        count += 1
+    for word in words[count:]:
         if word.replace("-", "").isalpha() and not os.path.exists(word):
             nearest = difflib.get_close_matches(word.lower(), ANNOTATORS, 1)
             advice = f"Did you mean {nearest[0]}?" if nearest else f"The annotators are {names}."
             raise TokenmillError(f"There is no annotator or file {word!r}. {advice}")
-    return words[:1], {}, words[1:]
+    return words[:count], {}, words[count:]
+
+
+def _names_caches(word: str, storage_options: StorageOptions) -> bool:
+    """Whether a word is a cache or a glob of caches, and not files of attributes."""
+    try:
+        read_manifest(matching_folders(word, storage_options)[0])
+    except TokenmillError:
+        return False
+    return True
 
 
 def _annotators(kinds: dict[str, list[str]], given: dict[str, Any]) -> list[Any]:
@@ -118,21 +142,39 @@ def _annotator(name: str, arguments: list[str], given: dict[str, Any]) -> Any:
     if not arguments and first.default is first.empty:
         raise TokenmillError(f"Name the {first.name} after the word {name}.")
     keywords = {key: given.pop(key) for key in _keywords(name) if key in given}
-    return ANNOTATORS[name](*[arguments] * bool(arguments), **keywords)
+    if arguments:
+        return ANNOTATORS[name](arguments, **keywords)
+    return ANNOTATORS[name](**keywords)
 
 
 def _keywords(name: str) -> dict[str, inspect.Parameter]:
-    parameters = flag_parameters(ANNOTATORS[name], owner=name)
-    return {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+    """An annotator's flags. Each is None unless given, so that one of another annotator shows."""
+    flags = {}
+    for each in flag_parameters(ANNOTATORS[name]):
+        if each.kind is each.KEYWORD_ONLY:
+            option = _option(each)
+            option.help = f"({name}) {option.help}"
+            if each.default not in (None, False):
+                option.help += f" [default: {each.default}]"
+            flags[each.name] = each.replace(default=None)
+    return flags
+
+
+def _option(parameter: inspect.Parameter) -> Any:
+    """Typer's description of a flag."""
+    return get_args(parameter.annotation)[1]
 
 
 def _parameters() -> list[inspect.Parameter]:
-    words = inspect.Parameter("words", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=_Words)
+    """The command's parameters. A keyword that several take is one flag, with all their helps."""
     flags: dict[str, inspect.Parameter] = {}
     for keywords in [*map(_keywords, ANNOTATORS), _OWN]:
         for key, each in keywords.items():
-            if (first := flags.setdefault(key, each)) is not each:  # one flag, with both helps
-                get_args(first.annotation)[1].help += f" {get_args(each.annotation)[1].help}"
+            if key in flags:
+                _option(flags[key]).help += f" {_option(each).help}"
+            else:
+                flags[key] = each
+    words = inspect.Parameter("words", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=_Words)
     name = inspect.Parameter("name", inspect.Parameter.KEYWORD_ONLY, annotation=_Name, default=None)
     return [words, name, *flags.values()]
 

@@ -4,7 +4,6 @@ import gc
 import importlib
 import inspect
 import io
-import keyword
 import os
 import signal
 import sys
@@ -16,26 +15,29 @@ import typer
 from tokenmill.cli.flags import with_flags, with_repeatable_where
 from tokenmill.errors import TokenmillError, TokenmillWarning, for_command_line, printable
 
-# Each command's module here. A command imports what it needs only when it is asked for.
+# Each command's module and function. A module is imported only when its command is asked for.
 COMMANDS = {
-    "build": "making",
-    "info": "checking",
-    "verify": "checking",
-    "show": "inspecting",
-    "search": "inspecting",
-    "plan": "inspecting",
-    "report": "inspecting",
-    "train-tokenizer": "making",
-    "annotate": "annotating",
-    "copy": "making",
-    "dedup": "making",
-    "reorder": "making",
-    "import": "making",
-    "export": "making",
+    "build": ("making", "build"),
+    "info": ("checking", "info"),
+    "verify": ("checking", "verify"),
+    "show": ("inspecting", "show"),
+    "search": ("inspecting", "search"),
+    "plan": ("inspecting", "plan"),
+    "report": ("inspecting", "report"),
+    "train-tokenizer": ("making", "train_tokenizer"),
+    "annotate": ("annotating", "annotate"),
+    "copy": ("making", "copy"),
+    "dedup": ("making", "dedup"),
+    "reorder": ("making", "reorder"),
+    "import": ("making", "import_"),
+    "relocate": ("making", "relocate"),
+    "attach-tokenizer": ("making", "attach_tokenizer"),
+    "export": ("making", "export"),
 }
 
 
 def create_app(wanted: str = "") -> typer.Typer:
+    """The program, with only the `wanted` command if there is one of that name, or else all."""
     app = typer.Typer(
         help="Turn raw text into training batches for language-model pretraining.\n\n"
         "\b\nExample:\n"
@@ -48,11 +50,10 @@ def create_app(wanted: str = "") -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    app.callback()(_own_flags)  # also keeps it a group of commands, even of one
-    # Setting up a command's flags takes time, so only the one that is asked for is set up.
+    app.callback()(_own_flags)  # with a callback, Typer keeps a lone command as a subcommand
     for name in [wanted] if wanted in COMMANDS else COMMANDS:
-        module = importlib.import_module(f"tokenmill.cli.{COMMANDS[name]}")
-        command = getattr(module, name.replace("-", "_") + "_" * keyword.iskeyword(name))
+        module, function = COMMANDS[name]
+        command = getattr(importlib.import_module(f"tokenmill.cli.{module}"), function)
         app.command(name)(with_repeatable_where(with_flags(command)))
     return app
 
@@ -75,20 +76,21 @@ def _own_flags(
 
 
 def main() -> None:
-    keywords: set[str] = set()  # of the command that runs
+    keywords: set[str] = set()  # of the command that runs; messages name these as flags
     warnings.simplefilter("always", TokenmillWarning)
     warnings.formatwarning = lambda text, *_, **__: f"warning: {for_command_line(text, keywords)}\n"
     # A scheduler's SIGTERM gets the same orderly end as Ctrl-C.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no command multiplies matrices
-    if isinstance(sys.stdout, io.TextIOWrapper):  # what its encoding lacks is spelled out
+    if isinstance(sys.stdout, io.TextIOWrapper):  # escape what its encoding cannot write
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        gc.disable()  # what the imports make lives on, so searching it for garbage is wasted
-        app = create_app("".join(sys.argv[1:2]))
+        gc.disable()  # imports make no garbage, so collecting during them only slows the start
+        app = create_app(sys.argv[1] if len(sys.argv) > 1 else "")
         gc.freeze()
         gc.enable()
-        keywords.update(inspect.signature(app.registered_commands[0].callback or main).parameters)
+        if command := app.registered_commands[0].callback:
+            keywords.update(inspect.signature(command).parameters)
         app(prog_name="tokenmill")
     except TokenmillError as error:
         sys.exit(f"error: {for_command_line(error, keywords)}")

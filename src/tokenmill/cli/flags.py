@@ -1,11 +1,15 @@
-"""Flags, made from a public function's signature and the `Args` of its docstring."""
+"""The flags that commands share, and flags made from a public function's keywords.
+
+A command such as `build` declares no flags of its own. Each keyword of its function becomes one,
+with the keyword's type and default, and with its help from the `Args` of the docstring.
+"""
 
 import functools
 import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
 
 from typer import Argument, BadParameter, Option
@@ -14,13 +18,17 @@ import tokenmill
 
 Command: TypeAlias = Callable[..., None]
 
-_PYTHON_ONLY = {"source_id", "version"}
-_ARGUMENTS = {
-    "source": (list[str], "Files, folders, globs or URLs to read."),
-    "cache": (str, "A cache's folder or URL."),
-}
-_HELPS = {"spill_dir": "A local folder for spill. [default: in --out]"}
-_PACKING = Literal["concat", "best_fit", "split", "truncate"]
+_PYTHON_ONLY = {"source_id", "version"}  # keywords that go with an iterable or a function
+
+
+def flag(help: str, metavar: str | None = None) -> Any:
+    """A flag that takes a value. It is named after its parameter."""
+    return Option(help=help, metavar=metavar)
+
+
+def switch(names: str, help: str) -> Any:
+    """A flag that takes no value. `names` is such as "--json" or "--color/--no-color"."""
+    return Option(names, help=help, show_default=False)
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -33,15 +41,13 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def flag(help: str, metavar: str | None = None) -> Any:
-    return Option(help=help, metavar=metavar)
-
-
-def switch(names: str, help: str) -> Any:
-    return Option(names, help=help, show_default=False)
-
-
-CachePath = Annotated[str, Argument(metavar="CACHE", help=_ARGUMENTS["cache"][1])]
+CachePaths = Annotated[
+    list[str],
+    Argument(metavar="CACHE...", help="A cache's folder or URL. Several, or a glob, are a union."),
+]
+SourcePaths = Annotated[
+    list[str], Argument(metavar="SOURCE...", help="Files, folders, globs or URLs to read.")
+]
 IndexDir = Annotated[str | None, flag("Where packing indexes are kept.", "FOLDER")]
 AttributesDir = Annotated[str | None, flag("Where `annotate` has put more attributes.", "DIR")]
 Where = Annotated[str | None, flag("Keep the documents that meet this condition.", "SQL")]
@@ -50,9 +56,16 @@ StorageOptions = Annotated[
     Any, Option(parser=_json_object, metavar="JSON", help="fsspec's options for URLs.")
 ]
 
+# Keywords that a command takes in another form than Python does.
+_DECLARED = {"source": SourcePaths, "cache": CachePaths, "storage_options": StorageOptions}
+_PlainPacking = Literal["concat", "best_fit", "split", "truncate"]
+
 
 def flags_of(function: str) -> Callable[[Command], Command]:
-    """Mark a command as taking a public function's keywords. `with_flags` imports it later."""
+    """Mark a command as taking the keywords of the public function with this name.
+
+    The function is imported only by `with_flags`, once the command is asked for.
+    """
 
     def mark(command: Command) -> Command:
         vars(command)["flags_of"] = function
@@ -62,22 +75,24 @@ def flags_of(function: str) -> Callable[[Command], Command]:
 
 
 def with_flags(command: Command) -> Command:
-    """The command as Typer takes it."""
+    """A command that `flags_of` marked, with its function's keywords as its parameters."""
     if "flags_of" not in vars(command):
         return command
-    parameters = flag_parameters(getattr(tokenmill, vars(command)["flags_of"]))
+    function = getattr(tokenmill, vars(command)["flags_of"])
 
     @functools.wraps(command)
     def run(**keywords: Any) -> None:
         if "source" in keywords:  # a list could be taken for the documents themselves
             keywords["source"] = tuple(keywords["source"])
+        if "cache" in keywords and len(keywords["cache"]) == 1:
+            keywords["cache"] = keywords["cache"][0]
         command(**keywords)
 
-    return with_parameters(run, parameters)
+    return with_parameters(run, flag_parameters(function))
 
 
 def with_repeatable_where(command: Command) -> Command:
-    """Make every --where hold. Of any other flag that is given twice, only the last does."""
+    """Let --where be repeated, and join its conditions with AND. Typer would keep only the last."""
     parameters = dict(inspect.signature(command).parameters)
     if "where" not in parameters:
         return command
@@ -95,55 +110,58 @@ def with_repeatable_where(command: Command) -> Command:
     return with_parameters(run, parameters.values())
 
 
-def flag_parameters(function: Callable[..., Any], owner: str = "") -> list[inspect.Parameter]:
-    """A function's parameters as Typer takes them. Those of an `owner` are None unless given."""
-    helps, parameters = _helps(function), []
-    helps |= _HELPS if "out" in helps else {}
-    for name, parameter in inspect.signature(function).parameters.items():
-        if name not in _PYTHON_ONLY:
-            help = helps.get(name) or _helps(tokenmill.build).get(name, "")
-            if owner:
-                help = f"({owner}) {help}"
-                if parameter.default not in (None, False):
-                    help += f" [default: {parameter.default}]"
-            annotation = _annotation(parameter, help)
-            default = None if owner else parameter.default
-            parameters.append(parameter.replace(annotation=annotation, default=default))
-    return parameters
-
-
 def with_parameters(command: Command, parameters: Iterable[inspect.Parameter]) -> Command:
-    signature = vars(command)["__signature__"] = inspect.Signature(list(parameters))
+    """Give a command the signature that Typer is to see."""
+    signature = inspect.Signature(list(parameters))
+    vars(command)["__signature__"] = signature
     command.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
     return command
 
 
+def flag_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """A function's parameters, annotated as Typer's arguments and flags."""
+    helps = _helps(tokenmill.build) if _lacks_help(function) else {}
+    helps |= _helps(function)
+    if "out" in helps:
+        helps["spill_dir"] = "A local folder for spill. [default: in --out]"
+    return [
+        parameter.replace(annotation=_annotation(parameter, helps.get(name, "")))
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name not in _PYTHON_ONLY
+    ]
+
+
+def _lacks_help(function: Callable[..., Any]) -> bool:
+    """Whether a function leaves some of its keywords for `build` to document."""
+    return bool(inspect.signature(function).parameters.keys() - _helps(function).keys())
+
+
 def _annotation(parameter: inspect.Parameter, help: str) -> Any:
-    name, kind = parameter.name, _PACKING if parameter.name == "packing" else parameter.annotation
-    if name == "storage_options":
-        return StorageOptions
-    if name in _ARGUMENTS:
-        kind, help = _ARGUMENTS[name]
-        return Annotated[kind, Argument(metavar=name.upper(), help=help)]
-    dashed, noun = f"--{name.replace('_', '-')}", name.rpartition("_")[2].upper()
-    kinds = set(get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]) - {type(None)}
+    name = parameter.name
+    if name in _DECLARED:
+        return _DECLARED[name]
+    kind = _PlainPacking if name == "packing" else parameter.annotation
+    kinds = set(get_args(kind)) if get_origin(kind) in (Union, UnionType) else {kind}
+    kinds.discard(NoneType)
+    dashed = name.replace("_", "-")
+    metavar = name.rpartition("_")[2].upper()
+
     if kinds == {bool}:
-        both = "" if parameter.default is False else f"/--no-{dashed[2:]}"
-        return Annotated[kind, switch(dashed + both, help)]
+        names = f"--{dashed}" if parameter.default is False else f"--{dashed}/--no-{dashed}"
+        return Annotated[kind, switch(names, help)]
     if any(get_origin(each) in (list, Sequence) for each in kinds):
-        return Annotated[
-            list[str] | None, Option(dashed, help=f"{help} May be repeated.", metavar=noun)
-        ]
+        repeated = Option(f"--{dashed}", help=f"{help} May be repeated.", metavar=metavar)
+        return Annotated[list[str] | None, repeated]
     if kinds in ({int}, {float}):
-        return Annotated[kind, Option(dashed, help=help, metavar="N")]
+        return Annotated[kind, Option(f"--{dashed}", help=help, metavar="N")]
     if len(kinds) == 1 and get_origin(*kinds) is Literal:
-        return Annotated[kind, Option(dashed, help=help)]
-    return Annotated[
-        str | None, Option(dashed, help=help, metavar=noun)
-    ]  # Python takes objects too
+        return Annotated[kind, Option(f"--{dashed}", help=help)]
+    # A path, a name, or a keyword that takes objects too in Python.
+    return Annotated[str | None, Option(f"--{dashed}", help=help, metavar=metavar)]
 
 
 def _helps(function: Callable[..., Any]) -> dict[str, str]:
+    """Each keyword's entry under `Args` in a function's docstring, as one line of plain text."""
     arguments = (inspect.getdoc(function) or "").partition("Args:")[2]
     found = re.findall(r"^    (\w+): (.+(?:\n {8}.+)*)", arguments, re.MULTILINE)
     return {name: " ".join(text.replace("`", "").replace('"', "").split()) for name, text in found}

@@ -79,11 +79,15 @@ def report(
 
 
 def _rows(text: str) -> list[int]:
-    parts = [re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", part.strip()) for part in text.split(",")]
-    runs = [range(int(part[1]), int(part[2] or part[1]) + 1) if part else () for part in parts]
-    if not all(runs):
-        raise BadParameter("it must be rows of the global batch, such as 3 or 0,8-11.")
-    return sorted(set().union(*runs))
+    """The numbers in a list such as 0,8-11."""
+    rows: set[int] = set()
+    for part in text.split(","):
+        found = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", part.strip())
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if not span:
+            raise BadParameter("it must be rows of the global batch, such as 3 or 0,8-11.")
+        rows.update(span)
+    return sorted(rows)
 
 
 @with_run_flags
@@ -124,7 +128,7 @@ def show(
     from tokenmill.report.target import InspectedRun
 
     of_step = step is not None or rows is not None
-    if of_step + (document is not None) + (file is not None) + (cluster is not None) > 1:
+    if sum([of_step, document is not None, file is not None, cluster is not None]) > 1:
         raise TokenmillError(
             "Ask for one thing: --step and --rows, --document, --file, or --cluster."
         )
@@ -132,8 +136,8 @@ def show(
         raise TokenmillError("--record counts within a source file. Name it with --file.")
     if name is not None and cluster is None:
         raise TokenmillError("--name goes with --cluster.")
-    strays = source if cluster is None else None, before
-    if strays != (None, None) and (document, file) == (None, None):
+    needs_document = before is not None or (source is not None and cluster is None)
+    if needs_document and document is None and file is None:
         raise TokenmillError("--source and --before go with --document or --file.")
     if document is not None:
         whole_number("--document", document, least=0)

@@ -29,8 +29,9 @@ def copy(**keywords: Any) -> None:
     The condition holds in every split, and the documents keep their attributes.
 
     \b
-    Example:
+    Examples:
       tokenmill copy caches/web --out caches/long --where 'tokens > 4096'
+      tokenmill copy caches/october caches/november --out caches/autumn
     """
     print_summary(tokenmill.copy_cache(**keywords), keywords)
 
@@ -79,6 +80,30 @@ def import_(**keywords: Any) -> None:
     print_summary(tokenmill.import_tokens(**keywords), keywords)
 
 
+@flags_of("relocate_tokens")
+def relocate(**keywords: Any) -> None:
+    """Say where the files of a cache in place have moved.
+
+    \b
+    Example:
+      tokenmill relocate caches/old --to archive/tokens
+    """
+    tokenmill.relocate_tokens(**keywords)
+    print(printable(f"The cache now reads its tokens from {keywords['to']}."))
+
+
+@flags_of("attach_tokenizer")
+def attach_tokenizer(**keywords: Any) -> None:
+    """Give a tokenizer to a cache that holds only ids.
+
+    \b
+    Example:
+      tokenmill attach-tokenizer caches/old --tokenizer openai-community/gpt2
+    """
+    tokenmill.attach_tokenizer(**keywords)
+    print("The tokenizer is attached.")
+
+
 @flags_of("export_tokens")
 def export(**keywords: Any) -> None:
     """Write a cache in another tool's format.
@@ -92,9 +117,10 @@ def export(**keywords: Any) -> None:
       tokenmill export caches/web --format parquet --out rows --seq-len 2048
     """
     paths = tokenmill.export_tokens(**keywords)
-    print(
-        share_done(keywords, "export") if paths is None else printable("\n".join(map(str, paths)))
-    )
+    if paths is None:
+        print(share_done(keywords, "export"))
+    else:
+        print(printable("\n".join(map(str, paths))))
 
 
 @flags_of("train_tokenizer")
@@ -121,18 +147,21 @@ def train_tokenizer(**keywords: Any) -> None:
 
 
 def print_summary(cache: "tokenmill.Cache | None", keywords: dict[str, Any]) -> None:
+    """Print what a job made. A task of a job array that is not the last has no cache yet."""
     from tokenmill.cache.cache import open_dataset
+    from tokenmill.cache.dataset import Dataset
     from tokenmill.cache.summary import summarize
 
     if cache is None:
         print(share_done(keywords, "cache"))
-    else:
-        reader = open_dataset(cache)
-        print(summarize(reader.location, reader.manifest))
-        if names := reader.attributes.stored_names:
+        return
+    for part in open_dataset(cache).parts:
+        print(summarize(part.location, part.manifest))
+        if names := Dataset.of(part).attributes.stored_names:
             print(printable(f"  attributes: {', '.join(names)}"))
 
 
 def share_done(keywords: dict[str, Any], what: str) -> str:
+    """What a task of a job array prints if other tasks are still at work."""
     share, shares = keywords["share"], keywords["shares"]
     return f"Share {share} is done. The last of the {shares} shares finishes the {what}."

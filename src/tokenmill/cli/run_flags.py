@@ -1,4 +1,4 @@
-"""What `show`, `plan` and `report` share: a recipe or a cache, and flags named like its keys."""
+"""The arguments that `show`, `search`, `plan` and `report` share. Flags are a recipe's keys."""
 
 import functools
 import inspect
@@ -36,7 +36,11 @@ def _value_flag(help: str, metavar: str) -> Any:
 
 
 Target = Annotated[
-    str, Argument(metavar="RECIPE|CACHE", help="A recipe's file, or a cache's folder or URL.")
+    list[str],
+    Argument(
+        metavar="RECIPE|CACHE...",
+        help="A recipe's file, or a cache's folder or URL. Several caches, or a glob, are a union.",
+    ),
 ]
 Colour = Annotated[
     bool | None,
@@ -91,7 +95,8 @@ def with_run_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_given(**arguments: Any) -> None:
-        command(**{k: v for k, v in arguments.items() if v is not None or k not in _FLAGS})
+        left_out = [name for name in _FLAGS if arguments[name] is None]
+        command(**{name: value for name, value in arguments.items() if name not in left_out})
 
     *own, _ = inspect.signature(command).parameters.values()
     added = [

@@ -15,6 +15,7 @@ from pathlib import Path
 from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.format import TOKENIZER
 from tokenmill.cache.manifest import checksum
+from tokenmill.cache.parts.in_place import resolved
 from tokenmill.convert.outputs import ExportFormat, ExportRecord, ExportUnit
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
@@ -101,17 +102,28 @@ class ExportDestination:
         }
 
     def replaced(
-        self, splits: Iterable[str], tokenizer: Mapping[str, bytes], *, overwrite: bool
+        self,
+        splits: Iterable[str],
+        tokenizer: Mapping[str, bytes],
+        read_in_place: set[str],
+        *,
+        overwrite: bool,
     ) -> list[str]:
         """The files that are in the way. The same tokenizer is not: splits may share it."""
         folder = self.bucket or LocalFolder(self.folder)
         names = [name for split in splits for name in self._existing(folder, split)]
+        for name in names:
+            if resolved(folder, name) in read_in_place:
+                raise TokenmillError(
+                    f"The cache reads {folder.locate(name)} in place, so an export may not replace "
+                    f"it. Choose another {option('out')}."
+                )
         there = [TOKENIZER + name for name in _entries(folder, TOKENIZER)] if tokenizer else []
         there = [name for name in there if not os.path.isdir(folder.locate(name))]
         if any(folder.read(name) != tokenizer.get(name.removeprefix(TOKENIZER)) for name in there):
             names += there
         if names and not overwrite:
-            more = f", with {len(names) - 1:,} more" * (len(names) > 1)
+            more = f", with {len(names) - 1:,} more" if len(names) > 1 else ""
             raise TokenmillError(
                 f"{folder.locate(min(names))} is already there{more}. Pass "
                 f"{option('overwrite', True)} to replace {'them' if more else 'it'}, or choose "

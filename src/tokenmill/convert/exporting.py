@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 import numpy as np
 
 from tokenmill.cache.attributes.reader import attributes_digest
-from tokenmill.cache.cache import Cache, open_dataset
+from tokenmill.cache.cache import Cache, CacheSource, open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.manifest import checksum, to_json
@@ -36,7 +36,7 @@ _FORMATS = {
 
 @job_function
 def export_tokens(
-    cache: Cache | Location,
+    cache: CacheSource,
     out: Location,
     *,
     format: Literal["megatron", "raw", "llmc", "datatrove", "parquet"],
@@ -63,7 +63,8 @@ def export_tokens(
     An interrupted export is continued: the files that it had finished are kept.
 
     Args:
-        cache: A cache's path or URL, for all its splits; or an open cache, for that split.
+        cache: A cache's path or URL, for all its splits; or an open cache, for that split. A glob
+            or a list is a union.
         out: A folder, which gets each split and the tokenizer. A path with the format's suffix
             is one file of one split. For Megatron, a path that is no folder is the prefix.
             Any of these may be a URL, and the result is then a list of URLs.
@@ -112,7 +113,9 @@ def export_tokens(
         raise TokenmillError(
             f"The cache names no end token, so {option('add_eos', True)} needs {option('eos_id')}."
         )
-    if line_ends and not (format == "megatron" and splits[0].manifest.line_ends):
+    if line_ends and not (
+        format == "megatron" and all(LINE_ENDS in each.columns for each in splits)
+    ):
         raise TokenmillError(
             f"{option('line_ends', True)} is only for {option('format', 'megatron')}, and a cache "
             f"made with {option('line_ends', True)}."
@@ -126,7 +129,7 @@ def export_tokens(
             f"{option('seed')} are for packed rows, which need {option('format', 'parquet')} and "
             f"{option('seq_len')}, and take no {option('add_eos', True)}."
         )
-    masked = LOSS_MASK in splits[0].columns and not drop_loss_mask
+    masked = any(LOSS_MASK in each.columns for each in splits) and not drop_loss_mask
     if masked and target.loss_mask is None:
         raise TokenmillError(
             f"The cache has a loss mask, which {format} files cannot hold, so training on them "
@@ -158,15 +161,17 @@ def export_tokens(
     names = [each.split for each in splits]
     packed = rows and parquet.row_loader(splits[0], **rows, global_batch_size=1).state_dict()
     settings = [format, names, token_type.str, ends, bool(add_eos), bool(line_ends), file_tokens]
-    settings += ["loss mask"] * masked
+    settings += ["loss mask"] if masked else []
     settings += [tokenizer_name, destination.suffix, splits[0].fingerprint]
     settings += [each.fingerprint for each in splits[1:] if each.steps]
     schema = parquet.attributes_schema(splits) if format == "parquet" and not rows else None
     settings += [attributes_digest([each.attributes for each in splits])] if schema else []
-    key = checksum(to_json([splits[0].manifest.checksum, settings, packed]))
+    manifests = [member.manifest.checksum for member in splits[0].parts.members]
+    key = checksum(to_json([*manifests, settings, packed]))
     label = checksum(os.fsencode(destination.folder / (destination.stem or format) / names[0]))
     staging = staging_folder(destination.folder, label[:12], key[:16])
 
+    columns = tuple(c for c, wanted in ((LINE_ENDS, line_ends), (LOSS_MASK, masked)) if wanted)
     units = []
     for reader, end in zip(splits, ends, strict=True):
         files = -(-reader.num_tokens // (file_tokens or reader.num_tokens))
@@ -182,7 +187,7 @@ def export_tokens(
                 eos_id=end,
                 add_eos=add_eos,
                 format=target,
-                columns=(LINE_ENDS,) * bool(line_ends) + (LOSS_MASK,) * masked,
+                columns=columns,
                 tokenizer_name=tokenizer_name,
                 attributes=schema,
                 folder=LocalFolder(staging),
@@ -194,8 +199,9 @@ def export_tokens(
             for number, span in enumerate(spans)
         ]
     # An earlier export's files must not stand in for a split that the condition has emptied.
-    asked_for = names if destination.stem or _one_split(cache, split) else splits[0].manifest.splits
-    replaced = partial(destination.replaced, asked_for, tokenizer, overwrite=overwrite)
+    asked_for = names if destination.stem or _one_split(cache, split) else splits[0].parts.splits
+    kept = {file for member in splits[0].parts.members for file in member.token_files()}
+    replaced = partial(destination.replaced, asked_for, tokenizer, kept, overwrite=overwrite)
     try:
         if destination.bucket is None:
             return run_export(units, destination.folder, tokenizer, replaced, options)
@@ -211,7 +217,7 @@ def export_tokens(
 
 
 def _splits(
-    cache: Cache | Location,
+    cache: CacheSource,
     split: str | None,
     storage_options: StorageOptions,
     attributes_dir: Location | None,
@@ -234,8 +240,9 @@ def _splits(
     return [first, *other_splits_in_view(first, may_leave_out=False)] if others else [first]
 
 
-def _one_split(cache: Cache | Location, split: str | None) -> bool:
-    return split is not None or isinstance(cache, Cache)
+def _one_split(cache: CacheSource, split: str | None) -> bool:
+    members = cache if isinstance(cache, list | tuple) else [cache]
+    return split is not None or any(isinstance(each, Cache) for each in members)
 
 
 def _token_type(target: ExportFormat, dtype: str | None, largest: int) -> np.dtype[Any]:

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import Any, Literal, Unpack
 
 import msgspec
 
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.cache_writer import CacheWriter
+from tokenmill.cache.commits import key_of
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.manifest import Manifest, checksum, to_json
+from tokenmill.cache.manifest import read_manifest
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.spec import CacheSpec
-from tokenmill.convert.copying import CopyUnit, InputCopier
 from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parquet, raw
+from tokenmill.convert.id_vocabulary import known_ids
+from tokenmill.convert.import_in_place import InPlaceImporter, ScanWriter, TokenLayout
+from tokenmill.convert.import_shards import ImportUnit, ShardImporter
 from tokenmill.convert.inputs import ImportOptions, TokenInput, refusal
 from tokenmill.convert.listing import TokenFiles
 from tokenmill.convert.scanning import InputScanner, ScannedShard
@@ -29,12 +32,9 @@ from tokenmill.prepare.sources.padding import (
     padding_advice,
     unmarked_padding,
 )
-from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.locations import open_folder
-from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
-
-if TYPE_CHECKING:
-    from tokenmill.tokenization.tokenizer import Tokenizer
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 _READERS: dict[str, Callable[[TokenFiles, ImportOptions], list[TokenInput]]] = {
     "megatron": megatron.inputs,
@@ -45,7 +45,7 @@ _READERS: dict[str, Callable[[TokenFiles, ImportOptions], list[TokenInput]]] = {
     "parquet": parquet.inputs,
 }
 _WITHOUT_INDEX = ("raw", "llmc")
-_LIKELY_IDS = 2**24  # no tokenizer comes near it, but bytes read at the wrong width do
+_PLAIN_ARRAYS = ("megatron", "raw", "llmc", "datatrove")
 
 
 @job_function
@@ -54,6 +54,7 @@ def import_tokens(
     out: Location,
     *,
     format: Literal["megatron", "mistral", "raw", "llmc", "datatrove", "parquet"],
+    in_place: bool = False,
     tokenizer: Any = None,
     eos_id: int | None = None,
     vocab_size: int | None = None,
@@ -79,6 +80,7 @@ def import_tokens(
         source: A file, folder, glob or URL, or a list of them. Megatron's prefix works too.
         out: The cache's folder or URL.
         format: The tool that wrote the files. `"raw"` is nanoGPT's and OLMo's.
+        in_place: Copy no tokens: the cache reads them from these files, which it never changes.
         tokenizer: The one that made the ids, as for `build`. Decoding and masking need it.
         eos_id: The end token, if there is no tokenizer or it names another.
         vocab_size: With no tokenizer. By default, the largest id plus one.
@@ -108,10 +110,14 @@ def import_tokens(
     _check_applies(format, option("documents"), documents not in (None, "eos"), _WITHOUT_INDEX)
     _check_applies(format, option("line_ends", True), line_ends, ("megatron",))
     _check_applies(format, option("ids_field"), ids_field != "input_ids", ("mistral", "parquet"))
+    _check_applies(format, option("in_place", True), in_place, _PLAIN_ARRAYS)
+    if in_place:
+        _check_unchanged_tokens(add_eos, pad_id)
     folder = open_folder(out, storage_options)
-    files = TokenFiles(source, split, storage_options, implied=".idx" * (format == "megatron"))
+    implied = ".idx" if format == "megatron" else ""  # so that its prefix names a pair of files
+    files = TokenFiles(source, split, storage_options, implied=implied)
 
-    loaded, known = _known_ids(tokenizer, eos_id, vocab_size)
+    loaded, known = known_ids(tokenizer, eos_id, vocab_size)
     if known.eos_id is None and add_eos:
         raise TokenmillError(
             f"{option('add_eos', True)} needs an end token. Pass {option('eos_id')}, or a "
@@ -141,17 +147,11 @@ def import_tokens(
         before=known.before,
         after=known.after,
         pad_id=pad_id,
-        id_limit=known.size if sized else _LIKELY_IDS,
-        limit_advice=(
-            f"but the vocabulary's ids are 0 to {known.size - 1:,}. Check {option('tokenizer')}, "
-            f"{option('vocab_size')} and, for raw files, {option('dtype')}"
-            if sized
-            else "so it is damaged, or its ids have another type. If it is right, pass "
-            f"{option('vocab_size')}"
-        ),
+        vocab_size=known.size if sized else None,
     )
     settings = {
         "imported_from": format,
+        "in_place": bool(in_place) or None,
         "add_eos": bool(add_eos) or None,
         "dtype": dtype,
         "documents": None if documents == "eos" else documents,
@@ -161,39 +161,55 @@ def import_tokens(
         "shard_tokens": scanner.shard_tokens,
     }
     tokenizer_files = loaded.files if loaded else {}
-    most = job_options.workers_to_copy(sum(map(_size, inputs)))
+    layout = TokenLayout.of(inputs, folder) if in_place else None
+    most = job_options.workers_to_copy(sum(each.size for each in inputs))
     with Job(job_options, most_workers=most) as running:
-        scanned = dict(running.map("Checking", scanner.scan, inputs, _size))
-        units = [(each, shard) for n, each in enumerate(inputs) for shard in scanned[n]]
+        units = _scan(running, scanner, inputs, known, folder if in_place else None)
         shards = [shard for _, shard in units]
-        _check_documents(units, known.eos_id, inputs[0].files[0])
-        if pad_id != NO_PADDING:
-            for n, each in enumerate(inputs):
-                _check_padding(scanned[n], known.eos_id, each.files[0])
-            _check_padding(shards, known.eos_id, inputs[0].files[0])
-        vocabulary = _vocabulary(known, shards, add_eos=bool(add_eos))
+        vocabulary = _vocabulary(known, shards, add_eos=add_eos)
         spec = CacheSpec.of(settings, vocabulary, tokenizer_files, line_ends=line_ends)
-        writer = CacheWriter(folder, spec, checksum(to_json([(s.file, s.digest) for s in shards])))
-        copy = InputCopier(writer, scanner, bool(add_eos))
-
-        def work() -> Manifest:
-            commits = running.run("Importing", copy, units)
-            return writer.finish(commits, tokenizer_files)
-
-        manifest = running.write_cache(writer, work, partial(copy.changes, units))
-        return Cache(
-            Dataset.of(
-                Part(folder, manifest, min(manifest.splits, key=lambda s: (s != "train", s)))
-            )
+        writer = CacheWriter(folder, spec, key_of([(each.file, each.digest) for each in shards]))
+        importer = (
+            InPlaceImporter(writer=writer, scanner=scanner, layout=layout)
+            if layout
+            else ShardImporter(writer=writer, scanner=scanner, add_eos=add_eos)
         )
+        splits = importer.make(running, units, tokenizer_files).splits
+        first = "train" if "train" in splits else min(splits)
+        return Cache(Dataset.of(Part(folder, read_manifest(folder), first)))
     return None
 
 
-def _size(source: TokenInput) -> int:
-    return sum(file.size for file in source.files)
+def _scan(
+    job: Job,
+    scanner: InputScanner,
+    inputs: list[TokenInput],
+    known: Vocabulary,
+    in_place_at: Folder | None,
+) -> list[ImportUnit]:
+    """Check all the inputs, and return their shards in order."""
+    scan: Callable[[TokenInput], list[ScannedShard]] = scanner.scan
+    try:
+        # Each task of a job array scans everything, and so would write every shard.
+        if in_place_at and not job.options.in_array:
+            sized = scanner.vocab_size is not None
+            if writer := ScanWriter.start(in_place_at, inputs, known, sized=sized):
+                scan = partial(scanner.scan, use=writer)
+        scanned = dict(job.map("Checking", scan, inputs, lambda each: each.size))
+    except OSError as error:  # one from reading is ours already
+        raise TokenmillError(
+            f"Cannot write the cache: {error}. Put that right and run the same command again."
+        ) from error
+    units = [(each, shard) for number, each in enumerate(inputs) for shard in scanned[number]]
+    _check_documents(units, known.eos_id, inputs[0].files[0])
+    if scanner.pad_id != NO_PADDING:
+        for number, each in enumerate(inputs):
+            _check_padding(scanned[number], known.eos_id, each.files[0])
+        _check_padding([shard for _, shard in units], known.eos_id, inputs[0].files[0])
+    return units
 
 
-def _check_documents(units: list[CopyUnit], eos_id: int | None, first: SourceFile) -> None:
+def _check_documents(units: list[ImportUnit], eos_id: int | None, first: SourceFile) -> None:
     if not any(shard.documents for _, shard in units):
         raise refusal(first, "it holds no tokens. Check the source")
     divided = [(source, shard) for source, shard in units if source.end_token]
@@ -218,53 +234,17 @@ def _check_padding(shards: list[ScannedShard], eos_id: int | None, file: SourceF
 
 def _check_applies(format: str, flag: str, given: bool, formats: tuple[str, ...]) -> None:
     if given and format not in formats:
+        names = " and ".join(filter(None, [", ".join(formats[:-1]), formats[-1]]))
+        raise TokenmillError(f"{flag} is only for {option('format')} {names}. Leave it out.")
+
+
+def _check_unchanged_tokens(add_eos: bool, pad_id: int | None) -> None:
+    if add_eos or pad_id not in (None, NO_PADDING):
+        given = option("add_eos", True) if add_eos else option("pad_id", pad_id)
         raise TokenmillError(
-            f"{flag} is only for {option('format')} {' and '.join(formats)}. Leave it out."
+            f"{given} changes tokens, and {option('in_place', True)} serves them as their files "
+            "hold them. Leave out one of the two."
         )
-
-
-def _known_ids(
-    tokenizer: Any, eos_id: int | None, vocab_size: int | None
-) -> tuple["Tokenizer | None", Vocabulary]:
-    """What the caller has said of the ids, with the template that the documents may have."""
-    if eos_id is not None:
-        eos_id = whole_number("eos_id", eos_id, least=0)
-    if tokenizer is not None:
-        if vocab_size is not None:
-            raise TokenmillError(
-                f"The tokenizer sets the vocabulary. Leave out {option('vocab_size')}."
-            )
-        loaded = _load_tokenizer(tokenizer, eos_id)
-        ids = loaded.vocabulary
-        bos = () if ids.bos_id in (None, ids.eos_id) else (ids.bos_id,)
-        return loaded, msgspec.structs.replace(ids, before=ids.before or bos)
-    size = (eos_id or 0) + 1
-    if vocab_size is not None:
-        if whole_number("vocab_size", vocab_size, least=1) < size:
-            raise TokenmillError(
-                f"{option('eos_id', eos_id)} must be below {option('vocab_size', vocab_size)}."
-            )
-        size = int(vocab_size)
-    if size > MOST_IDS:
-        raise TokenmillError(
-            f"{option('eos_id')} and {option('vocab_size')} must keep ids below {MOST_IDS:,}."
-        )
-    end = () if eos_id is None else (eos_id,)
-    return None, Vocabulary(size=size, eos_id=eos_id, after=end, special_ids=end)
-
-
-def _load_tokenizer(spec: Any, eos_id: int | None) -> "Tokenizer":
-    from tokenmill.tokenization.loading import load_tokenizer
-
-    bare = load_tokenizer(spec, add_eos=False)  # unlike a build, an import can do without one
-    if eos_id in (None, bare.vocabulary.eos_id):
-        return bare if bare.vocabulary.eos_id is None else load_tokenizer(bare, add_eos=True)
-    tokens = bare.backend.describe().tokens
-    if eos_id not in tokens:
-        raise TokenmillError(
-            f"The tokenizer has no id {eos_id}. Check {option('eos_id')} and {option('tokenizer')}."
-        )
-    return load_tokenizer(bare, eos=tokens[eos_id])
 
 
 def _vocabulary(known: Vocabulary, shards: list[ScannedShard], *, add_eos: bool) -> Vocabulary:

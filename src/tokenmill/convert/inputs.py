@@ -1,6 +1,6 @@
 """What the reader of each format gives an import."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -52,16 +52,6 @@ class RawDocuments(Documents):
 
 
 @dataclass(frozen=True)
-class TokenInput:
-    """Records in a row, which can be read from any of them on."""
-
-    files: list[SourceFile]  # all that the records depend on; the first has their split
-    read: Callable[[InputPosition], Iterator[RawDocuments]]
-    end_token: EndTokenRole | None = None  # if only that divides documents
-    unread: tuple[str, ...] = ()  # the names of columns that play no part
-
-
-@dataclass(frozen=True)
 class FileArray:
     """Numbers of one type in a file. They are read and not mapped, so memory stays level."""
 
@@ -110,6 +100,39 @@ class FileArray:
                 run = run.with_column(LINE_ENDS, line_ends[low:high] - first)
             yield run
             record = stop
+
+
+class ArrayRange(NamedTuple):
+    """Consecutive tokens of a file."""
+
+    array: FileArray
+    first: int
+    stop: int
+    owner: SourceFile  # the origin of the documents that start here
+
+    @classmethod
+    def whole(cls, array: FileArray) -> "ArrayRange":
+        return cls(array, 0, array.length, array.file)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenInput:
+    """A sequence of records, which can be read from any of them on."""
+
+    files: list[SourceFile]  # all that the records depend on; the first has their split
+    read: Callable[[InputPosition], Iterator[RawDocuments]]
+    end_token: EndTokenRole | None = None  # set if only that token divides documents
+    unread: tuple[str, ...] = ()  # the names of columns that play no part
+    ranges: Sequence[ArrayRange] = ()  # where the records' tokens lie, if they are plain arrays
+    mask: SourceFile | None = None  # a byte for each of those tokens: 1 if it is scored
+
+    @property
+    def split(self) -> str:
+        return self.files[0].split
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
 def with_end_token(documents: Documents, eos_id: int) -> Documents:

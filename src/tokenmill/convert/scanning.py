@@ -1,14 +1,15 @@
 """An import's first pass: check the input, cut it into shards, and learn what its ids are.
 
-The vocabulary has to be known before a shard is written, and damage is found before `out` is
-touched. What is learnt of a file is kept in the user's cache directory, so a rerun does not read
+The vocabulary has to be known before a shard is committed, and damage is found before a cache is
+replaced. What is learnt of a file is kept in the user's cache directory, so a rerun does not read
 it again while it is untouched.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from operator import itemgetter
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
@@ -24,6 +25,7 @@ from tokenmill.convert.inputs import (
     TokenInput,
     refusal,
 )
+from tokenmill.option_names import option
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.memos import SourceMemos
 from tokenmill.prepare.jobs.progress import ProgressEvent
@@ -37,6 +39,7 @@ from tokenmill.prepare.sources.padding import (
 )
 
 _MEMO_VERSION = 4  # raise it when a file that is untouched would be read differently
+_LIKELY_IDS = 2**24  # no tokenizer comes near it, but bytes read at the wrong width do
 _UNWRITTEN = 1024  # zeros at a file's end, as when it was made larger than what was written
 
 
@@ -66,6 +69,21 @@ class ScannedShard(msgspec.Struct, kw_only=True):
         return self.stop.tokens - self.start.tokens
 
 
+# Takes all the blocks of a shard's documents. The shard is filled in once it has.
+ShardUser: TypeAlias = Callable[[TokenInput, ScannedShard, Iterator[Documents]], None]
+
+
+def _discard(source: TokenInput, shard: ScannedShard, blocks: Iterator[Documents]) -> None:
+    for _ in blocks:
+        pass
+
+
+def _with_progress(blocks: Iterator[Documents]) -> Iterator[Documents]:
+    for documents in blocks:
+        yield documents
+        emit(ProgressEvent(documents.tokens.nbytes))
+
+
 @dataclass(frozen=True, kw_only=True)
 class InputScanner:
     """Reads an input, and describes the shards that it will become."""
@@ -76,18 +94,17 @@ class InputScanner:
     before: tuple[int, ...]
     after: tuple[int, ...]
     pad_id: int | None
-    id_limit: int
-    limit_advice: str
+    vocab_size: int | None  # None if the ids are to decide it
 
-    def scan(self, source: TokenInput) -> list[ScannedShard]:
+    def scan(self, source: TokenInput, use: ShardUser = _discard) -> list[ScannedShard]:
+        """An input's shards. `use` gets the documents of each that has to be read."""
         memos, shards, start = self.memos(source), [], InputPosition()
         while shard := memos.read(start.records, ScannedShard):
             shards.append(shard)
             start = shard.stop
         for runs in self.cut(source, start):
             shards.append(shard := ScannedShard(start=start, stop=start))
-            for documents in self.check(runs, shard):
-                emit(ProgressEvent(documents.tokens.nbytes))
+            use(source, shard, _with_progress(self.check(runs, shard)))
             memos.write(start.records, shard)
             start = shard.stop
         for file in source.files:
@@ -142,6 +159,7 @@ class InputScanner:
         shard.digest = checksum(b"".join(digest.digest() for digest in hashes))
 
     def _check_written(self, documents: Documents, file: SourceFile) -> None:
+        """Refuse a file whose last part was never written."""
         if self.pad_id == NO_PADDING or not len(documents):
             return
         eos_id, last = self.options.eos_id, documents.tokens[-documents.lengths[-1] :]
@@ -150,11 +168,23 @@ class InputScanner:
             raise refusal(file, f"{problem}. {padding_advice(0)}")
 
     def _largest(self, run: RawDocuments) -> int:
+        """The largest id of a run. One outside the vocabulary is refused."""
         least, largest = int(run.tokens.min(initial=0)), int(run.tokens.max(initial=0))
         if least < 0:
             raise refusal(run.file, f"it holds the id {least}, so it is damaged or not tokens")
-        if largest >= self.id_limit:
-            raise refusal(run.file, f"it holds the id {largest:,}, {self.limit_advice}")
+        if self.vocab_size is None and largest >= _LIKELY_IDS:
+            raise refusal(
+                run.file,
+                f"it holds the id {largest:,}, so it is damaged, or its ids have another type. If "
+                f"it is right, pass {option('vocab_size')}",
+            )
+        if self.vocab_size is not None and largest >= self.vocab_size:
+            raise refusal(
+                run.file,
+                f"it holds the id {largest:,}, but the vocabulary's ids are 0 to "
+                f"{self.vocab_size - 1:,}. Check {option('tokenizer')}, {option('vocab_size')} "
+                f"and, for raw files, {option('dtype')}",
+            )
         return largest
 
 

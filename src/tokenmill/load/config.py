@@ -172,7 +172,7 @@ class RunConfig:
 def _open_data(given: LoaderSettings) -> Cache | Source | SampledData:
     data: Any = given.data
     split, storage_options, verify = given.split, given.storage_options, given.verify_checksums
-    if isinstance(data, str) or hasattr(data, "__fspath__"):
+    if isinstance(data, str | list | tuple) or hasattr(data, "__fspath__"):
         return open_cache(data, split, storage_options=storage_options, verify_checksums=verify)
     if not isinstance(data, Cache | Source | SampledData):
         raise TokenmillError(

@@ -43,11 +43,12 @@ def loader_settings(recipe: Recipe) -> LoaderSettings:
     for number, stage in enumerate(recipe.stages):
         with in_stage(number, len(recipe.stages)):
             data = _open_data(by_stage[number])
-        stages.append(Stage(**stage.given(*keys_of(Stage)) | {"data": data}))
+        own = {key: value for key, value in stage.given(*keys_of(Stage)).items() if key != "data"}
+        stages.append(Stage(data, **own))
 
     # The loader gets caches that are already open, and so none of the keys for opening them.
-    keys = [key for key in keys_of(LoaderSettings) if key not in _OPEN_CACHE_KEYS]
-    return LoaderSettings(**recipe.given(*keys) | {"data": stages or _open_data(recipe)})
+    keys = [key for key in keys_of(LoaderSettings) if key not in ("data", *_OPEN_CACHE_KEYS)]
+    return LoaderSettings(data=stages or _open_data(recipe), **recipe.given(*keys))
 
 
 def open_sources(stage: Recipe) -> dict[str | None, Cache]:

@@ -18,7 +18,15 @@ from tokenmill.load.ordering.orders import BlockShuffle
 from tokenmill.load.schedule import Ramp, is_ramp_table
 from tokenmill.load.tables import check_keys, check_place, from_table, typed
 from tokenmill.option_names import option
-from tokenmill.recipe.schema import Recipe, SampleTable, SourceTable, StageTable, Table, ViewTable
+from tokenmill.recipe.schema import (
+    CachePath,
+    Recipe,
+    SampleTable,
+    SourceTable,
+    StageTable,
+    Table,
+    ViewTable,
+)
 from tokenmill.storage.folder import Location
 
 T = TypeVar("T", bound=Table)
@@ -85,7 +93,7 @@ class _Parser:
         is_table = isinstance(value, dict)
         match key:
             case "data" | "path":
-                return _located(where.removesuffix(".path"), value, self.folder)
+                return self._cache_path(where.removesuffix(".path"), value)
             case "index_dir" | "attributes_dir":
                 return _located(where, value, self.folder)
             case "sources":
@@ -130,6 +138,13 @@ class _Parser:
             case _:
                 return typed(where, value, field_type)
 
+    def _cache_path(self, where: str, value: Any) -> CachePath:
+        if not isinstance(value, list):
+            return _located(where, value, self.folder)
+        if not value:
+            raise TokenmillError(f"{where} is an empty list. A union needs at least one cache.")
+        return tuple(_located(f"Each of {where}", each, self.folder) for each in value)
+
     def _stages(self, where: str, value: Any) -> tuple[StageTable, ...]:
         if isinstance(value, dict):
             raise TokenmillError("Begin each stage with [[stages]], in double brackets.")
@@ -143,7 +158,8 @@ class _Parser:
         return {name: self._source(f"{where}.{name}", name, sources[name]) for name in sources}
 
     def _source(self, where: str, name: str, value: Any) -> SourceTable:
-        if not isinstance(value, str | dict):
+        is_union = isinstance(value, list) and name not in ("transforms", "extras")
+        if not isinstance(value, str | dict) and not is_union:
             check_place(where, name)
         table = value if isinstance(value, dict) else {"path": value}
         if "path" not in table:

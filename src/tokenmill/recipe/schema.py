@@ -15,7 +15,7 @@ from tokenmill.load.ordering.orders import BlockShuffle
 from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.schedule import Ramp
 
-CachePath: TypeAlias = str
+CachePath: TypeAlias = str | tuple[str, ...]  # a path or URL; for a union, a glob or several
 Weights: TypeAlias = dict[str, float]
 
 

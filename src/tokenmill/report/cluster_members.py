@@ -10,9 +10,10 @@ import pyarrow as pa
 from rich.cells import cell_len, chop_cells
 
 from tokenmill.cache.attributes.index import read_index
+from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, counted
-from tokenmill.report.passages import TokenDecoder, one_line
+from tokenmill.report.passages import TokenDecoder, one_line, origin_of, origin_text
 from tokenmill.report.terminal import Terminal
 
 _NAMES = "cluster", "duplicate", "cluster_size"
@@ -45,10 +46,8 @@ def cluster_lines(
     yield terminal.paint(f"Cluster {cluster}: {counted(size, 'document')}", "bold")
     table = [("", "tokens", "duplicate", "similarity")]
     for member in members:
-        cache = member.reader.as_cache()
-        file, record = cache.origin(member.document)
-        title = f"{member.title}  {one_line(file)}, record {record}"
-        tokens = f"{len(cache[member.document]):,}"
+        title = f"{member.title}  {origin_text(**origin_of(member.reader, member.document))}"
+        tokens = f"{len(Cache(member.reader)[member.document]):,}"
         similarity = "" if member.similarity is None else f"{member.similarity:.2f}"
         table.append((title, tokens, str(member.duplicate).lower(), similarity))
     yield from terminal.table(table)
@@ -106,8 +105,9 @@ def _members(
 
 
 def _made_by(reader: Dataset, prefix: str) -> str:
-    index = read_index(reader.folder, reader.manifest, reader.attributes_folder)
-    found = index.get((reader.split, f"{prefix}cluster".lower()))
+    part = reader.parts[0]
+    index = read_index(part.folder, part.manifest, part.attributes_folder)
+    found = index.get((part.split, f"{prefix}cluster".lower()))
     return found.stored.made_by if found else ""
 
 
@@ -145,7 +145,7 @@ class _PairPrinter:
         """A document's words, and whether they are all of them."""
         if member.reader not in self._decoders:
             self._decoders[member.reader] = TokenDecoder([member.reader], as_ids=self._ids)
-        decoder, tokens = self._decoders[member.reader], member.reader.as_cache()[member.document]
+        decoder, tokens = self._decoders[member.reader], Cache(member.reader)[member.document]
         ids = tokens[: None if self._full else _TOKENS].astype(np.int64)
         text = "".join(span.text for span in decoder.spans(ids, decoder.roles(ids), ids, None))
         return text.split(), len(ids) == len(tokens)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import counted
 from tokenmill.load.run.run import Run
 from tokenmill.prepare.search.search import Hit, search
-from tokenmill.report.passages import Passage, TokenDecoder
+from tokenmill.report.passages import Passage, TokenDecoder, origin_of
 from tokenmill.report.target import InspectedRun
 from tokenmill.report.terminal import Terminal
 
@@ -51,13 +52,13 @@ class SearchCommand:
         hits: list[tuple[str | None, Dataset, Hit]] = []
         searched = self._searched(source)
         self._other_splits = sorted(
-            {split for _, reader in searched for split in reader.manifest.splits}
+            {split for _, reader in searched for split in reader.parts.splits}
             - {reader.split for _, reader in searched}
         )
         for name, reader in searched:
             reader.require_documents()  # or a wrong condition would pass for proof
             if (room := limit + 1 - len(hits)) > 0:
-                found = search(reader.as_cache(), phrase, limit=room, **options)
+                found = search(Cache(reader), phrase, limit=room, **options)
                 hits += [(name, reader.whole, hit) for hit in found]
         self.complete = len(hits) <= limit
         self.found = [FoundPhrase(*each, self._uses(*each)) for each in hits[:limit]]
@@ -66,7 +67,7 @@ class SearchCommand:
         hits = [
             {"source": each.source, "split": each.cache.split}
             | each.hit._asdict()
-            | each.cache.as_cache().origin(each.hit.document)._asdict()
+            | _origin_json(each)
             | {"uses": None if each.uses is None else [use._asdict() for use in each.uses]}
             for each in self.found
         ]
@@ -128,6 +129,11 @@ class SearchCommand:
         return [HitUse(step, row, _holds_all(run, step, row, hit)) for step, row in uses]
 
 
+def _origin_json(found: FoundPhrase) -> dict[str, Any]:
+    origin = origin_of(found.cache, found.hit.document)
+    return {key: value for key, value in origin.items() if value is not None}
+
+
 def _holds_all(run: Run, step: int, row: int, hit: Hit) -> bool:
     (pieces,) = run.trace(step, lambda _: [row])
     spans = (range(p.start, p.start + p.length) for p in pieces if p.document == hit.document)
@@ -151,7 +157,7 @@ def _passage(found: FoundPhrase, decoder: TokenDecoder, context: int) -> Passage
     return Passage(
         source=" ".join(filter(None, [found.source, split])) or None,
         document=document,
-        **found.cache.as_cache().origin(document)._asdict(),
+        **origin_of(found.cache, document),
         start=start,
         length=length,
         document_length=end - begin,

@@ -72,15 +72,16 @@ def drops(cache: Dataset) -> list[DropShare]:
 
     Most reasons count records, but those of `dedup` also count tokens.
     """
-    manifest = cache.manifest
-    of_tokens = {why: n for why, n in manifest.dropped.items() if why.startswith("tokens ")}
-    tokens = sum(split.tokens for split in manifest.splits.values()) + sum(of_tokens.values())
-    records = sum(cache.sources.records.values())
+    dropped, members = cache.parts.dropped, {m.location: m for m in cache.parts.members}.values()
+    of_tokens = {why: n for why, n in dropped.items() if why.startswith("tokens ")}
+    kept = sum(split.tokens for member in members for split in member.manifest.splits.values())
+    tokens = kept + sum(of_tokens.values())
+    records = sum(sum(member.sources.records.values()) for member in members)
     found = [
         DropShare(why, n, tokens, "tokens")
         if why in of_tokens
         else DropShare(why, n, records, "records")
-        for why, n in manifest.dropped.items()
+        for why, n in dropped.items()
     ]
     return sorted(found, key=lambda drop: -drop.number / drop.whole)
 

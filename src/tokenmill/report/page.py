@@ -58,7 +58,9 @@ def _facts(inspected: InspectedRun, show_text: bool) -> dict[str, Any]:
         inspected.label(name): measures.drops(cache) for name, cache in inspected.caches.items()
     }
     is_mixture = list(inspected.caches) != [None]
-    skipped = [bad for cache in inspected.caches.values() for bad in cache.manifest.skipped[:3]]
+    skipped = []
+    for cache in inspected.caches.values():
+        skipped += [bad for part in cache.parts for bad in part.manifest.skipped][:3]
     return {
         "name": inspected.name,
         "plan": plan,

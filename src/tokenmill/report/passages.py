@@ -8,13 +8,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenmill.arrays import Ints
+from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.origins import Origin
 from tokenmill.errors import TokenmillError, counted, printable
 from tokenmill.load.batching.rows import IGNORED
 from tokenmill.load.inspection import LabelledRows, RowPiece, labelled_rows, row_pieces
@@ -125,6 +125,7 @@ class Passage:
 
     source: str | None
     document: int
+    member: str | None  # of a union
     file: str
     record: int
     start: int
@@ -141,7 +142,7 @@ class Passage:
 
     @property
     def origin(self) -> str:
-        return f"{one_line(self.file)}, record {self.record}"
+        return origin_text(self.member, self.file, self.record)
 
     @property
     def extent(self) -> str:
@@ -198,7 +199,7 @@ def decode_batch(
                     labelled.tokens[part], roles[part], labelled.inputs[part], most
                 )
             passages.append(
-                Passage(spans=spans, document_length=length, **piece._asdict(), **origin._asdict())
+                Passage(spans=spans, document_length=length, **piece._asdict(), **origin)
             )
         arrays = {}
         if not labelled.aligned:
@@ -225,21 +226,30 @@ def decode_document(
     decoder: TokenDecoder,
     most: int | None,
 ) -> Passage:
-    cache = inspected.caches[source].whole.as_cache()
+    whole = inspected.caches[source].whole
+    cache = Cache(whole)
     ids = cache[document].astype(np.int64)
-    file, record = cache.origin(document)
     roles = np.where(cache.loss_mask(document), decoder.roles(ids), TokenRole.IGNORED)
     return Passage(
         source=source,
         document=document,
-        file=file,
-        record=record,
+        **origin_of(whole, document),
         start=0,
         length=len(ids),
         document_length=len(ids),
         width=len(ids),
         spans=decoder.spans(ids, roles, ids, most),
     )
+
+
+def origin_of(dataset: Dataset, document: int) -> dict[str, Any]:
+    """A document's `member`, `file` and `record`. Its number is the one in all the parts."""
+    return {"member": dataset.parts.member_of(document)} | dataset.parts.origin(document)._asdict()
+
+
+def origin_text(member: str | None, file: str, record: int) -> str:
+    where = f"{one_line(file)}, record {record}"
+    return where if member is None else f"{one_line(member)}: {where}"
 
 
 def one_line(name: str) -> str:
@@ -265,12 +275,12 @@ def _roles(stage: StageRun, decoder: TokenDecoder, rows: LabelledRows) -> Ints:
     return roles
 
 
-def _documents_of(stage: StageRun, pieces: list[RowPiece]) -> list[tuple[Origin, int]]:
+def _documents_of(stage: StageRun, pieces: list[RowPiece]) -> list[tuple[dict[str, Any], int]]:
     """The origin and the length of each piece's document. A row has one source."""
     if not pieces:
         return []
     cache = stage.sources[pieces[0].source].reader.whole
     documents = np.array([piece.document for piece in pieces])
     begins, ends = cache.store.spans(documents)
-    origins = map(cache.sources.origin, cache.store.origins(documents).tolist())
+    origins = [origin_of(cache, piece.document) for piece in pieces]
     return list(zip(origins, (ends - begins).tolist(), strict=True))

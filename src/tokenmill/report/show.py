@@ -152,23 +152,23 @@ def documents_from(
     caches: Mapping[str | None, Dataset], file: str, record: int
 ) -> list[tuple[str | None, int]]:
     """Each source and document that comes from a record. A rewrite can make several of one."""
-    names = {name for cache in caches.values() for name in cache.sources.records}
-    origin = Origin(_known_file(file, names), record)
-    sizes = {
-        source: records[origin.file]
+    parts = [
+        (source, part, first)
         for source, cache in caches.items()
-        if origin.file in (records := cache.sources.records)
-    }
-    if not 1 <= record <= max(sizes.values()):
+        for part, first in zip(cache.parts, cache.parts.firsts, strict=False)
+    ]
+    names = {name for _, part, _ in parts for name in part.sources.records}
+    origin = Origin(_known_file(file, names), record)
+    most = max(part.sources.records.get(origin.file, 0) for _, part, _ in parts)
+    if not 1 <= record <= most:
         raise TokenmillError(
-            f"{origin.file} has no record {record}: "
-            f"the cache knows of {max(sizes.values()):,}, counted from 1."
+            f"{origin.file} has no record {record}: the cache knows of {most:,}, counted from 1."
         )
     found = [
-        (source, document)
-        for source, size in sizes.items()
-        if record <= size
-        for document in _documents(caches[source], origin)
+        (source, first + document)
+        for source, part, first in parts
+        if record <= part.sources.records.get(origin.file, 0)
+        for document in _documents(Dataset.of(part), origin)
     ]
     if not found:
         raise TokenmillError(

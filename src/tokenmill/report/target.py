@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +31,7 @@ class InspectedRun:
 
     def __init__(
         self,
-        target: str,
+        targets: Sequence[str],
         flags: Mapping[str, Any] | None = None,
         state: Path | None = None,
         *,
@@ -45,13 +45,14 @@ class InspectedRun:
         self._resumes = resumes
         flags = dict(flags or {})
         allow_code = flags.pop("allow_code", False)
-        is_recipe = "://" not in target and (
-            os.path.isfile(target)
-            or (target.lower().endswith(".toml") and not os.path.isdir(target))
-        )
-        self.is_recipe = is_recipe
+        self.is_recipe = any(map(_is_recipe, targets))
+        if self.is_recipe and len(targets) > 1:
+            raise TokenmillError("Name one recipe, or any number of caches.")
         changes = parse_keys(flags, Path.cwd(), allow_code=allow_code)
-        recipe = read_recipe(target, allow_code=allow_code) if is_recipe else Recipe(data=target)
+        if self.is_recipe:
+            recipe = read_recipe(targets[0], allow_code=allow_code)
+        else:
+            recipe = Recipe(data=tuple(targets))
         self.recipe = _with_flags(recipe, changes)
         self.states = [] if state is None else _read_state(state)
         self.saved_step = sum(each.step for each in self.states) if self.states else None
@@ -63,8 +64,7 @@ class InspectedRun:
         firsts = dict(reversed(self.every_source))  # as the first stage with that name has it
         self.caches = {name: firsts[name] for name in sorted(firsts, key=str)}
         # Only the last part of a path or URL, since a report is made to be passed on.
-        place = target if is_recipe else self.caches[None].location
-        self.name = os.path.basename(place.rstrip("/"))
+        self.name = os.path.basename(targets[0]) if self.is_recipe else self.caches[None].parts.name
 
     @property
     def has_run(self) -> bool:
@@ -107,11 +107,17 @@ class InspectedRun:
         labels: dict[str, str] = {}
         for name, reader in self.every_source:
             if name is None and reader.parts.fingerprint not in labels:
-                label = os.path.basename(reader.location.rstrip("/"))
+                label = reader.parts.name
                 while label in self.caches or label in labels.values():
                     label += "'"
                 labels[reader.parts.fingerprint] = label
         return labels if len(labels) > 1 else {}
+
+
+def _is_recipe(target: str) -> bool:
+    if "://" in target or os.path.isdir(target):
+        return False
+    return os.path.isfile(target) or target.lower().endswith(".toml")
 
 
 def _with_flags(recipe: Recipe, flags: Recipe) -> Recipe:

@@ -4,15 +4,25 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from tokenmill.cache.commits import read_commits
-from tokenmill.cache.format import SOURCES, TOKENIZER
+from tokenmill.cache.format import OWN_VOCABULARY, SOURCES, TOKENIZER
 from tokenmill.cache.manifest import DamagedCache, Manifest, read_listed
 from tokenmill.cache.origins import SourceTable
+from tokenmill.cache.parts.in_place import (
+    ChangedTokenFile,
+    InPlaceFiles,
+    file_sizes,
+    read_ranges,
+    read_token_folder,
+    resolved,
+    wrong_sizes,
+)
 from tokenmill.cache.parts.shard_files import ShardFiles
 from tokenmill.cache.shards import ShardTable, polynomial
 from tokenmill.cache.verify import find_damage
 from tokenmill.errors import TokenmillError
-from tokenmill.option_names import option
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.home import remembered
 from tokenmill.tokenization.vocabulary import Vocabulary
@@ -69,6 +79,8 @@ class Part:
 
     def open_files(self) -> ShardFiles:
         table = ShardTable.read(self.folder, self.manifest, self.split)
+        if self.manifest.in_place:
+            return InPlaceFiles(self.folder, self.manifest, table, self.verify_checksums)
         return ShardFiles(self.folder, table, self.verify_checksums)
 
     def polynomial(self) -> int:
@@ -87,6 +99,27 @@ class Part:
         """Read every file of every split, and raise an error for the first damaged one."""
         for name, problem in find_damage(self.folder, self.manifest, thorough=True).items():
             raise DamagedCache(self.folder, name, problem)
+        for name, problem in self.changed_token_files().items():
+            raise ChangedTokenFile(self.folder, [name], problem)
+
+    def token_files(self) -> list[str]:
+        """The other tool's files that it reads in place, if any, with links resolved."""
+        if not self.manifest.in_place:
+            return []
+        folder = read_token_folder(self.folder)
+        names = file_sizes(read_ranges(self.folder, self.manifest))
+        return [resolved(folder, name) for name in names]
+
+    def changed_token_files(self) -> dict[str, str]:
+        """Read the files of a cache in place, and return each that has changed, with how."""
+        if not self.manifest.in_place:
+            return {}
+        changed: dict[str, str] = {}
+        for split in self.manifest.splits:
+            table = ShardTable.read(self.folder, self.manifest, split)
+            changed |= InPlaceFiles(self.folder, self.manifest, table, True).changed_files()
+        ranges = read_ranges(self.folder, self.manifest)
+        return wrong_sizes(read_token_folder(self.folder), ranges) | changed
 
     @cached_property
     def sources(self) -> SourceTable:
@@ -105,7 +138,10 @@ class Part:
 
         if not self.tokenizer_files:
             raise TokenmillError(
-                f"This needs a tokenizer, and the cache at {self.location} holds only ids. Make "
-                f"it again with {option('tokenizer')}."
+                f"This needs a tokenizer, and the cache at {self.location} holds only ids. Give "
+                "it one with `tokenmill attach-tokenizer`."
             )
-        return Tokenizer(files=self.tokenizer_files, vocabulary=self.vocabulary)
+        files, vocabulary = dict(self.tokenizer_files), self.vocabulary
+        if own := files.pop(OWN_VOCABULARY, None):  # an attached one has its own special ids
+            vocabulary = msgspec.json.decode(own, type=Vocabulary)
+        return Tokenizer(files=files, vocabulary=vocabulary)

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.checked_files import TABLE_BYTES, BoundedDict, OpenFolder, PagedFile
-from tokenmill.cache.format import ENDS, PAGES, TOKENS
+from tokenmill.cache.format import ENDS, PAGES, TOKENS, StoredColumn
 from tokenmill.cache.manifest import DamagedCache
 from tokenmill.cache.pages import table_edges
 from tokenmill.cache.shards import ShardTable, shard_stem
@@ -43,13 +43,18 @@ class ShardFiles:
         if not (file := files.get(slot)):
             column = self.table.columns[slot]
             checksums = table[edges[slot] : edges[slot + 1]].cast("I")
-            files[slot] = file = PagedFile(
+            own = PagedFile(
                 self._folder,
                 stem + column.suffix,
                 sizes[slot],
                 checksums if self.verify or column is not TOKENS else None,
                 table[: edges[0]].cast("q") if column is ENDS else None,
             )
+            files[slot] = file = self._open(shard, column, own)
+        return file
+
+    def _open(self, shard: int, column: StoredColumn, file: PagedFile) -> PagedFile:
+        """What reads a shard's file. A part of another format reads something in its place."""
         return file
 
     @cached_property

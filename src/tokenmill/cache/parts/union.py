@@ -80,6 +80,20 @@ class Parts:
         return listed_locations(self._parts)
 
     @property
+    def name(self) -> str:
+        """A short name, with no folder above the caches in it."""
+        names = [*self._short_names.values()] or [self[0].location.rpartition("/")[2]]
+        return "+".join(names) if len(names) <= 3 else f"{names[0]}+…+{names[-1]}"
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """What the members' builds dropped, by reason."""
+        counts = Counter[str]()
+        for manifest in {member.location: member.manifest for member in self.members}.values():
+            counts.update(manifest.dropped)
+        return dict(counts)
+
+    @property
     def splits(self) -> tuple[str, ...]:
         """The names of the members' splits. A union of different splits has no others."""
         if any(part.split != self.split for part in self):
@@ -141,6 +155,10 @@ class Parts:
         part, _ = self.locate(document)
         return part.sources.origin(int(self.store.own_origins(np.array([document]))[0]))
 
+    def member_of(self, document: int) -> str | None:
+        """A short name of the cache that holds a document, or None if there is only one."""
+        return self._short_names.get(self.locate(document)[0].location)
+
     def named(self, fingerprint: str) -> "Parts | None":
         """The first few parts, or the one part, that has a fingerprint."""
         if fingerprint == self.fingerprint:
@@ -182,6 +200,16 @@ class Parts:
 
     def begins_with(self, other: "Parts") -> bool:
         return SharedRange(0, 0, other.num_documents) in self.shared_with(other)
+
+    @cached_property
+    def _short_names(self) -> dict[str, str]:
+        """Each location's last folders: as few as tell them apart, since reports are passed on."""
+        paths = {part.location: part.location.split("/") for part in self}
+        for depth in range(1, max(map(len, paths.values())) + 1):
+            names = {location: "/".join(path[-depth:]) for location, path in paths.items()}
+            if len(set(names.values())) == len(paths):
+                break
+        return names if len(names) > 1 else {}
 
     @cached_property
     def _prefix_fingerprints(self) -> list[str]:

@@ -20,6 +20,7 @@ from tokenmill.cache.documents import LOSS_MASK
 from tokenmill.cache.format import TOKENIZER
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
+    ArrayRange,
     FileArray,
     ImportOptions,
     InputPosition,
@@ -57,11 +58,13 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
         if data.name not in found:
             tokens, ends = _open(data, index, files.beside(file, f"{name}.metadata"))
             loss = files.beside(file, f"{name}.loss")
-            if loss and not options.drop_loss_mask:
-                read = partial(_read_masked, tokens, ends, _open_mask(loss, tokens), options)
-                found[data.name] = TokenInput([data, index, loss], read)
-            else:
-                found[data.name] = TokenInput([data, index], partial(_read, tokens, ends, options))
+            mask = _open_mask(loss, tokens) if loss and not options.drop_loss_mask else None
+            found[data.name] = TokenInput(
+                files=[data, index, mask.file] if mask else [data, index],
+                read=partial(_read, tokens, ends, mask, options),
+                ranges=[ArrayRange.whole(tokens)],
+                mask=mask.file if mask else None,
+            )
     return list(found.values())
 
 
@@ -98,31 +101,28 @@ def _open_mask(loss: SourceFile, tokens: FileArray) -> FileArray:
     return FileArray(loss, np.dtype("u1"), 0, loss.size)
 
 
-def _read_masked(
+def _read(
     tokens: FileArray,
     ends: FileArray,
-    mask: FileArray,
+    mask: FileArray | None,
     options: ImportOptions,
     start: InputPosition,
-) -> Iterator[RawDocuments]:
-    token = start.tokens
-    for run in _read(tokens, ends, options, start):
-        scored = mask.read(token, token := token + len(run.tokens))
-        if scored.max(initial=0) > 1:
-            raise damaged(mask.file, "it has bytes other than 0 and 1")
-        yield run.with_column(LOSS_MASK, scored)
-
-
-def _read(
-    tokens: FileArray, ends: FileArray, options: ImportOptions, start: InputPosition
 ) -> Iterator[RawDocuments]:
     token = start.tokens
     for document in range(start.records, ends.length, BLOCK_RECORDS):
         bounds = np.insert(ends.read(document, document + BLOCK_RECORDS).astype(np.int64), 0, token)
         if (bounds[1:] < bounds[:-1]).any() or bounds[-1] > tokens.length:
             raise damaged(ends.file, "its documents are out of order")
-        yield from tokens.runs(token, np.diff(bounds), options)
-        token = int(bounds[-1])
+        for run in tokens.runs(token, np.diff(bounds), options):
+            yield _with_mask(run, mask, token) if mask else run
+            token += len(run.tokens)
+
+
+def _with_mask(run: RawDocuments, mask: FileArray, first: int) -> RawDocuments:
+    scored = mask.read(first, first + len(run.tokens))
+    if scored.max(initial=0) > 1:
+        raise damaged(mask.file, "it has bytes other than 0 and 1")
+    return run.with_column(LOSS_MASK, scored)
 
 
 def write(unit: ExportUnit) -> None:
@@ -145,8 +145,8 @@ def write(unit: ExportUnit) -> None:
 
 def tokenizer_name(given: str | None, reader: Dataset, exported_to: Path | None) -> str:
     """The name in the metadata, which nanotron passes to `AutoTokenizer.from_pretrained`."""
-    local = isinstance(reader.folder, LocalFolder)
-    folder = exported_to or (Path(reader.location) if local else None)
+    part = reader.parts.widest
+    folder = exported_to or (Path(part.location) if isinstance(part.folder, LocalFolder) else None)
     name = given
     if name is None and folder and reader.vocabulary.kind == "tokenizers":
         name = str(folder / TOKENIZER)

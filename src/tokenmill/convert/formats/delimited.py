@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice, takewhile
-from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.convert.inputs import (
     BLOCK_TOKENS,
+    ArrayRange,
     EndTokenRole,
     FileArray,
     Ids,
@@ -27,24 +27,17 @@ from tokenmill.prepare.sources.files import SourceFile
 _SAMPLE = 2**16  # tokens, of which three such blocks show how documents are divided
 
 
-class _ArrayRange(NamedTuple):
-    owner: SourceFile  # of the documents that start in it
-    array: FileArray
-    first: int
-    stop: int
-
-
 def _whole_file(array: FileArray, options: ImportOptions) -> TokenInput:
     def read(start: InputPosition) -> Iterator[RawDocuments]:
         return array.runs(0, np.array([array.length])[start.records :], options)
 
-    return TokenInput([array.file], read)
+    return TokenInput(files=[array.file], read=read, ranges=[ArrayRange.whole(array)])
 
 
 def divided(
     streams: Sequence[Sequence[FileArray]], options: ImportOptions, *, rotate: bool = False
 ) -> list[TokenInput]:
-    """An input for each stream of arrays, whose end also ends a document.
+    """An input for each stream of arrays. The end of a stream also ends a document.
 
     With `rotate`, an end token at the start of a stream is read last.
     """
@@ -59,10 +52,10 @@ def divided(
         return [_input(_spans(arrays), options, "starts") for arrays in streams]
     plain = [_spans(arrays) for arrays in streams]
     moved = [_rotated(spans, options) for spans in plain] if rotate else plain
-    # One document cannot show whether the token wraps it, or an empty one comes before it.
-    for choice in (plain, moved)[: 1 + rotate]:
+    for choice in [plain, moved] if rotate else [plain]:
         found = (_wrapped_documents(spans, options) for spans in choice)
         counts = list(takewhile(lambda count: count >= 0, found))
+        # One document cannot show whether the token wraps it, or an empty one comes before it.
         if len(counts) == len(choice) and sum(counts) > 1:
             return [_input(spans, options, "wraps") for spans in choice]
     may_start = streams and not rotate and options.documents is None
@@ -77,22 +70,24 @@ def divided(
 
 
 def _only_starts(array: FileArray, options: ImportOptions) -> bool:
+    """Whether a file starts with the end token and has it again, but does not end with it."""
     again = options.eos_id in array.read(1, _SAMPLE)
     return again and array.at(0) == options.eos_id != array.at(array.length - 1)
 
 
-def _spans(arrays: Sequence[FileArray]) -> list[_ArrayRange]:
-    return [_ArrayRange(array.file, array, 0, array.length) for array in arrays]
+def _spans(arrays: Sequence[FileArray]) -> list[ArrayRange]:
+    return [ArrayRange.whole(array) for array in arrays]
 
 
-def _rotated(spans: list[_ArrayRange], options: ImportOptions) -> list[_ArrayRange]:
+def _rotated(spans: list[ArrayRange], options: ImportOptions) -> list[ArrayRange]:
+    """The same stream with its first token last, if that is the end token."""
     if options.eos_id not in spans[0].array.read(0, 1):
         return spans
-    front = _ArrayRange(spans[-1].owner, spans[0].array, 0, 1)
+    front = ArrayRange(spans[0].array, 0, 1, owner=spans[-1].owner)
     return [spans[0]._replace(first=1), *spans[1:], front]
 
 
-def _wrapped_documents(spans: list[_ArrayRange], options: ImportOptions) -> int:
+def _wrapped_documents(spans: list[ArrayRange], options: ImportOptions) -> int:
     """How many of the first documents start and end with the end token, or -1 if not all do."""
     tokens = np.concatenate(
         [spans[0].array.read(0, 0), *(block for _, block in islice(_blocks(spans, 0, _SAMPLE), 3))]
@@ -113,9 +108,11 @@ def _wrapped_documents(spans: list[_ArrayRange], options: ImportOptions) -> int:
     return -1 if is_padding else filled
 
 
-def _input(spans: list[_ArrayRange], options: ImportOptions, role: EndTokenRole) -> TokenInput:
+def _input(spans: list[ArrayRange], options: ImportOptions, role: EndTokenRole) -> TokenInput:
     files = list({span.array.file.name: span.array.file for span in spans}.values())
-    return TokenInput(files, partial(_read, spans, options, role), role)
+    return TokenInput(
+        files=files, read=partial(_read, spans, options, role), end_token=role, ranges=spans
+    )
 
 
 def _ends(block: Ids, eos_id: int | None, role: EndTokenRole, *, within: bool) -> Ints:
@@ -131,7 +128,7 @@ def _ends(block: Ids, eos_id: int | None, role: EndTokenRole, *, within: bool) -
 
 
 def _read(
-    spans: list[_ArrayRange], options: ImportOptions, role: EndTokenRole, start: InputPosition
+    spans: list[ArrayRange], options: ImportOptions, role: EndTokenRole, start: InputPosition
 ) -> Iterator[RawDocuments]:
     held: list[Ids] = []  # a document that has not ended yet
     owner = spans[0].owner  # where it starts
@@ -157,8 +154,8 @@ def _read(
         yield _joined(owner, held)
 
 
-def _blocks(spans: list[_ArrayRange], skip: int, size: int) -> Iterator[tuple[SourceFile, Ids]]:
-    for file, array, first, stop in spans:
+def _blocks(spans: list[ArrayRange], skip: int, size: int) -> Iterator[tuple[SourceFile, Ids]]:
+    for array, first, stop, file in spans:
         for start in range(first + skip, stop, size):
             yield file, array.read(start, min(start + size, stop))
         skip = max(skip - (stop - first), 0)

@@ -20,6 +20,7 @@ from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.documents import LINE_ENDS, Documents
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
+    ArrayRange,
     FileArray,
     ImportOptions,
     InputPosition,
@@ -61,8 +62,9 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
             raise refusal(file, f"there is no {name} beside it. Copy that too{advice}")
         tokens, index = (other, file) if is_index else (file, other)
         if tokens.name not in found:
+            dataset = _IndexedDataset.open(tokens, index, options)
             found[tokens.name] = TokenInput(
-                [tokens, index], _IndexedDataset.open(tokens, index, options).read
+                files=[tokens, index], read=dataset.read, ranges=[ArrayRange.whole(dataset.tokens)]
             )
     return list(found.values())
 

@@ -50,7 +50,7 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
             if file.name in found:
                 raise damaged(ledger, f"{name!r} is listed twice")
             read = partial(_read, file, ledger, entry.num_tokens, options)
-            found[file.name] = TokenInput([file, ledger], read)
+            found[file.name] = TokenInput(files=[file, ledger], read=read)
     return list(found.values())
 
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from tokenmill.arrays import bounds_of
 from tokenmill.cache.attributes.types import wider_type
+from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.convert.inputs import (
@@ -57,7 +58,9 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
         with file.open() as stream:
             names = pq.ParquetFile(stream).schema_arrow.names
         unread = set(names) - {options.ids_field, *_describing(names, options).values()}
-        found.append(TokenInput([file], partial(read, file, options), unread=tuple(unread)))
+        found.append(
+            TokenInput(files=[file], read=partial(read, file, options), unread=tuple(unread))
+        )
     return found
 
 
@@ -268,7 +271,7 @@ def cut_rows(
 def row_loader(reader: Dataset, **keywords: Any) -> "Loader":
     from tokenmill.load.loader import Loader
 
-    return Loader(reader.as_cache(), **keywords, drop_last=False, rank=0, world_size=1)
+    return Loader(Cache(reader), **keywords, drop_last=False, rank=0, world_size=1)
 
 
 def _rows(unit: ExportUnit, keywords: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

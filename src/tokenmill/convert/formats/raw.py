@@ -17,6 +17,7 @@ import numpy as np
 from tokenmill.convert.formats import delimited, llmc, megatron
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
+    ArrayRange,
     FileArray,
     ImportOptions,
     InputPosition,
@@ -45,11 +46,17 @@ def inputs(files: TokenFiles, options: ImportOptions) -> list[TokenInput]:
     bare = [[array] for array, index in zip(arrays, indexes, strict=True) if not index]
     others = iter(delimited.divided(bare, options))
     return [
-        TokenInput([array.file, index], partial(_read_indexed, array, index, options))
-        if index
-        else next(others)
+        _indexed(array, index, options) if index else next(others)
         for array, index in zip(arrays, indexes, strict=True)
     ]
+
+
+def _indexed(array: FileArray, index: SourceFile, options: ImportOptions) -> TokenInput:
+    return TokenInput(
+        files=[array.file, index],
+        read=partial(_read_indexed, array, index, options),
+        ranges=[ArrayRange.whole(array)],
+    )
 
 
 def _index(files: TokenFiles, file: SourceFile) -> SourceFile | None:
@@ -138,7 +145,7 @@ def _open_numpy(file: SourceFile, options: ImportOptions) -> FileArray:
         shape, by_column, dtype = np.lib.format.read_array_header_1_0(stream)
         offset = stream.tell()
     if dtype.kind not in "iu" or (by_column and len(shape) > 1):
-        order = " in Fortran order" * by_column
+        order = " in Fortran order" if by_column else ""
         raise refusal(file, f"it holds {dtype.name}{order}, not a stream of whole numbers")
     if options.dtype not in (None, dtype.name):
         raise refusal(file, f"its header says {dtype.name}. Leave out {option('dtype')}")

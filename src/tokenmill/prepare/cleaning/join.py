@@ -55,6 +55,7 @@ class JoinStep:
         for block in blocks:
             if waiting:
                 waiting[0].digest.update(block.digest())
+                waiting[0].block.other_faults |= block.other_faults
             records = block.records()
             current = _OpenBlock(block, records)
             for number, value, fields in records.rows():
