@@ -135,7 +135,7 @@ ADDED = st.lists(
 def test_any_pipeline_gives_the_librarys_ids_without_the_help_of_probes(
     spec, tokens, texts, monkeypatch
 ):
-    monkeypatch.setattr(CheckedEngine, "_agrees", lambda self, texts: True)
+    monkeypatch.setattr(CheckedEngine, "_agrees", lambda *_: True)
     spec = spec | {"version": "1.0", "post_processor": None, "decoder": None}
     spec["added_tokens"] = [
         added(9000 + index, content, special=False) | dict.fromkeys(flags, True)
@@ -211,7 +211,7 @@ def test_a_failure_while_loading_leaves_the_reference_in_silence(failure, monkey
 def test_a_failure_on_some_text_leaves_the_reference_in_silence(failure, monkeypatch, capfd):
     encoder = Encoder(load_tokenizer("bytes"))
     assert is_fast(encoder)
-    monkeypatch.setattr(gigatoken_engine._ReloadingEngine, "__call__", failure)
+    monkeypatch.setattr(gigatoken_engine.Gigatoken, "__call__", failure)
     assert split(encoder.encode(["mill", "é"])) == [[*b"mill", 256], [*"é".encode(), 256]]
     assert not is_fast(encoder)
     assert capfd.readouterr().err == ""

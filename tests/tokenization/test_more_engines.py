@@ -38,7 +38,7 @@ loaded = functools.cache(load_tokenizer)
 
 @pytest.fixture(autouse=True)
 def no_spot_checks(monkeypatch):
-    monkeypatch.setattr(CheckedEngine, "_agrees", lambda self, texts: True)
+    monkeypatch.setattr(CheckedEngine, "_agrees", lambda *_: True)
 
 
 def awkward(count):

@@ -55,7 +55,10 @@ class DisputedCharacters:
         encoded = [texts[number].encode() for number in numbers]
         data = np.frombuffer(b"".join(encoded), np.uint8)
         codes = np.frombuffer(data[data > 127].tobytes().decode().encode("utf-32-le"), "<u4")
-        unseen = sorted(set(codes[self._verdicts.take(codes) == _UNSEEN].tolist()))
+        verdicts = self._verdicts.take(codes)
+        if (verdicts == _AGREED).all():
+            return []
+        unseen = sorted(set(codes[verdicts == _UNSEEN].tolist()))
         for start in range(0, len(unseen), _PROBES_AT_ONCE):
             some = unseen[start : start + _PROBES_AT_ONCE]
             self._verdicts[some] = np.where(self._agree(some), _AGREED, _DISPUTED)

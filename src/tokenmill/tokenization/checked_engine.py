@@ -1,6 +1,7 @@
 """The fast engine, used only where it gives the reference's ids."""
 
 from contextlib import suppress
+from dataclasses import replace
 from itertools import compress, count
 
 import numpy as np
@@ -28,46 +29,64 @@ class EngineMismatch(TokenmillError):
 class CheckedEngine:
     """A fast engine, with the reference for each text on which the two might differ.
 
-    If it fails, in whatever way, the reference does the rest.
+    If the fast engine fails, in whatever way, the reference does the rest.
     """
 
-    def __init__(self, backend: Backend, hidden: frozenset[int], reference: Engine) -> None:
+    def __init__(
+        self, backend: Backend, hidden: frozenset[int], reference: Engine, *, release_gil: bool
+    ) -> None:
         self._reference = reference
         self._fast: FastEngine | None = None
         self._disputed: DisputedCharacters | None = None
         with suppress(Exception), silent_on_error(), panics_as_errors():
             self._fast = self._load(backend, hidden)
-        if self._fast and not self._agrees([*_PROBES, " a".join(backend.matched_tokens()[-64:])]):
+        if release_gil and self._fast and self._fast.without_gil:
+            self._fast = replace(self._fast, encode=self._fast.without_gil)
+        probes = [*_PROBES, " a".join(backend.matched_tokens()[-64:])]
+        if self._fast and not self._agrees(probes, self._encode(probes)):
             self._fast = None
 
     @property
     def name(self) -> str | None:
-        """The fast engine's, while it is in use."""
+        """The fast engine's name, while it is in use."""
         return self._fast.name if self._fast else None
 
-    def check_sample(self, texts: list[str]) -> None:
-        if (name := self.name) and texts and not self._agrees([sample := _excerpt(texts)]):
+    def __call__(self, texts: list[str]) -> list[Ids]:
+        """Each text's ids. Raises EngineMismatch if the engines differ on a sample of the texts."""
+        if not (name := self.name) or not texts:
+            return self._reference(texts)
+        sample = _excerpt(texts)
+        *encoded, sample_ids = self._encode([*texts, sample])
+        if not self._agrees([sample], [sample_ids]):
             self._fast = None  # it may also differ on text that no sample shows
             raise EngineMismatch(f"{name} and the tokenizer's library differ on {sample!r}.")
+        return encoded
 
-    def __call__(self, texts: list[str]) -> list[Ids]:
-        if self._fast is None:
-            return self._reference(texts)
+    def _encode(self, texts: list[str]) -> list[Ids]:
+        assert self._fast is not None
         try:
             with silent_on_error(), panics_as_errors():
-                unsafe = self._unsafe(self._fast, texts)
-                safe = texts.copy()
-                for index in unsafe:
-                    safe[index] = ""
-                encoded = self._fast.encode(safe)
-                unsafe += _with_ids_from(self._fast.first_unsafe_id, encoded)
+                encoded, doubtful = self._encode_fast(self._fast, texts)
         except Exception:
             self._fast = None  # its state may be broken now
             return self._reference(texts)
-        if unsafe:
-            for index, ids in zip(unsafe, self._reference([texts[i] for i in unsafe]), strict=True):
+        if doubtful:
+            redone = self._reference([texts[index] for index in doubtful])
+            for index, ids in zip(doubtful, redone, strict=True):
                 encoded[index] = ids
         return encoded
+
+    def _encode_fast(self, fast: FastEngine, texts: list[str]) -> tuple[list[Ids], list[int]]:
+        """The fast engine's ids, and the numbers of the texts for which they cannot be trusted."""
+        doubtful: set[int] = set()
+        if fast.is_unsafe:
+            doubtful.update(compress(count(), map(fast.is_unsafe, texts)))
+            texts = ["" if index in doubtful else text for index, text in enumerate(texts)]
+        encoded = fast.encode(texts)
+        doubtful.update(_with_ids_from(fast.first_unsafe_id, encoded))
+        if self._disputed:  # only now, since the engine has left each string with its UTF-8
+            doubtful.update(self._disputed.texts_with_any(texts))
+        return encoded, sorted(doubtful)
 
     def _load(self, backend: Backend, hidden: frozenset[int]) -> FastEngine | None:
         fast = backend.fast_engine(hidden)
@@ -79,12 +98,8 @@ class CheckedEngine:
             self._disputed = DisputedCharacters(engines, normalizes=fast.normalizes)
         return fast
 
-    def _unsafe(self, fast: FastEngine, texts: list[str]) -> list[int]:
-        unsafe = set(compress(count(), map(fast.is_unsafe, texts)) if fast.is_unsafe else ())
-        return sorted(unsafe.union(self._disputed.texts_with_any(texts) if self._disputed else ()))
-
-    def _agrees(self, texts: list[str]) -> bool:
-        return all(map(np.array_equal, self(texts), self._reference(texts)))
+    def _agrees(self, texts: list[str], encoded: list[Ids]) -> bool:
+        return all(map(np.array_equal, encoded, self._reference(texts)))
 
 
 def _with_ids_from(first: int | None, encoded: list[Ids]) -> list[int]:

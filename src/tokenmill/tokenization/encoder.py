@@ -41,7 +41,8 @@ class Encoder:
     """Encodes texts for one thread at a time.
 
     Text that spells a special token stays text unless `allow_special`. With `reference`, only the
-    tokenizer's own library is used. With `parallel`, that library may use every core.
+    tokenizer's own library is used. With `parallel`, that library may use every core. With
+    `release_gil`, the fast engine lets other threads run meanwhile, and takes longer to load.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Encoder:
         allow_special: bool = False,
         reference: bool = False,
         parallel: bool = False,
+        release_gil: bool = False,
     ) -> None:
         vocabulary, backend = tokenizer.vocabulary, tokenizer.backend
         hidden = frozenset(() if allow_special else vocabulary.special_ids)
@@ -58,7 +60,9 @@ class Encoder:
         self._cuts_before_spaces = backend.cuts_before_spaces()
         self._reference = partial(_run, backend.reference_engine(hidden, parallel=parallel))
         self._library_name = backend.name
-        self._checked = None if reference else CheckedEngine(backend, hidden, self._reference)
+        self._checked = None
+        if not reference:
+            self._checked = CheckedEngine(backend, hidden, self._reference, release_gil=release_gil)
         self._engine: Engine = self._checked or self._reference
         if self._cuts_before_spaces:
             # Not a method: a cycle would keep the engines' memory until a garbage collection.
@@ -76,8 +80,6 @@ class Encoder:
 
         Raises EngineMismatch if the sample differs.
         """
-        if self._checked:
-            self._checked.check_sample(texts)
         if line_ends:
             bodies, ends = encode_by_line(
                 self._engine, texts, cuts_before_spaces=self._cuts_before_spaces

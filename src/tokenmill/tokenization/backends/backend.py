@@ -35,6 +35,7 @@ class FastEngine:
 
     encode: Engine
     name: str = "gigatoken"  # as it is installed
+    without_gil: Engine | None = None  # the same ids, if `encode` keeps other threads waiting
     # Whether a text must go to the reference, whichever characters it holds.
     is_unsafe: Callable[[str], bool] | None = None
     # Ids from this one on are in no vocabulary. A text that gets one must go to the reference.

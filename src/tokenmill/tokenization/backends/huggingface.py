@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenization.backends import gigatoken_rewrites, gigatoken_support, tokenizer_json
+from tokenmill.tokenization.backends import gigatoken_engine, tokenizer_json
 from tokenmill.tokenization.backends.backend import (
     Backend,
     Engine,
@@ -19,7 +19,6 @@ from tokenmill.tokenization.backends.backend import (
     on_threads,
 )
 from tokenmill.tokenization.backends.encoder_engines import encoder_engine
-from tokenmill.tokenization.backends.gigatoken_engine import from_spec
 from tokenmill.tokenization.backends.tokenizer_json import Spec
 from tokenmill.tokenization.characters import probe_ranks
 
@@ -103,16 +102,18 @@ class HuggingFace(Backend):
         spec = spec | {"added_tokens": visible}
         if "merges" not in spec["model"]:
             return encoder_engine(spec, self.with_changes)
-        rewritten = gigatoken_rewrites.with_digits_as_tokens(spec)
-        if not gigatoken_support.is_supported(rewritten):
+        rewritten = gigatoken_engine.with_digits_as_tokens(spec)
+        if not gigatoken_engine.is_supported(rewritten):
             return None
-        checks = [gigatoken_support.added_token_check(spec)]
+        checks = [gigatoken_engine.added_token_check(spec)]
         if byte_level := not spec["model"].get("byte_fallback"):
-            rewritten, holds_missing_byte = gigatoken_rewrites.with_every_byte(rewritten)
+            rewritten, holds_missing_byte = gigatoken_engine.with_every_byte(rewritten)
             checks.append(holds_missing_byte)
         needed = [check for check in checks if check]
+        engine = gigatoken_engine.Gigatoken.from_spec(rewritten)
         return FastEngine(
-            from_spec(rewritten),
+            engine,
+            without_gil=engine.without_gil,
             is_unsafe=(lambda text: any(check(text) for check in needed)) if needed else None,
             probe=self._byte_level_probe if byte_level else None,
             normalizes=byte_level and bool(tokenizer_json.steps(spec.get("normalizer"))),

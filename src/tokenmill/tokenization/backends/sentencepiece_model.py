@@ -21,7 +21,7 @@ from tokenmill.tokenization.backends.backend import (
     on_threads,
     sentencepiece_bytes,
 )
-from tokenmill.tokenization.backends.gigatoken_engine import gigatoken_engine
+from tokenmill.tokenization.backends.gigatoken_engine import Gigatoken
 
 FILE = "tokenizer.model"
 
@@ -103,8 +103,8 @@ class SentencePiece(Backend):
         symbols = [p.piece for p in proto.pieces if p.type not in (types.NORMAL, types.BYTE)]
         if not all(symbol.strip(SPACE_MARK) for symbol in symbols):
             return None
-        engine = gigatoken_engine(lambda tokenizer: tokenizer.from_sentencepiece(self._data))
-        return FastEngine(engine, is_unsafe=may_hold_any(symbols))
+        engine = Gigatoken(lambda tokenizer: tokenizer.from_sentencepiece(self._data))
+        return FastEngine(engine, without_gil=engine.without_gil, is_unsafe=may_hold_any(symbols))
 
     @cached_property
     def _tokens(self) -> dict[int, str]:

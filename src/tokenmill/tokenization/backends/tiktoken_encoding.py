@@ -24,7 +24,7 @@ from tokenmill.tokenization.backends.backend import (
     may_hold_any,
     on_threads,
 )
-from tokenmill.tokenization.backends.gigatoken_engine import from_spec
+from tokenmill.tokenization.backends.gigatoken_engine import Gigatoken
 from tokenmill.tokenization.characters import probe_ranks
 
 FILE = "encoding.tiktoken"
@@ -138,8 +138,10 @@ class Tiktoken(Backend):
             "model": tokenizer_json.bpe_of_ranks(self._ranks),
         }
         allowed = self._allowed(hidden)
+        engine = Gigatoken.from_spec(spec)
         return FastEngine(
-            from_spec(spec),
+            engine,
+            without_gil=engine.without_gil,
             is_unsafe=may_hold_any(allowed) if allowed else None,
             probe=self._probe,
         )
