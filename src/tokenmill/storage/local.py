@@ -3,15 +3,17 @@
 import errno
 import io
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
-from typing import IO, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 from tokenmill.storage.folder import UNFINISHED, Folder, Location, StorageOptions
 
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS}
 _TRIES = 20
+_LARGE_WRITE = 2**18
 T = TypeVar("T")
 
 
@@ -45,6 +47,18 @@ class ScratchFile(io.BufferedWriter):
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(self.name)
+
+
+class _EagerScratchFile(ScratchFile):
+    """Starts to put large writes on the disk at once, so that `publish` has little to wait for."""
+
+    def write(self, data: Any) -> int:
+        size = super().write(data)
+        if size >= _LARGE_WRITE and sys.platform == "linux":
+            # Despite this advice, pages that are not on the disk yet stay in memory.
+            with suppress(OSError):
+                os.posix_fadvise(self.fileno(), self.tell() - size, size, os.POSIX_FADV_DONTNEED)
+        return size
 
 
 @contextmanager
@@ -97,7 +111,7 @@ class LocalFolder(Folder):
             return []
 
     def scratch(self) -> IO[bytes]:
-        return ScratchFile(self.locate(UNFINISHED))
+        return _EagerScratchFile(self.locate(UNFINISHED))
 
     def publish(self, scratch: IO[bytes], name: str, *, replace: bool = True) -> bool:
         return cast(ScratchFile, scratch).publish(self.locate(name), replace=replace)
