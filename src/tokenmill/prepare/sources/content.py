@@ -222,7 +222,6 @@ def _as_utf8(stream: BufferedReader, options: ReadOptions) -> BufferedReader:
             f"{option('encoding', 'utf-16')}"
         )
     elif unmarked := _UNMARKED_UTF16.match(head):
-        raise BadFile(
-            f"record 1 looks like UTF-16. Pass {option('encoding')} utf-16-{unmarked.lastgroup}"
-        )
+        encoding = f"utf-16-{unmarked.lastgroup}"
+        raise BadFile(f"record 1 looks like UTF-16. Pass {option('encoding', encoding)}")
     return stream

@@ -1,20 +1,21 @@
-"""CSV and TSV. The header is the first row that names the field, and shows the separator.
+"""CSV and TSV. The header is the first row that names the field. A title may come before it.
 
 An evaluation set needs no header: its columns are then named by their numbers, from 1.
 """
 
+import csv
 import importlib.util
-import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from io import BufferedReader
+from io import BufferedReader, StringIO
+from itertools import dropwhile, islice, takewhile
 from typing import Any
 
 from tokenmill.option_names import option
 from tokenmill.prepare import frozen
 from tokenmill.prepare.sources.content import READ_BYTES, Content, head_of
-from tokenmill.prepare.sources.formats.csv_head import HEAD_ROWS, TableHead, dialects
 from tokenmill.prepare.sources.lines import count_line_ends
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, Cell, ReadOptions
 from tokenmill.prepare.sources.values import (
@@ -26,6 +27,10 @@ from tokenmill.prepare.sources.values import (
     undecodable,
 )
 
+_SEPARATORS = "\t;|,"  # a comma is the likeliest to be ordinary text, so it loses a tie
+_HEAD_ROWS = 20  # a title and empty rows may come before a header
+_QUOTED = re.compile(r'"[^"]*"?|\'')
+_NAME = re.compile(r"[^\s,;|?]+( [^\s,;|?]+){0,4}")  # of a column, and not a sentence
 _LONGEST_HEADER = 2**20
 _MOST_COLUMNS = 2**16
 _LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)")
@@ -42,7 +47,7 @@ def _own_csv_module() -> Any:
     return module
 
 
-csv = _own_csv_module()
+_parser = _own_csv_module()
 
 
 class _RowTooLarge(Exception):
@@ -116,20 +121,93 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
     return gather(rows(content, options), options, "row")
 
 
+def _dialect(sample: str, format: str) -> dict[str, Any]:
+    """The `csv.reader` options for some lines of a table."""
+    sample = _without_quoted_text(sample[:_LONGEST_HEADER])
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted(_SEPARATORS, key=sample.count, reverse=True)
+    try:
+        found = sniffer.sniff(sample, _SEPARATORS)
+    except csv.Error:  # as for a table of one column
+        found = csv.excel if format == "csv" else csv.excel_tab
+    return {
+        "delimiter": found.delimiter,
+        "skipinitialspace": found.skipinitialspace,
+        "quoting": csv.QUOTE_NONE if format == "tsv-unquoted" else csv.QUOTE_MINIMAL,
+    }
+
+
+def _without_quoted_text(text: str) -> str:
+    """The sniffer would take the punctuation and apostrophes of prose for the table's own."""
+    return _QUOTED.sub("x", text)
+
+
+def _cells(line: str, dialect: dict[str, Any]) -> list[str]:
+    return [cell.strip() for cell in next(_parser.reader([line[:_LONGEST_HEADER]], **dialect))]
+
+
+class _TableHead:
+    """The first rows that are not empty, of a table that may have a title and may lack a header."""
+
+    def __init__(self, head: str, format: str) -> None:
+        lines = list(filter(None, re.split(r"[\r\n]", _without_quoted_text(head))))
+        if len(head.encode(errors="surrogateescape")) == frozen.HEAD_BYTES and len(lines) > 1:
+            lines.pop()  # it is cut short
+        below_title = lines[-max(len(lines) // 2, 2) :]
+        self.dialect = _dialect("\n".join(below_title), format)
+        rows = csv.reader(StringIO(head, newline=""), **self.dialect)
+        stripped = ([cell.strip() for cell in row] for row in rows)
+        self.rows = list(islice(filter(any, stripped), _HEAD_ROWS))
+        widths = Counter(len(row) for row in self.rows if not _names_separator(row))
+        self._width = max(widths, key=lambda width: (widths[width], width), default=0)
+
+    def first_name(self) -> str | None:
+        """The name of a column, if the first row after any title is a header."""
+        rows = list(dropwhile(self._may_be_title, self.rows))
+        names = [cell for cell in rows[0] if cell] if rows else []
+        if names == [str(number) for number in range(len(names))]:  # as pandas numbers columns
+            return names[0] if names else None
+        if not all(_NAME.fullmatch(name) and not name.isdecimal() for name in names):
+            return None
+        # An answer such as "B" looks like a name, but it comes again in its column.
+        pairs = (zip(rows[0], row, strict=False) for row in rows if row != rows[0])
+        return None if any(a and a == b for pair in pairs for a, b in pair) else names[0]
+
+    def titles(self) -> int:
+        """How many of the rows come before the data, if there is no header."""
+
+        def is_title(row: list[str]) -> bool:
+            return _names_separator(row) or (_filled(row) == 1 and self._width > 2)
+
+        return len(list(takewhile(is_title, self.rows)))
+
+    def _may_be_title(self, row: list[str]) -> bool:
+        return _names_separator(row) or len(row) < self._width or _filled(row) == 1 < self._width
+
+
+def _filled(row: list[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _names_separator(row: list[str]) -> bool:
+    """Whether a row is Excel's line `sep=;`."""
+    return row[0].startswith("sep=")
+
+
 def _rows_of_any_table(
     content: Content, options: ReadOptions
 ) -> Iterator[dict[str, Any] | BadRecord]:
     """The header is a row with a wanted field, or else a first row of names, if there is one."""
     head = head_of(content.stream).decode(errors="surrogateescape")
-    tables = [TableHead(head, each) for each in dialects(content.format, head)]
-    cells = {cell for table in tables for row in table.rows for cell in row}
+    lines = islice(StringIO(head, newline=""), _HEAD_ROWS)
+    cells = {cell for line in lines for cell in _cells(line, _dialect(line, content.format))}
     for name in options.also_read:
         wanted = replace(options, text_field=name)
         if not name.isdecimal() and _column_name(cells, wanted):
             return _rows(content, wanted)
-    if not cells or "\0" in head[:2]:  # it is empty, or in another encoding
+    table = _TableHead(head, content.format)
+    if not table.rows or "\0" in head[:2]:  # it is empty, or in another encoding
         return _rows(content, options)
-    table = max(tables, key=lambda each: each.evenness)
     by_number = any(name.isdecimal() and name not in table.rows[0] for name in options.also_read)
     if not by_number and (first_name := table.first_name()):
         return _rows(content, replace(options, text_field=first_name))
@@ -144,32 +222,30 @@ def _column_name(names: Collection[str], options: ReadOptions) -> str | None:
 def _header(
     lines: _LineFeeder, format: str, options: ReadOptions
 ) -> tuple[list[str], dict[str, Any]]:
-    above: dict[str, list[list[str]]] = {}  # by separator
-    for line in itertools.islice(lines, HEAD_ROWS):
+    """The cells of the first row that names the field, and the dialect that it is written in."""
+    above: list[str] = []
+    for line in islice(lines, _HEAD_ROWS):
         lines.start_row()
-        for dialect in dialects(format, line):
-            earlier = above.setdefault(dialect["delimiter"], [])
-            cells = [cell.strip() for cell in next(csv.reader([line[:_LONGEST_HEADER]], **dialect))]
-            filled = [cell for cell in cells if cell]
-            name = _column_name(dict.fromkeys(cells), options)
-            # A title is narrower than the header. Under a row as wide, this one is data.
-            if name and all(len(row) < len(filled) for row in earlier):
-                if cells.count(name) > 1:
-                    raise BadFile(f"it has more than one column {name!r}. Rename one")
-                return cells, dialect
-            if filled and not line.startswith("sep="):
-                earlier.append(filled)
-    first_rows = [rows[0] for rows in above.values() if rows]
-    if not first_rows:
+        dialect = _dialect(line, format)
+        cells = _cells(line, dialect)
+        name = _column_name(dict.fromkeys(cells), options)
+        # A title is narrower than the header. Under a row as wide, this one is data.
+        if name and all(_filled(_cells(each, dialect)) < _filled(cells) for each in above):
+            if cells.count(name) > 1:
+                raise BadFile(f"it has more than one column {name!r}. Rename one")
+            return cells, dialect
+        if any(cells) and not _names_separator(cells):
+            above.append(line)
+    if not above:
         return [], {}
-    first = max(first_rows, key=len)
+    first = list(filter(None, _cells(above[0], _dialect(above[0], format))))
     if "\0" in "".join(first):
         raise BadFile(f"in record 1, {undecodable(options).problem}")
     raise BadFile(f"{missing(first, options).problem}. A table needs its header as the first row")
 
 
 def _rows(
-    content: Content, options: ReadOptions, headless: TableHead | None = None
+    content: Content, options: ReadOptions, headless: _TableHead | None = None
 ) -> Iterator[dict[str, Any] | BadRecord]:
     lines = _LineFeeder(content.stream, options.max_document_bytes)
     try:
@@ -187,7 +263,7 @@ def _rows(
     width = 0 if headless else max(index for index, cell in enumerate(header) if cell) + 1
     titles, first_row = (headless.titles(), "first row") if headless else (0, "header")
     cell_type = Cell if options.also_read or options.any_field else str
-    reader = csv.reader(lines, strict=True, **dialect)
+    reader = _parser.reader(lines, strict=True, **dialect)
     while True:
         lines.start_row()
         try:
@@ -200,7 +276,7 @@ def _rows(
                 f"there is no telling where the oversized row on line {lines.number} ends. Raise "
                 f"{option('max_document_bytes')}"
             ) from None
-        except csv.Error:
+        except _parser.Error:
             lines.take_back()
             yield _open_quote(lines.number, dialect["delimiter"])
             continue
