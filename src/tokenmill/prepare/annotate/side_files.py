@@ -1,14 +1,11 @@
 """Reading files of attributes: Parquet or JSON Lines, as Dolma or a classifier writes them."""
 
-import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -28,7 +25,6 @@ from tokenmill.prepare.annotate.evidence import (
 from tokenmill.prepare.annotate.joining import PART, POSITION, gathered
 from tokenmill.prepare.sources.content import Content, open_content
 from tokenmill.prepare.sources.files import SourceFile
-from tokenmill.prepare.sources.lines import line_chunks, numbered_lines
 from tokenmill.prepare.sources.listing import find, merge, report_passed_over
 from tokenmill.prepare.sources.membership.completeness import check_complete
 from tokenmill.prepare.sources.names import type_of
@@ -38,7 +34,6 @@ from tokenmill.storage.folder import Folder
 from tokenmill.storage.local import LocalFolder
 
 _VECTOR_ROWS, _VECTOR_BYTES = 2048, 2**30  # DuckDB holds so many rows at once, in so much memory
-_LINES = 2**12  # parsed at once
 _RECORDS = ReadOptions(whole_records=True, any_field=True)
 
 
@@ -239,8 +234,7 @@ def _batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]
     with file.open() as stored:
         content = open_content(stored, type_of(file.name, None), ReadOptions())
         if content.format in ("json", "jsonl"):
-            by_line = reader_of("json").has_lines(content, _RECORDS)
-            yield from _json_batches(content) if by_line else _array_batches(content)
+            yield from _json_batches(content)
             return
         if content.format != "parquet":
             raise BadFile("attributes are read from Parquet or JSON. Save it as one of those")
@@ -252,45 +246,17 @@ def _batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]
             first += len(batch)
 
 
-def _array_batches(content: Content) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
-    """Any other JSON, such as an array of objects, is read as a build reads it."""
+def _json_batches(content: Content) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
+    """JSON is parsed, and its records are numbered, as in a build."""
     first = 1
-    for block in reader_of("json").read(content, _RECORDS):
+    for block in reader_of(content.format).read(content, _RECORDS):
         records = block.records()
         for number, value, _ in records.rows():
             if value is not None:
                 problem = value.problem if isinstance(value, BadRecord) else "it is not an object"
-                raise BadFile(f"record {first + number}: {problem}")
-        yield range(first, first := first + block.count), _by_field(records.fields)
-
-
-def _lines(content: Content) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank, numbered as a build numbers them."""
-    first, limit = 1, _RECORDS.max_document_bytes
-    for data, count in line_chunks(content, limit):
-        if data is None:
-            raise BadFile(f"line {first} is longer than {limit:,} bytes. Save one object a line")
-        yield from ((first + n, line) for n, line in numbered_lines(data) if not line.isspace())
-        first += count
-
-
-def _json_batches(content: Content) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
-    numbered = _lines(content)
-    while batch := list(islice(numbered, _LINES)):
-        numbers: Sequence[int] = [number for number, _ in batch]
-        if numbers[-1] - numbers[0] == len(numbers) - 1:
-            numbers = range(numbers[0], numbers[-1] + 1)
-        yield numbers, _by_field([_record(*each) for each in batch])
-
-
-def _record(number: int, line: bytes) -> dict[str, Any]:
-    try:
-        record = msgspec.json.decode(line)
-    except (ValueError, RecursionError):
-        try:
-            record = json.loads(line, strict=False)  # takes NaN, which Python's writer gives
-        except (ValueError, RecursionError):
-            record = None
-    if not isinstance(record, dict):
-        raise BadFile(f"line {number} is not a JSON object. Save one object on each line")
-    return record
+                raise BadFile(f"{block.noun} {first + number}: {problem}")
+        if len(records.numbers) == block.count:  # a range takes no memory
+            yield range(first, first + block.count), _by_field(records.fields)
+        elif records.numbers:
+            yield [first + number for number in records.numbers], _by_field(records.fields)
+        first += block.count

@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from io import BufferedReader
 
@@ -34,21 +34,29 @@ def _count(data: bytes) -> int:
     return int(ends) + (not data.endswith((b"\n", b"\r")))
 
 
-def numbered_lines(data: bytes, *, keep_spaces: bool = False) -> Iterable[tuple[int, bytes]]:
-    """A chunk's lines, each after its number. Blank lines and line ends may be left out."""
-    if _count(data) * _SHORT_LINE > len(data):
+def numbered_lines(
+    data: bytes, count: int, *, keep_spaces: bool = False
+) -> tuple[Sequence[int], list[bytes]]:
+    """The numbers and the lines of a chunk that has `count` lines.
+
+    Blank lines and line ends may be left out.
+    """
+    if count * _SHORT_LINE > len(data):
         return _filled_lines(data, _AFTER_EMPTY if keep_spaces else _AFTER_BLANK)
     # `readlines` is much faster, but knows only LF.
     lines = data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
-    return enumerate(lines)
+    return range(len(lines)), lines
 
 
-def _filled_lines(data: bytes, pattern: re.Pattern[bytes]) -> Iterator[tuple[int, bytes]]:
+def _filled_lines(data: bytes, pattern: re.Pattern[bytes]) -> tuple[list[int], list[bytes]]:
+    numbers, lines = [], []
     number = 0
     for gap, line in pattern.findall(data):
         number += 1 if len(gap) == 1 else count_line_ends(gap)
         if line:
-            yield number, line
+            numbers.append(number)
+            lines.append(line)
+    return numbers, lines
 
 
 def line_chunks(content: Content, limit: int) -> Iterator[tuple[bytes | None, int]]:
@@ -91,7 +99,7 @@ def _skip_line(stream: BufferedReader, most: int) -> int:
 def line_blocks(
     chunks: Iterable[tuple[bytes | None, int]],
     options: ReadOptions,
-    parse: Callable[[bytes, ReadOptions], Records],
+    parse: Callable[[bytes, int, ReadOptions], Records],
 ) -> Iterator[Block]:
     """Blocks of `line_chunks`, with a record for each line, parsed only when they are asked for."""
     for data, count in chunks:
@@ -99,4 +107,4 @@ def line_blocks(
             yield from gather([too_large(options)], options, "line")
         else:
             digest = xxhash.xxh3_128_digest(data)
-            yield Block(count, len(data), digest, partial(parse, data, options), "line")
+            yield Block(count, len(data), digest, partial(parse, data, count, options), "line")

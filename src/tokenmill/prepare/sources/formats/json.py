@@ -1,14 +1,16 @@
 """JSON Lines, a JSON array of records, indented objects one after another, or a data frame."""
 
+import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from io import BufferedReader
 from itertools import chain, islice
 from operator import attrgetter, itemgetter, sub
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -24,7 +26,16 @@ from tokenmill.prepare.sources.lines import (
     line_chunks,
     numbered_lines,
 )
-from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records, Value
+from tokenmill.prepare.sources.records import (
+    BadFile,
+    BadRecord,
+    Block,
+    Fields,
+    ReadOptions,
+    Records,
+    Row,
+    Value,
+)
 from tokenmill.prepare.sources.values import (
     TOLERANT_JSON,
     decoded,
@@ -41,6 +52,12 @@ from tokenmill.prepare.sources.values import (
 
 _NAMES = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _WHOLE = msgspec.json.Decoder(dict[str, Any])
+_Scalar: TypeAlias = str | int | float | bool | None
+_SHALLOW = msgspec.json.Decoder(dict[str, _Scalar | dict[str, _Scalar | dict[str, _Scalar]]])
+_SHALLOW_DEPTH = 3
+_NEEDS_ESCAPES = re.compile(r'[\\"\x00-\x1f]')  # msgspec cannot name such a field
+# What the quick ways of parsing raise for a line that needs the general way.
+_NOT_PLAIN = (ValueError, TypeError, KeyError, RecursionError)
 _QUOTE = ord('"')
 _IS_MARK = bytes(byte in b'"[]{},' for byte in range(256))
 _STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
@@ -94,8 +111,8 @@ def _renumbered(block: Block) -> Block:
 
 
 @cache
-def _strict(field: str, ids: bool) -> tuple[Callable[[bytes], Any], Callable[[Any], Any]]:
-    """A decoder that builds only the wanted field, and the way to that field."""
+def _field_decoder(field: str, ids: bool) -> tuple[Callable[[bytes], Any], Callable[[Any], Any]]:
+    """A strict decoder that builds only one field, and a function from its result to that field."""
     kind: Any = (list[int] if ids else str) | None
     steps = field.split(".")
     for step in reversed(steps):
@@ -103,78 +120,108 @@ def _strict(field: str, ids: bool) -> tuple[Callable[[bytes], Any], Callable[[An
     return msgspec.json.Decoder(kind).decode, attrgetter(".".join(["value"] * len(steps)))
 
 
-def _parse_lines(data: bytes, options: ReadOptions) -> Records:
-    values: list[Value] = []
-    numbers = []
-    fields = []
+def _parse_lines(data: bytes, count: int, options: ReadOptions) -> Records:
+    """A block's records. The quick parser takes all its lines, or else each one that it can."""
+    line_numbers, lines = numbered_lines(data, count)
+    if len(data) <= options.max_document_bytes or _longest(lines) <= options.max_document_bytes:
+        with suppress(*_NOT_PLAIN):
+            if options.any_field and options.whole_records:
+                return Records([None] * len(lines), line_numbers, _plain_objects(lines, options))
+            if _has_plain_field(options) and not options.ids and not options.with_fields:
+                return Records(_plain_texts(lines, options), line_numbers)
+    rows: list[Row] = []
     names: set[str] = set()
-    # msgspec cannot name a field that needs escapes.
-    quick = not re.search(r'[\\"\x00-\x1f]', options.field)
-    decode, wanted = _strict(options.field if quick else "", options.ids)
-    if with_fields := options.with_fields:
-        quick = not options.ids and "." not in options.field
-        quick &= not options.any_field
-        decode, wanted = _WHOLE.decode, itemgetter(options.field)
-    quick = quick and not options.conversations and not (options.ids and "." in options.field)
-    longest, shallow = options.max_document_bytes, 2 * options.max_depth
-    lines = numbered_lines(data)
-    if quick and not options.ids and not with_fields and len(data) <= longest:
-        lines = list(lines)
-        if plain := _plain_texts(lines, decode, wanted, options.max_depth):
-            return plain
-    for number, line in lines:
-        if quick and len(line) <= longest:
+    may_be_plain = _has_plain_field(options)
+    for number, line in zip(line_numbers, lines, strict=True):
+        if may_be_plain and len(line) <= options.max_document_bytes:
             try:
-                if options.ids:
-                    names.update(beside := _NAMES.decode(line))
-                    if len(beside) > 1 and id_fields(options.field, beside, options):
-                        raise ValueError
-                value = wanted(parsed := decode(line))
-                if with_fields and type(value) is not str:
-                    raise ValueError
-            except (ValueError, KeyError, RecursionError):
+                rows.append((number, *_plain_line(line, options, names)))
+                continue
+            except _NOT_PLAIN:
                 pass
-            else:
-                rest = len(line) - (len(value) if value else 0)
-                if rest <= shallow or not _deeper_than(line, options.max_depth, rest):
-                    values.append(value)
-                    numbers.append(number)
-                    if with_fields:
-                        fields.append(parsed)
-                    continue
-        line = line.removeprefix(b"\xef\xbb\xbf").strip()  # joined files have marks in between
-        if line:
-            record = too_large(options) if len(line) > longest else _record(line, options)
-            if not isinstance(record, dict | BadRecord):
-                record = BadRecord('it is not a JSON object such as {"text": "..."}')
-            if isinstance(record, dict):
-                names.update(record)
-            for each in unnested(record, options):
-                values.append(value_of(each, options))
-                numbers.append(number)
-                if with_fields:
-                    fields.append(fields_of(each, values[-1], options))
-    unread = unread_fields(names, options)
-    return Records(values, numbers, fields if with_fields else None, unread=unread)
+        rows += ((number, value, fields) for value, fields in _any_line(line, options, names))
+    return Records(
+        values=[value for _, value, _ in rows],
+        numbers=[number for number, _, _ in rows],
+        fields=[fields for _, _, fields in rows] if options.with_fields else None,
+        unread=unread_fields(names, options),
+    )
 
 
-def _plain_texts(
-    numbered: list[tuple[int, bytes]],
-    decode: Callable[[bytes], Any],
-    wanted: Callable[[Any], Any],
-    max_depth: int,
-) -> Records | None:
-    """The usual block, with no loop in Python: each line is strict JSON with a text."""
-    lines = list(map(itemgetter(1), numbered))
-    try:
-        texts = list(map(wanted, map(decode, lines)))
-        rests = np.array(list(map(sub, map(len, lines), map(len, texts))))
-    except (ValueError, TypeError, RecursionError):  # a null has no length
-        return None
-    doubtful = np.flatnonzero(rests > 2 * max_depth).tolist()
-    if any(_deeper_than(lines[n], max_depth, int(rests[n])) for n in doubtful):
-        return None
-    return Records(texts, list(map(itemgetter(0), numbered)))
+def _longest(lines: list[bytes]) -> int:
+    return max(map(len, lines), default=0)
+
+
+def _has_plain_field(options: ReadOptions) -> bool:
+    """Whether msgspec's strict decoders can give the field's value just as `value_of` would."""
+    if options.conversations or options.any_field or _NEEDS_ESCAPES.search(options.field):
+        return False
+    if options.ids and options.with_fields:
+        return False
+    return "." not in options.field or not (options.ids or options.with_fields)
+
+
+def _plain_texts(lines: list[bytes], options: ReadOptions) -> list[str]:
+    """The texts of lines that are all strict JSON with a text, with no loop in Python."""
+    if "." not in options.field and options.max_depth >= _SHALLOW_DEPTH:
+        with suppress(ValueError):  # records of this shape need no costly check of their depth
+            texts: list[Any] = list(map(itemgetter(options.field), map(_SHALLOW.decode, lines)))
+            if set(map(type, texts)) == {str}:
+                return texts
+    decode, field_of = _field_decoder(options.field, False)
+    texts = list(map(field_of, map(decode, lines)))
+    _check_depths(lines, list(map(sub, map(len, lines), map(len, texts))), options.max_depth)
+    return texts
+
+
+def _plain_objects(lines: list[bytes], options: ReadOptions) -> list[Any]:
+    """The objects of lines that are all strict JSON."""
+    _check_depths(lines, list(map(len, lines)), options.max_depth)
+    return list(map(_WHOLE.decode, lines))
+
+
+def _check_depths(lines: list[bytes], other_bytes: list[int], limit: int) -> None:
+    """Raise if a line nests too deeply. `other_bytes` counts each one's bytes outside its text."""
+    for index in np.flatnonzero(np.array(other_bytes) > 2 * limit).tolist():
+        if _deeper_than(lines[index], limit, other_bytes[index]):
+            raise RecursionError
+
+
+def _plain_line(line: bytes, options: ReadOptions, names: set[str]) -> tuple[Value, Fields]:
+    """The value and fields of a line of strict JSON. The names beside ids are added to `names`."""
+    if options.ids:
+        names.update(beside := _NAMES.decode(line))
+        if len(beside) > 1 and id_fields(options.field, beside, options):
+            raise ValueError
+    fields = None
+    if options.with_fields:
+        fields = _WHOLE.decode(line)
+        if type(value := fields[options.field]) is not str:
+            raise TypeError
+    else:
+        decode, field_of = _field_decoder(options.field, options.ids)
+        value = field_of(decode(line))
+    other_bytes = len(line) - len(value or ())
+    if other_bytes > 2 * options.max_depth and _deeper_than(line, options.max_depth, other_bytes):
+        raise RecursionError
+    return value, fields
+
+
+def _any_line(line: bytes, options: ReadOptions, names: set[str]) -> Iterator[tuple[Value, Fields]]:
+    """The value and fields of each record in a line. Its field names are added to `names`."""
+    line = line.removeprefix(codecs.BOM_UTF8).strip()  # joined files have marks in between
+    if not line:
+        return
+    record = (
+        too_large(options) if len(line) > options.max_document_bytes else _record(line, options)
+    )
+    if isinstance(record, dict):
+        names.update(record)
+    elif not isinstance(record, BadRecord):
+        record = BadRecord('it is not a JSON object such as {"text": "..."}')
+    for each in unnested(record, options):
+        value = value_of(each, options)
+        yield value, fields_of(each, value, options) if options.with_fields else None
 
 
 def _record(data: bytes, options: ReadOptions) -> Any:

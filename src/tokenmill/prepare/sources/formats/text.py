@@ -37,10 +37,10 @@ def _whole(stream: BufferedReader, options: ReadOptions) -> str | BadRecord:
     return decoded(data, options)
 
 
-def _parse_lines(data: bytes, options: ReadOptions) -> Records:
+def _parse_lines(data: bytes, count: int, options: ReadOptions) -> Records:
     values: list[Value] = []
     numbers = []
-    for number, line in numbered_lines(data, keep_spaces=True):
+    for number, line in zip(*numbered_lines(data, count, keep_spaces=True), strict=True):
         if line := line.rstrip(b"\r\n"):
             fits = len(line) <= options.max_document_bytes
             values.append(decoded(line, options) if fits else too_large(options))
@@ -76,5 +76,6 @@ def _lines_with_text(content: Content, options: ReadOptions) -> Iterator[tuple[i
         if data is None:
             yield first, None
         else:
-            yield from ((first + n, line) for n, line in numbered_lines(data) if not line.isspace())
+            numbered = zip(*numbered_lines(data, count), strict=True)
+            yield from ((first + n, line) for n, line in numbered if not line.isspace())
         first += count
