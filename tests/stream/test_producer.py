@@ -20,7 +20,7 @@ from support.streams import loader_of, one_pass, plain, producers, stream_of, wr
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.load.run import prefetch
-from tokenmill.stream import loop_warnings
+from tokenmill.stream import inputs, loop_warnings
 from tokenmill.tokenization.backends.backend import Backend
 from tokenmill.tokenization.encoder import Encoder, EngineMismatch
 
@@ -112,7 +112,9 @@ print(next(batches)["input_ids"].shape)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_fork_in_the_middle_of_a_loop(data):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_fork_in_the_middle_of_a_loop(data, monkeypatch, threads):
+    monkeypatch.setattr(inputs, "_tokenizing_threads", lambda *_: threads)
     write_jsonl(data / "a.jsonl", [text * 20 for text in sentences(1400)])  # several blocks
     stream = stream_of(data, window_tokens=2**19, clean="join:2")  # the file stays open
     options = {"seq_len": 1024, "global_batch_size": 64}
@@ -179,6 +181,42 @@ def test_a_bad_record_is_named_and_can_be_skipped_from_the_saved_state(data, shu
         assert stream.dropped == {"bad record": 1}
         assert before
         assert plain(before) + after == plain(loader_of(stream, shuffle=shuffle))
+
+
+@pytest.fixture
+def two_threads(monkeypatch):
+    """Makes the streams that follow tokenize on two threads, as large ones do."""
+    return lambda: monkeypatch.setattr(inputs, "_tokenizing_threads", lambda *_: 2)
+
+
+def test_two_threads_give_the_same_batches_and_states(data, texts, two_threads):
+    def run():
+        loader = loader_of(stream_of(data), epochs=2)
+        return [(plain([batch]), loader.state_dict()) for batch in loader]
+
+    expected = run()
+    two_threads()
+    assert run() == expected
+    next(iter(loader_of(stream_of(data))))
+    assert not producers() + open_sources(data)
+
+
+@pytest.mark.parametrize("fault", ["record", "file"])
+def test_two_threads_fail_at_the_same_step(data, two_threads, fault):
+    with_a_bad_line(data, line=341 if fault == "record" else 500)
+    if fault == "file":
+        (data / "b.jsonl.gz").write_bytes(b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\x03\xab")
+
+    def run():
+        stream, batches = stream_of(data, on_error="stop" if fault == "record" else "skip"), []
+        with warnings.catch_warnings(action="ignore"), pytest.raises(TokenmillError) as error:
+            batches.extend(loader_of(stream, shuffle=False))
+        return plain(batches), str(error.value)
+
+    expected = run()
+    two_threads()
+    assert expected[0]
+    assert run() == expected
 
 
 def test_an_error_past_the_end_of_the_run_is_never_raised(data):

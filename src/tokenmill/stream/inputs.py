@@ -1,5 +1,6 @@
 """A stream's config, and the files and tokenizer that it names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,12 +9,17 @@ from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.build.converter import RecordConverter
 from tokenmill.prepare.build.inputs import VALIDATION
+from tokenmill.prepare.jobs.executors.base import usable_cores
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
 from tokenmill.prepare.sources.splits import one_split
 from tokenmill.stream.fingerprint import fingerprint_of
-from tokenmill.stream.frozen import StreamFingerprint
+from tokenmill.stream.frozen import StreamFingerprint, group_bytes
+
+_THREADED_SOURCE_BYTES = 2**25
+_THREADED_GROUP_BYTES = 2**18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +56,12 @@ class StreamInput:
         report_passed_over(listing)
         config.check_splits({file.split for file in listing.files})
         self.files, self._revision = one_split(listing.files), listing.revision
-        self.converter = RecordConverter.load(
-            config, [], Job(JobOptions(progress=False)), parallel=True
-        )
+        job = Job(JobOptions(progress=False))
+        converter = RecordConverter.load(config, [], job, parallel=True)
+        self.converter = replace(converter, threads=_tokenizing_threads(self.files, config))
         self.config = replace(config, tokenizer=self.converter.tokenizer)  # which pickles
         self.dropped: dict[str, int] = {}  # as the latest loop has found
+        self.engines_differ = False  # from then on, no thread uses the fast engine
 
     @cached_property
     def fingerprint(self) -> StreamFingerprint:
@@ -72,3 +79,11 @@ class StreamInput:
         }
         # What is not set is not stored, so a later release can add settings.
         return fingerprint_of(self.files, {k: v for k, v in settings.items() if v}, self._revision)
+
+
+def _tokenizing_threads(files: Sequence[SourceFile], config: StreamConfig) -> int:
+    """Two where that pays for a second engine. With more, they would wait for the JSON parser."""
+    is_text = not config.reading.ids and not config.reading.conversations
+    is_large = sum(file.size for file in files) >= _THREADED_SOURCE_BYTES
+    in_large_groups = group_bytes(config.window_tokens) >= _THREADED_GROUP_BYTES
+    return min(2, usable_cores()) if is_text and is_large and in_large_groups else 1

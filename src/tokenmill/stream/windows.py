@@ -62,6 +62,7 @@ class WindowBuilder:
             raise TokenmillError("Ready-made ids have no lines for SentencePairs to cut at.")
         if self._line_ends and self._inputs.config.reading.conversations:
             raise TokenmillError("Conversations have no lines for SentencePairs to cut at.")
+        self._inputs.converter.load_encoders()
         self.make_packer(
             [self._inputs.converter.convert([], line_ends=self._line_ends).documents], 0
         )
@@ -95,8 +96,9 @@ class WindowBuilder:
             key = hashes(key_for(run.seed, FILE_ORDER), np.array([start.epoch]))
             ranks = self._ranks or Ranks(0, 1)
             files = FileInterleaver(self._inputs, ranks, key if shuffled else None)
-            with closing(files.read(start.cursor)) as slices:
-                groups = tokenize(self._inputs, slices, start.cursor, self._line_ends)
+            slices = files.read(start.cursor)
+            groups = tokenize(self._inputs, slices, start.cursor, self._line_ends)
+            with closing(slices), closing(groups):
                 start = yield from self._epoch(start, groups)
 
     def make_packer(self, parts: list[Documents], offset: int) -> tuple[Packer, str]:

@@ -82,9 +82,10 @@ class _PrefetchThread(threading.Thread, Generic[T, R]):
 
 
 def _wait_for_all(*, cancel: bool = False) -> None:
-    for thread in threading.enumerate():
-        if isinstance(thread, _PrefetchThread):
-            thread.wait(cancel=cancel)
+    for _ in range(2):  # a stream's thread may start others while it is waited for
+        for thread in threading.enumerate():
+            if isinstance(thread, _PrefetchThread):
+                thread.wait(cancel=cancel)
 
 
 os.register_at_fork(before=_wait_for_all)  # a lock that is held in a fork stays locked in the child

@@ -1,11 +1,12 @@
 """From records to documents: tokenize or check ids, and account for each record that is dropped."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -29,6 +30,7 @@ from tokenmill.tokenization.vocabulary import Vocabulary
 if TYPE_CHECKING:  # it imports Jinja
     from tokenmill.prepare.build.conversations import ConversationConverter
 
+TextEncoder: TypeAlias = "Encoder | ConversationConverter"
 RECORDS = Column("records", "document", "O")  # the fields of each, where some are kept
 
 
@@ -48,10 +50,10 @@ class RecordConverter:
     tokenizer: Tokenizer | None
     parallel: bool  # the tokenizer's library may use every core
     is_small: bool = False  # the input is, so a fast engine would take longer to load than it saves
+    threads: int = 1  # how many will convert at once
     # An encoder is slow to make and serves one thread. One from before a fork may be in mid-call.
-    _idle: "dict[tuple[int, bool], Encoder | ConversationConverter]" = field(
-        default_factory=dict, init=False
-    )
+    # So these are by process, and by whether they use only the reference.
+    _idle: "dict[tuple[int, bool], list[TextEncoder]]" = field(default_factory=dict, init=False)
 
     @classmethod
     def load(
@@ -102,9 +104,7 @@ class RecordConverter:
         `reference` and `line_ends` turn on what the config leaves off.
         """
         if self.tokenizer and not self.config.reading.ids:
-            key = os.getpid(), reference
-            encoder = self._idle.pop(key, None) or self._encoder(self.tokenizer, reference)
-            try:
+            with self._borrowed_encoder(self.tokenizer, reference) as encoder:
                 if isinstance(encoder, Encoder):
                     usable = usable_records(blocks, first_record)
                     encoded = encoder.encode(
@@ -117,8 +117,6 @@ class RecordConverter:
                     documents = encoder.encode(usable.values)
                     names = set[str]().union(*(text.unread for text in usable.values))
                     usable.unread.update(f"{self.config.reading.field}.{name}" for name in names)
-            finally:
-                self._idle[key] = encoder
             values, numbers, by_key, drops, fields, unread = usable
         else:
             documents, values, numbers, by_key, drops, fields, unread = documents_of_ids(
@@ -147,10 +145,29 @@ class RecordConverter:
 
     def engine(self, *, reference: bool) -> str | None:
         """The engine that has tokenized this process's text, if there was any."""
-        encoder = self._idle.get((os.getpid(), reference))
-        return encoder.engine if encoder else None
+        idle = self._idle.get((os.getpid(), reference))
+        return idle[-1].engine if idle else None
 
-    def _encoder(self, tokenizer: Tokenizer, reference: bool) -> "Encoder | ConversationConverter":
+    def load_encoders(self) -> None:
+        """Load an encoder for each thread now, and not when it is first needed."""
+        if self.tokenizer and not self.config.reading.ids:
+            with ExitStack() as borrowed:
+                for _ in range(self.threads):
+                    borrowed.enter_context(self._borrowed_encoder(self.tokenizer, False))
+
+    @contextmanager
+    def _borrowed_encoder(self, tokenizer: Tokenizer, reference: bool) -> Iterator[TextEncoder]:
+        idle = self._idle.setdefault((os.getpid(), reference), [])
+        try:
+            encoder = idle.pop()
+        except IndexError:
+            encoder = self._new_encoder(tokenizer, reference)
+        try:
+            yield encoder
+        finally:
+            idle.append(encoder)
+
+    def _new_encoder(self, tokenizer: Tokenizer, reference: bool) -> TextEncoder:
         options = {
             "reference": reference or self.is_small or bool(self.config.reference_engine),
             "parallel": self.parallel,
@@ -159,7 +176,8 @@ class RecordConverter:
             from tokenmill.prepare.build.conversations import ConversationConverter
 
             return ConversationConverter(self.config, tokenizer, **options)
-        return Encoder(tokenizer, allow_special=bool(self.config.allow_special), **options)
+        allow_special, release_gil = bool(self.config.allow_special), self.threads > 1
+        return Encoder(tokenizer, allow_special=allow_special, release_gil=release_gil, **options)
 
     def _unknown_texts(self, values: Sequence[Any], documents: Documents) -> dict[int, str]:
         """The problem of each document whose text the tokenizer has lost, by its index."""
