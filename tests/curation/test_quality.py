@@ -1,21 +1,23 @@
 import re
 import sys
-from collections import Counter
 from pathlib import Path
 from pydoc_data.topics import topics
+from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.attributes import build, values
 from support.caches import cache_of, snapshot, texts_of, write_jsonl
+from support.quality import slow_signals, words_of
 from support.seeing import HOSTILE_TEXTS, command
 
 import tokenmill
 from tokenmill import Quality, TokenmillError
 from tokenmill.prepare.annotate import shared_pass
+from tokenmill.prepare.annotate.texts import Texts
 from tokenmill.prepare.annotators.quality import quality
-from tokenmill.prepare.annotators.quality.texts import TextArray
+from tokenmill.prepare.annotators.quality import texts as quality_texts
 
 GOOD = (
     "The old mill stands at the bend of the river, where the water runs fastest in spring.\n"
@@ -35,57 +37,16 @@ def judged(texts, folder, *rules):
     return tokenmill.annotate(build(texts, folder / "c"), Quality(*rules), progress=False)
 
 
-def repeats(items):
-    return [item for place, item in enumerate(items) if item in items[:place]]
+def signals(texts, *rules):
+    """As `judged`, without the cache."""
+    return Quality(*rules)._judge(Texts.of(texts))
 
 
-def slow_signals(text):
-    """The definitions, for text whose words and marks all have spaces around them."""
-    words, lines = text.split(), text.split("\n")
-    real = [word for word in words if any(c.isalnum() for c in word)]
-    filled, stripped = [line for line in lines if line.strip()], [line.strip() for line in lines]
-
-    def share(part, whole):
-        return part / max(whole, 1)
-
-    def size(items):
-        return sum(map(len, items))
-
-    signals = {
-        "gopher_words": len(real),
-        "gopher_word_length": share(size(real), len(real)),
-        "gopher_hashes": share(text.count("#"), len(words)),
-        "gopher_ellipses": share(text.count("...") + text.count("…"), len(words)),
-        "gopher_bullet_lines": share(sum(s[:1] == "-" for s in stripped), len(text.splitlines())),
-        "gopher_ellipsis_lines": share(
-            sum(s.endswith(("...", "…")) for s in stripped), len(text.splitlines())
-        ),
-        "gopher_alphabetic_words": share(sum(map(str.isalpha, words)), len(words)),
-        "gopher_stop_words": len({"the", "of", "with"} & {*words}),
-        "fineweb_punctuated_lines": share(sum(s[-1] in ".!?" for s in filled), len(filled)),
-        "fineweb_short_lines": share(sum(len(s) <= 30 for s in filled), len(filled)),
-        "fineweb_repeated_line_characters": share(size(repeats(filled)), size(lines)),
-        "fineweb_line_breaks": share(text.count("\n"), len(words)),
-    }
-    for unit, gap in {"line": r"\n+", "paragraph": r"\n\n+"}.items():
-        own = [each for each in re.split(gap, text.strip("\n")) if each]
-        signals[f"gopher_repeated_{unit}s"] = share(len(repeats(own)), len(own))
-        signals[f"gopher_repeated_{unit}_characters"] = share(size(repeats(own)), len(text))
-    for n in range(2, 11):
-        grams = [" ".join(words[at : at + n]) for at in range(len(words) - n + 1)]
-        if n < 5:
-            top = sum(len(gram) * copies for gram, copies in Counter(grams).most_common(1))
-            signals[f"gopher_top_{n}gram"] = share(top, len(text))
-            continue
-        stretches = []
-        for at in (at for at, gram in enumerate(grams) if gram in grams[:at]):
-            if stretches and at < stretches[-1][1]:
-                stretches[-1][1] = at + n
-            else:
-                stretches.append([at, at + n])
-        covered = sum(size(words[a : b - (b - a) % n]) for a, b in stretches)
-        signals[f"gopher_repeated_{n}grams"] = share(covered, len(text))
-    return signals
+def assert_equal_the_slow_twin(texts, found):
+    for number, text in enumerate(texts):
+        expected = slow_signals(text)
+        assert {name: found[name][number] for name in expected} == expected, text
+    assert found.keys() - expected.keys() == {"gopher", *quality.RULE_SETS}
 
 
 WORDS = ["the", "of", "with", "mill", "wheel", "水车", "Río", "42", "#", "-", "...", "…", "!"]
@@ -94,23 +55,41 @@ gaps = st.sampled_from([" ", " ", "\n", "\n", "\n\n", " \n", "\n\t", "\n \n", "\
 repetitive = st.lists(phrases, min_size=1, max_size=4).flatmap(
     lambda few: st.lists(st.tuples(st.sampled_from(few), gaps).map("".join), max_size=12)
 )
+PIECES = [
+    *" \n\r\t\xa0\x1c.-~'’,:/+*^<=%$#_([]{\"!?…•—😀´。水éÉntsdaA1",
+    *("ll", "the", "Dr", "e.g", "U.S", "Sept", "http://", "n't", ". ", ".\n", "\r\n", "x" * 501),
+    *("[1]", "[edit]", "[citation needed]", "[citation\xa0needed]", "Lorem ipsum", "javaScript"),
+    *("use cookies", "uses cookies", "use of cookies", "terms of use", "Privacy policy"),
+]
 
 
 @given(st.lists(st.tuples(repetitive.map("".join), st.booleans()), min_size=1, max_size=6))
-def test_signals_equal_their_definitions(drawn):
+def test_repetitive_texts_equal_the_slow_twin(drawn):
     texts = [text.rstrip() if strip else text for text, strip in drawn]
-    found = Quality(["gopher", "fineweb"])._judge(texts)
-    for number, text in enumerate(texts):
-        expected = slow_signals(text)
-        assert {name: found[name][number] for name in expected} == expected
-    assert found.keys() - expected.keys() == {"gopher", *quality.RULE_SETS} - {"c4"}
+    assert_equal_the_slow_twin(texts, signals(texts))
+
+
+def test_texts_of_a_few_tricky_pieces_equal_the_slow_twin():
+    random = Random(0)
+    alphabets = ([" ", *random.sample(PIECES, random.randint(2, 12))] for _ in range(2000))
+    texts = ["".join(random.choices(each, k=random.randrange(40))) for each in alphabets]
+    assert_equal_the_slow_twin(texts, signals(texts))
+
+
+def test_invalid_utf8_is_judged_as_it_decodes(tmp_path):
+    data = [b"caf\xc3 \xff\xfe and\r\nmore.\xe2\x82", b"\x82\xac of \xed\xa0\x80 \xf0\x9f", b"ok"]
+    probe = build(iter("a"), tmp_path / "probe")
+    ids = [{"ids": [byte + int(probe[0][0]) - ord("a") for byte in each]} for each in data]
+    cache = build(write_jsonl(tmp_path / "ids.jsonl", ids), tmp_path / "c", ids_field="ids")
+    found = tokenmill.annotate(cache, Quality(), progress=False).attributes(Quality().names)
+    assert_equal_the_slow_twin([each.decode(errors="replace") for each in data], found.to_pydict())
 
 
 @given(st.lists(st.text(max_size=30) | st.text(" \n\r.-'[]1a/:nt", max_size=30), min_size=1))
 def test_a_text_is_judged_the_same_among_any_others(texts):
-    together = Quality()._judge(texts)
+    together = signals(texts)
     for number, text in enumerate(texts[:4]):
-        alone = Quality()._judge([text])
+        alone = signals([text])
         assert all(together[name][number] == alone[name][0] for name in alone)
 
 
@@ -124,8 +103,8 @@ def test_words_are_split_as_spacy_splits_them():
         "They’re “quoted”—twice! $5.50, 20% off. "
         "C++ costs 1,000€; end.Next NASA. #tag 😀ok 水车。"
     )
-    array = TextArray([text])
-    assert array.strings(array.words) == [token.text for token in spacy.blank("en")(text)]
+    assert words_of(text) == [token.text for token in spacy.blank("en")(text)]
+    assert_equal_the_slow_twin([text], signals([text]))
 
 
 @pytest.mark.parametrize("corpus", ["manual", "c4"])
@@ -167,7 +146,7 @@ def test_verdicts_agree_with_datatroves(corpus, sample, tmp_path):
     ],
 )
 def test_c4_judges_the_lines_that_it_would_keep(added, sentences, passes):
-    found = Quality("c4")._judge([f"{GOOD}\n{added}", "Too short. It has only three. That's all."])
+    found = signals([f"{GOOD}\n{added}", "Too short. It has only three. That's all."], "c4")
     assert found["c4_sentences"].tolist() == [sentences, 3]
     assert found["c4"].tolist() == [passes, False]
     assert (found["c4_kept_characters"][0] < 1) == (sentences != 7 and added != "")
@@ -189,13 +168,13 @@ def test_the_manuals_limits_give_the_verdicts(tmp_path):
 
 
 def test_line_endings_and_parts_change_no_count(monkeypatch):
-    expected = Quality()._judge([GOOD])
-    windows = Quality()._judge([GOOD.replace("\n", "\r\n")])
+    expected = signals([GOOD])
+    windows = signals([GOOD.replace("\n", "\r\n")])
     assert {n: v.tolist() for n, v in windows.items()} == {
         n: v.tolist() for n, v in expected.items()
     }
-    monkeypatch.setattr(quality, "_LONGEST_PART", 200)
-    parted = Quality()._judge([GOOD, "x" * 450])
+    monkeypatch.setattr(quality_texts, "LONGEST_PART", 200)
+    parted = signals([GOOD.replace("\n", "\r\n"), "é" * 450])
     assert all(parted[name][0] == expected[name][0] for name in expected if "_top_" not in name)
     assert parted["gopher_words"][1] == 3
 

@@ -8,8 +8,8 @@ When you write a kernel:
 
 - It checks no index. Test it with `NUMBA_BOUNDSCHECK=1`.
 - It is compiled again for each dtype, and for read-only or strided arrays.
-- Import other modules' kernels and numbers by name, and pass tables as arguments. A change to
-  anything else outside its file would not be noticed, and the old machine code would run.
+- Import other modules' kernels, numbers and small tables by name, and pass the rest as arguments.
+  A change to anything else outside its file would not be noticed, and old machine code would run.
 - Mixing `np.uint64` with a signed number gives a float or a signed number, so make every term of
   a hash a `np.uint64`.
 """
@@ -30,8 +30,10 @@ import xxhash
 from numpy.typing import NDArray
 
 Bytes: TypeAlias = NDArray[np.uint8]
+Records: TypeAlias = NDArray[Any]  # of a structured dtype, whose fields a kernel reads by name
 F = TypeVar("F", bound=Callable[..., Any])
 
+_LARGEST_CONSTANT = 2**12  # bytes of a table that a kernel may read as a global
 _ANNOUNCE = ContextVar("announce", default=False)  # whether to say so if compiling starts
 
 
@@ -123,6 +125,8 @@ def _version(module_name: str) -> str:
             parts.append(_version(value.__module__))
         elif isinstance(value, Number):
             parts.append(repr(value))
+        elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_CONSTANT:
+            parts.append(value.tobytes().hex())
     return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 

@@ -1,20 +1,20 @@
-"""Text as one byte for each character, which stands for all that the rules ask of it.
+"""Each character's class: one byte that stands for all that the rules ask of it.
 
 ASCII stands for itself. Other characters are classed by Unicode 3.2, as in `words.py`, so that
 every Python gives the same signals.
 """
 
 import string
-from functools import cache
+from typing import TypeAlias
 from unicodedata import ucd_3_2_0 as unicode
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.prepare.annotators.array_words import is_newer_symbol
+from tokenmill.prepare.annotators.words import is_newer_symbol
 
-Classes = NDArray[np.uint8]
-Mask = NDArray[np.bool_]
+Classes: TypeAlias = NDArray[np.uint8]
+Mask: TypeAlias = NDArray[np.bool_]
 
 # The classes beyond ASCII. Accents count as `UNCASED` letters, and all else as a `SIGN`.
 SMALL, CAPITAL, UNCASED, ELLIPSIS, BULLET, DASH, APOSTROPHE, QUOTE, PICTURE, SIGN = map(
@@ -37,27 +37,21 @@ _BY_CATEGORY = {"Ll": SMALL, "Lu": CAPITAL, "Lt": CAPITAL, "Pd": DASH, "Sc": "$"
 _BY_GROUP = {"L": UNCASED, "M": UNCASED, "P": QUOTE, "Z": " "}
 
 
-def classes_of(codes: NDArray[np.uint32]) -> Classes:
-    """The class of each code point."""
-    classes = codes.astype(np.uint8)
-    rare = np.flatnonzero(codes > 127)
-    distinct, places = np.unique(codes[rare], return_inverse=True)
-    classes[rare] = np.fromiter(map(_class_of, distinct.tolist()), np.uint8)[places]
-    return classes
+def among(classes: str) -> Mask:
+    """A table that says for each class whether it is one of these."""
+    return np.array([chr(code) in classes for code in range(256)])
 
 
-def among(classes: Classes, wanted: str) -> Mask:
-    """Whether each class is one of these. `translate` is faster than any lookup of NumPy's."""
-    return np.frombuffer(bytearray(classes.data).translate(_table(wanted)), bool)
+IS_DIGIT = among(DIGITS)
+IS_LETTER = among(LETTERS)
+IS_SPACE = among(SPACES)
+IS_PUNCTUATION = among(PUNCTUATION)
+IS_SENTENCE_END = among(".!?")
+DOT, LINE_FEED = ord("."), ord("\n")
 
 
-@cache
-def _table(wanted: str) -> bytes:
-    return bytes(chr(code) in wanted for code in range(256))
-
-
-@cache
-def _class_of(code: int) -> int:
+def class_of(code: int) -> int:
+    """The class of a code point beyond ASCII."""
     character = chr(code)
     category = unicode.category(character)
     if character in _SENTENCE_ENDS:

@@ -1,11 +1,10 @@
 """`Quality`: the verdicts of published rules, and the signals behind them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import starts_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, one_of
 from tokenmill.prepare.annotate.annotator import (
@@ -14,21 +13,20 @@ from tokenmill.prepare.annotate.annotator import (
     DocumentBatch,
 )
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
-from tokenmill.prepare.annotators.array_words import in_groups
+from tokenmill.prepare.annotate.texts import Texts
 from tokenmill.prepare.annotators.quality import language
 from tokenmill.prepare.annotators.quality.c4 import C4
 from tokenmill.prepare.annotators.quality.fineweb import FINEWEB
 from tokenmill.prepare.annotators.quality.gopher import GOPHER_QUALITY
 from tokenmill.prepare.annotators.quality.repetition import GOPHER_REPETITION
 from tokenmill.prepare.annotators.quality.rules import RuleSet, Signals
-from tokenmill.prepare.annotators.quality.texts import TextArray
+from tokenmill.prepare.annotators.quality.texts import in_windows, part_end
 from tokenmill.tokenization.tokenizer import Tokenizer
 
 RULE_SETS = {each.name: each for each in (GOPHER_QUALITY, GOPHER_REPETITION, C4, FINEWEB)}
 GOPHER_HALVES = (GOPHER_QUALITY.name, GOPHER_REPETITION.name)
 _CHOICES = ("gopher", *RULE_SETS, "language")
 _VERSION = 1  # raise it with any change to a signal, so that no older work is reused
-_LONGEST_PART = 2**20  # characters
 _LISTED_LANGUAGES = 5
 # What the rules go by, and some tokenizers lose.
 _PROBES = {
@@ -63,7 +61,9 @@ class Quality(BuiltInAnnotator):
         self._rules = [name for name in _CHOICES if name in names]
         halves = GOPHER_HALVES if "gopher" in names else ()
         self._sets = [each for name, each in RULE_SETS.items() if name in {*names, *halves}]
-        self.names = [*self._judge([""]), *["language", "language_score"] * ("language" in names)]
+        self.names = list(self._judge(Texts.of([])))
+        if "language" in names:
+            self.names += ["language", "language_score"]
 
     def __repr__(self) -> str:
         return f"Quality({self._rules})"
@@ -83,15 +83,26 @@ class Quality(BuiltInAnnotator):
                 )
         return self
 
-    def annotate(self, batch: DocumentBatch) -> dict[str, Any]:
-        texts = batch.known_utf8.strings()
-        return self._judge(texts) | (language.identify(texts) if "language" in self._rules else {})
+    def compile(self, sample: DocumentBatch) -> None:
+        self.annotate(sample)
+        part_end(sample.utf8.data, 0, 0, 0)  # only a long text needs it
 
-    def _judge(self, texts: Sequence[str]) -> Signals:
+    def annotate(self, batch: DocumentBatch) -> dict[str, Any]:
+        found = self._judge(batch.known_utf8)
+        if "language" in self._rules:
+            found |= language.identify(batch.known_utf8.strings())
+        return found
+
+    def _judge(self, texts: Texts) -> Signals:
+        counts = [np.zeros(len(texts), rules.counters) for rules in self._sets]
+        if self._sets:
+            for numbers, array in in_windows(texts):
+                for rules, own in zip(self._sets, counts, strict=True):
+                    rules.count(array, own[numbers])
         verdicts, signals = Signals(), Signals()
-        for rules, own in zip(self._sets, _measure(self._sets, texts), strict=True):
-            verdicts[rules.name] = ~np.any(list(rules.failures(own).values()), axis=0)
-            signals |= own
+        for rules, own in zip(self._sets, counts, strict=True):
+            signals |= rules.signals(own)
+            verdicts[rules.name] = ~np.any(list(rules.failures(signals).values()), axis=0)
         if "gopher" in self._rules:
             verdicts = {
                 "gopher": verdicts[GOPHER_HALVES[0]] & verdicts[GOPHER_HALVES[1]]
@@ -102,7 +113,8 @@ class Quality(BuiltInAnnotator):
         verdicts = [name for name in self._rules if name != "language"]
         lines = []
         for reader in results.splits:
-            lines += [reader.location] * (reader.location not in lines)
+            if reader.location not in lines:
+                lines.append(reader.location)
             for name in verdicts:
                 lines.append(results.finding(reader, name, f"fail {name}", bad=False))
                 sets = GOPHER_HALVES if name == "gopher" else [name]
@@ -127,29 +139,6 @@ def _lost_by(tokenizer: Tokenizer) -> list[str]:
 
 def _parted(names: str) -> list[str]:
     return [name.strip().lower().replace("-", "_") for name in names.split(",")]
-
-
-def _measure(sets: Sequence[RuleSet], texts: Sequence[str]) -> Iterator[Signals]:
-    """The signals of each set of rules."""
-    if not sets:
-        return
-    parts = [list(_parts(text)) for text in texts]
-    firsts = starts_of(np.fromiter(map(len, parts), np.int64, len(parts)))
-    arrays = map(TextArray, in_groups([part for own in parts for part in own]))
-    counts = [[rules.count(array) for rules in sets] for array in arrays]
-    for rules, own in zip(sets, zip(*counts, strict=True), strict=True):
-        joined = {name: np.concatenate([group[name] for group in own]) for name in own[0]}
-        yield rules.signals({name: np.add.reduceat(n, firsts) for name, n in joined.items()})
-
-
-def _parts(text: str) -> Iterator[str]:
-    """A very long text is measured in parts, which bounds the memory that it takes."""
-    text, start = text.replace("\r\n", "\n") if "\r" in text else text, 0
-    while len(text) - start > _LONGEST_PART:
-        stop = text.rfind("\n", start, start + _LONGEST_PART) + 1 or start + _LONGEST_PART
-        yield text[start:stop]
-        start = stop
-    yield text[start:]
 
 
 def _commonest_failures(sets: Sequence[RuleSet], results: Results, reader: Dataset) -> list[str]:

@@ -1,13 +1,11 @@
 """Gopher's repetition rules: Rae et al. 2021, table A1."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from tokenmill.arrays import Ints, bounds_of
-from tokenmill.prepare.annotators.quality.characters import Mask
-from tokenmill.prepare.annotators.quality.rules import Counts, Limits, RuleSet, Signals, ratio
-from tokenmill.prepare.annotators.quality.texts import Spans, TextArray
+from tokenmill.arrays import Ints
+from tokenmill.prepare.annotators.quality.rules import Limits, RuleSet, Signals, counters, ratio
+from tokenmill.prepare.annotators.quality.texts import TextArray, hash_between
+from tokenmill.prepare.kernels import Records, inline, kernel, mixed
 from tokenmill.randomness import GOLDEN, Hashes
 
 _TOP_NGRAMS = {2: 0.20, 3: 0.18, 4: 0.16}
@@ -15,96 +13,191 @@ _REPEATED_NGRAMS = {5: 0.15, 6: 0.14, 7: 0.13, 8: 0.12, 9: 0.11, 10: 0.10}
 _NGRAM_LIMITS = {f"gopher_top_{n}gram": most for n, most in _TOP_NGRAMS.items()} | {
     f"gopher_repeated_{n}grams": most for n, most in _REPEATED_NGRAMS.items()
 }
+_LONGEST_TOP, _LONGEST = max(_TOP_NGRAMS), max(_REPEATED_NGRAMS)
+_SPREAD = np.uint64(GOLDEN)
+
+_COUNTERS = counters(
+    "characters",
+    "lines",
+    "repeated lines",
+    "in repeated lines",
+    "paragraphs",
+    "repeated paragraphs",
+    "in repeated paragraphs",
+    *_NGRAM_LIMITS,
+)
 
 
-def is_repeat(array: TextArray, spans: Spans) -> Mask:
-    """Whether an earlier span of the same text has the same characters."""
-    found = np.zeros(len(spans.starts), bool)
-    found[_equal_pairs(array.hashes(spans))[1]] = True
-    return found
+def _count(array: TextArray, counts: Records) -> None:
+    counts["characters"] += np.diff(array.bounds) - 1
+    _count_lines(array.sums, array.powers, *array.lines, counts)
+    for name, characters in zip(_NGRAM_LIMITS, _in_ngrams(*array.words), strict=True):
+        counts[name] += characters
 
 
-def _equal_pairs(hashes: Hashes) -> tuple[Ints, Ints]:
-    """The place of each hash that comes again, and of its next copy, with equal ones together.
+@kernel
+def _count_lines(
+    sums: Hashes, powers: Hashes, lines: Records, bounds: Ints, counts: Records
+) -> None:
+    """Count the lines that are not empty, and the paragraphs that empty lines divide them into."""
+    starts, stops = np.empty(len(lines), np.int64), np.empty(len(lines), np.int64)
+    opens, closes = np.empty(len(lines), np.int64), np.empty(len(lines), np.int64)
+    for text, n in enumerate(counts):
+        filled = paragraphs = 0
+        for line in lines[bounds[text] : bounds[text + 1]]:
+            start, stop = line["start"], line["stop"]
+            if start == stop:
+                continue
+            if not filled or start > stops[filled - 1] + 1:
+                opens[paragraphs] = start
+                paragraphs += 1
+            starts[filled], stops[filled], closes[paragraphs - 1] = start, stop, stop
+            filled += 1
 
-    A hash's low bits give way to its place, since `sort` is several times as fast as `argsort`.
+        copies, characters = repeats(sums, powers, starts[:filled], stops[:filled])
+        n["lines"] += filled
+        n["repeated lines"] += copies
+        n["in repeated lines"] += characters
+
+        copies, characters = repeats(sums, powers, opens[:paragraphs], closes[:paragraphs])
+        n["paragraphs"] += paragraphs
+        n["repeated paragraphs"] += copies
+        n["in repeated paragraphs"] += characters
+
+
+@kernel
+def repeats(sums: Hashes, powers: Hashes, starts: Ints, stops: Ints) -> tuple[int, int]:
+    """How many of some ranges of a text equal an earlier one, and their characters."""
+    hashes = np.empty(len(starts), np.uint64)
+    for number in range(len(starts)):
+        hashes[number] = hash_between(sums, powers, starts[number], stops[number])
+    copies = characters = 0
+    for number, first in enumerate(_first_copies(hashes)):
+        if first < number:
+            copies += 1
+            characters += stops[number] - starts[number]
+    return copies, characters
+
+
+@kernel
+def _first_copies(hashes: Hashes) -> Ints:
+    """For each hash, the place of the first that equals it."""
+    bits = 1
+    while 1 << bits < 4 * len(hashes):
+        bits += 1
+    table = np.full(1 << bits, -1, np.int32)  # places, with linear probing
+    firsts = np.empty(len(hashes), np.int64)
+    for place, own in enumerate(hashes):
+        slot = np.int64(own * _SPREAD >> np.uint64(64 - bits))
+        while table[slot] >= 0 and hashes[table[slot]] != own:
+            slot = (slot + 1) & (len(table) - 1)
+        if table[slot] < 0:
+            table[slot] = place
+        firsts[place] = table[slot]
+    return firsts
+
+
+@kernel
+def _in_ngrams(all_words: Records, bounds: Ints) -> Ints:
+    """For each n from 2, the characters of each text that the rule for n-grams counts.
+
+    An n-gram is named by the place of its first word. `places` has those that repeat an earlier
+    one, and `firsts` the first copy of each.
     """
-    low = np.uint64(2 ** len(hashes).bit_length() - 1)
-    keys = (hashes & ~low) | np.arange(len(hashes), dtype=np.uint64)
-    keys.sort()
-    pairs = np.flatnonzero((keys[1:] ^ keys[:-1]) <= low)
-    return (keys[pairs] & low).view(np.int64), (keys[pairs + 1] & low).view(np.int64)
-
-
-def _repeated_ngrams(array: TextArray, longest: int) -> Iterator[tuple[int, Ints, Ints]]:
-    """For each n from 2, `_equal_pairs` of the n-grams, each named by its first word."""
-    words, texts = array.hashes(array.words), array.words.texts
-    places = np.flatnonzero(texts[1:] == texts[:-1])
-    grams = words[places]
-    for n in range(2, longest + 1):
-        grams = grams * np.uint64(GOLDEN) + words[places + (n - 1)]
-        earlier, later = _equal_pairs(grams)
-        yield n, places[earlier], places[later]
-        # A longer one can repeat only if both of the shorter ones in it do.
-        repeats = np.zeros(len(places), bool)
-        repeats[earlier] = repeats[later] = True
-        kept = np.flatnonzero(repeats[:-1] & repeats[1:] & (np.diff(places) == 1))
-        places, grams = places[kept], grams[kept]
-
-
-def _top_ngram(array: TextArray, n: int, earlier: Ints, later: Ints, letters: Ints) -> Ints:
-    """The characters in all copies of each text's commonest n-gram; of equals, the first."""
-    begins = np.flatnonzero(earlier != np.append(-1, later[:-1]))
-    firsts, copies = earlier[begins], np.diff(begins, append=len(earlier)) + 1
-    words, size = array.total(array.words), len(letters)
-    best = (words >= n) * size + (size - 1 - bounds_of(words)[:-1])
-    np.maximum.at(best, array.words.texts[firsts], copies * size + (size - 1 - firsts))
-    first = size - 1 - best % size
-    found: Ints = best // size * (letters.take(first + n, mode="clip") - letters[first] + n - 1)
+    found = np.zeros((_LONGEST - 1, len(bounds) - 1), np.int64)
+    for text in range(len(bounds) - 1):
+        words = all_words[bounds[text] : bounds[text + 1]]
+        letters = np.zeros(len(words) + 1, np.int64)  # before each word
+        hashes = np.empty(len(words), np.uint64)
+        for place, word in enumerate(words):
+            letters[place + 1], hashes[place] = letters[place] + word["length"], word["hash"]
+        places, firsts = _repeated_pairs(hashes)
+        for n in range(2, min(_LONGEST, len(words)) + 1):
+            if n > 2:
+                places, firsts = _extended(hashes, n, places, firsts)
+            if n <= _LONGEST_TOP:
+                found[n - 2, text] = _in_top_ngram(letters, n, firsts)
+            else:
+                found[n - 2, text] = _in_repeats(letters, n, places)
     return found
 
 
-def _in_repeats(array: TextArray, n: int, repeats: Ints, letters: Ints) -> Ints:
-    """The characters of each text's words that repeat an n-gram, in n-grams that don't overlap."""
-    repeats = np.sort(repeats)
-    apart = np.diff(repeats, prepend=-n, append=len(letters) + n) >= n
-    starts, lasts = repeats[apart[:-1]], repeats[apart[1:]]
-    stops = starts + (lasts + n - starts) // n * n
-    sums = np.bincount(
-        array.words.texts[starts], letters[stops] - letters[starts], len(array.texts)
-    )
-    return sums.astype(np.int64)
+@inline
+def _repeated_pairs(words: Hashes) -> tuple[Ints, Ints]:
+    pairs = np.empty(max(len(words) - 1, 0), np.uint64)
+    for place in range(len(pairs)):
+        pairs[place] = mixed(words[place]) + words[place + 1]
+    return _only_repeats(np.arange(len(pairs)), _first_copies(pairs))
 
 
-def _count(array: TextArray) -> Counts:
-    lines, counts = array.lines, {"characters": array.lengths}
-    filled = lines.lengths > 0
-    joined = filled[1:] & filled[:-1] & (lines.texts[1:] == lines.texts[:-1])
-    opens, closes = filled & np.append(True, ~joined), filled & np.append(~joined, True)
-    paragraphs = Spans(lines.starts[opens], lines.stops[closes], lines.texts[opens])
-    for unit, spans in {"line": lines.where(filled), "paragraph": paragraphs}.items():
-        repeat = is_repeat(array, spans)
-        counts[f"{unit}s"] = array.total(spans)
-        counts[f"repeated {unit}s"] = array.total(spans, repeat)
-        counts[f"gopher_repeated_{unit}_characters"] = array.total(spans, spans.lengths * repeat)
-    letters = bounds_of(array.words.lengths)
-    for n, earlier, later in _repeated_ngrams(array, max(_REPEATED_NGRAMS)):
-        if n in _TOP_NGRAMS:
-            counts[f"gopher_top_{n}gram"] = _top_ngram(array, n, earlier, later, letters)
-        else:
-            counts[f"gopher_repeated_{n}grams"] = _in_repeats(array, n, later, letters)
-    return counts
+@inline
+def _extended(words: Hashes, n: int, places: Ints, firsts: Ints) -> tuple[Ints, Ints]:
+    """The repeated n-grams, from the repeated ones that are a word shorter.
+
+    Most go on as their first copy does. Only the others need to be compared with each other.
+    """
+    if len(places) and places[-1] + n > len(words):
+        places, firsts = places[:-1], firsts[:-1]
+    others, count = np.empty(len(places), np.int64), 0
+    for number in range(len(places)):
+        others[count] = number
+        count += words[places[number] + n - 1] != words[firsts[number] + n - 1]
+    hashes = np.empty(count, np.uint64)
+    for other, number in enumerate(others[:count]):
+        hashes[other] = mixed(np.uint64(firsts[number])) + words[places[number] + n - 1]
+    for other, first in enumerate(_first_copies(hashes)):
+        firsts[others[other]] = places[others[first]]
+    return _only_repeats(places, firsts)
 
 
-def _signals(n: Counts) -> Signals:
+@inline
+def _only_repeats(places: Ints, firsts: Ints) -> tuple[Ints, Ints]:
+    """Drop, in place, the n-grams that are their own first copy."""
+    count = 0
+    for number in range(len(places)):
+        place, first = places[number], firsts[number]
+        places[count], firsts[count] = place, first
+        count += first < place
+    return places[:count], firsts[:count]
+
+
+@inline
+def _in_top_ngram(letters: Ints, n: int, firsts: Ints) -> int:
+    """The characters, with spaces, in all copies of the commonest n-gram; of equals, the first."""
+    later_copies = np.zeros(len(letters), np.int32)
+    for first in firsts:
+        later_copies[first] += 1
+    top = 0
+    for place in range(len(later_copies)):
+        if later_copies[place] > later_copies[top]:
+            top = place
+    return int((later_copies[top] + 1) * (letters[top + n] - letters[top] + n - 1))
+
+
+@inline
+def _in_repeats(letters: Ints, n: int, places: Ints) -> int:
+    """The characters in stretches of overlapping repeats, each cut to a multiple of n words."""
+    found = start = stop = 0
+    for place in places:
+        if place >= stop:
+            found += letters[stop - (stop - start) % n] - letters[start]
+            start = place
+        stop = place + n
+    return int(found + letters[stop - (stop - start) % n] - letters[start])
+
+
+def _signals(n: Records) -> Signals:
     return {
         "gopher_repeated_lines": ratio(n["repeated lines"], n["lines"]),
         "gopher_repeated_paragraphs": ratio(n["repeated paragraphs"], n["paragraphs"]),
-    } | {name: ratio(n[name], n["characters"]) for name in n if name.startswith("gopher_")}
+        "gopher_repeated_line_characters": ratio(n["in repeated lines"], n["characters"]),
+        "gopher_repeated_paragraph_characters": ratio(n["in repeated paragraphs"], n["characters"]),
+    } | {name: ratio(n[name], n["characters"]) for name in _NGRAM_LIMITS}
 
 
 GOPHER_REPETITION = RuleSet(
     name="gopher_repetition",
+    counters=_COUNTERS,
     count=_count,
     signals=_signals,
     limits={

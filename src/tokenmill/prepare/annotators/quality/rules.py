@@ -1,4 +1,4 @@
-"""What a set of rules is: counts, the signals made of them, and the limits of each."""
+"""`RuleSet`: what is counted in a text, the signals made of that, and the limits of each."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.annotators.quality.texts import TextArray
+from tokenmill.prepare.kernels import Records
 
-Counts: TypeAlias = dict[str, Ints]  # of each text; those of its parts add up
 Signals: TypeAlias = dict[str, NDArray[Any]]
 
 
@@ -32,9 +32,12 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RuleSet:
+    """Rules that give one verdict. Each text has a record of `counters`, which starts at 0."""
+
     name: str  # of its verdict
-    count: Callable[[TextArray], Counts]
-    signals: Callable[[Counts], Signals]
+    counters: np.dtype[np.void]
+    count: Callable[[TextArray, Records], None]  # adds to the records, so a text can come in parts
+    signals: Callable[[Records], Signals]
     limits: Mapping[str, Limits]
 
     def failures(self, signals: Signals) -> Signals:
@@ -45,6 +48,11 @@ class RuleSet:
         }
 
 
+def counters(*names: str) -> np.dtype[np.void]:
+    """The type of a record with a whole number for each name."""
+    return np.dtype([(name, np.int64) for name in names])
+
+
 def ratio(part: Ints, whole: Ints) -> NDArray[np.float64]:
-    """It is 0 for a text that has nothing to count."""
+    """A part over its whole, or 0 for a text that has nothing to count."""
     return part / np.maximum(whole, 1)

@@ -1,10 +1,11 @@
 """Splitting text into words and punctuation marks, much as spaCy's English tokenizer does.
 
 FineWeb's thresholds were tuned on those words: "(don't)" is the four of "(", "do", "n't" and ")".
-Each function takes the classes of a text that has `MARGIN` spaces on either side.
+Each function takes the classes of a text that has `MARGIN` spaces on either side. A run is what
+lies between whitespace, and a cut is a place before which a word starts or stops.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,7 +14,11 @@ from tokenmill.prepare.annotators.quality.characters import (
     APOSTROPHE,
     DASH,
     DIGITS,
+    DOT,
     ELLIPSIS,
+    IS_DIGIT,
+    IS_LETTER,
+    IS_SPACE,
     LETTERS,
     LOWER,
     PICTURE,
@@ -25,126 +30,214 @@ from tokenmill.prepare.annotators.quality.characters import (
     Mask,
     among,
 )
+from tokenmill.prepare.kernels import inline, kernel
 
 MARGIN = 8  # so that a look to either side never leaves the array
 
 _QUOTES = "'\"`," + APOSTROPHE + QUOTE
-_PEELED = ":;!?()[]{}<>_#*&" + _QUOTES + DASH  # from either end of a word
-_ENDINGS = ("s", "S", "m", "d", "ll", "re", "ve")  # that follow an apostrophe
+_PEELED = ":;!?()[]{}<>_#*&" + _QUOTES + DASH  # from either end of a run
+
+_IS_LOWER, _IS_UPPER, _IS_ALPHANUMERIC = among(LOWER), among(UPPER), among(LETTERS + DIGITS)
+_IS_QUOTE, _IS_APOSTROPHE = among(_QUOTES), among("'" + APOSTROPHE)
+_IS_HYPHEN = among("-~" + DASH)
+_IS_OPERATOR, _IS_SEPARATOR, _IS_UNIT = among("+-*^"), among(":<>=/"), among("+$%")
+_ALWAYS_ALONE = among(ELLIPSIS + PICTURE)
+_CLINGS = among(".-")
+_OPENS, _CLOSES = among(_PEELED + "%=$"), among(_PEELED)
+_IS_MARK = among(PUNCTUATION + PICTURE)
+_MAY_DIVIDE = among(".,+-*^:<>=/~'" + ELLIPSIS + PICTURE + DASH + APOSTROPHE)
+_BEFORE_FULL_STOP = among(LOWER + DIGITS + _PEELED + "%-+")
+_BEFORE_ABBREVIATION = among(SPACES + '(["' + QUOTE)
+_COMMA, _COLON, _MINUS, _PLUS, _SLASH, _SMALL_N, _SMALL_T = b",:-+/nt"
+
+
+def _spellings(words: Iterable[str]) -> Ints:
+    """Short ASCII words as the numbers that `_is_one_of` compares."""
+    return np.array([int.from_bytes(word.encode(), "little") for word in words])
+
+
+_ENDINGS = _spellings(["s", "S", "m", "d", "ll", "re", "ve"])  # that follow an apostrophe
 # These keep their full stop, which thus ends no sentence.
-_ABBREVIATIONS = (
-    *"abcdefghijklmnopqrstuvwxyz",
-    *("Mr", "Mrs", "Ms", "Dr", "Prof", "Jr", "St", "Mt", "Gen", "Gov", "Sen", "Rep", "Rev"),
-    *("Inc", "Ltd", "Co", "co", "Corp", "Bros", "vs", "e.g", "E.g", "i.e", "I.e", "a.m", "p.m"),
-    *("Jan", "Feb", "Mar", "Apr", "Jun", "Jul", "Aug", "Sep", "Sept", "Oct", "Nov", "Dec"),
+_ABBREVIATIONS = _spellings(
+    [
+        *"abcdefghijklmnopqrstuvwxyz",
+        *("Mr", "Mrs", "Ms", "Dr", "Prof", "Jr", "St", "Mt", "Gen", "Gov", "Sen", "Rep", "Rev"),
+        *("Inc", "Ltd", "Co", "co", "Corp", "Bros", "vs", "e.g", "E.g", "i.e", "I.e", "a.m", "p.m"),
+        *("Jan", "Feb", "Mar", "Apr", "Jun", "Jul", "Aug", "Sep", "Sept", "Oct", "Nov", "Dec"),
+    ]
 )
+_LONGEST_ABBREVIATION = 4
 
 
-def between_spaces(classes: Classes) -> tuple[Ints, Ints]:
-    """Where each run of anything but whitespace starts and stops."""
-    space = among(classes, SPACES)
-    edges = np.flatnonzero(space[1:] != space[:-1]) + 1
-    return edges[::2].copy(), edges[1::2].copy()
+@kernel
+def split_words(classes: Classes) -> tuple[Ints, Ints]:
+    """Where each word or mark starts and stops.
+
+    The loops over all characters always write, and then move on or not. A branch there would often
+    be mispredicted.
+    """
+    marks, count = np.empty(len(classes), np.int64), np.uint64(0)
+    for place in range(len(classes)):
+        marks[count] = place
+        count += np.uint64(_IS_MARK[classes[place]])
+    cuts = np.zeros(len(classes), np.bool_)
+    _cut_at_marks(classes, marks[:count], cuts)
+
+    starts, stops = np.empty(len(classes), np.int64), np.empty(len(classes), np.int64)
+    started, stopped, was_space = np.uint64(0), np.uint64(0), True
+    for place in range(len(classes)):
+        is_space, is_cut = IS_SPACE[classes[place]], cuts[place]
+        starts[started] = stops[stopped] = place
+        started += np.uint64((was_space | is_cut) & (not is_space))
+        stopped += np.uint64((is_space | is_cut) & (not was_space))
+        was_space = is_space
+    return starts[:started], stops[:stopped]
 
 
-def split_words(classes: Classes, runs: tuple[Ints, Ints]) -> tuple[Ints, Ints]:
-    """Where each word or mark starts and stops, given what `between_spaces` found."""
-    marks = np.flatnonzero(among(classes, PUNCTUATION + PICTURE))
-    own, before, after = classes[marks], classes[marks - 1], classes[marks + 1]
-    dots = (own == ord(".")) & ((before == own) | (after == own))
-    always = dots | among(own, ELLIPSIS + PICTURE)
-    either = always | among(own, _PEELED)
-
-    opening = either | among(own, "%=$") | ((own == ord("+")) & ~among(after, DIGITS))
-    opening = marks[opening]
-    opening = opening[among(classes[_run_ends(opening)[0] - 1], SPACES)]
-
-    full_stop = (own == ord(".")) & ~dots
-    full_stop[full_stop] = _is_full_stop(classes, marks[full_stop])
-    closing = marks[either | full_stop | (among(own, "+$%") & among(before, DIGITS))]
-    closing = closing[among(classes[_run_ends(closing)[1] + 1], SPACES)]
-
-    hyphens = marks[among(own, "-~" + DASH)]
-    first, last = _run_ends(hyphens)
-    joining = among(classes[first - 1], LETTERS + DIGITS) & among(classes[last + 1], LETTERS)
-    hyphens = hyphens[joining & (last - first < 3)]
-    inner = np.concatenate([hyphens, marks[_divides(own, before, after, full_stop)]])
-    inner = inner[~_in_address(classes, marks, runs, inner)]
-
-    cut = np.zeros(len(classes), bool)  # before each character
-    for alone in (marks[always], opening, closing, inner):
-        cut[alone] = cut[alone + 1] = True
-    cut[marks[(before == own) & among(own, ".-")]] = False
-    cut[_contractions(classes, marks[among(own, "'" + APOSTROPHE) & among(before, LETTERS)])] = True
-    cut[runs[0]] = cut[runs[1]] = True
-    edges = np.flatnonzero(cut)
-    words = np.flatnonzero(~among(classes[edges], SPACES))
-    return edges[words], edges[words + 1]
+@inline
+def _cut_at_marks(classes: Classes, marks: Ints, cuts: Mask) -> None:
+    """Peel marks off both ends of each run, and divide what is left."""
+    peeled = 0  # the place after the last mark that was peeled off the start of a run
+    checked, is_address = 0, False  # of the last run that was checked: its stop, and the answer
+    for place in marks:
+        before, own, after = classes[place - 1], classes[place], classes[place + 1]
+        if (IS_SPACE[before] or place == peeled) and _opens(before, own, after):
+            _set_apart(classes, place, cuts)
+            peeled = place + 1
+        elif IS_SPACE[after]:
+            last = place
+            while _closes(classes, last):
+                _set_apart(classes, last, cuts)
+                last -= 1
+        elif not _MAY_DIVIDE[own]:
+            continue
+        elif _is_always_alone(before, own, after):
+            _set_apart(classes, place, cuts)
+        elif _IS_APOSTROPHE[own]:
+            _cut_contraction(classes, place, cuts)
+        elif (_IS_HYPHEN[own] and _joins_words(classes, place)) or (
+            _divides(before, own, after) and (own != DOT or _is_full_stop(classes, place))
+        ):
+            if place >= checked:
+                start, checked = _run_around(classes, place)
+                is_address = _is_address(classes, start, checked)
+            if not is_address:
+                _set_apart(classes, place, cuts)
 
 
-def spelled(classes: Classes, starts: Ints, stops: Ints, words: Sequence[str]) -> Ints:
-    """Which of some ASCII words of under eight letters each range holds, or else -1."""
-    eights = np.ndarray(len(classes) - 7, "<u8", classes.data, strides=(1,))
-    masks = np.array([2 ** (8 * length) - 1 for length in range(9)], np.uint64)
-    found = eights[starts] & masks.take(stops - starts, mode="clip")
-    wanted = np.array([int.from_bytes(word.encode(), "little") for word in words], np.uint64)
-    order = wanted.argsort()
-    nearest = order.take(wanted[order].searchsorted(found), mode="clip")
-    return np.where(wanted[nearest] == found, nearest, -1)
+@inline
+def _set_apart(classes: Classes, place: int, cuts: Mask) -> None:
+    """Cut on both sides of a mark. Neighbouring dots stay together, and so do minus signs."""
+    own = classes[place]
+    clings = _CLINGS[own]
+    cuts[place] |= not (clings and classes[place - 1] == own)
+    cuts[place + 1] |= not (clings and classes[place + 1] == own)
 
 
-def _run_ends(places: Ints) -> tuple[Ints, Ints]:
-    """For each of some ascending places, the first and the last of its run of adjacent ones."""
-    firsts = np.flatnonzero(np.diff(places, prepend=-2) != 1)
-    lengths = np.diff(firsts, append=len(places))
-    return places[firsts].repeat(lengths), (places[firsts] + lengths - 1).repeat(lengths)
+@inline
+def _is_always_alone(before: int, own: int, after: int) -> bool:
+    """Whether a mark is a picture, an ellipsis or one of several dots."""
+    return _ALWAYS_ALONE[own] or (own == DOT and (before == own or after == own))
 
 
-def _is_full_stop(classes: Classes, dots: Ints) -> Mask:
+@inline
+def _opens(before: int, own: int, after: int) -> bool:
+    """Whether a mark is peeled off the start of a run."""
+    if own == _PLUS:
+        return not IS_DIGIT[after]
+    return _OPENS[own] or _is_always_alone(before, own, after)
+
+
+@inline
+def _closes(classes: Classes, place: int) -> bool:
+    """Whether a mark is peeled off the end of a run."""
+    before, own, after = classes[place - 1], classes[place], classes[place + 1]
+    if _CLOSES[own] or _is_always_alone(before, own, after):
+        return True
+    if own == DOT:
+        return _is_full_stop(classes, place)
+    return bool(_IS_UNIT[own] and IS_DIGIT[before])
+
+
+@inline
+def _is_full_stop(classes: Classes, dot: int) -> bool:
     """Whether a dot at the end of a word would stand alone. That of "U.S." or "Dr." does not."""
-    before = classes[dots - 1]
-    alone = among(before, LOWER + DIGITS + _PEELED + "%-+")
-    alone |= among(before, UPPER) & among(classes[dots - 2], UPPER)
-    starts, going = dots.copy(), np.ones(len(dots), bool)
-    for _ in range(max(map(len, _ABBREVIATIONS)) + 1):
-        going &= ~among(classes[starts - 1], SPACES + '(["' + QUOTE)
-        starts -= going
-    alone &= spelled(classes, starts, dots, _ABBREVIATIONS) < 0
-    return alone
+    before = classes[dot - 1]
+    if not (_BEFORE_FULL_STOP[before] or (_IS_UPPER[before] and _IS_UPPER[classes[dot - 2]])):
+        return False
+    start = dot
+    while dot - start <= _LONGEST_ABBREVIATION and not _BEFORE_ABBREVIATION[classes[start - 1]]:
+        start -= 1
+    return not _is_one_of(classes, start, dot, _ABBREVIATIONS)
 
 
-def _divides(own: Classes, before: Classes, after: Classes, full_stop: Mask) -> Mask:
+@inline
+def _joins_words(classes: Classes, place: int) -> bool:
+    """Whether a mark is among the one to three hyphens of "well-known" or "this--that"."""
+    start, stop = place, place + 1
+    while stop - start < 3 and _IS_HYPHEN[classes[start - 1]]:
+        start -= 1
+    while stop - start < 3 and _IS_HYPHEN[classes[stop]]:
+        stop += 1
+    return bool(_IS_ALPHANUMERIC[classes[start - 1]] and IS_LETTER[classes[stop]])
+
+
+@inline
+def _divides(before: int, own: int, after: int) -> bool:
     """Whether a mark in the middle of a word divides it, as in "3-4", "and/or" or "end.Next"."""
-    digit, letter = among(before, DIGITS), among(before, LETTERS)
-    return (
-        (among(own, "+-*^") & digit & among(after, DIGITS + "-"))
-        | (full_stop & among(before, LOWER + _QUOTES) & among(after, UPPER + _QUOTES))
-        | (among(own, ",") & letter & among(after, LETTERS))
-        | (among(own, ":<>=/") & (letter | digit) & among(after, LETTERS))
-    )
+    if _IS_OPERATOR[own]:
+        return bool(IS_DIGIT[before] and (IS_DIGIT[after] or after == _MINUS))
+    if _IS_SEPARATOR[own]:
+        return bool(_IS_ALPHANUMERIC[before] and IS_LETTER[after])
+    if own == _COMMA:
+        return bool(IS_LETTER[before] and IS_LETTER[after])
+    if own == DOT and (_IS_LOWER[before] or _IS_QUOTE[before]):
+        return bool(_IS_UPPER[after] or _IS_QUOTE[after])
+    return False
 
 
-def _in_address(classes: Classes, marks: Ints, runs: tuple[Ints, Ints], places: Ints) -> Mask:
-    """Whether each place is in a URL or a host's name, neither of which is divided."""
-    signs = marks[among(classes[marks], "./")]
-    owners = runs[0].searchsorted(signs, "right") - 1
-    first = np.flatnonzero(np.diff(owners, prepend=-1))  # a path's dot follows a slash
-    signs, owners = signs[first], owners[first]
-    before, own, after, then = (classes[signs + step] for step in range(-1, 3))
-    host = (own == ord(".")) & among(before, LETTERS + DIGITS) & among(after, LOWER)
-    scheme = (before == ord(":")) & (own == ord("/")) & (after == ord("/"))
-    is_address = np.zeros(len(runs[0]), bool)
-    is_address[owners[scheme | (host & among(then, LOWER))]] = True
-    found: Mask = is_address[runs[0].searchsorted(places, "right") - 1]
-    return found
+@inline
+def _run_around(classes: Classes, place: int) -> tuple[int, int]:
+    start = stop = place
+    while not IS_SPACE[classes[start - 1]]:
+        start -= 1
+    while not IS_SPACE[classes[stop]]:
+        stop += 1
+    return start, stop
 
 
-def _contractions(classes: Classes, apostrophes: Ints) -> Ints:
-    """Where the second word of "it's" or "don't" starts."""
-    starts = apostrophes + 1
-    stops = starts + 1 + among(classes[starts + 1], LETTERS)
-    whole = ~among(classes[stops], LETTERS + DIGITS)
-    ending = spelled(classes, starts, stops, ("t", *_ENDINGS))
-    negation = (ending == 0) & (classes[apostrophes - 1] == ord("n"))
-    found: Ints = (apostrophes - negation)[whole & (negation | (ending > 0))]
+@inline
+def _is_address(classes: Classes, start: int, stop: int) -> bool:
+    """Whether a run is a URL or a host's name, to judge by its first dot or slash."""
+    place = start
+    while place < stop - 1 and classes[place] != DOT and classes[place] != _SLASH:
+        place += 1
+    before, own, after = classes[place - 1], classes[place], classes[place + 1]
+    if own == DOT:
+        return bool(_IS_ALPHANUMERIC[before] and _IS_LOWER[after] and _IS_LOWER[classes[place + 2]])
+    return bool(before == _COLON and own == _SLASH and after == _SLASH)
+
+
+@inline
+def _cut_contraction(classes: Classes, apostrophe: int, cuts: Mask) -> None:
+    """Cut before the second word of "it's" or "don't"."""
+    start = apostrophe + 1
+    stop = start + 1 + IS_LETTER[classes[start + 1]]
+    if not IS_LETTER[classes[apostrophe - 1]] or _IS_ALPHANUMERIC[classes[stop]]:
+        return
+    if classes[apostrophe - 1] == _SMALL_N and classes[start] == _SMALL_T and stop == start + 1:
+        cuts[apostrophe - 1] = True
+    elif _is_one_of(classes, start, stop, _ENDINGS):
+        cuts[apostrophe] = True
+
+
+@inline
+def _is_one_of(classes: Classes, start: int, stop: int, spellings: Ints) -> bool:
+    """Whether a range of under eight characters holds one of some `_spellings`."""
+    spelling = 0
+    for place in range(stop - 1, start - 1, -1):
+        spelling = spelling << 8 | classes[place]
+    found = False
+    for number in range(len(spellings)):
+        found |= spellings[number] == spelling
     return found
