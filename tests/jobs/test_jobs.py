@@ -76,8 +76,9 @@ def test_an_array_may_have_more_tasks_than_an_export_has_files(inputs, tmp_path)
 
 @pytest.mark.parametrize("name", ["dedup", "reorder"])
 def test_what_cannot_work_is_refused_by_name(name, inputs, tmp_path):
-    with pytest.raises(TokenmillError, match=f"{name} makes several passes"):
-        run(name, inputs, tmp_path / "out", share=0, shares=2)
+    refusal = {"dedup": "that every task can reach", "reorder": "cannot run as a job array"}
+    with pytest.raises(TokenmillError, match=refusal[name]):
+        run(name, inputs, "memory://jobs/out", share=0, shares=2)
     with pytest.raises(TokenmillError, match="that every node can reach"):
         run(name, inputs, "memory://jobs/out", executor="ray")
     assert os.listdir(tmp_path) == []

@@ -15,11 +15,18 @@ from support.rewriting import dropped, listed, slow_dedup, windows
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.cache.cache import open_dataset
-from tokenmill.prepare.dedup import cutting, hashing, sorting
+from tokenmill.prepare.dedup import copies, cutting, items, repeats
 from tokenmill.prepare.jobs import reading
 from tokenmill.tokenization.loading import load_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The cache has no tokenizer")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled():
+    """So that loading the kernels counts against no test's memory."""
+    repeats.compile_kernels(windows=True)
+
 
 dedup = functools.partial(tokenmill.dedup, workers=1, progress=False)
 build = functools.partial(tokenmill.build, tokenizer="bytes", workers=1, progress=False)
@@ -37,9 +44,9 @@ def built(folder, texts, **options):
     return build(write_jsonl(folder.with_suffix(".jsonl"), texts), folder, **options)
 
 
-def documents_of(items, most):
+def documents_of(letters, most):
     """Lists made of a few phrases, so that repeats overlap, nest and meet at joins."""
-    phrases = st.lists(st.lists(items, min_size=1, max_size=7), min_size=3, max_size=7)
+    phrases = st.lists(st.lists(letters, min_size=1, max_size=7), min_size=3, max_size=7)
     return phrases.flatmap(
         lambda pool: st.lists(
             st.lists(st.sampled_from(pool), min_size=1, max_size=8).map(
@@ -88,16 +95,25 @@ def check_against_twin(folder, source, held_out, min_span, items_in_memory, shar
     per_shard=st.integers(2, 9),
     shard_tokens=st.sampled_from([50, None]),
     batch_tokens=st.sampled_from([16, 2**18]),
+    fan_out=st.sampled_from([3, 256]),
 )
 def test_it_equals_the_twin_across_shards_and_spills(
-    bodies, held, vocabulary, min_span, items_in_memory, per_shard, shard_tokens, batch_tokens
+    bodies,
+    held,
+    vocabulary,
+    min_span,
+    items_in_memory,
+    per_shard,
+    shard_tokens,
+    batch_tokens,
+    fan_out,
 ):
     before, after = vocabulary.get("before", ()), vocabulary.get("after", ())
     documents = [[*before, *body, *after] for body in bodies]
     lines = [sorted({len(before) + n for n in [*range(3, len(b), 4), len(b)]}) for b in bodies]
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         patch.setattr(reading, "BATCH_TOKENS", batch_tokens)
-        patch.setattr(sorting, "_BLOCK", batch_tokens)
+        patch.setattr(repeats, "_LEAST_FAN_OUT", fan_out)
         folder = Path(name)
         source = cache_of(
             folder / "in",
@@ -157,6 +173,41 @@ def test_a_join_that_would_repeat_ends_the_document_instead(tmp_path):
     assert texts_of(result) == ["0123456789", "abcdefgh", "<<", ">>"]
     assert result.origin(2) == result.origin(3) == ("in.jsonl", 3)
     assert dropped(result)["joins that would repeat"] == 1
+
+
+def test_a_join_is_matched_with_later_text_and_only_new_windows_are_hashed_again(
+    tmp_path, monkeypatch
+):
+    def counting(*arguments, real=items.hash_windows):
+        hashed.append(len((found := real(*arguments)).keys))
+        return found
+
+    hashed = []
+    monkeypatch.setattr(items, "hash_windows", counting)
+    notice, left, right, rest = np.split(np.arange(10_060), [20, 40, 60])
+    documents = [notice, [*left, *notice, *right], rest, [*left[-5:], *right[:5]]]
+    source = cache_of(tmp_path / "in", documents)
+    result = dedup(source, tmp_path / "out", min_span=10, memory=64 * 3000, shard_tokens=5000)
+    assert [each.tolist() for each in result] == [[*notice], [*left, *right], [*rest]]
+    # After the input's four runs: the nine windows at the join, twice, and the one that they equal.
+    assert sum(hashed[4:]) == 9 + 9 + 1
+
+
+def test_positions_in_a_corpus_of_15_trillion_tokens_come_back_whole():
+    """The records of one partition, from three runs that lie far apart."""
+    bits, held_out = (15 * 10**12).bit_length(), 2**33
+    tokens = np.arange(100, dtype=np.uint32)
+    places, checks = [], []
+    for first, own in (5, tokens[:50]), (2**40, tokens), (15 * 10**12 - 100, tokens[48:]):
+        keys, by_index = items.hash_windows(own, 50, np.ones(len(own) - 49, bool))
+        checks.append(np.empty_like(keys))
+        copies.make_records(keys, by_index, first, bits, checks[-1])
+        places.append(keys)
+    places, verdicts = np.concatenate(places), np.empty(100, np.int64)
+    previous = copies.previous_records(places, np.concatenate(checks), bits)
+    count = copies.judge_records(places, previous, bits, held_out, False, verdicts)
+    found = [(each // 2 + held_out, each % 2) for each in verdicts[:count].tolist()]
+    assert found == [(2**40, 1), *((15 * 10**12 - 100 + n, 0) for n in range(3))]
 
 
 def test_a_span_never_reaches_across_documents(tmp_path):
@@ -219,11 +270,11 @@ def test_a_huge_document_takes_a_few_bytes_a_token(tmp_path, monkeypatch):
 
 
 def test_items_that_share_a_sort_key_are_told_apart(tmp_path, monkeypatch):
-    def weak(tokens, width, strong=hashing.hash_windows):
-        keys, checks = strong(tokens, width)
-        return keys & np.uint64(3 << 62), checks
+    def weak(*arguments, strong=items.hash_windows):
+        keys, checks = strong(*arguments)
+        return items.ItemHashes(keys & np.uint64(3 << 62 | 2**24 - 1), checks)
 
-    monkeypatch.setattr(hashing, "hash_windows", weak)
+    monkeypatch.setattr(items, "hash_windows", weak)
     documents = np.random.RandomState(0).randint(0, 3, (30, 40)).tolist()
     source = cache_of(tmp_path / "in", documents)
     check_against_twin(tmp_path, source, None, 7, 200, None, separators=[])
@@ -239,12 +290,13 @@ def test_thue_morse_strings_do_not_collide(tmp_path, width):
     assert dropped(result) == {}
 
 
-@pytest.mark.parametrize("dtype", ["u2", "u4"])
-def test_hashes_of_low_entropy_windows_collide_only_by_chance(dtype):
-    tokens = (np.random.RandomState(0).rand(300_000) < 0.15).astype(dtype)
+def test_hashes_of_low_entropy_windows_collide_only_by_chance():
+    tokens = (np.random.RandomState(0).rand(300_000) < 0.15).astype(np.uint32)
     exact = np.packbits(np.lib.stride_tricks.sliding_window_view(tokens, 64), axis=1).view("u8")
     _, distinct = np.unique(exact, return_index=True)
-    keys, checks = (lane[distinct] for lane in hashing.hash_windows(tokens, 64))
+    keys, checks = (
+        lane[distinct] for lane in items.hash_windows(tokens, 64, np.ones(len(exact), bool))
+    )
     expected = len(distinct) ** 2 / 2 / 2**28
     for bits in keys >> 36, checks >> 36, checks % 2**28, (keys >> 50 << 14) | (checks >> 50):
         assert 0.7 < (len(bits) - len(np.unique(bits))) / expected < 1.3

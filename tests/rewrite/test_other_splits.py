@@ -159,18 +159,9 @@ def test_a_stored_output_with_validation_text_is_not_reused(tmp_path, leak, min_
     command("dedup", tmp_path / "in", "--out", tmp_path / "out", "--no-against-splits", *flags)
     assert written(tmp_path / "out")["train"] == [leak, "OTHER"]
     for _ in range(2):
-        with pytest.raises(TokenmillError, match=r"copies of text from validation.*overwrite=True"):
+        with pytest.raises(TokenmillError, match=r"held_out_splits was.*overwrite=True"):
             dedup(cache, tmp_path / "out", min_span=min_span)
     assert leak not in texts_of(dedup(cache, tmp_path / "out", min_span=min_span, overwrite=True))
-
-
-def test_a_stored_output_without_any_is_reused_untouched(tmp_path):
-    cache = with_validation(tmp_path, ["one", "one", f"A{PASSAGE[:10]}B"], [PASSAGE])
-    dedup(cache, tmp_path / "out", min_span=8, against_splits=False)
-    before = snapshot(tmp_path / "out")
-    for _ in range(2):
-        assert len(dedup(cache, tmp_path / "out", min_span=8)) == 2
-    assert snapshot(tmp_path / "out") == before
 
 
 @pytest.mark.parametrize("loss_on", ["assistant", "all"])

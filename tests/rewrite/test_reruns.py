@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -113,18 +114,33 @@ def test_sigkill_then_a_rerun_with_other_resources_leaves_no_spill(
     assert snapshot(spill) == {}
 
 
-def test_a_damaged_spill_file_is_made_again(command, source, expected, tmp_path):
-    out = tmp_path / "out"
+def test_a_damaged_spill_file_of_any_kind_is_made_again(command, source, expected, tmp_path):
     names = renames(lambda: run(command, source, tmp_path / "whole"))
-    point = next(
-        i for i, name in enumerate(names) if name.endswith(("spans/10000/run-2", "level-0/1"))
-    )
-    damaged = renames(lambda: run(command, source, out), kill_at=point + 1)[-1]
-    with open(damaged, "r+b") as file:
-        file.seek(-64, os.SEEK_END)
-        file.write(b"\xff" * 64)
-    run(command, source, out)
-    assert snapshot(out) == expected
+    spilled = {os.path.dirname(name): n for n, name in enumerate(names) if name[-1].isdigit()}
+    assert spilled
+    for point in spilled.values():
+        out = tmp_path / str(point)
+        damaged = renames(lambda out=out: run(command, source, out), kill_at=point + 1)[-1]
+        if os.path.exists(damaged):
+            Path(damaged).write_bytes(b"\xff" * os.path.getsize(damaged))
+        run(command, source, out)
+        assert snapshot(out) == expected
+
+
+def test_the_tasks_of_a_job_array_may_run_together_or_in_turn(source, tmp_path):
+    def task(out, share):
+        return run("dedup", source, tmp_path / out, share=share, shares=3)
+
+    run("dedup", source, tmp_path / "alone")
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(task, ["together"] * 3, range(3)))
+    done = renames(lambda: task("in-turn", 1))
+    assert renames(lambda: task("in-turn", 0)) == []
+    assert snapshot(tmp_path / "together") == snapshot(tmp_path / "alone")
+    assert snapshot(tmp_path / "in-turn") == snapshot(tmp_path / "alone")
+    runs = [Path(name).name for name in done if "spans-0/10000/hashes" in name]
+    own = [name for name in runs if name.isdigit() and int(name) % 3 == 1]
+    assert own and runs[1 : len(own) + 1] == own  # its share comes first
 
 
 def test_several_runs_at_once_make_one_cache(command, source, expected, tmp_path):
@@ -205,7 +221,9 @@ def test_a_rerun_may_name_the_evaluation_caches_in_another_order(source, tmp_pat
         for name, document, times in zip("ab", tokenmill.open_cache(source), (1, 300), strict=False)
     ]
     names = renames(lambda: run("dedup", source, tmp_path / "whole", against=held_out))
-    point = next(i for i, name in enumerate(names) if name.endswith("spans/10000/run-1"))
+    point = next(
+        i for i, name in enumerate(names) if name.endswith("spans-0/10000/hashes/level-0/1")
+    )
     renames(lambda: run("dedup", source, tmp_path / "out", against=held_out), kill_at=point)
     run("dedup", source, tmp_path / "out", against=held_out[::-1])
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "whole")

@@ -16,18 +16,22 @@ REPEATED_TOKENS = "tokens in repeated spans"
 HELD_OUT_TOKENS = "tokens in held-out spans"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SpanCutter:
     vocabulary: Vocabulary
     character_starts: Mask | None  # by id; None if the ids have no tokenizer
     join: bool  # whether the text on both sides of a cut stays one document
 
     def cut(
-        self, documents: Documents, repeated: Mask, held_out: Mask, dropped: Counter[str]
-    ) -> Documents:
-        removed = repeated | held_out
+        self, documents: Documents, marked: Mask, repeated: Mask, dropped: Counter[str]
+    ) -> tuple[Documents, Mask]:
+        """The documents without their marked tokens, and which of their tokens are gone.
+
+        Marked tokens that are not `repeated` count as held out.
+        """
+        removed = marked.copy()
         if not removed.any():
-            return documents
+            return documents, removed
         bounds = bounds_of(documents.lengths)
         text = text_in(documents.tokens, bounds, self.vocabulary)
         self._spare_split_characters(removed, documents, bounds)
@@ -47,8 +51,12 @@ class SpanCutter:
             places = (starts - starts_of(ends - starts))[inner][between_text]
             dropped["joins that would repeat"] += len(places)
             places -= bounds_of(lengths * emptied)[np.cumsum(lengths).searchsorted(places)]
-            return self._divide(result.where(~emptied), places)
-        return result.where(~emptied)
+            result = self._divide(result.where(~emptied), places)
+        else:
+            result = result.where(~emptied)
+        if emptied.any():
+            removed |= emptied.repeat(documents.lengths)
+        return result, removed
 
     def _spare_split_characters(self, removed: Mask, documents: Documents, bounds: Ints) -> None:
         """A character goes only if all its tokens do."""

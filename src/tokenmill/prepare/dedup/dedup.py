@@ -1,50 +1,28 @@
-"""`dedup`: a cache without its duplicate documents and repeated spans.
-
-Spans take three passes, each of which writes a cache for the next:
-
-1. Drop duplicates, cut the repeats, and join what is left of each document.
-2. A join makes new spans, which may repeat too. Cut those, but end the document at each cut.
-   That makes no new span, so none is left.
-3. Drop the documents that cutting has made equal.
-"""
+"""`dedup`: a cache without its duplicate documents and repeated spans."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Unpack
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack
 
-import msgspec
 import numpy as np
 
 from tokenmill.cache.cache import Cache, open_dataset, open_splits
-from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.cache.manifest import Manifest, find_manifest
-from tokenmill.cache.parts.part import Part
+from tokenmill.cache.documents import LOSS_MASK
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.option_names import option, option_name
-from tokenmill.prepare.dedup.cutting import SpanCutter
-from tokenmill.prepare.dedup.hashing import TokenWindows, WholeDocuments
-from tokenmill.prepare.dedup.intervals import Mask
-from tokenmill.prepare.dedup.reuse import holds_held_out_text
-from tokenmill.prepare.dedup.search import MOST_WIDTH, Repeats, RepeatSearch
+from tokenmill.prepare.dedup.passes import SHORTEST_PASSAGE, DedupPasses
+from tokenmill.prepare.dedup.repeats import MOST_WIDTH
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
-from tokenmill.prepare.jobs.reading import read_with_attributes
-from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
+from tokenmill.prepare.jobs.rewriting import rewrite
 from tokenmill.prepare.sources.splits import split_word
-from tokenmill.storage.folder import Folder, Location, StorageOptions
-from tokenmill.storage.local import LocalFolder
+from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 
 _SIZE = re.compile(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _BLOCK_DOCUMENTS = 2**20
 _MEMORY_FOR_A_WORKER = 125 * 10**6  # by default, no worker starts with less
-# About 13 words, which mark a copy of held-out text. Unrelated texts share shorter spans.
-_SHORTEST_PASSAGE = 16
 
 
 @job_function
@@ -91,10 +69,9 @@ def dedup(
         **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
     options = JobOptions(overwrite=overwrite, **job)
-    if (
-        min_span is not None
-        and (min_span := whole_number("min_span", min_span, least=1)) > MOST_WIDTH
-    ):
+    if min_span is not None:
+        min_span = whole_number("min_span", min_span, least=1)
+    if min_span and min_span > MOST_WIDTH:
         raise TokenmillError(
             f"{option_name('min_span')} can be at most {MOST_WIDTH:,} tokens, not {min_span:,}."
         )
@@ -116,7 +93,7 @@ def dedup(
         _check_short_text(each, source, min_span)
     named = evaluation + (source.other_splits() if against_splits else [])
     held_out = _held_out_splits(source) if against_splits is None else []
-    passes = _DedupPasses(source, named, held_out, min_span, budget // processes)
+    passes = DedupPasses(source, named, held_out, min_span, budget // processes)
     settings = {
         "command": "dedup",
         "min_span": min_span,
@@ -124,21 +101,9 @@ def dedup(
         "against_splits": bool(against_splits) or None,
         "held_out_splits": [each.split for each in held_out] or None,
     }
-    folder = open_folder(out, storage_options)
-    if held_out and not overwrite and (stored := _unchecked_output(folder, source, settings)):
-        if holds_held_out_text(
-            stored, held_out, passes.passage, options, memory=passes.memory, spill_dir=spill_dir
-        ):
-            raise TokenmillError(
-                f"{folder.location} already holds this command's output, but its {source.split} "
-                f"split has copies of text from {' or '.join(each.split for each in held_out)}. "
-                f"Pass {option('overwrite', True)} to replace it, or "
-                f"{option('against_splits', False)} to use it as it is."
-            )
-        settings["held_out_splits"] = None
     return rewrite(
         source,
-        folder,
+        open_folder(out, storage_options),
         passes,
         options,
         settings=settings,
@@ -148,140 +113,6 @@ def dedup(
         shard_tokens=shard_tokens,
         spill_dir=spill_dir,
     )
-
-
-@dataclass(frozen=True)
-class _DedupPasses:
-    source: Dataset
-    against: list[Dataset]  # what the user named, of which every span goes
-    held_out_splits: list[Dataset]  # of which only spans as long as a passage go
-    min_span: int | None
-    memory: int
-
-    @property
-    def held_out(self) -> list[Dataset]:
-        return self.against + self.held_out_splits
-
-    @property
-    def passage(self) -> int | None:
-        return self.min_span and max(self.min_span, _SHORTEST_PASSAGE)
-
-    def __call__(self, rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
-        cache = self.source
-        if self.min_span:
-            cache = self._cut(rewriting, cache, self.min_span, join=True)
-            if cache.num_tokens < self.source.num_tokens:
-                cache = self._cut(rewriting, cache, self.min_span, join=False)
-        remover = _RepeatRemover(cache, self._duplicates(rewriting, cache, "documents"))
-        splits = {cache: remover.keep} | copies(rewriting.other_splits)
-        commits = self._checked(rewriting, rewriting.write("Writing", splits))
-        return commits, cache.manifest.dropped
-
-    def _cut(self, rewriting: RewriteJob, cache: Dataset, width: int, *, join: bool) -> Dataset:
-        name = "joined" if join else "divided"
-        spec = msgspec.structs.replace(rewriting.writer.spec, tokenizer={})
-        writer = CacheWriter(LocalFolder((rewriting.spill / name).path), spec)
-
-        def make() -> Manifest:
-            remover = _RepeatRemover(
-                cache,
-                self._duplicates(rewriting, cache, f"{name}-documents") if join else (),
-                self._spans(rewriting, cache, width, name),
-                SpanCutter(vocabulary=spec.vocabulary, character_starts=self._starts, join=join),
-            )
-            commits = replace(rewriting, writer=writer).write("Cutting", {cache: remover.keep})
-            return writer.finish(
-                self._checked(rewriting, commits), {}, dropped=cache.manifest.dropped
-            )
-
-        manifest = rewriting.job.write_cache(writer, make, scratch=True)
-        return Dataset.of(Part(writer.folder, manifest, cache.split))
-
-    def _spans(self, rewriting: RewriteJob, cache: Dataset, width: int, name: str) -> list[Repeats]:
-        """The first search finds the repeats. Any other only adds held-out text."""
-        searches = {f"{name}-spans": (width, self.held_out)}
-        if self.held_out_splits and width < _SHORTEST_PASSAGE:
-            searches = {
-                f"{name}-spans": (width, self.against),
-                f"{name}-passages": (_SHORTEST_PASSAGE, self.held_out_splits),
-            }
-        return [
-            RepeatSearch(TokenWindows(self._dtype, size), cache, held_out, self.memory).run(
-                rewriting.job, rewriting.spill / folder
-            )
-            for folder, (size, held_out) in searches.items()
-        ]
-
-    def _duplicates(self, rewriting: RewriteJob, cache: Dataset, name: str) -> list[Repeats]:
-        """The search that finds the duplicates comes first, and that for held-out text last.
-
-        Under another loss mask the same tokens teach something else, but leak just as much.
-        """
-        masked, searches = LOSS_MASK in cache.columns, {}
-        if masked:
-            items = WholeDocuments(self._dtype, with_masks=True)
-            searches[f"masked-{name}"] = RepeatSearch(items, cache, [], self.memory)
-        if self.held_out or not masked:
-            items = WholeDocuments(self._dtype)
-            searches[name] = RepeatSearch(
-                items, cache, self.held_out, self.memory, every_copy=masked
-            )
-        return [each.run(rewriting.job, rewriting.spill / name) for name, each in searches.items()]
-
-    def _checked(self, rewriting: RewriteJob, commits: list[CommitRecord]) -> list[CommitRecord]:
-        if not any(self.source.split in commit.shards for commit in commits):
-            rewriting.spill.clear()
-            raise TokenmillError(
-                f"Nothing is left of the split {self.source.split!r}: all of it occurs in the "
-                f"held-out text. Check that neither {option('against')} nor another split holds "
-                f"the training text itself, or raise {option('min_span')}."
-            )
-        return commits
-
-    @cached_property
-    def _dtype(self) -> np.dtype[np.uint16] | np.dtype[np.uint32]:
-        """One type for all the caches, so that equal ids hash alike."""
-        widest = max((self.source, *self.held_out), key=lambda cache: cache.vocabulary.size)
-        return widest.vocabulary.dtype
-
-    @cached_property
-    def _starts(self) -> Mask | None:
-        if self.source.tokenizer_files:
-            return self.source.tokenizer.character_starts()
-        warn(
-            "The cache has no tokenizer, so a cut may fall inside a character that takes several "
-            f"tokens. To rule that out, make the cache with {option('tokenizer')}."
-        )
-        return None
-
-
-@dataclass(frozen=True)
-class _RepeatRemover:
-    cache: Dataset
-    duplicates: Sequence[Repeats]
-    spans: Sequence[Repeats] = ()
-    cutter: SpanCutter | None = None
-
-    def keep(self, span: range, dropped: Counter[str]) -> Iterator[Documents]:
-        for whole, first, offset in read_with_attributes(self.cache, span):
-            kept = np.ones(len(whole), bool)
-            if self.duplicates:
-                each = [search.within(first, first + len(whole)) for search in self.duplicates]
-                held_out = each[-1][1]
-                found = each[0][0] & ~held_out if len(each) > 1 else each[0][0], held_out
-                for kind, marked in zip(("duplicate", "held-out"), found, strict=True):
-                    dropped[f"{kind} documents"] += int(marked.sum())
-                    dropped[f"tokens in {kind} documents"] += int(whole.lengths[marked].sum())
-                    kept &= ~marked
-            documents = whole.where(kept)
-            if self.spans and self.cutter:
-                own = slice(None) if kept.all() else kept.repeat(whole.lengths)
-                end = offset + len(whole.tokens)
-                repeated, held_out = self.spans[0].within(offset, end)
-                for search in self.spans[1:]:
-                    held_out |= search.within(offset, end)[1]
-                documents = self.cutter.cut(documents, repeated[own], held_out[own], dropped)
-            yield documents
 
 
 def _evaluation_splits(
@@ -297,7 +128,7 @@ def _evaluation_splits(
                 f"The cache at {cache.location} has another tokenizer, so its ids cannot be "
                 f"compared. Build it with {option('tokenizer', text=repr(source.location))}."
             )
-    # SpillFolder files are numbered in this order, which a rerun must find again.
+    # Spill files are numbered in this order, which a rerun must find again.
     return sorted(splits, key=lambda cache: cache.fingerprint)
 
 
@@ -318,21 +149,11 @@ def _refuse_cutting_conversations(source: Dataset) -> None:
         )
 
 
-def _unchecked_output(
-    folder: Folder, source: Dataset, settings: Mapping[str, Any]
-) -> Dataset | None:
-    """The folder's finished output of this command, if it was not checked for held-out text."""
-    if (manifest := find_manifest(folder)) is None:
-        return None
-    wanted = {**settings, "split": source.split, "input_checksum": source.manifest.checksum}
-    wanted["held_out_splits"] = None
-    if any(manifest.settings.get(name) != value for name, value in wanted.items()):
-        return None
-    return Dataset.of(Part(folder, manifest, source.split))
-
-
 def _check_short_text(evaluation: Dataset, source: Dataset, min_span: int | None) -> None:
-    """Without `min_span` the span is a whole document, and half a usual one counts as short."""
+    """Warn of evaluation documents that are too short to be found inside others, or refuse them.
+
+    Without `min_span` only whole documents are found, and half a usual one counts as short.
+    """
     span = min_span or source.num_tokens // max(2 * source.num_documents, 1)
     short, passages, total = 0, 0, evaluation.num_documents
     around = len(evaluation.vocabulary.before) + len(evaluation.vocabulary.after)
@@ -340,7 +161,7 @@ def _check_short_text(evaluation: Dataset, source: Dataset, min_span: int | None
         bounds = evaluation.store.bounds(start, min(start + _BLOCK_DOCUMENTS, total))
         lengths = np.diff(bounds) - around
         short += int((lengths < span).sum())
-        passages += int(((lengths < span) & (lengths >= _SHORTEST_PASSAGE)).sum())
+        passages += int(((lengths < span) & (lengths >= SHORTEST_PASSAGE)).sum())
     than = f"the span of {span:,} tokens" if min_span else "half a usual training document"
     finding = (
         f"Of {counted(total, 'evaluation document')}, {short:,} are shorter than {than}, and are "

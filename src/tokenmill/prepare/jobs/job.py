@@ -8,13 +8,14 @@ harmless.
 """
 
 import os
+import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, Self
 
 from tokenmill.cache.cache_writer import CacheWriter, Changes
@@ -30,6 +31,7 @@ from tokenmill.prepare.jobs.progress import Progress, ProgressEvent
 
 _SECONDS_BETWEEN_CHECKS = 1
 _RECORD_READERS = 16  # in a bucket, each record is a request
+_RECORDS_AT_ONCE = 2**12  # each pending read takes 2 kB, and a pass may have millions of units
 
 
 class LeftToOtherShares(Exception):
@@ -114,9 +116,21 @@ class _CacheOutput(Output[Manifest]):
 class Job:
     """A running command. `LeftToOtherShares` ends its `with` block early, and is no error."""
 
-    def __init__(self, options: JobOptions, *, most_workers: int = 1, preload: str = "") -> None:
-        """Workers import the module `preload` as they start, while the caller goes on."""
+    def __init__(
+        self,
+        options: JobOptions,
+        *,
+        most_workers: int = 1,
+        preload: str = "",
+        several_passes: bool = False,
+    ) -> None:
+        """Workers import the module `preload` as they start, while the caller goes on.
+
+        With `several_passes`, each pass needs all of the one before. A task of a job array then
+        does its share of a pass, and after that whatever is still undone. So none waits or leaves.
+        """
         self.options = options
+        self._helps_other_tasks = several_passes and options.in_array
         self._processes = min(options.processes, most_workers)
         self._preload = preload
         self._output: Output[Any] = Output()  # the one that is being written, if any
@@ -157,27 +171,53 @@ class Job:
             waiting = waiting[start:] + waiting[:start]
         checked = time.monotonic()
 
-        def listen(place: int, event: ProgressEvent | str | None) -> None:
+        def listen(batch: list[int], place: int, event: ProgressEvent | str | None) -> None:
             nonlocal checked
             if isinstance(event, str):
                 warn(event)
             else:
-                progress.update(waiting[place], event)
+                progress.update(batch[place], event)
             if time.monotonic() - checked > _SECONDS_BETWEEN_CHECKS:
                 self._output.stop_if_overtaken()
                 checked = time.monotonic()
 
         with Progress(label, list(map(size, units)), done, show=self.options.progress) as progress:
-            results = self.executor.run(function, [units[number] for number in waiting], listen)
-            with closing(results):
-                for place, result in results:
-                    listen(place, None)
-                    yield waiting[place], result
+            batches: Iterable[list[int]] = [waiting]
+            if self._helps_other_tasks and is_done:
+                batches = self._own_then_undone(waiting, lambda n: is_done(units[n]), progress)
+            for batch in batches:
+                chosen = [units[number] for number in batch]
+                results = self.executor.run(function, chosen, partial(listen, batch))
+                with closing(results):
+                    for place, result in results:
+                        listen(batch, place, None)
+                        yield batch[place], result
+
+    def _own_then_undone(
+        self, numbers: list[int], is_done: Callable[[int], bool], progress: Progress
+    ) -> Iterator[list[int]]:
+        """This task's share of some units, and then those that are undone, a few at a time."""
+        shares, share = self.options.shares or 1, self.options.share
+        yield [number for number in numbers if number % shares == share]
+        others = [number for number in numbers if number % shares != share]
+        random.Random().shuffle(others)  # so that tasks seldom take the same
+        batch = []
+        for number in others:
+            if is_done(number):
+                progress.update(number, None)
+            else:
+                batch.append(number)
+            if len(batch) == self.executor.workers:
+                yield batch
+                batch = []
+        yield batch
 
     def run(self, label: str, work: Pass[T, R], units: Sequence[T]) -> list[R]:
         """Do this task's share of the units, and return what every unit has committed."""
-        shares = self.options.shares or 1
-        own = work.divide(units, shares)[self.options.share :: shares]
+        own = units
+        if not self._helps_other_tasks:
+            shares = self.options.shares or 1
+            own = work.divide(units, shares)[self.options.share :: shares]
         own = work.divide(own, self.executor.workers)
         for _ in self.map(label, work, own, work.size, lambda u: work.committed(u) is not None):
             pass
@@ -185,7 +225,7 @@ class Job:
         if len(records) == len(units):
             return records
         self._output.stop_if_overtaken()
-        if self.options.in_array:
+        if self.options.in_array and not self._helps_other_tasks:
             raise LeftToOtherShares
         raise TokenmillError(
             "Work that was committed is not there. Every worker must reach the same "
@@ -231,6 +271,9 @@ class Job:
 def _read_all(read: Callable[[T], R], units: Sequence[T]) -> list[R]:
     pool = ThreadPoolExecutor(_RECORD_READERS)
     try:
-        return list(pool.map(read, units))
+        results: list[R] = []
+        for start in range(0, len(units), _RECORDS_AT_ONCE):
+            results += pool.map(read, units[start : start + _RECORDS_AT_ONCE])
+        return results
     finally:
         pool.shutdown(cancel_futures=True)

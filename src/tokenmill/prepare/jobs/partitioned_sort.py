@@ -82,6 +82,10 @@ class PartitionedSort:
         """A partition's records, in the order of their runs, and then as each run gave them."""
         return self._gather(self._levels, 0, partition)
 
+    def clear(self) -> None:
+        for level in range(self._levels):
+            self._level(level).clear()
+
     def _spill_run(self, make_run: Callable[[int], Run], run: int) -> list[NDArray[Any]]:
         records, starts = make_run(run)
         bounds = np.concatenate([[0], starts, [len(records.arrays[0])]]).astype(np.int64)

@@ -128,17 +128,16 @@ def rewrite(
 
     If the user has named the split, any other that a view cannot be applied to is left out.
     """
-    if options.in_array and spills:
-        raise TokenmillError(
-            f"{settings['command']} makes several passes, and each needs all of the one before, "
-            f"so it cannot run as a job array. Leave out {option('share')} and "
-            f"{option('shares')}, or use {option('executor', 'ray')}."
-        )
     spill_is_private = spill_dir is None and not isinstance(folder, LocalFolder)
     if options.executor == "ray" and spills and spill_is_private:
         raise TokenmillError(
             f"With {option('executor', 'ray')} and a URL as {option('out')}, pass a "
             f"{option('spill_dir')} that every node can reach."
+        )
+    if options.in_array and spills and spill_is_private:
+        raise TokenmillError(
+            f"In a job array with a URL as {option('out')}, pass a {option('spill_dir')} that "
+            "every task can reach."
         )
     source.require_documents()
     others = other_splits_in_view(source, may_leave_out=named_split)
@@ -210,7 +209,8 @@ def rewrite(
         return writer.finish(commits, files, sources=source.sources, dropped=dropped, revise=revise)
 
     manifest = None
-    with Job(options, most_workers=-(-source.num_tokens // min(span_tokens, 2**22))) as job:
+    most_workers = -(-source.num_tokens // min(span_tokens, 2**22))
+    with Job(options, most_workers=most_workers, several_passes=spills) as job:
         manifest = job.write_cache(writer, make)
     if manifest is None:
         return None

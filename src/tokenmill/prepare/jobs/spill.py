@@ -56,6 +56,9 @@ class SpillFolder:
         except FileNotFoundError:
             return set()
 
+    def has(self, name: str) -> bool:
+        return os.path.exists(os.path.join(self.path, name))
+
     def write(self, name: str, arrays: Arrays) -> None:
         table, offset = [], len(arrays) * _ENTRY.size
         for array in arrays:
@@ -93,7 +96,8 @@ class SpillFolder:
             return
         self.write(_IN_USE, [])
         write = partial(self._write_made, make)
-        for _ in job.map(label, write, range(count), lambda _: size // count, self._has):
+        names = list(map(str, range(count)))
+        for _ in job.map(label, write, names, lambda _: size // count, self.has):
             pass
 
     def is_filled(self, count: int) -> bool:
@@ -108,14 +112,11 @@ class SpillFolder:
             self.delete([_IN_USE])
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def _has(self, name: object) -> bool:
-        return (self.path / str(name)).exists()
-
-    def _write_made(self, make: Callable[[int], Arrays], number: int) -> None:
-        arrays = make(number)
-        if not self._has(_IN_USE):  # a process that is further on has no more use for these files
+    def _write_made(self, make: Callable[[int], Arrays], name: str) -> None:
+        arrays = make(int(name))
+        if not self.has(_IN_USE):  # a process that is further on has no more use for these files
             raise self._lost(_IN_USE)
-        self.write(str(number), arrays)
+        self.write(name, arrays)
 
     def _lost(self, name: str) -> SpillLost:
         return SpillLost(

@@ -86,6 +86,12 @@ def reorder(
         **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
     options = JobOptions(overwrite=overwrite, **job)
+    if options.in_array:
+        raise TokenmillError(
+            "reorder samples the keys of the whole split in one process, so it cannot run as a job "
+            f"array. Leave out {option('share')} and {option('shares')}, or use "
+            f"{option('executor', 'ray')}."
+        )
     one_of("by", by, KEYS)
     if by == "random":
         seed = whole_number("seed", 0 if seed is None else seed, least=0)
