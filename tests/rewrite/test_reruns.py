@@ -197,6 +197,8 @@ def test_a_flipped_byte_in_the_input_is_not_copied(command, tmp_path):
     shard.write_bytes(b"?" + shard.read_bytes()[1:])
     with pytest.raises(TokenmillError, match=f"{shard.name} does not match its checksum"):
         run(command, source, tmp_path / "out")
+    with pytest.raises(TokenmillError, match=f"{shard.name} does not match its checksum"):
+        run(command, tokenmill.open_cache(source, verify_checksums=False), tmp_path / "out")
 
 
 def test_a_spill_folder_that_cannot_be_written_is_named(command, source, expected, tmp_path):

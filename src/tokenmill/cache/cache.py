@@ -182,7 +182,7 @@ class _NoSuchDocument(TokenmillError, IndexError):
     pass
 
 
-CacheSource: TypeAlias = "Cache | Location | Sequence[Cache | Location]"
+CacheSource: TypeAlias = Cache | Location | Sequence[Cache | Location]
 
 
 def open_cache(

@@ -105,6 +105,9 @@ class Documents:
     def with_column(self, column: Column, values: Any) -> Self:
         return replace(self, columns={**self.columns, column: values})
 
+    def without_column(self, column: Column) -> Self:
+        return replace(self, columns={c: each for c, each in self.columns.items() if c != column})
+
     def with_defaults(self, columns: Iterable[Column]) -> Self:
         """With those of some per-token columns that it lacks, each full of its default."""
         lacking = (column for column in columns if column not in self.columns)

@@ -59,11 +59,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.json.format(to_json(self)) + b"\n"
 
     def history(self) -> list[dict[str, Any]]:
-        """The settings of the command that made the cache, and of each one back to the build."""
-        found = [self.settings]
-        while "input_settings" in found[-1]:
-            found.append(found[-1]["input_settings"])
-        return found
+        """The settings of the command that made the cache, and of each one back to the build.
+
+        Where a command read a union, the history of each member follows it in turn.
+        """
+        return _history(self.settings)
+
+    def builds(self) -> list[dict[str, Any]]:
+        """The settings of each build or import that the cache's documents go back to."""
+        return [settings for settings in self.history() if "input_settings" not in settings]
 
     def tokenizer_files(self) -> dict[str, str]:
         return {
@@ -82,6 +86,14 @@ class AttachedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     manifest: str  # the checksum of that manifest
     kind: str
     files: dict[_TokenizerFile, str]
+
+
+def _history(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    found = [settings]
+    if "input_settings" in settings:
+        for each in settings["input_settings"], *settings.get("other_input_settings", ()):
+            found += _history(each)
+    return found
 
 
 class _Header(msgspec.Struct):

@@ -1,9 +1,9 @@
-"""`copy_cache`: a view, written out as a cache of its own."""
+"""`copy_cache`: a view or a union, written out as a cache of its own."""
 
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from tokenmill.cache.cache import Cache, open_dataset
+from tokenmill.cache.cache import Cache, CacheSource, open_dataset
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
@@ -13,7 +13,7 @@ from tokenmill.storage.locations import open_folder
 
 @job_function
 def copy_cache(
-    cache: Cache | Location,
+    cache: CacheSource,
     out: Location,
     *,
     split: str | None = None,
@@ -24,12 +24,12 @@ def copy_cache(
     storage_options: StorageOptions = None,
     **job: Unpack[JobKeywords],
 ) -> Cache | Any:  # `Any` stands for None, as in `build`
-    """Write a view as a cache of its own, with its attributes, and return it.
+    """Write a view or a union as a cache of its own, with its attributes, and return it.
 
     The cache's other splits are copied too, and the view's conditions hold in them.
 
     Args:
-        cache: A view or a cache, or a cache's folder or URL.
+        cache: A cache, a view or a union, or whatever `open_cache` takes.
         out: The new cache's folder or URL.
         split: The split to return. By default `train`, or the only one. If you name it, any other
             that the view cannot be applied to is left out, and is no error.
@@ -45,7 +45,7 @@ def copy_cache(
 
     def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
         commits = rewriting.write("Copying", copies([source, *rewriting.other_splits]))
-        return commits, source.manifest.dropped
+        return commits, {}
 
     return rewrite(
         source,

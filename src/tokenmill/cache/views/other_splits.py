@@ -64,7 +64,7 @@ def _conditions(steps: Sequence[ViewStep], parts: Parts) -> tuple[ViewStep, ...]
                 conditions.append(Without(_conditions(step.steps, parts)))
         elif isinstance(step, Members):
             members = (each for each in step.members if parts.split in each.parts.splits)
-            conditions.append(Members(tuple(_in_split(each, parts.split) for each in members)))
+            conditions.append(_each_once([_in_split(each, parts.split) for each in members]))
         elif isinstance(step, Shared):
             if parts.split in step.parts.splits:
                 other = _in_split(Member(step.parts, step.steps), parts.split)
@@ -81,6 +81,23 @@ def _conditions(steps: Sequence[ViewStep], parts: Parts) -> tuple[ViewStep, ...]
 def _in_split(member: Member, split: str) -> Member:
     parts = member.parts.with_split(split)
     return Member(parts, _conditions(member.steps, parts))
+
+
+def _each_once(members: Sequence[Member]) -> Members:
+    """Give each document to the first member that holds it.
+
+    Two samples of one cache may share no training document, but each has all of its other splits.
+    """
+    earlier: dict[str, list[Dataset]] = {}
+    distinct = []
+    for member in members:
+        whole = own = Dataset(*member)
+        for location in dict.fromkeys(part.location for part in member.parts):
+            for other in earlier.setdefault(location, []):
+                own = own.without(other)
+            earlier[location].append(whole)
+        distinct.append(Member(own.parts, own.steps))
+    return Members(tuple(distinct))
 
 
 def _samples(steps: Sequence[ViewStep]) -> bool:

@@ -1,13 +1,12 @@
 """`dedup`: a cache without its duplicate documents and repeated spans."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
 
 import numpy as np
 
-from tokenmill.cache.cache import Cache, open_dataset, open_splits
+from tokenmill.cache.cache import Cache, CacheSource, open_dataset, open_splits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
@@ -27,11 +26,11 @@ _MEMORY_FOR_A_WORKER = 125 * 10**6  # by default, no worker starts with less
 
 @job_function
 def dedup(
-    cache: Cache | Location,
+    cache: CacheSource,
     out: Location,
     *,
     min_span: int | None = None,
-    against: Cache | Location | Sequence[Cache | Location] | None = None,
+    against: CacheSource | None = None,
     against_splits: bool | None = None,
     split: str | None = None,
     attributes_dir: Location | None = None,
@@ -49,7 +48,7 @@ def dedup(
     finished output is reused, and an unfinished one is continued.
 
     Args:
-        cache: The cache to read, or its folder or URL. It is never changed.
+        cache: The cache, view or union to read, as for `open_cache`. It is never changed.
         out: The new cache's folder or URL.
         min_span: Also cut out each span of at least this many tokens that has occurred before.
             Conversations, and other caches with a loss mask, refuse this.
@@ -116,14 +115,14 @@ def dedup(
 
 
 def _evaluation_splits(
-    against: Cache | Location | Sequence[Cache | Location] | None,
+    against: CacheSource | None,
     source: Dataset,
     storage_options: StorageOptions,
 ) -> list[Dataset]:
     splits = open_splits(against, storage_options)
+    digests = {part.vocabulary.digest for part in source.parts} - {None}
     for cache in splits:
-        digests = {each.vocabulary.digest for each in (source, cache)} - {None}
-        if len(digests) > 1:
+        if digests and cache.vocabulary.digest not in {None, *digests}:
             raise TokenmillError(
                 f"The cache at {cache.location} has another tokenizer, so its ids cannot be "
                 f"compared. Build it with {option('tokenizer', text=repr(source.location))}."
@@ -140,7 +139,8 @@ def _held_out_splits(source: Dataset) -> list[Dataset]:
 
 
 def _refuse_cutting_conversations(source: Dataset) -> None:
-    if LOSS_MASK in source.columns or "messages_field" in source.manifest.history()[-1]:
+    builds = (settings for part in source.parts for settings in part.manifest.builds())
+    if LOSS_MASK in source.columns or any("messages_field" in each for each in builds):
         raise TokenmillError(
             f"The cache at {source.location} holds conversations or a loss mask, and "
             f"{option('min_span')} would cut the headers, prompts and end tokens that its "

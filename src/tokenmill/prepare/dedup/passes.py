@@ -59,7 +59,11 @@ class DedupPasses:
         remover = _RepeatRemover(left, self._duplicates(rewriting, left, "documents"))
         commits = rewriting.write("Writing", {left: remover.keep} | copies(rewriting.other_splits))
         self._check_some_left(rewriting, commits)
-        return commits, left.manifest.dropped
+        return commits, self._dropped_from(left)
+
+    def _dropped_from(self, split: Dataset) -> Mapping[str, int]:
+        """What the passes that made a scratch cache have dropped."""
+        return {} if split is self.source else split.part.manifest.dropped
 
     def _without_spans(self, rewriting: RewriteJob, width: int) -> Dataset:
         job, source = rewriting.job, self.source
@@ -135,7 +139,7 @@ class DedupPasses:
         def make() -> Manifest:
             commits = replace(rewriting, writer=writer).write("Cutting", {split: content})
             self._check_some_left(rewriting, commits)
-            return writer.finish(commits, {}, dropped=split.manifest.dropped)
+            return writer.finish(commits, {}, dropped=self._dropped_from(split))
 
         manifest = rewriting.job.write_cache(writer, make, scratch=True)
         return Dataset.of(Part(writer.folder, manifest, split.split))

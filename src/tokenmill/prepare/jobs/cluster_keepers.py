@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.dataset import Dataset
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
 
 Tables: TypeAlias = Callable[[], Iterable[pa.Table]]  # a split's attributes, from its start
@@ -65,6 +65,8 @@ def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tu
     names = [prefix + name for name in ("duplicate", "cluster", "cluster_size")]
     # A cluster whose keeper is in another split or cache gives way to that, as before.
     clusters = _kept_clusters(read.whole.attributes.blocks(names), prefix)
+    if _is_from_union(read):
+        clusters = _unambiguous(read, written, prefix, clusters, cut_repeats)
     only_copies = np.empty(0, np.int64)
     if not cut_repeats:
         clusters = np.setdiff1d(clusters, _kept_clusters(written(), prefix))
@@ -85,6 +87,39 @@ def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tu
         keepers[places[better]], best[places[better]] = first + rows[better], similarity[better]
         first += len(table)
     return clusters, keepers
+
+
+def _is_from_union(read: Dataset) -> bool:
+    history = read.parts[0].manifest.history()
+    return len(read.parts) > 1 or any("input_roots" in settings for settings in history)
+
+
+def _unambiguous(
+    read: Dataset, written: Tables, prefix: str, clusters: Ints, cut_repeats: bool
+) -> Ints:
+    """The clusters that have one keeper. Separate calls give the same numbers to different ones."""
+    names = [f"{prefix}duplicate", f"{prefix}cluster"]
+    before = _count_keepers(read.whole.attributes.blocks(names), prefix, clusters)
+    at_risk = before > 1
+    if not cut_repeats:
+        at_risk &= _count_keepers(written(), prefix, clusters) < before
+    if at_risk.any():
+        warn(
+            f"In {read.location}, {names[1]!r} has numbers that stand for several clusters, since "
+            f"the union's members were annotated apart ({int(at_risk.sum()):,} affected). If such "
+            f"a cluster's document that stays was dropped or cut, `NOT {names[0]}` loses its text. "
+            f"Find the near-duplicates again in the output, with {option('overwrite', True)}."
+        )
+    return clusters.compress(before == 1)
+
+
+def _count_keepers(tables: Iterable[pa.Table], prefix: str, clusters: Ints) -> Ints:
+    counts = np.zeros(len(clusters), np.int64)
+    for table in tables:
+        rows, places = _members(table, prefix, clusters)
+        stays = ~table[f"{prefix}duplicate"].fill_null(True).to_numpy()
+        np.add.at(counts, places[stays[rows]], 1)
+    return counts
 
 
 def _kept_clusters(tables: Iterable[pa.Table], prefix: str) -> Ints:

@@ -1,4 +1,4 @@
-"""Jobs that write a cache from another, as `dedup` and `reorder` do."""
+"""Jobs that write a cache from a dataset, as `copy`, `dedup` and `reorder` do."""
 
 import os
 from collections import Counter
@@ -9,15 +9,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tokenmill.cache.attributes.reader import attributes_digest
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.cache_writer import CacheWriter
 from tokenmill.cache.commits import CommitRecord, key_of
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.documents import Documents
+from tokenmill.cache.documents import LINE_ENDS, Documents
 from tokenmill.cache.lease import lease
 from tokenmill.cache.manifest import Manifest, checksum
-from tokenmill.cache.origins import Origin
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.spec import CacheSpec
 from tokenmill.cache.views.other_splits import other_splits_in_view
@@ -34,6 +32,7 @@ from tokenmill.prepare.jobs.job import Job, Pass
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.jobs.reading import read_with_attributes
+from tokenmill.prepare.jobs.rewrite_input import RewriteInput
 from tokenmill.prepare.jobs.spill import FORMAT, SpillFolder
 from tokenmill.storage.folder import UNFINISHED, Folder, Location
 from tokenmill.storage.home import home
@@ -93,7 +92,10 @@ class _ShardPass(Pass[tuple[str, range], CommitRecord]):
     def write(self, unit: tuple[str, range]) -> CommitRecord:
         split, span = unit
         dropped = Counter[str]()
-        shards = self.writer.write_shard(split, self.contents[split](span, dropped))
+        blocks = self.contents[split](span, dropped)
+        if not self.writer.spec.line_ends:  # one split of a union may have them, and another not
+            blocks = (block.without_column(LINE_ENDS) for block in blocks)
+        shards = self.writer.write_shard(split, blocks)
         record = CommitRecord(key=self.key(unit), shards=shards, dropped=dict(+dropped))
         emit(ProgressEvent(0, record.tokens))
         return record
@@ -124,89 +126,63 @@ def rewrite(
     spills: bool = True,
     spill_dir: Location | None = None,
 ) -> Cache | Any:  # `Any` stands for None, as in `build`
-    """Unless the cache is there already, make it from the records and drops that `work` returns.
+    """Write a cache from a dataset, unless it is there already.
 
-    If the user has named the split, any other that a view cannot be applied to is left out.
+    `work` returns its shards' records, and what it has dropped that those do not count. If the
+    user has named the split, any other that a view cannot be applied to is left out.
     """
-    spill_is_private = spill_dir is None and not isinstance(folder, LocalFolder)
-    if options.executor == "ray" and spills and spill_is_private:
-        raise TokenmillError(
-            f"With {option('executor', 'ray')} and a URL as {option('out')}, pass a "
-            f"{option('spill_dir')} that every node can reach."
-        )
-    if options.in_array and spills and spill_is_private:
-        raise TokenmillError(
-            f"In a job array with a URL as {option('out')}, pass a {option('spill_dir')} that "
-            "every task can reach."
-        )
+    if spills and spill_dir is None and not isinstance(folder, LocalFolder):
+        _refuse_private_spill(options)
     source.require_documents()
-    others = other_splits_in_view(source, may_leave_out=named_split)
+    given = RewriteInput(source, other_splits_in_view(source, may_leave_out=named_split))
     spill = _spill_for(folder, spill_dir)
-    inputs = {each.location: each for each in (source, *also_read)}.values()
-    for each in inputs:
-        _refuse_inside(folder.location, each.folder, option("out"))
-        _refuse_inside(str(spill.path), each.folder, option("spill_dir"))
-    splits = source.manifest.splits
-    span_tokens = _shard_tokens(
-        shard_tokens, max(sum(split.tokens for split in splits.values()), source.num_tokens)
-    )
-    read = {each.split: each for each in (source, *others)}
-    # Rows are not documents, so they have no clusters to keep.
-    may_drop = (bool(source.steps) or settings["command"] == "dedup") and not settings.get(
-        "seq_len"
-    )
-    if settings["command"] == "dedup" and not source.steps:
+    members = [member for each in (source, *also_read) for member in each.parts.members]
+    for member in members:
+        _refuse_inside(folder.location, member.folder, option("out"))
+        _refuse_inside(str(spill.path), member.folder, option("spill_dir"))
+    given.check_attributes()
+    span_tokens = _shard_tokens(shard_tokens, given.most_tokens)
+    is_dedup = settings["command"] == "dedup"
+    if is_dedup and not source.steps:
         check_all_compared(source)
-    keeps_clusters = may_drop and any(map(cluster_prefixes, read.values()))
+    # Rows are not documents, so they have no clusters to keep.
+    may_drop = (is_dedup or bool(source.steps)) and not settings.get("seq_len")
+    keeps_clusters = may_drop and any(map(cluster_prefixes, given.read.values()))
     identity = {
         **settings,
-        "split": source.split,
+        **given.settings(),
         "shard_tokens": shard_tokens and span_tokens,
-        "input_settings": source.manifest.settings,
-        "input_fingerprints": {name: split.fingerprint for name, split in splits.items()},
-        "input_view": source.fingerprint if source.steps else None,
-        "view_of_other_splits": _changed_splits(source, others) or None,
         "keeps_clusters": keeps_clusters or None,
-        "input_checksum": source.manifest.checksum,  # also covers its origins and drops
-        "input_attributes": (
-            attributes := attributes_digest(
-                [each.attributes for each in (source, *source.other_splits())]
-            )
-        ),
     }
     files = source.tokenizer_files
-    spec = CacheSpec.of(identity, vocabulary, files, line_ends=source.manifest.line_ends)
+    spec = CacheSpec.of(identity, vocabulary, files, line_ends=given.line_ends)
     writer = CacheWriter(folder, spec)
     own_spill = spill / key_of([FORMAT, spec])
 
     def keep_clusters(split: str, written: Tables) -> Iterable[Any]:
-        return with_keepers(read[split], written, cut_repeats=bool(settings.get("min_span")))
+        return with_keepers(given.read[split], written, cut_repeats=bool(settings.get("min_span")))
 
     def make() -> Manifest:
-        for each in inputs:
-            each.verify()  # a copy of damaged tokens would hide the damage
+        for member in members:
+            if not member.verify_checksums:  # a copy of damaged tokens would hide the damage
+                member.verify()
         with lease(folder):  # the spill of other runs is removed, so none may be live
             writer.stop_if_overtaken()
             _prepare_spill(writer, spill)
             spill.only(own_spill.path.name)
-        commits, dropped = work(RewriteJob(job, writer, own_spill, span_tokens, others))
-        if attributes != attributes_digest(
-            [each.attributes for each in (source, *source.other_splits())]
-        ):
+        commits, dropped = work(RewriteJob(job, writer, own_spill, span_tokens, given.others))
+        if given.attributes_digest() != identity["input_attributes"]:
             raise TokenmillError(
                 f"The attributes of {source.location} changed while it was read. Run this again."
             )
-        if source.steps:
-            left_out = sum(split.documents for split in splits.values())
-            left_out -= sum(each.distinct_documents for each in (source, *others))
-            dropped = Counter(dropped) + Counter({"documents outside the view": left_out})
-        bad = [
-            (source.sources.number(Origin(record.file, record.record)), record.problem)
-            for record in source.manifest.skipped
-        ]
-        commits.append(CommitRecord(key="inherited", shards={}, bad=bad))
-        revise = keep_clusters if keeps_clusters else None
-        return writer.finish(commits, files, sources=source.sources, dropped=dropped, revise=revise)
+        commits.append(CommitRecord(key="inherited", shards={}, bad=given.bad_records()))
+        return writer.finish(
+            commits,
+            files,
+            sources=source.sources,
+            dropped=given.dropped() + Counter(dropped),
+            revise=keep_clusters if keeps_clusters else None,
+        )
 
     manifest = None
     most_workers = -(-source.num_tokens // min(span_tokens, 2**22))
@@ -221,14 +197,18 @@ def rewrite(
     return Cache(Dataset.of(Part(folder, manifest, source.split)))
 
 
-def _changed_splits(source: Dataset, written: Sequence[Dataset]) -> dict[str, str]:
-    """The fingerprint of each other split that is not written whole."""
-    fingerprints = {each.split: each.fingerprint for each in written}
-    return {
-        each.split: fingerprints.get(each.split, "left out")
-        for each in source.other_splits()
-        if fingerprints.get(each.split) != each.fingerprint
-    }
+def _refuse_private_spill(options: JobOptions) -> None:
+    """Refuse to spill to the user's cache directory where several machines share the work."""
+    if options.executor == "ray":
+        raise TokenmillError(
+            f"With {option('executor', 'ray')} and a URL as {option('out')}, pass a "
+            f"{option('spill_dir')} that every node can reach."
+        )
+    if options.in_array:
+        raise TokenmillError(
+            f"In a job array with a URL as {option('out')}, pass a {option('spill_dir')} that "
+            "every task can reach."
+        )
 
 
 def _copy(reader: Dataset, seq_len: int | None, span: range, _: object) -> Iterator[Documents]:

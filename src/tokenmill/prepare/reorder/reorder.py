@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.cache.cache import Cache, open_dataset
+from tokenmill.cache.cache import Cache, CacheSource, open_dataset
 from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import ATTRIBUTES, Documents
@@ -40,7 +40,7 @@ _SAMPLES_IN_A_SHARD = 128
 
 @job_function
 def reorder(
-    cache: Cache | Location,
+    cache: CacheSource,
     out: Location,
     *,
     by: Literal["random", "length", "characters", "unigram", "count", "position"],
@@ -64,7 +64,7 @@ def reorder(
     A finished output is reused, and an unfinished one is continued.
 
     Args:
-        cache: The cache to read, or its folder or URL. It is never changed.
+        cache: The cache, view or union to read, as for `open_cache`. It is never changed.
         out: The new cache's folder or URL.
         by: The key: `random`, `length` in tokens, `characters`, `unigram` (the mean log-probability
             of a document's tokens, by their counts in the split), the `count` of one token, or
@@ -122,7 +122,7 @@ def reorder(
         scorer = make_scorer(rewriting, source, by, seed, token_id)
         sort = _DocumentSort(source, seq_len, scorer, bool(descending), rewriting.shard_tokens)
         splits = {source: sort.run(rewriting), **copies(rewriting.other_splits, seq_len)}
-        return rewriting.write("Writing", splits), source.manifest.dropped
+        return rewriting.write("Writing", splits), {}
 
     return rewrite(
         source,

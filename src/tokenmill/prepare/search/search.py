@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, Unpack
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.cache import Cache, open_dataset, open_splits
+from tokenmill.cache.cache import Cache, CacheSource, open_dataset, open_splits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
 from tokenmill.errors import TokenmillError, whole_number
@@ -20,7 +20,7 @@ from tokenmill.prepare.jobs.options import JobOptions, WorkerKeywords, job_funct
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.jobs.reading import read_in_blocks
 from tokenmill.prepare.search.matching import PhraseMatcher
-from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.storage.folder import StorageOptions
 from tokenmill.tokenization.backends.backend import Engine
 from tokenmill.tokenization.decoder import decoder_for
 from tokenmill.tokenization.tokenizer import Tokenizer
@@ -73,7 +73,7 @@ class Hit(_Place):
 
 @job_function
 def search(
-    cache: Cache | Location,
+    cache: CacheSource,
     phrase: str | bytes,
     *,
     limit: int | None = None,
@@ -89,7 +89,8 @@ def search(
     and may overlap.
 
     Args:
-        cache: An open cache or a view, for that split; or a cache's path or URL, for all splits.
+        cache: An open cache, view or union, for that split; or paths, URLs or globs, for all
+            their splits. Several are searched as their union.
         phrase: The text, or its UTF-8 bytes. Case and spacing count, if the tokenizer keeps them.
         limit: Stop after this many hits.
         split: The one split to search.
@@ -99,13 +100,11 @@ def search(
     """
     options, wanted = JobOptions(progress=progress, **job), _as_bytes(phrase)
     limit = limit if limit is None else whole_number("limit", limit, least=1)
-    if isinstance(cache, Cache) or split is not None:
-        readers = [open_dataset(cache, split, storage_options)]
-    else:
-        readers = open_splits([cache], storage_options)
-        readers.sort(key=lambda reader: reader.split != "train")
-    forms, refusal = _forms(_as_cleaned(wanted, readers[0]), readers[0].tokenizer)
-    forms = list(dict.fromkeys([wanted, *forms]))
+    readers = _splits_to_search(cache, split, storage_options)
+    forms, refusal = [wanted], None
+    for steps in _cleanings(readers):
+        more, problem = _forms(_as_cleaned(wanted, steps), readers[0].tokenizer)
+        forms, refusal = list(dict.fromkeys([*forms, *more])), refusal or problem
     most = options.workers or sum(reader.num_tokens for reader in readers) // _TOKENS_FOR_A_WORKER
     hits: list[Hit] = []
     with Job(options, most_workers=most, preload=__name__) as running:
@@ -116,6 +115,25 @@ def search(
     if refusal and not hits:
         raise TokenmillError(refusal)
     return hits
+
+
+def _splits_to_search(
+    cache: CacheSource, split: str | None, storage_options: StorageOptions
+) -> list[Dataset]:
+    """Paths stand for all their splits, with `train` first. An open cache stands for its own."""
+    members = cache if isinstance(cache, list | tuple) else [cache]
+    if split is not None or not members or any(isinstance(each, Cache) for each in members):
+        return [open_dataset(cache, split, storage_options)]
+    names = {each.split for each in open_splits(cache, storage_options)}
+    ordered = sorted(names, key=lambda name: (name != "train", name))
+    return [open_dataset(cache, name, storage_options) for name in ordered]
+
+
+def _cleanings(readers: Sequence[Dataset]) -> list[tuple[str, ...]]:
+    """Each distinct list of cleaning steps that the documents were built with."""
+    parts = (part for reader in readers for part in reader.parts)
+    builds = (settings for part in parts for settings in part.manifest.builds())
+    return sorted({tuple(map(str, settings.get("clean", ()))) for settings in builds})
 
 
 def _as_bytes(phrase: object) -> bytes:
@@ -129,15 +147,15 @@ def _as_bytes(phrase: object) -> bytes:
         ) from None
 
 
-def _as_cleaned(phrase: bytes, reader: Dataset) -> bytes:
+def _as_cleaned(phrase: bytes, steps: Sequence[str]) -> bytes:
     """What the build's transforms, such as `lowercase`, would leave of the phrase."""
     try:
         given = phrase.decode()
     except UnicodeDecodeError:
         return phrase
     text = f"0{given}0"  # the phrase's edges are not those of a line
-    for step in reader.manifest.history()[-1].get("clean", ()):
-        text = TRANSFORMS.get(str(step).partition(":")[0], str)(text)
+    for step in steps:
+        text = TRANSFORMS.get(step.partition(":")[0], str)(text)
     text = text[1:-1]
     if not text or 2 * sum(map(str.isalnum, text)) < sum(map(str.isalnum, given)):
         raise TokenmillError(
