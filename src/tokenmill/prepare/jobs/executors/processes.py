@@ -10,20 +10,23 @@ SIGKILL, its resource tracker then warns of leaked semaphores, and it takes twic
 
 import ctypes
 import gc
+import mmap
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from itertools import islice
 from multiprocessing.connection import Connection, wait
-from typing import Any, NoReturn
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import IO, Any, NoReturn
 
 import cloudpickle
 
@@ -44,6 +47,7 @@ _ENVIRONMENT = {
 }
 # Otherwise glibc hands back each large buffer, and faults its pages in again for the next.
 _MALLOC_OPTIONS = {-3: 32 * 2**20, -1: 128 * 2**20}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+_LEAST_SHARED, _ALIGNMENT = 2**16, 64  # bytes
 
 
 class ProcessExecutor(Executor):
@@ -81,19 +85,23 @@ class ProcessExecutor(Executor):
     def run(
         self, function: Callable[[T], R], units: Sequence[T], listen: Listener
     ) -> Generator[tuple[int, R], None, None]:
-        waiting, packed = enumerate(units), pack(function)
+        waiting, shared = enumerate(units), list[memoryview]()
+        packed = pack(function, shared)
         busy: dict[Connection, int] = {}
 
-        def assign(connection: Connection, new_function: bytes | None) -> None:
+        def assign(connection: Connection, *, first: bool = False) -> None:
             for number, unit in islice(waiting, 1):
                 busy[connection] = number
                 with suppress(ConnectionError):  # a dead worker is reported by `_receive`
-                    connection.send((new_function, pack(unit)))
+                    connection.send(((packed, spans) if first else None, pack(unit)))
+                    if first and file:
+                        send_handle(connection, file.fileno(), None)
 
         self._start()
         try:
-            for connection in self._processes:
-                assign(connection, packed)
+            with _in_a_file(shared) as (file, spans):
+                for connection in self._processes:
+                    assign(connection, first=True)
             while busy:
                 for connection in set(busy).intersection(wait(busy)):
                     kind, value = self._receive(connection)
@@ -103,7 +111,7 @@ class ProcessExecutor(Executor):
                         listen(busy[connection], value)
                     else:
                         number = busy.pop(connection)
-                        assign(connection, None)
+                        assign(connection)
                         yield number, value
         finally:
             if busy:  # their results must not reach a later run
@@ -185,14 +193,53 @@ class _Fork:
         self.wait()
 
 
-def pack(value: object) -> bytes:
+def pack(value: object, shared: list[memoryview] | None = None) -> bytes:
+    """A pickle. With `shared`, large read-only arrays go there, so that workers can share them."""
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        data = buffer.raw()
+        if shared is None or not data.readonly or len(data) < _LEAST_SHARED:
+            return True
+        shared.append(data)
+        return False
+
     try:
-        return bytes(cloudpickle.dumps(value))
+        return bytes(cloudpickle.dumps(value, 5, stays_inside))
     except (pickle.PicklingError, TypeError) as error:
         raise TokenmillError(
             f"The settings cannot be sent to a worker process: {error}. Have your function open "
             f"such things on its first call, or pass {option('workers', 1)}."
         ) from None
+
+
+@contextmanager
+def _in_a_file(buffers: list[memoryview]) -> Iterator[tuple[IO[bytes] | None, list[slice]]]:
+    """A nameless file of any buffers, which lasts while a worker maps it, and where each lies."""
+    if not buffers:
+        yield None, []
+        return
+    with tempfile.TemporaryFile() as file:
+        spans = []
+        try:
+            for buffer in buffers:
+                start = file.seek(file.tell() + -file.tell() % _ALIGNMENT)
+                spans.append(slice(start, start + file.write(buffer)))
+            file.flush()
+        except OSError as error:
+            raise TokenmillError(
+                f"Cannot write what the workers share in {tempfile.gettempdir()}: {error}. Make "
+                "room there, or name another folder in the variable TMPDIR."
+            ) from error
+        yield file, spans
+
+
+def _unpack(packed: bytes, spans: list[slice], connection: Connection) -> Any:
+    """A function from `pack`. If it has shared arrays, their file comes next on the connection."""
+    if not spans:
+        return pickle.loads(packed)
+    with open(recv_handle(connection), "rb") as file:
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return pickle.loads(packed, buffers=[data[span] for span in spans])
 
 
 def serve(descriptor: int, preload: list[str]) -> None:
@@ -208,7 +255,8 @@ def serve(descriptor: int, preload: list[str]) -> None:
             new_function, unit = connection.recv()
             try:
                 if new_function:
-                    function = pickle.loads(new_function)
+                    packed, spans = new_function
+                    function = _unpack(packed, spans, connection)
                 result = call(function, pickle.loads(unit), lambda e: connection.send(("event", e)))
             except (TokenmillError, OSError, MemoryError) as error:
                 connection.send(("error", error))

@@ -6,9 +6,10 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Generator, Sequence
-from functools import lru_cache
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from tokenmill.errors import TokenmillError, require
 from tokenmill.option_names import option
@@ -56,13 +57,15 @@ class RayExecutor(Executor):
         # On the head node, the queue lasts as long as the cluster does.
         events = Queue(actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 1e-3}})
         remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_task)
-        packed, waiting = ray.put(pack(function)), enumerate(units)
+        waiting, shared = enumerate(units), list[memoryview]()
+        packed = ray.put(pack(function, shared))
+        arrays = ray.put([np.asarray(each) for each in shared])  # a node's workers map one copy
         running: list[Any] = []
         try:
             while True:
                 free = (self._limit or _WAITING_PER_CORE * self._cores()) - len(running)
                 for number, unit in islice(waiting, max(free, 0)):
-                    running.append(remote.remote(packed, number, pack(unit), events))
+                    running.append(remote.remote(packed, arrays, number, pack(unit), events))
                 if not running:
                     return
                 done, running = ray.wait(running, num_returns=len(running), timeout=0.2)
@@ -111,8 +114,15 @@ def _start_local_cluster(ray: Any, workers: int | None) -> None:
         node.start_api_server = start_api_server
 
 
-_unpack = lru_cache(1)(pickle.loads)  # a function keeps its loaded tokenizer from unit to unit
+# The latest function, by its pickle and its arrays' addresses, which it keeps from being reused.
+_LOADED: dict[object, Any] = {}
 
 
-def _run_task(function: bytes, number: int, unit: bytes, events: Any) -> tuple[int, Any]:
-    return number, call(_unpack(function), pickle.loads(unit), lambda e: events.put((number, e)))
+def _run_task(
+    packed: bytes, arrays: list[Any], number: int, unit: bytes, events: Any
+) -> tuple[int, Any]:
+    key = packed, *(array.ctypes.data for array in arrays)
+    if key not in _LOADED:  # a function keeps its loaded tokenizer from unit to unit
+        _LOADED.clear()
+        _LOADED[key] = pickle.loads(packed, buffers=arrays)
+    return number, call(_LOADED[key], pickle.loads(unit), lambda e: events.put((number, e)))
