@@ -23,9 +23,11 @@ from support.source_files import WITH_FIELDS, save
 import tokenmill
 from tokenmill import Contamination, TokenmillError, TokenmillWarning
 from tokenmill.prepare.annotate import shared_pass
-from tokenmill.prepare.annotators.array_words import Words
+from tokenmill.prepare.annotate.texts import Texts
 from tokenmill.prepare.annotators.contamination import patterns, sets
-from tokenmill.prepare.annotators.contamination.informative import informative
+from tokenmill.prepare.annotators.contamination.escapes import unescaped
+from tokenmill.prepare.annotators.contamination.pattern_index import PatternIndex
+from tokenmill.prepare.annotators.words import split_words
 
 PROSE = passages(40, 6)
 QUESTIONS = [" ".join(text.split()[: 8 + n % 25]) + "?" for n, text in enumerate(PROSE[:60])]
@@ -84,8 +86,7 @@ def test_planted_questions_are_all_found_and_nothing_else(tmp_path, hub, tokeniz
 
 @given(st.data())
 def test_the_search_equals_a_slow_one(monkeypatch, data):
-    monkeypatch.setattr(patterns, "_CANDIDATES", 5)
-    monkeypatch.setattr("tokenmill.prepare.annotators.array_words._GROUP_CHARACTERS", 4)
+    monkeypatch.setattr("tokenmill.prepare.annotators.words._WINDOW_BYTES", 4)
     word = st.sampled_from(["a", "b", "ab", "ba", "abababa", "bbbbbbbbbbbb"])
     texts = st.lists(st.lists(word, max_size=12), min_size=1, max_size=5)
     items, documents, n = data.draw(texts), data.draw(texts), data.draw(st.integers(1, 7))
@@ -98,10 +99,31 @@ def test_the_search_equals_a_slow_one(monkeypatch, data):
     sought = [runs(item, [n, len(item)] if len(item) >= least else []) for item in items]
     held = [runs(document, range(1, 14)) for document in documents]
     expected = {(d, i) for d, has in enumerate(held) for i, own in enumerate(sought) if has & own}
-    words, owners = Words([*map(" ".join, items)]), np.arange(len(items))
-    chosen = patterns.choose_patterns(words, owners, ngram=n, min_words=least, max_shared=9)
-    found = patterns.PatternIndex(words, *chosen).find([*map(" ".join, documents)])
+    words, owners = split_words(Texts.of(map(" ".join, items))), np.arange(len(items))
+    chosen, _ = patterns.unshared_patterns(words, owners, ngram=n, min_words=least, max_shared=9)
+    found = PatternIndex.of(words, *chosen).find(Texts.of(map(" ".join, documents)))
     assert set(zip(*(each.tolist() for each in found), strict=True)) == expected
+
+
+@given(st.lists(st.lists(st.sampled_from("abc"), max_size=12), min_size=1, max_size=7))
+def test_boilerplate_is_left_out_as_by_a_slow_twin(items):
+    def holders(run):
+        return {text for text in map("".join, items) if "".join(run) in text}
+
+    expected, first = set(), 0
+    for number, item in enumerate(items):
+        own = [True] * len(item)
+        for at in range(len(item) - 2):
+            if len(holders(item[at : at + 3])) > 2:
+                own[at : at + 3] = [False] * 3
+        spans = [(at, at + 5) for at in range(len(item) - 4) if sum(own[at : at + 5]) >= 3]
+        spans += [each.span() for each in re.finditer(b"\1+", bytes(own))]
+        spans.append((0, len(item)))
+        expected |= {(first + a, first + b, number) for a, b in spans if b - a >= 3}
+        first += len(item)
+    words, owners = split_words(Texts.of(map(" ".join, items))), np.arange(len(items))
+    chosen, _ = patterns.unshared_patterns(words, owners, ngram=5, min_words=3, max_shared=2)
+    assert set(zip(*chosen, strict=True)) == expected
 
 
 def test_where_a_match_begins(tmp_path):
@@ -182,17 +204,17 @@ def test_data_and_arithmetic_are_still_found(tmp_path):
 
 @given(st.lists(st.lists(st.sampled_from(["aa", "bb", "cc", "dd", "x", "7"])), min_size=1))
 def test_the_informative_patterns_equal_a_slow_choice(items):
-    words, flat = Words([*map(" ".join, items)]), [word for item in items for word in item]
-    rules = {"ngram": 6, "min_words": 5}
-    every = patterns.choose_patterns(words, np.arange(len(items)), max_shared=99, **rules)
+    words, owners = split_words(Texts.of(map(" ".join, items))), np.arange(len(items))
+    flat = [word for item in items for word in item]
+    every, is_whole = patterns.unshared_patterns(words, owners, ngram=6, min_words=5, max_shared=99)
 
     def is_informative(start, stop, text):
         different = set(flat[start:stop])
         keys = len(different - {"x", "7"})
         return (keys and len(different) >= 3) if stop - start == len(items[text]) else keys >= 3
 
-    expected = [each for each in zip(*every, strict=True) if is_informative(*each)]
-    assert list(zip(*informative(words, every, **rules), strict=True)) == expected
+    expected = [bool(is_informative(*each)) for each in zip(*every, strict=True)]
+    assert patterns.are_informative(words, every, is_whole, 5).tolist() == expected
 
 
 CODE = [
@@ -217,6 +239,35 @@ def test_escaped_text_is_found(tmp_path, escape):
     cache = cache_with(tmp_path / "c", [f"Run: {ESCAPES[escape](code)} ok" for code in CODE])
     assert found_items(cache, iter(CODE), ngram=50) == [1, 2, 3]
     assert found_items(cache, map(json.dumps, CODE), ngram=50) == [1, 2, 3]
+
+
+def slow_unescaped(text):
+    backslashes = r"\\(?<!\\\\)\\*+ ?"
+    text = re.sub(backslashes + "[nrt]", " ", text)
+    character = backslashes + "(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2}))"
+    text = re.sub(character, lambda found: chr(int(found[1] or found[2], 16)), text)
+    text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    entity = r"&#?\w{1,8};|& (?:# )?\w{1,8} ?;"
+    return re.sub(entity, lambda found: html.unescape(found[0].replace(" ", "")), text)
+
+
+ESCAPE_PARTS = [
+    *"\\\\ nux&#;é1",
+    "amp",
+    "lt",
+    "\\ud83d",
+    "\\uDE42",
+    "\\u0026",
+    "00e9",
+    "&#32;",
+    "5c",
+]
+
+
+@given(st.lists(st.lists(st.sampled_from(ESCAPE_PARTS), max_size=15).map("".join), max_size=4))
+def test_escapes_are_undone_as_by_regular_expressions(texts):
+    found = unescaped(Texts.of(["&amp\\", *texts, "n;"])[1:-1])
+    assert found.strings() == list(map(slow_unescaped, texts))
 
 
 def test_text_that_has_lost_its_backslashes_or_is_all_backslashes(tmp_path):

@@ -14,18 +14,15 @@ from support.caches import cache_of, snapshot, write_jsonl
 from support.commands import run
 from support.prose import passages, shingles
 from support.seeing import HOSTILE_TEXTS, command, recipe
+from support.words import slow_hash, slow_words
 
 import tokenmill
 from tokenmill import NearDuplicates, TokenmillError
 from tokenmill.prepare.annotate import shared_pass
-from tokenmill.prepare.annotators.duplicates import (
-    clusters,
-    groups,
-    matching,
-    minhash,
-    near_duplicates,
-)
+from tokenmill.prepare.annotate.texts import Texts
+from tokenmill.prepare.annotators.duplicates import clusters, comparison, groups, matching, minhash
 from tokenmill.prepare.jobs.spill import SpillFolder
+from tokenmill.randomness import hashes, key_for, mix
 
 NAMES = ["duplicate", "cluster", "cluster_size", "duplicate_similarity"]
 A, B, C, D = passages(200, 8)[:4]
@@ -47,18 +44,33 @@ def edited(text, count, seed=0):
     return " ".join(words)
 
 
+def keys_of(texts, **options):
+    hasher = minhash.MinHash(**{"ngram": 5, "bands": 14, "rows": 8, "seed": 0} | options)
+    return hasher.keys(Texts.of(texts), Texts.of(texts))
+
+
+def spy_on(monkeypatch, method):
+    """A list that gets the texts given to a method of `MinHash`, but for those that compile it."""
+    seen, original = [], getattr(minhash.MinHash, method)
+
+    def spy(self, texts, *more):
+        seen.extend(text for text in texts.strings() if len(text) > 64)
+        return original(self, texts, *more)
+
+    monkeypatch.setattr(minhash.MinHash, method, spy)
+    return seen
+
+
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(shared_pass, "_LEAST_UNIT", 3000)
-    monkeypatch.setattr(minhash, "_BLOCK", 500)
     monkeypatch.setattr(shared_pass, "_STAGED_BYTES", 400)
     monkeypatch.setattr(matching, "_capacity", lambda _: 300)
-    monkeypatch.setattr(groups, "_BLOCK", 16)
     monkeypatch.setattr(clusters, "_BATCH_DOCUMENTS", 5)
     monkeypatch.setattr(clusters, "BATCH_TOKENS", 700)
     monkeypatch.setattr(clusters, "_REMEMBERED_SHINGLES", 100)
-    monkeypatch.setattr(near_duplicates, "_LEAST_UNIT", 20)
-    monkeypatch.setattr(near_duplicates, "BLOCK_DOCUMENTS", 7)
+    monkeypatch.setattr(comparison, "_LEAST_UNIT", 20)
+    monkeypatch.setattr(comparison, "BLOCK_DOCUMENTS", 7)
 
 
 @pytest.mark.parametrize("check_matches", [True, False])
@@ -94,18 +106,43 @@ def test_the_share_of_pairs_that_are_found_at_the_threshold(threshold):
 
 def test_the_keys_never_change():
     texts = ["The quick brown fox jumps over the lazy dog.", "我爱你，中国的大好河山", "hi", "🙂"]
-    keys = minhash.MinHash(ngram=5, bands=14, rows=8, seed=0).keys(texts, texts)[:, :14]
+    keys = keys_of(texts)[:, :14]
     assert xxhash.xxh64_hexdigest(keys.astype("<u8").tobytes()) == "b0ecab000c4bd87a"
 
 
-@given(st.lists(st.text("ab 水.\n", max_size=80), min_size=1, max_size=4), st.integers(1, 6))
-def test_a_long_text_has_the_same_keys_when_it_is_read_in_windows(texts, ngram):
-    hasher = minhash.MinHash(ngram=ngram, bands=30, rows=2, seed=0)
-    whole, keys = hasher.shingles_and_keys(texts, texts)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.prepare.annotators.array_words._GROUP_CHARACTERS", 3)
-        assert np.array_equal(hasher.keys(texts, texts), keys)
-        assert all(map(np.array_equal, hasher.shingles(texts), whole))
+def slow_shingles(text, ngram):
+    if not (words := slow_words(text)):
+        return {xxhash.xxh3_64_intdigest("".join(text.split()).encode())}
+    starts = range(max(len(words) - ngram + 1, 1))
+    return {slow_hash(b"".join(words[at : at + ngram])) for at in starts}
+
+
+def slow_keys(text, ngram, bands, rows):
+    odd = [shingle | 1 for shingle in slow_shingles(text, ngram)]
+    factors = hashes(key_for(0, "minhash"), np.arange(bands * rows)).tolist()
+    minima = [min(each * (factor | 1) % 2**32 for each in odd) for factor in factors]
+    keys = hashes(key_for(0, "bands"), np.arange(bands))
+    for row in np.array(minima, np.uint64).reshape(rows, bands):
+        keys = mix(keys + row)
+    return [*keys.tolist(), xxhash.xxh3_64_intdigest(text.encode())]
+
+
+@given(
+    st.lists(st.text("aB 水é🙂.\r\n", max_size=80) | st.text(max_size=20), min_size=1, max_size=4),
+    st.integers(1, 6),
+    st.sampled_from([3, 2**18]),
+)
+def test_shingles_and_keys_equal_a_slow_twins_in_any_windows(monkeypatch, texts, ngram, window):
+    monkeypatch.setattr("tokenmill.prepare.annotators.words._WINDOW_BYTES", window)
+    found = minhash.MinHash(ngram=ngram, bands=5, rows=2, seed=0).shingles(Texts.of(texts))
+    assert [each.tolist() for each in found] == [sorted(slow_shingles(t, ngram)) for t in texts]
+    keys = keys_of(texts, ngram=ngram, bands=5, rows=2)
+    assert keys.tolist() == [slow_keys(text, ngram, 5, 2) for text in texts]
+
+
+def test_the_keys_of_very_long_words_and_of_many_words():
+    texts = [f"{'a' * 1500} b {'c' * 1100}", random_words(5000, 0)]
+    assert keys_of(texts, bands=5, rows=2).tolist() == [slow_keys(t, 5, 5, 2) for t in texts]
 
 
 def test_unchecked_clusters_equal_a_slow_twins_in_any_blocks(tmp_path, small_blocks):
@@ -115,8 +152,7 @@ def test_unchecked_clusters_equal_a_slow_twins_in_any_blocks(tmp_path, small_blo
     chance.shuffle(texts)
     scores = [chance.choice([None, 1, 2, 3]) for _ in texts]
     records = [{"text": t, "my score": s} for t, s in zip(texts, scores, strict=True)]
-    hasher = minhash.MinHash(ngram=5, bands=14, rows=8, seed=0)
-    keys = [set(hasher.keys([text], [text])[0].tolist()) for text in texts]
+    keys = [set(keys_of([text])[0].tolist()) for text in texts]
     linked = [{n} for n in range(len(texts))]
     for one, other in np.argwhere([[bool(a & b) for a in keys] for b in keys]):
         joined = linked[one] | linked[other]
@@ -152,10 +188,9 @@ def test_each_duplicate_is_like_the_document_that_stays(tmp_path, small_blocks, 
         texts.append(edited(chance.choice(texts), chance.randrange(3), n))
     chance.shuffle(texts)
     scores = [chance.randrange(3) if best else 0 for _ in texts]
-    hasher = minhash.MinHash(ngram=5, bands=14, rows=8, seed=0)
     first_with_key, keepers, similarities = {}, {}, {}
     for n in sorted(range(len(texts)), key=lambda n: -scores[n]):
-        keys = hasher.keys([texts[n]], [texts[n]])[0].tolist()
+        keys = keys_of([texts[n]])[0].tolist()
         others = {first_with_key[key] for key in keys if key in first_with_key}
         others = sorted(others, key=lambda m: (-jaccard(texts[n], texts[m]), -scores[m], m))
         if others and jaccard(texts[n], texts[others[0]]) >= 0.75:
@@ -262,11 +297,11 @@ def test_union_find(tmp_path, links, step):
         labels = [low if label == high else label for label in labels]
     found = groups.Groups(40, tmp_path)
     for at in range(0, len(links), step):
-        found.join(*np.array(links[at : at + step]).T)
-    assert found.roots(np.arange(40)).tolist() == labels
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(groups, "_BLOCK", 7)
-        batches = [batch.tolist() for batch in found.batches(step)]
+        found.join(*np.array(links[at : at + step]).T.copy())
+    found = found.finish()
+    assert found.roots.tolist() == labels
+    assert found.places[found.members].tolist() == list(range(np.sum(found.places >= 0)))
+    batches = [found.members[batch].tolist() for batch in found.batches(step)]
     linked = [n for n in range(40) if labels.count(labels[n]) > 1]
     assert [n for batch in batches for n in batch] == sorted(linked, key=labels.__getitem__)
     assert all(labels[one[-1]] != labels[other[0]] for one, other in pairwise(batches))
@@ -275,8 +310,8 @@ def test_union_find(tmp_path, links, step):
 def test_a_long_chain_and_many_copies_take_linear_time(tmp_path):
     count = 200_000  # a step for each pair would take hours
     chain = groups.Groups(count, tmp_path)
-    chain.join(np.arange(1, count), np.arange(count - 1))
-    assert list(map(len, chain.batches(10))) == [count]
+    chain.join(np.arange(count - 1, 0, -1), np.arange(count - 2, -1, -1))
+    assert list(chain.finish().batches(10)) == [slice(0, count)]
     cache = annotate(cache_with(tmp_path / "c", ["Not found", "not  found!"] * (count // 2)))
     assert cache.where("NOT duplicate").documents.tolist() == [0]
     assert set(values(cache, "cluster_size")) == {count}
@@ -366,13 +401,13 @@ def test_workers_and_job_arrays_change_nothing(pair, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("c/**/.unfinished"))
 
 
-@pytest.mark.parametrize("damaged", [None, "*.attributes", "run-1", "partition-1"])
+@pytest.mark.parametrize("damaged", [None, "*.attributes", "level-0/1", "links/1"])
 def test_an_interrupted_run_goes_on(pair, tmp_path, monkeypatch, damaged):
     cache, expected = pair
-    write, keys, hashed = SpillFolder.write, minhash.MinHash.keys, []
+    write = SpillFolder.write
 
     def stop_late(self, name, arrays):
-        if name == "partition-3":
+        if (self.path.name, name) == ("links", "3"):
             raise KeyboardInterrupt
         write(self, name, arrays)
 
@@ -384,11 +419,11 @@ def test_an_interrupted_run_goes_on(pair, tmp_path, monkeypatch, damaged):
             path.write_bytes(bytes(path.stat().st_size))
             break
         if damaged == "*.attributes":
-            for path in (tmp_path / "c").rglob("run-*"):
+            for path in (tmp_path / "c").rglob("level-0/*"):
                 path.unlink()
         with pytest.raises(TokenmillError, match="Run the same command again"):
             annotate(cache)
-    monkeypatch.setattr(minhash.MinHash, "keys", lambda s, t, u: hashed.extend(t) or keys(s, t, u))
+    hashed = spy_on(monkeypatch, "keys")
     assert annotate(cache).attributes(NAMES) == expected
     assert len(hashed) < 20 if damaged == "*.attributes" else not hashed
 

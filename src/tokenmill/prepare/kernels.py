@@ -136,3 +136,14 @@ def mixed(value: np.uint64) -> np.uint64:
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
+
+
+@kernel
+def drop_repeats(ascending: NDArray[np.uint64]) -> int:
+    """Move the distinct values to the front, and return how many there are."""
+    count = min(len(ascending), 1)
+    for value in ascending[1:]:
+        is_new = value != ascending[count - 1]
+        ascending[count] = value
+        count += is_new
+    return count

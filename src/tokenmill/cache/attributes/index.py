@@ -3,8 +3,9 @@
     attributes.json                                    those that the cache was made with
     attributes/SPLIT/NAME/FIRST-CHECKSUM.parquet       `document` and NAME, from document FIRST on
     attributes/added/MANIFEST-NUMBER.json              what each `annotate` added or replaced
+    attributes/band-keys/SPLIT/NAME/                   what `NearDuplicates` keeps for later caches
 
-The manifest lists the first. The last are named by the manifest's checksum, so a rebuilt cache
+The manifest lists the first. The additions are named by the manifest's checksum, so a rebuilt cache
 never finds an earlier one's. They are numbered from 0 and created only if absent, so columns arrive
 together, writers need no lock, and readers no listing. `attributes/` may be any other folder too.
 """
@@ -24,8 +25,13 @@ from tokenmill.storage.folder import UNFINISHED, Folder
 INDEX = "attributes.json"
 FOLDER = "attributes"
 ADDED = "added"
+BAND_KEYS = "band-keys"
 BUILT_IN = {"document": "int64", "tokens": "int64", "file": "string", "record": "int64"}
-OURS = re.compile(rf"{ADDED}/[0-9a-f]{{32}}-\d+\.json|[^/]+/[^/]+/\d{{12}}-[0-9a-f]{{32}}\.parquet")
+OURS = re.compile(
+    rf"{ADDED}/[0-9a-f]{{32}}-\d+\.json"
+    r"|[^/]+/[^/]+/\d{12}-[0-9a-f]{32}\.parquet"
+    rf"|{BAND_KEYS}/[^/]+/[^/]+/(keys\.json|[0-9a-f]{{32}}\.keys)"
+)
 
 
 class AttributeFile(msgspec.Struct, frozen=True):

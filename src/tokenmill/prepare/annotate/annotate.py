@@ -129,8 +129,16 @@ def annotate_and_summarize(
         )
     caches = list(cache) if isinstance(cache, list | tuple) else [cache]
     mains, splits = _open(caches, split, where, attributes_dir, storage_options)
-    inputs = AnnotationInputs(splits=splits, annotated=[], storage_options=storage_options)
-    tasks = [_Task(each.annotator.opened(inputs), each.name, splits) for each in given]
+    tasks = []
+    for each in given:
+        inputs = AnnotationInputs(
+            splits=splits,
+            annotated=[],
+            stored_name=each.stored_name,
+            storage_options=storage_options,
+            progress=options.progress,
+        )
+        tasks.append(_Task(each.annotator.opened(inputs), each.name, splits))
     try:
         done = _run(tasks, options, spill_dir, storage_options)
     except OSError as error:

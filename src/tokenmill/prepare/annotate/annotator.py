@@ -104,7 +104,9 @@ class AnnotationInputs:
 
     splits: Sequence[Dataset]  # to annotate: splits or views of them, each of one part
     annotated: Sequence[Dataset]  # the other members of a union, which have the attributes already
+    stored_name: Callable[[str], str]  # of an attribute, under the user's name for the annotator
     storage_options: StorageOptions
+    progress: bool
 
 
 @dataclass(frozen=True, kw_only=True)

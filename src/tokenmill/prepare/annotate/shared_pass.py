@@ -100,7 +100,9 @@ class _SharedPass(Pass[_Unit, _Record]):
         return self._log
 
     def identity(self, unit: _Unit) -> object:
-        return ["shared pass", unit.place, unit.span.start, unit.span.stop]
+        # What is read can change between two runs, as when a reference has stored keys by then.
+        split = [unit.place, unit.split.part.manifest.checksum, unit.split.fingerprint]
+        return ["shared pass", split, unit.annotators, unit.span.start, unit.span.stop]
 
     def size(self, unit: _Unit) -> int:
         return len(unit.span) * unit.split.vocabulary.dtype.itemsize

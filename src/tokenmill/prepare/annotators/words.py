@@ -93,7 +93,8 @@ def in_windows(texts: Texts, *, words: int = 0, letters: int = 0) -> Iterator[tu
             yield first, split_words(texts[first:stop])
         else:
             stop = first + 1
-            for window in _windows(texts.data, *texts.bounds[first : stop + 1], words, letters):
+            start, end = texts.bounds[first : stop + 1].tolist()
+            for window in _windows(texts.data, start, end, words, letters):
                 yield first, window
         first = stop
 

@@ -21,11 +21,13 @@ from tokenmill.prepare.annotate.annotator import (
     DocumentBatch,
 )
 from tokenmill.prepare.annotate.summary import Results, how_to_drop, part_of
-from tokenmill.prepare.annotators.array_words import Words
+from tokenmill.prepare.annotate.texts import Texts
 from tokenmill.prepare.annotators.contamination.escapes import unescaped
-from tokenmill.prepare.annotators.contamination.informative import informative
-from tokenmill.prepare.annotators.contamination.patterns import PatternIndex, choose_patterns
+from tokenmill.prepare.annotators.contamination.pattern_index import PatternIndex
+from tokenmill.prepare.annotators.contamination.patterns import are_informative, unshared_patterns
 from tokenmill.prepare.annotators.contamination.sets import Items, read_items
+from tokenmill.prepare.annotators.words import Words, split_words
+from tokenmill.prepare.kernels import compiling
 from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import EVERYTHING
@@ -98,7 +100,11 @@ class Contamination(BuiltInAnnotator):
         for reader in inputs.splits:
             _ = reader.tokenizer  # refuses a cache that has none
         options = replace(self._options, storage_options=inputs.storage_options)
-        return _ItemSearch(read_items(self._sets, options, self._rules["min_words"]), self._rules)
+        with compiling(progress=inputs.progress):
+            items, texts, owners = read_items(self._sets, options, self._rules["min_words"])
+            words, owners = _words_of(texts, owners)
+            del texts
+            return _ItemSearch(items, words, owners, self._rules)
 
 
 class _ItemSearch(BuiltInAnnotator):
@@ -107,22 +113,22 @@ class _ItemSearch(BuiltInAnnotator):
     kind = "_ItemSearch"
     names = _NAMES
 
-    def __init__(self, items: Items, rules: Mapping[str, int]) -> None:
-        words, owners = _words_of(items)
-        unshared = choose_patterns(words, owners, **rules)
-        patterns = informative(words, unshared, ngram=rules["ngram"], min_words=rules["min_words"])
-        self._index = PatternIndex(words, patterns.starts, patterns.stops, owners[patterns.texts])
-        self._sets, self._set_numbers = items.sets, np.array(items.set_numbers)
-        sets, records = pa.array(items.sets).take(self._set_numbers), pa.array(items.records)
-        labels = pc.binary_join_element_wise(sets, records.cast(pa.string()), ":")
-        self._table = pa.table({"set": sets, "record": records, "label": labels})
-        arrays = words.letters, words.offsets.data, words.bounds.data, owners.data
-        digests = [xxhash.xxh3_128_hexdigest(array) for array in arrays]
-        self._digest = checksum(to_json([_VERSION, rules, labels.to_pylist(), digests]))
-        long, own, sought = np.zeros((3, len(records)), bool)
-        long[owners[words.counts >= rules["min_words"]]] = True
-        own[owners[unshared.texts]] = True
-        sought[owners[patterns.texts]] = True
+    def __init__(self, items: Items, words: Words, owners: Ints, rules: Mapping[str, int]) -> None:
+        """`words` are those of the items' texts, and `owners` is each text's item."""
+        self._items = items
+        arrays = words.letters[: words.offsets[-1]], words.offsets, words.bounds, owners
+        digests = [xxhash.xxh3_128_hexdigest(array.data) for array in arrays]
+        labels = items.labels(np.arange(len(items.records))).to_pylist()
+        self._digest = checksum(to_json([_VERSION, rules, labels, digests]))
+        del labels
+
+        long, own, sought = np.zeros((3, len(items.records)), bool)
+        long[owners[np.diff(words.bounds) >= rules["min_words"]]] = True
+        patterns, is_whole = unshared_patterns(words, owners, **rules)
+        own[patterns.items] = True
+        patterns = patterns.take(are_informative(words, patterns, is_whole, rules["min_words"]))
+        sought[patterns.items] = True
+        self._index = PatternIndex.of(words, *patterns)
         self._unsought = {
             f"with fewer than {rules['min_words']} words": np.flatnonzero(~long),
             "with only boilerplate": np.flatnonzero(long & ~own),
@@ -137,20 +143,21 @@ class _ItemSearch(BuiltInAnnotator):
             f"raise {option('max_shared')} or name",
             "name",
         )
-        hopeless = ~np.isin(self._set_numbers, self._set_numbers[sought])
+        items = self._items
+        hopeless = ~np.isin(items.set_numbers, items.set_numbers[sought])
         problems = []
         for (why, unsought), remedy in zip(self._unsought.items(), remedies, strict=True):
             advice = f"To look for them, {remedy} more {option('fields')}."
             if len(lost := unsought[hopeless[unsought]]):
                 raise TokenmillError(
-                    f"No item of the evaluation set {self._table['set'][lost[0]].as_py()!r} can "
+                    f"No item of the evaluation set {items.sets[items.set_numbers[lost[0]]]!r} can "
                     f"be found in any corpus: it has items {why}. {advice} Or leave the set out."
                 )
             if len(unsought):
                 problems.append(
                     f"Evaluation items {why}, which cannot be found: "
                     f"{part_of(len(unsought), len(sought), 'items')}, such as "
-                    f"{self._table['label'][unsought[0]].as_py()!r}. {advice}"
+                    f"{items.labels(unsought[:1])[0].as_py()!r}. {advice}"
                 )
         for problem in problems:
             warn(problem)
@@ -158,52 +165,63 @@ class _ItemSearch(BuiltInAnnotator):
     def identity(self, splits: Sequence[Dataset]) -> Any:
         return self._digest
 
+    def compile(self, sample: DocumentBatch) -> None:
+        self.annotate(sample)
+        split_words(Texts.of(["é"]))
+
     def annotate(self, batch: DocumentBatch) -> dict[str, Any]:
-        return _columns(self._index, self._table, batch)
+        count = len(self._items.records)
+        documents, items = self._index.find(unescaped(batch.known_utf8))
+        distinct, matches = np.unique(documents * count + items, return_counts=True)
+        documents, items = np.divmod(distinct, count)
+        items = items[np.lexsort((-matches, documents))]  # each document's best item comes first
+        counts = np.bincount(documents, minlength=len(batch))
+        bounds = bounds_of(counts).astype(np.int32)
+        best, is_clean = np.append(items, 0)[bounds[:-1]], counts == 0
+        columns = [
+            ~is_clean,
+            pa.array(self._items.sets).take(pa.array(self._items.set_numbers[best], mask=is_clean)),
+            pa.array(self._items.records[best], mask=is_clean),
+            pa.ListArray.from_arrays(bounds, self._items.labels(items)),
+        ]
+        return dict(zip(_NAMES, columns, strict=True))
 
     def summary(self, results: Results) -> str:
-        found = np.zeros(len(self._table), bool)
+        sets, set_numbers, _ = self._items
+        found = np.zeros(len(set_numbers), bool)
+        every_label = self._items.labels(np.arange(len(found)))
         for reader in results.splits:
             for block in results.blocks(reader, ["contaminated_items"]):
                 labels = pc.list_flatten(block.column(0)).unique()
-                found |= np.asarray(pc.is_in(self._table["label"], labels))
+                found |= np.asarray(pc.is_in(every_label, labels))
 
         def by_set(items: Ints) -> list[int]:
-            return list(np.bincount(self._set_numbers[items], minlength=len(self._sets)).tolist())
+            return list(np.bincount(set_numbers[items], minlength=len(sets)).tolist())
 
         lines = [*results.findings("contaminated", "contaminated"), "Found of each set:"]
         sizes, hits = by_set(np.arange(len(found))), by_set(np.flatnonzero(found))
         unsought = {why: by_set(items) for why, items in self._unsought.items()}
-        for number, name in enumerate(self._sets):
+        for number, name in enumerate(sets):
             left = [f"{each[number]:,} {why}" for why, each in unsought.items() if each[number]]
-            note = f"; not looked for: {', '.join(left)}" * bool(left)
+            note = f"; not looked for: {', '.join(left)}" if left else ""
             lines.append(f"  {name}: {part_of(hits[number], sizes[number], 'items')}{note}")
         return "\n".join([*lines, how_to_drop(f"NOT {results.in_sql('contaminated')}")])
 
 
-def _words_of(items: Items) -> tuple[Words, Ints]:
+def _words_of(texts: Texts, owners: Ints) -> tuple[Words, Ints]:
     """The words of the items' texts, and each text's item.
 
     A text with escapes is also kept as it is, for a document that has lost its backslashes.
     """
-    texts, owners = list(items.texts), list(items.owners)
-    for text, owner in zip(items.texts, items.owners, strict=True):
-        if (plain := unescaped(text)) != text:
-            texts.append(plain)
-            owners.append(owner)
-    return Words(texts), np.array(owners, np.int64)
-
-
-def _columns(index: PatternIndex, table: pa.Table, batch: DocumentBatch) -> dict[str, Any]:
-    documents, items = index.find(list(map(unescaped, batch.known_utf8.strings())))
-    distinct, matches = np.unique(documents * len(table) + items, return_counts=True)
-    documents, items = np.divmod(distinct, len(table))
-    items = items[np.lexsort((-matches, documents))]  # each document's best item comes first
-    counts = np.bincount(documents, minlength=len(batch.documents))
-    bounds = bounds_of(counts).astype(np.int32)
-    best = table.take(pa.array(np.append(items, 0)[bounds[:-1]], mask=counts == 0))
-    labels = pa.ListArray.from_arrays(bounds, table["label"].take(items).combine_chunks())
-    return dict(zip(_NAMES, (counts > 0, best["set"], best["record"], labels), strict=True))
+    plain = unescaped(texts)
+    changed = []
+    if plain is not texts:
+        changed = [n for n in range(len(texts)) if plain.utf8(n) != texts.utf8(n)]
+        parts = [texts.data[: texts.bounds[-1]].data, *map(plain.utf8, changed)]
+        ends = texts.bounds[-1] + np.diff(plain.bounds)[changed].cumsum()
+        data = np.frombuffer(bytearray().join(parts), np.uint8)
+        texts = Texts(data, np.append(texts.bounds, ends))
+    return split_words(texts), np.append(owners, owners[changed])
 
 
 def _field_names(fields: Any) -> tuple[str, ...]:

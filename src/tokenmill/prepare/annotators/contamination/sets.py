@@ -1,58 +1,82 @@
 """Reading evaluation sets, in any source format, as the texts of their items."""
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
-from tokenmill.prepare.annotators.array_words import normalized
+from tokenmill.prepare.annotate.texts import Texts
+from tokenmill.prepare.annotators.words import split_words
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
 from tokenmill.prepare.sources.records import BadRecord, Cell, ReadOptions
 from tokenmill.prepare.sources.units import FileRange
 from tokenmill.prepare.sources.values import decoded, reach, undecodable
 
-_MOST_CHARACTERS = 200_000_000  # every worker holds an index of them
+_MOST_CHARACTERS = 200_000_000  # every machine holds an index of them
 
 
-@dataclass
-class Items:
+class Items(NamedTuple):
     """The items of all the sets, one after another."""
 
-    sets: list[str] = field(default_factory=list)
-    set_numbers: list[int] = field(default_factory=list)  # each item's place in `sets`
-    records: list[int] = field(default_factory=list)  # its line or row there, from 1
-    texts: list[str] = field(default_factory=list)
-    owners: list[int] = field(default_factory=list)  # each text's item
+    sets: list[str]
+    set_numbers: Ints  # each item's place in `sets`
+    records: Ints  # its line or row there, from 1
+
+    def labels(self, items: Ints) -> pa.Array:
+        """Some items' names, such as `quiz.jsonl:1`."""
+        sets, records = pa.array(self.sets).take(self.set_numbers[items]), self.records[items]
+        return pc.binary_join_element_wise(sets, pa.array(records).cast(pa.string()), ":")
 
 
-def read_items(sets: Any, options: ReadOptions, min_words: int) -> Items:
-    """The texts in the fields `options.also_read`, or in all fields."""
-    reader, items, characters = _RecordReader(options), Items(), 0
+def read_items(sets: Any, options: ReadOptions, min_words: int) -> tuple[Items, Texts, Ints]:
+    """The items, their texts in the fields `options.also_read` or in all, and each text's item."""
+    reader, names, characters = _RecordReader(options), list[str](), 0
+    data, bounds = bytearray(), array("q", [0])
+    set_numbers, records, owners = array("q"), array("q"), array("q")
     for name, files in _listed(sets, options).items():
-        before = len(items.records)
-        for record, texts in reader.read(name, files):
-            if options.also_read and len(texts) > 1 and _all_shorter(texts, min_words):
-                texts = [" ".join(texts)]
-            items.texts += texts
-            items.owners += [len(items.records)] * len(texts)
-            items.set_numbers.append(len(items.sets))
-            items.records.append(record)
-            if (characters := characters + sum(map(len, texts))) > _MOST_CHARACTERS:
+        before = len(records)
+        for record, strings in reader.read(name, files):
+            for string in strings:
+                data += string.encode(errors="surrogatepass")
+                data += b" "  # in case it is joined to the next
+                bounds.append(len(data))
+                owners.append(len(records))
+                characters += len(string)
+            set_numbers.append(len(names))
+            records.append(record)
+            if characters > _MOST_CHARACTERS:
                 raise TokenmillError(
                     f"With {name!r}, the evaluation sets pass the limit of {_MOST_CHARACTERS:,} "
                     f"characters. Choose less of them with {option('fields')} or "
                     f"{option('eval_split')}. To compare two corpora, use NearDuplicates with "
                     f"{option('against')}."
                 )
-        if len(items.records) == before:
+        if len(records) == before:
             raise TokenmillError(f"The evaluation set {name!r} holds no item. Leave it out.")
-        items.sets.append(name)
+        names.append(name)
     reader.check_fields()
-    return items
+    items = Items(names, np.array(set_numbers), np.array(records))
+    items.set_numbers.flags.writeable = items.records.flags.writeable = False  # workers share them
+    texts = Texts(np.frombuffer(data, np.uint8), np.array(bounds))
+    if options.also_read:
+        return items, *_short_fields_joined(texts, np.array(owners), min_words)
+    return items, texts, np.array(owners)
+
+
+def _short_fields_joined(texts: Texts, owners: Ints, min_words: int) -> tuple[Texts, Ints]:
+    """The texts and their items, with one text for an item whose texts are all too short."""
+    has_long_text = np.zeros(owners.max(initial=0) + 1, bool)
+    has_long_text[owners[np.diff(split_words(texts).bounds) >= min_words]] = True
+    is_start = has_long_text[owners] | (np.diff(owners, prepend=-1) != 0)
+    return Texts(texts.data, texts.bounds[np.append(is_start, True)]), owners[is_start]
 
 
 def _listed(sets: Any, options: ReadOptions) -> dict[str, list[SourceFile]]:
@@ -67,10 +91,6 @@ def _listed(sets: Any, options: ReadOptions) -> dict[str, list[SourceFile]]:
     if not sets or not all(isinstance(name, str) and name.isprintable() for name in sets):
         raise TokenmillError('Name each evaluation set, as in {"gsm8k": "evals/gsm8k.jsonl"}.')
     return {name: files(source) for name, source in sets.items()}
-
-
-def _all_shorter(texts: Sequence[str], words: int) -> bool:
-    return all(len(text.split(None, words)) < words for text in normalized(texts))
 
 
 class _RecordReader:
@@ -142,7 +162,8 @@ class _RecordReader:
             except UnicodeEncodeError:
                 raise _BadText(undecodable(self._options).problem) from None
         if isinstance(value, str):
-            yield from [str(value)] * bool(value.strip())
+            if value.strip():
+                yield str(value)
         elif isinstance(value, Mapping | list | tuple) or _holds_text(value):
             for each in value.values() if isinstance(value, Mapping) else value:
                 yield from self._strings(each)

@@ -1,24 +1,24 @@
 """Finding the documents that share a band's key, in bounded memory.
 
-1. Each unit of the job stages its documents' keys. The tasks of a job array share this pass.
-2. The keys are cut into runs. Each is sorted, and spills its own links and its distinct keys.
-3. The keys' range is cut into partitions. Each gathers its slice of every run, and spills the
-   links between runs.
+Keys are numbered through all documents. A link joins a key to an earlier one that equals it, so n
+copies of a document make n links a band.
 
-Keys are numbered through all documents. A link joins a key to the first that equals it, so n copies
-of a document make n links a band.
+Each run of a partitioned sort links its own equal keys, and passes on only the first of each. So
+no partition is swollen by a key that millions share. Each partition then links the runs. The sort
+has one more partition for each run, which only carries that run's own links.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.dataset import Dataset
-from tokenmill.prepare.annotate.annotator import AnnotationJob, StagedFile
-from tokenmill.prepare.annotators.duplicates.minhash import MinHash
+from tokenmill.cache.commits import key_of
+from tokenmill.prepare.annotators.duplicates.key_files import KeyFile, read_keys
+from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.jobs.partitioned_sort import PartitionedSort, Records, Run, even_starts
 from tokenmill.prepare.jobs.spill import FORMAT, SpillFolder
 from tokenmill.randomness import Hashes
 
@@ -26,40 +26,35 @@ _LEAST_RUN = 2**19  # keys
 _KEY_BYTES = 8
 
 
-class StagedKeys(NamedTuple):
+class PlacedKeys(NamedTuple):
     """The keys of consecutive documents."""
 
-    file: StagedFile
+    file: KeyFile
     first: int  # the first document, numbered through all the splits
 
 
 def find_links(
-    run: AnnotationJob, readers: Sequence[Dataset], minhash: MinHash
-) -> Iterator[list[Ints]]:
-    """Pairs of equal keys, some at a time. A document has `bands + 1` consecutive keys."""
-    width = minhash.bands + 1
-    total = sum(reader.num_documents for reader in readers) * width
+    job: Job, spill: SpillFolder, files: Sequence[PlacedKeys], width: int
+) -> Iterator[Sequence[Ints]]:
+    """The numbers of pairs of equal keys, some at a time. A document has `width` keys."""
+    total = sum(each.file.documents for each in files) * width
     capacity = _capacity(total)
-    runs: dict[int, list[StagedKeys]] = {}
-    first = 0
-    for reader in readers:
-        for file in run.staged[reader]:
-            staged = StagedKeys(file, first)
-            runs.setdefault(first * width // capacity, []).append(staged)
-            first += file.documents
-    spill = (run.spill / "keys").only(f"{FORMAT}-{capacity}")
-    sorter = _KeySorter(spill, width, len(runs), -(-total // capacity))
-
-    def spilled(label: str, kind: str, function: Any, inputs: Sequence[Any]) -> list[str]:
-        units = {f"{kind}-{number}": each for number, each in enumerate(inputs)}
-        size, done = total * _KEY_BYTES // len(units), spill.names()
-        list(run.job.map(label, function, [*units.items()], lambda _: size, lambda u: u[0] in done))
-        return list(units)
-
-    names = spilled("Sorting", "run", sorter.sort_run, list(runs.values()))
-    if len(runs) > 1:
-        names += spilled("Matching", "partition", sorter.match_partition, range(sorter.partitions))
-    return (spill.read(name, 0, [np.int64] * 2) for name in names)
+    by_run: dict[int, list[PlacedKeys]] = {}
+    for each in files:
+        by_run.setdefault(each.first * width // capacity, []).append(each)
+    runs, partitions = list(by_run.values()), -(-total // capacity)
+    spill = spill.only(key_of([FORMAT, partitions, [own[0].first for own in runs]]))
+    sort = PartitionedSort(
+        folder=spill / "sort",
+        runs=len(runs),
+        partitions=partitions + len(runs),
+        empty=Records([np.empty(0, np.uint64), np.empty(0, np.int64)]),
+    )
+    size = total * _KEY_BYTES
+    sort.spill_runs(job, "Sorting", partial(_sorted_run, runs, width, partitions), size)
+    links = spill / "links"
+    links.fill(job, "Matching", partial(_links_of, sort, partitions), sort.partitions, size)
+    return (links.read(str(n), 0, [np.int64, np.int64]) for n in range(sort.partitions))
 
 
 def _capacity(total: int) -> int:
@@ -67,31 +62,20 @@ def _capacity(total: int) -> int:
     return max(_LEAST_RUN, int(128 * total**0.5))
 
 
-@dataclass(frozen=True)
-class _KeySorter:
-    """Each file that it spills starts with two arrays of links."""
+def _sorted_run(runs: Sequence[Sequence[PlacedKeys]], width: int, partitions: int, run: int) -> Run:
+    """A run's distinct keys with their first numbers, and then its links."""
+    keys = np.concatenate([read_keys(each.file).ravel() for each in runs[run]])
+    (ones, others), keys, firsts = _grouped(keys, runs[run][0].first * width + np.arange(len(keys)))
+    records = Records([np.append(keys, ones.view(np.uint64)), np.append(firsts, others)])
+    link_starts = np.where(np.arange(len(runs)) <= run, len(keys), len(keys) + len(ones))
+    return Run(records, np.append(even_starts(keys, partitions), link_starts))
 
-    spill: SpillFolder
-    width: int  # keys for each document
-    runs: int
-    partitions: int
 
-    def sort_run(self, unit: tuple[str, Sequence[StagedKeys]]) -> None:
-        name, files = unit
-        tables = (table for each in files for table in each.file.tables())
-        keys = np.concatenate([table["keys"].to_numpy() for table in tables])
-        links, keys, firsts = _grouped(keys, files[0].first * self.width + np.arange(len(keys)))
-        starts = [(n << 64) // self.partitions for n in range(1, self.partitions)]
-        cuts = keys.searchsorted(np.array(starts, np.uint64))
-        slices = zip(np.split(keys, cuts), np.split(firsts, cuts), strict=True)
-        self.spill.write(name, [*links, *(array for pair in slices for array in pair)])
-
-    def match_partition(self, unit: tuple[str, int]) -> None:
-        name, number = unit
-        types = np.uint64, np.int64
-        slices = [self.spill.read(f"run-{n}", 2 + 2 * number, types) for n in range(self.runs)]
-        links, _, _ = _grouped(*map(np.concatenate, zip(*slices, strict=True)))
-        self.spill.write(name, links)
+def _links_of(sort: PartitionedSort, key_partitions: int, partition: int) -> Sequence[Ints]:
+    keys, numbers = sort.read(partition).arrays
+    if partition >= key_partitions:
+        return keys.view(np.int64), numbers
+    return _grouped(keys, numbers)[0]
 
 
 def _grouped(keys: Hashes, numbers: Ints) -> tuple[list[Ints], Hashes, Ints]:

@@ -1,35 +1,32 @@
-"""MinHash signatures of whole batches of texts, as one key for each band.
+"""MinHash: a text's shingles, which are hashes of its word n-grams, and a key for each band.
 
-Stored attributes depend on every bit of a key, so the hashing is frozen.
+Stored attributes and stored keys depend on every bit, so the hashing is frozen. A run of words
+hashes as a polynomial of its letters, so it does not matter where the words are divided.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, bounds_of, ranges
-from tokenmill.prepare.annotators.array_words import Words, in_windows
-from tokenmill.randomness import Hashes, hashes, key_for, mix
+from tokenmill.arrays import Ints
+from tokenmill.prepare.annotate.texts import Texts
+from tokenmill.prepare.annotators.words import in_windows
+from tokenmill.prepare.kernels import Bytes, drop_repeats, inline, kernel, mixed
+from tokenmill.randomness import GOLDEN, Hashes, hashes, key_for, mix
 
-_BLOCK = 2**15  # shingles permuted at a time, so that they stay in the processor's cache
-_HASHES_FOR_A_THRESHOLD = 256
 BANDS = 14  # FineWeb's
+_HASHES_FOR_A_THRESHOLD = 256
 _MOST_ROWS = 20
 _FOUND_AT_THE_THRESHOLD = 0.7
 
-
-class _Windows(NamedTuple):
-    """The shingles of some texts, or of parts of long ones."""
-
-    owners: Ints  # the text that each window is from
-    shingles: Hashes
-    bounds: Ints  # where each window's shingles begin, and the end
+_BASE = np.uint64(GOLDEN + 6)  # of the polynomial; it is 3 modulo 8, for the longest period
+_POWERS = _BASE ** np.arange(1024, dtype=np.uint64)
+_BLOCK = 2**12  # shingles permuted at a time, so that they stay in the processor's first cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,65 +38,105 @@ class MinHash:
     rows: int
     seed: int
 
-    def keys(self, texts: Sequence[str], scored: Sequence[str]) -> Hashes:
+    def keys(self, texts: Texts, scored: Texts) -> Hashes:
         """A row of keys for each text: one for each band of its scored text, and one more.
 
         The last is a hash of the whole text. Equal texts then find each other, even if many other
         documents have the keys of all their bands.
         """
-        return self._keys(texts, self._windows(scored))
+        keys = np.empty((len(texts), self.bands + 1), np.uint64)
+        minima = np.full((len(texts), len(self._factors)), 2**32 - 1, np.uint32)
+        for first, shingles, bounds in self._windows(scored):
+            _lower_minima(minima[first:], shingles, bounds, self._factors)
+        bands = hashes(key_for(self.seed, "bands"), np.arange(self.bands))
+        for row in np.split(minima, self.rows, axis=1):
+            bands = mix(bands + row)
+        keys[:, :-1] = bands
+        keys[:, -1] = [xxhash.xxh3_64_intdigest(texts.utf8(n)) for n in range(len(texts))]
+        return keys
 
-    def shingles(self, texts: Sequence[str]) -> list[Hashes]:
+    def shingles(self, texts: Texts) -> list[Hashes]:
         """Each text's distinct shingles, in ascending order."""
-        return _distinct_shingles(len(texts), self._windows(texts))
+        parts: list[list[Hashes]] = [[] for _ in range(len(texts))]
+        for first, shingles, bounds in self._windows(texts):
+            for number, (start, stop) in enumerate(pairwise(bounds.tolist()), first):
+                parts[number].append(shingles[start:stop])
+        found = []
+        for own in parts:
+            shingles = np.concatenate(own)
+            own.clear()
+            shingles.sort()
+            shingles.resize(drop_repeats(shingles), refcheck=False)
+            found.append(shingles)
+        return found
 
-    def shingles_and_keys(
-        self, texts: Sequence[str], scored: Sequence[str]
-    ) -> tuple[list[Hashes], Hashes]:
-        """`shingles(scored)` and `keys(texts, scored)`, with the words split only once."""
-        windows = list(self._windows(scored))
-        return _distinct_shingles(len(texts), windows), self._keys(texts, windows)
-
-    def _windows(self, texts: Sequence[str]) -> Iterator[_Windows]:
-        for owners, words in in_windows(texts, words=self.ngram):
-            shingles, bounds = _shingles(words, self.ngram)
-            for number in np.flatnonzero(words.counts == 0):  # symbols alone, such as emoji
-                shingles[bounds[number]] = _hash("".join(texts[owners[number]].split()))
-            yield _Windows(owners, shingles, bounds)
-
-    def _keys(self, texts: Sequence[str], windows: Iterable[_Windows]) -> Hashes:
-        owners, found = [], []
-        for each in windows:
-            owners.append(each.owners)
-            found.append(self._minima(_odd(each.shingles), each.bounds))
-        minima = np.hstack(found)
-        if minima.shape[1] > len(texts):
-            minima = np.minimum.reduceat(
-                minima, np.hstack(owners).searchsorted(range(len(texts))), 1
-            )
-        keys = hashes(key_for(self.seed, "bands"), np.arange(self.bands))[:, None]
-        for row in minima.reshape(self.rows, self.bands, -1):
-            keys = mix(keys + row)
-        return np.vstack([keys, np.fromiter(map(_hash, texts), np.uint64, len(texts))]).T
-
-    def _minima(self, shingles: NDArray[np.uint32], bounds: Ints) -> NDArray[np.uint32]:
-        """The least shingle of each text, under each permutation."""
-        minima = np.full((len(self._factors), len(bounds) - 1), 2**32 - 1, np.uint32)
-        for start in range(0, len(shingles), _BLOCK):
-            block = shingles[start : start + _BLOCK]
-            first = int(bounds.searchsorted(start, "right")) - 1
-            own = slice(first, bounds.searchsorted(start + len(block)))
-            cuts, permuted = np.maximum(bounds[own] - start, 0), np.empty_like(block)
-            found = np.empty((len(minima), len(cuts)), np.uint32)
-            for factor, row in zip(self._factors, found, strict=True):
-                np.minimum.reduceat(np.multiply(block, factor, out=permuted), cuts, out=row)
-            np.minimum(minima[:, own], found, out=minima[:, own])
-        return minima
+    def _windows(self, texts: Texts) -> Iterator[tuple[int, Hashes, Ints]]:
+        """For each window: its first text's number, its shingles, and where each text's begin."""
+        for first, words in in_windows(texts, words=self.ngram):
+            shingles, bounds = _shingles(*words, self.ngram, _POWERS)
+            for number in np.flatnonzero(words.bounds[1:] == words.bounds[:-1]).tolist():
+                symbols = "".join(str(texts.utf8(first + number), "utf-8").split())  # such as emoji
+                shingles[bounds[number]] = xxhash.xxh3_64_intdigest(symbols.encode())
+            yield first, shingles, bounds
 
     @cached_property
     def _factors(self) -> NDArray[np.uint32]:
         """An odd factor permutes the odd numbers. The shingles are random, so that is enough."""
-        return _odd(hashes(key_for(self.seed, "minhash"), np.arange(self.bands * self.rows)))
+        factors = hashes(key_for(self.seed, "minhash"), np.arange(self.bands * self.rows))
+        return factors.astype(np.uint32) | np.uint32(1)
+
+
+@kernel
+def _shingles(
+    letters: Bytes, offsets: Ints, word_bounds: Ints, ngram: int, powers: Hashes
+) -> tuple[Hashes, Ints]:
+    """A hash of each n-gram, and where each text's begin. A shorter text is its own one shingle."""
+    size = offsets[-1]
+    suffixes = np.empty(size + 1, np.uint64)  # the polynomial of the letters from each place on
+    suffix = suffixes[size] = np.uint64(0)
+    for back in range(size):
+        place = np.uint64(size - 1 - back)
+        suffix = suffix * _BASE + np.uint64(letters[place])
+        suffixes[place] = suffix
+
+    shingles = np.empty(len(offsets) + len(word_bounds), np.uint64)
+    bounds = np.zeros(len(word_bounds), np.int64)
+    for text in range(len(word_bounds) - 1):
+        own = offsets[word_bounds[text] : word_bounds[text + 1] + 1]
+        stops, out = own[min(ngram, len(own) - 1) :], shingles[bounds[text] :]
+        for word in range(len(stops)):
+            start, stop = np.uint64(own[word]), np.uint64(stops[word])
+            out[word] = mixed(suffixes[start] - suffixes[stop] * _power(powers, stop - start))
+        bounds[text + 1] = bounds[text] + len(stops)
+    return shingles[: bounds[-1]], bounds
+
+
+@inline
+def _power(powers: Hashes, exponent: np.uint64) -> np.uint64:
+    """The base to any power, from a table of its first powers."""
+    power, most = np.uint64(1), np.uint64(len(powers) - 1)
+    while exponent > most:
+        power *= powers[most]
+        exponent -= most
+    return np.uint64(power * powers[exponent])
+
+
+@kernel
+def _lower_minima(
+    minima: NDArray[np.uint32], shingles: Hashes, bounds: Ints, factors: NDArray[np.uint32]
+) -> None:
+    """Lower each text's row of `minima` to its least shingle under each permutation."""
+    odd = np.empty(_BLOCK, np.uint32)
+    for text in range(len(bounds) - 1):
+        for start in range(bounds[text], bounds[text + 1], _BLOCK):
+            block = shingles[start : min(start + _BLOCK, bounds[text + 1])]
+            for place in range(len(block)):
+                odd[place] = np.uint32(block[place]) | 1
+            for column, factor in enumerate(factors):
+                least = minima[text, column]
+                for place in range(len(block)):
+                    least = min(least, np.uint32(odd[place] * factor))
+                minima[text, column] = least
 
 
 def rows_for(threshold: float, bands: int) -> int:
@@ -123,35 +160,3 @@ def unchecked_shape(threshold: float) -> tuple[int, int]:
 
     most = _HASHES_FOR_A_THRESHOLD
     return min(((b, r) for b in range(1, most + 1) for r in range(1, most // b + 1)), key=area)
-
-
-def _shingles(words: Words, ngram: int) -> tuple[Hashes, Ints]:
-    """A hash of each n-gram, and where each text's begin. A shorter text is its own one shingle."""
-    counts = np.maximum(words.counts - ngram + 1, 1)
-    starts, bounds = ranges(words.bounds[:-1], counts), bounds_of(counts)
-    stops = starts + ngram
-    stops[bounds[1:] - 1] = words.bounds[1:]
-    return words.hashes(starts, stops), bounds
-
-
-def _distinct_shingles(count: int, windows: Iterable[_Windows]) -> list[Hashes]:
-    parts: list[list[Hashes]] = [[] for _ in range(count)]
-    for owners, shingles, bounds in windows:
-        for owner, (start, stop) in zip(owners.tolist(), pairwise(bounds.tolist()), strict=True):
-            parts[owner].append(shingles[start:stop])
-    found = []
-    for own in parts:
-        shingles = np.concatenate(own)
-        shingles.sort()
-        is_new = np.ones(len(shingles), bool)
-        np.not_equal(shingles[1:], shingles[:-1], out=is_new[1:])
-        found.append(shingles[is_new])
-    return found
-
-
-def _hash(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
-
-
-def _odd(values: Hashes) -> NDArray[np.uint32]:
-    return values.astype(np.uint32) | np.uint32(1)

@@ -6,17 +6,15 @@ clusters by the documents' exact similarity.
 
 import copy
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS, AttributeReader
-from tokenmill.cache.cache import Cache, open_dataset, open_splits
+from tokenmill.cache.attributes.reader import AttributeReader
+from tokenmill.cache.cache import Cache, open_splits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, share, whole_number
 from tokenmill.option_names import option, option_name
@@ -30,18 +28,26 @@ from tokenmill.prepare.annotate.annotator import (
     without_copies,
 )
 from tokenmill.prepare.annotate.summary import Results, how_to_drop
-from tokenmill.prepare.annotators.duplicates import clusters
-from tokenmill.prepare.annotators.duplicates.clusters import Clusterer, Members
-from tokenmill.prepare.annotators.duplicates.groups import Groups, mapped_zeros
-from tokenmill.prepare.annotators.duplicates.matching import find_links
+from tokenmill.prepare.annotate.texts import Texts
+from tokenmill.prepare.annotators.duplicates.comparison import NAMES, Comparison
+from tokenmill.prepare.annotators.duplicates.groups import compile_groups
+from tokenmill.prepare.annotators.duplicates.key_files import (
+    KEYS_COLUMN,
+    StoredKeys,
+    find_keys,
+    store_keys,
+)
 from tokenmill.prepare.annotators.duplicates.minhash import (
     BANDS,
     MinHash,
     rows_for,
     unchecked_shape,
 )
-from tokenmill.prepare.annotators.duplicates.similarity import has_prompts, keys_of
-from tokenmill.prepare.jobs.spill import SpillFolder
+from tokenmill.prepare.annotators.duplicates.similarity import (
+    compared_texts,
+    has_prompts,
+    scored_texts,
+)
 from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.storage.folder import Location, StorageOptions
 
@@ -51,14 +57,14 @@ if TYPE_CHECKING:
 _THRESHOLD = 0.75  # FineWeb's aim
 _MOST_HASHES = 10_000
 _MOST_NGRAM = 1000
-_LEAST_UNIT, _MOST_UNITS = 2**11, 2**12  # documents that are judged together, and such units
 
 
 class NearDuplicates(BuiltInAnnotator):
     """Marks the documents that share most of their word n-grams with one that stays.
 
     It adds `duplicate`, `cluster`, `cluster_size` and `duplicate_similarity`. All the splits and
-    caches that are annotated together are compared with each other.
+    caches that are annotated together are compared with each other. In a union, members that have
+    these attributes keep them, and the others are compared with their documents that stay.
 
     Args:
         threshold: The least Jaccard similarity of a duplicate to the document that stays. By
@@ -78,7 +84,7 @@ class NearDuplicates(BuiltInAnnotator):
         seed: Chooses the hash functions.
     """
 
-    names = ("duplicate", "cluster", "cluster_size", "duplicate_similarity")
+    names = NAMES
     kind = "NearDuplicates"
 
     @checks_keywords
@@ -124,13 +130,23 @@ class NearDuplicates(BuiltInAnnotator):
         seed = whole_number("seed", seed, least=0)
         self._minhash = MinHash(ngram=ngram, bands=self.bands, rows=self.rows, seed=seed)
         self._best, self._against, self._against_splits = best, against, against_splits
-        self._references: list[Dataset] = []  # read, and not annotated
+        self._old: Sequence[Dataset] = []  # members of a union that have their verdicts
+        self._references: list[Dataset] = []  # other splits and caches that are only read
+        self._stored_names: Sequence[str] = NAMES
+        self._stored_keys: dict[Dataset, list[StoredKeys]] = {}
         self._scores: dict[Dataset, Expression] = {}
 
     def opened(self, inputs: AnnotationInputs) -> Self:
         opened, splits = copy.copy(self), inputs.splits
-        opened._references = self._open_references(splits, inputs.storage_options)
-        for reader in [*splits, *opened._references]:
+        members = [*splits, *inputs.annotated]
+        opened._old = inputs.annotated
+        opened._references = self._open_references(members, inputs.storage_options)
+        opened._stored_names = [inputs.stored_name(name) for name in NAMES]
+        opened._stored_keys = {}
+        for reader in [*opened._old, *opened._references]:
+            if files := find_keys(reader, opened._stored_names[0], self._minhash):
+                opened._stored_keys[reader] = files
+        for reader in [*members, *opened._references]:
             _ = reader.tokenizer  # refuses a cache that has none
             if self._threshold is None and has_prompts(reader):
                 raise TokenmillError(
@@ -167,92 +183,51 @@ class NearDuplicates(BuiltInAnnotator):
 
     def identity(self, splits: Sequence[Dataset]) -> Any:
         read = [[r.attributes.digest(n) for n in score.names] for r, score in self._scores.items()]
-        references = [(each.manifest.checksum, each.fingerprint) for each in self._references]
+        references = [(each.part.manifest.checksum, each.fingerprint) for each in self._references]
         minhash = list(map(str, astuple(self._minhash)))
-        return [minhash, self._threshold, self._best, read, references]
+        identity: list[Any] = [minhash, self._threshold, self._best, read, references]
+        for reader in self._old:
+            verdicts = list(map(reader.attributes.digest, self._stored_names[:2]))
+            identity.append([reader.part.manifest.checksum, reader.fingerprint, verdicts])
+        return identity
 
     def reads(self, splits: Sequence[Dataset]) -> Sequence[Dataset]:
-        return [*splits, *self._references]
+        readers = [*splits, *self._old, *self._references]
+        return [reader for reader in readers if reader not in self._stored_keys]
 
     def compile(self, sample: DocumentBatch) -> None:
         self.table(sample)
+        self._minhash.shingles(Texts.of(["é"]))
+        compile_groups()
+        (text,) = compared_texts(self._minhash, sample.split, sample.documents)
+        text.similarity(text)
 
     def table(self, batch: DocumentBatch) -> pa.Table:
-        return pa.table({"keys": keys_of(self._minhash, batch.split, batch.documents).ravel()})
+        scored = scored_texts(batch.split, batch.documents, batch.utf8)
+        return pa.table({KEYS_COLUMN: self._minhash.keys(batch.utf8, scored).ravel()})
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scores": {}}  # workers do not need them
+        """Workers only hash, and need none of the other caches."""
+        return vars(self) | {"_old": [], "_references": [], "_stored_keys": {}, "_scores": {}}
 
     def finish(self, run: AnnotationJob) -> Annotations:
-        ranks = [clusters.TRAINING if r.split == "train" else clusters.HELD_OUT for r in run.splits]
-        ranks += [clusters.REFERENCE] * len(self._references)
-        readers = [*run.splits, *self._references]
-        clusterer = Clusterer(readers, ranks, self._minhash, self._threshold)
-        names = self._spill_groups(run, clusterer)
-        done = run.spill.names()
-        judged = run.job.map(
-            "Checking",
-            partial(_judge, run.spill, clusterer),
-            list(names),
-            size=lambda name: names[name],
-            is_done=lambda name: f"{name}-verdicts" in done,
+        comparison = Comparison(
+            run=run,
+            minhash=self._minhash,
+            threshold=self._threshold,
+            old=self._old,
+            old_names=self._stored_names[:2],
+            references=self._references,
+            scores=self._scores,
         )
-        for _ in judged:
-            pass
-
-        # A size of 0 is left for the documents that are in no group.
-        total, types = int(clusterer.firsts[-1]), clusters.VERDICT_TYPES
-        columns = [mapped_zeros(run.spill.path, total, dtype) for dtype in types[1:]]
-        for name in names:
-            documents, *values = run.spill.read(f"{name}-verdicts", 0, types)
-            for column, own in zip(columns, values, strict=True):
-                column[documents] = own
-
-        def tables(number: int) -> Iterator[pa.Table]:
-            for start, stop in _blocks(readers[number]):
-                rows = slice(clusterer.firsts[number] + start, clusterer.firsts[number] + stop)
-                duplicate, cluster, size, similarity = (column[rows] for column in columns)
-                own_numbers = clusterer.numbers_in_splits(number, np.arange(start, stop))
-                found = [
-                    duplicate,
-                    np.where(size == 0, own_numbers, cluster),
-                    np.maximum(size, 1),
-                    np.where(duplicate, similarity, np.nan),  # stored as null
-                ]
-                yield pa.table(found, names=self.names)
-
-        return {reader: tables(number) for number, reader in enumerate(run.splits)}
-
-    def _spill_groups(self, run: AnnotationJob, clusterer: Clusterer) -> dict[str, int]:
-        """Write the linked documents in files of whole groups. Return each one's bytes of ids."""
-        links = find_links(run, clusterer.readers, self._minhash)
-        total = int(clusterer.firsts[-1])
-        groups, shared_keys = (
-            Groups(total, run.spill.path),
-            mapped_zeros(run.spill.path, total, "u8"),
-        )
-        for pair in links:
-            documents, keys = np.divmod(np.stack(pair), self.bands + 1)
-            groups.join(*documents)
-            bits = np.uint64(1) << (keys % 64).astype(np.uint64)
-            np.bitwise_or.at(shared_keys, documents.ravel(), bits.ravel())
-        scores = mapped_zeros(run.spill.path, total, np.float64)
-        for first, reader in zip(clusterer.firsts, run.splits, strict=False):
-            for start, stop in _blocks(reader):
-                scores[first + start : first + stop] = self._scored(reader, start, stop)
-        usual_bytes = sum(r.num_tokens * r.store.dtype.itemsize for r in clusterer.readers) // total
-        sizes = {}
-        for number, batch in enumerate(groups.batches(max(_LEAST_UNIT, total // _MOST_UNITS))):
-            members = Members(batch, groups.roots(batch), scores[batch], shared_keys[batch])
-            run.spill.write(name := f"groups-{number}", members)
-            sizes[name] = len(batch) * usual_bytes
-        return sizes
-
-    def _scored(self, reader: Dataset, start: int, stop: int) -> NDArray[np.float64]:
-        if reader not in self._scores:
-            return np.zeros(stop - start)
-        scores = self._scores[reader].evaluate(start, np.ones(stop - start, bool)).to_numpy()
-        return np.where(np.isnan(scores), -np.inf, scores)  # a null too
+        annotations = comparison.annotations({**run.staged, **self._stored_keys})
+        # Other caches are only read. The other splits of an annotated cache keep their keys too.
+        written = {_attributes_location(split) for split in run.splits}
+        for reader, files in run.staged.items():
+            is_beside = _attributes_location(reader) in written and not reader.steps
+            if reader in run.splits or is_beside:
+                store_keys(reader, self._stored_names[0], self._minhash, files)
+        return annotations
 
     def summary(self, results: Results) -> str:
         lines = results.findings("duplicate", "near-duplicates")
@@ -275,15 +250,14 @@ def _not_annotated(readers: list[Dataset], splits: Sequence[Dataset]) -> list[Da
         if (own := annotated.get(split_identity(reader))) is not None:
             if not own.steps:
                 continue
-            reader = open_dataset(reader.as_cache().without(own.as_cache()))
+            reader = reader.without(own)
         if reader.num_documents:
             left.append(without_copies(reader))
     return left
 
 
-def _judge(spill: SpillFolder, clusterer: Clusterer, name: str) -> None:
-    verdicts = clusterer.judge(Members(*spill.read(name, 0, clusters.MEMBER_TYPES)))
-    spill.write(f"{name}-verdicts", verdicts)
+def _attributes_location(reader: Dataset) -> str:
+    return (reader.part.attributes_folder or reader.part.folder).location
 
 
 def _score(best: str, attributes: AttributeReader) -> "Expression":
@@ -294,15 +268,10 @@ def _score(best: str, attributes: AttributeReader) -> "Expression":
     return Expression(best, attributes, "DOUBLE")
 
 
-def _blocks(reader: Dataset) -> Iterator[tuple[int, int]]:
-    for start in range(0, reader.num_documents, BLOCK_DOCUMENTS):
-        yield start, min(start + BLOCK_DOCUMENTS, reader.num_documents)
-
-
 def _show_command(reader: Dataset, cluster: int, name: str | None) -> str:
-    flags = ["--split", reader.split] * (reader.split != "train")
-    if reader.attributes_folder is not None:
-        flags += ["--attributes-dir", reader.attributes_folder.location]
+    flags = [] if reader.split == "train" else ["--split", reader.split]
+    if (folder := reader.part.attributes_folder) is not None:
+        flags += ["--attributes-dir", folder.location]
     cache = shlex.join([reader.location, *flags])
     if name is None:
         return f"`tokenmill show {cache} --cluster {cluster}`"

@@ -6,29 +6,26 @@ many places, but never there. Text that differs counts wherever it is, so equal 
 questions stay apart.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.prepare.annotate.texts import decode
+from tokenmill.prepare.annotate.texts import Texts, decode
 from tokenmill.prepare.annotators.duplicates.minhash import MinHash
+from tokenmill.prepare.kernels import kernel
 from tokenmill.randomness import Hashes
 from tokenmill.tokenization.chat.masks import any_of
 
 
 class ComparedText(NamedTuple):
-    """A document's distinct shingles in ascending order, and its keys."""
+    """The distinct shingles of a document's text and of its scored text, in ascending order."""
 
     whole: Hashes
     scored: Hashes
-    keys: Hashes
 
     def similarity(self, other: "ComparedText") -> float:
-        if self.keys[-1] == other.keys[-1]:  # the hash of the whole text
-            return 1.0
         shared = _common(self.whole, other.whole)
         differing = len(self.whole) + len(other.whole) - 2 * shared
         if not differing:
@@ -38,41 +35,33 @@ class ComparedText(NamedTuple):
         return shared / (shared + differing)
 
 
-def keys_of(minhash: MinHash, reader: Dataset, documents: Documents) -> Hashes:
-    """A row of keys for each document."""
-    return minhash.keys(*_texts(reader, documents))
-
-
 def compared_texts(minhash: MinHash, reader: Dataset, documents: Documents) -> list[ComparedText]:
-    """One for each document. Copies share theirs, since a group may hold millions."""
-    pairs = list(zip(*_texts(reader, documents), strict=True))
-    distinct = list(dict.fromkeys(pairs))
-    texts, scored_texts = zip(*distinct, strict=True)
-    scored, keys = minhash.shingles_and_keys(texts, scored_texts)
-    whole = minhash.shingles(texts) if has_prompts(reader) else scored
-    found = dict(zip(distinct, map(ComparedText, whole, scored, keys), strict=True))
-    return [found[pair] for pair in pairs]
+    """One for each document."""
+    texts = decode(reader, documents)
+    whole = scored = minhash.shingles(texts)
+    if has_prompts(reader):
+        scored = minhash.shingles(scored_texts(reader, documents, texts))
+    return list(map(ComparedText, whole, scored))
 
 
 def has_prompts(reader: Dataset) -> bool:
     """Whether the documents are conversations, or prompts and completions."""
-    settings = reader.manifest.history()[-1]
+    settings = reader.part.manifest.history()[-1]
     return LOSS_MASK in reader.columns or bool({"messages_field", "prompt_field"} & settings.keys())
 
 
-def _texts(reader: Dataset, documents: Documents) -> tuple[Sequence[str], Sequence[str]]:
-    """Each document's text, and its scored text."""
-    texts = decode(reader, documents).strings()
+def scored_texts(reader: Dataset, documents: Documents, texts: Texts) -> Texts:
+    """The part of each document's text that is scored."""
     if not has_prompts(reader):
-        return texts, texts
+        return texts
     if LOSS_MASK not in documents.columns:
         special = any_of(list(reader.tokenizer.special_tokens))
-        return texts, [_last_turn(special.split(text)) for text in texts]
+        return Texts.of(_last_turn(special.split(text)) for text in texts.strings())
     unscored = documents.columns[LOSS_MASK] == 0
     if unscored.all():
-        return texts, [""] * len(texts)
+        return Texts.of([""] * len(texts))
     bare = Documents(documents.tokens, documents.lengths)
-    return texts, decode(reader, bare.without_tokens(unscored)).strings()
+    return decode(reader, bare.without_tokens(unscored))
 
 
 def _last_turn(parts: list[str]) -> str:
@@ -84,5 +73,13 @@ def _last_turn(parts: list[str]) -> str:
     return turns[-1] if len(turns) > 1 else ""
 
 
+@kernel
 def _common(one: Hashes, other: Hashes) -> int:
-    return int(np.count_nonzero(one.take(one.searchsorted(other), mode="clip") == other))
+    """How many values two ascending arrays of distinct values share."""
+    here = there = shared = np.uint64(0)
+    while here < len(one) and there < len(other):
+        first, second = one[here], other[there]
+        shared += np.uint64(first == second)
+        here += np.uint64(first <= second)
+        there += np.uint64(first >= second)
+    return int(shared)
