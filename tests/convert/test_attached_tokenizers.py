@@ -56,7 +56,7 @@ def test_a_copy_keeps_it_though_its_ids_stop_short_of_the_tokenizers(tmp_path):
     commands.run("attach-tokenizer", tmp_path / "out", "--tokenizer", "bytes")
     copy = tokenmill.copy_cache(tmp_path / "out", tmp_path / "copy", progress=False)
     assert copy.vocab_size == ord("u") + 1
-    tokenmill.annotate(copy, {"size": len}, progress=False)
+    tokenmill.annotate(copy, {"size": lambda texts: [*map(len, texts)]}, progress=False)
     sizes = tokenmill.open_cache(tmp_path / "copy").attributes(["size"])["size"]
     assert sizes.to_pylist() == list(map(len, TEXTS))
     with pytest.raises(TokenmillError, match="was made with a tokenizer"):
@@ -82,10 +82,10 @@ def test_it_is_checked_replaced_only_if_asked_and_goes_with_its_cache(tmp_path):
     with pytest.raises(TokenmillError, match="Another tokenizer is attached"):
         tokenmill.attach_tokenizer(out, "bytes")
     tokenmill.attach_tokenizer(out, "bytes", overwrite=True)
-    assert tokenmill.open_cache(out).decode([65]) == "A"
+    assert tokenmill.open_cache(out).decode([2]) == "\2"
     (out / "tokenizer/tokenizer.json").write_text("{}")
     with pytest.raises(TokenmillError, match=r"tokenizer\.json does not match its checksum"):
-        tokenmill.open_cache(out).decode([65])
+        tokenmill.open_cache(out).decode([2])
 
     ids_only(tmp_path, overwrite=True)
     ids_only(tmp_path / "fresh")

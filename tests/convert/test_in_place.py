@@ -201,8 +201,9 @@ def test_attributes_views_unions_copies_and_exports(tmp_path):
     tokenmill.annotate(cache, {"score": np.arange(30)}, progress=False)
     view = tokenmill.open_cache(tmp_path / "in-place").where("score >= 20")
     assert lists(view) == DOCUMENTS[20:]
-    union = tokenmill.open_cache([tmp_path / "copy", view])
-    assert lists(pickle.loads(pickle.dumps(union))) == DOCUMENTS + DOCUMENTS[20:]
+    more = in_place(save("llmc", tmp_path / "more", DOCUMENTS[::-1]), tmp_path / "second", "llmc")
+    union = tokenmill.open_cache([more, view])
+    assert lists(pickle.loads(pickle.dumps(union))) == DOCUMENTS[::-1] + DOCUMENTS[20:]
     exported(view, tmp_path / "best.bin", "raw")
     assert np.fromfile(tmp_path / "best.bin", "<u2").tolist() == flat(DOCUMENTS[20:])
 
@@ -349,4 +350,6 @@ def test_files_and_caches_in_a_bucket(tmp_path, real_blocks):
         tokenmill.relocate_tokens(tmp_path / "on-disk", "s3://corpus/b/a/data", **keys)
         assert lists(tokenmill.open_cache(tmp_path / "on-disk", **keys)) == LONG
         with pytest.raises(TokenmillError, match="one disk or in one bucket"):
-            in_place([source, "s3://corpus/b/a/data"], tmp_path / "both", "llmc", **keys)
+            in_place(
+                [source, "s3://corpus/b/a/data"], tmp_path / "both", "llmc", split="all", **keys
+            )

@@ -64,4 +64,6 @@ def recipe(path, **keys):
 def toml(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{toml(str(k))} = {toml(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(toml, value)) + "]"
     return json.dumps(value, ensure_ascii=False, default=str).replace("Infinity", "inf")

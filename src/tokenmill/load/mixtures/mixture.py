@@ -24,7 +24,8 @@ class Mixture(SampledData):
     over each source once.
 
     Args:
-        sources: Caches, views, paths, URLs or `Source`s, by name. They must share a vocabulary.
+        sources: Caches, views, paths, URLs or `Source`s, by name. They must share a vocabulary,
+            but one may add tokens to it.
         weights: Each source's share of the tokens, not counting padding. Only the ratios matter.
             By default they follow the sources' sizes.
         schedule: Later weights, by the step from which they hold. A source that is left out of

@@ -17,7 +17,7 @@ class Stage:
     ramp, or in its mixture's schedule, count from the start of the stage.
 
     Args:
-        data: A cache or a view, a cache's path or URL, or a `Mixture`.
+        data: A cache or a view, what `open_cache` takes, or a `Mixture`.
         seq_len: Tokens in a row.
         global_batch_size: Rows in a step, or a ramp.
         packing: As for `Loader`.
