@@ -120,7 +120,9 @@ def test_a_members_tokens_may_be_in_another_tools_files(name, tmp_path):
     def member(folder, own, **options):
         save_megatron(tmp_path / f"{folder}-files", [[document] for document in own])
         source = tmp_path / f"{folder}-files"
-        return imported(source, tmp_path / folder, "megatron", eos_id=EOS, **options)
+        return imported(
+            source, tmp_path / folder, "megatron", eos_id=EOS, vocab_size=200, **options
+        )
 
     union = [member("a", documents[:12], in_place=True), member("b", documents[9:])]
     one = member("one", documents[:12] + documents[9:])
