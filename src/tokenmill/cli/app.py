@@ -82,6 +82,8 @@ def main() -> None:
     # A scheduler's SIGTERM gets the same orderly end as Ctrl-C.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no command multiplies matrices
+    # pyarrow would start an idle thread, and workers are forked only from a process without any.
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
     if isinstance(sys.stdout, io.TextIOWrapper):  # escape what its encoding cannot write
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

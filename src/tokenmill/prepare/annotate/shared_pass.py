@@ -86,7 +86,8 @@ def _samples(splits: Sequence[Dataset]) -> Iterator[DocumentBatch]:
     by_type = {split.vocabulary.dtype: split for split in splits if split.num_tokens}
     for split in by_type.values():
         bounds = np.array([0, min(split.num_tokens, _SAMPLE_TOKENS)])
-        yield DocumentBatch(split, split.store.between(bounds, split.columns), 0)
+        # A store that stayed open would keep the workers from being forked.
+        yield DocumentBatch(split, split.open_store().between(bounds, split.columns), 0)
 
 
 class _SharedPass(Pass[_Unit, _Record]):
