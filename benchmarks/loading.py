@@ -48,7 +48,7 @@ def ours(
     import tokenmill
 
     if new_pages:  # as on a corpus that is too large for any page of tokens or ends to be kept
-        from tokenmill.cache import paged_array
+        from tokenmill.cache.reading import paged_array
 
         paged_array.MEMORY_BYTES = 0
     if not checked:

@@ -148,12 +148,12 @@ def synthetic_cache(path, shards, tokens=50_000_000, per_document=1000, original
     import msgspec
     import numpy as np
 
-    from tokenmill.cache import format
-    from tokenmill.cache.commits import CommitRecord, add_up
     from tokenmill.cache.documents import ORIGINS, Documents
-    from tokenmill.cache.shards import shard_name
-    from tokenmill.cache.spec import CacheSpec
-    from tokenmill.cache.writer import ShardWriter
+    from tokenmill.cache.stored import format
+    from tokenmill.cache.stored.commits import CommitRecord, add_up
+    from tokenmill.cache.stored.shards import shard_name
+    from tokenmill.cache.stored.spec import CacheSpec
+    from tokenmill.cache.writing.shard_writer import ShardWriter
     from tokenmill.storage.local import LocalFolder
     from tokenmill.tokenization.vocabulary import Vocabulary
 

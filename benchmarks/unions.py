@@ -13,7 +13,7 @@ from loading import SHAPES, rate
 def load(path, rows, length):
     """Every page is read from its file and checked, as on a corpus too large to keep in memory."""
     import tokenmill
-    from tokenmill.cache import paged_array
+    from tokenmill.cache.reading import paged_array
 
     paged_array.MEMORY_BYTES = 0
     loader = tokenmill.Loader(path, seq_len=length, global_batch_size=rows, epochs=None)

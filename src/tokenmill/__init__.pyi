@@ -26,8 +26,8 @@ from .load.packing.concat import Windows as Windows
 from .load.packing.custom import Packing as Packing
 from .load.packing.infilling import FillInTheMiddle as FillInTheMiddle
 from .load.packing.sentence_pairs import SentencePairs as SentencePairs
-from .load.sampling.source import Source as Source
 from .load.schedule import Ramp as Ramp
+from .load.source import Source as Source
 from .load.stages.stage import Stage as Stage
 from .prepare.annotate.annotate import annotate as annotate
 from .prepare.annotate.annotator import Annotator as Annotator

@@ -11,7 +11,7 @@ from support.source_files import save
 
 import tokenmill
 from tokenmill import TokenmillError, annotate, open_cache
-from tokenmill.cache import cache_writer
+from tokenmill.cache.writing import cache_writer
 
 ROWS = [{"text": f"text {n} " * (n % 7 + 1), "n": n} for n in range(30)]
 COSTLY = [n / 4 for n in range(30)]

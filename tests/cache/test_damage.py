@@ -15,9 +15,9 @@ from support.commands import run
 
 import tokenmill
 from tokenmill import Loader, TokenmillError
-from tokenmill.cache import paged_array
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.index import IndexBlock, load_index
+from tokenmill.cache.reading import paged_array
 
 PAGE = 2**14
 PACKINGS = ["concat", "best_fit", "split", "truncate", tokenmill.SentencePairs()]

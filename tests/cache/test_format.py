@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.caches import cache_of, snapshot
 
-from tokenmill.cache import format
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Column, Documents
-from tokenmill.cache.manifest import Manifest, Split, checksum, to_json
 from tokenmill.cache.parts.part import Part
-from tokenmill.cache.shards import ShardTable, fingerprint
-from tokenmill.cache.verify import find_damage
-from tokenmill.cache.writer import ShardWriter
+from tokenmill.cache.stored import format
+from tokenmill.cache.stored.manifest import Manifest, Split, checksum, to_json
+from tokenmill.cache.stored.shards import ShardTable, fingerprint
+from tokenmill.cache.stored.verify import find_damage
+from tokenmill.cache.writing.shard_writer import ShardWriter
 from tokenmill.storage.local import LocalFolder
 from tokenmill.tokenization.vocabulary import Vocabulary
 

@@ -5,7 +5,7 @@ import pytest
 from support.caches import cache_of
 
 import tokenmill
-from tokenmill.cache import paged_array
+from tokenmill.cache.reading import paged_array
 
 
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])

@@ -12,7 +12,7 @@ from support.token_files import EOS, put, save, some_documents
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.cache.lease import LEASE, lease
+from tokenmill.cache.writing.lease import LEASE, lease
 from tokenmill.storage.local import LocalFolder
 
 OPTIONS = {"overwrite": True, "workers": 1, "progress": False}
@@ -126,7 +126,7 @@ def test_ranks_that_overwrite_with_the_same_list_all_succeed(tmp_path, monkeypat
 
 
 def test_a_lease_outlasts_a_slow_holder_but_not_a_dead_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.cache.lease._SECONDS_TO_EXPIRE", 1.0)
+    monkeypatch.setattr("tokenmill.cache.writing.lease._SECONDS_TO_EXPIRE", 1.0)
     with ThreadPoolExecutor(1) as pool, lease(LocalFolder(tmp_path)):
         waiting = pool.submit(tokenmill.build, ["some text"], tmp_path, **BUILD)
         with pytest.raises(TimeoutError):

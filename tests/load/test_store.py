@@ -17,13 +17,13 @@ from support.caches import cache_of
 from support.rows import joined, numbered, stored, varied, whole_run
 
 from tokenmill import Loader, MaskedLM, Mixture, TokenmillError
-from tokenmill.cache import checked_files, paged_array
 from tokenmill.cache.cache import open_dataset
-from tokenmill.cache.format import EMPTY_CHECKSUM, ENDS, PAGES, TOKENS, shard_row
-from tokenmill.cache.pages import page_checksums
 from tokenmill.cache.parts.shard_files import ShardFiles
-from tokenmill.cache.shards import ShardTable
-from tokenmill.cache.store import ShardStore
+from tokenmill.cache.parts.store import ShardStore
+from tokenmill.cache.reading import checked_files, paged_array
+from tokenmill.cache.stored.format import EMPTY_CHECKSUM, ENDS, PAGES, TOKENS, shard_row
+from tokenmill.cache.stored.pages import page_checksums
+from tokenmill.cache.stored.shards import ShardTable
 from tokenmill.storage.local import LocalFolder
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support.rows import FIRST, joined, numbered, stored
 
 from tokenmill import BlockShuffle, Loader, TokenmillError
-from tokenmill.cache.paged_array import PagedArray
+from tokenmill.cache.reading.paged_array import PagedArray
 from tokenmill.load.ordering.orders import BlockOrder
 from tokenmill.randomness import key_for
 

@@ -11,7 +11,7 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.cache import index
 from tokenmill.cache.cache import open_dataset
-from tokenmill.cache.store import ShardStore
+from tokenmill.cache.parts.store import ShardStore
 from tokenmill.load.packing import best_fit
 from tokenmill.load.packing.packer import Corpus
 

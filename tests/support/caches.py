@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 import tokenmill
-from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK, ORIGINS, Documents
-from tokenmill.cache.spec import CacheSpec
-from tokenmill.cache.writer import ShardWriter
+from tokenmill.cache.stored.commits import CommitRecord
+from tokenmill.cache.stored.spec import CacheSpec
+from tokenmill.cache.writing.cache_writer import CacheWriter
+from tokenmill.cache.writing.shard_writer import ShardWriter
 from tokenmill.storage.local import LocalFolder
 from tokenmill.tokenization.vocabulary import Vocabulary
 

@@ -20,8 +20,8 @@ from support.tokenizers import added, encode, is_fast, library, save, split
 
 import tokenmill
 from tokenmill.tokenization.backends import gigatoken_engine, tiktoken_encoding
+from tokenmill.tokenization.backends.characters import SPLIT_PROBE
 from tokenmill.tokenization.backends.tokenizer_json import bpe_of_ranks
-from tokenmill.tokenization.characters import SPLIT_PROBE
 from tokenmill.tokenization.checked_engine import CheckedEngine
 from tokenmill.tokenization.encoder import Encoder
 from tokenmill.tokenization.loading import load_tokenizer

@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.format import MASK
-from tokenmill.cache.manifest import read_manifest
 from tokenmill.cache.opening import open_members, with_attributes_in
-from tokenmill.cache.origins import Origin
 from tokenmill.cache.parts.part import Part
+from tokenmill.cache.stored.format import MASK
+from tokenmill.cache.stored.manifest import read_manifest
+from tokenmill.cache.stored.origins import Origin
 from tokenmill.cache.views import steps
 from tokenmill.cache.views.steps import ViewStep
 from tokenmill.errors import TokenmillError, share, warn, whole_number

@@ -16,11 +16,11 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.index import Index, IndexBlock, index_folder, load_index
-from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.parts.part import Part
+from tokenmill.cache.parts.store import ShardStore, TokenStore
 from tokenmill.cache.parts.union import Parts
-from tokenmill.cache.store import ShardStore, TokenStore
+from tokenmill.cache.stored.manifest import checksum, to_json
+from tokenmill.cache.stored.origins import SourceTable
 from tokenmill.cache.views.selection import Selection, fingerprint_of, in_passes, piece_block
 from tokenmill.cache.views.steps import (
     Block,

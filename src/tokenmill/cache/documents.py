@@ -1,19 +1,20 @@
 """A batch of tokenized documents in memory, with named columns that every operation keeps aligned.
 
 To add a column, define a `Column`, fill it where the documents are made and read it where it is
-used. To store it in a cache, also list it in `cache/format.py`.
+used. To store it in a cache, also list it in `cache/stored/format.py`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tokenmill.arrays import Ints, bounds_of, intervals_of, ranges, starts_of
-from tokenmill.cache.attributes.values import AttributeValues, from_array, to_array
-from tokenmill.cache.copying import copy_ranges
+from tokenmill.arrays import Ints, bounds_of, copy_ranges, intervals_of, ranges, starts_of
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Values: TypeAlias = NDArray[Any]
 
@@ -53,7 +54,9 @@ class Documents:
     def from_arrays(arrays: Sequence[Values], columns: Iterable[Column]) -> "Documents":
         """The inverse of `arrays`."""
         given = zip(columns, arrays[2:], strict=True)
-        found = {c: from_array(values) if c == ATTRIBUTES else values for c, values in given}
+        found = {
+            c: _attributes_from_array(values) if c == ATTRIBUTES else values for c, values in given
+        }
         return Documents(arrays[0], arrays[1], found)
 
     @staticmethod
@@ -99,7 +102,10 @@ class Documents:
 
     def arrays(self, columns: Iterable[Column]) -> list[Values]:
         """The tokens, the lengths and the given columns, such as for a spill file."""
-        more = (to_array(self.columns[c]) if c == ATTRIBUTES else self.columns[c] for c in columns)
+        more = (
+            _attributes_as_array(self.columns[c]) if c == ATTRIBUTES else self.columns[c]
+            for c in columns
+        )
         return [self.tokens, self.lengths, *more]
 
     def with_column(self, column: Column, values: Any) -> Self:
@@ -203,3 +209,50 @@ class Documents:
             lengths=edit("document", self.lengths),
             columns={column: edit(column.kind, values) for column, values in self.columns.items()},
         )
+
+
+@dataclass(frozen=True)
+class AttributeValues:
+    """A batch's attributes: an Arrow table with a row for each document, indexed like an array."""
+
+    table: "pa.Table"
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, index: slice | NDArray[Any]) -> "AttributeValues":
+        table = self.table
+        return AttributeValues(table[index] if isinstance(index, slice) else table.take(index))
+
+    @staticmethod
+    def concatenate(parts: Sequence[Any]) -> Any:
+        """Those of several batches. One of no documents may have an empty array."""
+        import pyarrow as pa
+
+        tables = [part.table for part in parts if len(part)]
+        return AttributeValues(pa.concat_tables(tables)) if tables else parts[0]
+
+    def to_bytes(self, compression: str | None = None) -> bytes:
+        import pyarrow as pa
+
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+        with pa.ipc.new_stream(sink, self.table.schema, options=options) as stream:
+            stream.write_table(self.table)
+        return bytes(sink.getvalue())
+
+    @staticmethod
+    def from_bytes(data: Any) -> "AttributeValues":
+        import pyarrow as pa
+
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        return AttributeValues(pa.ipc.open_stream(pa.py_buffer(data), options=options).read_all())
+
+
+def _attributes_as_array(values: Any) -> NDArray[np.uint8]:
+    """A batch's attributes as bytes, such as for a spill file."""
+    return np.frombuffer(values.to_bytes() if len(values) else b"", np.uint8)
+
+
+def _attributes_from_array(data: NDArray[np.uint8]) -> Any:
+    return AttributeValues.from_bytes(data) if len(data) else data

@@ -27,12 +27,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.arrays import Ints, bounds_of, starts_of
-from tokenmill.cache.checked_files import TABLE_BYTES, BoundedDict, OpenFolder, PagedFile
-from tokenmill.cache.format import PAGE_BYTES
-from tokenmill.cache.manifest import DamagedCache, checksum, to_json
-from tokenmill.cache.paged_array import PagedArray
-from tokenmill.cache.pages import page_checksums
-from tokenmill.cache.store import locate
+from tokenmill.cache.parts.store import locate
+from tokenmill.cache.reading.checked_files import TABLE_BYTES, BoundedDict, OpenFolder, PagedFile
+from tokenmill.cache.reading.paged_array import PagedArray
+from tokenmill.cache.stored.format import PAGE_BYTES
+from tokenmill.cache.stored.manifest import DamagedCache, checksum, to_json
+from tokenmill.cache.stored.pages import page_checksums
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.storage.home import home

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from tokenmill.cache.attributes.index import read_additions
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.manifest import Manifest, read_manifest
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.union import Parts
+from tokenmill.cache.stored.attribute_index import read_additions
+from tokenmill.cache.stored.manifest import Manifest, read_manifest
 from tokenmill.cache.views.steps import Member, Members
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.storage.bucket import concurrently

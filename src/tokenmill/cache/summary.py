@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from tokenmill.cache.commits import CommitRecord, listed_names
-from tokenmill.cache.format import PADDING
-from tokenmill.cache.manifest import Manifest
+from tokenmill.cache.stored.commits import CommitRecord, listed_names
+from tokenmill.cache.stored.format import PADDING
+from tokenmill.cache.stored.manifest import Manifest
 from tokenmill.errors import counted, printable
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 from typer import Argument
 
 import tokenmill
-from tokenmill.cache.manifest import read_manifest
+from tokenmill.cache.stored.manifest import read_manifest
 from tokenmill.cli.flags import flag, flag_parameters, with_parameters
 from tokenmill.cli.making import print_summary, share_done
 from tokenmill.errors import TokenmillError, printable

@@ -12,10 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenmill.cache.commits import CommitLog
-from tokenmill.cache.format import TOKENIZER
-from tokenmill.cache.manifest import checksum
 from tokenmill.cache.parts.in_place import resolved
+from tokenmill.cache.stored.commits import CommitLog
+from tokenmill.cache.stored.format import TOKENIZER
+from tokenmill.cache.stored.manifest import checksum
 from tokenmill.convert.outputs import ExportFormat, ExportRecord, ExportUnit
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option

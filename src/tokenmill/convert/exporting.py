@@ -12,8 +12,8 @@ from tokenmill.cache.attributes.reader import attributes_digest
 from tokenmill.cache.cache import Cache, CacheSource, open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
-from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.views.other_splits import other_splits_in_view
+from tokenmill.cache.other_splits import other_splits_in_view
+from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.convert.export_output import ExportDestination, run_export, staging_folder
 from tokenmill.convert.formats import datatrove, llmc, megatron, parquet, raw
 from tokenmill.convert.inputs import BLOCK_RECORDS

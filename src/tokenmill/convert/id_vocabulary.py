@@ -6,15 +6,15 @@ import msgspec
 
 from tokenmill.cache.cache import CacheSource, open_caches
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.format import ATTACHED_TOKENIZER, OWN_VOCABULARY, TOKENIZER
-from tokenmill.cache.manifest import (
+from tokenmill.cache.parts.part import Part
+from tokenmill.cache.stored.format import ATTACHED_TOKENIZER, OWN_VOCABULARY, TOKENIZER
+from tokenmill.cache.stored.manifest import (
     AttachedTokenizer,
     checksum,
     find_manifest,
     read_manifest,
     to_json,
 )
-from tokenmill.cache.parts.part import Part
 from tokenmill.convert.inputs import BLOCK_TOKENS
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.option_names import option

@@ -13,10 +13,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.cache.cache import Cache, open_caches
-from tokenmill.cache.commits import CommitLog, CommitRecord, key_of
 from tokenmill.cache.documents import Documents
-from tokenmill.cache.format import MANIFEST, TOKEN_RANGES
-from tokenmill.cache.manifest import DamagedCache, Manifest, checksum, find_manifest, to_json
 from tokenmill.cache.parts.in_place import (
     TokenRange,
     read_ranges,
@@ -24,9 +21,12 @@ from tokenmill.cache.parts.in_place import (
     write_token_folder,
     wrong_sizes,
 )
-from tokenmill.cache.shards import Shard
-from tokenmill.cache.spec import CacheSpec
-from tokenmill.cache.writer import ShardWriter
+from tokenmill.cache.stored.commits import CommitLog, CommitRecord, key_of
+from tokenmill.cache.stored.format import MANIFEST, TOKEN_RANGES
+from tokenmill.cache.stored.manifest import DamagedCache, Manifest, checksum, find_manifest, to_json
+from tokenmill.cache.stored.shards import Shard
+from tokenmill.cache.stored.spec import CacheSpec
+from tokenmill.cache.writing.shard_writer import ShardWriter
 from tokenmill.convert.import_shards import ImportUnit, ShardImporter, as_stored
 from tokenmill.convert.inputs import TokenInput, refusal
 from tokenmill.convert.scanning import ScannedShard

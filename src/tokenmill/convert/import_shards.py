@@ -8,19 +8,19 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import (
+from tokenmill.cache.documents import Documents
+from tokenmill.cache.stored.commits import (
     CommitRecord,
     added_or_removed,
     first_changed,
     listed_names,
     read_commits,
 )
-from tokenmill.cache.documents import Documents
-from tokenmill.cache.format import KEY_VERSION, PADDING
-from tokenmill.cache.manifest import Manifest
-from tokenmill.cache.shards import Shard
-from tokenmill.cache.writer import ShardWriter
+from tokenmill.cache.stored.format import KEY_VERSION, PADDING
+from tokenmill.cache.stored.manifest import Manifest
+from tokenmill.cache.stored.shards import Shard
+from tokenmill.cache.writing.cache_writer import CacheWriter
+from tokenmill.cache.writing.shard_writer import ShardWriter
 from tokenmill.convert.inputs import RawDocuments, TokenInput, with_end_token
 from tokenmill.convert.scanning import InputScanner, ScannedShard
 from tokenmill.errors import TokenmillError

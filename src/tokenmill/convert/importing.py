@@ -7,12 +7,12 @@ from typing import Any, Literal, Unpack
 import msgspec
 
 from tokenmill.cache.cache import Cache
-from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import key_of
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.manifest import read_manifest
 from tokenmill.cache.parts.part import Part
-from tokenmill.cache.spec import CacheSpec
+from tokenmill.cache.stored.commits import key_of
+from tokenmill.cache.stored.manifest import read_manifest
+from tokenmill.cache.stored.spec import CacheSpec
+from tokenmill.cache.writing.cache_writer import CacheWriter
 from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parquet, raw
 from tokenmill.convert.id_vocabulary import known_ids
 from tokenmill.convert.import_in_place import InPlaceImporter, ScanWriter, TokenLayout

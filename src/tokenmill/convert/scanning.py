@@ -17,7 +17,7 @@ import xxhash
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.documents import ORIGINS, Documents
-from tokenmill.cache.manifest import checksum
+from tokenmill.cache.stored.manifest import checksum
 from tokenmill.convert.inputs import (
     ImportOptions,
     InputPosition,

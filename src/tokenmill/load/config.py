@@ -29,9 +29,8 @@ from tokenmill.load.ordering.orders import (
     StoredOrder,
 )
 from tokenmill.load.packing.packer import BasePacking
-from tokenmill.load.sampling.sampler import SampledData
-from tokenmill.load.sampling.source import Source
 from tokenmill.load.schedule import Ramp, batch_sizes_of, is_ramp_table
+from tokenmill.load.source import CompositeData, Source
 from tokenmill.load.stages.stage import Stage
 from tokenmill.load.tables import from_table
 from tokenmill.option_names import option
@@ -42,7 +41,7 @@ from tokenmill.storage.folder import Location, StorageOptions
 class LoaderSettings:
     """Every keyword of `Loader` but its ranks, not yet checked. `Loader` documents them."""
 
-    data: Cache | SampledData | Location | Sequence[Stage]
+    data: Cache | CompositeData | Location | Sequence[Stage]
     seq_len: int | None = None
     global_batch_size: int | Mapping[int, int] | Ramp | None = None
     packing: BasePacking | str | Mapping[str, Any] | None = None
@@ -68,7 +67,7 @@ class LoaderSettings:
 class RunConfig:
     """The checked settings of a run, or of one of its stages."""
 
-    data: Cache | Source | SampledData
+    data: Cache | Source | CompositeData
     seq_len: int  # of the packed rows
     input_len: int  # the loader's `seq_len`, which is less if the objective shortens rows
     batch_sizes: dict[int, int]  # from each step on
@@ -169,12 +168,12 @@ class RunConfig:
         return {"seq_len": self.input_len} | own | longer
 
 
-def _open_data(given: LoaderSettings) -> Cache | Source | SampledData:
+def _open_data(given: LoaderSettings) -> Cache | Source | CompositeData:
     data: Any = given.data
     split, storage_options, verify = given.split, given.storage_options, given.verify_checksums
     if isinstance(data, str | list | tuple) or hasattr(data, "__fspath__"):
         return open_cache(data, split, storage_options=storage_options, verify_checksums=verify)
-    if not isinstance(data, Cache | Source | SampledData):
+    if not isinstance(data, Cache | Source | CompositeData):
         raise TokenmillError(
             "A loader reads a cache, a cache's path or URL, a Mixture or a Stream, "
             f"not a {type(data).__name__}."

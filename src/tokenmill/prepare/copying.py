@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from tokenmill.cache.cache import Cache, CacheSource, open_dataset
-from tokenmill.cache.commits import CommitRecord
+from tokenmill.cache.stored.commits import CommitRecord
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.jobs.rewriting import RewriteJob, copies, rewrite
 from tokenmill.storage.folder import Location, StorageOptions

@@ -5,7 +5,7 @@ from tokenmill.errors import TokenmillError, naming
 from tokenmill.load.config import LoaderSettings, in_stage
 from tokenmill.load.loader import Loader
 from tokenmill.load.mixtures.mixture import Mixture
-from tokenmill.load.sampling.source import Source
+from tokenmill.load.source import Source
 from tokenmill.load.stages.stage import Stage
 from tokenmill.load.tables import keys_of
 from tokenmill.recipe.parsing import read_recipe

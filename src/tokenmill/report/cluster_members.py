@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from rich.cells import cell_len, chop_cells
 
-from tokenmill.cache.attributes.index import read_index
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.stored.attribute_index import read_index
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.report.passages import TokenDecoder, one_line, origin_of, origin_text
 from tokenmill.report.terminal import Terminal

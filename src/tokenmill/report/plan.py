@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
-from tokenmill.cache.format import MASK
+from tokenmill.cache.stored.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import CHOICES, PLAIN_PACKINGS, describe
 from tokenmill.load.frozen import StepRange

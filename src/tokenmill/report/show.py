@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.origins import Origin
+from tokenmill.cache.stored.origins import Origin
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.load.tables import suggestion
 from tokenmill.report.passages import TokenDecoder, TokenRole, decode_batch, decode_document

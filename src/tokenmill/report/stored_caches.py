@@ -9,17 +9,17 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.cache.attributes.index import read_additions
 from tokenmill.cache.cache import open_dataset
-from tokenmill.cache.commits import readable_commits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.index import damaged_indexes, index_folder
-from tokenmill.cache.manifest import read_manifest
 from tokenmill.cache.parts.in_place import repair_advice
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.union import Parts
+from tokenmill.cache.stored.attribute_index import read_additions
+from tokenmill.cache.stored.commits import readable_commits
+from tokenmill.cache.stored.manifest import read_manifest
+from tokenmill.cache.stored.verify import find_damage
 from tokenmill.cache.summary import summarize, unread_fields
-from tokenmill.cache.verify import find_damage
 from tokenmill.errors import TokenmillError, counted, message_of, printable
 from tokenmill.option_names import as_flags
 from tokenmill.storage.folder import Folder, StorageOptions

@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 
 from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.cache.format import MASK
-from tokenmill.cache.store import ShardStore
+from tokenmill.cache.parts.store import ShardStore
+from tokenmill.cache.stored.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.config import RunConfig
 from tokenmill.load.ordering.orders import StoredOrder

@@ -9,7 +9,7 @@ import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends.backend import Backend, Engine, FastEngine, Ids
-from tokenmill.tokenization.characters import DisputedCharacters
+from tokenmill.tokenization.backends.characters import DisputedCharacters
 from tokenmill.tokenization.panics import panics_as_errors, silent_on_error
 
 # The reference can be a hundred times slower, so a sample is this short.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tokenmill.cache.attributes.index import BUILT_IN
+from tokenmill.cache.stored.attribute_index import BUILT_IN
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option, option_name
 

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.attributes.index import (
+from tokenmill.cache.parts.part import Part
+from tokenmill.cache.parts.union import Parts, listed_locations
+from tokenmill.cache.stored.attribute_index import (
     BUILT_IN,
     LocatedAttribute,
     file_name,
     read_file,
     read_index,
 )
-from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.parts.part import Part
-from tokenmill.cache.parts.union import Parts, listed_locations
+from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError
 
 if TYPE_CHECKING:

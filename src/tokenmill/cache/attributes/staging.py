@@ -15,10 +15,10 @@ import msgspec
 import pyarrow as pa
 
 from tokenmill.cache.attributes.conversion import UnfitValue, cast, widened
-from tokenmill.cache.attributes.index import staged_name
 from tokenmill.cache.attributes.types import UNTYPED, wider_type
-from tokenmill.cache.attributes.values import AttributeValues
-from tokenmill.cache.manifest import checksum
+from tokenmill.cache.documents import AttributeValues
+from tokenmill.cache.stored.attribute_index import staged_name
+from tokenmill.cache.stored.manifest import checksum
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder
 

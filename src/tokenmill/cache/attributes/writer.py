@@ -9,15 +9,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.attributes import index, staging
+from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import plain_array, without_nan
-from tokenmill.cache.attributes.index import FOLDER, AttributeFile, Revision, StoredAttribute
 from tokenmill.cache.attributes.types import type_name
-from tokenmill.cache.commits import CommitLog, CommitRecord
-from tokenmill.cache.format import ORIGINS
-from tokenmill.cache.manifest import Manifest, checksum
-from tokenmill.cache.origins import SourceTable
-from tokenmill.cache.shards import Shard, ShardTable
+from tokenmill.cache.stored import attribute_index as index
+from tokenmill.cache.stored.attribute_index import FOLDER, AttributeFile, Revision, StoredAttribute
+from tokenmill.cache.stored.commits import CommitLog, CommitRecord
+from tokenmill.cache.stored.format import ORIGINS
+from tokenmill.cache.stored.manifest import Manifest, checksum
+from tokenmill.cache.stored.origins import SourceTable
+from tokenmill.cache.stored.shards import Shard, ShardTable
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
 from tokenmill.storage.folder import Folder

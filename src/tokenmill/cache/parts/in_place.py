@@ -17,11 +17,11 @@ import msgspec
 import numpy as np
 
 from tokenmill.arrays import bounds_of
-from tokenmill.cache.checked_files import OpenFolder, PagedFile, matches_checksums
-from tokenmill.cache.format import MASK, PAGE_BYTES, TOKEN_FOLDER, TOKEN_RANGES, StoredColumn
-from tokenmill.cache.manifest import DamagedCache, Manifest, read_listed, to_json
 from tokenmill.cache.parts.shard_files import ShardFiles
-from tokenmill.cache.shards import ShardTable
+from tokenmill.cache.reading.checked_files import OpenFolder, PagedFile, matches_checksums
+from tokenmill.cache.stored.format import MASK, PAGE_BYTES, TOKEN_FOLDER, TOKEN_RANGES, StoredColumn
+from tokenmill.cache.stored.manifest import DamagedCache, Manifest, read_listed, to_json
+from tokenmill.cache.stored.shards import ShardTable
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.storage.bucket import concurrently

@@ -6,10 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tokenmill.cache.commits import read_commits
-from tokenmill.cache.format import OWN_VOCABULARY, SOURCES, TOKENIZER
-from tokenmill.cache.manifest import DamagedCache, Manifest, read_listed
-from tokenmill.cache.origins import SourceTable
 from tokenmill.cache.parts.in_place import (
     ChangedTokenFile,
     InPlaceFiles,
@@ -20,8 +16,12 @@ from tokenmill.cache.parts.in_place import (
     wrong_sizes,
 )
 from tokenmill.cache.parts.shard_files import ShardFiles
-from tokenmill.cache.shards import ShardTable, polynomial
-from tokenmill.cache.verify import find_damage
+from tokenmill.cache.stored.commits import read_commits
+from tokenmill.cache.stored.format import OWN_VOCABULARY, SOURCES, TOKENIZER
+from tokenmill.cache.stored.manifest import DamagedCache, Manifest, read_listed
+from tokenmill.cache.stored.origins import SourceTable
+from tokenmill.cache.stored.shards import ShardTable, polynomial
+from tokenmill.cache.stored.verify import find_damage
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.home import remembered

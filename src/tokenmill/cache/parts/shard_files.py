@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.checked_files import TABLE_BYTES, BoundedDict, OpenFolder, PagedFile
-from tokenmill.cache.format import ENDS, PAGES, TOKENS, StoredColumn
-from tokenmill.cache.manifest import DamagedCache
-from tokenmill.cache.pages import table_edges
-from tokenmill.cache.shards import ShardTable, shard_stem
+from tokenmill.cache.reading.checked_files import TABLE_BYTES, BoundedDict, OpenFolder, PagedFile
+from tokenmill.cache.stored.format import ENDS, PAGES, TOKENS, StoredColumn
+from tokenmill.cache.stored.manifest import DamagedCache
+from tokenmill.cache.stored.pages import table_edges
+from tokenmill.cache.stored.shards import ShardTable, shard_stem
 from tokenmill.storage.folder import Folder
 
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.documents import LINE_ENDS, Column
-from tokenmill.cache.origins import Origin, SourceTable
 from tokenmill.cache.parts.part import Part
-from tokenmill.cache.shards import extended, fingerprint_of
-from tokenmill.cache.store import ShardStore
+from tokenmill.cache.parts.store import ShardStore
+from tokenmill.cache.stored.origins import Origin, SourceTable
+from tokenmill.cache.stored.shards import extended, fingerprint_of
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.bucket import concurrently
 from tokenmill.storage.local import LocalFolder

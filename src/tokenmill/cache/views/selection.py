@@ -13,10 +13,10 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints, Tokens, ranges
-from tokenmill.cache.format import LINES, TOKENS, StoredColumn
 from tokenmill.cache.index import Index, IndexBlock, Running
-from tokenmill.cache.manifest import checksum, to_json
-from tokenmill.cache.store import ShardStore, TokenStore
+from tokenmill.cache.parts.store import ShardStore, TokenStore
+from tokenmill.cache.stored.format import LINES, TOKENS, StoredColumn
+from tokenmill.cache.stored.manifest import checksum, to_json
 
 
 def in_passes(counts: Ints) -> tuple[Ints, Ints]:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.attributes.reader import AttributeReader
-from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.parts.union import Parts, SharedRange
+from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.randomness import hashes, key_for
 from tokenmill.storage.home import remembered

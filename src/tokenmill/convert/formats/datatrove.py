@@ -17,7 +17,7 @@ import numpy as np
 
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK
-from tokenmill.cache.format import TOKENIZER
+from tokenmill.cache.stored.format import TOKENIZER
 from tokenmill.convert.inputs import (
     BLOCK_RECORDS,
     ArrayRange,

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, bounds_of, ranges
-from tokenmill.cache.copying import runs
-from tokenmill.cache.format import MASK
+from tokenmill.arrays import Ints, bounds_of, ranges, runs
+from tokenmill.cache.stored.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.packing.packer import Packer, TokenSpans
 from tokenmill.randomness import hashes, key_for

@@ -8,11 +8,11 @@ from typing import Any
 from tokenmill.cache.cache import CacheSource
 from tokenmill.errors import TokenmillError, message_of, switch, whole_number
 from tokenmill.load.config import RunConfig
-from tokenmill.load.mixtures.mixture_sampler import MixtureSampler
+from tokenmill.load.mixtures.mixture_sampler import MixtureSampler, MixtureSettings
 from tokenmill.load.sampling.sampler import RowSampler, SampledData
-from tokenmill.load.sampling.source import Source
 from tokenmill.load.sampling.source_order import EarlierStages
 from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.source import Source
 from tokenmill.load.state import LoaderState
 from tokenmill.option_names import option
 
@@ -51,7 +51,7 @@ class Mixture(SampledData):
             )
         self.configured_sources = {name: _source(name, sources[name]) for name in sorted(sources)}
         self.sources = {name: source.cache for name, source in self.configured_sources.items()}
-        self._shares = {0: None if weights is None else self._checked_shares("weights", weights)}
+        shares = {0: None if weights is None else self._checked_shares("weights", weights)}
         if weights is not None and (missing := sorted(set(sources) - set(weights))):
             raise TokenmillError(
                 f"weights has no entry for {', '.join(missing)}. Give every source a weight: "
@@ -66,11 +66,15 @@ class Mixture(SampledData):
         if 0 in later and weights is not None:
             raise TokenmillError("weights and schedule both say how the run begins. Drop one.")
         for step in sorted(later):
-            self._shares[step] = self._checked_shares(f"schedule[{step}]", later[step])
+            shares[step] = self._checked_shares(f"schedule[{step}]", later[step])
         if not isinstance(max_epochs, Mapping):
             max_epochs = {} if max_epochs is None else dict.fromkeys(sources, max_epochs)
-        self._max_epochs = self._by_source("max_epochs", max_epochs)
-        self._allow_changes = switch("allow_changes", allow_changes)
+        self._settings = MixtureSettings(
+            self.configured_sources,
+            shares,
+            self._by_source("max_epochs", max_epochs),
+            switch("allow_changes", allow_changes),
+        )
 
     def __repr__(self) -> str:
         return f"<Mixture of {', '.join(self.sources)}>"
@@ -82,13 +86,13 @@ class Mixture(SampledData):
         earlier: EarlierStages,
         state: LoaderState | None,
     ) -> RowSampler:
-        if config.epochs is not None and self._shares != {0: None}:
+        if config.epochs is not None and self._settings.shares != {0: None}:
             raise TokenmillError(
                 "A mixture with weights has no epochs, since each source repeats at its own pace. "
                 f"Give the run {option('steps', text='N')} or {option('tokens', text='N')}, or "
                 f"make it endless with {option('epochs', text='inf')}."
             )
-        return MixtureSampler(self, config, schedule, earlier, state)
+        return MixtureSampler(self._settings, config, schedule, earlier, state)
 
     def _checked_shares(self, what: str, weights: Any) -> dict[str, float]:
         shares = {name: number for name, number in self._by_source(what, weights).items() if number}

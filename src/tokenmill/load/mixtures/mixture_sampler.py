@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import combinations, product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,26 +24,34 @@ from tokenmill.load.sampling.cache_sampler import StoredSampler
 from tokenmill.load.sampling.overlaps import passes_through_others, warn_of_overlaps
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule, before_step, from_step
+from tokenmill.load.source import Source
 from tokenmill.load.state import LoaderState
 from tokenmill.option_names import option
 from tokenmill.tokenization.agreement import NamedVocabulary, are_equal, signature
 
-if TYPE_CHECKING:
-    from tokenmill.load.mixtures.mixture import Mixture
-
 _LONG_SCHEDULE = 2000  # weights in all; a state then holds only the past, and a digest
+
+
+@dataclass(frozen=True)
+class MixtureSettings:
+    """A `Mixture`'s arguments, checked."""
+
+    sources: dict[str, Source]
+    shares: dict[int, dict[str, float] | None]  # from each step on; None follows the sizes
+    max_epochs: dict[str, float]
+    allow_changes: bool
 
 
 class MixtureSampler(StoredSampler):
     def __init__(
         self,
-        mixture: "Mixture",
+        mixture: MixtureSettings,
         config: RunConfig,
         schedule: BatchSchedule,
         earlier: EarlierStages,
         state: LoaderState | None,
     ) -> None:
-        readers = {name: source.dataset for name, source in mixture.configured_sources.items()}
+        readers = {name: source.dataset for name, source in mixture.sources.items()}
         self.vocabulary = shared_vocabulary(
             [
                 NamedVocabulary(repr(name), each.vocabulary, partial(getattr, each, "tokenizer"))
@@ -52,14 +61,14 @@ class MixtureSampler(StoredSampler):
         saved = state and state.data(SavedMixture)
         step = state.step if state else 0
         known = saved.sources if saved else {}
-        super().__init__(mixture.configured_sources, config, schedule, earlier, known, step)
+        super().__init__(mixture.sources, config, schedule, earlier, known, step)
         self._mixture = mixture
-        self._late = [step for step in mixture._shares if config.steps and step >= config.steps]
+        self._late = [step for step in mixture.shares if config.steps and step >= config.steps]
         # A state from another batch size changes how many steps `tokens` makes.
-        self.may_change |= mixture._allow_changes or bool(self._late and config.tokens)
+        self.may_change |= mixture.allow_changes or bool(self._late and config.tokens)
         self._numbers = {name: number for number, name in enumerate(readers)}
         self._asked: LazyWeights = {
-            step: partial(self._row_weights, shares) for step, shares in mixture._shares.items()
+            step: partial(self._row_weights, shares) for step, shares in mixture.shares.items()
         }
         self._sources = {name: self.sources[name].saved() for name in readers}
         # What each union holds, in case its source is removed.
@@ -105,7 +114,7 @@ class MixtureSampler(StoredSampler):
         saved = SavedMixture(self._sources, signature(self.vocabulary), {}, {})
         saved.began_with_epochs, saved.remainders = self._began_with_epochs, self._remainders
         saved.unions = self._unions
-        if sum(len(each or ()) for each in self._mixture._shares.values()) <= _LONG_SCHEDULE:
+        if sum(len(each or ()) for each in self._mixture.shares.values()) <= _LONG_SCHEDULE:
             return msgspec.structs.replace(
                 saved, asked=self._all_asked, followed=self._blends.weights()
             )
@@ -143,13 +152,13 @@ class MixtureSampler(StoredSampler):
                 f"schedule has an entry for step {late[0]:,}, which never holds: the {whose} has "
                 f"{steps:,} steps, counted from its own start. Move the entry, or leave it out."
             )
-        if self._mixture._max_epochs:
-            self._check_cap(self._mixture._max_epochs)
+        if self._mixture.max_epochs:
+            self._check_cap(self._mixture.max_epochs)
         warn_of_source_ends(self._weighted())
         warn_of_overlaps(self._weighted(), self.config)
 
     def _weighted(self) -> Mapping[str | None, SourceOrder]:
-        names = set().union(*(each or self._numbers for each in self._mixture._shares.values()))
+        names = set().union(*(each or self._numbers for each in self._mixture.shares.values()))
         return {name: each for name, each in self.sources.items() if name in names}
 
     def _check_cap(self, most: Mapping[str, float]) -> None:
@@ -207,7 +216,7 @@ class MixtureSampler(StoredSampler):
     def _digest(self) -> str:
         """Of the schedule. It is part of a state, so it is frozen."""
         digest = xxhash.xxh3_64()
-        for step, shares in self._mixture._shares.items():
+        for step, shares in self._mixture.shares.items():
             numbers = np.array([*(shares or {}).values()])
             digest.update(msgspec.json.encode([step, list(shares or self._numbers)]))
             digest.update((numbers / math.fsum(numbers)).astype("<f4").tobytes())
@@ -226,7 +235,7 @@ class MixtureSampler(StoredSampler):
                 )
         removed = [gone for gone in saved.sources if gone not in self.sources]
         added = [name for name in self._sources if name not in saved.sources]
-        for gone, name in product(removed, added if self._mixture._allow_changes else ()):
+        for gone, name in product(removed, added if self._mixture.allow_changes else ()):
             if any(map(self.sources[name].reader.parts.named, saved.caches_of(gone))):
                 raise TokenmillError(
                     f"The new source {name!r} reads the cache of {gone!r}, which was removed, and "
@@ -256,14 +265,14 @@ class MixtureSampler(StoredSampler):
             was, asked = before_step(was, step), before_step(asked, step)
         if was == asked and (finished or not saved.digest):
             return False
-        is_unweighted = self._mixture._shares == {0: None}
+        is_unweighted = self._mixture.shares == {0: None}
         if finished and saved.began_with_epochs and is_unweighted and _names(was) == _names(asked):
             return False  # it was cut short, and its weights had followed what its epochs had left
-        if finished or not self._mixture._allow_changes or self.config.epochs is not None:
+        if finished or not self._mixture.allow_changes or self.config.epochs is not None:
             remedy = "To go on with the new one, pass allow_changes=True to Mixture"
             if finished:
                 remedy = "It has finished this stage, so change only later ones"
-            elif self._mixture._allow_changes:
+            elif self._mixture.allow_changes:
                 remedy = (
                     "A changed mixture has no epochs, so give the loader "
                     f"{option('steps', text='N')}"

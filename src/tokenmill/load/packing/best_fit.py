@@ -18,8 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, ranges, starts_of
-from tokenmill.cache.copying import runs
+from tokenmill.arrays import Ints, ranges, runs, starts_of
 from tokenmill.cache.index import Index, IndexBlock, Running
 from tokenmill.errors import whole_number
 from tokenmill.load.frozen import BLOCK_DOCUMENTS

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.index import BlockPlanner, Index, load_index
-from tokenmill.cache.store import TokenStore
+from tokenmill.cache.parts.store import TokenStore
 from tokenmill.errors import TokenmillError
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.packing.sentinels import TokenizerReader

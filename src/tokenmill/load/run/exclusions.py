@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints
 from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.manifest import checksum
 from tokenmill.cache.parts.union import Parts, covering_parts
+from tokenmill.cache.stored.manifest import checksum
 from tokenmill.cache.views.selection import Selection
 from tokenmill.cache.views.steps import Select
 from tokenmill.errors import TokenmillError, counted
@@ -22,7 +22,7 @@ from tokenmill.load.batching.exclude import Exclude, ExcludedDocuments
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import LaterExclusion, SavedExclusion, StepRange
 from tokenmill.load.mixtures.mixture import Mixture
-from tokenmill.load.sampling.source import Source
+from tokenmill.load.source import Source
 from tokenmill.load.tables import suggestion
 
 _NEVER = 2**62

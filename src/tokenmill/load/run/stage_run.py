@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.format import MASK
+from tokenmill.cache.stored.format import MASK
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.balancing import balanced_orders, picked
 from tokenmill.load.batching.batcher import Batcher
@@ -22,9 +22,9 @@ from tokenmill.load.run.exclusions import Exclusion, resumed
 from tokenmill.load.run.prefetch import Prefetch
 from tokenmill.load.sampling.cache_sampler import CacheSampler
 from tokenmill.load.sampling.sampler import Pick, RowSampler, SampledData
-from tokenmill.load.sampling.source import Source
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule, before_step
+from tokenmill.load.source import CompositeData, Source
 from tokenmill.load.state import LoaderState
 from tokenmill.option_names import option
 
@@ -56,6 +56,7 @@ class StageRun:
         if isinstance(data, SampledData):
             self.sampler = data.make_sampler(config, self.schedule, earlier, state)
         else:
+            assert not isinstance(data, CompositeData)
             source = data if isinstance(data, Source) else Source(data)
             self.sampler = CacheSampler(source, config, self.schedule, earlier, state)
         self.steps = self._count_steps()  # None if it is endless, or its end is not known

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tokenmill.arrays import Ints, starts_of
-from tokenmill.cache.copying import runs
+from tokenmill.arrays import Ints, runs, starts_of
 from tokenmill.load.batching.gather import RowSelection
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import SavedCache, SavedSource
@@ -20,9 +19,9 @@ from tokenmill.load.sampling.masked_sources import (
 )
 from tokenmill.load.sampling.overlaps import refuse_copies
 from tokenmill.load.sampling.sampler import RowSampler
-from tokenmill.load.sampling.source import Source
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.source import Source
 from tokenmill.load.state import LoaderState
 from tokenmill.tokenization.agreement import breadth
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.arrays import starts_of
-from tokenmill.cache.format import MASK
+from tokenmill.cache.stored.format import MASK
 from tokenmill.errors import TokenmillError, counted, warn
 from tokenmill.load.packing.best_fit import BestFit
 from tokenmill.load.packing.packer import Packer

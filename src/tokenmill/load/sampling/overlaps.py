@@ -14,9 +14,9 @@ import numpy as np
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.index import IndexBlock
-from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.parts.lineage import common_roots, roots
-from tokenmill.cache.store import locate
+from tokenmill.cache.parts.store import locate
+from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, counted, warn
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder, UsedOrder, corpus_of

@@ -10,13 +10,14 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.gather import RowSelection, StepGroup
+from tokenmill.load.config import RunConfig
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
 from tokenmill.load.schedule import BatchSchedule
+from tokenmill.load.source import CompositeData
 from tokenmill.load.state import LoaderState
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from tokenmill.load.config import RunConfig
     from tokenmill.tokenization.tokenizer import Tokenizer
 
 
@@ -24,13 +25,13 @@ if TYPE_CHECKING:
 Pick: TypeAlias = Callable[[int], Sequence[int]]
 
 
-class SampledData(ABC):
-    """What a loader takes in place of a cache."""
+class SampledData(CompositeData, ABC):
+    """Data that chooses its own rows."""
 
     @abstractmethod
     def make_sampler(
         self,
-        config: "RunConfig",
+        config: RunConfig,
         schedule: BatchSchedule,
         earlier: EarlierStages,
         state: LoaderState | None,
@@ -40,7 +41,7 @@ class SampledData(ABC):
 class RowSampler(ABC):
     """The rows of a run, by position. It is made anew when a state is loaded."""
 
-    config: "RunConfig"
+    config: RunConfig
     schedule: BatchSchedule
     vocabulary: Vocabulary
     sources: Mapping[str | None, SourceOrder]  # a lone cache has no name, and a stream is none

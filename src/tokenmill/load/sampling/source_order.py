@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,20 +13,18 @@ from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.index import index_folder
-from tokenmill.cache.manifest import checksum, to_json
 from tokenmill.cache.parts.union import Parts
+from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import serialize
+from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import REMAINDER_SCALE, REMAINDER_TOLERANCE, SavedRemainder, SavedSource
 from tokenmill.load.ordering.orders import order_key
 from tokenmill.load.packing.packer import Corpus, Packer
 from tokenmill.load.sampling.masked_sources import WHOLE_DOCUMENTS
-from tokenmill.load.sampling.source import Source
+from tokenmill.load.source import Source
 from tokenmill.load.stages.remainder import Served, ServedElsewhere, ServedRows, remainder
 from tokenmill.randomness import Hashes, key_for
-
-if TYPE_CHECKING:
-    from tokenmill.load.config import RunConfig
 
 
 class OrderPart(NamedTuple):
@@ -78,7 +76,7 @@ class SourceOrder:
         self,
         name: str | None,
         source: Source,
-        config: "RunConfig",
+        config: RunConfig,
         earlier: EarlierStages,
         siblings: "list[SourceOrder]",
         saved: SavedSource | None,
@@ -259,7 +257,7 @@ class SourceOrder:
                 yield rows if same else ServedElsewhere(rows, shared, parts.store)
 
 
-def corpus_of(reader: Dataset, config: "RunConfig") -> Corpus:
+def corpus_of(reader: Dataset, config: RunConfig) -> Corpus:
     """A cache's documents, to be packed with any index in the run's folder for those."""
     folder = index_folder(config.index_dir, reader.parts.fingerprint)
     if reader.fingerprint != reader.parts.fingerprint:  # a view's, where `verify` finds them

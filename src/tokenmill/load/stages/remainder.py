@@ -15,9 +15,9 @@ import numpy as np
 
 from tokenmill.arrays import Ints, starts_of
 from tokenmill.cache.index import Index, IndexBlock, Running
-from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.parts.store import TokenStore
 from tokenmill.cache.parts.union import SharedRange
-from tokenmill.cache.store import TokenStore
+from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.cache.views.selection import Selection, fingerprint_of, in_passes, piece_block
 from tokenmill.load.frozen import BLOCK_DOCUMENTS
 from tokenmill.load.ordering.orders import Order

@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from tokenmill.cache.attributes.names import check_names
 from tokenmill.cache.cache import Cache, open_dataset
-from tokenmill.cache.commits import CommitLog, key_of
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.stored.commits import CommitLog, key_of
 from tokenmill.errors import TokenmillError, printable
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import (

@@ -15,9 +15,9 @@ from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
 from tokenmill.cache.cache import open_dataset
-from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
+from tokenmill.cache.stored.commits import CommitLog
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.summary import Results

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.attributes import index
 from tokenmill.cache.attributes.names import check_names
 from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS
 from tokenmill.cache.attributes.writer import add_attributes, write_attributes
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.manifest import find_manifest
+from tokenmill.cache.stored import attribute_index as index
+from tokenmill.cache.stored.manifest import find_manifest
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import Annotations

@@ -13,8 +13,8 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from tokenmill.cache.commits import read_commits
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.stored.commits import read_commits
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.texts import decode
 from tokenmill.prepare.cleaning.pipeline import Cleaning

@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.arrays import bounds_of
 from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.format import PADDING
+from tokenmill.cache.stored.format import PADDING
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.evidence import BuiltSources, is_capped, joins_records

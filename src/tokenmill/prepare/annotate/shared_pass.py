@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.cache.attributes import staging
-from tokenmill.cache.commits import CommitLog
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.stored.commits import CommitLog
 from tokenmill.prepare.annotate.annotator import BuiltInAnnotator, DocumentBatch, StagedFile
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Job, Pass

@@ -27,9 +27,8 @@ from tokenmill.prepare.sources.content import Content, open_content
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import find, merge, report_passed_over
 from tokenmill.prepare.sources.membership.completeness import check_complete
-from tokenmill.prepare.sources.names import type_of
+from tokenmill.prepare.sources.names import reader_of, type_of
 from tokenmill.prepare.sources.records import BadFile, BadRecord, ReadOptions
-from tokenmill.prepare.sources.units import reader_of
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.local import LocalFolder
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.cache.attributes.index import BUILT_IN
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.stored.attribute_index import BUILT_IN
 
 
 @dataclass(frozen=True)

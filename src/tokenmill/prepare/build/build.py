@@ -5,9 +5,9 @@ from typing import Any, Literal, Unpack
 
 from tokenmill.cache.attributes.names import named_fields
 from tokenmill.cache.cache import Cache
-from tokenmill.cache.commits import read_commits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.part import Part
+from tokenmill.cache.stored.commits import read_commits
 from tokenmill.errors import warn
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.inputs import BuildInput

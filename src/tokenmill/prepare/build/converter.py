@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Column, Documents
-from tokenmill.cache.manifest import checksum
+from tokenmill.cache.stored.manifest import checksum
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.build.ids import documents_of_ids, largest_id
 from tokenmill.prepare.cleaning.drops import BAD, Drop, usable_records

@@ -11,10 +11,9 @@ import pyarrow as pa
 from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
 from tokenmill.cache.attributes.staging import stage
 from tokenmill.cache.attributes.types import UNTYPED
-from tokenmill.cache.attributes.values import AttributeValues
 from tokenmill.cache.attributes.writer import read_origins
-from tokenmill.cache.commits import CommitRecord
-from tokenmill.cache.documents import ATTRIBUTES, Documents
+from tokenmill.cache.documents import ATTRIBUTES, AttributeValues, Documents
+from tokenmill.cache.stored.commits import CommitRecord
 from tokenmill.prepare.build.converter import RECORDS
 from tokenmill.prepare.cleaning.drops import usable_records
 from tokenmill.prepare.sources.records import BadRecord, Block, Cell, Features, ReadOptions

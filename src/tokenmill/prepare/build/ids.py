@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, starts_of
 from tokenmill.cache.documents import LOSS_MASK, ORIGINS, Documents
-from tokenmill.cache.format import PADDING
+from tokenmill.cache.stored.format import PADDING
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.cleaning.drops import BAD, Drop, dropped_earlier
 from tokenmill.prepare.sources.id_rows import IdRows, documents_of, rows_of

@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from tokenmill.cache.cache_writer import MAY_HAVE_CHANGED, OTHER_RULES
-from tokenmill.cache.commits import CommitRecord, added_or_removed, first_changed, read_commits
-from tokenmill.cache.manifest import Manifest
+from tokenmill.cache.stored.commits import (
+    CommitRecord,
+    added_or_removed,
+    first_changed,
+    read_commits,
+)
+from tokenmill.cache.stored.manifest import Manifest
+from tokenmill.cache.writing.cache_writer import MAY_HAVE_CHANGED, OTHER_RULES
 from tokenmill.option_names import option
 from tokenmill.prepare.build.inputs import VALIDATION, BuildInput
 from tokenmill.prepare.build.tokenizing import UnitTokenizer

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import CommitRecord
-from tokenmill.cache.manifest import Manifest, checksum, to_json
-from tokenmill.cache.origins import SourceTable
-from tokenmill.cache.spec import CacheSpec
+from tokenmill.cache.stored.commits import CommitRecord
+from tokenmill.cache.stored.manifest import Manifest, checksum, to_json
+from tokenmill.cache.stored.origins import SourceTable
+from tokenmill.cache.stored.spec import CacheSpec
 from tokenmill.cache.summary import headline
+from tokenmill.cache.writing.cache_writer import CacheWriter
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
 from tokenmill.prepare.build.capped import WorkersAhead

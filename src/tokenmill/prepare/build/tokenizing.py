@@ -9,12 +9,12 @@ from functools import cached_property, partial
 import msgspec
 import numpy as np
 
-from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import LISTED_BAD_RECORDS, CommitRecord, key_of, listed_names
 from tokenmill.cache.documents import ORIGINS, Documents
-from tokenmill.cache.format import KEY_VERSION
-from tokenmill.cache.origins import SourceTable
-from tokenmill.cache.writer import ShardWriter
+from tokenmill.cache.stored.commits import LISTED_BAD_RECORDS, CommitRecord, key_of, listed_names
+from tokenmill.cache.stored.format import KEY_VERSION
+from tokenmill.cache.stored.origins import SourceTable
+from tokenmill.cache.writing.cache_writer import CacheWriter
+from tokenmill.cache.writing.shard_writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather, spread

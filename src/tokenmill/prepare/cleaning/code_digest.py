@@ -24,7 +24,7 @@ from types import (
 )
 from typing import Any
 
-from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.stored.manifest import checksum, to_json
 
 _PLAIN = str | bytes | int | float | complex | range | None
 _CODE = FunctionType, re.Pattern

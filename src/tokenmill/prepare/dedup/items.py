@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, intervals_of
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.format import MASK
+from tokenmill.cache.stored.format import MASK
 from tokenmill.prepare.dedup.copies import INDEX
 from tokenmill.prepare.dedup.intervals import Mask, covered, text_in
 from tokenmill.prepare.jobs.reading import BATCH_TOKENS

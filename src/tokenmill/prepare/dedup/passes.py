@@ -18,12 +18,12 @@ import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.cache.manifest import Manifest
 from tokenmill.cache.parts.part import Part
+from tokenmill.cache.stored.commits import CommitRecord
+from tokenmill.cache.stored.manifest import Manifest
+from tokenmill.cache.writing.cache_writer import CacheWriter
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
 from tokenmill.prepare.dedup.cutting import SpanCutter

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Generic, Self
 
-from tokenmill.cache.cache_writer import CacheWriter, Changes
-from tokenmill.cache.commits import CommitLog, key_of
-from tokenmill.cache.manifest import Manifest
+from tokenmill.cache.stored.commits import CommitLog, key_of
+from tokenmill.cache.stored.manifest import Manifest
+from tokenmill.cache.writing.cache_writer import CacheWriter, Changes
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
 from tokenmill.prepare.jobs.executors.base import Executor, R, T

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tokenmill.cache.commits import CommitLog, key_of
+from tokenmill.cache.stored.commits import CommitLog, key_of
 from tokenmill.prepare.jobs.executors.base import T
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.storage.home import home

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.cache.attributes.values import AttributeValues
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.documents import ATTRIBUTES, Documents
+from tokenmill.cache.documents import ATTRIBUTES, AttributeValues, Documents
 
 BATCH_TOKENS = 2**20
 

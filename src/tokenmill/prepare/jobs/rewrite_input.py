@@ -10,12 +10,12 @@ from functools import cached_property
 from typing import Any
 
 from tokenmill.cache.attributes.reader import attributes_digest
-from tokenmill.cache.commits import key_of
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.origins import Origin
 from tokenmill.cache.parts.lineage import roots
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.union import listed_locations
+from tokenmill.cache.stored.commits import key_of
+from tokenmill.cache.stored.origins import Origin
 from tokenmill.errors import warn
 
 

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tokenmill.cache.cache import Cache
-from tokenmill.cache.cache_writer import CacheWriter
-from tokenmill.cache.commits import CommitRecord, key_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, Documents
-from tokenmill.cache.lease import lease
-from tokenmill.cache.manifest import Manifest, checksum
+from tokenmill.cache.other_splits import other_splits_in_view
 from tokenmill.cache.parts.part import Part
-from tokenmill.cache.spec import CacheSpec
-from tokenmill.cache.views.other_splits import other_splits_in_view
+from tokenmill.cache.stored.commits import CommitRecord, key_of
+from tokenmill.cache.stored.manifest import Manifest, checksum
+from tokenmill.cache.stored.spec import CacheSpec
+from tokenmill.cache.writing.cache_writer import CacheWriter
+from tokenmill.cache.writing.lease import lease
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.option_names import option
 from tokenmill.prepare.jobs.cluster_keepers import (

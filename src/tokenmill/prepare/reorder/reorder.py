@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.cache.cache import Cache, CacheSource, open_dataset
-from tokenmill.cache.commits import CommitRecord
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import ATTRIBUTES, Documents
+from tokenmill.cache.stored.commits import CommitRecord
 from tokenmill.errors import TokenmillError, one_of, whole_number
 from tokenmill.option_names import option
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function

@@ -1,7 +1,9 @@
 """What a file's name says about it: its format, its compression, or that it is not data."""
 
+import importlib
 import re
 from collections.abc import Collection
+from types import ModuleType
 from typing import NamedTuple
 
 from tokenmill.errors import TokenmillError
@@ -145,3 +147,8 @@ def why_not_data(path: str) -> str | None:
     if _HOUSEKEEPING.fullmatch(name) or not TOOL_FOLDERS.isdisjoint(folders):
         return "describes the data, or was left by a tool"
     return "not text" if _BINARY.search(name) else None
+
+
+def reader_of(format: str) -> ModuleType:
+    """A format's module: `read`, and `has_lines` or `group_sizes` if its files can be cut."""
+    return importlib.import_module(f"tokenmill.prepare.sources.formats.{FORMATS[format].reader}")

@@ -1,13 +1,11 @@
 """Cutting files into units of work, by the input alone, and reading a unit's blocks."""
 
-import importlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
-from types import ModuleType
 
 import numpy as np
 import xxhash
@@ -22,7 +20,7 @@ from tokenmill.prepare.frozen import (
 from tokenmill.prepare.sources.content import Content, open_content, refuse_failed_download
 from tokenmill.prepare.sources.files import SourceFile, expect_end
 from tokenmill.prepare.sources.formats import memory
-from tokenmill.prepare.sources.names import FORMATS, TEXTUAL, type_of
+from tokenmill.prepare.sources.names import TEXTUAL, reader_of, type_of
 from tokenmill.prepare.sources.records import Block, ReadOptions
 from tokenmill.prepare.sources.values import empty_block
 
@@ -30,11 +28,6 @@ _PLANNERS = 16  # files whose heads or footers are fetched at once
 
 
 @cache
-def reader_of(format: str) -> ModuleType:
-    """A format's module: `read`, and `has_lines` or `group_sizes` if its files can be cut."""
-    return importlib.import_module(f"tokenmill.prepare.sources.formats.{FORMATS[format].reader}")
-
-
 @dataclass(frozen=True, slots=True)
 class FileRange:
     """A whole file, or a range of its bytes or row groups that can be read alone."""

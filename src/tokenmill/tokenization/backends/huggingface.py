@@ -18,9 +18,9 @@ from tokenmill.tokenization.backends.backend import (
     TokenTable,
     on_threads,
 )
+from tokenmill.tokenization.backends.characters import probe_ranks
 from tokenmill.tokenization.backends.encoder_engines import encoder_engine
 from tokenmill.tokenization.backends.tokenizer_json import Spec
-from tokenmill.tokenization.characters import probe_ranks
 
 FILE = "tokenizer.json"
 

@@ -24,8 +24,8 @@ from tokenmill.tokenization.backends.backend import (
     may_hold_any,
     on_threads,
 )
+from tokenmill.tokenization.backends.characters import probe_ranks
 from tokenmill.tokenization.backends.gigatoken_engine import Gigatoken
-from tokenmill.tokenization.characters import probe_ranks
 
 FILE = "encoding.tiktoken"
 ENCODING_FILE = "encoding.json"

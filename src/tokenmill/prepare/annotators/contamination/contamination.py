@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.option_names import option, option_name
 from tokenmill.prepare.annotate.annotator import (

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, Tokens, bounds_of, starts_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
-from tokenmill.cache.format import MASK
-from tokenmill.cache.store import TokenStore
+from tokenmill.cache.parts.store import TokenStore
+from tokenmill.cache.stored.format import MASK
 from tokenmill.prepare.annotators.duplicates.minhash import MinHash
 from tokenmill.prepare.annotators.duplicates.similarity import (
     ComparedText,

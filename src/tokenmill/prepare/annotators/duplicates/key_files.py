@@ -13,10 +13,10 @@ from typing import NamedTuple, TypeAlias
 import msgspec
 import numpy as np
 
-from tokenmill.cache.attributes import index
-from tokenmill.cache.commits import key_of
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.manifest import checksum, to_json
+from tokenmill.cache.stored import attribute_index as index
+from tokenmill.cache.stored.commits import key_of
+from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.annotator import StagedFile
 from tokenmill.prepare.annotators.duplicates.minhash import MinHash

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.commits import key_of
+from tokenmill.cache.stored.commits import key_of
 from tokenmill.prepare.annotators.duplicates.key_files import KeyFile, read_keys
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.partitioned_sort import PartitionedSort, Records, Run, even_starts

@@ -35,12 +35,12 @@ from tokenmill.prepare.sources.names import (
     FORMATS,
     FileType,
     parse_format,
+    reader_of,
     type_of,
     why_not_data,
 )
 from tokenmill.prepare.sources.records import BadFile, BadRecord, Block, ReadOptions, Records
 from tokenmill.prepare.sources.splits import EVERYTHING, held_out_texts, split_word, unclear_split
-from tokenmill.prepare.sources.units import reader_of
 from tokenmill.prepare.sources.values import empty_block
 
 _LEVELS_PER_ARCHIVE = 32  # of `max_depth`: each one holds a decompressor and its buffers

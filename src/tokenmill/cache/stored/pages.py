@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.format import ENDS, PAGE_BYTES, StoredColumn
+from tokenmill.cache.stored.format import ENDS, PAGE_BYTES, StoredColumn
 
 
 def page_count(size: int) -> int:

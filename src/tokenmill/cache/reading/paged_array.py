@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, ascends, bounds_of, distinct, ranges
-from tokenmill.cache.checked_files import PagedFile, Requests, describe_all, read_all
-from tokenmill.cache.copying import runs
-from tokenmill.cache.format import PAGE_BYTES
-from tokenmill.cache.memory_array import Found, MemoryArray, search_between
+from tokenmill.arrays import Ints, ascends, bounds_of, distinct, ranges, runs
+from tokenmill.cache.reading.checked_files import PagedFile, Requests, describe_all, read_all
+from tokenmill.cache.reading.memory_array import FileSeries, Found, MemoryArray
+from tokenmill.cache.stored.format import PAGE_BYTES
 from tokenmill.errors import warn
 from tokenmill.storage.bucket import CONCURRENT_REQUESTS
 
@@ -53,8 +52,8 @@ class _KeptBytes:
 _kept = _KeptBytes()
 
 
-class PagedArray:
-    """Has the methods of `MemoryArray`, and reads what they need from the files."""
+class PagedArray(FileSeries):
+    """Reads from the files only the pages that each call needs."""
 
     def __init__(
         self,
@@ -121,7 +120,7 @@ class PagedArray:
 
     def between(self, files: Ints, lows: Ints, highs: Ints) -> Found:
         if self._memory or self._reserve() or not len(files):
-            return search_between(self, files, lows, highs)
+            return super().between(files, lows, highs)
         return self._search_files(files, lows, highs)
 
     def _search_files(self, files: Ints, lows: Ints, highs: Ints) -> Found:

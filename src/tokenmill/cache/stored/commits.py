@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tokenmill.cache.attributes.index import INDEX, StoredAttribute
-from tokenmill.cache.format import (
+from tokenmill.cache.stored.attribute_index import INDEX, StoredAttribute
+from tokenmill.cache.stored.format import (
     IN_PLACE_VERSION,
     MASK,
     RECEIPTS,
@@ -19,7 +19,7 @@ from tokenmill.cache.format import (
     TOKENIZER,
     version_of,
 )
-from tokenmill.cache.manifest import (
+from tokenmill.cache.stored.manifest import (
     DamagedCache,
     Manifest,
     SkippedRecord,
@@ -28,9 +28,9 @@ from tokenmill.cache.manifest import (
     read_listed,
     to_json,
 )
-from tokenmill.cache.origins import SourceTable
-from tokenmill.cache.shards import Shard, ShardFile, ShardTable, fingerprint, table_name
-from tokenmill.cache.spec import CacheSpec
+from tokenmill.cache.stored.origins import SourceTable
+from tokenmill.cache.stored.shards import Shard, ShardFile, ShardTable, fingerprint, table_name
+from tokenmill.cache.stored.spec import CacheSpec
 from tokenmill.option_names import as_flags
 from tokenmill.storage.folder import UNFINISHED, Folder
 

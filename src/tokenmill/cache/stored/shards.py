@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
-from tokenmill.cache import format
-from tokenmill.cache.format import FINGERPRINT_BASE, FINGERPRINT_PRIME, PAGES, StoredColumn
-from tokenmill.cache.manifest import Manifest, checksum, read_listed
-from tokenmill.cache.pages import pages_size
+from tokenmill.cache.stored import format
+from tokenmill.cache.stored.format import FINGERPRINT_BASE, FINGERPRINT_PRIME, PAGES, StoredColumn
+from tokenmill.cache.stored.manifest import Manifest, checksum, read_listed
+from tokenmill.cache.stored.pages import pages_size
 from tokenmill.storage.folder import Folder
 from tokenmill.tokenization.vocabulary import Vocabulary
 

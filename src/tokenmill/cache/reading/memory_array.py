@@ -1,16 +1,13 @@
-"""An array that stands for a series of files, and lies in memory."""
+"""`FileSeries`, an array that is a series of files, and the kind of it that lies in memory."""
 
+from abc import ABC, abstractmethod
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, ascends, starts_of
-from tokenmill.cache.copying import copy_ranges, runs
-
-if TYPE_CHECKING:
-    from tokenmill.cache.paged_array import PagedArray
+from tokenmill.arrays import Ints, ascends, copy_ranges, runs, starts_of
 
 _WORTH_A_CALL = 8  # values of one file; fewer are searched for in all the files at once
 
@@ -23,8 +20,38 @@ class Found(NamedTuple):
     values: NDArray[Any]  # of one range after another
 
 
-class MemoryArray:
-    """The files' values at known places of one array. Each call names a file for each item."""
+class FileSeries(ABC):
+    """One column of many files. Each call names a file for each item."""
+
+    lengths: Ints  # of each file
+    dtype: np.dtype[Any]
+
+    @abstractmethod
+    def copy(
+        self, files: Ints, starts: Ints, lengths: Ints, out: NDArray[Any], places: Ints
+    ) -> None:
+        """Copy ranges, none empty and each within its file, to places in `out`."""
+
+    @abstractmethod
+    def take(self, files: Ints, indices: Ints) -> NDArray[Any]:
+        """The value at each index."""
+
+    @abstractmethod
+    def search(self, files: Ints, values: Ints) -> Ints:
+        """For each value, how many of its file's ascending values are no greater."""
+
+    def between(self, files: Ints, lows: Ints, highs: Ints) -> Found:
+        """A file's ascending values that are above each low, and up to each high."""
+        edges = self.search(files.repeat(2), np.stack([lows, highs], axis=1).ravel())
+        firsts, counts = edges[::2], edges[1::2] - edges[::2]
+        values, some = np.empty(counts.sum(), self.dtype), np.flatnonzero(counts)
+        if len(some):
+            self.copy(files[some], firsts[some], counts[some], values, starts_of(counts[some]))
+        return Found(firsts, counts, values)
+
+
+class MemoryArray(FileSeries):
+    """The files' values at known places of one array."""
 
     def __init__(self, values: NDArray[Any], firsts: Ints, lengths: Ints) -> None:
         self.values, self.firsts, self.lengths = values, firsts, lengths
@@ -37,14 +64,12 @@ class MemoryArray:
     def copy(
         self, files: Ints, starts: Ints, lengths: Ints, out: NDArray[Any], places: Ints
     ) -> None:
-        """Copy ranges, none empty and each within its file, to places in `out`."""
         copy_ranges(self.values, self.firsts[files] + starts, lengths, out, places)
 
     def take(self, files: Ints, indices: Ints) -> NDArray[Any]:
         return self.values.take(self.firsts[files] + indices)
 
     def search(self, files: Ints, values: Ints) -> Ints:
-        """For each value, how many of its file's ascending values are no greater."""
         order = slice(None) if ascends(files) else files.argsort(kind="stable")
         touched, bounds = runs(files[order])
         if len(values) < _WORTH_A_CALL * len(touched):
@@ -64,19 +89,3 @@ class MemoryArray:
             tried = np.minimum(found + 2**bit, stops)
             np.copyto(found, tried, where=self.values.take(tried - 1) <= values)
         return found - firsts
-
-    def between(self, files: Ints, lows: Ints, highs: Ints) -> Found:
-        """A file's ascending values that are above each low, and up to each high."""
-        return search_between(self, files, lows, highs)
-
-
-def search_between(
-    array: "MemoryArray | PagedArray", files: Ints, lows: Ints, highs: Ints
-) -> Found:
-    """`between`, as a search and a copy."""
-    edges = array.search(files.repeat(2), np.stack([lows, highs], axis=1).ravel())
-    firsts, counts = edges[::2], edges[1::2] - edges[::2]
-    values, some = np.empty(counts.sum(), array.dtype), np.flatnonzero(counts)
-    if len(some):
-        array.copy(files[some], firsts[some], counts[some], values, starts_of(counts[some]))
-    return Found(firsts, counts, values)

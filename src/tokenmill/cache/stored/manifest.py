@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 import xxhash
 
-from tokenmill.cache import format as frozen
 from tokenmill.cache.documents import ORIGINS, Column
-from tokenmill.cache.format import FORMAT, MANIFEST, RECEIPTS, TOKENIZER
+from tokenmill.cache.stored import format as frozen
+from tokenmill.cache.stored.format import FORMAT, MANIFEST, RECEIPTS, TOKENIZER
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.storage.folder import UNFINISHED, Folder

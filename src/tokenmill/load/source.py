@@ -1,4 +1,4 @@
-"""`Source`: a cache with settings of its own in a mixture."""
+"""What a loader reads besides a plain cache."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,10 @@ from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.rows import Transform
 from tokenmill.load.choices import chosen, chosen_transforms
 from tokenmill.load.packing.packer import BasePacking
+
+
+class CompositeData:
+    """What a loader takes in place of one cache: a `Mixture` or a `Stream`."""
 
 
 class Source:

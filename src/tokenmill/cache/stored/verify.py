@@ -1,25 +1,77 @@
-"""Looking after stored attributes: finding damaged files, and replacing their cache.
+"""Finding the damaged files of a cache."""
 
-Those that `annotate` added may have cost more than the cache, so no rebuild deletes them. They
-pass to a new cache of the same documents, and any other is refused.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from tokenmill.cache.attributes import index
-from tokenmill.cache.attributes.index import DamagedAttribute, StoredAttribute
-from tokenmill.cache.manifest import Manifest
-from tokenmill.errors import TokenmillError
-from tokenmill.option_names import option
+import xxhash
+
+from tokenmill.cache.stored import attribute_index as index
+from tokenmill.cache.stored.attribute_index import INDEX, DamagedAttribute, StoredAttribute
+from tokenmill.cache.stored.manifest import Manifest, checksum
+from tokenmill.cache.stored.shards import ShardFile, ShardTable, table_name
 from tokenmill.storage.folder import Folder
 
+_READERS = 8
+_READ_BYTES = 4 * 2**20
 
-class AttributesAtRisk(TokenmillError):
-    """Replacing a cache would lose its added attributes."""
+
+def find_damage(
+    folder: Folder,
+    manifest: Manifest,
+    *,
+    thorough: bool,
+    added: bool = False,
+    elsewhere: Folder | None = None,
+) -> dict[str, str]:
+    """Each damaged file with its problem. Shards are read only if `thorough`; else sizes do.
+
+    With `added`, this covers what `annotate` wrote, in the cache and in the folder `elsewhere`.
+    """
+    damage = {}
+    for name, expected in manifest.files.items():
+        if (data := folder.read(name)) is None:
+            damage[name] = "is missing"
+        elif checksum(data) != expected:
+            damage[name] = "does not match its checksum"
+    if INDEX not in damage:
+        damage |= _damaged_attributes(folder, manifest, elsewhere, thorough=thorough, added=added)
+    splits = [split for split in manifest.splits if table_name(split) not in damage]
+    return damage | damaged_shards(folder, shard_files(folder, manifest, splits), thorough=thorough)
 
 
-def damaged_attributes(
+def shard_files(folder: Folder, manifest: Manifest, splits: Iterable[str]) -> Iterator[ShardFile]:
+    for split in splits:
+        yield from ShardTable.read(folder, manifest, split).files(in_place=manifest.in_place)
+
+
+def damaged_shards(folder: Folder, files: Iterable[ShardFile], *, thorough: bool) -> dict[str, str]:
+    files = list(files)
+    sizes = folder.sizes_of([file.name for file in files])
+    damage, whole = {}, []
+    for file in files:
+        if file.name not in sizes:
+            damage[file.name] = "is missing"
+        elif sizes[file.name] != file.size:
+            damage[file.name] = f"has {sizes[file.name]:,} bytes and should have {file.size:,}"
+        elif thorough:
+            whole.append(file)
+    with ThreadPoolExecutor(_READERS) as pool:
+        found = pool.map(lambda file: _read_checksum(folder, file), whole)
+        for file, value in zip(whole, found, strict=True):
+            if value != file.checksum:
+                damage[file.name] = "does not match its checksum"
+    return damage
+
+
+def _read_checksum(folder: Folder, file: ShardFile) -> int:
+    digest = xxhash.xxh3_64()
+    for start in range(0, file.size, _READ_BYTES):
+        digest.update(folder.read_range(file.name, start, min(start + _READ_BYTES, file.size)))
+    return digest.intdigest()
+
+
+def _damaged_attributes(
     cache: Folder, manifest: Manifest, elsewhere: Folder | None, *, thorough: bool, added: bool
 ) -> dict[str, str]:
     """Each damaged file with its problem. Those that `annotate` wrote count only if `added`."""
@@ -85,55 +137,3 @@ def _ends_a_split(folder: Folder, name: str, manifest: Manifest) -> bool:
         return False
     first = int(file.partition("-")[0])
     return split in manifest.splits and first + rows == manifest.splits[split].documents
-
-
-def refuse_if_added(cache: Folder, differences: Sequence[str]) -> None:
-    """Refuse to replace a cache with one that differs, if attributes were added to it."""
-    folder = cache.child(index.FOLDER)
-    if not differences or not (lists := index.addition_names(folder)):
-        return
-    names: set[str] = set()
-    for name in lists:
-        with suppress(DamagedAttribute):
-            names |= {each.name for each in index.read_addition(folder, name) or []}
-    shown = ", ".join(map(repr, sorted(names)[:8])) + (", ..." if len(names) > 8 else "")
-    raise AttributesAtRisk(
-        f"Replacing {cache.location} would lose the attributes that `tokenmill annotate` added "
-        f"({shown}): {'; '.join(differences)}. Choose another {option('out')}. To give them up, "
-        f"delete {folder.locate(index.ADDED)} and run this again."
-    )
-
-
-def carry_over(
-    cache: Folder, old: Manifest | None, new: Manifest, own: list[StoredAttribute]
-) -> None:
-    """List the old cache's added attributes under the new manifest, or refuse."""
-    folder = cache.child(index.FOLDER)
-    if all(new.checksum in name for name in index.addition_names(folder)):
-        return
-    if old is None or _fingerprints(old) != _fingerprints(new):
-        refuse_if_added(cache, ["the new cache holds other documents"])
-        return
-    additions = list(index.read_additions(folder, old))
-    added = index.located(folder, [each for addition in additions for each in addition])
-    clashes = sorted({name for _, name in added.keys() & index.located(folder, own).keys()})
-    refuse_if_added(cache, [f"the new cache has its own {name!r}" for name in clashes])
-    for number, attributes in enumerate(additions):
-        folder.write(index.addition_name(new, number), index.encode_addition(attributes))
-
-
-def delete_stale(cache: Folder, manifest: Manifest, own: list[StoredAttribute]) -> None:
-    """Before a manifest is written, delete the attributes' files that it does not use."""
-    folder = cache.child(index.FOLDER)
-    if not (names := {name for name in folder.sizes() if index.OURS.fullmatch(name)}):
-        return
-    additions = list(index.read_additions(folder, manifest))
-    current = index.located(folder, [*own, *(each for added in additions for each in added)])
-    names -= {name for _, stored in current.values() for name, _ in stored.paths()}
-    names -= {index.addition_name(manifest, number) for number in range(len(additions))}
-    folder.delete(sorted(names))
-    cache.delete([] if own else [index.INDEX])
-
-
-def _fingerprints(manifest: Manifest) -> dict[str, str]:
-    return {name: split.fingerprint for name, split in manifest.splits.items()}

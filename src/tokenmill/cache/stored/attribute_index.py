@@ -17,7 +17,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from tokenmill.cache.manifest import Manifest, checksum, read_listed, to_json
+from tokenmill.cache.stored.manifest import Manifest, checksum, read_listed, to_json
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.storage.folder import UNFINISHED, Folder

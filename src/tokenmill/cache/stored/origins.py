@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tokenmill.cache.manifest import to_json
+from tokenmill.cache.stored.manifest import to_json
 
 
 class Origin(NamedTuple):

@@ -16,16 +16,10 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
-from tokenmill.cache.attributes.index import Revision, StoredAttribute, read_own, staged_name
-from tokenmill.cache.attributes.upkeep import (
-    AttributesAtRisk,
-    carry_over,
-    delete_stale,
-    refuse_if_added,
-)
-from tokenmill.cache.commits import CommitLog, CommitRecord, add_up, read_commits
 from tokenmill.cache.documents import Documents
-from tokenmill.cache.format import (
+from tokenmill.cache.stored.attribute_index import Revision, StoredAttribute, read_own, staged_name
+from tokenmill.cache.stored.commits import CommitLog, CommitRecord, add_up, read_commits
+from tokenmill.cache.stored.format import (
     ATTACHED_TOKENIZER,
     MANIFEST,
     RECEIPTS,
@@ -33,13 +27,25 @@ from tokenmill.cache.format import (
     TOKEN_FOLDER,
     TOKEN_RANGES,
 )
-from tokenmill.cache.lease import LEASE, lease
-from tokenmill.cache.manifest import DamagedCache, Manifest, find_attached, find_manifest, to_json
-from tokenmill.cache.origins import SourceTable
-from tokenmill.cache.shards import Shard
-from tokenmill.cache.spec import CacheSpec
-from tokenmill.cache.verify import damaged_shards, find_damage, shard_files
-from tokenmill.cache.writer import ShardWriter
+from tokenmill.cache.stored.manifest import (
+    DamagedCache,
+    Manifest,
+    find_attached,
+    find_manifest,
+    to_json,
+)
+from tokenmill.cache.stored.origins import SourceTable
+from tokenmill.cache.stored.shards import Shard
+from tokenmill.cache.stored.spec import CacheSpec
+from tokenmill.cache.stored.verify import damaged_shards, find_damage, shard_files
+from tokenmill.cache.writing.added_attributes import (
+    AttributesAtRisk,
+    carry_over,
+    delete_stale,
+    refuse_if_added,
+)
+from tokenmill.cache.writing.lease import LEASE, lease
+from tokenmill.cache.writing.shard_writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.storage.folder import UNFINISHED

@@ -17,9 +17,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.cache.format import PAGE_BYTES
-from tokenmill.cache.manifest import DamagedCache
-from tokenmill.cache.pages import page_checksums
+from tokenmill.cache.stored.format import PAGE_BYTES
+from tokenmill.cache.stored.manifest import DamagedCache
+from tokenmill.cache.stored.pages import page_checksums
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.bucket import CONCURRENT_REQUESTS, concurrently
 from tokenmill.storage.folder import Folder

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from tokenmill.cache.format import TOKENIZER
-from tokenmill.cache.manifest import Manifest, checksum, to_json
+from tokenmill.cache.stored.format import TOKENIZER
+from tokenmill.cache.stored.manifest import Manifest, checksum, to_json
 from tokenmill.errors import differences
 from tokenmill.tokenization.vocabulary import Vocabulary
 

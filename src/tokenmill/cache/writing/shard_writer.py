@@ -11,12 +11,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache import format
 from tokenmill.cache.documents import ATTRIBUTES, Documents
-from tokenmill.cache.format import ENDS, LINES, PAGES, TOKENS, StoredColumn
-from tokenmill.cache.manifest import SPLIT_NAME
-from tokenmill.cache.pages import PageHasher
-from tokenmill.cache.shards import Shard, extend_fingerprint, shard_name
+from tokenmill.cache.stored import format
+from tokenmill.cache.stored.format import ENDS, LINES, PAGES, TOKENS, StoredColumn
+from tokenmill.cache.stored.manifest import SPLIT_NAME
+from tokenmill.cache.stored.pages import PageHasher
+from tokenmill.cache.stored.shards import Shard, extend_fingerprint, shard_name
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder
 

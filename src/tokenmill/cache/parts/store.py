@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, Tokens, ascends, bounds_of, ranges, starts_of
-from tokenmill.cache import format
-from tokenmill.cache.checked_files import PagedFile, WidenedFile
 from tokenmill.cache.documents import Column, Documents
-from tokenmill.cache.format import ENDS, LINES, ORIGINS, TOKENS, StoredColumn
-from tokenmill.cache.memory_array import MemoryArray
-from tokenmill.cache.paged_array import PagedArray
 from tokenmill.cache.parts.shard_files import ShardFiles
+from tokenmill.cache.reading.checked_files import PagedFile, WidenedFile
+from tokenmill.cache.reading.memory_array import FileSeries, MemoryArray
+from tokenmill.cache.reading.paged_array import PagedArray
+from tokenmill.cache.stored import format
+from tokenmill.cache.stored.format import ENDS, LINES, ORIGINS, TOKENS, StoredColumn
 
 _STORED_AS = {stored.column: stored for stored in format.STORED_COLUMNS}
 
@@ -132,7 +132,7 @@ class ShardStore(TokenStore):
     def __init__(
         self,
         shards: Mapping[str, Ints],
-        arrays: Mapping[StoredColumn, PagedArray | MemoryArray],
+        arrays: Mapping[StoredColumn, FileSeries],
         *,
         first_records: Callable[[], list[int]] = lambda: [0],
         remote: bool = False,

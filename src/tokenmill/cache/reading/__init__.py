@@ -1,0 +1,1 @@
+"""Reading ranges of files, on a disk or in a bucket, with every page checked."""

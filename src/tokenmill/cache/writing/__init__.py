@@ -1,0 +1,1 @@
+"""Writing shards, and committing them as a cache."""
