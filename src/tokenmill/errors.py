@@ -1,16 +1,20 @@
 """What tokenmill raises and warns with, and the checks and wording that its messages share."""
 
+import functools
 import importlib
 import inspect
 import operator
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from tokenmill.option_names import as_flags, as_keywords, option_name
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _Problem(Exception):
@@ -107,6 +111,17 @@ def check_types(function: Any, given: Mapping[str, Any]) -> None:
             raise _must_be(name, "a string", given[name])
 
 
+def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a function to refuse a value of another type for any switch or string."""
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> R:
+        check_types(function, inspect.signature(function).bind(*arguments, **keywords).arguments)
+        return function(*arguments, **keywords)
+
+    return checked
+
+
 def share(name: str, value: Any) -> float:
     """Return a setting as a float, refusing anything but a number from 0 to 1."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
@@ -128,7 +143,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], unset: str = "No
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def printable(text: str) -> str:

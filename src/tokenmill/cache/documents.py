@@ -115,7 +115,7 @@ class Documents:
         return replace(self, columns={c: each for c, each in self.columns.items() if c != column})
 
     def with_defaults(self, columns: Iterable[Column]) -> Self:
-        """With those of some per-token columns that it lacks, each full of its default."""
+        """These documents, with defaults in those of some per-token columns that they lack."""
         lacking = (column for column in columns if column not in self.columns)
         filled = {c: np.full(len(self.tokens), c.default, c.dtype) for c in lacking}
         return replace(self, columns={**self.columns, **filled})
@@ -152,7 +152,7 @@ class Documents:
         return replace(self._edited(document=lambda values: values[owners]), lengths=lengths)
 
     def insert(self, offsets: Ints, ids: Values | int) -> Self:
-        """With more tokens, at ascending offsets.
+        """These documents with more tokens, put in at ascending offsets.
 
         Each joins the document of the token before it, has that token's values, and follows any
         mark there.
@@ -167,7 +167,7 @@ class Documents:
         return replace(result, lengths=self.lengths + np.bincount(owners, minlength=len(self)))
 
     def without_tokens(self, removed: NDArray[np.bool_]) -> Self:
-        """Without the masked tokens. Every document stays, even if it is now empty."""
+        """These documents without the masked tokens. Each stays, even if it is now empty."""
         firsts, ends = intervals_of(removed)
         gone, kept, bounds = bounds_of(ends - firsts), ~removed, bounds_of(self.lengths)
 
@@ -183,7 +183,7 @@ class Documents:
         return replace(result, lengths=np.diff(moved(bounds)))
 
     def with_marks(self, offsets: Ints) -> Self:
-        """With these offsets added to every column of marks."""
+        """These documents, with more offsets in every column of marks."""
         return self._edited(marks=lambda marks: np.union1d(marks, offsets))
 
     def clip_marks(self, head: int = 0, tails: Values | int = 0) -> Self:
@@ -226,7 +226,7 @@ class AttributeValues:
 
     @staticmethod
     def concatenate(parts: Sequence[Any]) -> Any:
-        """Those of several batches. One of no documents may have an empty array."""
+        """Join the attributes of several batches. One of no documents may have an empty array."""
         import pyarrow as pa
 
         tables = [part.table for part in parts if len(part)]

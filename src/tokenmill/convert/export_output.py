@@ -96,9 +96,12 @@ class ExportDestination:
         self, split: str, number: int, count: int, *, main: bool, masked: bool
     ) -> dict[str, str]:
         """The names of a file, under "", and of its companions, under their suffixes."""
+        companions = ["", *self.format.companions]
+        if masked and self.format.loss_mask:
+            companions.append(self.format.loss_mask)
         return {
             companion: self._name(split, f"{number:05}", f"{count:05}", main, companion)
-            for companion in ("", *self.format.companions, *[self.format.loss_mask or ""] * masked)
+            for companion in companions
         }
 
     def replaced(
@@ -262,7 +265,7 @@ class _ExportOutput(Output[list[Path]]):
 
 
 def _check_boundaries(units: list[ExportUnit], records: list[ExportRecord], staging: Path) -> None:
-    """In files with no index, an end token inside a document would cut it in two."""
+    """Refuse an end token inside a document. In a file with no index it would cut it in two."""
     count = sum(record.inner_end_tokens for record in records)
     if count and units[0].add_eos is not False:
         _discard(staging)

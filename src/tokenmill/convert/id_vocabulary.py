@@ -16,9 +16,8 @@ from tokenmill.cache.stored.manifest import (
     to_json,
 )
 from tokenmill.convert.inputs import BLOCK_TOKENS
-from tokenmill.errors import TokenmillError, whole_number
+from tokenmill.errors import TokenmillError, checks_keywords, whole_number
 from tokenmill.option_names import option
-from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
 

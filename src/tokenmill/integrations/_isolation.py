@@ -81,7 +81,7 @@ def isolates(
 
 
 def _probe_batch(like: Batch, tokens: torch.Tensor, first: int, offset: int, rows: int) -> Batch:
-    """Each row of `tokens` is two documents, of which one has `first` tokens."""
+    """A batch in which each row of `tokens` is two documents. The first has `first` tokens."""
     columns = torch.arange(tokens.shape[1], device=tokens.device).repeat(2).reshape(rows, -1)
     positions = columns.where(columns < first, columns - first) + offset
     by_suffix = {
@@ -119,7 +119,7 @@ def _token_outputs(output: Any, tokens: int) -> torch.Tensor | None:
 def _last_hidden_states(
     model: torch.nn.Module, forward: Forward, batch: Batch, tokens: int
 ) -> torch.Tensor | None:
-    """For a model that returns only its loss: the last vectors, one a token, that a layer gave."""
+    """The last hidden states that any layer gave, for a model that returns only its loss."""
     shapes, last = [(2, tokens // 2), (1, tokens), (tokens,)], None
 
     def note(module: object, inputs: object, output: Any) -> None:
@@ -156,7 +156,7 @@ def _zeros_filled(model: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """No dropout, gradients or compiling. Afterwards each module is in the mode that it had."""
+    """Turn off dropout, gradients and compiling, and afterwards restore each module's mode."""
     modes: dict[Any, bool] = {module: module.training for module in model.modules()}
     # BigBird gives up sparse attention for good when it meets a short row.
     sparse = [m for m in modes if vars(m).get("attention_type") == "block_sparse"]

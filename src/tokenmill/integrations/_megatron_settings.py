@@ -42,7 +42,7 @@ class Settings:
         return value
 
     def omit_attention_mask(self) -> None:
-        """As `--no-create-attention-mask-in-dataloader` does, so that no rank waits for one."""
+        """Tell Megatron that batches have no attention mask, so that no rank waits for one."""
         self.args.create_attention_mask_in_dataloader = False
         if self.find("", "data.dataset.create_attention_mask"):
             self._config.data.dataset.create_attention_mask = False  # type: ignore[union-attr]
@@ -87,7 +87,7 @@ def _joins_documents(stage: StageRun) -> bool:
 
 
 def _require_isolation(args: Any, *, local: bool) -> None:
-    """Each need is a path on which `pretrain_gpt.py` or the model drops the boundaries."""
+    """Refuse settings under which `pretrain_gpt.py` or the model drops document boundaries."""
     needs = {"`--context-parallel-size 1`": args.context_parallel_size == 1}
     no_pipeline = {"`--pipeline-model-parallel-size 1`": args.pipeline_model_parallel_size == 1}
     if local:

@@ -60,7 +60,7 @@ def require_next_tokens(run: Run, trainer: str) -> None:
 
 
 def require_shifted(run: Run, trainer: str) -> None:
-    """For a trainer that takes inputs and targets, with positions from 0 and nothing else."""
+    """Refuse a loader that does not give inputs and targets, with positions from 0."""
     for config in run.configs:
         if config.layout != "shifted":
             raise TokenmillError(f'{trainer} needs layout="shifted", not "{config.layout}".')

@@ -33,7 +33,7 @@ class SharedBatch(NamedTuple):
 
 
 class Sender:
-    """One worker's buffers, for one loop."""
+    """Sends one worker's batches through shared memory, for one loop."""
 
     def __init__(self, worker: int) -> None:
         self._worker, self._buffers = worker, dict[int, Any]()
@@ -58,7 +58,7 @@ class Sender:
 
 
 class Receiver:
-    """All the workers' buffers, for one loop."""
+    """Receives all the workers' batches from shared memory, for one loop."""
 
     def __init__(self, *, pinned: bool) -> None:
         self._pinned, self._buffers = pinned, dict[tuple[int, int], Any]()

@@ -19,7 +19,7 @@ def as_tensors(batch: Batch, *, pinned: bool = False) -> Batch:
 
 
 def can_pin() -> bool:
-    """As PyTorch's `DataLoader` decides it."""
+    """Whether memory can be pinned, as PyTorch's `DataLoader` decides it."""
     return torch.accelerator.is_available() and not torch.backends.mps.is_available()
 
 
@@ -80,7 +80,7 @@ def _part(batch: Batch, index: Any) -> Batch:
 
 
 def _flat_part(batch: Batch, start: int, stop: int) -> Batch:
-    """Every row starts a segment, so this cuts none."""
+    """Some rows of a flattened batch. Every row starts a segment, so none is cut."""
     bounds = batch["cu_seq_lens_q"]
     bounds = bounds[(start <= bounds) & (bounds <= stop)] - start
     return _part(batch, np.s_[:, start:stop]) | varlen_keys(bounds)

@@ -183,7 +183,7 @@ class _Training(_Batches):
         require_one_state(self._cursor.run, "Lightning")
 
     def __len__(self) -> int:
-        """Without a length Lightning would read a batch ahead, and a resume would skip it."""
+        """The run's length. Without it Lightning reads a batch ahead, which a resume skips."""
         return sys.maxsize if self._cursor.run.steps is None else super().__len__()
 
     def state_dict(self) -> dict[str, Any]:

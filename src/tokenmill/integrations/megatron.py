@@ -192,7 +192,7 @@ class _Validation(DataLoader):
 
 
 def _validation(loader: Loader, settings: Settings) -> Iterator[Batch]:
-    """Like Megatron's own, each evaluation goes on from the last. At the end it starts again."""
+    """Endless validation batches. As in Megatron, each evaluation goes on from the last."""
     args, progress = settings.args, settings.progress
     if args.full_validation:
         raise TokenmillError("`--full-validation` is not supported. Use `--eval-iters`.")

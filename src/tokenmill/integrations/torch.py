@@ -9,7 +9,7 @@ from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any, NoReturn
 
-from tokenmill.errors import TokenmillError, check_types, require, whole_number
+from tokenmill.errors import TokenmillError, checks_keywords, require, whole_number
 from tokenmill.integrations._adapter import Adapter, bind
 from tokenmill.integrations._requirements import needs_boundaries
 from tokenmill.load.batching.objective import Batch
@@ -32,6 +32,7 @@ from tokenmill.integrations._shared_batches import Receiver, Sender, SharedBatch
 __all__ = ["DataLoader", "dataloader", "isolates_documents"]
 
 
+@checks_keywords
 def dataloader(
     loader: Loader,
     num_workers: int = 0,
@@ -67,7 +68,6 @@ def dataloader(
         persistent_workers: Keep the workers for the next loop that starts at the same step.
         multiprocessing_context: How workers are started, such as `"spawn"`.
     """
-    check_types(dataloader, locals())
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TokenmillError(
             'group must be a process group that this rank is in, such as mesh["dp"].get_group(), '
@@ -107,7 +107,7 @@ def dataloader(
 
 
 def _call(model: torch.nn.Module, batch: Batch) -> Any:
-    """`model(**batch)`, as a loop on one rank would run it."""
+    """Run the model on a batch, as a loop on one rank would."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module  # the wrapper would wait for the other ranks
     device = batch["input_ids" if "input_ids" in batch else "inputs"].device

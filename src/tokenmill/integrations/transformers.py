@@ -241,20 +241,20 @@ class Trainer(transformers.Trainer):
         return loss, *recursively_apply(in_loaders_layout, rest)
 
     def _fitting(self, model: Any, batch: Batch, data: DataLoader) -> Callable[[Batch], Batch]:
-        """What makes the model's inputs from this batch, or from some of its rows."""
+        """A function that makes the model's inputs from this batch, or from some of its rows."""
         stage = cursor_of(data.loader).run.stage_at(data.latest_step)
         fit = self._inputs().fitting(self._probe_forward(model), batch, stage)
         return lambda part: fit(without_extras(part))
 
     def _inputs(self) -> ModelInputs:
-        """`model_init` makes a new model for each run."""
+        """The form of inputs that the current model needs. `model_init` makes one for each run."""
         model: Any = self.model
         if self._model_inputs is None or self._model_inputs.model is not model:
             self._model_inputs = ModelInputs(model, check=self._checks_isolation)
         return self._model_inputs
 
     def _losses_of(self, data: DataLoader) -> SourceLosses | None:
-        """With `source_losses`, have the data give the extras that those need."""
+        """The tracker of each source's loss, if asked for. The data then gives its extras."""
         if not self._logs_sources:
             return None
         has_text = all(each.context.vocabulary.kind for each in cursor_of(data.loader).run.stages)

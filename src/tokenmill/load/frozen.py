@@ -88,7 +88,7 @@ class LaterExclusion(NamedTuple):
 
 
 class SavedRun(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """All that decides which rows each step of a stage holds. Steps count from its start."""
+    """The saved settings that decide a stage's rows. Its steps count from its own start."""
 
     settings: dict[str, Any]  # seq_len, packing, shuffle and seed: the same on resuming
     lanes: int  # BlockShuffle's default
@@ -116,7 +116,7 @@ class SavedCache(msgspec.Struct, tag="cache", tag_field="kind"):
 
 
 class SavedBlend(NamedTuple):
-    """Each source's turns, and what it is owed, where an entry of a schedule begins."""
+    """Each source's rows so far, and how far it is behind, where a schedule's entry begins."""
 
     step: int
     position: int

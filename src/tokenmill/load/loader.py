@@ -276,7 +276,7 @@ class Loader:
 
 
 def require_offset(run: Run) -> None:
-    """For batches that go to an unknown model: refuse to guess where RoBERTa's positions start."""
+    """Refuse RoBERTa's vocabulary with no `position_offset`, if the model is not known."""
     for stage in run.stages:
         unset = stage.config.position_offset is None and stage.config.objective.bidirectional
         if unset and _like_roberta(stage.sampler.vocabulary):
@@ -288,7 +288,7 @@ def require_offset(run: Run) -> None:
 
 
 def _like_roberta(ids: Vocabulary) -> bool:
-    """In fairseq's order `<s>` and `<pad>` come first. CamemBERT has its own `<s>`, further on."""
+    """Whether `<s>` and `<pad>` come first, as in fairseq. CamemBERT has a later `<s>` too."""
     return ids.pad_id == 1 and ids.mask_id is not None and not {0, 5}.isdisjoint(ids.before)
 
 

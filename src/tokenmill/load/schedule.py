@@ -47,7 +47,7 @@ class Ramp:
         return size == self.size or (size < self.size and size % self.increment == 0)
 
     def _batch_sizes(self, steps: int | None, rows: Fraction | None) -> dict[int, int]:
-        """Each step has the first multiple of `increment` above the line from 0 to `size`."""
+        """Each step's batch size: the first multiple of `increment` above the ramp's line."""
         if (length := rows if steps is None else steps) is None:
             raise TokenmillError(
                 f"A ramp over a share of the run needs the run's length. Pass {option('steps')} "
@@ -74,7 +74,7 @@ class BatchSchedule:
     def continued(
         self, step: int, position: int, batch_sizes: Mapping[int, int]
     ) -> "BatchSchedule":
-        """This schedule before a step, and from there other sizes, starting at a position."""
+        """A schedule that is this one before a step, and has other batch sizes from there on."""
         phases = [phase for phase in self.phases if phase.step < step]
         for first, size in from_step(batch_sizes, step).items():
             reached = _position(phases[-1], first) if phases else 0

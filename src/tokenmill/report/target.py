@@ -103,7 +103,7 @@ class InspectedRun:
 
     @cached_property
     def _lone_labels(self) -> dict[str, str]:
-        """By fingerprint, if the stages read several caches outside of mixtures."""
+        """Each cache's name by fingerprint, if the stages read several outside of mixtures."""
         labels: dict[str, str] = {}
         for name, reader in self.every_source:
             if name is None and reader.parts.fingerprint not in labels:

@@ -17,7 +17,7 @@ from tokenmill.storage.remote import stamp_of
 
 
 class LocalCopies:
-    """For one process. Each file's version is asked for once."""
+    """Reads a bucket's files from local copies. A process asks for each file's version once."""
 
     def __init__(self, remote: Any, folder: str) -> None:
         self._remote, self._folder = remote, Path(folder)

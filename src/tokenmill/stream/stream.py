@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, checks_keywords
 from tokenmill.load.config import RunConfig
 from tokenmill.load.sampling.sampler import RowSampler, SampledData
 from tokenmill.load.sampling.source_order import EarlierStages
@@ -10,7 +10,6 @@ from tokenmill.load.schedule import BatchSchedule
 from tokenmill.load.state import LoaderState
 from tokenmill.prepare.build.inputs import VALIDATION
 from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
-from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.stream.inputs import StreamConfig, StreamInput

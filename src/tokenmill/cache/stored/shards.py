@@ -122,7 +122,7 @@ def shard_name(split: str, checksums: Sequence[int], column: StoredColumn) -> st
 
 
 def shard_stem(split: str, checksums: NDArray[np.uint64]) -> str:
-    """Named by the checksums of all the shard's files, so other content has another name.
+    """A shard's name: a hash of its files' checksums, so that other content has another name.
 
     Later versions' files count only if the shard has them, so its name is the same in any table.
     """

@@ -65,7 +65,7 @@ class Expression:
         self._query = f"SELECT ({text}\n)::{kind} FROM documents"
 
     def evaluate(self, start: int, held: NDArray[np.bool_]) -> pa.ChunkedArray:
-        """Its value for those of the documents from `start` on that are held."""
+        """The expression's value for each document from `start` on that the view still holds."""
         table = self._attributes.read(self.names or ["document"], start, start + len(held))
         return self._run(table if held.all() else table.filter(held))
 
@@ -87,7 +87,7 @@ class Expression:
         try:
             self._attributes.require_values(stored := self._attributes.resolve(name))
         except TokenmillError as error:
-            hint = " Text goes in 'single quotes'." * (f'"{name}"' in self._text)
+            hint = " Text goes in 'single quotes'." if f'"{name}"' in self._text else ""
             if f"{name}." in self._text:
                 hint = " A nested field's attribute is named by its last part."
             raise TokenmillError(f"In {self._text!r}: {message_of(error)}{hint}") from None

@@ -86,7 +86,7 @@ class ContextShare:
         return share
 
     def _columns(self, edges: Ints) -> Ints:
-        """This rank's places in each of the spans between the edges, which the chunks divide."""
+        """The columns that this rank takes from each span between two edges."""
         own = [self.rank]
         if self.order == "zigzag":
             own.append(self._chunks - 1 - self.rank)

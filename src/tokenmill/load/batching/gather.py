@@ -130,7 +130,7 @@ class TokenGrid:
         return names
 
     def pieces(self, rows: slice | Ints) -> PlacedPieces:
-        """What some rows hold. Places count from the first of them."""
+        """The pieces in some rows, with places that count from the first of those rows."""
         if not isinstance(rows, slice):
             around = self.pieces(slice(rows[0], rows[-1] + 1))
             kept, places = _in_rows(around.place, rows - rows[0], self._width)
@@ -153,7 +153,7 @@ class TokenGrid:
         return ranges(starts, lengths.sum(axis=1)), ranges(firsts.ravel(), lengths.ravel())
 
     def _arrangements(self, seed: int) -> tuple[Ints, Ints]:
-        """Each rearranged piece's place, and its parts' starts from there and lengths."""
+        """For each piece that infilling reorders: its place, and its parts' starts and lengths."""
         found, key = [], key_for(seed, "arrangement")
         for _, packer, rows, slots in self._rearranged:
             pieces = packer.pieces(rows)

@@ -81,7 +81,7 @@ class SkipRepetitive:
 
 
 def _run_starts(true: NDArray[np.bool_], length: int) -> NDArray[np.bool_]:
-    """Where `length` neighbours in a row are all true. Each pass doubles the length checked."""
+    """Where `length` true values in a row begin. Each pass doubles the length that is checked."""
     checked = 1
     while checked < length and true.any():
         step = min(checked, length - checked)

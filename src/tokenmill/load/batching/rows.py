@@ -149,7 +149,7 @@ class Rows:
     @cached_property
     def piece_starts(self) -> Ints:
         """The places where a piece of a document starts, in order, whether isolated or not."""
-        places = self._rows.pieces().place
+        places: Ints = self._rows.pieces().place
         return places[places % self.tokens.shape[1] < self.context.seq_len]
 
     @cached_property

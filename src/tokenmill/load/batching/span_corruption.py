@@ -178,7 +178,7 @@ class _Sequences:
 
 
 def _random_lengths(keys: Hashes, totals: Ints, counts: Ints, most: int, longest: int) -> Ints:
-    """Each total as `counts` lengths above 0, all ways equally likely, and zeros up to `most`.
+    """Split each total at random into `counts` positive lengths, padded with zeros to `most`.
 
     Every gap between two tokens gets a random rank, and the lowest are cut. `longest` bounds the
     totals, and is the same for all rows, so that a row does not depend on the others.

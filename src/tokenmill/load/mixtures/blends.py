@@ -97,7 +97,7 @@ class Blends:
         return blend, min([blend.stop, *self._firsts[following : following + 1].tolist()])
 
     def weights(self, before: float = math.inf) -> RowWeights:
-        """Of the entries that begin before a step."""
+        """The weights of the schedule's entries that begin before a step."""
         return changes({step: make for step, make in self._entries if step < before})
 
     def _entry_at(self, position: int) -> int:

@@ -40,7 +40,7 @@ class Interleaving:
         return low, positions
 
     def counts(self, stop: int) -> list[int]:
-        """How many turns each source has before a position."""
+        """How many rows each source has given before a position."""
         return self._counts(stop, 0, self._count)
 
     def owed(self, stop: int) -> list[int]:

@@ -183,7 +183,10 @@ class MixtureSampler(StoredSampler):
             )
 
     def _uneven_remainders(self, step: int) -> dict[str, SavedRemainder]:
-        """Those that a state does not list are allowed for from its step, so its past stays."""
+        """The remainders whose extra padding the weights allow for.
+
+        One that a state does not list counts from the state's step, so that its past is unchanged.
+        """
         if self.config.epochs is not None:  # each source gives its rows, whatever they hold
             return {}
         found = {name: self.sources[name].uneven_remainder(step) for name in self._numbers}
@@ -214,7 +217,7 @@ class MixtureSampler(StoredSampler):
 
     @cached_property
     def _digest(self) -> str:
-        """Of the schedule. It is part of a state, so it is frozen."""
+        """A hash of the schedule. It is part of a state, so it is frozen."""
         digest = xxhash.xxh3_64()
         for step, shares in self._mixture.shares.items():
             numbers = np.array([*(shares or {}).values()])

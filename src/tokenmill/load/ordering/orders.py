@@ -40,7 +40,7 @@ class Order(ABC):
         return self.rows(indices, sizes, hashes(keys, epochs))
 
     def turns_of(self, rows: Ints, size: int, key: Hashes, stop: int) -> Ints:
-        """Every turn before `stop` at which a source gives one of these rows, in order."""
+        """The indexes in the source's order, below `stop` and ascending, that give these rows."""
         count = -(-stop // size)
         epochs = np.repeat(np.arange(count), len(rows))
         indices = self.indices(np.tile(rows, count), np.array([size]), hashes(key, epochs))

@@ -109,7 +109,7 @@ class _BestFitPacker(Packer):
         return np.where(documents > 0, self._index.columns["member_ends"][documents - 1], 0)
 
     def _fit(self, tails: Ints, offsets: Ints) -> tuple[Ints, Ints, Ints]:
-        """As `best_fit_decreasing`, within each block of tokens."""
+        """Run `best_fit_decreasing` within each block of tokens."""
         if not self._block_tokens or not len(tails):
             return best_fit_decreasing(tails, self.seq_len, self._max_pieces)
         found, opened = [], 0

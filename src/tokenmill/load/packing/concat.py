@@ -87,7 +87,7 @@ class ConcatPacker(Packer):
         )
 
     def spans(self, rows: Ints, *, isolated: bool) -> TokenSpans:
-        """One span for each row, so that short documents cost little."""
+        """The range of tokens to copy for each row. It is not cut at documents, which is faster."""
         if self._skip:
             return self.pieces(rows)
         left, right = self._edges(rows)

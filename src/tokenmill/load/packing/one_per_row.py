@@ -54,7 +54,7 @@ class _SplitPacker(Packer):
         return np.arange(first, first + self._rows_for(document, document + 1)[0][0])
 
     def _own_ids(self, documents: Ints, begin: Ints, end: Ints) -> tuple[Ints | int, Ints | int]:
-        """How many ids each has around its text. The rest of a document may lack them."""
+        """How many special ids each piece has around its text. A remainder may lack them."""
         store = self.store
         if store.whole is store or not self.before:
             return len(self.before), len(self.after)

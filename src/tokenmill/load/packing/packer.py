@@ -118,7 +118,7 @@ class Packer(ABC):
     @property
     @abstractmethod
     def _index(self) -> Index:
-        """What is worked out from every document's length. It is built on first use."""
+        """The packing's index, which is built from the documents' lengths on first use."""
 
     @property
     def cut_documents(self) -> int:
@@ -135,7 +135,7 @@ class Packer(ABC):
 
     @abstractmethod
     def pieces(self, rows: Ints) -> Pieces:
-        """What the given rows hold. It is fastest when they ascend."""
+        """The pieces of documents in the given rows. It is fastest when the rows ascend."""
 
     @abstractmethod
     def rows_of(self, document: int) -> Ints:
@@ -166,7 +166,7 @@ class Packer(ABC):
         return self.pieces(rows)
 
     def spans(self, rows: Ints, *, isolated: bool) -> TokenSpans:
-        """What to copy: the pieces, which a packer may join where they lie together."""
+        """The ranges of tokens to copy: the pieces, which a packer may join where they adjoin."""
         return self.pieces(rows)
 
     def widths(self, spans: TokenSpans) -> Ints:

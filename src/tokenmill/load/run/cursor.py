@@ -82,7 +82,10 @@ class RunCursor:
         return self._hand_out(produce)
 
     def _refuse_restart(self) -> None:
-        """One peek is free, and so is evaluating again from step 0 in the stored order."""
+        """Refuse a loop that would serve batches again.
+
+        A look at one batch is allowed, and so is evaluating again from step 0 in the stored order.
+        """
         is_peek = self._handed_out <= (0 if self._ended else 1)
         if is_peek or not (self._start or any(each.shuffle for each in self.run.configs)):
             return

@@ -188,7 +188,7 @@ def _owner(group: ExcludedDocuments, read: Mapping[tuple[int, str | None], Parts
 def _documents(
     given: Ints | Cache | str, owner: Parts, parts: Parts, config: RunConfig
 ) -> tuple[Ints | Dataset, int, str]:
-    """Those of the owner's documents that some parts hold, their count, and a digest of them."""
+    """The excluded documents that some parts hold, with their count and a digest of them."""
     if isinstance(given, np.ndarray):
         numbers = parts.renumbered(Select.of(given, owner.num_documents).numbers, owner)
         return numbers, len(numbers), checksum(numbers.astype("<i8").tobytes())

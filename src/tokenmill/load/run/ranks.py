@@ -58,7 +58,7 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
 
 
 def likely_world_size(world_size: int | None) -> int:
-    """For use before the ranks are checked."""
+    """The world size that the environment suggests, for use before the ranks are checked."""
     text = os.environ.get("WORLD_SIZE", "")
     sizes = [ranks.world_size for ranks in framework_ranks().values()]
     return world_size or max([*sizes, int(text) if text.isdecimal() else 1])
@@ -71,7 +71,7 @@ def framework_ranks() -> dict[str, Ranks]:
 
 
 def data_parallel(ranks: Ranks) -> Ranks:
-    """Under Accelerate, neighbours that split a model or a sequence read the same rows."""
+    """The data-parallel ranks. Under Accelerate, ranks that split a model read the same rows."""
     state = accelerate_state()
     mesh = getattr(state, "parallelism_config", None)
     sharing = mesh.tp_size * mesh.cp_size if mesh else 1
@@ -129,7 +129,7 @@ def _torch_ranks() -> Ranks | None:
 
 
 def _jax_ranks() -> Ranks | None:
-    """`jax.process_index()` would start the backends, so until they run this asks the client."""
+    """JAX's rank and world size, found without starting its backends."""
     jax, bridge = sys.modules.get("jax"), sys.modules.get("jax._src.xla_bridge")
     if jax is None or bridge is None or not hasattr(jax, "distributed"):
         return None

@@ -224,7 +224,7 @@ class Run:
         before: int | None,
         tokens: range | None = None,
     ) -> list[Use]:
-        """Where some sources use the document that has this number in a cache."""
+        """The steps and rows in which some sources use a document, by its number in a cache."""
         if whole_number("document", document, least=0) >= cache.num_documents:
             raise TokenmillError(
                 f"There is no document {document}: the source has {cache.num_documents:,}."
@@ -321,7 +321,7 @@ _FIRST_STEP = operator.attrgetter("first_step")
 
 
 def _exclusions_in(stages: Sequence[StageRun], *, planned: bool = False) -> list[LaterExclusion]:
-    """With `planned`, only those that hold in some step."""
+    """The stages' exclusions. With `planned`, only those that hold in some step."""
     found = set()
     for stage in stages:
         for source, digest, documents, _, steps in (each.saved for each in stage.exclusions):

@@ -108,7 +108,7 @@ class StageRun:
         return None if self.config.last else self.first_step + (self.steps or 0)
 
     def handed_on(self) -> EarlierStages:
-        """What the next stage starts from."""
+        """The history that the next stage starts from."""
         assert self.steps is not None
         rows, earlier = self.position(self.steps), self._earlier
         used, removed = self.sampler.rows_used(rows), dict(earlier.removed)
@@ -167,11 +167,11 @@ class StageRun:
         return found
 
     def select(self, step: int, pick: Pick) -> list[RowSelection]:
-        """Whose rows a step holds, without reading them."""
+        """The source and row of each of a step's rows. This reads no tokens."""
         return next(self._read([step], pick, 1)).selections
 
     def row_in_batch(self, step: int, row: int) -> int:
-        """Where a step's batch has the row at this distance from the step's first position."""
+        """The row of a step's batch that holds the step's position with this index."""
         if not self.config.balance_attention:
             return row
         return int(np.argmax(self._orders(next(self.sampler.read([step], range, 1)))[0] == row))

@@ -41,7 +41,7 @@ class StoredSampler(RowSampler):
         saved: Mapping[Any, SavedSource],
         step: int,
     ) -> None:
-        """Of sources with the same rows, the first takes up an earlier stage's order.
+        """If several sources have the same rows, only the first continues an earlier stage's order.
 
         Those of a state come first, in its order, so that one added on resuming moves no other.
         `step` is that state's.

@@ -15,7 +15,7 @@ _TOKENS_AT_ONCE = 2**20
 
 
 def refuse_cuts(packer: Packer, what: str, *, has_views: bool = True) -> None:
-    """With no packing given, only the user can say what becomes of one that does not fit."""
+    """Refuse documents that are longer than a row. Only the user can say what becomes of them."""
     if cut := packer.cut_documents:
         view = f', keep the others with where("tokens <= {packer.seq_len}"),' if has_views else ""
         raise TokenmillError(

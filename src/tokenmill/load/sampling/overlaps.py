@@ -66,7 +66,7 @@ def passes_through_others(
     orders: Sequence[UsedOrder],
     config: "RunConfig",
 ) -> dict[str, float]:
-    """For each source, the most passes over one of its documents that it does not know of.
+    """For each source, the most passes that other sources make over one of its documents.
 
     Their orders are unrelated to its own, so a pass that has only begun counts as a whole one.
     """

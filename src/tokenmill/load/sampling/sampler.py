@@ -78,7 +78,7 @@ class RowSampler(ABC):
 
     @abstractmethod
     def select(self, positions: Ints) -> list[RowSelection]:
-        """Whose rows are at these positions. A selection's slots index `positions`."""
+        """The source and row at each of these positions. A selection's slots index `positions`."""
 
     def window(self, position: int) -> Hashable:
         """Positions with the same window are best read together. None if it makes no difference."""
@@ -86,7 +86,7 @@ class RowSampler(ABC):
 
     @abstractmethod
     def saved(self, position: int) -> Any:
-        """What identifies the data, and what else it needs to go on from a position, for JSON."""
+        """The sampler's part of a state: the data's identity, and its progress at a position."""
 
     @abstractmethod
     def rows_used(self, stop: int) -> dict[str | None, int]:

@@ -136,7 +136,8 @@ class SourceOrder:
             if rest and rest.index_folder:
                 packer = self.packing.make_packer(rest, config.seq_len)
                 digest = f"{self._identity} {key[0]} {rest.index_folder.name}"
-                self.parts += [OrderPart(packer, ~key, digest)] * bool(packer.num_rows)
+                if packer.num_rows:
+                    self.parts.append(OrderPart(packer, ~key, digest))
                 self._earlier_epochs += 1 - packer.num_tokens / self.packer.num_tokens
         self.parts.append(OrderPart(self.packer, key, f"{self._identity} {key[0]}"))
 
@@ -170,7 +171,7 @@ class SourceOrder:
         return bool(self.rest) + -(-max(turns - self.rest, 0) // self.packer.num_rows)
 
     def uneven_remainder(self, step: int) -> SavedRemainder | None:
-        """What is left of its remainder, if that is padded otherwise than a whole epoch."""
+        """The remainder's unread rows, if they hold more or less padding than a whole epoch's."""
         if self.first_turn >= self.rest:
             return None
         rest, whole = self.parts[0].packer, self.packer
@@ -181,7 +182,7 @@ class SourceOrder:
         return SavedRemainder(step, self.rest - self.first_turn, scale)
 
     def taken(self, turns: int) -> Iterator[tuple[OrderPart, range]]:
-        """Each part, and those of its own turns that some turns of this stage take."""
+        """Each part of the order, with the range of its turns that this stage's first rows take."""
         taken = range(self.first_turn, self.first_turn + turns)
         if self.rest:
             yield self.parts[0], range(min(taken.start, self.rest), min(taken.stop, self.rest))
@@ -247,10 +248,10 @@ class SourceOrder:
             )
 
     def _served(self, turns: int, parts: Parts) -> Iterator[Served]:
-        """What its first turns have served, with the documents numbered as in some parts."""
+        """The tokens that its first rows have served, with documents numbered as in `parts`."""
         shared = parts.shared_with(self.reader.parts)
         same = len(shared) == 1 and parts.fingerprint == self.reader.parts.fingerprint
-        counts = [min(turns, self.rest)] * bool(self.rest) + [max(turns - self.rest, 0)]
+        counts = [min(turns, self.rest), max(turns - self.rest, 0)] if self.rest else [turns]
         for (packer, key, digest), count in zip(self.parts, counts, strict=True):
             if count:
                 rows = ServedRows(packer, self.order, key, count, f"{digest} {count}")

@@ -10,10 +10,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypedDict, get_args
 
-from tokenmill.errors import TokenmillError, check_types, one_of, whole_number
+from tokenmill.errors import (
+    P,
+    R,
+    TokenmillError,
+    check_types,
+    checks_keywords,
+    one_of,
+    whole_number,
+)
 from tokenmill.option_names import option
 from tokenmill.prepare.jobs.executors.base import usable_cores
-from tokenmill.prepare.keywords import P, R, checks_keywords
 
 _BYTES_FOR_A_WORKER = 2**28  # one process copies fewer before another has started
 

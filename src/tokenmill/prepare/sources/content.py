@@ -180,7 +180,9 @@ def refuse_failed_download(content: Content, kind: FileType, *, said_to_be_text:
     """Refuse a text format's file that starts like a page, or like room that was never filled."""
     if content.format not in TEXTUAL or kind.code or (content.format == "text" and said_to_be_text):
         return
-    advice = f". If that is the text, pass {option('format', 'text')}" * (content.format == "text")
+    advice = ""
+    if content.format == "text":
+        advice = f". If that is the text, pass {option('format', 'text')}"
     refuse_web_page(content.stream, advice)
     if (head := head_of(content.stream)) and not any(head):
         raise BadFile(

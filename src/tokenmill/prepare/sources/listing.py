@@ -73,7 +73,9 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
     try:
         found = [find(location, options.storage_options) for location in locations]
     except local.NoMatch as error:
-        advice = " If the list holds documents, pass iter(texts)." * isinstance(source, list)
+        advice = (
+            " If the list holds documents, pass iter(texts)." if isinstance(source, list) else ""
+        )
         raise TokenmillError(f"{message_of(error)}{advice}") from None
     _keep_data(found, options)
     files, passed_over, _ = merge(found, options.storage_options)

@@ -141,7 +141,7 @@ class _FolderWalk:
             if is_cache([child.name for child in children]):
                 return
             for child in children:
-                if reason := self._judge(child.name + "/" * _is_folder(child)):
+                if reason := self._judge(f"{child.name}/" if _is_folder(child) else child.name):
                     found.passed_over[child.path] = reason
                 elif child.is_symlink():
                     self._take(child.path, os.path.realpath(child.path))

@@ -10,10 +10,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenmill.errors import TokenmillError, counted, one_of, warn, whole_number
+from tokenmill.errors import TokenmillError, checks_keywords, counted, one_of, warn, whole_number
 from tokenmill.option_names import option
 from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
-from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import one_split
@@ -167,7 +166,9 @@ def train_tokenizer(
 
 
 def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | set) else [value] * (value is not None)
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple | set) else [value]
 
 
 def _special_tokens(given: Any) -> tuple[dict[str, str], list[str]]:

@@ -149,11 +149,12 @@ class TemplateProbe:
             as_text = printed(f'{{"x": "{_RESULT}"}}', content)
             # A template for JSON text shows a dict as Python does. One for a dict quotes the text.
             if _RESULT in as_dict and f"{{'x': '{_RESULT}'}}" not in as_dict:
-                works[dict] += [content] * ("None" not in _between(as_dict, _ASKED))
+                if "None" not in _between(as_dict, _ASKED):
+                    works[dict].append(content)
                 if as_text.replace(" ", "") != as_dict.replace(" ", ""):
                     continue
-            if _RESULT in as_text:
-                works[str] += [content] * ("None" not in _between(as_text, _ASKED))
+            if _RESULT in as_text and "None" not in _between(as_text, _ASKED):
+                works[str].append(content)
         types = tuple(kind for kind, found in works.items() if found) or (dict, str)
         return replace(form, argument_types=types, no_content=works[types[0]])
 

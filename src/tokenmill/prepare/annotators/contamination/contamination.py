@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.stored.manifest import checksum, to_json
-from tokenmill.errors import TokenmillError, warn, whole_number
+from tokenmill.errors import TokenmillError, checks_keywords, warn, whole_number
 from tokenmill.option_names import option, option_name
 from tokenmill.prepare.annotate.annotator import (
     AnnotationInputs,
@@ -28,7 +28,6 @@ from tokenmill.prepare.annotators.contamination.patterns import are_informative,
 from tokenmill.prepare.annotators.contamination.sets import Items, read_items
 from tokenmill.prepare.annotators.words import Words, split_words
 from tokenmill.prepare.kernels import compiling
-from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.splits import EVERYTHING
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.cache import Cache, open_splits
 from tokenmill.cache.dataset import Dataset
-from tokenmill.errors import TokenmillError, share, whole_number
+from tokenmill.errors import TokenmillError, checks_keywords, share, whole_number
 from tokenmill.option_names import option, option_name
 from tokenmill.prepare.annotate.annotator import (
     AnnotationInputs,
@@ -48,7 +48,6 @@ from tokenmill.prepare.annotators.duplicates.similarity import (
     has_prompts,
     scored_texts,
 )
-from tokenmill.prepare.keywords import checks_keywords
 from tokenmill.storage.folder import Location, StorageOptions
 
 if TYPE_CHECKING:
