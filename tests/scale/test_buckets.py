@@ -178,6 +178,16 @@ def test_attributes_and_views_work_in_a_bucket(store, local, tmp_path):
     assert copy.attributes("size")["size"].to_pylist() == [len(TEXTS[n]) for n in kept]
 
 
+def test_a_union_in_a_bucket_shares_an_attributes_dir_there(store, local, tmp_path):
+    url = store.upload(local / "cache")
+    mine = {"attributes_dir": f"{url}-mine", "storage_options": store.options}
+    new = tokenmill.build(iter(["a", "bc"]), tmp_path / "new", tokenizer="bytes", workers=1)
+    tokenmill.annotate(url, {"size": [0] * len(TEXTS)}, **mine)
+    tokenmill.annotate([url, new], {"size": lambda texts: [*map(len, texts)]}, workers=1, **mine)
+    view = tokenmill.open_cache([url, new], **mine).where("size > 0")
+    assert view.attributes("size")["size"].to_pylist() == [1, 2]
+
+
 def test_annotators_share_a_bucket_as_a_job_array(store, local, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.prepare.annotate.shared_pass._LEAST_UNIT", 300_000)
     url, options = store.upload(local / "cache"), {"workers": 1, "storage_options": store.options}

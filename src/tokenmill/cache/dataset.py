@@ -6,7 +6,6 @@ tokenmill reads these through `Dataset`. Users hold a `Cache`, which wraps one.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +31,6 @@ from tokenmill.cache.views.steps import (
     with_one_draw,
 )
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folder import Folder
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -104,10 +102,6 @@ class Dataset:
         import importlib
 
         return importlib.import_module("tokenmill.cache.cache").Cache(self)
-
-    def with_attributes_folder(self, folder: Folder) -> "Dataset":
-        """All of its parts, which also have the attributes that are in another folder."""
-        return Dataset(self.parts.replaced(lambda each: replace(each, attributes_folder=folder)))
 
     @cached_property
     def num_documents(self) -> int:

@@ -1,12 +1,13 @@
 """From what a user names, such as a path, a glob or a list, to a dataset."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.part import Part
-from tokenmill.cache.parts.union import Parts
-from tokenmill.cache.stored.attribute_index import read_additions
+from tokenmill.cache.parts.union import Parts, listed_locations
+from tokenmill.cache.stored.attribute_index import MEMBERS, read_additions
 from tokenmill.cache.stored.manifest import Manifest, read_manifest
 from tokenmill.cache.views.steps import Member, Members
 from tokenmill.errors import TokenmillError, warn
@@ -45,14 +46,38 @@ def open_members(
 
 
 def with_attributes_in(dataset: Dataset, folder: Folder) -> Dataset:
-    """The dataset, with the attributes that `annotate` has put in another folder."""
+    """All of a dataset's parts, with the attributes that `annotate` has put in another folder."""
     members = dataset.parts.members
-    if not any(next(read_additions(folder, each.manifest), None) is not None for each in members):
+    changed = dict(zip(members, members_with_attributes_in(members, folder), strict=True))
+    return Dataset(dataset.parts.replaced(changed.__getitem__))
+
+
+def members_with_attributes_in(members: Sequence[Part], folder: Folder) -> list[Part]:
+    """The same for some caches. The folder must hold attributes of at least one."""
+    folders = attributes_folders(members, folder)
+    if not any(_has_additions(own, member) for member, own in folders.items()):
         raise TokenmillError(
-            f"{folder.location} holds no attributes of the cache at {dataset.location}. "
+            f"{folder.location} holds no attributes of the cache at {listed_locations(members)}. "
             "Check the path. If the cache was rebuilt since, annotate it again."
         )
-    return dataset.with_attributes_folder(folder)
+    return [replace(member, attributes_folder=folders[member]) for member in members]
+
+
+def attributes_folders(members: Sequence[Part], folder: Folder) -> dict[Part, Folder]:
+    """Each cache's place in an `attributes_dir`: a folder of its own, unless it has the top."""
+
+    def place(member: Part) -> Folder:
+        if _has_additions(folder, member):
+            return folder
+        return folder.child(f"{MEMBERS}/{member.manifest.checksum}")
+
+    if isinstance(folder, LocalFolder):
+        return {member: place(member) for member in members}
+    return dict(zip(members, concurrently(place, members), strict=True))
+
+
+def _has_additions(folder: Folder, member: Part) -> bool:
+    return next(read_additions(folder, member.manifest), None) is not None
 
 
 def _expanded(item: Dataset | Location, options: StorageOptions) -> Sequence[Dataset | Folder]:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,10 @@ import msgspec
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.index import damaged_indexes, index_folder
+from tokenmill.cache.opening import members_with_attributes_in
 from tokenmill.cache.parts.in_place import repair_advice
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.union import Parts
-from tokenmill.cache.stored.attribute_index import read_additions
 from tokenmill.cache.stored.commits import readable_commits
 from tokenmill.cache.stored.manifest import read_manifest
 from tokenmill.cache.stored.verify import find_damage
@@ -108,20 +107,11 @@ class StoredCaches:
         return self._with_attributes([_first_split(folder) for folder in self._folders])
 
     def _with_attributes(self, members: list[Part]) -> list[Part]:
-        """The members, with the attributes folder given to those whose attributes it holds."""
+        """The members, with their attributes from the attributes folder, if one was named."""
         if self._attributes_dir is None:
             return members
         folder = open_folder(self._attributes_dir, self._storage_options)
-        owners = [each for each in members if list(read_additions(folder, each.manifest))]
-        if not owners:
-            raise TokenmillError(
-                f"{folder.location} holds no attributes of the cache at "
-                f"{' or '.join(each.location for each in members)}. Check the path. If the cache "
-                "was rebuilt since, annotate it again."
-            )
-        return [
-            replace(each, attributes_folder=folder) if each in owners else each for each in members
-        ]
+        return members_with_attributes_in(members, folder)
 
     def _union_splits(self, members: Sequence[Part]) -> list[Dataset]:
         return [self._open(split) for split in _split_names(members)]

@@ -26,6 +26,7 @@ INDEX = "attributes.json"
 FOLDER = "attributes"
 ADDED = "added"
 BAND_KEYS = "band-keys"
+MEMBERS = "members"  # in a folder that several caches share, it has a folder for each
 BUILT_IN = {"document": "int64", "tokens": "int64", "file": "string", "record": "int64"}
 OURS = re.compile(
     rf"{ADDED}/[0-9a-f]{{32}}-\d+\.json"

@@ -14,15 +14,17 @@ import pyarrow as pa
 from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue, as_attribute
-from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
+from tokenmill.cache.parts.part import Part
+from tokenmill.cache.stored.attribute_index import LocatedAttribute
 from tokenmill.cache.stored.commits import CommitLog
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.annotate.texts import Texts, decode, without_unknown
 from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.prepare.jobs.spill import SpillFolder
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.local import LocalFolder
@@ -134,11 +136,14 @@ class AnnotationJob:
 
     job: Job
     splits: Sequence[Dataset]  # to annotate
+    main_splits: Sequence[Dataset]  # that `document` and values in order run through
     staged: Mapping[Dataset, Sequence[StagedFile]]  # in order, for each split that it reads
     spill: SpillFolder
     cleanup: ExitStack  # closed once the tables have been read
     storage_options: StorageOptions
-    check_names: Callable[[Sequence[str]], None]  # refuses those that cannot be added
+    # For attributes that were not known beforehand: those of some splits that are to get them. It
+    # refuses names that cannot be added.
+    lacking: Callable[[Sequence[str], Sequence[Dataset]], Sequence[Dataset]]
 
 
 class BuiltInAnnotator(Annotator):
@@ -152,7 +157,9 @@ class BuiltInAnnotator(Annotator):
     kind: str  # stored attributes are recognized by this and `identity`, so it never changes
     runs_in_arrays = True
 
-    def names_for(self, members: Sequence[Dataset]) -> Sequence[str]:
+    def names_for(
+        self, stored: Mapping[Dataset, Mapping[str, LocatedAttribute]], options: JobOptions
+    ) -> Sequence[str]:
         """The attributes by which a member of a union is known to need no work."""
         return self.names
 
@@ -201,24 +208,27 @@ class BuiltInAnnotator(Annotator):
 
 def split_identity(reader: Dataset) -> tuple[Hashable, str]:
     """A value that is equal for two readers of one stored split, by whatever link or mount."""
-    if isinstance(reader.folder, LocalFolder):
-        status = os.stat(reader.location)
-        return (status.st_dev, status.st_ino), reader.split
-    return reader.location, reader.split
+    return part_identity(reader.part)
+
+
+def part_identity(part: Part) -> tuple[Hashable, str]:
+    if isinstance(part.folder, LocalFolder):
+        status = os.stat(part.location)
+        return (status.st_dev, status.st_ino), part.split
+    return part.location, part.split
 
 
 def without_copies(reader: Dataset) -> Dataset:
     """A view's documents, each once and in the cache's order, even if it repeats some."""
     if reader.num_documents == reader.distinct_documents:
         return reader
-    whole = reader.whole.as_cache()
-    return open_dataset(whole.without(whole.without(reader.as_cache())))
+    return reader.whole.without(reader.whole.without(reader))
 
 
 def place_of(reader: Dataset, first: int, row: int) -> str:
     """A document, for a message."""
-    file, record = reader.as_cache().origin(first + row)
-    (document,) = reader.store.numbers(np.array([first + row]))
+    (document,) = reader.store.numbers(np.array([first + row])).tolist()
+    file, record = reader.parts.origin(document)
     return f"Document {document:,} of the {reader.split} split ({file}, record {record})"
 
 
@@ -226,23 +236,28 @@ def table_of(columns: Mapping[str, Any], reader: Dataset, first: int, count: int
     """Lists or arrays with a value for each of `count` documents from `first` on, checked."""
     arrays = {}
     for name, values in columns.items():
-        if isinstance(values, str | bytes | Mapping | set) or not _has_length(values):
-            raise TokenmillError(
-                f"The attribute {name!r} needs a list or an array with a value for each document, "
-                f"not a value of type {type(values).__name__}."
-            )
-        if len(values) != count:
-            raise TokenmillError(
-                f"The attribute {name!r} has {len(values):,} values for {count:,} documents of "
-                f"the {reader.split} split. Give one for each document, in order, or a table with "
-                f"keys to join with {option('on')}. A build leaves out empty, filtered and "
-                "held-out records."
-            )
+        check_length(name, values, count, reader.split)
         try:
             arrays[name] = as_attribute(name, values)
         except UnfitValue as unfit:
             raise unfit.at(place_of(reader, first, unfit.row)) from None
     return pa.table(arrays)
+
+
+def check_length(name: str, values: Any, count: int, split: str) -> None:
+    """Refuse anything but a list or an array with a value for each of `count` documents."""
+    if isinstance(values, str | bytes | Mapping | set) or not _has_length(values):
+        raise TokenmillError(
+            f"The attribute {name!r} needs a list or an array with a value for each document, "
+            f"not a value of type {type(values).__name__}."
+        )
+    if len(values) != count:
+        raise TokenmillError(
+            f"The attribute {name!r} has {len(values):,} values for {count:,} documents of "
+            f"the {split} split. Give one for each document, in order, or a table with "
+            f"keys to join with {option('on')}. A build leaves out empty, filtered and "
+            "held-out records."
+        )
 
 
 def _has_length(values: Any) -> bool:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.names import check_names
-from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS
+from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS, stored_attributes
 from tokenmill.cache.attributes.writer import add_attributes, write_attributes
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.stored import attribute_index as index
@@ -27,6 +27,15 @@ from tokenmill.storage.folder import UNFINISHED, Folder, Location
 from tokenmill.storage.home import home
 from tokenmill.storage.local import LocalFolder
 from tokenmill.storage.locations import open_folder
+
+
+def work_folder(split: Dataset, key: str) -> Folder:
+    """Where the call with this key keeps its work until it has finished."""
+    return _folder_of(split).child(f"{UNFINISHED}/annotate-{key}")
+
+
+def _folder_of(split: Dataset) -> Folder:
+    return split.part.attributes_folder or split.part.folder.child(index.FOLDER)
 
 
 class AttributeDestination(Output[bool]):
@@ -52,9 +61,12 @@ class AttributeDestination(Output[bool]):
         self.splits, self.made_by, self.overwrite = splits, made_by, overwrite
         self._names, self._reusable = names, reusable
         self._claimed = self._finished = False
-        name = f"annotate-{made_by if reusable else os.urandom(16).hex()}"
-        self.work = self.folder_of(splits[0]).child(f"{UNFINISHED}/{name}")
-        self.spill = _spill_for(self.work, name, spill_dir)
+        self.kept: dict[Dataset, None] = {}  # what `lacking` has left out
+        key = made_by if reusable else os.urandom(16).hex()
+        # Given values find the splits that lack them only later, and the last is the likeliest.
+        self._host = splits[0] if reusable else splits[-1]
+        self.work = work_folder(self._host, key)
+        self.spill = _spill_for(self.work, f"annotate-{key}", spill_dir)
         own: dict[str, set[str]] = {}
         for reader in splits:
             _check_unchanged(reader)
@@ -71,7 +83,7 @@ class AttributeDestination(Output[bool]):
             self.work.delete(self.work.sizes())
             if isinstance(self.work, LocalFolder):
                 shutil.rmtree(self.work.location, ignore_errors=True)
-            self.folder_of(self.splits[0]).delete([])  # removes the empty folder above the work
+            _folder_of(self._host).delete([])  # removes the empty folder above the work
 
     def claim(self) -> bool | None:
         if self._is_done():
@@ -86,17 +98,13 @@ class AttributeDestination(Output[bool]):
         self._finished = self._is_done()
         return True if self._finished else None
 
-    @staticmethod
-    def folder_of(reader: Dataset) -> Folder:
-        return reader.attributes_folder or reader.folder.child(index.FOLDER)
-
     def _is_done(self) -> bool:
         """Whether the same call has finished, and all that it made is still there."""
 
         def done(reader: Dataset) -> bool:
             made = {
                 each.name.lower()
-                for addition in index.read_additions(self.folder_of(reader), reader.manifest)
+                for addition in index.read_additions(_folder_of(reader), reader.part.manifest)
                 for each in addition
                 if (each.split, each.made_by) == (reader.split, self.made_by)
             }
@@ -122,6 +130,18 @@ class AttributeDestination(Output[bool]):
                         f"`--name v2`. If it is a key to join on, name it with {option('on')}."
                     )
 
+    def lacking(self, names: Sequence[str], splits: Sequence[Dataset]) -> Sequence[Dataset]:
+        """The splits that are to get some attributes: in a union, those without them, if any."""
+        check_names(names, "Give it another name.")
+        if not self.overwrite and len({split.location for split in splits}) > 1:
+            wanted = {name.lower() for name in names}
+            left = [each for each in splits if not wanted <= stored_attributes(each.part).keys()]
+            if left:
+                self.kept |= {each: None for each in splits if each not in left}
+                splits = left
+        self.check(names, splits)
+        return splits
+
     def store(self, results: Sequence[Annotations]) -> None:
         """Write each annotator's tables, and then list each cache's attributes in one step."""
         stored: dict[Dataset, list[index.StoredAttribute]] = {}
@@ -132,7 +152,7 @@ class AttributeDestination(Output[bool]):
                 tables = self._checked(reader, annotations[reader], schemas)
                 if reader.steps:
                     tables = _with_nulls_outside(reader, tables, schemas)
-                written = write_attributes(self.folder_of(reader), reader.split, tables)
+                written = write_attributes(_folder_of(reader), reader.split, tables)
                 stored.setdefault(reader, []).extend(written)
         for own in stored.values():
             check_names([each.name for each in own], "Give its annotator another name.")
@@ -145,17 +165,13 @@ class AttributeDestination(Output[bool]):
             ]
             names = list(dict.fromkeys(each.name for each in attributes))
             check = partial(self.check, names, readers)
-            add_attributes(self.folder_of(readers[0]), readers[0].manifest, attributes, check)
+            add_attributes(_folder_of(readers[0]), readers[0].part.manifest, attributes, check)
         self._finished = True
 
     def _own_names(self, reader: Dataset) -> set[str]:
         """The split's attributes that this call has made, in lower case."""
-        now = index.read_index(reader.folder, reader.manifest, reader.attributes_folder)
-        return {
-            name
-            for (split, name), each in now.items()
-            if (split, each.stored.made_by) == (reader.split, self.made_by)
-        }
+        stored = stored_attributes(reader.part)
+        return {name for name, each in stored.items() if each.stored.made_by == self.made_by}
 
     def _checked(
         self, reader: Dataset, tables: Iterable[pa.Table], schemas: list[pa.Schema]
@@ -179,7 +195,7 @@ class AttributeDestination(Output[bool]):
 
     def _check_folder(self, reader: Dataset) -> None:
         """Refuse an `attributes_dir` of another cache, whose files have the same paths as ours."""
-        if (folder := reader.attributes_folder) is None:
+        if (folder := reader.part.attributes_folder) is None:
             return
         owners = {
             name.removeprefix(f"{index.ADDED}/")[:32] for name in index.addition_names(folder)
@@ -188,11 +204,11 @@ class AttributeDestination(Output[bool]):
         is_in_a_cache = isinstance(folder, LocalFolder) and (parent / index.INDEX).exists()
         if is_in_a_cache and (manifest := find_manifest(LocalFolder(parent))):
             owners.add(manifest.checksum)
-        if owners - {reader.manifest.checksum}:
+        if owners - {reader.part.manifest.checksum}:
             raise TokenmillError(
                 f"{folder.location} holds the attributes of another cache, or of an earlier "
-                f"build. Give each cache its own {option('attributes_dir')}, or delete that "
-                "folder if nothing needs it."
+                f"build. Give each cache its own {option('attributes_dir')}, annotate their "
+                "union, or delete that folder if nothing needs it."
             )
 
 
@@ -219,7 +235,7 @@ def _with_nulls_outside(
 
 
 def _check_unchanged(reader: Dataset) -> None:
-    if find_manifest(reader.folder) != reader.manifest:
+    if find_manifest(reader.part.folder) != reader.part.manifest:
         raise TokenmillError(
             f"The cache at {reader.location} was rebuilt while open. Open it again."
         )

@@ -34,18 +34,17 @@ _SHARD_BYTES = [2**power for power in range(22, 29)]  # the defaults of a build
 
 def is_capped(reader: Dataset) -> bool:
     """Whether the build may have stopped before the end of a source."""
-    return bool({"max_documents", "max_tokens"} & reader.manifest.history()[-1].keys())
+    return bool({"max_documents", "max_tokens"} & reader.part.manifest.history()[-1].keys())
 
 
 def joins_records(reader: Dataset) -> bool:
-    return any(
-        str(step).startswith("join:") for step in reader.manifest.history()[-1].get("clean", ())
-    )
+    steps = reader.part.manifest.history()[-1].get("clean", ())
+    return any(str(step).startswith("join:") for step in steps)
 
 
 def content_field(reader: Dataset) -> str | None:
     """The field that the documents were made from."""
-    built = reader.manifest.history()[-1]
+    built = reader.part.manifest.history()[-1]
     return built.get("text_field") or built.get("messages_field") or built.get("ids_field")
 
 
@@ -73,7 +72,7 @@ def _hash(text: str) -> int:
 
 
 def _holds_texts(reader: Dataset) -> bool:
-    built = reader.manifest.history()[-1]
+    built = reader.part.manifest.history()[-1]
     return bool(reader.tokenizer_files) and "text_field" in built and "prompt_field" not in built
 
 
@@ -87,7 +86,7 @@ class BuiltSources:
     def keeps_texts(self) -> bool:
         """Whether each document decodes to its record's text."""
         reader = self._reader
-        *rewrites, built = reader.manifest.history()
+        *rewrites, built = reader.part.manifest.history()
         filters_only = all(str(step).startswith("keep:") for step in built.get("clean", ()))
         cut = any(each.get("min_span") or each.get("seq_len") for each in rewrites)
         if cut or not filters_only or not _holds_texts(reader):
@@ -99,7 +98,7 @@ class BuiltSources:
 
     def is_unchanged(self, file: SourceFile, source: str) -> bool | None:
         """Whether a file is the source as the build read it, or None if nothing can tell."""
-        built, cleaning = self._reader.manifest.settings, Cleaning()
+        built, cleaning = self._reader.part.manifest.settings, Cleaning()
         if source not in self._digests:
             return None
         sizes = [built["shard_bytes"]] if "shard_bytes" in built else _SHARD_BYTES
@@ -126,7 +125,7 @@ class BuiltSources:
     def _digests(self) -> dict[str, list[tuple[int, str]]]:
         """For each source, its runs' counts of records and hashes. A rewritten cache has none."""
         found: dict[str, list[tuple[int, str]]] = {}
-        for commit in read_commits(self._reader.folder, self._reader.manifest):
+        for commit in read_commits(self._reader.part.folder, self._reader.part.manifest):
             for (name, count), digest in zip(commit.records, commit.digests, strict=False):
                 found.setdefault(name, []).append((count, digest))
         return found

@@ -18,11 +18,13 @@ from tokenmill.prepare.annotate.annotator import (
     AnnotationJob,
     Annotations,
     BuiltInAnnotator,
+    check_length,
     table_of,
 )
 from tokenmill.prepare.annotate.evidence import EVIDENCE
 from tokenmill.prepare.annotate.joining import POSITION, Join
 from tokenmill.prepare.annotate.side_files import (
+    SideFile,
     chosen,
     identifiers,
     own_keys,
@@ -73,33 +75,35 @@ class GivenValues(BuiltInAnnotator):
             return self._from_files(run)
         columns = chosen(self.columns, self.on, self.fields)
         keys = self.on or own_keys(columns)
-        _check_one_cache(run, keys)
-        rows = run.splits[0].num_documents
-        known = identifiers(run, self.on, self.fields) & columns.keys()
-        if (known or keys) and not self.on and columns.keys() - {*keys, *known}:
-            if not keys:
-                table_of(columns, run.splits[0], 0, rows)  # refuses another length
-                keys, columns = [POSITION], columns | {POSITION: np.arange(rows)}
+        _check_numbering(run, keys)
+        first, known = run.main_splits[0], identifiers(run, self.on, self.fields) & columns.keys()
+        has_evidence = (known or keys) and not self.on and columns.keys() - {*keys, *known}
+        if not keys and (has_evidence or len(run.main_splits) > 1):
+            _check_lengths(run, columns)
+            rows = sum(split.num_documents for split in run.main_splits)
+            keys, columns = [POSITION], columns | {POSITION: np.arange(rows)}
+        if has_evidence:
             columns = with_evidence(columns, columns, known)
         if keys:
             runs = [_in_memory(columns)]
             schema = self._schema(runs)
             return Join(run, staging.with_schema(runs, schema), schema, keys).annotations()
-        run.check_names(list(columns))
-        table = table_of(columns, run.splits[0], 0, rows)
+        run.lacking(list(columns), [first])
+        table = table_of(columns, first, 0, first.num_documents)
         self._check_fields(table.schema)
-        return {run.splits[0]: [table]}
+        return {first: [table]}
 
     def _from_files(self, run: AnnotationJob) -> Annotations:
         files = read_side_files(self.files, run, self.on, self.fields)
         caches = lining_up.sources_of(run.splits)
         names = {name for file in files for name in file.columns}
         keys = self.on or own_keys(names)
-        _check_one_cache(run, keys)
+        _check_numbering(run, keys)
         if not keys or "document" in keys:
-            lining_up.check_split(files, run.splits[0])
+            for split in run.main_splits:
+                lining_up.check_split(files, split)
         if not keys:
-            files, keys, first = lining_up.in_document_order(files, caches[0]), [POSITION], 0
+            files, keys, first = _in_document_order(run, files, caches), [POSITION], 0
             for file in files:
                 file.number_rows(first)
                 first += file.rows
@@ -111,9 +115,11 @@ class GivenValues(BuiltInAnnotator):
         runs = [each for part, file in enumerate(files) for each in file.runs(spill, part)]
         schema = self._schema(runs)
         tables = staging.with_schema(runs, schema)
-        if keys == [POSITION] and not any(name.startswith(EVIDENCE) for name in names):
-            run.check_names(wanted := [name for name in schema.names if name in names])
-            return {run.splits[0]: (table.select(wanted) for table in tables)}
+        has_evidence = any(name.startswith(EVIDENCE) for name in names)
+        if keys == [POSITION] and not has_evidence and len(run.main_splits) == 1:
+            wanted = [name for name in schema.names if name in names]
+            run.lacking(wanted, run.main_splits)
+            return {run.main_splits[0]: (table.select(wanted) for table in tables)}
         join = Join(run, tables, schema, keys)
         for found in join.text_mismatches():
             lining_up.check_texts(files[found.part], found, caches)
@@ -129,15 +135,39 @@ class GivenValues(BuiltInAnnotator):
                 raise TokenmillError(f"The new attributes have no field {field!r} with a value.")
 
 
-def _check_one_cache(run: AnnotationJob, keys: Sequence[str]) -> None:
+def _check_numbering(run: AnnotationJob, keys: Sequence[str]) -> None:
+    """For rows that go by order or by `document`, refuse splits that give them no numbers."""
     if keys and "document" not in keys:
         return
-    run.splits[0].require_documents()
-    if len({each.location for each in run.splits}) > 1:
+    if not any(split.num_documents for split in run.main_splits):
+        run.main_splits[0].require_documents()
+    if len(set(run.main_splits)) < len(run.main_splits):
         raise TokenmillError(
-            "Each cache numbers its own documents. Annotate one at a time, or name keys to join "
-            f"on with {option('on')}."
+            "One cache is in the union twice, so its documents have two numbers. Annotate that "
+            f"cache or one view of it, or name keys to join on with {option('on')}."
         )
+
+
+def _check_lengths(run: AnnotationJob, columns: Mapping[str, Any]) -> None:
+    rows = sum(split.num_documents for split in run.main_splits)
+    for name, values in columns.items():
+        check_length(name, values, rows, run.main_splits[0].split)
+
+
+def _in_document_order(
+    run: AnnotationJob, files: list[SideFile], caches: Sequence[lining_up.CacheSources]
+) -> list[SideFile]:
+    if len(run.main_splits) == 1:
+        return lining_up.in_document_order(files, caches[0])
+    documents = sum(split.num_documents for split in run.main_splits)
+    named_after_source = any(cache.source_of(files[0]) for cache in caches)
+    if len(files) > 1 or files[0].rows != documents or named_after_source:
+        raise TokenmillError(
+            f"Without keys, a union takes one file with a row for each of its {documents:,} "
+            "documents, which is not named after a source. Annotate the members one at a time, or "
+            f"name keys to join on with {option('on')}."
+        )
+    return files
 
 
 def _in_memory(columns: Mapping[str, Any]) -> staging.StagedRun:

@@ -16,6 +16,7 @@ from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import AnnotationJob, Annotations
 from tokenmill.prepare.annotate.evidence import EVIDENCE, TEXT, document_hashes, is_capped
 from tokenmill.storage.local import make_folder
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 # Columns that the rows may have beside their own. No attribute has such a name.
 POSITION = "\tposition"  # a key: the row's number among the documents
@@ -56,19 +57,22 @@ class Join:
         self._values = pa.schema([f for f in schema if f.name not in (*keys, *evidence, PART)])
         self._identifiers = [name for name in evidence if name != TEXT]
         if not self._values:
-            run.check_names([name.removeprefix(EVIDENCE) for name in self._identifiers])
+            run.lacking([name.removeprefix(EVIDENCE) for name in self._identifiers], run.splits)
             raise TokenmillError(
                 f"The rows hold nothing but their keys. Check {option('on')} and "
                 f"{option('fields')}."
             )
-        run.check_names(self._values.names)
-        # Each split counts from 0.
-        self._splits = run.splits[:1] if {"document", POSITION} & {*keys} else run.splits
+        # Each split counts from 0, and through all the members of a union.
+        self._splits = run.main_splits if {"document", POSITION} & {*keys} else run.splits
+        # The others are joined too, so that their rows are checked and count as matched.
+        written = set(run.lacking(self._values.names, self._splits))
+        self._written = [n for n, split in enumerate(self._splits) if split in written]
         shared = [*keys, *evidence]
         names = [*shared, *(name for name in schema.names if name not in shared)]
         self._column = {name: f"c{number}" for number, name in enumerate(names)}
         self._key_list = ", ".join(self._column[key] for key in keys)
         self._split, self._document = f"c{len(shared)}", f"c{len(shared) + 1}"  # of `documents`
+        self._wanted = f"(FROM documents WHERE {self._split} IN ({str(self._written)[1:-1]}))"
         self._pairs = f"documents JOIN side USING ({self._key_list})"
 
         make_folder(run.spill.path)
@@ -82,6 +86,7 @@ class Join:
             self._load("documents", _documents(self._splits, schema, keys, evidence))
         self._check_numbers()
         self._check_restarts()
+        self._check_origins()
         self._merges = self._check_repeats()
         self._check_identifiers()
 
@@ -104,14 +109,14 @@ class Join:
 
     def annotations(self) -> Annotations:
         """The other columns of each document's rows, or nulls. Whatever is unmatched is counted."""
-        total = sum(reader.num_documents for reader in self._splits)
-        bare, document = self._unmatched("documents", "side")
+        total = sum(self._splits[number].num_documents for number in self._written)
+        bare, document = self._unmatched(self._wanted, "side")
         unused, row = self._unmatched("side", "documents")
         counts = (
             f"{bare:,} of {counted(total, 'document')} have no row{document}. "
             f"{counted(unused, 'row')} matched no document{row}."
         )
-        if bare == total:
+        if total and bare == total:
             raise TokenmillError(f"No key matches. {counts} Check {option('on')}.")
         if bare and unused:
             self._check_spelling()
@@ -121,18 +126,20 @@ class Join:
             counts = ""
         if counts:
             warn(f"{counts} A document without a row gets nulls.")
-        return {reader: self._joined(number) for number, reader in enumerate(self._splits)}
+        return {self._splits[number]: self._joined(number) for number in self._written}
 
     def _check_numbers(self) -> None:
         """Refuse a document or record that cannot exist, since the other numbers are wrong too."""
         wholes = [reader.whole for reader in self._splits]
         if "document" in self._keys:
-            count = wholes[0].num_documents
+            count = sum(each.num_documents for each in wholes)
             wrong = f"side WHERE {self._column['document']} NOT BETWEEN 0 AND {count - 1}"
             rule = f"The {wholes[0].split} split numbers its {counted(count, 'document')} from 0"
         elif {"file", "record"} <= {*self._keys}:
             file, record = self._column["file"], self._column["record"]
-            sizes = {name: n for reader in wholes for name, n in reader.sources.records.items()}
+            sizes: dict[str, int] = {}
+            for name, size in (item for each in wholes for item in each.sources.records.items()):
+                sizes[name] = max(size, sizes.get(name, 0))
             with self._explaining_failures():
                 self._load("sources", [pa.table({"file": [*sizes], "records": [*sizes.values()]})])
             wrong = f"side JOIN (SELECT c0 AS name, c1 AS size FROM sources) ON {file} = name "
@@ -165,6 +172,23 @@ class Join:
                     f"The {first.split} and {second.split} splits each have a document with "
                     f"{self._shown(example)}, and so on, so a row could be for either. Join each "
                     f"split's own rows, with {option('split')}."
+                )
+
+    def _check_origins(self) -> None:
+        """Refuse a file's name that two members have. Those of other tokenizers are no members."""
+        if {*self._keys} != {"file", "record"}:
+            return
+        rows = f"{self._wanted} SEMI JOIN side USING ({self._key_list})"
+        query = f"SELECT DISTINCT {self._column['file']}, {self._split} FROM {rows} ORDER BY ALL"
+        holders: dict[tuple[str, Vocabulary], str] = {}
+        for file, number in self._rows(query):
+            split = self._splits[number]
+            first = holders.setdefault((file, split.vocabulary), split.location)
+            if first != split.location:
+                raise TokenmillError(
+                    f"{first} and {split.location} each have a source {file!r}, so a row could be "
+                    "for either. Annotate them one at a time, or name a kept field to join on "
+                    f"with {option('on')}."
                 )
 
     def _check_repeats(self) -> bool:
@@ -241,6 +265,7 @@ class Join:
             f"FROM documents LEFT JOIN side USING ({self._key_list}) "
             f"WHERE documents.{self._split} = {number} ORDER BY document"
         )
+        yield self._values.empty_table()  # a view may hold nothing of this split
         with self._explaining_failures():
             batches = self._database.sql(query).to_arrow_reader(_ROWS)
             for batch in _merged(batches) if self._merges else batches:
@@ -285,6 +310,7 @@ def _documents(
     splits: Sequence[Dataset], side: pa.Schema, keys: Sequence[str], evidence: Sequence[str]
 ) -> Iterator[pa.Table]:
     """Each document's keys and evidence, the number of its split, and its position there."""
+    position = earlier_documents = 0
     for number, reader in enumerate(splits):
         attributes = reader.attributes
         names = {key: attributes.resolve(key) for key in keys if key != POSITION}
@@ -300,8 +326,10 @@ def _documents(
         names |= {name: attributes.resolve(name.removeprefix(EVIDENCE)) for name in identifiers}
         first = 0
         for block in attributes.blocks([*names.values(), "document"]):
-            positions = np.arange(first, first := first + len(block))
+            positions = position + np.arange(first, first := first + len(block))
             columns = {key: block[name] for key, name in names.items()}
+            for key in (key for key, name in names.items() if name == "document"):
+                columns[key] = pa.array(np.asarray(block["document"]) + earlier_documents)
             for key, values in columns.items():
                 if key in keys:
                     _check_exact(key, values, side.field(key).type)
@@ -312,6 +340,8 @@ def _documents(
             arrays = [columns[name] for name in (*keys, *evidence)]
             arrays += [pa.repeat(number, len(block)), positions]
             yield pa.table(arrays, names=list(map(str, range(len(arrays)))))
+        position += reader.num_documents
+        earlier_documents += reader.parts.num_documents
 
 
 def _check_exact(key: str, values: Any, given: pa.DataType) -> None:

@@ -74,7 +74,7 @@ class CacheSources:
     @cached_property
     def blank_lines(self) -> int:
         """The sources' lines that were no record at all, and so need no row."""
-        manifest = self.reader.manifest
+        manifest = self.reader.part.manifest
         if joins_records(self.reader) or is_capped(self.reader):
             return 0
         dropped = sum(count for reason, count in manifest.dropped.items() if reason != PADDING)
@@ -155,7 +155,7 @@ def check_split(files: Sequence[SideFile], reader: Dataset) -> None:
     """Each split counts its documents from 0, so only a file's name can show whose they are."""
     for file in files:
         named = split_word(file.file.name)
-        if named != reader.split and named in reader.manifest.splits:
+        if named != reader.split and named in reader.part.manifest.splits:
             raise TokenmillError(
                 f"{file.file.location} is named after the {named} split, but its rows would go to "
                 f"the {reader.split} split. Give it alone with {option('split', named)}, or "

@@ -3,10 +3,12 @@
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.stored.attribute_index import LocatedAttribute
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.annotate.annotator import (
     AnnotationInputs,
@@ -16,6 +18,8 @@ from tokenmill.prepare.annotate.annotator import (
 )
 from tokenmill.prepare.annotate.given import columns_of
 from tokenmill.prepare.cleaning.function import digest_of
+from tokenmill.prepare.jobs.job import Job
+from tokenmill.prepare.jobs.options import JobOptions
 
 
 class UserAnnotator(BuiltInAnnotator):
@@ -64,6 +68,24 @@ class TextFunction(BuiltInAnnotator):
         self, name: str, function: Callable[[list[str]], Any], version: str | int | None
     ) -> None:
         self._name, self._function, self.version = name, function, version
+
+    def names_for(
+        self, stored: Mapping[Dataset, Mapping[str, LocatedAttribute]], options: JobOptions
+    ) -> Sequence[str]:
+        """Its own name, unless it returns a dict. Where that matters, one document shows it."""
+        histories = {
+            frozenset((name, each.stored.made_by) for name, each in own.items())
+            for own in stored.values()
+        }
+        if len(histories) == 1 or any(self._name.lower() in own for own in stored.values()):
+            return [self._name]
+        filled = (split for split in reversed(list(stored)) if split.num_documents)
+        split = min(filled, key=lambda split: len(stored[split]))
+        batch = DocumentBatch(split, split.store.documents(0, 1, split.columns), 0)
+        # In a worker, as any other call is, since it may load a model.
+        with Job(replace(options, progress=False), most_workers=2) as job:
+            ((_, table),) = job.map("", self.table, [batch], len)
+        return list(table.column_names)
 
     def opened(self, inputs: AnnotationInputs) -> Self:
         for split in inputs.splits:
