@@ -79,9 +79,9 @@ class _Kernel:
     @cached_property
     def dispatcher(self) -> Any:
         numba, function = _numba(), self._function
-        options = {"error_model": "numpy", "no_cfunc_wrapper": True}
+        options = {"error_model": "numpy"}
         if self._inlined:
-            return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **options)
+            return numba.njit(function, forceinline=True, **options)
         # numba names its files after the function, and notices changes only to the function's file.
         function.__qualname__ = f"{function.__name__}_{_version(function.__module__)}"
         try:
