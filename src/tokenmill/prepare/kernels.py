@@ -10,6 +10,8 @@ When you write a kernel:
 - It is compiled again for each dtype, and for read-only or strided arrays.
 - Import other modules' kernels, numbers and small tables by name, and pass the rest as arguments.
   A change to anything else outside its file would not be noticed, and old machine code would run.
+- A helper that takes an array and has a loop counts references at each call. Keep it off hot paths.
+- `int` keeps an integer's width there, so widen with `np.int64`.
 - Mixing `np.uint64` with a signed number gives a float or a signed number, so make every term of
   a hash a `np.uint64`.
 """

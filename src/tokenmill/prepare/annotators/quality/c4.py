@@ -9,6 +9,7 @@ from tokenmill.prepare.annotators.quality.characters import (
     IS_SPACE,
     LINE_FEED,
     Classes,
+    Places,
     among,
 )
 from tokenmill.prepare.annotators.quality.rules import Limits, RuleSet, Signals, counters, ratio
@@ -115,7 +116,12 @@ def _citation_length(classes: Classes, sums: Hashes, powers: Hashes, start: int,
 
 @kernel
 def _count_kept(
-    prose: Classes, stops: Ints, texts: Ints, word_starts: Ints, word_stops: Ints, counts: Records
+    prose: Classes,
+    stops: Ints,
+    texts: Ints,
+    word_starts: Places,
+    word_stops: Places,
+    counts: Records,
 ) -> None:
     start, word = MARGIN, 0
     for line, stop in enumerate(stops):

@@ -15,6 +15,7 @@ from tokenmill.prepare.annotators.words import is_newer_symbol
 
 Classes: TypeAlias = NDArray[np.uint8]
 Mask: TypeAlias = NDArray[np.bool_]
+Places: TypeAlias = NDArray[np.uint32]  # unsigned, since numba checks a signed index for its sign
 
 # The classes beyond ASCII. Accents count as `UNCASED` letters, and all else as a `SIGN`.
 SMALL, CAPITAL, UNCASED, ELLIPSIS, BULLET, DASH, APOSTROPHE, QUOTE, PICTURE, SIGN = map(

@@ -28,8 +28,10 @@ _COUNTERS = counters(
 
 def _count(array: TextArray, counts: Records) -> None:
     _count_words(*array.words, counts)
-    _count_symbols(array.classes, array.bounds, counts)
-    _count_lines(array.classes, *array.lines, counts)
+    classes = array.classes
+    symbols = np.flatnonzero((classes == _HASH) | (classes == DOT) | (classes == _ELLIPSIS))
+    _count_symbols(classes, symbols, symbols.searchsorted(array.bounds), counts)
+    _count_lines(classes, *array.lines, counts)
 
 
 @kernel
@@ -51,23 +53,16 @@ def _count_words(all_words: Records, bounds: Ints, counts: Records) -> None:
 
 
 @kernel
-def _count_symbols(classes: Classes, bounds: Ints, counts: Records) -> None:
+def _count_symbols(classes: Classes, symbols: Ints, bounds: Ints, counts: Records) -> None:
+    """`symbols` has the place of each "#", dot and ellipsis."""
     for text, n in enumerate(counts):
-        own = classes[bounds[text] : bounds[text + 1]]
-        hashes = ellipses = has_dots = 0
-        for place in range(len(own)):
-            hashes += own[place] == _HASH
-            ellipses += own[place] == _ELLIPSIS
-        for place in range(len(own) - 2):
-            has_dots |= (own[place] == DOT) & (own[place + 1] == DOT) & (own[place + 2] == DOT)
-        if has_dots:  # this loop is the slow one, and few texts need it
-            dots = 0
-            for place in range(len(own)):
-                dots = dots + 1 if own[place] == DOT else 0
-                if dots == 3:
-                    ellipses, dots = ellipses + 1, 0
-        n["hashes"] += hashes
-        n["ellipses"] += ellipses
+        dots = 0  # in a row, and not yet counted
+        for place in symbols[bounds[text] : bounds[text + 1]]:
+            own = classes[place]
+            if own == DOT:
+                dots = dots % 3 + 1 if classes[place - 1] == DOT else 1
+            n["hashes"] += own == _HASH
+            n["ellipses"] += own == _ELLIPSIS or (own == DOT and dots == 3)
 
 
 @kernel

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tokenmill.arrays import Ints
+from tokenmill.prepare.annotators.quality.characters import Places
 from tokenmill.prepare.annotators.quality.rules import Limits, RuleSet, Signals, counters, ratio
 from tokenmill.prepare.annotators.quality.texts import TextArray, hash_between
 from tokenmill.prepare.kernels import Records, inline, kernel, mixed
@@ -15,6 +16,7 @@ _NGRAM_LIMITS = {f"gopher_top_{n}gram": most for n, most in _TOP_NGRAMS.items()}
 }
 _LONGEST_TOP, _LONGEST = max(_TOP_NGRAMS), max(_REPEATED_NGRAMS)
 _SPREAD = np.uint64(GOLDEN)
+_EMPTY = 2**32 - 1  # above any place
 
 _COUNTERS = counters(
     "characters",
@@ -80,20 +82,21 @@ def repeats(sums: Hashes, powers: Hashes, starts: Ints, stops: Ints) -> tuple[in
 
 
 @kernel
-def _first_copies(hashes: Hashes) -> Ints:
+def _first_copies(hashes: Hashes) -> Places:
     """For each hash, the place of the first that equals it."""
     bits = 1
     while 1 << bits < 4 * len(hashes):
         bits += 1
-    table = np.full(1 << bits, -1, np.int32)  # places, with linear probing
-    firsts = np.empty(len(hashes), np.int64)
-    for place, own in enumerate(hashes):
-        slot = np.int64(own * _SPREAD >> np.uint64(64 - bits))
-        while table[slot] >= 0 and hashes[table[slot]] != own:
-            slot = (slot + 1) & (len(table) - 1)
-        if table[slot] < 0:
-            table[slot] = place
-        firsts[place] = table[slot]
+    table = np.full(1 << bits, _EMPTY, np.uint32)  # places, with linear probing
+    firsts, mask = np.empty(len(hashes), np.uint32), np.uint64(len(table) - 1)
+    for place in range(len(hashes)):
+        slot = hashes[place] * _SPREAD >> np.uint64(64 - bits)
+        # An empty slot stands for this place, which spares a branch that is hard to predict.
+        first = min(table[slot], np.uint32(place))
+        while hashes[first] != hashes[place]:
+            slot = (slot + np.uint64(1)) & mask
+            first = min(table[slot], np.uint32(place))
+        firsts[place] = table[slot] = first
     return firsts
 
 
@@ -114,7 +117,7 @@ def _in_ngrams(all_words: Records, bounds: Ints) -> Ints:
         places, firsts = _repeated_pairs(hashes)
         for n in range(2, min(_LONGEST, len(words)) + 1):
             if n > 2:
-                places, firsts = _extended(hashes, n, places, firsts)
+                places, firsts = _extended(hashes[n - 1 :], places, firsts)
             if n <= _LONGEST_TOP:
                 found[n - 2, text] = _in_top_ngram(letters, n, firsts)
             else:
@@ -123,59 +126,58 @@ def _in_ngrams(all_words: Records, bounds: Ints) -> Ints:
 
 
 @inline
-def _repeated_pairs(words: Hashes) -> tuple[Ints, Ints]:
+def _repeated_pairs(words: Hashes) -> tuple[Places, Places]:
     pairs = np.empty(max(len(words) - 1, 0), np.uint64)
     for place in range(len(pairs)):
         pairs[place] = mixed(words[place]) + words[place + 1]
-    return _only_repeats(np.arange(len(pairs)), _first_copies(pairs))
+    return _only_repeats(np.arange(len(pairs), dtype=np.uint32), _first_copies(pairs))
 
 
 @inline
-def _extended(words: Hashes, n: int, places: Ints, firsts: Ints) -> tuple[Ints, Ints]:
-    """The repeated n-grams, from the repeated ones that are a word shorter.
+def _extended(last_words: Hashes, places: Places, firsts: Places) -> tuple[Places, Places]:
+    """The repeated n-grams, from each n-gram's last word and the repeats that are a word shorter.
 
     Most go on as their first copy does. Only the others need to be compared with each other.
     """
-    if len(places) and places[-1] + n > len(words):
+    if len(places) and places[-1] == len(last_words):
         places, firsts = places[:-1], firsts[:-1]
-    others, count = np.empty(len(places), np.int64), 0
+    others, count = np.empty(len(places), np.uint32), np.uint64(0)
     for number in range(len(places)):
         others[count] = number
-        count += words[places[number] + n - 1] != words[firsts[number] + n - 1]
+        count += np.uint64(last_words[places[number]] != last_words[firsts[number]])
     hashes = np.empty(count, np.uint64)
     for other, number in enumerate(others[:count]):
-        hashes[other] = mixed(np.uint64(firsts[number])) + words[places[number] + n - 1]
+        hashes[other] = mixed(np.uint64(firsts[number])) + last_words[places[number]]
     for other, first in enumerate(_first_copies(hashes)):
         firsts[others[other]] = places[others[first]]
     return _only_repeats(places, firsts)
 
 
 @inline
-def _only_repeats(places: Ints, firsts: Ints) -> tuple[Ints, Ints]:
+def _only_repeats(places: Places, firsts: Places) -> tuple[Places, Places]:
     """Drop, in place, the n-grams that are their own first copy."""
-    count = 0
+    count = np.uint64(0)
     for number in range(len(places)):
         place, first = places[number], firsts[number]
         places[count], firsts[count] = place, first
-        count += first < place
+        count += np.uint64(first < place)
     return places[:count], firsts[:count]
 
 
 @inline
-def _in_top_ngram(letters: Ints, n: int, firsts: Ints) -> int:
+def _in_top_ngram(letters: Ints, n: int, firsts: Places) -> int:
     """The characters, with spaces, in all copies of the commonest n-gram; of equals, the first."""
     later_copies = np.zeros(len(letters), np.int32)
+    top = most = 0
     for first in firsts:
-        later_copies[first] += 1
-    top = 0
-    for place in range(len(later_copies)):
-        if later_copies[place] > later_copies[top]:
-            top = place
-    return int((later_copies[top] + 1) * (letters[top + n] - letters[top] + n - 1))
+        later_copies[first] = count = later_copies[first] + 1
+        if count > most or (count == most and first < top):
+            top, most = first, count
+    return int((most + 1) * (letters[top + n] - letters[top] + n - 1))
 
 
 @inline
-def _in_repeats(letters: Ints, n: int, places: Ints) -> int:
+def _in_repeats(letters: Ints, n: int, places: Places) -> int:
     """The characters in stretches of overlapping repeats, each cut to a multiple of n words."""
     found = start = stop = 0
     for place in places:

@@ -18,16 +18,17 @@ from tokenmill.prepare.annotators.quality.characters import (
     ELLIPSIS,
     IS_DIGIT,
     IS_LETTER,
+    IS_PUNCTUATION,
     IS_SPACE,
     LETTERS,
     LOWER,
     PICTURE,
-    PUNCTUATION,
     QUOTE,
     SPACES,
     UPPER,
     Classes,
     Mask,
+    Places,
     among,
 )
 from tokenmill.prepare.kernels import inline, kernel
@@ -44,11 +45,20 @@ _IS_OPERATOR, _IS_SEPARATOR, _IS_UNIT = among("+-*^"), among(":<>=/"), among("+$
 _ALWAYS_ALONE = among(ELLIPSIS + PICTURE)
 _CLINGS = among(".-")
 _OPENS, _CLOSES = among(_PEELED + "%=$"), among(_PEELED)
-_IS_MARK = among(PUNCTUATION + PICTURE)
-_MAY_DIVIDE = among(".,+-*^:<>=/~'" + ELLIPSIS + PICTURE + DASH + APOSTROPHE)
 _BEFORE_FULL_STOP = among(LOWER + DIGITS + _PEELED + "%-+")
 _BEFORE_ABBREVIATION = among(SPACES + '(["' + QUOTE)
 _COMMA, _COLON, _MINUS, _PLUS, _SLASH, _SMALL_N, _SMALL_T = b",:-+/nt"
+
+_OTHER, _SPACE, _MARK, _DIVIDER = range(4)  # the last are the marks that can cut inside a run
+_KINDS = np.full(256, _OTHER, np.uint8)
+_KINDS[IS_SPACE] = _SPACE
+_KINDS[IS_PUNCTUATION] = _MARK
+_KINDS[among(".,+-*^:<>=/~'" + ELLIPSIS + PICTURE + DASH + APOSTROPHE)] = _DIVIDER
+
+_PACKING = np.uint64(0x0102040810204080)  # moves each byte's lowest bit into the highest byte
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_SET_BITS = np.argsort(1 - _BITS, kind="stable").astype(np.uint8)  # of each byte, and then others
+_BIT_COUNTS = _BITS.sum(axis=1, dtype=np.uint8)
 
 
 def _spellings(words: Iterable[str]) -> Ints:
@@ -70,32 +80,52 @@ _LONGEST_ABBREVIATION = 4
 
 
 @kernel
-def split_words(classes: Classes) -> tuple[Ints, Ints]:
+def split_words(classes: Classes) -> tuple[Places, Places]:
     """Where each word or mark starts and stops.
 
-    The loops over all characters always write, and then move on or not. A branch there would often
-    be mispredicted.
+    The loops over all characters have no branch, so that they work on many at a time.
     """
-    marks, count = np.empty(len(classes), np.int64), np.uint64(0)
-    for place in range(len(classes)):
-        marks[count] = place
-        count += np.uint64(_IS_MARK[classes[place]])
-    cuts = np.zeros(len(classes), np.bool_)
-    _cut_at_marks(classes, marks[:count], cuts)
+    size = len(classes)
+    kinds = np.empty(size, np.uint8)
+    for place in range(size):
+        kinds[place] = _KINDS[classes[place]]
+    before, own, after = kinds[:-2], kinds[1:-1], kinds[2:]
 
-    starts, stops = np.empty(len(classes), np.int64), np.empty(len(classes), np.int64)
-    started, stopped, was_space = np.uint64(0), np.uint64(0), True
-    for place in range(len(classes)):
-        is_space, is_cut = IS_SPACE[classes[place]], cuts[place]
-        starts[started] = stops[stopped] = place
-        started += np.uint64((was_space | is_cut) & (not is_space))
-        stopped += np.uint64((is_space | is_cut) & (not was_space))
-        was_space = is_space
-    return starts[:started], stops[:stopped]
+    may_cut = _new_mask(size)  # leaves out the likes of an underscore between letters
+    for place in range(size - 2):
+        is_outer = (before[place] != _OTHER) | (after[place] == _SPACE)
+        may_cut[place + 1] = (own[place] == _DIVIDER) | ((own[place] == _MARK) & is_outer)
+    cuts = _new_mask(size)
+    _cut_at_marks(classes, _places_of(may_cut), cuts)
+
+    starts, stops = _new_mask(size), _new_mask(size)
+    for place in range(size - 2):
+        was_space, is_space, is_cut = before[place] == _SPACE, own[place] == _SPACE, cuts[place + 1]
+        starts[place + 1] = (was_space | is_cut) & (not is_space)
+        stops[place + 1] = (is_space | is_cut) & (not was_space)
+    return _places_of(starts), _places_of(stops)
 
 
 @inline
-def _cut_at_marks(classes: Classes, marks: Ints, cuts: Mask) -> None:
+def _new_mask(size: int) -> Mask:
+    return np.zeros(size + -size % 8, np.bool_)  # whole groups of eight
+
+
+@kernel
+def _places_of(mask: Mask) -> Places:
+    """As `np.flatnonzero`, and faster: it packs eight values into a byte, and looks that up."""
+    places, count = np.empty(len(mask), np.uint32), np.uint64(0)
+    groups = mask.view(np.uint64)
+    for group in range(len(groups)):
+        byte = groups[group] * _PACKING >> np.uint64(56)
+        for number in range(8):
+            places[count + np.uint64(number)] = 8 * group + _SET_BITS[byte, number]
+        count += _BIT_COUNTS[byte]
+    return places[:count]
+
+
+@inline
+def _cut_at_marks(classes: Classes, marks: Places, cuts: Mask) -> None:
     """Peel marks off both ends of each run, and divide what is left."""
     peeled = 0  # the place after the last mark that was peeled off the start of a run
     checked, is_address = 0, False  # of the last run that was checked: its stop, and the answer
@@ -106,11 +136,10 @@ def _cut_at_marks(classes: Classes, marks: Ints, cuts: Mask) -> None:
             peeled = place + 1
         elif IS_SPACE[after]:
             last = place
-            while _closes(classes, last):
+            while _closes(before, own, after) or (own == DOT and _is_full_stop(classes, last)):
                 _set_apart(classes, last, cuts)
                 last -= 1
-        elif not _MAY_DIVIDE[own]:
-            continue
+                before, own, after = classes[last - 1], before, own
         elif _is_always_alone(before, own, after):
             _set_apart(classes, place, cuts)
         elif _IS_APOSTROPHE[own]:
@@ -128,10 +157,9 @@ def _cut_at_marks(classes: Classes, marks: Ints, cuts: Mask) -> None:
 @inline
 def _set_apart(classes: Classes, place: int, cuts: Mask) -> None:
     """Cut on both sides of a mark. Neighbouring dots stay together, and so do minus signs."""
-    own = classes[place]
-    clings = _CLINGS[own]
-    cuts[place] |= not (clings and classes[place - 1] == own)
-    cuts[place + 1] |= not (clings and classes[place + 1] == own)
+    before, own, after = classes[place - 1], classes[place], classes[place + 1]
+    cuts[place] = not (_CLINGS[own] & (before == own))
+    cuts[place + 1] = not (_CLINGS[own] & (after == own))
 
 
 @inline
@@ -149,14 +177,11 @@ def _opens(before: int, own: int, after: int) -> bool:
 
 
 @inline
-def _closes(classes: Classes, place: int) -> bool:
-    """Whether a mark is peeled off the end of a run."""
-    before, own, after = classes[place - 1], classes[place], classes[place + 1]
-    if _CLOSES[own] or _is_always_alone(before, own, after):
-        return True
-    if own == DOT:
-        return _is_full_stop(classes, place)
-    return bool(_IS_UNIT[own] and IS_DIGIT[before])
+def _closes(before: int, own: int, after: int) -> bool:
+    """Whether a mark is peeled off the end of a run, as a full stop is too."""
+    if _IS_UNIT[own]:
+        return bool(IS_DIGIT[before])
+    return _CLOSES[own] or _is_always_alone(before, own, after)
 
 
 @inline

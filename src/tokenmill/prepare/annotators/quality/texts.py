@@ -14,6 +14,7 @@ from tokenmill.prepare.annotators.quality.characters import (
     IS_SPACE,
     LINE_FEED,
     Classes,
+    Places,
     class_of,
 )
 from tokenmill.prepare.annotators.quality.splitting import MARGIN, split_words
@@ -37,6 +38,7 @@ _INVERSE = np.uint64(pow(_BASE, -1, 2**64))
 
 _UNKNOWN = 255  # the class of a code point until a text first holds it
 _CLASSES = np.full(0x110000, _UNKNOWN, np.uint8)
+_CLASSES[:128] = range(128)
 _CARRIAGE_RETURN, _SPACE = b"\r "
 
 
@@ -66,7 +68,7 @@ class TextArray:
         """Each `WORD`, and the texts' bounds among them."""
         starts, stops = split_words(self.classes)
         words = _words(self.classes, self.sums, self.powers, starts, stops)
-        return words, starts.searchsorted(self.bounds)
+        return words, starts.searchsorted(self.bounds.astype(starts.dtype))
 
 
 def in_windows(texts: Texts) -> Iterator[tuple[slice, TextArray]]:
@@ -117,14 +119,16 @@ def _read(data: Bytes, byte_bounds: Ints, known: Classes) -> tuple[Classes, Hash
         bounds[text] = size
         place, stop, total = byte_bounds[text], byte_bounds[text + 1], np.uint64(0)
         while place < stop:
-            code, place = _character(data, place, stop)
-            classes[np.uint64(size)] = code
-            if code >= 0x80:
-                classes[size] = known[code]
-                if known[code] == _UNKNOWN:
+            code = own = data[np.uint64(place)]
+            if code < 0x80 and code != _CARRIAGE_RETURN:
+                place += 1
+            else:
+                code, place = _character(data, place, stop)
+                own = known[code]
+                if own == _UNKNOWN:
                     new[news] = code
                     news += 1
-            sums[np.uint64(size)] = total
+            classes[np.uint64(size)], sums[np.uint64(size)] = own, total
             total = (total + np.uint64(code)) * _INVERSE
             size += 1
         classes[size], sums[size] = LINE_FEED, total
@@ -141,11 +145,13 @@ def _character(data: Bytes, place: int, stop: int) -> tuple[int, int]:
         return LINE_FEED, place + 2
     if code < 0x80:
         return code, place + 1
-    size = 2 + (code >= 0xE0) + (code >= 0xF0)
-    code &= 0x7F >> size
-    for following in range(place + 1, place + size):
-        code = code << 6 | data[following] & 0x3F
-    return code, place + size
+    code = code << 6 | data[place + 1] & 0x3F
+    if data[place] < 0xE0:
+        return code & 0x7FF, place + 2
+    code = code << 6 | data[place + 2] & 0x3F
+    if data[place] < 0xF0:
+        return code & 0xFFFF, place + 3
+    return (code << 6 | data[place + 3] & 0x3F) & 0x1FFFFF, place + 4
 
 
 @inline
@@ -183,16 +189,25 @@ def _lines(classes: Classes, line_feeds: Ints) -> Records:
 
 
 @kernel
-def _words(classes: Classes, sums: Hashes, powers: Hashes, starts: Ints, stops: Ints) -> Records:
+def _words(
+    classes: Classes, sums: Hashes, powers: Hashes, starts: Places, stops: Places
+) -> Records:
     words = np.empty(len(starts), WORD)
     for number in range(len(words)):
         word, start, stop = words[number], starts[number], stops[number]
         word["hash"], word["length"] = hash_between(sums, powers, start, stop), stop - start
-        word["is_mark"] = is_mark(classes, start, stop)
-        while start < stop - 1 and not IS_LETTER[classes[start]]:
-            start += 1
-        word["has_letter"] = IS_LETTER[classes[start]]
+        word["is_mark"], word["has_letter"] = False, True
+        if not IS_LETTER[classes[start]]:
+            word["is_mark"] = is_mark(classes, start, stop)
+            word["has_letter"] = _has_letter(classes, start, stop)
     return words
+
+
+@inline
+def _has_letter(classes: Classes, start: int, stop: int) -> bool:
+    while start < stop - 1 and not IS_LETTER[classes[start]]:
+        start += 1
+    return bool(IS_LETTER[classes[start]])
 
 
 @inline
