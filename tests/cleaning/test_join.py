@@ -60,7 +60,7 @@ def test_a_blocks_digest_covers_what_its_groups_take_from_other_blocks():
     ]
     middles = [cleaned(variant, "join:3")[1] for variant in variants]
     assert [block.records().values for block in middles] == [["d\ne"], ["d\nchanged"], ["c\nd\ne"]]
-    assert len({block.digest() for block in middles}) == 3
+    assert len({block.digest for block in middles}) == 3
 
 
 def test_joins_stay_within_a_file_in_any_format_and_at_any_shard_size(tmp_path):

@@ -150,7 +150,7 @@ def test_progress_adds_up_and_digests_follow_the_content(tmp_path, suffix):
         found = [b for unit in cut_into_units(files, 900, options) for b in unit.blocks(options)]
         assert sum(block.consumed for block in found) == files[0].size
         assert sum(block.count for block in found) == len(texts)
-        return [block.digest() for block in found]
+        return [block.digest for block in found]
 
     texts = sentences(40)
     assert blocks(texts) == blocks(texts) != blocks([*texts[:-1], texts[-1][:-1] + "?"])

@@ -20,7 +20,7 @@ from support.streams import loader_of, one_pass, plain, producers, stream_of, wr
 import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.load.run import prefetch
-from tokenmill.stream import inputs, loop_warnings
+from tokenmill.stream import inputs, sampler
 from tokenmill.tokenization.backends.backend import Backend
 from tokenmill.tokenization.encoder import Encoder, EngineMismatch
 
@@ -265,7 +265,7 @@ def test_waiting_is_warned_about_once(data, texts, monkeypatch, training, warned
             return self.now
 
     clock = Clock()
-    monkeypatch.setattr(loop_warnings, "time", clock)
+    monkeypatch.setattr(sampler, "time", clock)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in loader_of(stream_of(data)):
             clock.now += training

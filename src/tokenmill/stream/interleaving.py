@@ -83,7 +83,7 @@ class FileInterleaver:
             blocks = config.cleaning.blocks(part.blocks(config.reading), config.reading)
             for taken, found in enumerate(_slices(part, blocks, size, share), 1):
                 stop_if_cancelled()
-                digest = xxhash.xxh32_intdigest(found.block.digest(), digest)
+                digest = xxhash.xxh32_intdigest(found.block.digest, digest)
                 if found.block.other_faults:
                     marker = OTHER_FAULTS
                 cursor = FileCursor(start.file, turn, taken, digest + marker)

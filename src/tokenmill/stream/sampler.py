@@ -1,6 +1,7 @@
 """A stream's rows, step by step, and its part of a saved state."""
 
 import copy
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Generator, Iterable
@@ -13,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.load.batching.gather import RowSelection, StepGroup
 from tokenmill.load.config import RunConfig
+from tokenmill.load.ordering.orders import StoredOrder
 from tokenmill.load.run.ranks import Ranks, find_ranks
 from tokenmill.load.sampling.masked_sources import WHOLE_DOCUMENTS, warn_of_saved_cuts
 from tokenmill.load.sampling.sampler import Pick, SequentialSampler
@@ -25,12 +27,13 @@ from tokenmill.randomness import hashes, key_for
 from tokenmill.stream.fingerprint import check_same_stream
 from tokenmill.stream.frozen import ROW_ORDER, SavedWindow, StreamState, WindowStart
 from tokenmill.stream.inputs import StreamInput
-from tokenmill.stream.loop_warnings import with_warnings
 from tokenmill.stream.windows import ShuffleWindow, WindowBuilder
 from tokenmill.tokenization.tokenizer import Tokenizer
 
 _KEPT_WINDOWS = 2**15  # more than any read-ahead; an earlier step is read up to from the start
 _first_row = attrgetter("start.row")
+_LONG_WAIT = 3.0  # seconds, in all
+_WAITING_SHARE = 0.1
 
 
 class _StepRows(NamedTuple):
@@ -176,7 +179,7 @@ class StreamSampler(SequentialSampler):
         known = self._window_before(row)
         builder = WindowBuilder(self._inputs, self.config, self._ranks)
         windows = builder.prefetched(known.start if known else WindowStart())
-        with closing(with_warnings(windows, self.config, self.per_rank, row)) as windows:
+        with closing(_with_warnings(windows, self.config, self.per_rank, row)) as windows:
             for window in windows:
                 if known and window.start == known.start and window.digest != known.digest:
                     raise TokenmillError(
@@ -232,3 +235,36 @@ class StreamSampler(SequentialSampler):
                 rows = rows[order] + window.start.repeats_row
                 selections.append(RowSelection(None, window.packer, rows, slots[order]))
         return StepGroup([step.positions for step in group], selections)
+
+
+def _with_warnings(
+    windows: Generator[ShuffleWindow, None, None], run: RunConfig, shard: bool, first_row: int
+) -> Generator[ShuffleWindow, None, None]:
+    """Pass the windows on, and give each kind of warning once, in the caller's thread.
+
+    Waiting for the windows is timed once the loop's first row is ready.
+    """
+    given: set[str] = set()
+    began, asked, waited = None, 0.0, 0.0
+    with closing(windows):
+        for window in windows:
+            now, messages = time.monotonic(), dict(window.warnings)
+            if began is None:
+                began = now if window.stop.row > first_row else None
+            elif (waited := waited + now - asked) > max(_LONG_WAIT, _WAITING_SHARE * (now - began)):
+                messages["waiting"] = (
+                    f"The loop has waited for the stream for {waited:.0f} of its {now - began:.0f} "
+                    "seconds: reading and tokenizing do not keep up. Build a cache with "
+                    f"tokenmill.build{'' if shard else ', or with several ranks pass shard=True'}."
+                )
+            if window.start.epoch and run.steps is not None:
+                order = "the same order" if isinstance(run.order, StoredOrder) else "a new order"
+                messages["repeat"] = (
+                    f"steps={run.steps:,} takes more than the stream holds, so it repeats its "
+                    f"data, in {order}. This is epoch {window.start.epoch + 1:,}."
+                )
+            for kind in sorted(messages.keys() - given):
+                given.add(kind)
+                warn(messages[kind])
+            yield window
+            asked = time.monotonic()

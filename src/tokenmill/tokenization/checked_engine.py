@@ -1,6 +1,11 @@
 """The fast engine, used only where it gives the reference's ids."""
 
-from contextlib import suppress
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import compress, count
 
@@ -10,7 +15,6 @@ import xxhash
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends.backend import Backend, Engine, FastEngine, Ids
 from tokenmill.tokenization.backends.characters import DisputedCharacters
-from tokenmill.tokenization.panics import panics_as_errors, silent_on_error
 
 # The reference can be a hundred times slower, so a sample is this short.
 _SAMPLE_CHARACTERS = 192
@@ -118,3 +122,34 @@ def _excerpt(texts: list[str]) -> str:
     draw, index = divmod(draw >> 1, len(texts))
     start = draw % max(len(texts[index]) - _SAMPLE_CHARACTERS + 1, 1)
     return texts[index][start : start + _SAMPLE_CHARACTERS]
+
+
+@contextmanager
+def panics_as_errors() -> Iterator[None]:
+    """Turn a panic, which `except Exception` does not catch, into a RuntimeError."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # each library has a class of its own
+            raise
+        raise RuntimeError(str(error)) from None
+
+
+@contextmanager
+def silent_on_error() -> Iterator[None]:
+    """Hold back standard error, where Rust prints a panic, and pass it on unless the block fails.
+
+    Only the main thread does so, which is where builds tokenize. From another, the program might
+    start a process meanwhile, whose errors would then never be shown.
+    """
+    if threading.current_thread() is not threading.main_thread() or sys.__stderr__ is None:
+        yield
+        return
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        try:
+            os.dup2(held.fileno(), 2)
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+        held.seek(0)
+        stderr.write(held.read())

@@ -5,17 +5,15 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Ints, Tokens, starts_of
+from tokenmill.arrays import Ints, Tokens, bounds_of, starts_of
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenization.backends.backend import Engine, Ids
-from tokenmill.tokenization.checked_engine import CheckedEngine, EngineMismatch
-from tokenmill.tokenization.lines import encode_by_line, lengths_of
-from tokenmill.tokenization.panics import panics_as_errors
+from tokenmill.tokenization.checked_engine import CheckedEngine, EngineMismatch, panics_as_errors
 from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.vocabulary import Vocabulary
 
@@ -25,6 +23,9 @@ __all__ = ["Encoded", "Encoder", "EngineMismatch", "with_special_ids"]
 _LONG_TEXT = 2**18
 _PARTS_AT_ONCE = 8
 _SPACES_START = re.compile(r"(?<=\S)[ \t\r\n]")
+# From a line's first visible character to its last.
+_LINE = re.compile(r"\S(?:[^\n\r]*\S)?")
+_CLEAN_CUT = frozenset(" \t\r\n")
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Encoder:
         Raises EngineMismatch if the sample differs.
         """
         if line_ends:
-            bodies, ends = encode_by_line(
+            bodies, ends = _encode_by_line(
                 self._engine, texts, cuts_before_spaces=self._cuts_before_spaces
             )
         else:
@@ -125,7 +126,7 @@ def _run(library: Engine, texts: list[str]) -> list[Ids]:
 def with_special_ids(bodies: list[Ids], vocabulary: Vocabulary) -> tuple[Tokens, Ints]:
     """The tokens and lengths of documents, each between the `before` and `after` ids."""
     dtype, before, after = vocabulary.dtype, vocabulary.before, vocabulary.after
-    lengths = lengths_of(bodies) + len(before) + len(after)
+    lengths = _lengths_of(bodies) + len(before) + len(after)
     if not bodies:
         return np.empty(0, dtype), lengths
     parts: list[Ids] = [np.array(after + before, dtype)] * (2 * len(bodies) + 1)
@@ -149,3 +150,51 @@ def _cut(text: str) -> Iterator[str]:
         yield text[start : space.start()]
         start = space.start()
     yield text[start:]
+
+
+def _encode_by_line(
+    engine: Engine, texts: list[str], *, cuts_before_spaces: bool
+) -> tuple[list[Ids], list[Ints]]:
+    """Each text's ids, just as `engine` gives them, and the offsets at which its lines end.
+
+    A line ends after its last visible character, so a line break's tokens start the next line.
+    The last line ends with the text. Lines that give no tokens have no end.
+    """
+    lines = [_lines_of(text) for text in texts]
+    encoded = engine([line for own in lines for line in own])
+    bounds = bounds_of(np.array([len(own) for own in lines], np.int64)).tolist()
+    parts = [encoded[start:stop] for start, stop in pairwise(bounds)]
+
+    unsure = [
+        index
+        for index, own in enumerate(lines)
+        if len(own) > 1
+        and not (cuts_before_spaces and all(line[0] in _CLEAN_CUT for line in own[1:]))
+    ]
+    whole = dict(zip(unsure, engine([texts[index] for index in unsure]), strict=True))
+
+    documents, ends = [], []
+    for index, own in enumerate(parts):
+        ids, lengths = np.concatenate(own), _lengths_of(own)
+        if index in whole and not np.array_equal(ids, whole[index]):
+            ids, lengths = whole[index], _lengths_in_context(engine, lines[index], lengths)
+        offsets = np.cumsum(lengths)
+        offsets[-1] = len(ids)
+        documents.append(ids)
+        ends.append(np.unique(offsets[(offsets > 0) & (offsets <= len(ids))]))
+    return documents, ends
+
+
+def _lines_of(text: str) -> list[str]:
+    cuts = [match.end() for match in _LINE.finditer(text)][:-1]
+    return [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
+
+
+def _lengths_in_context(engine: Engine, lines: list[str], alone: Ints) -> Ints:
+    """How many tokens each line adds to the one before it, where lines affect each other."""
+    pairs = _lengths_of(engine([first + second for first, second in pairwise(lines)]))
+    return np.concatenate([alone[:1], pairs - alone[:-1]])
+
+
+def _lengths_of(encoded: list[Ids]) -> Ints:
+    return np.fromiter(map(len, encoded), np.int64, len(encoded))

@@ -135,7 +135,7 @@ def _match(blocks: Iterator[Block], runs: Sequence[tuple[int, str]]) -> bool:
     for count, wanted in runs:
         digest = xxhash.xxh3_128()
         for block in blocks:
-            digest.update(block.digest())
+            digest.update(block.digest)
             if (count := count - block.count) <= 0:
                 break
         if digest.hexdigest() != wanted:

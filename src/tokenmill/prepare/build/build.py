@@ -1,24 +1,41 @@
 """`build`: from sources to a finished cache."""
 
-from collections.abc import Sequence
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Unpack
 
 from tokenmill.cache.attributes.names import named_fields
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.part import Part
-from tokenmill.cache.stored.commits import read_commits
-from tokenmill.errors import warn
+from tokenmill.cache.stored.commits import CommitRecord, read_commits
+from tokenmill.cache.stored.manifest import Manifest, checksum, to_json
+from tokenmill.cache.stored.origins import SourceTable
+from tokenmill.cache.stored.spec import CacheSpec
+from tokenmill.cache.summary import headline
+from tokenmill.cache.writing.cache_writer import CacheWriter
+from tokenmill.errors import TokenmillError, warn
+from tokenmill.option_names import option
+from tokenmill.prepare.build.capped import commit_in_order
 from tokenmill.prepare.build.config import BuildConfig
-from tokenmill.prepare.build.inputs import BuildInput
-from tokenmill.prepare.build.schedule import run_build
+from tokenmill.prepare.build.converter import RecordConverter
+from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap, UnitLane, spread
+from tokenmill.prepare.build.reuse import SourceComparison
+from tokenmill.prepare.build.tokenizing import UnitTokenizer
 from tokenmill.prepare.cleaning.drops import BAD
 from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
+from tokenmill.prepare.jobs.executors.base import Executor, usable_cores
+from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.sources.listing import list_sources
 from tokenmill.prepare.sources.records import ReadOptions
-from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.locations import open_folder
+
+_SMALL_INPUT = 2**16  # bytes
 
 
 @job_function
@@ -155,7 +172,7 @@ def build(
     listing = list_sources(source, options.reading)
     inputs = BuildInput.of(listing, options)
     settings = options.stored() | {"revision": listing.revision}
-    manifest = run_build(options, inputs, folder, settings)
+    manifest = _run(options, inputs, folder, settings)
     if manifest is None:
         return None
     if skipped := manifest.dropped.get(BAD):
@@ -171,3 +188,97 @@ def build(
             Part(folder, manifest, "train" if "train" in manifest.splits else inputs.main_split)
         )
     )
+
+
+def _run(
+    config: BuildConfig, inputs: BuildInput, folder: Folder, settings: Mapping[str, Any]
+) -> Manifest | None:
+    """The finished cache's manifest, or None if that is left to other tasks of a job array."""
+    options = config.job
+    if inputs.in_order and (options.in_array or options.executor == "ray"):
+        raise TokenmillError(
+            "One process has to read this build's input in order, because of "
+            f"{option('max_documents')} or {option('max_tokens')}, or a source with no size and "
+            f"date. Leave out {option('executor')} and {option('share')}."
+        )
+    config.check_splits({unit.split for unit in inputs.units})
+    tasks = [UnitLane(unit) for unit in inputs.units]
+    most = 1 if inputs.in_order else len(spread(tasks, options.processes, inputs.shard_bytes))
+    with Job(options, most_workers=most, preload=UnitTokenizer.__module__) as job:
+        # This starts the workers, so that they are ready by the time the tokenizer is.
+        parallel = type(job.executor) is Executor and options.processes >= usable_cores() > 1
+        converter = RecordConverter.load(config, inputs.units, job, parallel=parallel)
+        if not inputs.in_order and sum(file.size for file in inputs.files) < _SMALL_INPUT:
+            converter = replace(converter, is_small=True)
+        files = converter.tokenizer.files if converter.tokenizer else {}
+        settings = {**settings, **converter.stored()}
+        spec = CacheSpec.of(settings, converter.vocabulary, files, line_ends=config.line_ends)
+        writer = CacheWriter(folder, spec, checksum(to_json([file.name for file in inputs.files])))
+        tokenize = UnitTokenizer(
+            writer=writer,
+            converter=converter,
+            shard_bytes=inputs.shard_bytes,
+            held_out_from=inputs.main_split if config.validation_fraction else None,
+        )
+        sources = SourceComparison(tokenize, inputs, job)
+
+        def work() -> Manifest:
+            sources.work_began = True
+            if inputs.in_order:
+                total = sum(task.size for task in tasks) if inputs.cap == SizeCap() else 0
+                in_order = partial(commit_in_order, tokenize, options)
+                [(_, commits)] = job.map("Tokenizing", in_order, [inputs], lambda _: total)
+            else:
+                found = job.run("Tokenizing", tokenize, tasks)
+                commits = [commit for each in found for commit in each]
+            _check_yield(tokenize, inputs, commits)
+            sources.remember(manifest := writer.finish(commits, files))
+            return manifest
+
+        manifest = job.write_cache(writer, work, sources.changes)
+        if options.progress:
+            print(headline(manifest), file=sys.stderr)
+        return manifest
+    return None
+
+
+def _check_yield(tokenize: UnitTokenizer, inputs: BuildInput, commits: list[CommitRecord]) -> None:
+    """Raise unless every split of the source has given a document."""
+    filled = {split for commit in commits for split in commit.shards}
+    for split in sorted({unit.split for unit in inputs.units} - filled):
+        files = {file.name: file for file in inputs.files if file.split == split}
+        own = [commit for commit in commits if commit.records[0][0] in files]
+        where = files[min(files)].location
+        if len(files) > 1:
+            where += " and the other sources"
+        why = _why_nothing(tokenize, inputs, own)
+        raise TokenmillError(f"{where} gave no document for the split {split!r}. {why}")
+    if tokenize.converter.config.validation_fraction and VALIDATION not in filled:
+        warn(f"No document fell into the validation split. Raise {option('validation_fraction')}.")
+
+
+def _why_nothing(tokenize: UnitTokenizer, inputs: BuildInput, commits: list[CommitRecord]) -> str:
+    if any(commit.shards for commit in commits):
+        return f"All were held out: lower {option('validation_fraction')}."
+    if any(commit.capped for commit in commits):
+        return f"The first is longer than {option('max_tokens')}: raise that."
+    dropped = sum((Counter(commit.dropped) for commit in commits), Counter[str]())
+    counts = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+    for commit in (commit for commit in commits if commit.bad):
+        record, problem = commit.bad[0]
+        file = SourceTable(commit.records).origin(record).file
+        if inputs.is_stable:
+            problem = next(_problems_in(tokenize, inputs, file), problem)
+        return f"Dropped: {counts}. The first bad record, in {file}: {problem}."
+    found = f"Dropped: {counts}." if counts else "There are no records."
+    return f"{found} Check the path, {option('text_field')} and any filters."
+
+
+def _problems_in(tokenize: UnitTokenizer, inputs: BuildInput, file: str) -> Iterator[str]:
+    """Read a file's bad records again: a commit record keeps nothing that quotes them."""
+    for unit in inputs.units:
+        if any(part.file.name == file for part in unit.parts):
+            for chunk in tokenize.chunks(unit):
+                for block in chunk.blocks:
+                    drops = tokenize.converter.convert([block]).drops
+                    yield from (drop.problem for drop in drops if drop.problem)

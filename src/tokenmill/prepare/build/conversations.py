@@ -5,8 +5,8 @@ from collections.abc import Callable
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.sources.records import BadRecord
-from tokenmill.tokenization.chat.encoder import MaskingEncoder
 from tokenmill.tokenization.chat.loading import with_chat_template
+from tokenmill.tokenization.chat.masks import MaskingEncoder
 from tokenmill.tokenization.chat.renderer import ConversationRenderer, RenderedText, completion_text
 from tokenmill.tokenization.chat.template import UnusableConversation
 from tokenmill.tokenization.encoder import Encoder

@@ -59,7 +59,10 @@ class RecordConverter:
     def load(
         cls, config: DocumentConfig, units: Sequence[Unit], job: Job, *, parallel: bool
     ) -> "RecordConverter":
-        """With no tokenizer and no `vocab_size`, the job searches the units for the size."""
+        """Load the config's tokenizer, and make its converter.
+
+        With no tokenizer and no `vocab_size`, the job searches the units for the largest id.
+        """
         if config.tokenizer is None:
             size = config.vocab_size or _largest_id(config.reading, units, job) + 1
             return cls(config, Vocabulary(size=int(size)), None, parallel)
@@ -193,7 +196,10 @@ class RecordConverter:
         )
 
     def _held_out(self, values: Sequence[Any], by_key: ArrayLike) -> ArrayLike:
-        """Without a key, by a hash of the text, so that copies of a document land on one side."""
+        """Whether each document goes to the validation split.
+
+        Without a key, a hash of the text decides, so that copies of a document land on one side.
+        """
         fraction, ids = float(self.config.validation_fraction), self.config.reading.ids
         if not fraction or self.config.validation_key:
             return by_key

@@ -11,6 +11,7 @@ from tokenmill.arrays import Ints, bounds_of, starts_of
 from tokenmill.cache.documents import LOSS_MASK, ORIGINS, Documents
 from tokenmill.cache.stored.format import PADDING
 from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 from tokenmill.prepare.cleaning.drops import BAD, Drop, dropped_earlier
 from tokenmill.prepare.sources.id_rows import IdRows, documents_of, rows_of
 from tokenmill.prepare.sources.padding import NO_PADDING, edge_runs, unmarked_padding
@@ -21,7 +22,7 @@ _NO_IDS = np.empty(0, np.int64)
 
 
 class IdDocuments(NamedTuple):
-    """Documents, and for each what its record says. A packed row gives several."""
+    """Documents of ready-made ids, each with the number and fields of its record."""
 
     documents: Documents  # between the vocabulary's `before` and `after` ids
     bodies: IdRows  # without those
@@ -120,7 +121,7 @@ def _rows(values: Sequence[Any], size: int) -> tuple[Documents, dict[int, str]]:
 def _outside(id_: int, size: int) -> str:
     return (
         f"id {id_} is outside the vocabulary, whose ids are 0 to {size - 1}; "
-        "check --tokenizer or --vocab-size"
+        f"check {option('tokenizer')} or {option('vocab_size')}"
     )
 
 
@@ -136,7 +137,8 @@ def _with_special_ids(bodies: Documents, vocabulary: Vocabulary) -> Documents:
     offsets = edges.repeat(counts, axis=1).ravel()
     columns = dict(bodies.columns)
     if (mask := columns.get(LOSS_MASK)) is not None:
-        beside = mask[edges - [0, 1]].repeat(counts, axis=1).ravel()
+        firsts_and_lasts = np.stack([bounds[:-1], bounds[1:] - 1], axis=1)
+        beside = mask[firsts_and_lasts].repeat(counts, axis=1).ravel()
         columns[LOSS_MASK] = np.insert(mask, offsets, beside)
     tokens = np.insert(tokens, offsets, np.tile(before + after, len(bodies)))
     return Documents(tokens, bodies.lengths + sum(counts), columns)

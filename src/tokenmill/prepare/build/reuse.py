@@ -1,4 +1,4 @@
-"""Whether the sources still give what a finished cache holds."""
+"""Checking whether the sources still give what a finished cache holds."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ class SourceComparison:
         SourceMemos(self.inputs.files, manifest.checksum).write(_UNCHANGED, True)
 
     def _moved(self, commits: list[CommitRecord]) -> str | None:
-        """A dataset's card can give a file to another split without touching it."""
+        """A file that is now in another split, as an edit of the dataset's card can bring about."""
         splits = {file.name: file.split for file in self.inputs.files}
         held_out = {VALIDATION} if self.tokenizer.held_out_from else set()
         for commit in commits:
@@ -78,7 +78,7 @@ class SourceComparison:
         return None
 
     def _hash_prefix(self, commits: list[CommitRecord]) -> Iterator[_FileHash]:
-        """Read as far as the capped build did: what follows has no bearing on it."""
+        """Hash the sources as far as a capped build read them."""
         stored, full = iter(commits), set[str]()
         for unit in self.inputs.units:
             if unit.split in full:

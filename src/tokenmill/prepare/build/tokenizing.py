@@ -17,9 +17,15 @@ from tokenmill.cache.writing.cache_writer import CacheWriter
 from tokenmill.cache.writing.shard_writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
-from tokenmill.prepare.build.chunks import ShardInput, UnitLane, gather, spread
 from tokenmill.prepare.build.converter import ConvertedRecords, RecordConverter
-from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, SizeCap
+from tokenmill.prepare.build.inputs import (
+    VALIDATION,
+    ShardInput,
+    SizeCap,
+    UnitLane,
+    block_runs,
+    spread,
+)
 from tokenmill.prepare.cleaning.drops import count_drops
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Pass
@@ -61,7 +67,7 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
         return self.writer
 
     def identity(self, task: UnitLane) -> object:
-        """The unit's files as they are now. Its chunks are keyed by their content."""
+        """The settings, and the names and versions of the unit's files."""
         unit = task.unit
         parts = [
             (p.file.name, p.file.location, p.file.version, p.start, p.stop) for p in unit.parts
@@ -80,54 +86,16 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
         for number, chunk in enumerate(self.chunks(task.unit)):
             keys.append(self._key(task.unit, chunk))
             if number % task.lanes == task.lane:
-                self._commit(task.unit, chunk, before, SizeCap())
+                self.commit(task.unit, chunk, before, SizeCap())
             before.update({file: count for file, count, _ in chunk.runs})
             chunk.blocks.clear()  # or two chunks would be in memory while the next is read
         return keys
-
-    def in_order(
-        self, inputs: BuildInput, ahead: Callable[[list[Unit], int, float], int] | None = None
-    ) -> list[CommitRecord]:
-        """Commit all the units one after another, until each split reaches its cap.
-
-        `ahead` may commit some of the next units, given the bytes read and those likely to fit.
-        """
-        commits: list[CommitRecord] = []
-        caps = {unit.split: inputs.cap for unit in inputs.units}
-        read, prepared = Counter[str](), Counter[str]()  # bytes, and units ahead, by split
-        for number, unit in enumerate(inputs.units):
-            if (split := unit.split) not in caps:
-                continue
-            if ahead and read[split] and not prepared[split]:
-                room = read[split] * caps[split].over_used(inputs.cap)
-                coming = [each for each in inputs.units[number:] if each.split == split]
-                prepared[split] = ahead(coming, read[split], room)
-            read[split] += unit.size
-            if prepared[split]:
-                prepared[split] -= 1
-                if done := self.committed(UnitLane(unit)):
-                    left = caps[split].less(
-                        sum(c.documents for c in done), sum(c.tokens for c in done)
-                    )
-                    if min(left) > 0:
-                        commits += done
-                        caps[split] = left
-                        continue
-            before: Counter[str] = Counter()
-            for chunk in self.chunks(unit):
-                cap = caps.pop(split)
-                commits.append(last := self._commit(unit, chunk, before, cap))
-                if last.capped:
-                    break
-                before.update(dict(last.records))
-                caps[split] = cap.less(last.documents, last.tokens)
-        return commits
 
     def chunks(self, unit: Unit) -> Iterator[ShardInput]:
         # A bounded unit is one shard, unless a file understated its size, as Parquet's footer can.
         limit = max(4 * self.shard_bytes, 64 * 2**20) if unit.bounded else self.shard_bytes
         blocks = self.converter.config.cleaning.blocks(unit.blocks(self.options), self.options)
-        return map(ShardInput, gather(blocks, limit))
+        return map(ShardInput, block_runs(blocks, limit))
 
     def read(self, key: str) -> list[CommitRecord] | None:
         """A unit's records, if all its chunks are committed."""
@@ -137,10 +105,13 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
         commits = [commit for each in keys if (commit := self._committed(each))]
         return commits if len(commits) == len(keys) else None
 
-    def _commit(
+    def commit(
         self, unit: Unit, chunk: ShardInput, before: Counter[str], cap: SizeCap
     ) -> CommitRecord:
-        """A chunk's record. `before` counts each file's records in the unit's earlier chunks."""
+        """Write a chunk's shards unless they are there, and return its commit record.
+
+        `before` counts each file's records in the unit's earlier chunks.
+        """
         size = chunk.consumed if unit.size else sum(block.size for block in chunk.blocks)
         self._restage(self._key(unit, chunk), chunk)
         known = self._committed(self._key(unit, chunk))
@@ -176,7 +147,7 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
             writers = [
                 stack.enter_context(ShardWriter(self.writer.folder, s, dtype)) for s in splits
             ]
-            for blocks in gather(chunk.blocks, _BATCH_BYTES):
+            for blocks in block_runs(chunk.blocks, _BATCH_BYTES):
                 converted = self.converter.convert(blocks, first_record, reference=reference)
                 (documents, held_out, drops, _), capped = _fit(converted, cap)
                 unread.update(converted.unread)
@@ -227,7 +198,7 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
             raise unfit.at(place(int(documents.columns[ORIGINS][unfit.row]))) from None
 
     def _restage(self, key: str, chunk: ShardInput) -> None:
-        """A finished cache keeps its shards for a rebuild, but not their staged attributes."""
+        """Stage a reusable shard's attributes again, since finishing a cache deletes them."""
         fields = self.converter.config.fields
         if (
             fields
@@ -236,7 +207,7 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
         ):
             from tokenmill.prepare.build.fields import restage
 
-            restage(self.writer.folder, old, gather(chunk.blocks, _BATCH_BYTES), fields)
+            restage(self.writer.folder, old, block_runs(chunk.blocks, _BATCH_BYTES), fields)
 
     def _place(self, unit: Unit, chunk: ShardInput, before: Counter[str], number: int) -> str:
         """The file and line of one of a chunk's records."""
@@ -269,13 +240,13 @@ def _bad_record(place: str, problem: str) -> TokenmillError:
 
 
 def _fit(converted: ConvertedRecords, cap: SizeCap) -> tuple[ConvertedRecords, bool]:
-    """The longest prefix that fits, and whether the cap is reached. What follows is ignored."""
+    """The first records that fit under the cap, and whether the cap is reached."""
     documents, held_out, drops, _ = converted
     if len(documents) < cap.documents and len(documents.tokens) < cap.tokens:
         return converted, False
     kept = (np.arange(len(documents)) < cap.documents) & (documents.lengths.cumsum() <= cap.tokens)
-    exact = kept.sum() == cap.documents or documents.lengths[kept].sum() == cap.tokens
-    end = documents.columns[ORIGINS][kept.sum() - exact]
-    return ConvertedRecords(
-        documents.where(kept), held_out[kept], [d for d in drops if d[0] < end]
-    ), True
+    count = kept.sum()
+    is_full = count == cap.documents or documents.lengths[kept].sum() == cap.tokens
+    end = documents.columns[ORIGINS][count - 1 if is_full else count]  # the last record looked at
+    drops = [drop for drop in drops if drop.record < end]
+    return ConvertedRecords(documents.where(kept), held_out[kept], drops), True

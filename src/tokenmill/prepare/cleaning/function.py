@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.prepare.cleaning.code_digest import code_digest
-from tokenmill.prepare.cleaning.step import RecordStep
+from tokenmill.prepare.cleaning.steps import RecordStep
 from tokenmill.prepare.sources.records import BadRecord, ReadOptions
 
 _REFERENCE = re.compile(r"(.+):(\w+)@(.+)")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.cleaning.step import Dropped, number_or_nan
+from tokenmill.prepare.cleaning.steps import Dropped, number_or_nan
 from tokenmill.prepare.sources.records import BadRecord, ReadOptions
 from tokenmill.prepare.sources.values import reach
 

@@ -8,11 +8,17 @@ from typing import TypeAlias
 
 from tokenmill.errors import TokenmillError, message_of
 from tokenmill.option_names import option
-from tokenmill.prepare.cleaning.cutoff import CUTOFF, Cutoff, CutoffStep
 from tokenmill.prepare.cleaning.function import CleaningFunction, named_function, step_of
-from tokenmill.prepare.cleaning.join import JoinStep
 from tokenmill.prepare.cleaning.keep import FieldFilter
-from tokenmill.prepare.cleaning.step import RecordStep, number_or_nan, within_length
+from tokenmill.prepare.cleaning.steps import (
+    CUTOFF,
+    Cutoff,
+    CutoffStep,
+    JoinStep,
+    RecordStep,
+    number_or_nan,
+    within_length,
+)
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS, electra_lines
 from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.sources.records import Block, ReadOptions

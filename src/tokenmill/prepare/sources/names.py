@@ -3,6 +3,7 @@
 import importlib
 import re
 from collections.abc import Collection
+from functools import cache
 from types import ModuleType
 from typing import NamedTuple
 
@@ -86,6 +87,12 @@ class FileType(NamedTuple):
     code: bool = False  # text, but with the suffix of source code or markup
 
 
+@cache
+def reader_of(format: str) -> ModuleType:
+    """A format's module: `read`, and `has_lines` or `group_sizes` if its files can be cut."""
+    return importlib.import_module(f"tokenmill.prepare.sources.formats.{FORMATS[format].reader}")
+
+
 def parse_format(spelling: object) -> FileType:
     """The value of `--format`: a format, and perhaps a compression, as in `jsonl.gz`."""
     name, _, suffix = str(spelling).lower().lstrip(".").partition(".")
@@ -147,8 +154,3 @@ def why_not_data(path: str) -> str | None:
     if _HOUSEKEEPING.fullmatch(name) or not TOOL_FOLDERS.isdisjoint(folders):
         return "describes the data, or was left by a tool"
     return "not text" if _BINARY.search(name) else None
-
-
-def reader_of(format: str) -> ModuleType:
-    """A format's module: `read`, and `has_lines` or `group_sizes` if its files can be cut."""
-    return importlib.import_module(f"tokenmill.prepare.sources.formats.{FORMATS[format].reader}")

@@ -193,9 +193,7 @@ class Records:
     passed_over: int = 0  # members of an archive that are not data, such as images
     dropped: Sequence[tuple[int, str]] = ()  # by cleaning: each record's number and the reason
     held_out: Container[int] = ()  # the numbers of those that `validation_key` holds out
-    unread: Collection[
-        str
-    ] = ()  # the names of fields beside conversations or ids that play no part
+    unread: Collection[str] = ()  # fields beside conversations or ids that play no part
 
     def rows(self) -> Iterator[Row]:
         fields = self.fields or [None] * len(self.values)
@@ -215,16 +213,12 @@ class Block:
 
     count: int  # records, or lines, that it spans
     size: int  # decompressed bytes
-    checksum: bytes
+    digest: bytes  # of everything in the input that its records depend on
     content: Records | Callable[[], Records]  # a function, where parsing can wait
     noun: str = "record"  # what its numbers count: "line", "row" or "record"
     file: str = ""
     consumed: int = 0  # stored bytes read for it, for progress
     other_faults: bool = False  # its digest covers a bad record that has `TAG_OTHER`
-
-    def digest(self) -> bytes:
-        """A hash of everything in the input that `records` depends on."""
-        return self.checksum
 
     def records(self) -> Records:
         return self.content if isinstance(self.content, Records) else self.content()

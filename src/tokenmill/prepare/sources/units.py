@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -27,7 +26,6 @@ from tokenmill.prepare.sources.values import empty_block
 _PLANNERS = 16  # files whose heads or footers are fetched at once
 
 
-@cache
 @dataclass(frozen=True, slots=True)
 class FileRange:
     """A whole file, or a range of its bytes or row groups that can be read alone."""

@@ -112,14 +112,15 @@ def on_threads(encode: Callable[[str], Ids], *, parallel: bool) -> Engine:
 
 
 def any_of(tokens: Collection[str]) -> re.Pattern[str]:
-    """A pattern whose one group is the longest of the tokens that match."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True)))})")
+    """A pattern that matches any of the tokens, and prefers the longest."""
+    choices = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+    return re.compile(choices or "(?!)")
 
 
 def may_hold_any(tokens: Collection[str]) -> Callable[[str], bool]:
     """A test for texts that may hold one of the tokens once spaces are added or become marks."""
     pattern = any_of({max(re.split(f"[ {SPACE_MARK}]", token), key=len) for token in tokens})
-    return lambda text: bool(tokens and pattern.search(text))
+    return lambda text: bool(pattern.search(text))
 
 
 def sentencepiece_bytes(token: str, *, byte_fallback: bool) -> bytes:

@@ -1,5 +1,6 @@
 """A SentencePiece .model, run by the `sentencepiece` library."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from importlib import import_module
@@ -74,7 +75,7 @@ class SentencePiece(Backend):
     def reference_engine(self, hidden: frozenset[int], *, parallel: bool) -> Engine:
         # The library never finds control symbols in text, so allowed ones are cut out here.
         allowed = {token: id_ for id_, token in self._specials.items() if id_ not in hidden}
-        pattern = any_of(allowed)
+        pattern = re.compile(f"({any_of(allowed).pattern})")
 
         def encode(text: str) -> Ids:
             ids: list[int] = []

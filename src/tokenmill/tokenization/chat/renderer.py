@@ -9,8 +9,8 @@ import msgspec
 
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
+from tokenmill.tokenization.backends.backend import any_of
 from tokenmill.tokenization.chat.loading import stored_templates
-from tokenmill.tokenization.chat.masks import any_of
 from tokenmill.tokenization.chat.omissions import TEXT_FIELDS, check_nothing_is_lost
 from tokenmill.tokenization.chat.probing import TemplateProbe, TurnFormat
 from tokenmill.tokenization.chat.template import ChatTemplate, Message, UnusableConversation

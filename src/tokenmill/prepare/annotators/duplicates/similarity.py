@@ -16,7 +16,7 @@ from tokenmill.prepare.annotate.texts import Texts, decode
 from tokenmill.prepare.annotators.duplicates.minhash import MinHash
 from tokenmill.prepare.kernels import kernel
 from tokenmill.randomness import Hashes
-from tokenmill.tokenization.chat.masks import any_of
+from tokenmill.tokenization.backends.backend import any_of
 
 
 class ComparedText(NamedTuple):

@@ -92,8 +92,8 @@ def _join(text: _Held, sidecar: _Held, *, reads_text: bool) -> None:
 
 def with_sidecar(block: Block, sidecar: bytes, options: ReadOptions) -> Block:
     """A text's block, whose records also have the fields of its JSON."""
-    digest = xxhash.xxh3_128_digest(block.digest() + sidecar)
-    return replace(block, checksum=digest, content=partial(_records, block, sidecar, options))
+    digest = xxhash.xxh3_128_digest(block.digest + sidecar)
+    return replace(block, digest=digest, content=partial(_records, block, sidecar, options))
 
 
 def _records(block: Block, sidecar: bytes, options: ReadOptions) -> Records:
