@@ -36,9 +36,9 @@ def group_bytes(window_tokens: int) -> int:
     return min(window_tokens // 4, 2**20)
 
 
-# Added to a cursor's 32-bit digest once it covers a bad record with `TAG_OTHER`. Up to d3b8181 the
-# digest covered that record's message instead. So a saved digest that lacks this cannot be
-# compared, and the source's fingerprint and the window's digest have to vouch for the place.
+# Added to a cursor's 32-bit digest once it covers a bad record with `TAG_OTHER`. The first release
+# hashed that record's message instead. Its digests lack this and are not compared, so the source's
+# fingerprint and the window's digest have to vouch for the place.
 OTHER_FAULTS = 2**32
 
 

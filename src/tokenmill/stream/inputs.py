@@ -82,7 +82,7 @@ class StreamInput:
 
 
 def _tokenizing_threads(files: Sequence[SourceFile], config: StreamConfig) -> int:
-    """Two where that pays for a second engine. With more, they would wait for the JSON parser."""
+    """Two threads if the source is worth a second engine. More would wait for the parser."""
     is_text = not config.reading.ids and not config.reading.conversations
     is_large = sum(file.size for file in files) >= _THREADED_SOURCE_BYTES
     in_large_groups = group_bytes(config.window_tokens) >= _THREADED_GROUP_BYTES

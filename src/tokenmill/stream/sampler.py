@@ -203,7 +203,7 @@ class StreamSampler(SequentialSampler):
             self._known[self._ranks] = kept
 
     def _ends_before(self, step: int, rows: int, size: int) -> bool:
-        """Whether a step for which only some rows are left is no part of the run."""
+        """Whether the run ends before a step that has only `rows` of its `size` rows."""
         if step == 0 and self.config.drop_last:
             raise TokenmillError(
                 f"The stream has {rows:,} rows of {self.config.seq_len:,} tokens, less than one "

@@ -140,10 +140,14 @@ class WindowBuilder:
     def _window(
         self, start: WindowStart, held: list[DocumentGroup], ended: bool
     ) -> ShuffleWindow | None:
-        """The window of these groups, or None if it has no row yet. What the next needs stays."""
+        """Pack the `held` groups as a window, and remove those that the next does not need.
+
+        None if they do not fill a row yet.
+        """
         packer, digest = self.make_packer([group.documents for group in held], start.offset)
         carries = isinstance(packer, ConcatPacker) and not ended
-        rows = packer.num_rows - start.repeats_row - carries  # the last row is still to be filled
+        # The window before gave a repeated row, and the next will finish a carried one.
+        rows = packer.num_rows - int(start.repeats_row) - int(carries)
         if rows <= 0 and not ended:
             return None
         if not self._run.packing_given and packer.store.has(MASK):
@@ -167,7 +171,7 @@ class WindowBuilder:
             held.clear()
         stop = WindowStart(
             row=start.row + rows,
-            epoch=start.epoch + ended,
+            epoch=start.epoch + 1 if ended else start.epoch,
             cursor=cursor,
             repeats_row=carries,
             offset=offset,
@@ -198,7 +202,7 @@ def _fill(held: list[DocumentGroup], groups: Iterator[DocumentGroup], tokens: in
 
 
 def _dropped(held: list[DocumentGroup], epoch: int) -> Counter[str]:
-    """Only the first epoch is counted, since the others leave out the same records."""
+    """Count what the groups left out. Later epochs repeat the first, and count nothing."""
     return sum((group.dropped for group in held if epoch == 0), Counter())
 
 

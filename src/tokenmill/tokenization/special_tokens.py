@@ -135,4 +135,5 @@ def _listed(specials: set[int], tokens: Mapping[int, str]) -> str:
     names = [repr(tokens[id_]) for id_ in sorted(specials & tokens.keys())]
     if not names:
         return "It has no special tokens."
-    return f"Its special tokens are {', '.join(names[:12])}{' and more' * (len(names) > 12)}."
+    more = " and more" if len(names) > 12 else ""
+    return f"Its special tokens are {', '.join(names[:12])}{more}."

@@ -78,7 +78,7 @@ class UnknownText:
         return _UNKNOWN_LETTER if character.isalpha() else _UNKNOWN_SYMBOL
 
     def _survives(self, character: str) -> bool:
-        """Whether it has tokens all the same: those of its bytes, or of its normalized form."""
+        """Whether an unknown character gets the tokens of its bytes or its normalized form."""
         (ids,) = self._engine([character])
         unk_id = self._tokenizer.vocabulary.unk_id
         return unk_id not in ids.tolist() and bool(self._tokenizer.decode(ids).strip())

@@ -71,7 +71,7 @@ def usable_records(
 
 
 def dropped_earlier(records: Records, first: int) -> list[Drop]:
-    """What the reader and the cleaning steps left out of a block, whose first record is `first`."""
+    """The drops that a block's reader and cleaning steps made, numbered from `first`."""
     drops = [Drop(first + number, reason) for number, reason in records.dropped]
     return drops + [Drop(first, "not text, in an archive")] * records.passed_over
 

@@ -169,7 +169,7 @@ class CutoffStep:
 
     @classmethod
     def of(cls, cutoff: Cutoff, name: str) -> "CutoffStep":
-        """A cache knows the tokenizer by its content, as a folder may move or be trained again."""
+        """Load the tokenizer. The step's identity holds a hash of its files, not its name."""
         tokenizer = load_tokenizer(name)
         digest = xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(tokenizer.files, order="sorted"))
         return cls(f"{cutoff.identity}:{digest}", cutoff, tokenizer)

@@ -1,4 +1,4 @@
-"""What the caller's `source` is: paths and URLs, or documents in memory."""
+"""Telling whether the caller's `source` is paths and URLs, or documents in memory."""
 
 import difflib
 import glob
@@ -60,7 +60,7 @@ def _is_open_data_file(source: Any) -> bool:
 
 
 def _leading_paths(items: Iterator[Any]) -> tuple[list[Any], bool]:
-    """The items up to and with the first that names no file, and whether all of them name one."""
+    """Take items until one is no path. Return those taken, and whether all were paths."""
     taken = []
     for item in items:
         taken.append(item)
@@ -70,7 +70,7 @@ def _leading_paths(items: Iterator[Any]) -> tuple[list[Any], bool]:
 
 
 def _is_path(item: Any) -> bool:
-    """Whether it can hardly be a document: it exists, or is one word with a data file's suffix."""
+    """Whether an item is surely a path: it exists, or is one word with a data suffix."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
     if len(item) > _LONGEST_PATH:
@@ -103,7 +103,7 @@ def _names_a_file(item: str) -> bool:
 
 
 def _matches_a_file(item: str) -> bool:
-    """Whether it is a glob that finds something. Any text with only `*` in it might."""
+    """Whether an item is a glob that matches a file. It needs a slash, unlike `*`."""
     pattern = "\0" not in item and re.search(r"\w.*/|/.*\w", item)
     return bool(pattern and any(glob.iglob(os.path.expanduser(item))))
 

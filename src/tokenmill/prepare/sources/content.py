@@ -168,7 +168,7 @@ def open_content(stream: BufferedReader, kind: FileType, options: ReadOptions) -
 
 
 def refuse_web_page(stream: BufferedReader, advice: str = "") -> None:
-    """Refuse what a server sent in place of a file, and a download then saved under its name."""
+    """Refuse a web page or an error message that was saved under a data file's name."""
     if _WEB_PAGE.match(head_of(stream)):
         raise BadFile(
             "it is a web page or a server's error message, such as a failed download leaves. "
@@ -177,7 +177,7 @@ def refuse_web_page(stream: BufferedReader, advice: str = "") -> None:
 
 
 def refuse_failed_download(content: Content, kind: FileType, *, said_to_be_text: bool) -> None:
-    """Refuse a text format's file that starts like a page, or like room that was never filled."""
+    """Refuse a file of a text format that starts like a web page, or with only NUL bytes."""
     if content.format not in TEXTUAL or kind.code or (content.format == "text" and said_to_be_text):
         return
     advice = ""
@@ -191,7 +191,7 @@ def refuse_failed_download(content: Content, kind: FileType, *, said_to_be_text:
 
 
 def _frames(stream: BufferedReader, compression: str) -> Iterator[bytes]:
-    """The bytes of every frame. Python's own files stop in silence at a damaged later frame."""
+    """Decompress every frame. Python's own readers stop silently at a damaged later one."""
     if compression == "gzip":
         file = igzip.IGzipFile(fileobj=stream)  # type: ignore[no-untyped-call]
         yield from iter(partial(file.read, _BUFFER_BYTES), b"")

@@ -35,7 +35,7 @@ _ANSWERS = ("completion", "chosen", "response", "output", "answer")
 
 
 class Companions(NamedTuple):
-    """The names of the fields beside a conversation that bear on it, in lower case."""
+    """The lower-case names of the other fields that affect a record's conversation."""
 
     read: frozenset[str]  # it is made from these
     checked: frozenset[str]  # these can only make it bad
@@ -98,7 +98,9 @@ def _check_trainable(beside: Mapping[str, Any]) -> None:
 
 
 def _whole_instruction(prompt: Any, beside: Mapping[str, Any], field: str) -> Any:
-    """Alpaca's `instruction` and `input` on a line each, whichever of the two is the prompt.
+    """The prompt, joined with the fields that belong to it.
+
+    Alpaca's `instruction` and `input` get a line each, whichever of the two is the prompt.
 
     Any other prompt is followed by its `context`, unless it holds that already.
     """
@@ -123,7 +125,7 @@ def _whole_instruction(prompt: Any, beside: Mapping[str, Any], field: str) -> An
 
 
 def _is_said(value: Any) -> bool:
-    """Whether a part of a prompt is there. Unlike other fields, it may be `[]` or 0."""
+    """Whether a part of a prompt has a value. Unlike in other fields, `[]` and 0 count."""
     return bool(value.strip()) if isinstance(value, str) else type(value) is int or is_filled(value)
 
 
@@ -139,7 +141,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _lacks(whole: Any, part: Any) -> bool:
-    """Whether `part` has text that `whole` does not. A single word is a label or an id."""
+    """Whether `part` has text that `whole` lacks. Single words, such as ids, are ignored."""
     texts = [text for text in _strings(part) if len(text.split()) > 1 or not text.isascii()]
     said = "\n".join(_strings(whole)) if texts else ""
     return any(text not in said for text in texts)
@@ -199,7 +201,7 @@ def _conversation(
 
 
 def _turns(value: Any, speaker: str | None) -> list[Any]:
-    """A list of messages. With a `speaker`, text that is no such list is that one's message."""
+    """A value as a list of messages. Plain text becomes one message of the `speaker`."""
     if speaker and isinstance(value, Mapping):
         return [value]
     if speaker and isinstance(value, str):
@@ -243,7 +245,7 @@ def _history(value: Any) -> list[Any]:
 
 
 def _precedes(history: Any, messages: list[Message]) -> bool:
-    """Whether a history adds to some messages. A converted record often has its turns in both."""
+    """Whether a history has turns that the messages lack. Converted records often repeat them."""
     try:
         turns = normalized(_history(history), masked=False)
     except Malformed:
@@ -253,7 +255,7 @@ def _precedes(history: Any, messages: list[Message]) -> bool:
 
 
 def _documents(beside: Mapping[str, Any]) -> list[Any]:
-    """The retrieved passages, as the objects that templates take. A count or an id is none."""
+    """The retrieved passages, as the objects that templates take. Counts and ids are ignored."""
     value = beside.get(_DOCUMENTS)
     with suppress(Malformed):
         value = parsed(value, list, "")

@@ -27,11 +27,11 @@ def count_line_ends(data: bytes | bytearray) -> int:
 
 
 def _count(data: bytes) -> int:
-    # For a whole chunk NumPy is several times as fast as `bytes.count`.
-    ends = (
-        count_line_ends(data) if b"\r" in data else np.count_nonzero(np.frombuffer(data, "B") == 10)
-    )
-    return int(ends) + (not data.endswith((b"\n", b"\r")))
+    if b"\r" in data:
+        ends = count_line_ends(data)
+    else:  # for a whole chunk NumPy is several times as fast as `bytes.count`
+        ends = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    return ends if data.endswith((b"\n", b"\r")) else ends + 1
 
 
 def numbered_lines(
@@ -60,7 +60,10 @@ def _filled_lines(data: bytes, pattern: re.Pattern[bytes]) -> tuple[list[int], l
 
 
 def line_chunks(content: Content, limit: int) -> Iterator[tuple[bytes | None, int]]:
-    """The lines that start in the range, and how many. None is a line too long to hold."""
+    """Chunks of the lines that start in the content's range, each with its number of lines.
+
+    A line that is longer than `limit` comes as None.
+    """
     stream, left = content.stream, sys.maxsize
     if content.stop is not None:
         if content.start:

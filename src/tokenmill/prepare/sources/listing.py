@@ -178,7 +178,7 @@ def _by_number(name: str) -> list[Any]:
 
 
 def _keep_data(found: list[Matches], options: ReadOptions) -> None:
-    """Pass over all that is not the corpus."""
+    """Leave out the files that are not part of the corpus."""
     parents = _parents(found)
     named = {file.name: file.size for each in found if each.named for file in each.files}
     halves = other_halves(named, options)

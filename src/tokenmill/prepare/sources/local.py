@@ -19,7 +19,7 @@ Judge: TypeAlias = Callable[[str], str | None]  # why a path is to be passed ove
 
 
 class NoMatch(TokenmillError):
-    """A path or a glob stands for nothing."""
+    """A path does not exist, or a glob matches nothing."""
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Matches:
 
     @property
     def whole(self) -> bool:
-        """Whether it stands for everything under the root."""
+        """Whether the source takes every file under its root."""
         return self.pattern == "**"
 
 

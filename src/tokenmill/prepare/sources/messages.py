@@ -78,14 +78,14 @@ def parsed(value: Any, kinds: type | tuple[type, ...], name: str) -> Any:
 
 
 def is_filled(value: Any) -> bool:
-    """Whether a field holds anything. A table's cell may spell an empty list."""
+    """Whether a field has a value. A table's cell that spells an empty list has none."""
     if isinstance(value, str):
         return value.strip() not in ("", "[]", "null")
     return len(value) > 0 if hasattr(value, "__len__") else bool(value) and not _is_nan(value)
 
 
 def _is_nan(value: Any) -> bool:
-    """Data frames save a missing value as NaN."""
+    """Whether a value is NaN, which is how data frames save a missing one."""
     return isinstance(value, float) and math.isnan(value)
 
 
@@ -109,7 +109,10 @@ def _with_role(given: Any, number: int) -> Message:
 
 
 def _continues(earlier: Message, call: Message) -> bool:
-    """Whether ms-swift's `tool_call` joins the turn before. A first call decides the loss."""
+    """Whether ms-swift's `tool_call` message is part of the assistant's turn before it.
+
+    The turn's first call must agree with it on whether it is scored.
+    """
     if earlier["role"] != "assistant" or call.get("reasoning_content") or call.get("content"):
         return False
     return "tool_calls" in earlier or (earlier.get("weight") == 0) == (call.get("weight") == 0)
@@ -260,7 +263,7 @@ def _sorted_parts(parts: list[Any], name: str) -> tuple[Any, list[str], list[Any
 
 
 def _reasoning(value: Any, name: str) -> str | None:
-    """The text of some reasoning, which may come in parts. A flag or a count is none."""
+    """The text of a reasoning field, which may be in parts. None for a flag or a count."""
     if isinstance(value, list):
         texts, thoughts, _ = _sorted_parts(value, name)
         return "\n".join([*thoughts, *(part["text"] for part in texts)])

@@ -1,4 +1,4 @@
-"""Padding in ready-made ids: what an `attention_mask` or a pad id shows, and what only looks so."""
+"""Finding padding in ready-made ids, by an `attention_mask`, a pad id, or runs of one id."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ class EdgeRuns(NamedTuple):
 
 
 def edge_runs(tokens: NDArray[Any], lengths: Ints, eos_id: int | None) -> list[EdgeRuns]:
-    """Those of the id that has the most, if any has some."""
+    """The runs of the id that most often repeats at documents' edges. Empty if none does."""
     bounds = bounds_of(lengths[lengths > 0])
     sizes = np.diff(bounds)
     edges = np.concatenate([bounds[:-1][sizes >= 3], bounds[1:][sizes >= 3] - 3])
@@ -90,7 +90,7 @@ def edge_runs(tokens: NDArray[Any], lengths: Ints, eos_id: int | None) -> list[E
 
 
 def unmarked_padding(runs: Iterable[EdgeRuns], tokens: int) -> str | None:
-    """What is wrong and how to go on, if documents of so many tokens seem to hold padding.
+    """A message with advice if the runs look like padding among so many tokens, or else None.
 
     That is an id whose runs make up much of the tokens, and which is seldom found elsewhere.
     """

@@ -52,6 +52,10 @@ def split_word(text: str) -> str | None:
     return next(reversed(_split_words(text)), None)
 
 
+def has_train_and_more(splits: Set[str | None]) -> bool:
+    return "train" in splits and len(splits) > 1
+
+
 def assign_splits(
     files: list[SourceFile], split: str | None, passed_over: Collection[str], format: str | None
 ) -> list[SourceFile]:
@@ -81,7 +85,10 @@ def _own_names(names: list[str], passed_over: Collection[str]) -> dict[str, str]
 def _by_words(
     names: list[str], carded: dict[str, str], format: str | None, trains: bool
 ) -> dict[str, str]:
-    """The split of each file whose folder or name gives one. `trains`: train is to be read."""
+    """The split of each file whose folder or name gives one.
+
+    `carded` has the splits that a dataset's card gave. `trains` says that train is to be read.
+    """
     labels = _labels(names)
     labels |= {n: split for n, split in carded.items() if labels.get(n, "train") == "train"}
     types = {name: type_of(name, format) for name in names}
@@ -91,7 +98,7 @@ def _by_words(
     if all(t.format == "text" for t in types.values()) and not carded:
         # Source trees have tests, and books have all kinds of titles.
         plain = {split_word(name) for name, t in types.items() if not t.code} - {None}
-        source_tree = any(t.code for t in types.values()) and not {"train"} < plain
+        source_tree = any(t.code for t in types.values()) and not has_train_and_more(plain)
         source_tree = source_tree and bool(unlabelled or "train" not in labels.values())
         titled = len(unlabelled) > len(names) / 2 and bool(held_out or not _has_training(names))
         if source_tree or titled:
@@ -125,7 +132,7 @@ def _by_words(
 
 
 def _has_training(names: list[str]) -> bool:
-    """Whether a third of the files say train, even within a word."""
+    """Whether at least a third of the names contain "train"."""
     return 3 * sum("train" in name.lower() for name in names) >= len(names)
 
 
@@ -183,7 +190,10 @@ def _corpus_name(stem: str, ignored: Collection[str] = ()) -> str:
 
 
 def _name_and_folder(name: str) -> tuple[str | None, str | None]:
-    """The splits that a file's name and its folders give. Under a split, a title gives none."""
+    """The split that a file's name gives, and the one that its folders give.
+
+    In a split's folder, a name that is only a title gives none.
+    """
     folder, _, base = name.rpartition("/")
     by_name, by_folder = split_word(base), split_word(folder)
     if by_name and by_folder and (named := type_of(base)).format == "text":
@@ -209,11 +219,11 @@ def _against_its_folder(names: Sequence[str]) -> str | None:
     if not several and not any(by_folder and not by_name for by_name, by_folder in pairs.values()):
         return None
     both = ((name, {*pair}) for name, pair in pairs.items() if None not in pair)
-    return next((name for name, splits in both if {"train"} < splits), None)
+    return next((name for name, splits in both if has_train_and_more(splits)), None)
 
 
 def unclear_split(names: Sequence[str], *, near_misses: bool = True) -> str | None:
-    """What makes a file's split doubtful: a path with two splits, or a near miss of one."""
+    """Why some file's split is doubtful, or None: its path names two, or almost names one."""
     for part in (posixpath.basename, posixpath.dirname):
         steps = {name: part(name).split("/") for name in names}
         words = {name: [_split_words(step) for step in each] for name, each in steps.items()}
@@ -222,7 +232,8 @@ def unclear_split(names: Sequence[str], *, near_misses: bool = True) -> str | No
         mixed = (
             name
             for name, each in words.items()
-            if any(len(set(step)) > 1 for step in each) or {"train"} < set(itertools.chain(*each))
+            if any(len(set(step)) > 1 for step in each)
+            or has_train_and_more(set(itertools.chain(*each)))
         )
         if len(leading) > 1 and (name := next(mixed, None)):
             return f"{name} is named like two splits"
@@ -260,13 +271,13 @@ def _beside_training(names: Sequence[str], labels: dict[str, str]) -> str | None
         if any(word in _BESIDE_TRAINING or _WORDS.get(word, "train") != "train" for word in words):
             return f"{name} is named almost like a held-out split"
         is_named = _LETTERS.search(posixpath.basename(stem))
-        if is_named and {"train"} < splits_of[_corpus_name(stem, _WHOLE)]:
+        if is_named and has_train_and_more(splits_of[_corpus_name(stem, _WHOLE)]):
             return f"{name} is named like the whole from which the splits beside it were cut"
     return None
 
 
 def _has_training_twin(shape: str, known: Set[str]) -> bool:
-    """`owttest` has one in `owttrain`, and `latest` has none."""
+    """Whether a name is a known one with "train" swapped out, as `owttest` is of `owttrain`."""
     twins = (
         shape[: match.start()] + word + shape[match.end() :]
         for match in _HELD_OUT_PART.finditer(shape)

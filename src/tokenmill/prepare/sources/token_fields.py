@@ -67,7 +67,10 @@ def _token_fields(ids_name: str, beside: tuple[Any, ...], masked: bool) -> dict[
 
 
 def with_fields(ids: Ints, fields: Mapping[str, Any]) -> Ints | PaddedIds:
-    """The ids as the fields describe them. Those go by their usual names, and none is null."""
+    """Apply a record's masks, labels and lengths to its ids.
+
+    The fields go by their usual names, and none is null.
+    """
     scored, shown = scored_by(ids, fields), None
     numberings = [_numbers(fields[name]) for name in _NUMBERINGS if name in fields]
     if MASK in fields:
@@ -107,7 +110,7 @@ def _numbers(value: Any) -> NDArray[Any]:
 
 
 def scored_by(ids: Ints, fields: Mapping[str, Any]) -> NDArray[np.bool_] | None:
-    """The ids that the labels and every mask score. None if nothing speaks of that."""
+    """Which ids the labels and every mask score. None if the record has no such field."""
     masks = []
     labels = _numbers(fields[LABELS]) if LABELS in fields else np.empty(0)
     if len(labels) == len(ids) and ((labels == ids) | (labels < 0)).all():

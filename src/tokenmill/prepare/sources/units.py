@@ -62,7 +62,7 @@ class FileRange:
         return sum(block.count for block in FileRange(self.file, 0, self.start, 0).blocks(options))
 
     def _read(self, options: ReadOptions) -> Iterator[tuple[Block, int]]:
-        """Each block, and about how many of the part's stored bytes have been read."""
+        """Each block, with an estimate of the stored bytes that have been read so far."""
         if self.file.in_memory:
             yield from ((block, 0) for block in memory.read(self.file.items, options))
             return
@@ -182,7 +182,7 @@ def _whole(file: SourceFile, options: ReadOptions) -> FileRange:
 
 
 def _cut(file: SourceFile, unit_bytes: int, options: ReadOptions) -> list[FileRange]:
-    """The ranges of a file, or none if it has to be read whole."""
+    """The ranges of a file. The list is empty if it has to be read whole."""
     kind = type_of(file.name, options.format)
     if kind.compression or not kind.format or (kind.format in TEXTUAL and file.size <= unit_bytes):
         return []

@@ -53,7 +53,7 @@ def too_large(options: ReadOptions) -> BadRecord:
 
 
 def matching(wanted: str, names: Iterable[Any]) -> str | None:
-    """The name itself, or else the only one that differs in letter case or outer spaces."""
+    """The one of `names` that is `wanted`, or else the only one that differs in case or spaces."""
     folded = wanted.strip().casefold()
     close = [name for name in names if isinstance(name, str) and name.strip().casefold() == folded]
     if wanted in close:
@@ -295,7 +295,7 @@ def _with_masks(ids: Ints, record: Any, options: ReadOptions) -> Value:
 
 
 def _unspelled(value: Any) -> Any:
-    """A mask or labels as numbers, where they are text as in a CSV cell. An empty cell has none."""
+    """Parse a mask or labels that are written as text, as in a CSV cell. None if it is empty."""
     if not isinstance(value, str | bytes):
         return value
     text = (value if isinstance(value, str) else value.decode("latin-1")).lower()
@@ -341,7 +341,7 @@ def fields_of(record: Any, value: Value, options: ReadOptions) -> Fields:
 def gather(
     records: Iterable[Any], options: ReadOptions, noun: str = "record", *, numbered: bool = False
 ) -> Iterator[Block]:
-    """Records in blocks. If `numbered`, each comes after its number in the file, in a pair."""
+    """Group records into blocks. If `numbered`, they come as pairs of a number and a record."""
     values: list[Value] = []
     numbers: list[int] = []
     fields: list[Fields] = []
@@ -458,7 +458,7 @@ def _block_of(records: Records, size: int, noun: str = "record") -> Block:
 
 
 def _packed_fields(fields: Sequence[Any] | None) -> Iterator[bytes]:
-    """Large fields come a record at a time, since many records may share one large value."""
+    """The records' fields as MessagePack for a block's digest, in pieces if they are large."""
     parts, size = [], 0
     for each in fields or ():
         size += len(text := ascii(each)) + 2

@@ -152,7 +152,7 @@ def _depends_on_nfc(token: Spec) -> bool:
 
 
 def with_digits_as_tokens(spec: Spec) -> Spec:
-    """Added tokens in place of a step that sets each digit apart, as SmolLM2 and StarCoder have.
+    """Replace a step that sets each digit apart, as in SmolLM2 and StarCoder, by added tokens.
 
     They cut a text at the same places. A numeral outside ASCII is then not parted from a space
     before it, so `DisputedCharacters` sends its document to the reference.
@@ -168,7 +168,7 @@ def with_digits_as_tokens(spec: Spec) -> Spec:
 
 
 def with_every_byte(spec: Spec) -> tuple[Spec, Callable[[str], bool] | None]:
-    """A token for each byte that has none, and a test for texts that would get one of those."""
+    """The spec with a token for every byte, and a test for texts that need an added one."""
     vocab = spec["model"]["vocab"]
     missing = [byte for byte, character in enumerate(CHARACTERS) if character not in vocab]
     if not missing:

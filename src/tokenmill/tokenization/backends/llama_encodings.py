@@ -1,4 +1,4 @@
-"""What Meta's rank files lack: the split patterns and special tokens of Llama 3 and Llama 4."""
+"""The split patterns and special tokens of Llama 3 and Llama 4, which Meta's rank files lack."""
 
 import xxhash
 
@@ -34,7 +34,7 @@ _BY_DIGEST = {
 
 
 def llama_config(rank_file: bytes) -> EncodingConfig | None:
-    """The rest of the encoding, if the ranks are exactly those of one of Meta's files."""
+    """The pattern and special tokens for one of Meta's rank files, or None for any other file."""
     words = rank_file.split()
     known = _BY_DIGEST.get(xxhash.xxh3_128_hexdigest(b" ".join(words)))
     if known is None:

@@ -65,7 +65,7 @@ class MaskingEncoder:
         return [encoded.tokens[start + before : stop - after] for start, stop in pairwise(bounds)]
 
     def _encode_escaped(self, escape: str | None, text: str) -> Ids:
-        """Encode one text. Between two of the template's special tokens, an escape hides all."""
+        """Encode one text, in which special tokens that hold the `escape` stay ordinary text."""
         if not escape or escape not in text:
             return self._encode([text])[0]
         parts = ["", *self._special_pattern.split(text)]
@@ -138,7 +138,7 @@ class SpanMasker:
         return ids
 
     def _covered(self, alone: list[int], ids: Ids, *, partly: bool) -> int:
-        """How many ids a text's start covers, when it is cut into other tokens `alone`."""
+        """How many of `ids` spell the same text as the ids `alone`, which were cut differently."""
         count = min(len(alone), len(ids))
         count = int(np.append(ids[:count] != alone[:count], True).argmax())
         left = sum(len(self._pieces[id_]) for id_ in alone[count:])

@@ -1,4 +1,4 @@
-"""The check that a record's text is in its document. Only the reasoning of earlier turns may go.
+"""Checking that a chat template prints all of a record's text, except earlier turns' reasoning.
 
 Most templates print each text as it is and in order, which one search shows. Otherwise the
 conversation is rendered again with marks around each stretch of text. A stretch is lost if its
@@ -86,7 +86,7 @@ def check_nothing_is_lost(
 def _check_documents(
     template: ChatTemplate, messages: list[Message], variables: Mapping[str, Any], document: str
 ) -> None:
-    """The template has to use the passages, unless a message quotes the longest text of each."""
+    """Raise if the template ignores the passages, unless the messages quote them anyway."""
     passages = ([text.strip() for text, _ in _strings(each, ())] for each in variables["documents"])
     if all(max(texts, key=len, default="") in document for texts in passages):
         return
@@ -150,7 +150,7 @@ def _are_verbatim(texts: list[_Text], template: ChatTemplate, document: str) -> 
 
 
 def _is_described(tool: _Text, template: ChatTemplate, document: str) -> bool:
-    """Whether the document surely has a tool. Its name, or few words, could be a message's."""
+    """Whether the document has a tool's description. A name or one word proves nothing."""
     text = tool.value.strip()
     is_telling = tool.path[-1] == "description" and " " in text and text not in template.source
     return is_telling and text in document
@@ -162,7 +162,7 @@ def _stretches(text: _Text) -> list[str]:
 
 
 def _required(pieces: list[str], earlier: bool) -> list[int]:
-    """Which pieces have to be printed. Stretches of text and tags take turns in them."""
+    """The indices of the pieces that have to be printed. Even ones are text, and odd ones tags."""
     required: list[int] = []
     reasoning_from: int | None = 0  # a generation prompt may have opened it
     for number, piece in enumerate(pieces):

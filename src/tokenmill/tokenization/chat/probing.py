@@ -1,4 +1,4 @@
-"""What a template takes, and how it opens and closes turns, learned from small conversations.
+"""Learning by trial conversations which messages a template takes, and how it delimits turns.
 
 A turn starts after the generation prompt, since a model writes from there, and runs through the
 tag at which the model stops.
@@ -104,7 +104,7 @@ class TemplateProbe:
         return all(wanted in text for wanted, text in zip(spelled, printed, strict=True))
 
     def _printed_with(self, role: str, content: Any) -> str:
-        """A conversation with a system's or a tool's message, whose content is not adapted."""
+        """Render a conversation whose system or tool message has exactly this content."""
         messages = [_say("user", _ASKED), *([_call({"x": "y"})] if role == "tool" else [])]
         messages.append(_say("assistant", _SAID))
         for message in messages:
@@ -119,7 +119,10 @@ class TemplateProbe:
         return ""
 
     def _reasoning_form(self, without_reasoning: str) -> ReasoningForm:
-        """Reasoning goes between tags only for a template that knows them, and prints none."""
+        """How the template takes reasoning: as a field, as a part of the content, or in tags.
+
+        Tags are tried only for a template that knows them, and prints none by itself.
+        """
         knows_tags = re.search("</?think>", self._template.source)
         forms: list[ReasoningForm] = ["field"]
         forms += ["part"] if list in self.message_form.content_types else []
@@ -190,7 +193,10 @@ class TemplateProbe:
         rest: list[Message],
         **variables: Any,
     ) -> Opening:
-        """Compare the generation prompt with what stands before a last turn and an earlier one."""
+        """What opens an assistant's turn.
+
+        The generation prompt is compared with what stands before a last turn and an earlier one.
+        """
         bare = _between(self._render(before, **variables), anchor)
         prompt = _between(self._render(before, add_generation_prompt=True, **variables), anchor)
         gaps = [_between(self._render(before + turn, **variables), anchor, _SAID)]
@@ -207,7 +213,8 @@ class TemplateProbe:
                     f"it prints {gaps[0]!r}"
                 )
             # The header is printed with the turn before, after any tag that ends that.
-            header = shared[max([0, *(tag.start() for tag in self._tag.finditer(shared))][:3]) :]
+            first_tags = [tag.start() for tag in self._tag.finditer(shared)][:2]
+            header = shared[max(first_tags, default=0) :]
         # An empty reasoning block is no part of the header: another turn may fill it.
         if cut := next((tag.start() for tag in re.finditer("</?think>", header)), 0):
             shared, header = shared[: len(shared) - len(header) + cut], header[:cut]
@@ -216,7 +223,7 @@ class TemplateProbe:
     def _closing(
         self, last: str, inner: str, known: tuple[str, ...], *, open_ended: bool = False
     ) -> Closing:
-        """Compare what follows a last turn with what follows an earlier one."""
+        """What ends a turn, from the text that follows a `last` one and an `inner` one."""
         shared = self._shared(last, inner)
         tags = self._tag.findall(shared)
         at_last, at_inner = (self._tag.findall(each, len(shared))[:1] for each in (last, inner))

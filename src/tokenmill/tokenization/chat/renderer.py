@@ -173,7 +173,10 @@ def _says_something(message: Message) -> bool:
 
 
 def _narrowed(turns: list[Span], blocks: list[Span]) -> list[Span]:
-    """What generation blocks hold of each turn. Stock ones may hold its header, or lack its end."""
+    """The parts of each turn that lie in the template's generation blocks, and the turn's end.
+
+    Stock templates' blocks may include a turn's header, or lack its end.
+    """
     spans = []
     for start, stop in turns:
         if held := [(max(a, start), b) for a, b in blocks if a < stop and start < b]:

@@ -97,7 +97,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         del self.filters["random"], self.globals["lipsum"]  # they would make builds differ
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The sandbox's own answers, without its slow checks where they cannot fail."""
+        """Look up an attribute as the sandbox does, without the slow checks that must pass."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -112,7 +112,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Likewise, for the methods of a text that are called on every message."""
+        """Call as the sandbox does, skipping its slow checks for the common methods of strings."""
         is_of_text = type(obj) is BuiltinMethodType and type(obj.__self__) is str
         if is_of_text and obj.__name__ in _TEXT_METHODS and kwargs.keys() <= {"_loop_vars"}:
             return obj(*args)

@@ -170,7 +170,7 @@ def _corpus(
 
 
 def _counted(members: Iterator[Member], census: Census) -> Iterator[Member]:
-    """The members, without the content of those that are never data."""
+    """The archive's members. Those that are never data come without their content."""
     for name, size, file, _ in members:
         with _naming(name):
             outdating = file and outdates_members(name, partial(file.read, _LOOK_AHEAD_BYTES))

@@ -1,4 +1,4 @@
-"""Arrow files and streams, and any Arrow batches as records: also Parquet's and a table's."""
+"""Reading Arrow files and streams, and turning Arrow batches from any source into records."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -52,7 +52,7 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
 def _batches(
     stream: BufferedReader, options: ReadOptions, names: set[str]
 ) -> Iterator[pa.RecordBatch]:
-    """The columns that are needed. The names of all are added to `names`."""
+    """The file's batches, with only the needed columns. All columns' names are added to `names`."""
     if head_of(stream).startswith(_FILE_MARK) and not isinstance(stream.raw, IteratorFile):
         file = pa.ipc.open_file(stream, options=_ONE_THREAD)
         batches = map(file.get_batch, range(file.num_record_batches))
@@ -228,7 +228,7 @@ def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Itera
 
 
 def _id_rows(column: pa.Array, options: ReadOptions) -> Iterator[IdRows] | None:
-    """A column of lists of integers, unless one is null, holds a null or is too large."""
+    """A column of lists of integers as `IdRows`. None if it has a null or an oversized row."""
     if not isinstance(column, pa.ListArray | pa.LargeListArray) or column.null_count:
         return None
     if not len(column) or not pa.types.is_integer(column.type.value_type):
@@ -246,7 +246,7 @@ def _id_rows(column: pa.Array, options: ReadOptions) -> Iterator[IdRows] | None:
 
 
 def _integers(array: pa.Array) -> Any:
-    """Without nulls. `to_numpy` would import pandas, where that is installed."""
+    """An array that has no nulls, in NumPy. `to_numpy` would import pandas if it is installed."""
     dtype = np.dtype(str(array.type))
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 

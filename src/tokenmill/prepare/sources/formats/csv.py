@@ -138,7 +138,7 @@ def _dialect(sample: str, format: str) -> dict[str, Any]:
 
 
 def _without_quoted_text(text: str) -> str:
-    """The sniffer would take the punctuation and apostrophes of prose for the table's own."""
+    """Blank out quoted cells and apostrophes, since prose misleads the sniffer."""
     return _QUOTED.sub("x", text)
 
 
@@ -197,7 +197,10 @@ def _names_separator(row: list[str]) -> bool:
 def _rows_of_any_table(
     content: Content, options: ReadOptions
 ) -> Iterator[dict[str, Any] | BadRecord]:
-    """The header is a row with a wanted field, or else a first row of names, if there is one."""
+    """The rows of a table in which no column is required.
+
+    Its header is a row with a wanted field, or else a first row of names, if there is one.
+    """
     head = head_of(content.stream).decode(errors="surrogateescape")
     lines = islice(StringIO(head, newline=""), _HEAD_ROWS)
     cells = {cell for line in lines for cell in _cells(line, _dialect(line, content.format))}
@@ -215,7 +218,7 @@ def _rows_of_any_table(
 
 
 def _column_name(names: Collection[str], options: ReadOptions) -> str | None:
-    """The field's column, or one that may hold it in JSON text."""
+    """The name of the field's column, or of one that may hold the field in JSON text."""
     return matching(options.field, names) or matching(options.field.partition(".")[0], names)
 
 

@@ -59,7 +59,7 @@ def read(content: Content, options: ReadOptions) -> Iterator[Block]:
 
 
 def _tfrecord(stream: BufferedReader, limit: int) -> Iterator[bytes | None]:
-    """Each message, or None for one past the limit. Its u64 length and it each have a checksum."""
+    """Each message of a TFRecord file, with its checksums verified. None for an oversized one."""
     number = 0
     while stream.peek(1):
         number += 1

@@ -26,7 +26,7 @@ def _is_readable(record: dict[str, Any], options: ReadOptions) -> bool:
 
 
 def _split(frame: dict[str, Any]) -> Iterator[Any] | None:
-    """`orient="split"`. A series has a name in place of columns."""
+    """The rows of `orient="split"`. A series has a name in place of columns."""
     keys, data = frame.keys() - {"index"}, frame.get("data")
     if keys == {"name", "data"} and "index" in frame and isinstance(data, list):
         return iter(data)
@@ -46,13 +46,13 @@ def _split(frame: dict[str, Any]) -> Iterator[Any] | None:
 
 
 def _table(frame: dict[str, Any]) -> Iterator[Any] | None:
-    """`orient="table"`."""
+    """The rows of `orient="table"`."""
     is_table = frame.keys() == {"schema", "data"} and isinstance(frame["data"], list)
     return iter(frame["data"]) if is_table else None
 
 
 def _by_column(frame: dict[str, Any], options: ReadOptions) -> Iterator[Any] | None:
-    """`orient="columns"`, the default: `{"text": {"0": "a", "1": "b"}}`."""
+    """The rows of `orient="columns"`, the default: `{"text": {"0": "a", "1": "b"}}`."""
     labels = next(iter(frame.values()))
     if not all(isinstance(c, dict) and c and c.keys() == labels.keys() for c in frame.values()):
         return None
@@ -67,7 +67,7 @@ def _by_column(frame: dict[str, Any], options: ReadOptions) -> Iterator[Any] | N
 
 
 def _by_row(frame: dict[str, Any], options: ReadOptions) -> Iterator[Any] | None:
-    """`orient="index"`, `{"0": {"text": "a"}}`, or a series, `{"0": "a"}`."""
+    """The rows of `orient="index"`, `{"0": {"text": "a"}}`, or of a series, `{"0": "a"}`."""
     if all(isinstance(row, dict) for row in frame.values()):
         return iter(frame.values()) if _are_labels(frame, options) else None
     return iter(frame.values()) if all(map(str.isdigit, frame)) and not options.any_field else None

@@ -328,7 +328,7 @@ def _pieces(stream: BufferedReader, array: bool) -> Iterator[tuple[bytes, bool]]
         start = 0
         for end, step in zip(offsets[borders].tolist(), steps[borders].tolist(), strict=True):
             if step <= 0 or not array:
-                yield data[start : end + (not array)], True
+                yield data[start : end if array else end + 1], True
             start = end + 1
             if array and step < 0:
                 if any(map(bytes.strip, chain([data[start:]], iter(stream.read1, b"")))):

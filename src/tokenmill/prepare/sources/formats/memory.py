@@ -11,7 +11,7 @@ _BATCH_ROWS = 256
 
 
 class OneShotIterator:
-    """An iterator that refuses to start again, where it would seem to be empty."""
+    """Wraps an iterator, so that a second pass over it is an error and not silently empty."""
 
     def __init__(self, items: Iterator[Any]) -> None:
         self._items: Iterator[Any] | None = items

@@ -56,7 +56,7 @@ class _Held:
 
 
 def as_samples(members: Iterable[Member], options: ReadOptions) -> Iterator[Member]:
-    """The members in their order, with one of each pair passed over."""
+    """The members in order, with only one file of each pair of text and JSON to be read."""
     reads_text = reads_sample_text(options)
     window: deque[_Held] = deque()
     single: dict[str, _Held] = {}  # those that still lack their other half

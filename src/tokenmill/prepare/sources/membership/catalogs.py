@@ -30,7 +30,7 @@ _ICEBERG_METADATA = re.compile(r"v?(\d+)[^/]*\.metadata\.json(\.gz)?")
 
 
 class UnclearMembers(BadFile):
-    """A catalog shows that not all files belong, but not which do."""
+    """A catalog shows that some files are not part of the data, without telling which."""
 
     def __init__(self, problem: str, advice: str = "") -> None:
         super().__init__(problem)
@@ -78,7 +78,7 @@ def _read(file: SourceFile) -> bytes:
 
 
 def saved_dataset(folder: CatalogFolder) -> Members | None:
-    """`save_to_disk` leaves the shards of an earlier save."""
+    """The files that a saved dataset lists. `save_to_disk` leaves an earlier save's shards."""
     state = msgspec.json.decode(folder.read("state.json"))
     if not isinstance(state, dict) or "_data_files" not in state:
         return None
@@ -88,7 +88,7 @@ def saved_dataset(folder: CatalogFolder) -> Members | None:
 
 
 def saved_dataset_dict(folder: CatalogFolder) -> Members:
-    """`save_to_disk` leaves the splits of an earlier save."""
+    """The files of a saved `DatasetDict`. `save_to_disk` leaves an earlier save's splits."""
     splits = msgspec.json.decode(folder.read("dataset_dict.json"))["splits"]
     names = folder.of_format("arrow")
     if any("/" not in name for name in names):
@@ -137,7 +137,10 @@ def _delta_versions(log: dict[str, SourceFile]) -> Iterator[list[dict[str, Any]]
 
 
 def iceberg_table(folder: CatalogFolder) -> Members | None:
-    """An Iceberg table lists its files in Avro. Its totals show whether all of them belong."""
+    """Check by an Iceberg table's totals that all the files belong to it.
+
+    Its own list of files is in Avro, and is not read.
+    """
     listed = folder.find("metadata")
     versions = {int(m[1]): listed[m[0]] for m in map(_ICEBERG_METADATA.fullmatch, listed) if m}
     if not versions:

@@ -18,7 +18,7 @@ from tokenmill.prepare.sources.names import (
     why_not_data,
 )
 from tokenmill.prepare.sources.records import ReadOptions
-from tokenmill.prepare.sources.splits import split_word
+from tokenmill.prepare.sources.splits import has_train_and_more, split_word
 
 LARGEST_SIDECAR = 2**20  # bytes
 
@@ -66,7 +66,7 @@ class Census:
     @property
     def is_source_tree(self) -> bool:
         # `train.txt` and `val.txt` beside a script are data.
-        data = ("data", "splits") if {"train"} < self._text_splits else ("data",)
+        data = ("data", "splits") if has_train_and_more(self._text_splits) else ("data",)
         code, others = self._files["code"], sum(self._files[group] for group in data)
         larger = self._bytes["code"] > sum(self._bytes[group] for group in data)
         return code > others and (larger or code > 10 * others)
@@ -82,7 +82,7 @@ class Census:
 
 
 def sample_key(name: str) -> str | None:
-    """What a text file shares with the JSON file that describes it, as in WebDataset."""
+    """The stem that a text file shares with the JSON file about it, as in WebDataset."""
     match = _SAMPLE.fullmatch(name)
     return match[1] if match else None
 
@@ -93,7 +93,10 @@ def reads_sample_text(options: ReadOptions) -> bool:
 
 
 def other_halves(sizes: Mapping[str, int], options: ReadOptions) -> dict[str, str]:
-    """The file of each sample that is not read. A lone pair may be two copies of a corpus."""
+    """Of each pair of a text and its JSON file, the one that is not read, with the reason.
+
+    A single pair does not count, since it may be two copies of a corpus.
+    """
     if options.format is not None and parse_format(options.format).format != "text":
         return {}
     texts = {sample_key(name): name for name in sizes if name.lower().endswith(".txt")}
@@ -135,7 +138,7 @@ def twins(names: Collection[str]) -> tuple[str, str] | None:
 
 
 def lost_data(sizes: Mapping[str, int], reasons: Mapping[str, str]) -> str | None:
-    """What shows that part of the corpus is among the files that are passed over."""
+    """A description of data among the files that are passed over, or None if there is none."""
     read = [name for name in sizes if name not in reasons]
     source_tree = any(type_of(name).code for name in read)
     doubtful = [_AMONG_CODE] if source_tree else [_UNTOLD, _AMONG_DATA]

@@ -41,7 +41,7 @@ def check_complete(
 
 
 def _check_copies(names: list[str], matched: list[str]) -> None:
-    """`matched` are the names that a folder or a glob gave."""
+    """Refuse files that are named like copies. `matched` are those from a folder or a glob."""
     if problem := mixed_sets(matched):
         raise TokenmillError(
             f"{printable(problem)}. Remove the set that is outdated, or choose one with a glob. "
@@ -73,7 +73,7 @@ def _check_gaps(found: list[Gap], sources: list[Matches], parent: str) -> None:
 
 
 def _some(numbers: range) -> Iterator[int]:
-    """Enough of a set's numbers to show whether a glob chooses among them."""
+    """A set's first and last shard numbers, which show whether a glob chooses among them."""
     yield from numbers[:10]
     yield from numbers[-10:]
 

@@ -1,4 +1,4 @@
-"""Finding the catalogs among and above the files that were found, and doing as they say."""
+"""Finding the catalogs among and above the listed files, and leaving out what they exclude."""
 
 import os
 import posixpath
@@ -125,7 +125,7 @@ def _folders(
     storage_options: StorageOptions,
     only: str | None,
 ) -> Iterator[tuple[str, CatalogFolder]]:
-    """The top folder, each that has or is `likely` to have a README, and any above a table."""
+    """The folders that may hold a catalog: the top, those with a README, and tables' roots."""
     wanted = {
         top,
         *likely,

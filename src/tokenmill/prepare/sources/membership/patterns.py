@@ -1,4 +1,4 @@
-"""What the sources ask for, whether it is there or not, and which of them choose files by name."""
+"""The glob patterns of the sources, which tell a missing file from one that was not asked for."""
 
 import glob
 import os
@@ -68,7 +68,7 @@ def takes_any_name(source: Matches) -> bool:
 
 
 def matcher(found: Iterable[Matches], parent: str = "") -> Callable[[str], bool]:
-    """Whether any of the sources would find a file of some name, which follows `parent`."""
+    """A function that tells whether a source would match a name, given relative to `parent`."""
     patterns: dict[str, set[str]] = defaultdict(set)
     for each in found:
         if each.pattern:

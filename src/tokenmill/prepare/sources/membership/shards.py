@@ -24,7 +24,7 @@ class _Shard(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """A set of shards that is not all there."""
+    """A numbered set of shards of which some are missing."""
 
     shard: str  # the path of one that is there
     numbers: range  # of the whole set
@@ -79,7 +79,7 @@ def may_be_empty(path: str, format: str | None) -> bool:
 
 
 def mixed_sets(paths: Iterable[str]) -> str | None:
-    """What shows that one folder holds the shards of two writes."""
+    """A description of two shards from different writes in one folder, or None."""
     firsts: dict[object, _Shard] = {}
     for shard in filter(None, map(_parse, paths)):
         series = posixpath.dirname(shard.path), shard.series
