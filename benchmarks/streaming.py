@@ -1,7 +1,9 @@
-"""Batches straight from raw text: speed against `datasets`, the first batch, and memory."""
+"""Batches straight from raw text, against `datasets`.
+
+Sections: speed, start, memory.
+"""
 
 import time
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -11,10 +13,10 @@ from harness import Sample
 ROWS, SEQ_LEN = 32, 2048
 
 
-def our_batches(files, tokenizer, **options):
+def our_batches(files, tokenizer):
     import tokenmill
 
-    stream = tokenmill.Stream(files, tokenizer=tokenizer, **options)
+    stream = tokenmill.Stream(files, tokenizer=tokenizer)
     return tokenmill.Loader(stream, seq_len=SEQ_LEN, global_batch_size=ROWS)
 
 
@@ -44,11 +46,7 @@ def their_batches(files, tokenizer):
     )
 
 
-BATCHES = {
-    "tokenmill": our_batches,
-    "tokenmill, their engine": partial(our_batches, reference_engine=True),
-    "datasets": their_batches,
-}
+BATCHES = {"tokenmill": our_batches, "datasets": their_batches}
 
 
 def one_pass(name, files, tokenizer):
@@ -92,7 +90,7 @@ def main(bench):
             {name: lambda name=name: speed(name) for name in BATCHES},
         )
         bench.agree("their number of tokens", *counts.values())
-        bench.target("against datasets", found["tokenmill"] / found["datasets"], at_least=1)
+        bench.target("against datasets", found["tokenmill"] / found["datasets"], at_least=1.2)
 
     if bench.wants("start"):
 
