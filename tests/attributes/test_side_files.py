@@ -346,3 +346,16 @@ def test_the_caches_own_table_with_another_column(cache, tmp_path, in_file, fiel
     with pytest.raises(TokenmillError, match="but its document has"):
         annotate(shuffled, given, fields=fields)
     assert values(annotate(cache, given, fields=fields), "score") == list(range(12))
+
+
+@pytest.mark.parametrize("between", ["\r\n", "\r", "\n\n \n", "\n\ufeff"])
+def test_json_lines_as_editors_and_cat_leave_them(cache, tmp_path, between):
+    lines = [json.dumps({"document": n, "score": n}) for n in range(12)]
+    (path := tmp_path / "scores.jsonl").write_bytes(between.join(lines).encode("utf-8-sig"))
+    assert values(annotate(cache, path), "score") == list(range(12))
+
+
+def test_a_broken_line_is_named(cache, tmp_path):
+    (path := tmp_path / "scores.jsonl").write_text('{"document": 0, "score": 1}\n\n{"document": 1,')
+    with pytest.raises(TokenmillError, match=r"scores\.jsonl, line 3: it is not valid JSON"):
+        annotate(cache, path)

@@ -184,6 +184,12 @@ def test_the_nesting_limit_is_exact_and_can_be_raised(tmp_path, build, template)
     assert "max_depth=" in build.error(nested(1_000_000), max_depth=512)
 
 
+def test_a_low_nesting_limit_holds_for_ordinary_records(tmp_path, build):
+    path = save(tmp_path / "a.jsonl", '{"text": "a", "meta": {"source": {"year": 1}}}')
+    assert "max_depth=" in build.error(path, max_depth=2)
+    assert build.texts(path, max_depth=3) == ["a"]
+
+
 def test_archives_nest_only_so_deep(tmp_path, build):
     data = tar({"a.txt": b"deep"})
     for _ in range(4):

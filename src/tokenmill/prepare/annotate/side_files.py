@@ -23,12 +23,13 @@ from tokenmill.prepare.annotate.evidence import (
     row_hashes,
 )
 from tokenmill.prepare.annotate.joining import PART, POSITION, gathered
-from tokenmill.prepare.sources.content import Content, open_content
+from tokenmill.prepare.sources.content import open_content
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import find, merge, report_passed_over
 from tokenmill.prepare.sources.membership.completeness import check_complete
 from tokenmill.prepare.sources.names import reader_of, type_of
 from tokenmill.prepare.sources.records import BadFile, BadRecord, ReadOptions
+from tokenmill.prepare.sources.units import FileRange
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.local import LocalFolder
 
@@ -229,12 +230,32 @@ def _place(file: SourceFile, numbers: Sequence[int], row: int) -> str:
 
 
 def _batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
-    """Some records' numbers in the file, from 1, and their columns."""
+    """A file's records in batches: their numbers in the file, from 1, and their columns."""
+    is_json = type_of(file.name).format in ("json", "jsonl")
+    return _json_batches(file) if is_json else _parquet_batches(file)
+
+
+def _json_batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
+    """JSON is parsed, and its records are numbered, as in a build."""
+    first = 1
+    for block in FileRange(file, 0, None, file.size).blocks(_RECORDS):
+        records = block.records()
+        for number, value, _ in records.rows():
+            if value is not None:
+                problem = value.problem if isinstance(value, BadRecord) else "it is not an object"
+                raise TokenmillError(f"{file.location}, {block.noun} {first + number}: {problem}.")
+        numbers: Sequence[int] = range(first, first + block.count)
+        if len(records.numbers) < block.count:  # some lines are blank
+            numbers = [first + number for number in records.numbers]
+        if records.fields:
+            yield numbers, _by_field(records.fields)
+        first += block.count
+
+
+def _parquet_batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
+    """Parquet's columns stay Arrow arrays, which keep their types."""
     with file.open() as stored:
-        content = open_content(stored, type_of(file.name, None), ReadOptions())
-        if content.format in ("json", "jsonl"):
-            yield from _json_batches(content)
-            return
+        content = open_content(stored, type_of(file.name), _RECORDS)
         if content.format != "parquet":
             raise BadFile("attributes are read from Parquet or JSON. Save it as one of those")
         first = 1
@@ -243,19 +264,3 @@ def _batches(file: SourceFile) -> Iterator[tuple[Sequence[int], dict[str, Any]]]
             columns = {name: each for name, each in named if not name.startswith("__index_level_")}
             yield range(first, first + len(batch)), columns
             first += len(batch)
-
-
-def _json_batches(content: Content) -> Iterator[tuple[Sequence[int], dict[str, Any]]]:
-    """JSON is parsed, and its records are numbered, as in a build."""
-    first = 1
-    for block in reader_of(content.format).read(content, _RECORDS):
-        records = block.records()
-        for number, value, _ in records.rows():
-            if value is not None:
-                problem = value.problem if isinstance(value, BadRecord) else "it is not an object"
-                raise BadFile(f"{block.noun} {first + number}: {problem}")
-        if len(records.numbers) == block.count:  # a range takes no memory
-            yield range(first, first + block.count), _by_field(records.fields)
-        elif records.numbers:
-            yield [first + number for number in records.numbers], _by_field(records.fields)
-        first += block.count
