@@ -93,6 +93,7 @@ def test_no_message_that_python_shows_spells_a_flag():
         (str(path), text)
         for path, tree in source_trees()
         if path.parts[0] not in ("cli", "report")  # only commands reach these
+        if str(path) != "prepare/frozen.py"  # its tags are hashed, and never shown
         for text in strings(tree)
         if " " in text and re.search(r"(?<![^\s(])--[a-z]", re.sub("`.*?`", "", text))
     ]
