@@ -15,7 +15,7 @@ from tokenmill.cache.documents import LINE_ENDS, ORIGINS, Column, Documents
 from tokenmill.cache.stored.manifest import checksum
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.build.ids import documents_of_ids, largest_id
-from tokenmill.prepare.cleaning.drops import BAD, Drop, usable_records
+from tokenmill.prepare.cleaning.drops import BAD, Drop, UsableRecords, usable_records
 from tokenmill.prepare.cleaning.validation import is_held_out
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.sources.records import Block, ReadOptions
@@ -108,30 +108,18 @@ class RecordConverter:
         """
         if self.tokenizer and not self.config.reading.ids:
             with self._borrowed_encoder(self.tokenizer, reference) as encoder:
-                if isinstance(encoder, Encoder):
-                    usable = usable_records(blocks, first_record)
-                    encoded = encoder.encode(
-                        usable.values, line_ends=line_ends or self.config.line_ends
-                    )
-                    lines = {} if encoded.line_ends is None else {LINE_ENDS: encoded.line_ends}
-                    documents = Documents(encoded.tokens, encoded.lengths, lines)
-                else:
-                    usable = usable_records(blocks, first_record, encoder.render)
-                    documents = encoder.encode(usable.values)
-                    names = set[str]().union(*(text.unread for text in usable.values))
-                    usable.unread.update(f"{self.config.reading.field}.{name}" for name in names)
-            values, numbers, by_key, drops, fields, unread = usable
+                documents, usable = self._tokenize(encoder, blocks, first_record, line_ends)
         else:
-            documents, values, numbers, by_key, drops, fields, unread = documents_of_ids(
-                blocks, first_record, self.config.reading.pad_id, self.vocabulary
-            )
+            pad_id = self.config.reading.pad_id
+            documents, usable = documents_of_ids(blocks, first_record, pad_id, self.vocabulary)
+        values, numbers, by_key, drops, fields, unread = usable
         origins = np.array(numbers, np.int64)
         documents = documents.with_column(ORIGINS, origins)
         if self.config.fields:
             documents = documents.with_column(RECORDS, np.fromiter(fields, object, len(fields)))
         own_tokens = documents.lengths - len(self.vocabulary.before) - len(self.vocabulary.after)
         unknown = self._unknown_texts(values, documents)
-        drops += [Drop(numbers[index], BAD, problem) for index, problem in unknown.items()]
+        drops += [Drop(int(origins[index]), BAD, problem) for index, problem in unknown.items()]
         kept = np.ones(len(documents), bool)
         kept[list(unknown)] = False
         drops += [
@@ -145,6 +133,21 @@ class RecordConverter:
         held_out = np.array(self._held_out(values, by_key), bool)[kept]
         drops.sort(key=itemgetter(0))
         return ConvertedRecords(documents.where(kept), held_out, drops, unread)
+
+    def _tokenize(
+        self, encoder: TextEncoder, blocks: Sequence[Block], first_record: int, line_ends: bool
+    ) -> tuple[Documents, UsableRecords]:
+        if isinstance(encoder, Encoder):
+            usable = usable_records(blocks, first_record)
+            encoded = encoder.encode(
+                list(usable.values), line_ends=line_ends or self.config.line_ends
+            )
+            lines = {} if encoded.line_ends is None else {LINE_ENDS: encoded.line_ends}
+            return Documents(encoded.tokens, encoded.lengths, lines), usable
+        usable = usable_records(blocks, first_record, encoder.render)
+        names = {name for text in usable.values for name in text.unread}
+        usable.unread.update(f"{self.config.reading.field}.{name}" for name in names)
+        return encoder.encode(list(usable.values)), usable
 
     def engine(self, *, reference: bool) -> str | None:
         """The engine that has tokenized this process's text, if there was any."""

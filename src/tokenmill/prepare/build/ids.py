@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenmill.arrays import Ints, bounds_of, starts_of
+from tokenmill.arrays import bounds_of, starts_of
 from tokenmill.cache.documents import LOSS_MASK, ORIGINS, Documents
 from tokenmill.cache.stored.format import PADDING
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
-from tokenmill.prepare.cleaning.drops import BAD, Drop, dropped_earlier
+from tokenmill.prepare.cleaning.drops import BAD, Drop, UsableRecords, dropped_earlier
 from tokenmill.prepare.sources.id_rows import IdRows, documents_of, rows_of
 from tokenmill.prepare.sources.padding import NO_PADDING, edge_runs, unmarked_padding
 from tokenmill.prepare.sources.records import BadRecord, Block, Fields, Records
@@ -21,22 +20,13 @@ from tokenmill.tokenization.vocabulary import MOST_IDS, Vocabulary
 _NO_IDS = np.empty(0, np.int64)
 
 
-class IdDocuments(NamedTuple):
-    """Documents of ready-made ids, each with the number and fields of its record."""
-
-    documents: Documents  # between the vocabulary's `before` and `after` ids
-    bodies: IdRows  # without those
-    numbers: Ints
-    held_out: NDArray[np.bool_]  # by `validation_key`
-    drops: list[Drop]
-    fields: list[Fields]  # empty if none are kept
-    unread: set[str]  # as in `Records`
-
-
 def documents_of_ids(
     blocks: Sequence[Block], first: int, pad_id: int | None, vocabulary: Vocabulary
-) -> IdDocuments:
-    """Convert some blocks, numbering their records from `first`."""
+) -> tuple[Documents, UsableRecords]:
+    """Some blocks' documents, and the record of each, numbered from `first`.
+
+    A packed row gives several documents. The records' values lack the `before` and `after` ids.
+    """
     parts = [Documents.empty(np.int64, [ORIGINS])]
     held_out = [np.empty(0, bool)]
     drops: list[Drop] = []
@@ -61,15 +51,9 @@ def documents_of_ids(
         runs = edge_runs(found.tokens, found.lengths, vocabulary.eos_id)
         if problem := unmarked_padding(runs, len(found.tokens)):
             raise TokenmillError(f"In or near {blocks[0].file}, {problem}.")
-    return IdDocuments(
-        _with_special_ids(found, vocabulary),
-        IdRows(found.tokens, found.lengths),
-        found.columns[ORIGINS],
-        np.concatenate(held_out),
-        drops,
-        fields,
-        unread,
-    )
+    values, numbers = IdRows(found.tokens, found.lengths), found.columns[ORIGINS]
+    usable = UsableRecords(values, numbers, np.concatenate(held_out), drops, fields, unread)
+    return _with_special_ids(found, vocabulary), usable
 
 
 def largest_id(block: Block) -> int:

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tokenmill.prepare.sources.records import BadRecord, Block, Fields, Records
+from numpy.typing import ArrayLike
+
+from tokenmill.prepare.sources.records import BadRecord, Block, Fields, Records, Row
 
 BAD = "bad record"
 
@@ -19,9 +21,11 @@ class Drop(NamedTuple):
 
 
 class UsableRecords(NamedTuple):
-    values: list[Any]
-    numbers: list[int]
-    held_out: list[bool]  # by `validation_key`
+    """The records that give documents, as parallel sequences, and the drops of the others."""
+
+    values: Sequence[Any]
+    numbers: ArrayLike
+    held_out: ArrayLike  # by `validation_key`
     drops: list[Drop]
     fields: list[Fields]
     unread: set[str]  # as in `Records`
@@ -41,18 +45,23 @@ def usable_records(
 
     `check` returns each usable value as it is to be stored, or a `BadRecord`.
     """
-    found = UsableRecords([], [], [], [], [], set())
-    values, numbers, held_out, drops, fields, unread = found
+    values: list[Any] = []
+    numbers: list[int] = []
+    held_out: list[bool] = []
+    drops: list[Drop] = []
+    fields: list[Fields] = []
+    unread: set[str] = set()
     for block in blocks:
         records = block.records()
-        rows = records.rows()
         unread.update(records.unread)
         if not check and _are_texts(records.values):  # as nearly always, so with no loop
             values += records.values
             numbers += map(first.__add__, records.numbers)
             held_out += map(records.held_out.__contains__, records.numbers)
             fields += records.fields or [None] * len(records.values)
-            rows = iter(())
+            rows: Iterable[Row] = ()
+        else:
+            rows = records.rows()
         for number, value, own_fields in rows:
             if check and is_usable(value):
                 value = check(value)
@@ -67,7 +76,7 @@ def usable_records(
                 drops.append(Drop(first + number, "empty"))
         drops += dropped_earlier(records, first)
         first += block.count
-    return found
+    return UsableRecords(values, numbers, held_out, drops, fields, unread)
 
 
 def dropped_earlier(records: Records, first: int) -> list[Drop]:

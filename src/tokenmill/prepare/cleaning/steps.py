@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -151,7 +151,7 @@ class Cutoff:
     def identity(self) -> str:
         return f"{CUTOFF}:{self.ratio}"
 
-    def keeps(self, texts: list[str], tokens: Ints) -> NDArray[np.bool_]:
+    def keeps(self, texts: Sequence[str], tokens: Ints) -> NDArray[np.bool_]:
         # Dividing is exact where the two sides are equal; multiplying by the ratio is not.
         return tokens / np.fromiter(map(len, texts), np.int64, len(texts)) < self.ratio
 
