@@ -11,7 +11,7 @@ from support.words import slow_words
 
 from tokenmill.prepare.annotate.texts import Texts
 from tokenmill.prepare.annotators import words as module
-from tokenmill.prepare.annotators.words import folded, in_windows, split_words
+from tokenmill.prepare.annotators.words import folded, in_windows, places_of, split_words
 
 TEXTS = st.lists(st.text("aB1 .\r\n水éﷺ\xad", max_size=40) | st.text(max_size=30), max_size=6)
 
@@ -63,3 +63,11 @@ def test_normalization_is_the_same_under_every_python():
     assert xxhash.xxh64_hexdigest(spaced) == "b8de143cb0984217"
     text = " ".join(map(chr, range(0x21000)))
     assert listed(split_words(Texts.of([text]))) == [spaced.split()]
+
+
+@given(st.lists(st.sampled_from(["&", "é", "a" * 20, "Word ", "b" * 70]), max_size=30).map("".join))
+def test_long_words_and_rare_bytes(text):
+    texts = Texts.of(["&", text * 40, "&"])[1:2]
+    assert listed(split_words(texts)) == [slow_words(text * 40)]
+    expected = [found.start() + 1 for found in re.finditer(b"&", texts.utf8(0))]
+    assert places_of(texts, ord("&"), ord("&")).tolist() == expected

@@ -149,3 +149,30 @@ def drop_repeats(ascending: NDArray[np.uint64]) -> int:
         ascending[count] = value
         count += is_new
     return count
+
+
+@inline
+def eight_bytes(data: Bytes, start: int) -> np.uint64:
+    """Eight bytes as a little-endian number. The compiler makes this one read."""
+    value = np.uint64(0)
+    for byte in range(8):
+        value |= np.uint64(data[np.uint64(start + byte)]) << np.uint64(8 * byte)
+    return value
+
+
+@inline
+def put_sixteen_bytes(out: Bytes, start: int, first: np.uint64, second: np.uint64) -> None:
+    """Store two numbers as `eight_bytes` reads them. The compiler makes each one write."""
+    for byte in range(8):
+        out[np.uint64(start + byte)] = np.uint8(first >> np.uint64(8 * byte))
+    for byte in range(8):
+        out[np.uint64(start + 8 + byte)] = np.uint8(second >> np.uint64(8 * byte))
+
+
+@inline
+def append_bytes(out: Bytes, size: int, more: Bytes) -> int:
+    """Copy `more` to `out` from `size` on, and return where it ends."""
+    target = out[size : size + len(more)]
+    for place in range(len(more)):  # much faster in numba than assigning to the slice
+        target[place] = more[place]
+    return size + len(more)

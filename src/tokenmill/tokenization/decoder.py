@@ -2,6 +2,7 @@
 
 from functools import cached_property, lru_cache
 from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,16 @@ from tokenmill.tokenization.tokenizer import Tokenizer
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 _PROBED_STARTS = 200
-_SPARE_BYTES = 8  # after the table, so that it can be copied eight bytes at a time
+HEAD_BYTES = 16
+
+
+class PieceTable(NamedTuple):
+    """Each id's bytes, laid out for a compiled loop."""
+
+    heads: NDArray[np.uint64]  # a row of the first `HEAD_BYTES` of each, which is all of most
+    sizes: NDArray[np.uint32]
+    pieces: NDArray[np.uint8]  # all of them, one after another
+    offsets: Ints  # where each starts in `pieces`, and then the end
 
 
 class Decoder:
@@ -39,10 +49,11 @@ class Decoder:
             self._admit(special, whole)
 
     @cached_property
-    def table(self) -> tuple[NDArray[np.uint8], Ints]:
-        """All the pieces one after another, and where each starts, with the end."""
-        data = np.frombuffer(b"".join([*self.pieces, bytes(_SPARE_BYTES)]), np.uint8)
-        return data, bounds_of(np.fromiter(map(len, self.pieces), np.int64, len(self.pieces)))
+    def table(self) -> PieceTable:
+        heads = np.array(self.pieces, f"S{HEAD_BYTES}").view("<u8").reshape(len(self.pieces), -1)
+        sizes = np.fromiter(map(len, self.pieces), np.uint32, len(self.pieces))
+        pieces = np.frombuffer(b"".join(self.pieces), np.uint8)
+        return PieceTable(heads, sizes, pieces, bounds_of(sizes))
 
     def needs_library(self, tokens: Tokens, starts: Ints, ends: Ints) -> NDArray[np.bool_]:
         """For some ranges of tokens, whether their text may differ from their joined pieces."""

@@ -12,10 +12,11 @@ from tokenmill.arrays import Ints, Tokens, bounds_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import Documents
 from tokenmill.errors import TokenmillError
-from tokenmill.prepare.kernels import Bytes, kernel
-from tokenmill.tokenization.decoder import decoder_for
+from tokenmill.prepare.kernels import Bytes, append_bytes, inline, kernel, put_sixteen_bytes
+from tokenmill.tokenization.decoder import HEAD_BYTES, PieceTable, decoder_for
 
 _SPARE_BYTES = 32  # after the last text, so that a kernel can read several bytes at a time
+_BLOCK_TOKENS = 2**10
 _SPACE = ord(" ")
 
 
@@ -65,10 +66,9 @@ def decode(reader: Dataset, documents: Documents) -> Texts:
             "Check the cache with `tokenmill verify`."
         )
     starts, ends = decoder.text_spans(tokens, documents.lengths)
-    pieces, offsets = decoder.table
-    data = np.empty(_joined_size(tokens, offsets) + _SPARE_BYTES, np.uint8)
-    drops_space = bool(decoder.dropped)
-    bounds = _join(tokens, starts, ends, _eights(pieces), offsets, drops_space, _eights(data))
+    table = decoder.table
+    data = np.empty(_joined_size(tokens, table.sizes) + _SPARE_BYTES, np.uint8)
+    bounds = _join(tokens, starts, ends, table, bool(decoder.dropped), data)
     data[bounds[-1] :] = 0
     texts = Texts(data, bounds)
 
@@ -92,47 +92,53 @@ def without_unknown(reader: Dataset, documents: Documents, texts: Texts) -> Text
 
 
 @kernel
-def _joined_size(tokens: Tokens, offsets: Ints) -> int:
+def _joined_size(tokens: Tokens, sizes: NDArray[np.uint32]) -> int:
     size = 0
-    for token in tokens:
-        size += offsets[token + np.uint32(1)] - offsets[token]
+    for place in range(len(tokens)):
+        size += sizes[tokens[place]]
     return size
 
 
 @kernel
 def _join(
-    tokens: Tokens,
-    starts: Ints,
-    ends: Ints,
-    pieces: NDArray[np.uint64],
-    offsets: Ints,
-    drops_space: bool,
-    out: NDArray[np.uint64],
+    tokens: Tokens, starts: Ints, ends: Ints, table: PieceTable, drops_space: bool, out: Bytes
 ) -> Ints:
-    """Copy each document's pieces to `out`, eight bytes at a time. Return the texts' bounds."""
-    bounds = np.zeros(len(starts) + 1, np.int64)
+    """Copy each document's pieces to `out`, and return the texts' bounds."""
+    bounds, places = np.zeros(len(starts) + 1, np.int64), np.empty(_BLOCK_TOKENS, np.int64)
     size = 0
     for document in range(len(starts)):
+        first, end = starts[document], ends[document]
         may_drop = drops_space
-        for token in tokens[starts[document] : ends[document]]:
-            start, stop = offsets[token], offsets[token + np.uint32(1)]
-            if may_drop and start < stop:
+        while may_drop and first < end:
+            start, stop = table.offsets[tokens[first]], table.offsets[tokens[first] + 1]
+            if start < stop:
                 may_drop = False
-                if np.uint8(pieces[start]) == _SPACE:
-                    start += 1
-            out[np.uint64(size)] = pieces[np.uint64(start)]
-            done = 8
-            while done < stop - start:
-                out[size + done] = pieces[start + done]
-                done += 8
-            size += stop - start
+                start += table.pieces[start] == _SPACE
+            size = append_bytes(out, size, table.pieces[start:stop])
+            first += 1
+        for start in range(first, end, _BLOCK_TOKENS):
+            block = tokens[start : min(start + _BLOCK_TOKENS, end)]
+            size = _append_pieces(out, size, block, table, places)
         bounds[document + 1] = size
     return bounds
 
 
-def _eights(data: Bytes) -> NDArray[np.uint64]:
-    """A view in which item n is the eight bytes from byte n on."""
-    return np.ndarray((len(data) - 7,), "<u8", data.data, strides=(1,))
+@inline
+def _append_pieces(out: Bytes, size: int, tokens: Tokens, table: PieceTable, places: Ints) -> int:
+    """Three simple loops are twice as fast as one, in which each copy would wait for the last."""
+    heads, sizes, pieces, offsets = table
+    longest = 0
+    for n in range(len(tokens)):
+        places[n] = size
+        size += sizes[tokens[n]]
+        longest = max(longest, sizes[tokens[n]])
+    for n in range(len(tokens)):  # what goes beyond a piece is overwritten by the next
+        put_sixteen_bytes(out, places[n], heads[tokens[n], 0], heads[tokens[n], 1])
+    if longest > HEAD_BYTES:
+        for n, token in enumerate(tokens):
+            if sizes[token] > HEAD_BYTES:
+                append_bytes(out, places[n], pieces[offsets[token] : offsets[token + 1]])
+    return size
 
 
 def _is_utf8(texts: Texts) -> bool:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, distinct
 from tokenmill.prepare.annotate.texts import Texts
-from tokenmill.prepare.kernels import Bytes, inline, kernel
+from tokenmill.prepare.kernels import Bytes, append_bytes, eight_bytes, kernel, put_sixteen_bytes
 
 # Accents, Hebrew and Arabic vowel points, kana's voicing marks and variation selectors.
 _IGNORED = (0x300, 0x36F), (0x591, 0x5BD), (0x64B, 0x65F), (0x3099, 0x309A), (0xFE00, 0xFE0F)
@@ -32,12 +32,16 @@ _NEWER_CASED = (0, 0x52F), (0x1C90, 0x1CBA), (0x1E00, 0x1EFF)
 
 _WINDOW_BYTES = 2**18  # split at a time, so that the arrays stay in the processor's cache
 _SPARE_BYTES = 40  # after the last letter, so that a kernel can read several at a time
+_SCANNED_BYTES = 64
 _SEPARATOR = re.compile(rb"[^0-9A-Za-z\x80-\xff]")
 _LONGEST_REPLACEMENT = 40  # bytes
 
-# For each byte of a text whose longer characters are folded: its letter, or 0 if it is none.
-_LETTERS = np.arange(256, dtype=np.uint8)
-_LETTERS[:128] = [ord(chr(code).lower()) if chr(code).isalnum() else 0 for code in range(128)]
+_A, _ZERO = b"a0"
+_GATHER_BITS = np.uint64(0x0102040810204080)  # moves each byte's lowest bit into the top byte
+# For each value of a byte: how many of its bits are set, and their places, which come first.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_BIT_COUNTS = _BITS.sum(axis=1, dtype=np.uint8)
+_SET_BITS = np.ascontiguousarray((1 - _BITS).argsort(axis=1, kind="stable"))
 
 
 class Replacements(NamedTuple):
@@ -70,11 +74,12 @@ class Words(NamedTuple):
 def split_words(texts: Texts) -> Words:
     """The words of all the texts at once. `in_windows` takes less memory."""
     texts = _with_folded_characters(texts)
-    size = texts.bounds[-1] - texts.bounds[0]
-    letters = np.empty(size + _SPARE_BYTES, np.uint8)
-    offsets = np.empty(size // 2 + len(texts) + 2, np.int64)
-    bounds = _split(texts.data, texts.bounds, _LETTERS, letters, offsets)
-    offsets = offsets[: bounds[-1] + 1]
+    data = texts.data[texts.bounds[0] : texts.bounds[-1]]
+    lowered = np.empty(len(data) + _SPARE_BYTES, np.uint8)
+    edges = np.empty(len(data) + len(texts) + 8, np.int64)  # only the start is ever written
+    bounds = _find_words(data, texts.bounds - texts.bounds[0], lowered, edges)
+    letters = np.empty(len(lowered), np.uint8)
+    offsets = _join_words(lowered, edges[: 2 * bounds[-1]].reshape(-1, 2), letters)
     letters = letters[: offsets[-1] + _SPARE_BYTES]
     letters[offsets[-1] :] = 0
     return Words(letters, offsets, bounds)
@@ -123,23 +128,75 @@ def _windows(data: Bytes, start: int, end: int, words: int, letters: int) -> Ite
 
 
 @kernel
-def _split(data: Bytes, text_bounds: Ints, letter_of: Bytes, letters: Bytes, offsets: Ints) -> Ints:
-    """Fill `letters` and `offsets`, and return each text's first word."""
-    bounds = np.zeros(len(text_bounds), np.int64)
-    size = count = np.uint64(0)
+def _find_words(data: Bytes, text_bounds: Ints, lowered: Bytes, edges: Ints) -> Ints:
+    """Fill `edges` with each word's start and stop, and return each text's first word.
+
+    Any byte beyond ASCII is a letter by now. `lowered` gets the data in lower case.
+    """
+    flags = np.zeros(len(data) + 8, np.uint8)
+    for place in range(len(data)):
+        byte = data[place]
+        is_alphabetic = np.uint8((byte | 0x20) - _A) < 26
+        lowered[place] = byte | 0x20 if is_alphabetic else byte
+        flags[place] = is_alphabetic | (np.uint8(byte - _ZERO) < 10) | (byte >= 0x80)
+
+    bounds, count = np.zeros(len(text_bounds), np.int64), np.uint64(0)
     for text in range(len(text_bounds) - 1):
-        in_word = np.uint64(0)
-        for byte in data[text_bounds[text] : text_bounds[text + 1]]:
-            # Always write, and then move on or not. A branch would often be mispredicted.
-            letters[size] = letter = letter_of[byte]
-            offsets[count] = size
-            is_letter = np.uint64(letter != 0)
-            size += is_letter
-            count += is_letter & ~in_word
-            in_word = is_letter
-        bounds[text + 1] = count
-    offsets[count] = size
+        end, before = text_bounds[text + 1], np.uint64(0)
+        for start in range(text_bounds[text], end + 1, 8):
+            # Eight flags become eight bits, and a table lists those that differ from the last.
+            bits = eight_bytes(flags, start) * _GATHER_BITS >> np.uint64(56)
+            bits &= (np.uint64(1) << np.uint64(min(end - start, 8))) - np.uint64(1)
+            changes = np.uint8(bits ^ (bits << np.uint64(1) | before))
+            for n in range(8):
+                edges[count + np.uint64(n)] = start + _SET_BITS[changes, n]
+            count += _BIT_COUNTS[changes]
+            before = bits >> np.uint64(7)
+        bounds[text + 1] = count // np.uint64(2)
     return bounds
+
+
+@kernel
+def _join_words(text: Bytes, spans: Ints, letters: Bytes) -> Ints:
+    """Copy the words to `letters`, and return their offsets there."""
+    offsets = np.empty(len(spans) + 1, np.int64)
+    size = offsets[0] = 0
+    for word in range(len(spans)):
+        size += spans[word, 1] - spans[word, 0]
+        offsets[word + 1] = size
+    for word in range(len(spans)):  # what goes beyond a word is overwritten by the next
+        start, stop, place = spans[word, 0], spans[word, 1], offsets[word]
+        while start < stop:
+            put_sixteen_bytes(
+                letters, place, eight_bytes(text, start), eight_bytes(text, start + 8)
+            )
+            start += 16
+            place += 16
+    return offsets
+
+
+def places_of(texts: Texts, lowest: int, highest: int) -> Ints:
+    """Where in `texts.data` the texts hold a byte of some range. It is quick if few are."""
+    return _places_of(texts.data, texts.bounds[0], texts.bounds[-1], lowest, highest - lowest)
+
+
+@kernel
+def _places_of(data: Bytes, first: int, end: int, lowest: int, spread: int) -> Ints:
+    places, count = np.empty(2**10, np.int64), 0
+    least, most = np.uint8(lowest), np.uint8(spread)
+    for start in range(first, end, _SCANNED_BYTES):
+        stop, nearest = min(start + _SCANNED_BYTES, end), np.uint8(255)
+        if stop - start == _SCANNED_BYTES:
+            for n in range(_SCANNED_BYTES):
+                nearest = min(nearest, np.uint8(data[np.uint64(start + n)] - least))
+            if nearest > most:
+                continue
+        if count + _SCANNED_BYTES > len(places):
+            places = np.concatenate((places, places))
+        for place in range(start, stop):
+            places[np.uint64(count)] = place
+            count += 1 if np.uint8(data[np.uint64(place)] - least) <= most else 0
+    return places[:count]
 
 
 def replace_spans(
@@ -168,23 +225,15 @@ def _splice(
 ) -> None:
     read, written = bounds[0], 0
     for span, choice in enumerate(choices):
-        written = _append(out, written, data[read : starts[span]])
-        written = _append(out, written, rows[choice, : sizes[choice]])
+        written = append_bytes(out, written, data[read : starts[span]])
+        written = append_bytes(out, written, rows[choice, : sizes[choice]])
         read = stops[span]
-    _append(out, written, data[read : bounds[-1]])
-
-
-@inline
-def _append(out: Bytes, size: int, more: Bytes) -> int:
-    for place in range(len(more)):
-        out[np.uint64(size + place)] = more[place]
-    return size + len(more)
+    append_bytes(out, written, data[read : bounds[-1]])
 
 
 def _with_folded_characters(texts: Texts) -> Texts:
     """The texts with each character beyond ASCII as `folded` gives it."""
-    first, end = texts.bounds[0], texts.bounds[-1]
-    starts = first + np.flatnonzero(texts.data[first:end] >= 0xC0)
+    starts = places_of(texts, 0xC0, 0xFF)
     stops, codes = _characters(texts.data, starts)
     if len(new := codes[_FOLDED.sizes[codes] < 0]):
         new = distinct(new)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.annotate.texts import Texts
-from tokenmill.prepare.annotators.words import Replacements, replace_spans
+from tokenmill.prepare.annotators.words import Replacements, places_of, replace_spans
 from tokenmill.prepare.kernels import Bytes, inline, kernel
 
 _ENTITY = re.compile(r"&#?\w{1,8};|& (?:# )?\w{1,8} ?;")
@@ -24,22 +24,19 @@ _N, _R, _T, _U, _X = b"nrtux"
 
 def unescaped(texts: Texts) -> Texts:
     """The texts with characters in place of their escapes."""
-    starts, stops, codes = _escapes(texts.data, texts.bounds, _places_of(_BACKSLASH, texts))
+    backslashes = places_of(texts, _BACKSLASH, _BACKSLASH)
+    starts, stops, codes = _escapes(texts.data, texts.bounds, backslashes)
     codes, choices = np.unique(codes, return_inverse=True)
     characters = [chr(code).encode() for code in codes.tolist()]
     texts = replace_spans(texts, starts, stops, choices, Replacements.of(characters))
 
-    starts, stops = _possible_entities(texts.data, texts.bounds, _places_of(_AMPERSAND, texts))
+    ampersands = places_of(texts, _AMPERSAND, _AMPERSAND)
+    starts, stops = _possible_entities(texts.data, texts.bounds, ampersands)
     data, numbers = texts.data.data, dict[bytes, int]()
     spans = zip(starts.tolist(), stops.tolist(), strict=True)
     chosen = [numbers.setdefault(data[a:b].tobytes(), len(numbers)) for a, b in spans]
     meanings = Replacements.of([_meaning(entity) for entity in numbers])
     return replace_spans(texts, starts, stops, np.array(chosen, np.int64), meanings)
-
-
-def _places_of(byte: int, texts: Texts) -> Ints:
-    first, end = int(texts.bounds[0]), int(texts.bounds[-1])
-    return first + np.flatnonzero(texts.data[first:end] == byte)
 
 
 @kernel

@@ -7,10 +7,13 @@ between may be divided in any way, and a text's patterns cannot be listed by cou
 2. A table gives the lengths of the patterns that start with that anchor.
 3. Where such a length ends at the end of a word, another table gives the items for those letters.
 
-The index is a few plain arrays, about 25 bytes for each pattern, so that workers can share it.
+Anchors have a few widths, each with a filter. Nearly all are wide, and those share a first filter,
+the gate, so that most words are tested once.
+
+The index is a few plain arrays, about 27 bytes for each pattern, so that workers can share it.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,25 +21,25 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, distinct, ranges
 from tokenmill.prepare.annotate.texts import Texts
 from tokenmill.prepare.annotators.words import Words, in_windows
-from tokenmill.prepare.kernels import Bytes, drop_repeats, inline, kernel, mixed
-from tokenmill.randomness import GOLDEN, Hashes
+from tokenmill.prepare.kernels import Bytes, drop_repeats, eight_bytes, inline, kernel, mixed
+from tokenmill.randomness import Hashes, mix
 
 Int32s: TypeAlias = NDArray[np.int32]
 
-_WIDEST = 32  # bytes in an anchor. A shorter pattern has the greatest power of two that it fills
-_ANCHORS_FOR_A_FILTER_WORD = 3
+_WIDTHS = 32, 16, 8, 4, 2, 1  # bytes in an anchor. A pattern has the first that it fills
+_GATE_WIDTH = 16
+_ANCHORS_FOR_A_FILTER_WORD, _ANCHORS_FOR_A_GATE_WORD = 4, 6
 _KEYS_FOR_A_BUCKET = 4
 _LENGTH_MASK = np.uint64(2**31 - 1)  # the bits of an anchor that hold its pattern's length instead
-_GOLDEN = np.uint64(GOLDEN)
+_FACTORS = mix(np.arange(1, 5, dtype=np.uint64)) | np.uint64(1)
 _32 = np.uint64(32)
 
 
 class PatternIndex(NamedTuple):
     """`anchors` and `hashes` ascend. Their buckets tell where to start looking for a value."""
 
-    widths: Ints  # of the anchors that occur
-    filters: Hashes  # a Bloom filter for each width, one after another
-    filter_bounds: Ints
+    gate: Hashes  # a Bloom filter of the start of every pattern of `_GATE_WIDTH` bytes or more
+    filters: dict[int, Hashes]  # one for each width of anchor that occurs
     longest: int  # the bytes of the longest pattern
     anchors: Hashes
     anchor_buckets: Int32s
@@ -53,28 +56,32 @@ class PatternIndex(NamedTuple):
         count = _drop_repeated_items(hashes, items, int(items.max(initial=0)) + 1)
         hashes, items = hashes[:count], items[:count]
 
-        counts, longest = _count_by_width(words.offsets, starts, stops)
-        widths = np.flatnonzero(counts)
-        bounds = np.append(0, np.cumsum(counts[widths] // _ANCHORS_FOR_A_FILTER_WORD + 2**8))
-        filters = np.zeros(bounds[-1], np.uint64)
-        anchors = _anchors(words.letters, words.offsets, starts, stops, widths, filters, bounds)
+        widths, longest = _widths(words.offsets, starts, stops)
+        gate = _filter(words, starts[widths >= _GATE_WIDTH], _GATE_WIDTH, _ANCHORS_FOR_A_GATE_WORD)
+        filters = {}
+        for width in _WIDTHS:
+            if len(own := starts[widths == width]):
+                filters[width] = _filter(words, own, width, _ANCHORS_FOR_A_FILTER_WORD)
+        anchors = _anchors(words, starts, stops, widths)
         anchors.sort()
         anchors = anchors[: drop_repeats(anchors)]
         tables = anchors, _buckets(anchors), hashes, _buckets(hashes), items
-        for table in filters, *tables:
+        shared: list[NDArray[Any]] = [gate, *filters.values(), *tables]
+        for table in shared:
             table.flags.writeable = False  # so that workers share it
-        return PatternIndex(widths, filters, bounds, longest, *tables)
+        return PatternIndex(gate, filters, longest, *tables)
 
     def find(self, texts: Texts) -> tuple[Ints, Ints]:
         """A text's number and an item, for each of the item's patterns that is in the text."""
         found = [np.empty(0, np.int64)]
         tables = self.anchors, self.anchor_buckets, self.hashes, self.hash_buckets
         for first, words in in_windows(texts, letters=self.longest):
-            for number, width in enumerate(self.widths.tolist()):
-                bloom = self.filters[self.filter_bounds[number] : self.filter_bounds[number + 1]]
-                likely = _likely_starts(words.letters, words.offsets, width, bloom)
-                matches = _matches(words, likely, width, *tables)
-                found.append(distinct(matches) + (first << 32))
+            every = np.arange(words.bounds[-1])
+            gated = _passing(words, every, _GATE_WIDTH, self.gate)
+            for width, bloom in self.filters.items():
+                likely = _passing(words, gated if width >= _GATE_WIDTH else every, width, bloom)
+                if len(matches := _matches(words, likely, width, *tables)):
+                    found.append(distinct(matches) + (first << 32))
         numbers, places = np.divmod(distinct(np.concatenate(found)), 2**32)
         counts = self.hashes.searchsorted(self.hashes[places], "right") - places
         return numbers.repeat(counts), self.items[ranges(places, counts)].astype(np.int64)
@@ -97,52 +104,36 @@ def _hash_runs(letters: Bytes, offsets: Ints, starts: Int32s, stops: Int32s) -> 
 def _hash(letters: Bytes, start: int, stop: int) -> np.uint64:
     value = np.uint64(0)
     while stop - start >= 8:
-        value = mixed(value + _eight_bytes(letters, start))
+        value = mixed(value + eight_bytes(letters, start))
         start += 8
-    return mixed(value + (_eight_bytes(letters, start) & _mask(stop - start)))
+    return mixed(value + (eight_bytes(letters, start) & _mask(stop - start)))
 
 
 @inline
 def _anchor(letters: Bytes, start: int, width: int) -> np.uint64:
     """A quick hash of the `width` bytes from `start` on. Two anchors may share one."""
-    value = _eight_bytes(letters, start)
+    value = eight_bytes(letters, start)
     if width < 8:
         value &= _mask(width)
+    value = _turned(value * _FACTORS[0])
     if width >= 16:
-        value = _stirred(value) + _eight_bytes(letters, start + 8)
+        value += eight_bytes(letters, start + 8)
     if width >= 32:
-        value = _stirred(value) + _eight_bytes(letters, start + 16)
-        value = _stirred(value) + _eight_bytes(letters, start + 24)
-    return _stirred(_stirred(value))
+        value += _turned(eight_bytes(letters, start + 16) * _FACTORS[1])
+        value = _turned(value * _FACTORS[2]) + eight_bytes(letters, start + 24)
+    return np.uint64(value * _FACTORS[3])
 
 
 @inline
-def _stirred(value: np.uint64) -> np.uint64:
-    value *= _GOLDEN
-    return value ^ (value >> _32)
-
-
-@inline
-def _eight_bytes(letters: Bytes, start: int) -> np.uint64:
-    """Eight bytes as a little-endian number. The compiler makes this one read."""
-    value = np.uint64(0)
-    for byte in range(8):
-        value |= np.uint64(letters[np.uint64(start + byte)]) << np.uint64(8 * byte)
-    return value
+def _turned(value: np.uint64) -> np.uint64:
+    """A number with its halves swapped, since only a product's upper half is well mixed."""
+    return value << _32 | value >> _32
 
 
 @inline
 def _mask(size: int) -> np.uint64:
     """The bits of the first `size` of eight bytes, for a size below eight."""
     return (np.uint64(1) << np.uint64(8 * size)) - np.uint64(1)
-
-
-@inline
-def _width_for(length: int) -> int:
-    width = _WIDEST
-    while width > length:
-        width //= 2
-    return width
 
 
 @inline
@@ -155,7 +146,7 @@ def _slot(value: np.uint64, slots: int) -> np.uint64:
 def _filter_bits(anchor: np.uint64) -> np.uint64:
     """The three bits that an anchor sets in its word of a filter."""
     bits = np.uint64(0)
-    for shift in range(0, 18, 6):
+    for shift in range(20, 38, 6):
         bits |= np.uint64(1) << (anchor >> np.uint64(shift) & np.uint64(63))
     return bits
 
@@ -174,37 +165,37 @@ def _drop_repeated_items(hashes: Hashes, items: Int32s, item_count: int) -> int:
 
 
 @kernel
-def _count_by_width(offsets: Ints, starts: Int32s, stops: Int32s) -> tuple[Ints, int]:
-    """How many patterns have an anchor of each width, and the length of the longest pattern."""
-    counts, longest = np.zeros(_WIDEST + 1, np.int64), 0
+def _widths(offsets: Ints, starts: Int32s, stops: Int32s) -> tuple[Bytes, int]:
+    """The width of each pattern's anchor, and the length of the longest pattern."""
+    widths, longest = np.empty(len(starts), np.uint8), 0
     for pattern in range(len(starts)):
         length = offsets[stops[pattern]] - offsets[starts[pattern]]
-        counts[_width_for(length)] += 1
         longest = max(longest, length)
-    return counts, longest
+        for width in _WIDTHS:
+            if width <= length:
+                widths[pattern] = width
+                break
+    return widths, longest
 
 
 @kernel
-def _anchors(
-    letters: Bytes,
-    offsets: Ints,
-    starts: Int32s,
-    stops: Int32s,
-    widths: Ints,
-    filters: Hashes,
-    filter_bounds: Ints,
-) -> Hashes:
-    """Each pattern's anchor with its length. The anchors are also added to the filters."""
+def _filter(words: Words, starts: Int32s, width: int, anchors_for_a_word: int) -> Hashes:
+    """A Bloom filter of the anchors at some words."""
+    bloom = np.zeros(len(starts) // anchors_for_a_word + 2**8, np.uint64)
+    for word in starts:
+        anchor = _anchor(words.letters, words.offsets[word], width)
+        bloom[_slot(anchor, len(bloom))] |= _filter_bits(anchor)
+    return bloom
+
+
+@kernel
+def _anchors(words: Words, starts: Int32s, stops: Int32s, widths: Bytes) -> Hashes:
+    """Each pattern's anchor, with its length in the lowest bits."""
     anchors = np.empty(len(starts), np.uint64)
-    for number, width in enumerate(widths):
-        bloom = filters[filter_bounds[number] : filter_bounds[number + 1]]
-        for pattern in range(len(starts)):
-            start = offsets[starts[pattern]]
-            length = offsets[stops[pattern]] - start
-            if _width_for(length) == width:
-                anchor = _anchor(letters, start, width)
-                bloom[_slot(anchor, len(bloom))] |= _filter_bits(anchor)
-                anchors[pattern] = anchor & ~_LENGTH_MASK | np.uint64(length)
+    for pattern, width in enumerate(widths):
+        start, stop = words.offsets[starts[pattern]], words.offsets[stops[pattern]]
+        anchor = _anchor(words.letters, start, int(width))
+        anchors[pattern] = anchor & ~_LENGTH_MASK | np.uint64(stop - start)
     return anchors
 
 
@@ -229,15 +220,17 @@ def _first_at_least(ascending: Hashes, buckets: Int32s, value: np.uint64) -> int
 
 
 @kernel
-def _likely_starts(letters: Bytes, offsets: Ints, width: int, bloom: Hashes) -> Ints:
-    """The words whose anchors pass a filter."""
-    likely, count = np.empty(len(offsets), np.int64), np.uint64(0)
-    for word in range(len(offsets) - 1):
-        anchor = _anchor(letters, offsets[word], width)
+def _passing(words: Words, among: Ints, width: int, bloom: Hashes) -> Ints:
+    """Those of some words whose anchors pass a filter."""
+    letters, offsets, _ = words
+    passing, count = np.empty(len(among), np.int64), 0
+    for place in range(len(among)):
+        anchor = _anchor(letters, offsets[np.uint64(among[place])], width)
         bits = _filter_bits(anchor)
-        likely[count] = word
-        count += np.uint64(bloom[_slot(anchor, len(bloom))] & bits == bits)
-    return likely[:count]
+        if bloom[_slot(anchor, len(bloom))] & bits == bits:
+            passing[count] = among[place]
+            count += 1
+    return passing[:count]
 
 
 @kernel

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.prepare.annotate.texts import Texts
-from tokenmill.prepare.annotators.words import in_windows
+from tokenmill.prepare.annotators.words import Words, in_windows
 from tokenmill.prepare.kernels import Bytes, drop_repeats, inline, kernel, mixed
 from tokenmill.randomness import GOLDEN, Hashes, hashes, key_for, mix
 
@@ -24,8 +24,10 @@ _HASHES_FOR_A_THRESHOLD = 256
 _MOST_ROWS = 20
 _FOUND_AT_THE_THRESHOLD = 0.7
 
-_BASE = np.uint64(GOLDEN + 6)  # of the polynomial; it is 3 modulo 8, for the longest period
-_POWERS = _BASE ** np.arange(1024, dtype=np.uint64)
+_BASE = GOLDEN + 6  # of the polynomial; it is 3 modulo 8, for the longest period
+_TABLED = 2**9  # powers of the base, and of its inverse
+_POWERS = np.uint64(_BASE) ** np.arange(_TABLED + 1, dtype=np.uint64)
+_INVERSE_POWERS = np.uint64(pow(_BASE, -1, 2**64)) ** np.arange(_TABLED, dtype=np.uint64)
 _BLOCK = 2**12  # shingles permuted at a time, so that they stay in the processor's first cache
 
 
@@ -73,7 +75,7 @@ class MinHash:
     def _windows(self, texts: Texts) -> Iterator[tuple[int, Hashes, Ints]]:
         """For each window: its first text's number, its shingles, and where each text's begin."""
         for first, words in in_windows(texts, words=self.ngram):
-            shingles, bounds = _shingles(*words, self.ngram, _POWERS)
+            shingles, bounds = _shingles(words, self.ngram)
             for number in np.flatnonzero(words.bounds[1:] == words.bounds[:-1]).tolist():
                 symbols = "".join(str(texts.utf8(first + number), "utf-8").split())  # such as emoji
                 shingles[bounds[number]] = xxhash.xxh3_64_intdigest(symbols.encode())
@@ -87,38 +89,51 @@ class MinHash:
 
 
 @kernel
-def _shingles(
-    letters: Bytes, offsets: Ints, word_bounds: Ints, ngram: int, powers: Hashes
-) -> tuple[Hashes, Ints]:
+def _shingles(words: Words, ngram: int) -> tuple[Hashes, Ints]:
     """A hash of each n-gram, and where each text's begin. A shorter text is its own one shingle."""
-    size = offsets[-1]
-    suffixes = np.empty(size + 1, np.uint64)  # the polynomial of the letters from each place on
-    suffix = suffixes[size] = np.uint64(0)
-    for back in range(size):
-        place = np.uint64(size - 1 - back)
-        suffix = suffix * _BASE + np.uint64(letters[place])
-        suffixes[place] = suffix
-
+    letters, offsets, word_bounds = words
+    suffixes = _suffixes(letters, offsets)
     shingles = np.empty(len(offsets) + len(word_bounds), np.uint64)
     bounds = np.zeros(len(word_bounds), np.int64)
     for text in range(len(word_bounds) - 1):
-        own = offsets[word_bounds[text] : word_bounds[text + 1] + 1]
-        stops, out = own[min(ngram, len(own) - 1) :], shingles[bounds[text] :]
-        for word in range(len(stops)):
-            start, stop = np.uint64(own[word]), np.uint64(stops[word])
-            out[word] = mixed(suffixes[start] - suffixes[stop] * _power(powers, stop - start))
-        bounds[text + 1] = bounds[text] + len(stops)
+        first, count = word_bounds[text], word_bounds[text + 1] - word_bounds[text]
+        out = shingles[bounds[text] : bounds[text] + max(count - ngram + 1, 1)]
+        for number in range(len(out)):
+            start, stop = np.uint64(first + number), np.uint64(first + number + min(ngram, count))
+            power = _power(np.uint64(offsets[stop] - offsets[start]))
+            out[number] = mixed(suffixes[start] - suffixes[stop] * power)
+        bounds[text + 1] = bounds[text] + len(out)
     return shingles[: bounds[-1]], bounds
 
 
 @inline
-def _power(powers: Hashes, exponent: np.uint64) -> np.uint64:
-    """The base to any power, from a table of its first powers."""
-    power, most = np.uint64(1), np.uint64(len(powers) - 1)
-    while exponent > most:
-        power *= powers[most]
-        exponent -= most
-    return np.uint64(power * powers[exponent])
+def _suffixes(letters: Bytes, offsets: Ints) -> Hashes:
+    """For each offset, the polynomial of all the letters from there on.
+
+    Within a block of letters it is a plain sum with a table of powers, which is then scaled back.
+    """
+    suffixes, sums = np.zeros(len(offsets), np.uint64), np.empty(_TABLED, np.uint64)
+    total, word = np.uint64(0), len(offsets) - 2
+    for start in range(offsets[-1] // _TABLED * _TABLED, -1, -_TABLED):
+        block = letters[start : min(start + _TABLED, offsets[-1])]
+        total *= _POWERS[_TABLED]
+        for back in range(len(block)):
+            place = np.uint64(len(block) - 1 - back)
+            sums[place] = total = total + np.uint64(block[place]) * _POWERS[place]
+        while word >= 0 and offsets[np.uint64(word)] >= start:
+            place = np.uint64(offsets[np.uint64(word)] - start)
+            suffixes[np.uint64(word)] = sums[place] * _INVERSE_POWERS[place]
+            word -= 1
+    return suffixes
+
+
+@inline
+def _power(exponent: np.uint64) -> np.uint64:
+    """The base to any power."""
+    power = _POWERS[exponent % np.uint64(_TABLED)]
+    for _ in range(exponent // np.uint64(_TABLED)):
+        power *= _POWERS[_TABLED]
+    return np.uint64(power)
 
 
 @kernel
