@@ -66,7 +66,7 @@ def test_an_index_needs_neither_tokenizer_nor_end_token(tmp_path, format):
     assert lists(cache) == [[5, 6], [7, EOS, 300], [1]]
     assert (cache.vocab_size, cache.eos_id, cache.origin(2).record) == (301, None, 5)
     assert open_dataset(cache).manifest.dropped == {"empty": 2}
-    with pytest.raises(TokenmillError, match="tokenizer="):
+    with pytest.raises(TokenmillError, match="attach-tokenizer"):
         cache.decode(cache[0])
     ended = imported(tmp_path / "in", tmp_path / "ended", format, eos_id=1, add_eos=True)
     assert lists(ended) == [[5, 6, 1], [7, EOS, 300, 1], [1]]
@@ -298,12 +298,12 @@ def test_a_killed_command_goes_on(tmp_path, real_blocks):
 
 
 def test_a_file_that_changes_between_the_passes_is_caught(tmp_path, monkeypatch):
-    source, make = save_raw(tmp_path / "a.bin", [1, 2, EOS]), importing.CacheWriter.make
+    source, claim = save_raw(tmp_path / "a.bin", [1, 2, EOS]), importing.CacheWriter.claim
     with monkeypatch.context() as patch, pytest.raises(TokenmillError, match=r"a\.bin changed"):
         patch.setattr(
             importing.CacheWriter,
-            "make",
-            lambda *a, **k: save_raw(source, [2, 1, EOS]) and make(*a, **k),
+            "claim",
+            lambda *a, **k: save_raw(source, [2, 1, EOS]) and claim(*a, **k),
         )
         imported(source, tmp_path / "out", "raw", eos_id=EOS)
     assert lists(imported(source, tmp_path / "out", "raw", eos_id=EOS)) == [[2, 1, EOS]]

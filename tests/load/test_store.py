@@ -95,7 +95,7 @@ def test_more_than_two_to_the_32_tokens(tmp_path):
     open_dataset(huge).store = ShardStore.open(
         [ShardFiles(LocalFolder(tmp_path), table, True)], table.token_type
     )
-    open_dataset(huge).num_documents = 4
+    open_dataset(huge).parts.num_documents = open_dataset(huge).num_documents = 4
     for packing in ("concat", "best_fit", "split"):
         loader = whole_run(huge, 8, packing=packing, shuffle=True, index_dir=tmp_path / "index")
         assert loader.counts().rows == 2**30 + 2

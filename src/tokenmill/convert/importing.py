@@ -234,8 +234,8 @@ def _check_padding(shards: list[ScannedShard], eos_id: int | None, file: SourceF
 
 def _check_applies(format: str, flag: str, given: bool, formats: tuple[str, ...]) -> None:
     if given and format not in formats:
-        names = " and ".join(filter(None, [", ".join(formats[:-1]), formats[-1]]))
-        raise TokenmillError(f"{flag} is only for {option('format')} {names}. Leave it out.")
+        names = " or ".join(option("format", name) for name in formats)
+        raise TokenmillError(f"{flag} is only for {names}. Leave it out.")
 
 
 def _check_unchanged_tokens(add_eos: bool, pad_id: int | None) -> None:

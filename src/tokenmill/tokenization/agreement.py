@@ -59,7 +59,8 @@ def widest(what: str, given: Sequence[NamedVocabulary]) -> NamedVocabulary:
 
 def _adds_tokens(wide: NamedVocabulary, narrow: NamedVocabulary) -> bool:
     """The answer is remembered, so that a loader need not import the tokenizers' libraries."""
-    if not (wide.vocabulary.digest and narrow.vocabulary.digest):
+    is_larger = wide.vocabulary.size > narrow.vocabulary.size
+    if not (is_larger and wide.vocabulary.digest and narrow.vocabulary.digest):
         return False
 
     def compare() -> str:
