@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The cache has no tokenizer")
 def _compiled():
     """So that loading the kernels counts against no test's memory."""
     repeats.compile_kernels(windows=True)
+    cutting.SpanCutter(byte_tokenizer().vocabulary, np.ones(1, bool), join=True).compile_kernel()
 
 
 dedup = functools.partial(tokenmill.dedup, workers=1, progress=False)
@@ -139,12 +140,10 @@ def byte_tokenizer():
     texts=documents_of(st.sampled_from("aéèÃ水氵🙂🙃"), 6),
     min_span=st.integers(2, 12),
     items_in_memory=st.sampled_from([40, 10**6]),
-    at_once=st.sampled_from([1, 5, 2**20]),
 )
-def test_it_equals_the_twin_and_cuts_no_character(texts, min_span, items_in_memory, at_once):
+def test_it_equals_the_twin_and_cuts_no_character(texts, min_span, items_in_memory):
     documents = [[*"".join(text).encode(), 256] for text in texts]
-    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "BATCH_TOKENS", at_once)
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         source = cache_of(folder / "in", documents, tokenizer=byte_tokenizer())
         how = {"separators": [256], "continuing": range(0x80, 0xC0)}
@@ -199,15 +198,23 @@ def test_positions_in_a_corpus_of_15_trillion_tokens_come_back_whole():
     tokens = np.arange(100, dtype=np.uint32)
     places, checks = [], []
     for first, own in (5, tokens[:50]), (2**40, tokens), (15 * 10**12 - 100, tokens[48:]):
-        keys, by_index = items.hash_windows(own, 50, np.ones(len(own) - 49, bool))
-        checks.append(np.empty_like(keys))
-        copies.make_records(keys, by_index, first, bits, checks[-1])
-        places.append(keys)
+        groups = copies.grouped(*items.hash_windows(own, 50, np.ones(len(own) - 49, bool)))
+        copies.make_records(*groups, np.zeros(len(groups.keys), bool), 0, first, bits)
+        places.append(groups.keys)
+        checks.append(groups.checks)
     places, verdicts = np.concatenate(places), np.empty(100, np.int64)
     previous = copies.previous_records(places, np.concatenate(checks), bits)
     count = copies.judge_records(places, previous, bits, held_out, False, verdicts)
     found = [(each // 2 + held_out, each % 2) for each in verdicts[:count].tolist()]
     assert found == [(2**40, 1), *((15 * 10**12 - 100 + n, 0) for n in range(3))]
+
+
+def test_a_partition_may_have_more_records_than_a_key_has_indexes(monkeypatch):
+    """As when one item is in millions of runs. Here a key has room for four indexes."""
+    monkeypatch.setattr(copies, "INDEX_BITS", 2)
+    checks = np.tile(np.array([2**63 + 1, 2**63 + 2, 2**40 + 1], np.uint64), 100)
+    previous = copies.previous_records(np.arange(300, dtype=np.uint64), checks, 24)
+    assert previous.tolist() == [-1, -1, -1, *range(297)]
 
 
 def test_a_span_never_reaches_across_documents(tmp_path):
@@ -255,8 +262,7 @@ def test_memory_stays_within_the_setting(tmp_path, monkeypatch, ids):
     assert peak < 20e6
 
 
-def test_a_huge_document_takes_a_few_bytes_a_token(tmp_path, monkeypatch):
-    monkeypatch.setattr(cutting, "BATCH_TOKENS", 2**14)
+def test_a_huge_document_takes_a_few_bytes_a_token(tmp_path):
     tokens = np.frombuffer("水氵".encode() * 400_000, np.uint8)
     source = cache_of(tmp_path / "in", [tokens], tokenizer=byte_tokenizer())
     tracemalloc.start()

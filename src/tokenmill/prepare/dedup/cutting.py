@@ -2,14 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.arrays import Ints, bounds_of, intervals_of, starts_of
+from tokenmill.arrays import Ints, Tokens, bounds_of, intervals_of, starts_of
 from tokenmill.cache.documents import Documents
 from tokenmill.prepare.dedup.intervals import Mask, text_in
-from tokenmill.prepare.jobs.reading import BATCH_TOKENS
+from tokenmill.prepare.kernels import inline, kernel
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 REPEATED_TOKENS = "tokens in repeated spans"
@@ -34,7 +33,7 @@ class SpanCutter:
             return documents, removed
         bounds = bounds_of(documents.lengths)
         text = text_in(documents.tokens, bounds, self.vocabulary)
-        self._spare_split_characters(removed, documents, bounds)
+        self._keep_characters_whole(removed, documents.tokens, bounds)
         dropped[REPEATED_TOKENS] += int(np.count_nonzero(removed & repeated))
         dropped[HELD_OUT_TOKENS] += int(np.count_nonzero(removed & ~repeated))
 
@@ -58,20 +57,14 @@ class SpanCutter:
             removed |= emptied.repeat(documents.lengths)
         return result, removed
 
-    def _spare_split_characters(self, removed: Mask, documents: Documents, bounds: Ints) -> None:
-        """A character goes only if all its tokens do."""
-        if self.character_starts is None:
-            return
-        continues = (~self.character_starts)[documents.tokens]  # `take` would widen every id
-        continues[bounds[:-1]] = False
-        # Offsets take 8 bytes a token, so a long document is done in parts, of whole characters.
-        cuts = {at + int(continues[at:].argmin()) for at in range(0, len(removed), BATCH_TOKENS)}
-        for start, stop in pairwise([*sorted(at for at in cuts if not continues[at]), None]):
-            part, marked = continues[start:stop], removed[start:stop]
-            members = np.flatnonzero(part | np.append(part[1:], False))
-            firsts = np.flatnonzero(~part[members])
-            whole = np.logical_and.reduceat(marked[members], firsts)
-            marked[members] = np.repeat(whole, np.diff(firsts, append=len(members)))
+    def compile_kernel(self) -> None:
+        tokens = np.empty(0, self.vocabulary.dtype)
+        self._keep_characters_whole(np.empty(0, bool), tokens, np.zeros(1, np.int64))
+
+    def _keep_characters_whole(self, removed: Mask, tokens: Tokens, bounds: Ints) -> None:
+        if self.character_starts is not None:
+            edges = intervals_of(removed).T.ravel()
+            _spare_split_characters(removed, edges, tokens, bounds, self.character_starts)
 
     def _divide(self, documents: Documents, places: Ints) -> Documents:
         """Start a new document at each place."""
@@ -81,3 +74,28 @@ class SpanCutter:
         documents = documents.insert(places.repeat(len(seam)), np.tile(seam, len(places)))
         cuts = places + len(seam) * np.arange(len(places)) + len(after)
         return documents.recut(np.union1d(np.cumsum(documents.lengths), cuts))
+
+
+@kernel
+def _spare_split_characters(
+    removed: Mask, edges: Ints, tokens: Tokens, bounds: Ints, starts: Mask
+) -> None:
+    """Keep every token of a character if any stays. `starts` says which ids begin one.
+
+    `edges` has the start and the end of each run of removed tokens in turn.
+    """
+    for number in range(0, len(edges), 2):
+        start, stop = edges[number], edges[number + 1]
+        while start < stop and _is_inside_character(start, tokens, bounds, starts):
+            removed[start] = False
+            start += 1
+        while start < stop and _is_inside_character(stop, tokens, bounds, starts):
+            stop -= 1
+            removed[stop] = False
+
+
+@inline
+def _is_inside_character(at: int, tokens: Tokens, bounds: Ints, starts: Mask) -> bool:
+    if at == len(tokens) or starts[tokens[at]]:
+        return False
+    return bool(bounds[np.searchsorted(bounds, at)] != at)

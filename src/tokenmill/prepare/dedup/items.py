@@ -14,7 +14,7 @@ from tokenmill.cache.stored.format import MASK
 from tokenmill.prepare.dedup.copies import INDEX
 from tokenmill.prepare.dedup.intervals import Mask, covered, text_in
 from tokenmill.prepare.jobs.reading import BATCH_TOKENS
-from tokenmill.prepare.kernels import inline, kernel, mixed
+from tokenmill.prepare.kernels import kernel, mixed
 from tokenmill.randomness import Hashes, hashes, key_for
 
 _BLOCK = 2**10  # windows that are hashed at a time, so that they stay in the processor's cache
@@ -27,7 +27,7 @@ class ItemHashes(NamedTuple):
     """The hashes of the items in a range of positions."""
 
     keys: Hashes  # for each item, 40 bits of hash over its index in the range
-    checks: Hashes  # 64 more bits, at the index of each item
+    checks: Hashes  # 64 more bits
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class WholeDocuments:
             words = words + np.frombuffer(mask_digests, np.uint64)
         keys, checks = words.reshape(-1, 2).T.copy()
         keys = keys & ~INDEX | np.arange(len(keys), dtype=np.uint64)
-        return ItemHashes(keys if wanted is None else keys[wanted], checks)
+        return (
+            ItemHashes(keys, checks) if wanted is None else ItemHashes(keys[wanted], checks[wanted])
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def hash_windows(tokens: NDArray[np.uint32], width: int, windows: Mask) -> ItemH
     """Hash the windows of `width` tokens that start where a mask says."""
     starts, stops = (each.copy() for each in intervals_of(windows))
     keys = np.empty(int((stops - starts).sum()), np.uint64)
-    checks = np.empty(len(windows), np.uint64)
+    checks = np.empty_like(keys)
     _hash_ranges(tokens, width, starts, stops, _MULTIPLIERS, keys, checks)
     return ItemHashes(keys, checks)
 
@@ -111,51 +113,66 @@ def _hash_ranges(
     checks: Hashes,
 ) -> None:
     block = max(_BLOCK, width)
-    one, other = np.empty(block + width, np.uint64), np.empty(block + width, np.uint64)
+    buffers = np.empty((3, block + width), np.uint64)
+    pairs, one, other = buffers[0], buffers[1], buffers[2]
     done = 0
     for number in range(len(starts)):
         for start in range(starts[number], stops[number], block):
             count = min(block, stops[number] - start)
-            own = tokens[start : start + count + width - 1]
-            for lane in range(2):
-                values = _window_hashes(own, width, multipliers[lane], one, other)
-                if lane == 0:
-                    own_keys = keys[done : done + count]
-                    for i in range(count):
-                        own_keys[i] = values[i] & ~INDEX | np.uint64(start + i)
-                else:
-                    own_checks = checks[start : start + count]
-                    for i in range(count):
-                        own_checks[i] = values[i]
+            own = _hash_pairs(tokens[start : start + count + width - 1], min(width, 2), pairs)
+            values = _window_hashes(own, width, multipliers[0], one, other)
+            own_keys, own_checks = keys[done : done + count], checks[done : done + count]
+            for i in range(count):
+                own_keys[i] = values[i] & ~INDEX | np.uint64(start + i)
+            values = _window_hashes(own, width, multipliers[1], one, other)
+            for i in range(count):
+                own_checks[i] = values[i]
             done += count
 
 
-@inline
+@kernel
+def _hash_pairs(tokens: NDArray[np.uint32], width: int, buffer: Hashes) -> Hashes:
+    """A distinct value for each distinct window of one or two tokens."""
+    following = tokens[width - 1 :]
+    out = buffer[: len(following)]
+    for i in range(len(out)):
+        out[i] = mixed(np.uint64(tokens[i]) << np.uint64(32) | np.uint64(following[i]))
+    return out
+
+
+@kernel
 def _window_hashes(
-    tokens: NDArray[np.uint32], width: int, multipliers: Hashes, values: Hashes, spare: Hashes
+    pairs: Hashes, width: int, multipliers: Hashes, free: Hashes, other: Hashes
 ) -> Hashes:
-    """Hash every window, in about log2(width) steps. The result begins one of the two buffers.
+    """Hash every window, in about log2(width) steps that take turns with two buffers.
 
     Each step joins the hashes of two shorter windows, with a multiplier of its own, and every few
     steps they are scrambled. Without that, this would be a polynomial modulo 2**64, under which
     long patterns such as the Thue-Morse string collide whatever the multipliers.
     """
-    reach = min(width, 2)  # the tokens that each value covers
-    count = len(tokens) - reach + 1
-    following = tokens[reach - 1 :]
-    for i in range(count):
-        values[i] = mixed(np.uint64(tokens[i]) << np.uint64(32) | np.uint64(following[i]))
-    step = 0
+    values, step = pairs, 0
+    reach = 2  # the tokens that each value covers
     while reach < width:
         if step and step % _LINEAR_STEPS == 0:
-            for i in range(count):
-                values[i] = mixed(values[i])
+            _scramble(values)
         shift = min(reach, width - reach)
-        multiplier, later = multipliers[step], values[shift:]
-        count -= shift
-        for i in range(count):
-            spare[i] = values[i] * multiplier + later[i]
-        values, spare = spare, values
+        values = _join(values, values[shift:], multipliers[step], free)
+        free, other = other, free
         reach += shift
         step += 1
     return values
+
+
+# As kernels of their own, these two loops are compiled to vector instructions.
+@kernel
+def _scramble(values: Hashes) -> None:
+    for i in range(len(values)):
+        values[i] = mixed(values[i])
+
+
+@kernel
+def _join(earlier: Hashes, later: Hashes, multiplier: np.uint64, buffer: Hashes) -> Hashes:
+    out = buffer[: len(later)]
+    for i in range(len(out)):
+        out[i] = earlier[i] * multiplier + later[i]
+    return out

@@ -52,6 +52,8 @@ class DedupPasses:
     def __call__(self, rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
         with compiling(progress=rewriting.job.options.progress):
             compile_kernels(windows=bool(self.min_span))
+            if self.min_span:
+                self._cutter.compile_kernel()
         return remaking_lost_spill(partial(self._run, rewriting))
 
     def _run(self, rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
@@ -73,9 +75,8 @@ class DedupPasses:
             for n, (items, held_out) in enumerate(self._kinds_of_span(width))
         ]
         repeats = [search.run(job) for search in searches]
-        cutter = SpanCutter(source.vocabulary, self._character_starts, join=True)
         joiner = _Joiner(
-            _RepeatRemover(source, duplicates, repeats, cutter),
+            _RepeatRemover(source, duplicates, repeats, self._cutter),
             rewriting.spans(source),
             rewriting.spill / "stretches",
             width,
@@ -87,7 +88,7 @@ class DedupPasses:
             return joined
 
         repeats = [self._search_joins(rewriting, each, joiner, joined) for each in searches]
-        remover = _RepeatRemover(joined, (), repeats, replace(cutter, join=False))
+        remover = _RepeatRemover(joined, (), repeats, replace(self._cutter, join=False))
         return self._scratch_cache(rewriting, "divided", joined, remover.keep)
 
     def _kinds_of_span(self, width: int) -> list[tuple[TokenWindows, list[Dataset]]]:
@@ -160,14 +161,18 @@ class DedupPasses:
         return max(datasets, key=lambda each: each.vocabulary.size).vocabulary.dtype
 
     @cached_property
-    def _character_starts(self) -> Mask | None:
+    def _cutter(self) -> SpanCutter:
+        vocabulary, starts = self.source.vocabulary, None
         if self.source.tokenizer_files:
-            return self.source.tokenizer.character_starts()
-        warn(
-            "The cache has no tokenizer, so a cut may fall inside a character that takes several "
-            f"tokens. To rule that out, make the cache with {option('tokenizer')}."
-        )
-        return None
+            known = self.source.tokenizer.character_starts()
+            # Imported ids may go beyond those of a tokenizer that was attached later.
+            starts = np.pad(known, (0, max(vocabulary.size - len(known), 0)), constant_values=True)
+        else:
+            warn(
+                "The cache has no tokenizer, so a cut may fall inside a character that takes "
+                f"several tokens. To rule that out, make the cache with {option('tokenizer')}."
+            )
+        return SpanCutter(vocabulary, starts, join=True)
 
 
 def _run_once(rewriting: RewriteJob, search: RepeatSearch) -> Repeats:

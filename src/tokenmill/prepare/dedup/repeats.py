@@ -1,6 +1,6 @@
 """Finding the items that have occurred before, in bounded memory.
 
-1. The positions are cut into runs. Each is sorted by hash, which shows its own repeats, and the
+1. The positions are cut into runs. Each is grouped by hash, which shows its own repeats, and the
    first copy of each of its items goes into a partitioned sort by hash.
 2. Each partition shows the repeats between runs. Its verdicts go into a second partitioned sort,
    which takes them back to their runs.
@@ -22,9 +22,9 @@ from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.dedup import copies
 from tokenmill.prepare.dedup.intervals import Mask, covered, merged
-from tokenmill.prepare.dedup.items import ItemHashes, TokenWindows, WholeDocuments, hash_windows
+from tokenmill.prepare.dedup.items import TokenWindows, WholeDocuments, hash_windows
 from tokenmill.prepare.jobs.job import Job
-from tokenmill.prepare.jobs.partitioned_sort import PartitionedSort, Records, Run, even_starts
+from tokenmill.prepare.jobs.partitioned_sort import PartitionedSort, Records, Run
 from tokenmill.prepare.jobs.progress import size
 from tokenmill.prepare.jobs.spill import SpillFolder
 from tokenmill.randomness import Hashes
@@ -164,11 +164,11 @@ class RepeatSearch:
         own_run = run - self._first_runs[number]
         start = own_run * length
         stop = min(start + length, self.items.count(dataset))
-        # The windows that overlap the run's first are sorted with it, but belong to another run.
+        # The windows that overlap the run's first are hashed with it, but belong to another run.
         base = max(start - self.items.width + 1, 0)
         wanted = self._candidates.within(base, stop) if is_split and self._candidates else None
-        hashed = self.items.hash(dataset, base, stop, wanted)
-        previous, is_repeat = copies.previous_copies(*hashed)
+        groups = copies.grouped(*self.items.hash(dataset, base, stop, wanted), self._partitions)
+        previous, is_repeat = copies.previous_copies(groups, stop - base)
         if is_split:
             edges = np.empty(len(previous) + 2, np.int64)
             count = copies.repeated_intervals(previous, start - base, self.items.width, edges)
@@ -176,22 +176,22 @@ class RepeatSearch:
             del edges
         if self._every_copy:
             is_repeat[:] = False
-        return self._by_hash(hashed, is_repeat, start - base, self._first_positions[number] + base)
+        return self._by_hash(groups, is_repeat, start - base, self._first_positions[number] + base)
 
     def _hash_sought(self, other: Dataset, sought: Candidates, run: int) -> Run:
         start = run * self._capacity
         stop = min(start + self._capacity, self.items.count(other))
         hashed = self.items.hash(other, start, stop, sought.within(start, stop))
-        _, is_repeat = copies.previous_copies(*hashed)
-        return self._by_hash(hashed, is_repeat, 0, start)
+        groups = copies.grouped(*hashed, self._partitions)
+        _, is_repeat = copies.previous_copies(groups, stop - start)
+        return self._by_hash(groups, is_repeat, 0, start)
 
-    def _by_hash(self, hashed: ItemHashes, dropped: Mask, least_index: int, first: int) -> Run:
-        """The records of sorted keys, whose index 0 is the position `first`."""
-        keys = hashed.keys[: copies.drop_keys(hashed.keys, dropped, least_index)]
-        starts = even_starts(keys, self._partitions, ignored_bits=copies.INDEX_BITS)
-        checks = np.empty_like(keys)
-        copies.make_records(keys, hashed.checks, first, self._position_bits, checks)
-        return Run(Records([keys, checks]), starts)
+    def _by_hash(self, groups: copies.Groups, dropped: Mask, least_index: int, first: int) -> Run:
+        """The records of grouped items, whose index 0 is the position `first`."""
+        copies.make_records(*groups, dropped, least_index, first, self._position_bits)
+        places, checks, bounds = groups
+        starts = bounds[:-1].reshape(self._partitions, -1)[1:, 0]
+        return Run(Records([places[: bounds[-1]], checks[: bounds[-1]]]), starts)
 
     def _judge(self, partition: int) -> Run:
         """The verdicts on a partition's records that repeat those of earlier runs."""
@@ -206,10 +206,12 @@ class RepeatSearch:
 
     def _match(self, queries: PartitionedSort, partition: int) -> Run:
         """The positions of the first copies in the split of a partition's sought items."""
-        sought, known = queries.read(partition), self._hashes.read(partition)
-        near = np.empty(len(known.arrays[1]), np.int64)
-        count = copies.possible_matches(known.arrays[1], sought.arrays[1], near)
-        known = Records([array[near[:count]] for array in known.arrays])
+        sought = queries.read(partition)
+        bloom_filter, near = copies.BloomFilter(sought.arrays[1]), []
+        for records in self._hashes.read_slices(partition):
+            chosen = bloom_filter.may_hold(records.arrays[1])
+            near.append(Records([array[chosen] for array in records.arrays]))
+        known = Records.concatenate(near)
         del near
         places, checks = Records.concatenate([sought, known]).arrays
         first_known = len(sought.arrays[0])
@@ -231,11 +233,11 @@ class RepeatSearch:
         if not self._own_repeats.has(str(run)):  # it was lost
             self._hash_run(self._first_runs[-2] + run)
         (own_repeats,) = self._own_repeats.read(str(run), 0, [np.int64])
-        marks = np.zeros(2 * self.run_length, bool)
-        marks[verdicts.read(run).arrays[0]] = True
+        marks = np.zeros((2, self.run_length), bool)
+        copies.mark_verdicts(verdicts.read(run).arrays[0], marks)
         found = []
-        for is_held_out in 0, 1:
-            starts, ends = intervals_of(marks[is_held_out::2].copy()) + run * self.run_length
+        for marked in marks:
+            starts, ends = intervals_of(marked) + run * self.run_length
             found.append(np.stack([starts, ends + self.items.width - 1]))
         found[0] = np.hstack([found[0], own_repeats.reshape(-1, 2).T])
         return [merged(*intervals).ravel() for intervals in found]
@@ -274,12 +276,12 @@ def compile_kernels(*, windows: bool) -> None:
     hashes, numbers, mask = np.empty(0, np.uint64), np.empty(0, np.int64), np.empty(0, bool)
     previous = copies.previous_records(hashes, hashes, copies.INDEX_BITS)
     copies.repeated_intervals(previous, 0, 1, numbers)
-    copies.drop_keys(hashes, mask, 0)
-    copies.make_records(hashes, hashes, 0, copies.INDEX_BITS, hashes)
+    copies.make_records(hashes, hashes, numbers, mask, 0, 0, copies.INDEX_BITS)
     copies.judge_records(hashes, previous, copies.INDEX_BITS, 0, False, numbers)
+    copies.mark_verdicts(np.empty(0, np.uint32), np.empty((2, 0), bool))
     if windows:
         hash_windows(np.empty(0, np.uint32), 1, mask)
-        copies.possible_matches(hashes, hashes, numbers)
+        copies.BloomFilter(hashes).may_hold(np.frombuffer(b"", np.uint64))  # as spill is: read-only
 
 
 def _capacity(memory: int, total: int) -> int:

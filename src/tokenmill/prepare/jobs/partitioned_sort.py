@@ -10,7 +10,7 @@ and cuts them into narrower bands.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -80,6 +80,10 @@ class PartitionedSort:
 
     def read(self, partition: int) -> Records:
         """A partition's records, in the order of their runs, and then as each run gave them."""
+        return Records.concatenate(list(self.read_slices(partition)))
+
+    def read_slices(self, partition: int) -> Iterator[Records]:
+        """The same records, one file's at a time. The arrays are read-only."""
         return self._gather(self._levels, 0, partition)
 
     def clear(self) -> None:
@@ -97,7 +101,7 @@ class PartitionedSort:
 
     def _regroup(self, level: int, file: int) -> list[NDArray[Any]]:
         group, band = divmod(file, self._bands(level))
-        records = self._gather(level, group, band)
+        records = Records.concatenate(list(self._gather(level, group, band)))
         slices = records.arrays[-1] // self._band(level + 1) % self._slices
         order = np.argsort(slices.astype(np.min_scalar_type(self._slices)), kind="stable")
         records = records.take(order)
@@ -114,7 +118,7 @@ class PartitionedSort:
                 arrays += records.documents[start:stop].arrays(self.empty.documents.columns)
         return arrays
 
-    def _gather(self, level: int, group: int, band: int) -> Records:
+    def _gather(self, level: int, group: int, band: int) -> Iterator[Records]:
         """The records of a group of runs in a band of partitions, from the level below."""
         types: list[Any] = [array.dtype for array in self.empty.arrays]
         if level < self._levels:
@@ -123,16 +127,15 @@ class PartitionedSort:
         if template is not None:
             types += Documents.array_types(template.tokens.dtype, template.columns)
         wider_band, index = divmod(band, self._slices)
-        below, bands, parts = self._level(level - 1), self._bands(level - 1), []
+        below, bands = self._level(level - 1), self._bands(level - 1)
         first = group * self._joined
         for source in range(first, min(first + self._joined, self._groups(level - 1))):
             arrays = below.read(str(source * bands + wider_band), index * len(types), types)
             if template is None:
-                parts.append(Records(arrays))
+                yield Records(arrays)
             else:
                 documents = Documents.from_arrays(arrays[count:], template.columns)
-                parts.append(Records(arrays[:count], documents))
-        return Records.concatenate(parts)
+                yield Records(arrays[:count], documents)
 
     @cached_property
     def _levels(self) -> int:
@@ -171,12 +174,9 @@ class PartitionedSort:
         return self._level(level).is_filled(self._files(level))
 
 
-def even_starts(keys: NDArray[np.uint64], partitions: int, *, ignored_bits: int = 0) -> Ints:
-    """`Run.starts` for ascending hashes, whose range is cut into equal partitions.
-
-    Keys that differ only in their lowest `ignored_bits` go to the same partition.
-    """
-    step = np.uint64((2 ** (64 - ignored_bits) - 1) // partitions << ignored_bits)
+def even_starts(keys: NDArray[np.uint64], partitions: int) -> Ints:
+    """`Run.starts` for ascending hashes, whose range is cut into equal partitions."""
+    step = np.uint64((2**64 - 1) // partitions)
     return keys.searchsorted(np.arange(1, partitions, dtype=np.uint64) * step)
 
 

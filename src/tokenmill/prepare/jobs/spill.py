@@ -26,7 +26,7 @@ from tokenmill.storage.local import atomic_write
 Arrays: TypeAlias = Sequence[NDArray[Any]]
 R = TypeVar("R")
 
-FORMAT = 4  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
+FORMAT = 5  # raise it when a hash, a key or a layout changes, so that no run mixes old and new
 _ENTRY = struct.Struct("<3Q")
 _IN_USE = "in-use"  # a file that marks a folder from `fill` until `clear`
 
