@@ -164,6 +164,8 @@ class Job:
 
         `size` gives a unit's bytes. The function may `emit` a `ProgressEvent` or a warning's text.
         """
+        # Started before any reader's thread, which would keep its workers from being forked.
+        executor = self.executor
         done = _read_all(is_done, units) if is_done else [False] * len(units)
         waiting = [number for number in range(len(units)) if not done[number]]
         if waiting and self._output.joined:  # start away from the other process
@@ -187,7 +189,7 @@ class Job:
                 batches = self._own_then_undone(waiting, lambda n: is_done(units[n]), progress)
             for batch in batches:
                 chosen = [units[number] for number in batch]
-                results = self.executor.run(function, chosen, partial(listen, batch))
+                results = executor.run(function, chosen, partial(listen, batch))
                 with closing(results):
                     for place, result in results:
                         listen(batch, place, None)
