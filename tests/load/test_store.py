@@ -16,15 +16,16 @@ from hypothesis import strategies as st
 from support.caches import cache_of
 from support.rows import joined, numbered, stored, varied, whole_run
 
+import tokenmill
 from tokenmill import Loader, MaskedLM, Mixture, TokenmillError
 from tokenmill.cache.cache import open_dataset
-from tokenmill.cache.parts.shard_files import ShardFiles
-from tokenmill.cache.parts.store import ShardStore
 from tokenmill.cache.reading import checked_files, paged_array
+from tokenmill.cache.stored.commits import CommitRecord, add_up
 from tokenmill.cache.stored.format import EMPTY_CHECKSUM, ENDS, PAGES, TOKENS, shard_row
 from tokenmill.cache.stored.pages import page_checksums
-from tokenmill.cache.stored.shards import ShardTable
-from tokenmill.storage.local import LocalFolder
+from tokenmill.cache.stored.shards import Shard, ShardTable
+from tokenmill.cache.stored.spec import CacheSpec
+from tokenmill.tokenization.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -91,11 +92,15 @@ def test_more_than_two_to_the_32_tokens(tmp_path):
         with open(tmp_path / table.file(shard, TOKENS).name, "wb") as file:
             file.seek(2 * 2**32)
             file.write(np.arange(1, 9, dtype="<u2").tobytes())
-    huge = stored(tmp_path, [[1]], pad_id=9)
-    open_dataset(huge).store = ShardStore.open(
-        [ShardFiles(LocalFolder(tmp_path), table, True)], table.token_type
-    )
-    open_dataset(huge).parts.num_documents = open_dataset(huge).num_documents = 4
+    commits = []
+    for checksums in rows["checksums"].tolist():
+        shard = Shard(documents=2, tokens=2**32 + 8, lines=0, checksums=(*checksums,), partial="1")
+        commits.append(CommitRecord(key="", shards={"train": shard}, records=[("ids", 2)]))
+    spec = CacheSpec.of({}, Vocabulary(size=10, pad_id=9), {})
+    manifest, files = add_up(spec, commits, {}, None, {})
+    for name, data in (files | {"manifest.json": manifest.encode()}).items():
+        (tmp_path / name).write_bytes(data)
+    huge = tokenmill.open_cache(tmp_path)
     for packing in ("concat", "best_fit", "split"):
         loader = whole_run(huge, 8, packing=packing, shuffle=True, index_dir=tmp_path / "index")
         assert loader.counts().rows == 2**30 + 2
