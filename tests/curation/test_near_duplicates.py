@@ -2,6 +2,7 @@
 
 import random
 import shlex
+import shutil
 from itertools import pairwise
 
 import numpy as np
@@ -375,6 +376,105 @@ def test_several_caches_and_held_out_splits(tmp_path):
     # A better copy in train still gives way to the one that is held out.
     annotate(tmp_path / "one", NearDuplicates(best="(file = 'train.jsonl')::INT"), overwrite=True)
     assert values(web, "duplicate")[0]
+
+
+def chained_copies():
+    chance, texts = random.Random(0), passages(100, 7)[:12]
+    for n in range(120):
+        texts.append(edited(chance.choice(texts), chance.randrange(3), n))
+    chance.shuffle(texts)
+    return texts
+
+
+@pytest.mark.parametrize("keys", ["kept", "deleted"])
+@pytest.mark.parametrize("where", [None, "record % 5 > 0"])
+def test_each_new_snapshot_gets_what_one_cache_would_give_it(tmp_path, small_blocks, keys, where):
+    texts, names, paths = chained_copies(), [f"v2_{name}" for name in NAMES], []
+    for start, stop in pairwise([0, 50, 90, len(texts)]):
+        before = list(map(snapshot, paths))
+        paths.append(tmp_path / f"web-{start}")
+        cache_with(paths[-1], texts[start:stop])
+        union = tokenmill.open_cache(paths)
+        annotate(union, {"v2": NearDuplicates()}, where=where)
+        assert list(map(snapshot, paths[:-1])) == before
+        one = cache_with(tmp_path / f"one-{start}", texts[:stop])
+        annotate(one, {"v2": NearDuplicates()}, where=where)
+        assert union.attributes(names)[start:] == one.attributes(names)[start:]
+        if keys == "deleted":
+            shutil.rmtree(tmp_path / f"web-{start}/attributes/band-keys")
+    assert sum(each is True for each in values(union, "v2_duplicate")[90:]) > 15
+
+
+def test_old_text_is_decoded_only_to_check_a_match(tmp_path, monkeypatch):
+    for split, texts in {"train": [A, edited(A, 1), B, edited(B, 1), C], "test": [D]}.items():
+        write_jsonl(tmp_path / f"old/{split}.jsonl", texts)
+    old = annotate(build(tmp_path / "old", tmp_path / "web-1"))
+    texts = [edited(A, 1, 5), C, random_words(50, 0)]
+    new = cache_with(tmp_path / "web-2", texts)
+    hashed, compared = spy_on(monkeypatch, "keys"), spy_on(monkeypatch, "shingles")
+    union = annotate(tokenmill.open_cache([old, new]))
+    assert (hashed, sorted(compared)) == (texts, sorted([A, texts[0]]))
+    assert values(union, "cluster") == [0, 0, 2, 2, 4, 0, 4, 7]
+    assert values(union, "cluster_size") == [2, 2, 2, 2, 1, 3, 2, 1]
+    assert "Cluster 0: 3 documents" in command("show", tmp_path / "web-*", "--cluster", 0)
+
+    hashed.clear()
+    other = annotate(cache_with(tmp_path / "news", [B, D]), NearDuplicates(against=union))
+    assert (hashed, values(other, "duplicate")) == ([B, D], [True, False])
+    annotate(other, NearDuplicates(against=union, seed=1), overwrite=True)
+    assert (len(hashed), values(other, "duplicate")) == (12, [True, False])
+
+    (damaged,) = (tmp_path / "web-2").rglob("*.keys")
+    damaged.write_bytes(bytes(damaged.stat().st_size))
+    with pytest.raises(TokenmillError, match=r"damaged\. Delete .*band-keys/train/duplicate"):
+        annotate(other, NearDuplicates(against=union), overwrite=True)
+    shutil.rmtree(damaged.parent)
+    assert values(annotate(other, NearDuplicates(against=union), overwrite=True), "duplicate")[0]
+
+
+@pytest.mark.parametrize("check_matches", [True, False])
+def test_a_snapshot_gives_way_only_to_old_documents_that_stay(tmp_path, check_matches):
+    snapshots = [[A, B], [A, C], [A, edited(C, 1), D]]
+    caches = [cache_with(tmp_path / f"web-{n}", texts) for n, texts in enumerate(snapshots)]
+    found = NearDuplicates(check_matches=check_matches, best="document")
+    annotate(caches[0], {"score": [0, 0]})
+    annotate(caches[1], {"score": [1, 0]})
+    annotate(tokenmill.open_cache(caches[:2]), NearDuplicates(best="score"))
+    assert values(caches[1], "duplicate") == [False, False]
+    annotate(tokenmill.open_cache([caches[2], caches[0]]), found)
+    assert values(caches[2], "duplicate") == [False] * 3  # the A that stayed is not in this union
+    assert values(caches[2], "cluster") == [2, 3, 4]
+
+    last = cache_with(tmp_path / "web-3", [D, "alone", "alone"])
+    annotate(tokenmill.open_cache([caches[2], last]), found)
+    assert values(last, "duplicate") == [True, True, False]
+    assert values(last, "cluster") == [4, 6, 6]
+
+
+def test_old_held_out_text_counts_against_a_new_snapshot(tmp_path):
+    first = random_words(200, 0)
+    second = first + " " + random_words(40, 1)
+    near_second = second + " " + random_words(30, 2)
+    splits = [{"train": [A], "test": [first, second]}, {"train": [near_second], "test": [A, B]}]
+    for number, files in enumerate(splits):
+        for split, texts in files.items():
+            write_jsonl(tmp_path / f"raw-{number}/{split}.jsonl", texts)
+        build(tmp_path / f"raw-{number}", tmp_path / f"web-{number}")
+        union = annotate(tmp_path / "web-*", NearDuplicates(bands=40))
+    assert values(union, "duplicate") == [False, True]
+    held_out = tokenmill.open_cache(tmp_path / "web-*", "test")
+    assert values(held_out, "duplicate") == [False, True, True, False]
+
+
+def test_band_keys_do_not_outlive_their_cache(tmp_path):
+    annotate(cache_with(tmp_path / "c", [A, A]))
+    assert len(list((tmp_path / "c").rglob("*.keys"))) == 1
+    annotate(tmp_path / "c", NearDuplicates(seed=1), overwrite=True)
+    assert len(list((tmp_path / "c").rglob("*.keys"))) == 1
+    command("verify", tmp_path / "c")
+    shutil.rmtree(tmp_path / "c/attributes/added")
+    cache_with(tmp_path / "c", [B], overwrite=True)
+    assert not list((tmp_path / "c").rglob("*keys.json")) + list((tmp_path / "c").rglob("*.keys"))
 
 
 def test_the_tokenizer_does_not_matter(tmp_path, hub):

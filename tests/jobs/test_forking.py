@@ -1,9 +1,13 @@
-"""Workers are forked only from a process that has nothing but memory to share."""
+"""When workers are forked, and what memory they share."""
 
 import subprocess
 import sys
+from contextlib import closing
 
+import numpy as np
 import pytest
+
+from tokenmill.prepare.jobs.executors.processes import ProcessExecutor
 
 SCRIPT = """
 import os, sys, threading
@@ -34,3 +38,20 @@ def test_a_thread_or_an_open_file_rules_out_forking(before, forks):
     command = [sys.executable, "-c", SCRIPT.format(before=before)]
     shown = subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True)
     assert shown == f"once\n({forks}, '1')\n"
+
+
+def test_workers_map_one_copy_of_a_large_read_only_array():
+    shared, own = np.arange(2**16), np.arange(2**16)
+    shared.flags.writeable = False
+
+    def look(_):
+        own[0] = 1
+        owner = shared
+        while not isinstance(owner, memoryview):
+            owner = owner.base
+        return type(owner.obj).__name__, int(shared.sum())
+
+    with closing(ProcessExecutor(2, "")) as executor:
+        for _ in range(2):
+            found = [result for _, result in executor.run(look, range(3), print)]
+            assert found == [("mmap", int(shared.sum()))] * 3

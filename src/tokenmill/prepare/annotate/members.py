@@ -50,7 +50,7 @@ def open_targets(
         datasets = [given[-1]]
         if split is None and isinstance(named, str | os.PathLike):
             datasets += [open_dataset(other, where=where) for other in main.other_splits()]
-        for member in (member for dataset in datasets for member in _members(dataset)):
+        for member in (member for dataset in datasets for member in members_of(dataset)):
             if splits.setdefault(split_identity(member), member).fingerprint != member.fingerprint:
                 raise TokenmillError(
                     f"The {member.split} split of {member.location} is given twice, with other "
@@ -70,7 +70,7 @@ def open_targets(
     )
 
 
-def _members(dataset: Dataset) -> Iterator[Dataset]:
+def members_of(dataset: Dataset) -> Iterator[Dataset]:
     """What a dataset holds of each of its caches, without copies and in the cache's own numbers."""
     if len(dataset.parts) == 1:
         yield without_copies(dataset)

@@ -27,6 +27,7 @@ from tokenmill.prepare.annotate.annotator import (
     split_identity,
     without_copies,
 )
+from tokenmill.prepare.annotate.members import members_of
 from tokenmill.prepare.annotate.summary import Results, how_to_drop
 from tokenmill.prepare.annotate.texts import Texts
 from tokenmill.prepare.annotators.duplicates.comparison import NAMES, Comparison
@@ -160,7 +161,8 @@ class NearDuplicates(BuiltInAnnotator):
     def _open_references(
         self, splits: Sequence[Dataset], storage_options: StorageOptions
     ) -> list[Dataset]:
-        named = _not_annotated(open_splits(self._against, storage_options), splits)
+        given = open_splits(self._against, storage_options)
+        named = _not_annotated([member for each in given for member in members_of(each)], splits)
         if self._against and not named:
             raise TokenmillError(
                 f"{option('against')} names only what is being annotated. Leave it out."
