@@ -1,186 +1,239 @@
-"""Near-duplicates and contamination.
+"""Near-duplicates and contamination in the code, beside compiled peers.
 
-Sections: duplicates, split, curve, copies, contamination, memory.
+Sections: duplicates, contamination, memory, sets.
+
+The peers read the JSON Lines files, and tokenmill its cache. They are timed on a part of the files,
+or they would take half an hour. `decontaminate` is run if Python 3.12 or later is on the PATH.
 """
 
 import json
+import os
 import random
 import re
+import shutil
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 
 import harness
 from harness import CORES, GPT2, Sample
 
-SEEDS = 10
-CURVE_DOCUMENTS = 8000
+BANDS, ROWS, NGRAM, THRESHOLD = 14, 8, 5, 0.75
+PEER_BYTES = 2**26  # of the code, for each core
 PLANTED, UNPLANTED = 1000, 50_000
+BATCH = 256  # documents that a peer is given at a time
+os.environ["DO_NOT_TRACK"] = "1"  # or daft reports that it was imported
 
 
-def texts_of(files):
+def texts_of(files, loads=json.loads):
     for file in files:
-        with open(file, encoding="utf-8") as lines:
-            yield from (json.loads(line)["text"] for line in lines)
+        with open(file, "rb") as lines:
+            yield from (loads(line)["text"] for line in lines)
 
 
-def write_texts(path, texts):
+def write_records(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "w", encoding="utf-8") as out:
-        out.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+        out.writelines(json.dumps(record) + "\n" for record in records)
     return path
 
 
-def marked(cache, name):
+def marked(cache, folder, name):
     import tokenmill
 
-    return tokenmill.open_cache(cache).attributes(name)[name].to_numpy()
+    return tokenmill.open_cache(cache, attributes_dir=folder).attributes(name)[name].to_numpy()
 
 
-def datatrove_minhash(source, work, split_at_spaces):
-    """Its three stages that find the duplicates. The fourth, which writes a corpus, is left out."""
-    from pathlib import Path
+def annotate(bench, cache, *words):
+    """The whole command, from nothing. Returns the run and the folder of its attributes."""
+    folder = bench.scratch("attributes")
+    return bench.tokenmill("annotate", cache, *words, "--attributes-dir", folder), folder
 
-    from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.dedup import minhash
-    from datatrove.pipeline.readers import JsonlReader
-    from datatrove.utils.word_tokenizers import WhitespaceTokenizer
 
-    class Split(WhitespaceTokenizer):
-        """Faster than any of its own, which all use spaCy."""
+def peers_part(bench):
+    """A folder with a file for each core, of about equal sizes, and their MB."""
+    folder, files = bench.scratch("part"), bench.files("code")
+    folder.mkdir()
+    for number in range(CORES):
+        with open(files[number % len(files)], "rb") as lines:
+            (folder / f"{number}.jsonl").write_bytes(b"".join(lines.readlines(PEER_BYTES)))
+    return folder, sum(file.stat().st_size for file in folder.iterdir()) / 1e6
 
-        word_tokenize = staticmethod(str.split)
 
-    words = Split() if split_at_spaces else "eng"
-    signatures = minhash.MinhashDedupSignature(f"{work}/signatures", language=words)
-    stages = [
-        ([JsonlReader(source, glob_pattern="*.jsonl"), signatures], CORES),
-        ([minhash.MinhashDedupBuckets(f"{work}/signatures", f"{work}/pairs")], 14),
-        ([minhash.MinhashDedupCluster(f"{work}/pairs", f"{work}/removed")], 1),
+def count_duplicates(signatures):
+    """The rest of a peer's job. A match is checked by its signatures, not by its text."""
+    import numpy as np
+
+    signatures, first_with_band, count = np.concatenate(signatures), {}, 0
+    for number, signature in enumerate(signatures):
+        bands = list(enumerate(map(bytes, signature.reshape(BANDS, ROWS))))
+        others = {first_with_band[band] for band in bands if band in first_with_band}
+        if any((signatures[other] == signature).mean() >= THRESHOLD for other in others):
+            count += 1
+        else:
+            for band in bands:
+                first_with_band.setdefault(band, number)
+    return count
+
+
+def batches_of(file):
+    import orjson
+
+    texts = texts_of([file], orjson.loads)
+    while batch := list(islice(texts, BATCH)):
+        yield batch
+
+
+def in_processes(signatures_of, folder):
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(CORES) as pool:
+        files = [entry.path for entry in os.scandir(folder)]
+        return count_duplicates([each for own in pool.map(signatures_of, files) for each in own])
+
+
+def with_daft(folder):
+    import daft
+    from daft.functions import minhash, normalize
+
+    text = normalize(daft.col("text"), remove_punct=True, lowercase=True, white_space=True)
+    hashes = minhash(text, num_hashes=BANDS * ROWS, ngram_size=NGRAM, hash_function="xxhash3_64")
+    column = daft.read_json(f"{folder}/*.jsonl").select(hashes).to_arrow().column(0)
+    values = column.combine_chunks().flatten().to_numpy()
+    return count_duplicates([values.reshape(-1, BANDS * ROWS)])
+
+
+def rensa_signatures(file):
+    """It makes no n-grams. Combining the words' hashes is faster than joining the words."""
+    import numpy as np
+    from rensa import RMinHash
+
+    letters = bytes(c if chr(c).isalnum() or c > 127 else 32 for c in range(256)).lower()
+    found = []
+    for batch in batches_of(file):
+        shingles = []
+        for text in batch:
+            words = text.encode(errors="ignore").translate(letters).split()
+            words += [b""] * (NGRAM - len(words))
+            hashes = np.fromiter(map(hash, words), np.int64, len(words)).view(np.uint64)
+            own = hashes[NGRAM - 1 :].copy()
+            for back in range(1, NGRAM):
+                own *= np.uint64(0x9E3779B97F4A7C15)
+                own += hashes[NGRAM - 1 - back : -back]
+            shingles.append(own)
+        offsets = np.cumsum([0, *map(len, shingles)]).astype(np.uint64)
+        flat = np.concatenate(shingles)
+        matrix = RMinHash.digest_matrix_from_flat_token_hashes(flat, offsets, BANDS * ROWS, 0)
+        found.append(np.array(matrix.to_rows(), np.uint32))
+    return found
+
+
+def with_rensa(folder):
+    return in_processes(rensa_signatures, folder)
+
+
+def dupekit_signatures(file):
+    """Its n-grams are of characters, and 25 of those are about five words."""
+    import pyarrow as pa
+    from dupekit import Transformation, transform
+
+    steps = [
+        Transformation.CleanText("text", "clean"),
+        Transformation.MinHash("clean", "hashes", BANDS * ROWS, 25, 0),
     ]
-    for number, (pipeline, tasks) in enumerate(stages):
-        how = {"workers": min(CORES, tasks), "logging_dir": f"{work}/logs/{number}"}
-        LocalPipelineExecutor(pipeline, tasks=tasks, start_method="fork", **how).run()
-    return sum(path.stat().st_size // 4 for path in Path(work, "removed").glob("*.remove"))
+    columns = (transform(pa.record_batch({"text": b}), steps)["hashes"] for b in batches_of(file))
+    return [column.flatten().to_numpy().reshape(-1, BANDS * ROWS) for column in columns]
 
 
-def duplicates(bench, split_at_spaces=False):
-    peer, whole, files = bench.peer("curation"), bench.cache("prose"), bench.files("prose")
-    source = bench.corpus("prose")
-    size, found = sum(file.stat().st_size for file in files) / 1e6, {}
+def with_dupekit(folder):
+    return in_processes(dupekit_signatures, folder)
 
-    def build():
-        return bench.tokenmill("build", *files, "--out", bench.scratch(), "--tokenizer", GPT2)
 
-    def ours(cache, size, before=0):
-        run = bench.tokenmill("annotate", cache, "near-duplicates", "--overwrite")
-        found["tokenmill"] = int(marked(cache, "duplicate").sum())
-        return Sample(size / (before + run.seconds), run.total_memory)
+def duplicates(bench):
+    cache, size, python = bench.cache("code"), bench.megabytes("code"), bench.peer("minhash")
+    (part, part_size), found = peers_part(bench), {}
 
-    def theirs():
-        arguments = source, bench.scratch(), split_at_spaces
-        run = bench.call(datatrove_minhash, *arguments, python=peer)
-        found["datatrove"] = run.value
+    def ours():
+        run, folder = annotate(bench, cache, "near-duplicates")
+        verdicts.append(marked(cache, folder, "duplicate").nonzero()[0].tolist())
         return Sample(size / run.seconds, run.total_memory)
 
-    ours(whole, 1)  # a cold start would count for much in so short a run
-    contenders = {
-        "tokenmill, with its build": lambda: ours(bench.work / "scratch", size, build().seconds),
-        "tokenmill": partial(ours, bench.work / "scratch", size),
-        "datatrove": theirs,
-    }
-    title = f"Near-duplicates in {size:,.0f} MB of prose" + ", by str.split" * split_at_spaces
-    speeds = bench.compare(title, "MB/s", contenders)
-    print(f"- duplicates found: {found}")
-    bench.target("against datatrove", speeds["tokenmill"] / speeds["datatrove"], at_least=30)
+    def theirs(name, function):
+        run = bench.call(function, part, python=python)
+        found[name] = run.value
+        return Sample(part_size / run.seconds, run.total_memory)
+
+    annotate(bench, bench.cache("prose"), "near-duplicates")  # compiles, if that is needed
+    peers, verdicts = {"daft": with_daft, "rensa": with_rensa, "marin-dupekit": with_dupekit}, []
+    contenders = bench.beside_release("tokenmill", ours)
+    contenders |= {name: partial(theirs, name, function) for name, function in peers.items()}
+    speeds = bench.compare(f"Near-duplicates in {size:,.0f} MB of code", "MB/s", contenders)
+    bench.agree("the duplicates", *verdicts)
+    print(f"- duplicates: {len(verdicts[0]):,}, and in the peers' {part_size:,.0f} MB: {found}")
+    bench.against_release(speeds, "tokenmill", at_least=2.5)
+    best = max(speeds[name] for name in peers)
+    bench.target("against the best peer", speeds["tokenmill"] / best, at_least=2)
 
 
-def split(bench):
-    duplicates(bench, split_at_spaces=True)
-
-
-def curve(bench):
-    """Every pair of real documents that shares a 5-gram, by its exact Jaccard similarity."""
-    import numpy as np
-    from scipy import sparse
-
-    from tokenmill.prepare.annotators.array_words import in_groups, normalized
-    from tokenmill.prepare.annotators.duplicates.minhash import MinHash
-
-    def common(rows):
-        """For each pair of rows, how many values they share."""
-        _, columns = np.unique(np.concatenate(rows), return_inverse=True)
-        bounds = np.cumsum([0, *map(len, rows)])
-        held = sparse.csr_array((np.ones(len(columns), np.int32), columns, bounds))
-        return sparse.triu(held @ held.T, 1).tocsr()
-
-    texts = list(islice(texts_of(bench.files("prose")), CURVE_DOCUMENTS))
-    shingles = []
-    for words in (text.split() for text in normalized(texts)):
-        runs = (words[at : at + 5] for at in range(max(len(words) - 4, 1)))
-        shingles.append(np.fromiter({hash(b"".join(run)) for run in runs}, np.int64))
-    pairs, sizes = common(shingles).tocoo(), np.array(list(map(len, shingles)))
-    similarity = pairs.data / (sizes[pairs.row] + sizes[pairs.col] - pairs.data)
-    matched, unrelated = np.zeros(len(similarity)), 0
-    for seed in range(SEEDS):
-        hasher = MinHash(ngram=5, bands=14, rows=8, seed=seed)
-        links = common(np.concatenate([hasher.keys(own, own) for own in in_groups(texts)]))
-        matched += (found := links[pairs.row, pairs.col] > 0)
-        unrelated += links.nnz - found.sum()
-    print(f"\n### Matches among {len(texts):,} documents, over {SEEDS} seeds\n")
-    print("| Jaccard similarity | pairs | matched | the curve |\n|---|--:|--:|--:|")
-    edges = [0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1]
-    for low, high in pairwise(edges):
-        if (within := (low < similarity) & (similarity <= high)).any():
-            share = matched[within].mean() / SEEDS
-            expected = (1 - (1 - similarity[within] ** 8) ** 14).mean()
-            print(f"| {low} to {high} | {within.sum():,} | {share:.3%} | {expected:.3%} |")
-    print()
-    bench.target("matches between documents that share no 5-gram", unrelated, at_most=0)
-
-
-def copies(bench):
-    def annotate(cache):
-        run = bench.tokenmill("annotate", cache, "near-duplicates", "--overwrite")
-        return Sample(run.seconds, run.total_memory)
-
-    contenders, text = {}, "Sorry, the page that you asked for was not found."
-    for count in 100_000, 1_000_000:
-        source = write_texts(bench.work / "copies.jsonl", [text] * count)
-        cache = bench.scratch(f"caches/copies-{count}")
-        bench.tokenmill("build", source, "--out", cache, "--tokenizer", GPT2)
-        contenders[f"{count:,} copies"] = partial(annotate, cache)
-    few, many = bench.compare("One cluster of many copies", "seconds", contenders).values()
-    bench.agree("the number of duplicates", marked(cache, "duplicate").sum(), count - 1)
-    bench.target("time for ten times as many", many / few, at_most=12)
-
-
-def questions(bench):
-    """A file of questions. They are real words in random order, which no real text holds."""
+def questions(bench, count=PLANTED + UNPLANTED):
+    """Questions of real words in random order, which no real text holds, and a file of them."""
     chance = random.Random(0)
     words = re.findall(r"\b[a-z]{2,}\b", " ".join(islice(texts_of(bench.files("prose")), 500)))
-    count = PLANTED + UNPLANTED
     items = [" ".join(chance.choices(words, k=chance.randint(8, 40))) + "?" for _ in range(count)]
-    return write_texts(bench.work / "questions.jsonl", items), items
+    records = (
+        {"eval_key": "quiz", "eval_instance_index": number, "split": "test", "question": item}
+        for number, item in enumerate(items)
+    )
+    return items, write_records(bench.scratch("sets") / "quiz.jsonl", records)
+
+
+def with_decontaminate(folder, sets, reports):
+    import decon
+
+    decon.detect(decon.Config(folder, sets, reports, worker_threads=CORES))
 
 
 def contamination(bench):
-    sets, items = questions(bench)
-    texts, chance = list(texts_of(bench.files("prose"))), random.Random(1)
+    items, sets = questions(bench)
+    words = "contamination", sets, "--fields", "question"
+    texts, chance = list(texts_of(bench.files("prose")[:1])), random.Random(1)
     places = chance.sample(range(len(texts)), min(PLANTED, len(texts)))
     for place, item in zip(places, items, strict=False):
         spaced = re.sub(" ", lambda _: chance.choice([" ", "  ", "\n", ", ", ""]), item)
         texts[place] += f"\n{spaced.upper()}"
-    source, cache = write_texts(bench.work / "planted.jsonl", texts), bench.scratch("planted")
-    bench.tokenmill("build", source, "--out", cache, "--tokenizer", GPT2)
+    source = write_records(bench.work / "planted.jsonl", ({"text": text} for text in texts))
+    bench.tokenmill("build", source, "--out", planted := bench.scratch(), "--tokenizer", GPT2)
+    found = marked(planted, annotate(bench, planted, *words)[1], "contaminated").nonzero()[0]
+    bench.agree("the documents that were planted and found", sorted(places), found.tolist())
 
-    def annotate():
-        run = bench.tokenmill("annotate", cache, "contamination", sets, "--overwrite")
-        return Sample(bench.megabytes("prose") / run.seconds, run.total_memory)
+    cache, size, (part, part_size) = bench.cache("code"), bench.megabytes("code"), peers_part(bench)
 
-    title = f"Finding {len(items):,} questions in the prose"
-    speed = bench.compare(title, "MB/s", {"tokenmill": annotate})["tokenmill"]
-    found = marked(cache, "contaminated").nonzero()[0].tolist()
-    bench.agree("the documents that were planted and found", sorted(places), found)
-    bench.target("MB/s", speed, at_least=20)
+    def ours():
+        run, _ = annotate(bench, cache, *words)
+        return Sample(size / run.seconds, run.total_memory)
+
+    def theirs(python):
+        """Its start does not grow with the corpus, so it is timed alone and counted once."""
+        tiny = write_records(bench.scratch("tiny") / "one.jsonl", [{"text": "One line."}]).parent
+        start, run = (
+            bench.call(with_decontaminate, each, sets.parent, bench.scratch(), python=python)
+            for each in (tiny, part)
+        )
+        seconds = start.seconds + (run.seconds - start.seconds) * size / part_size
+        return Sample(size / seconds, run.total_memory)
+
+    contenders = bench.beside_release("tokenmill", ours)
+    newer = [sys.executable] if sys.version_info >= (3, 12) else []
+    newer += filter(None, (shutil.which(f"python3.{minor}") for minor in (12, 13, 14)))
+    if newer:
+        contenders["decontaminate"] = partial(theirs, bench.peer("decontaminate", newer[0]))
+    speeds = bench.compare(f"Finding {len(items):,} questions in the code", "MB/s", contenders)
+    bench.against_release(speeds, "tokenmill", at_least=3)
+    if newer:
+        ratio = speeds["tokenmill"] / speeds["decontaminate"]
+        bench.target("against decontaminate", ratio, at_least=1)
+    else:
+        print("- decontaminate was not run: it needs Python 3.12")
 
 
 def memory(bench):
@@ -190,20 +243,29 @@ def memory(bench):
     cap = ["--max-tokens", tokenmill.open_cache(code).num_tokens // 10, "--overwrite"]
     bench.tokenmill("build", *bench.files("code"), "--out", tenth, "--tokenizer", GPT2, *cap)
 
-    def annotate(cache, share, words):
-        run = bench.tokenmill("annotate", cache, *words, "--overwrite")
-        return Sample(bench.megabytes("code") * share / run.seconds, run.total_memory)
+    def peak(cache, words):
+        return annotate(bench, cache, *words)[0].total_memory
 
-    for words in ["near-duplicates"], ["contamination", questions(bench)[0]]:
-        sizes = {"a tenth": (tenth, 0.1), "all": (code, 1)}
-        contenders = {name: partial(annotate, *each, words) for name, each in sizes.items()}
-        bench.compare(f"{words[0]} on the code", "MB/s", contenders)
-        growth = bench.memory["all"] / bench.memory["a tenth"]
-        bench.target("memory against a tenth", growth, at_most=1.25)
+    sets = questions(bench)[1]
+    for words in ["near-duplicates"], ["contamination", sets, "--fields", "question"]:
+        contenders = {"a tenth": partial(peak, tenth, words), "all": partial(peak, code, words)}
+        peaks = bench.compare(f"Memory of {words[0]} on the code", "MB", contenders, repeats=1)
+        bench.target("memory against a tenth", peaks["all"] / peaks["a tenth"], at_most=1.25)
+
+
+def sets(bench):
+    """What larger evaluation sets add to the largest process, which makes their index."""
+    cache, peaks, characters = bench.cache("prose"), [], []
+    for count in 10_000, 210_000:
+        items, file = questions(bench, count)
+        characters.append(sum(map(len, items)))
+        peaks.append(annotate(bench, cache, "contamination", file, "--fields", "question")[0])
+    growth = (peaks[1].memory - peaks[0].memory) * 1e6 / (characters[1] - characters[0])
+    print(f"- bytes for each character of the sets, while they are indexed: {growth:.1f}")
 
 
 def main(bench):
-    for section in duplicates, split, curve, copies, contamination, memory:
+    for section in duplicates, contamination, memory, sets:
         if bench.wants(section.__name__):
             section(bench)
 

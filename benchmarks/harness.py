@@ -46,9 +46,11 @@ PEERS = {
         *("tokenizers==1.0.1", "regex", "torch==2.13.0"),
     ),
     "curation": ("datatrove[io]==0.10.1", "spacy==3.8.21", "regex", "tokenizers<1", "xxhash<4"),
+    "decontaminate": ("decontaminate==0.3.0.post4",),
     # tokenmill as a user installs it. The tests' environment has the older, slower tokenizers.
     "fresh": ("--editable", f"{Path(__file__).resolve().parents[1]}[fast]", "tokenizers==1.0.1"),
     "grain": ("grain==0.2.19",),
+    "minhash": ("daft==0.7.26", "rensa==0.5.0", "marin-dupekit==0.1.1", "numpy", "orjson"),
     "trl": ("trl==1.20.0", "torch==2.13.0"),
 }
 
@@ -127,13 +129,13 @@ class Bench:
         shutil.rmtree(self.work / name, ignore_errors=True)
         return self.work / name
 
-    def peer(self, name):
+    def peer(self, name, base=sys.executable):
         """The interpreter of one of the environments in PEERS, installed once."""
         folder, requirements = self.work / "peers" / name, PEERS[name]
         python, stamp = folder / "bin" / "python", folder / "installed"
         if not stamp.exists() or stamp.read_text() != repr(requirements):
             print(f"Installing {' '.join(requirements)}", file=sys.stderr)
-            subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+            subprocess.run([base, "-m", "venv", "--clear", folder], check=True)
             pip = [python, "-m", "pip", "-q"]
             subprocess.run([*pip, "install", *requirements], check=True)
             # LitData brings it, doesn't need it, and it fails beside a CPU build of torch.
