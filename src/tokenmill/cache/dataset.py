@@ -86,23 +86,6 @@ class Dataset:
             )
         return self.parts[0]
 
-    @property
-    def manifest(self) -> Any:  # TRANSITIONAL
-        return self.part.manifest
-
-    @property
-    def folder(self) -> Any:  # TRANSITIONAL
-        return self.part.folder
-
-    @property
-    def attributes_folder(self) -> Any:  # TRANSITIONAL
-        return self.part.attributes_folder
-
-    def as_cache(self) -> Any:  # TRANSITIONAL
-        import importlib
-
-        return importlib.import_module("tokenmill.cache.cache").Cache(self)
-
     @cached_property
     def num_documents(self) -> int:
         return self._index.totals["pieces"] if self.steps else self.parts.num_documents
@@ -147,10 +130,6 @@ class Dataset:
     def open_store(self) -> TokenStore:
         """A new store for one pass. The pages that it keeps in memory are freed with it."""
         return self._selected(self.parts.open_store())
-
-    def reopened(self) -> "Dataset":
-        """The same dataset with a `store` of its own, as `open_store` gives."""
-        return Dataset(self.parts.replaced(lambda each: each), self.steps, self._index_dir)
 
     def then(self, step: ViewStep) -> "Dataset":
         """The view that one more step makes."""

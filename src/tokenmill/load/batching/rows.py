@@ -149,8 +149,9 @@ class Rows:
     @cached_property
     def piece_starts(self) -> Ints:
         """The places where a piece of a document starts, in order, whether isolated or not."""
-        places: Ints = self._rows.pieces().place
-        return places[places % self.tokens.shape[1] < self.context.seq_len]
+        places = self._rows.pieces().place
+        starts: Ints = places[places % self.tokens.shape[1] < self.context.seq_len]
+        return starts
 
     @cached_property
     def positions(self) -> Ints:
