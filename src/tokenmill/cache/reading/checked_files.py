@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ V = TypeVar("V")
 _DISK_SECONDS, _NETWORK_SECONDS = 40e-6, 1e-3
 _OPENING_SECONDS = 150e-6  # a disk, if the file had to be opened too
 _TIMED_TOGETHER = 64  # requests, at most
+_ADVISED_AHEAD = 1024  # requests that a disk works on while earlier ones are checked
 
 
 class Quota:
@@ -151,9 +153,11 @@ class PagedFile:
 
     def advise(self, start: int, stop: int) -> None:
         """Have the system start on a local read that is coming."""
-        with suppress(OSError):  # the read itself will report it
+        try:
             descriptor = self.place.descriptors.get(self.name) or self._open()
             os.posix_fadvise(descriptor.number, start, stop - start, os.POSIX_FADV_WILLNEED)
+        except OSError:
+            pass  # the read itself will report it
 
     def _open(self, *, measure: bool = False) -> _Descriptor:
         """The size matters only if no checksum vouches for what is read, or to explain a fault."""
@@ -214,11 +218,9 @@ def read_all(
     remote: bool,
     keep: bool,
 ) -> None:
-    """Pass runs of (request's number, its bytes) to `use`, perhaps on many threads at once.
-
-    Only timing tells whether local reads wait: the system counts none on a FUSE mount.
-    """
-    describe, files, starts, stops = requests
+    """Pass runs of (request's number, its bytes) to `use`, perhaps on many threads at once."""
+    _, files, starts, stops = requests
+    describe = lru_cache(1)(requests.describe)  # a file's requests come one after another
 
     def serve(run: range) -> None:
         if keep and remote:
@@ -226,26 +228,46 @@ def read_all(
         else:
             use((i, describe(files[i]).read(starts[i], stops[i])) for i in run)
 
-    count = len(files)
+    def advise(run: range) -> None:
+        for i in run if hasattr(os, "posix_fadvise") else ():
+            describe(files[i]).advise(starts[i], stops[i])
+
     if remote:
-        concurrently(serve, [range(i, i + 1) for i in range(count)])
-        return
-    done, length, earlier, may_advise = 0, 1, 0.0, hasattr(os, "posix_fadvise")
+        concurrently(serve, [range(i, i + 1) for i in range(len(files))])
+    else:
+        _serve_locally(requests, serve, advise)
+
+
+def _serve_locally(
+    requests: Requests, serve: Callable[[range], None], advise: Callable[[range], None]
+) -> None:
+    """Serve requests in order, and have many under way at once if they turn out to wait.
+
+    The system counts the blocks that come from a disk. On a FUSE mount only timing tells.
+    """
+    _, files, starts, stops = requests
+    count, done, advised = len(files), 0, 0
+    length, earlier_wait, blocks = 1, 0.0, _blocks_read()
     while run := range(done, min(done + length, count)):
         began, done = time.perf_counter(), run.stop
         serve(run)
         copying = 1e-9 * (sum(stops[run.start : done]) - sum(starts[run.start : done]))
         wait = (time.perf_counter() - began - copying) / len(run)
-        steady, earlier = min(wait, earlier), wait  # one pause may be the scheduler's
+        steady, earlier_wait = min(wait, earlier_wait), wait  # one pause may be the scheduler's
         if steady > _NETWORK_SECONDS:
             threads = min(CONCURRENT_REQUESTS, count - done)
             concurrently(serve, [range(done + i, count, threads) for i in range(threads)])
             return
-        if steady > _DISK_SECONDS and may_advise:
-            may_advise = False
-            for i in range(done, count):
-                describe(files[i]).advise(starts[i], stops[i])
+        earlier_blocks, blocks = blocks, _blocks_read()
+        if blocks > earlier_blocks or steady > _DISK_SECONDS:
+            coming = range(max(advised, done), min(done + _ADVISED_AHEAD, count))
+            advise(coming)
+            advised = coming.stop
         length = 1 if wait > _NETWORK_SECONDS else min(2 * length, _TIMED_TOGETHER)
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 def describe_all(describe: Callable[[int], PagedFile], files: list[int], *, remote: bool) -> None:

@@ -107,9 +107,7 @@ class PagedArray(FileSeries):
         if self._whole:
             return self._whole.search(files, values)
         if not (self._memory or self._reserve()):
-            if len(values) >= _SCAN and (found := self._search_densely(files, values)) is not None:
-                return found
-            return self._search_files(files, values, values).firsts
+            return self.between(files, values, values).firsts
         order = slice(None) if ascends(files) else files.argsort(kind="stable")
         lows = np.empty(len(values), np.int64)
         lows[order] = self._pages_of(files[order], values[order]) * self._per_page
@@ -121,7 +119,7 @@ class PagedArray(FileSeries):
     def between(self, files: Ints, lows: Ints, highs: Ints) -> Found:
         if self._memory or self._reserve() or not len(files):
             return super().between(files, lows, highs)
-        return self._search_files(files, lows, highs)
+        return self._search_densely(files, lows, highs) or self._search_files(files, lows, highs)
 
     def _search_files(self, files: Ints, lows: Ints, highs: Ints) -> Found:
         """As `between`, with one read of each page."""
@@ -148,19 +146,21 @@ class PagedArray(FileSeries):
         values = np.frombuffer(b"".join(parts), self.dtype)
         return Found(found, counts // self.dtype.itemsize, values)
 
-    def _search_densely(self, files: Ints, values: Ints) -> Ints | None:
-        """Search in one read of the pages from the first value's to the last's, if they are few."""
+    def _search_densely(self, files: Ints, lows: Ints, highs: Ints) -> Found | None:
+        """As `between`, with one read of all the pages in its span, if those are few."""
+        if len(files) < _SCAN:
+            return None
         outer = np.array([files.min(), files.max()])
-        ends = np.array([values[files == outer[0]].min(), values[files == outer[1]].max()])
+        ends = np.array([lows[files == outer[0]].min(), highs[files == outer[1]].max()])
         low, high = (self._first_page[outer] + self._pages_of(outer, ends)).tolist()
-        if (high - low) * _DENSE >= len(values):
+        if (high - low) * _DENSE >= len(files):
             return None
         held, own = self._read_pages(low, high + 1), slice(outer[0], outer[1] + 1)
         origins = (self._first_page[own] - low) * self._per_page
         firsts, stops = origins.clip(0), (origins + self.lengths[own]).clip(0, len(held))
         files = files - outer[0]
-        found = MemoryArray(held, firsts, stops - firsts).search(files, values)
-        return np.asarray(found + (firsts - origins)[files])
+        found = MemoryArray(held, firsts, stops - firsts).between(files, lows, highs)
+        return found._replace(firsts=found.firsts + (firsts - origins)[files])
 
     def _read_pages(self, low: int, high: int) -> NDArray[Any]:
         """Some pages, numbered through all the files. A file's last page is padded."""
