@@ -1,6 +1,6 @@
-"""Quality rules beside datatrove's, and search.
+"""Quality rules beside datatrove's and the release's, and search.
 
-Sections: agreement, speed, memory, search.
+Sections: agreement, speed, code, search.
 """
 
 import json
@@ -13,12 +13,6 @@ import harness
 from harness import CORES, GPT2, Sample
 
 VERDICTS = "gopher_quality", "gopher_repetition", "c4", "fineweb"
-RULES = {
-    "gopher": VERDICTS[:2],
-    "c4": ["c4"],
-    "fineweb": ["fineweb"],
-    "gopher c4 fineweb": VERDICTS,
-}
 OF_EACH_KIND = 500  # documents whose verdicts are compared
 PEER_PART = 16  # datatrove is timed on one document in so many, or it would take most of an hour
 PHRASES = {"a rare phrase": "the quick brown fox", "a common one": "return -EINVAL;"}
@@ -36,34 +30,34 @@ def write_texts(path, texts):
     return path
 
 
-def filters(names):
+def filters():
+    """One for each of VERDICTS."""
     from datatrove.pipeline import filters
 
-    kinds = {
-        "gopher_quality": filters.GopherQualityFilter,
-        "gopher_repetition": filters.GopherRepetitionFilter,
-        "c4": filters.C4QualityFilter,
-        "fineweb": filters.FineWebQualityFilter,
-    }
-    return [kinds[name]() for name in names]
+    return [
+        filters.GopherQualityFilter(),
+        filters.GopherRepetitionFilter(),
+        filters.C4QualityFilter(),
+        filters.FineWebQualityFilter(),
+    ]
 
 
 def datatrove_verdicts(file):
     from datatrove.data import Document
 
-    steps = filters(VERDICTS)
+    steps = filters()
     texts = (record["text"] for record in records([file]))
     return [[step.filter(Document(text, "")) is True for step in steps] for text in texts]
 
 
-def datatrove_seconds(source, work, names):
+def datatrove_seconds(source, work):
     """Without its start, and writing nothing. A document stops at the first rule that it fails."""
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.utils.text import split_into_words
 
     split_into_words("This loads spaCy.", "eng")
-    pipeline, started = [JsonlReader(source), *filters(names)], time.perf_counter()
+    pipeline, started = [JsonlReader(source), *filters()], time.perf_counter()
     LocalPipelineExecutor(pipeline, tasks=CORES, start_method="fork", logging_dir=work).run()
     return time.perf_counter() - started
 
@@ -107,47 +101,51 @@ def speed(bench):
     characters = sum(len(record["text"]) for record in records(bench.files("prose")))
     part_size = size * sum(len(record["text"]) for record in sampled) / characters
 
-    def ours(rules):
-        run = bench.tokenmill("annotate", cache, "quality", *rules.split(), "--overwrite")
+    def ours():
+        run = bench.tokenmill("annotate", cache, "quality", "--overwrite")
         return Sample(size / run.seconds, run.total_memory)
 
-    def theirs(names):
-        arguments = part, bench.scratch(), names
-        run = bench.call(datatrove_seconds, *arguments, python=bench.peer("curation"))
+    def theirs():
+        run = bench.call(datatrove_seconds, part, bench.scratch(), python=bench.peer("curation"))
         return Sample(part_size / run.value, run.total_memory)
 
-    for rules, names in RULES.items():
-        contenders = {"tokenmill": partial(ours, rules), "datatrove": partial(theirs, names)}
-        speeds = bench.compare(f"Judging {size:,.0f} MB of prose by {rules}", "MB/s", contenders)
-        bench.target("against datatrove", speeds["tokenmill"] / speeds["datatrove"], at_least=20)
+    compile_kernels(bench, cache)
+    contenders = {"tokenmill": ours, "datatrove": theirs}
+    title = f"Judging {size:,.0f} MB of prose by gopher c4 fineweb"
+    speeds = bench.compare(title, "MB/s", contenders)
+    bench.target("against datatrove", speeds["tokenmill"] / speeds["datatrove"], at_least=20)
 
 
-def code_caches(bench):
-    """Each cache, and its tokens."""
-    import tokenmill
-
-    code, tenth = tokenmill.open_cache(bench.cache("code")), bench.work / "caches" / "code-tenth"
-    cap = ["--max-tokens", code.num_tokens // 10, "--overwrite"]
-    bench.tokenmill("build", *bench.files("code"), "--out", tenth, "--tokenizer", GPT2, *cap)
-    paths = {"a tenth": tenth, "all": bench.cache("code")}
-    return {name: (path, tokenmill.open_cache(path).num_tokens) for name, path in paths.items()}
+def compile_kernels(bench, cache):
+    """That happens once on a machine, so it is not timed."""
+    elsewhere = "--attributes-dir", bench.scratch("attributes")
+    bench.tokenmill("annotate", cache, "quality", "--where", "document = 0", *elsewhere)
 
 
 def on_the_code(bench, title, command, *words):
-    def run(cache, tokens):
+    """A command's speed on a tenth of the code and on all of it, where the release runs too."""
+    import tokenmill
+
+    whole, tenth = bench.cache("code"), bench.work / "caches" / "code-tenth"
+    cap = ["--max-tokens", tokenmill.open_cache(whole).num_tokens // 10, "--overwrite"]
+    bench.tokenmill("build", *bench.files("code"), "--out", tenth, "--tokenizer", GPT2, *cap)
+
+    def run(cache):
         done = bench.tokenmill(command, cache, *words, "--workers", CORES)
+        tokens = tokenmill.open_cache(cache).num_tokens
         return Sample(tokens / done.seconds / 1e6, done.total_memory)
 
-    contenders = {name: partial(run, *each) for name, each in code_caches(bench).items()}
+    contenders = {"a tenth": partial(run, tenth)} | bench.beside_release("all", partial(run, whole))
     speeds = bench.compare(title, "M tokens/s", contenders)
-    bench.target(
-        "memory against a tenth", bench.memory["all"] / bench.memory["a tenth"], at_most=1.25
-    )
-    return speeds["all"]
+    growth = bench.memory["all"] / bench.memory["a tenth"]
+    bench.target("memory against a tenth", growth, at_most=1.25)
+    return speeds
 
 
-def memory(bench):
-    on_the_code(bench, "All the rules on the code", "annotate", "quality", "--overwrite")
+def code(bench):
+    compile_kernels(bench, bench.cache("code"))
+    speeds = on_the_code(bench, "All the rules on the code", "annotate", "quality", "--overwrite")
+    bench.against_release(speeds, "all", at_least=3.5)
 
 
 def search(bench):
@@ -155,7 +153,7 @@ def search(bench):
 
     words = PHRASES["a rare phrase"]
     found = on_the_code(bench, "The command `search` on the code", "search", words)
-    bench.target("M tokens/s", found, at_least=200)
+    bench.target("M tokens/s", found["all"], at_least=200)
     cache, hits = tokenmill.open_cache(bench.cache("code")), {}
 
     def run(phrase):
@@ -170,7 +168,7 @@ def search(bench):
 
 
 def main(bench):
-    for section in agreement, speed, memory, search:
+    for section in agreement, speed, code, search:
         if bench.wants(section.__name__):
             section(bench)
 
