@@ -91,3 +91,26 @@ next(iter(tokenmill.Loader(cache, seq_len=8, global_batch_size=2)))
 print([name for name in ("numba", "llvmlite") if name in sys.modules])
 """
     assert python(code, tmp_path) == ("[]", 0)
+
+
+def test_the_sample_compiles_all_that_the_quality_rules_need(tmp_path):
+    code = """
+import gc, tokenmill
+from tokenmill.prepare import kernels
+from tokenmill.prepare.annotate import shared_pass
+
+def signatures():
+    found = (each for each in gc.get_objects() if type(each) is kernels._Kernel)
+    return sum(len(each.dispatcher.signatures) for each in found)
+
+def batches(*arguments, batches=shared_pass._batches):
+    counts.append(signatures())
+    return batches(*arguments)
+
+counts, shared_pass._batches = [], batches
+texts = iter(["a", "Café [1] is here.\\r\\n" * 60_000])
+cache = tokenmill.build(texts, "cache", tokenizer="bytes", workers=1)
+tokenmill.annotate(cache, tokenmill.Quality(), workers=1)
+print(counts[0] == signatures() > 0)
+"""
+    assert python(code, tmp_path)[0] == "True"

@@ -181,7 +181,7 @@ def test_attributes_and_views_work_in_a_bucket(store, local, tmp_path):
 def test_a_union_in_a_bucket_shares_an_attributes_dir_there(store, local, tmp_path):
     url = store.upload(local / "cache")
     mine = {"attributes_dir": f"{url}-mine", "storage_options": store.options}
-    new = tokenmill.build(iter(["a", "bc"]), tmp_path / "new", tokenizer="bytes", workers=1)
+    new = tokenmill.build(iter(["a", "bc"]), tmp_path / "new", tokenizer="bytes", add_bos=True)
     tokenmill.annotate(url, {"size": [0] * len(TEXTS)}, **mine)
     tokenmill.annotate([url, new], {"size": lambda texts: [*map(len, texts)]}, workers=1, **mine)
     view = tokenmill.open_cache([url, new], **mine).where("size > 0")
