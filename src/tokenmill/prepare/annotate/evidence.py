@@ -34,12 +34,16 @@ _SHARD_BYTES = [2**power for power in range(22, 29)]  # the defaults of a build
 
 def is_capped(reader: Dataset) -> bool:
     """Whether the build may have stopped before the end of a source."""
-    return bool({"max_documents", "max_tokens"} & reader.part.manifest.history()[-1].keys())
+    builds = reader.part.manifest.builds()
+    return any("max_documents" in built or "max_tokens" in built for built in builds)
 
 
 def joins_records(reader: Dataset) -> bool:
-    steps = reader.part.manifest.history()[-1].get("clean", ())
-    return any(str(step).startswith("join:") for step in steps)
+    return any(step.startswith("join:") for step in _cleaning_steps(reader))
+
+
+def _cleaning_steps(reader: Dataset) -> list[str]:
+    return [str(step) for built in reader.part.manifest.builds() for step in built.get("clean", ())]
 
 
 def content_field(reader: Dataset) -> str | None:
@@ -72,8 +76,9 @@ def _hash(text: str) -> int:
 
 
 def _holds_texts(reader: Dataset) -> bool:
-    built = reader.part.manifest.history()[-1]
-    return bool(reader.tokenizer_files) and "text_field" in built and "prompt_field" not in built
+    builds = reader.part.manifest.builds()
+    plain = all("text_field" in built and "prompt_field" not in built for built in builds)
+    return plain and bool(reader.tokenizer_files)
 
 
 class BuiltSources:
@@ -86,8 +91,8 @@ class BuiltSources:
     def keeps_texts(self) -> bool:
         """Whether each document decodes to its record's text."""
         reader = self._reader
-        *rewrites, built = reader.part.manifest.history()
-        filters_only = all(str(step).startswith("keep:") for step in built.get("clean", ()))
+        rewrites = (each for each in reader.part.manifest.history() if "input_settings" in each)
+        filters_only = all(step.startswith("keep:") for step in _cleaning_steps(reader))
         cut = any(each.get("min_span") or each.get("seq_len") for each in rewrites)
         if cut or not filters_only or not _holds_texts(reader):
             return False

@@ -46,8 +46,8 @@ def compared_texts(minhash: MinHash, reader: Dataset, documents: Documents) -> l
 
 def has_prompts(reader: Dataset) -> bool:
     """Whether the documents are conversations, or prompts and completions."""
-    settings = reader.part.manifest.history()[-1]
-    return LOSS_MASK in reader.columns or bool({"messages_field", "prompt_field"} & settings.keys())
+    settings = {name for built in reader.part.manifest.builds() for name in built}
+    return LOSS_MASK in reader.columns or bool({"messages_field", "prompt_field"} & settings)
 
 
 def scored_texts(reader: Dataset, documents: Documents, texts: Texts) -> Texts:
