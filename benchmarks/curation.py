@@ -180,9 +180,9 @@ def questions(bench, count=PLANTED + UNPLANTED):
     chance = random.Random(0)
     words = re.findall(r"\b[a-z]{2,}\b", " ".join(islice(texts_of(bench.files("prose")), 500)))
     items = [" ".join(chance.choices(words, k=chance.randint(8, 40))) + "?" for _ in range(count)]
-    records = (
-        {"eval_key": "quiz", "eval_instance_index": number, "split": "test", "question": item}
-        for number, item in enumerate(items)
+    records = (  # decontaminate needs all these fields
+        {"eval_key": "quiz", "split": "test", "eval_instance_index": n, "doc_id": n, "question": q}
+        for n, q in enumerate(items)
     )
     return items, write_records(bench.scratch("sets") / "quiz.jsonl", records)
 
