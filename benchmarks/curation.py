@@ -46,9 +46,10 @@ def marked(cache, folder, name):
 
 
 def annotate(bench, cache, *words):
-    """The whole command, from nothing. Returns the run and the folder of its attributes."""
+    """Run the whole command as a user installs it. Return the run and its attributes' folder."""
     folder = bench.scratch("attributes")
-    return bench.tokenmill("annotate", cache, *words, "--attributes-dir", folder), folder
+    words = "annotate", cache, *words, "--attributes-dir", folder
+    return bench.tokenmill(*words, python=bench.peer("fresh")), folder
 
 
 def peers_part(bench):

@@ -21,7 +21,14 @@ import tokenmill
 from tokenmill import NearDuplicates, TokenmillError
 from tokenmill.prepare.annotate import shared_pass
 from tokenmill.prepare.annotate.texts import Texts
-from tokenmill.prepare.annotators.duplicates import clusters, comparison, groups, matching, minhash
+from tokenmill.prepare.annotators.duplicates import (
+    clusters,
+    comparison,
+    groups,
+    key_files,
+    matching,
+    minhash,
+)
 from tokenmill.prepare.jobs.spill import SpillFolder
 from tokenmill.randomness import hashes, key_for, mix
 
@@ -66,6 +73,7 @@ def spy_on(monkeypatch, method):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(shared_pass, "_LEAST_UNIT", 3000)
     monkeypatch.setattr(shared_pass, "_STAGED_BYTES", 400)
+    monkeypatch.setattr(key_files, "_FILE_BYTES", 2000)
     monkeypatch.setattr(matching, "_capacity", lambda _: 300)
     monkeypatch.setattr(clusters, "_BATCH_DOCUMENTS", 5)
     monkeypatch.setattr(clusters, "BATCH_TOKENS", 700)

@@ -6,7 +6,7 @@
 NAME is that of the attribute `duplicate`. The keys only save time, so they are safe to delete.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from typing import NamedTuple, TypeAlias
 
@@ -25,6 +25,7 @@ from tokenmill.storage.folder import Folder
 
 KEYS_COLUMN = "keys"  # of a staged table, with one document's keys after another's
 _LIST = "keys.json"
+_FILE_BYTES = 2**21
 
 
 class StoredKeys(NamedTuple):
@@ -74,13 +75,23 @@ def find_keys(reader: Dataset, name: str, minhash: MinHash) -> list[StoredKeys] 
 def store_keys(reader: Dataset, name: str, minhash: MinHash, files: Sequence[KeyFile]) -> None:
     """Keep a split's or a view's keys, in place of any that the split has under this name."""
     folder, listed = _folders(reader, name)[0], []
-    for file in files:
-        data = read_keys(file).astype("<u8").tobytes()
-        listed.append(index.AttributeFile(file.documents, len(data), checksum(data)))
+    for keys in _joined(files):
+        data = keys.astype("<u8").tobytes()
+        listed.append(index.AttributeFile(len(keys), len(data), checksum(data)))
         folder.write(f"{listed[-1].checksum}.keys", data)
     folder.write(_LIST, to_json(_KeyList(_made_from(reader, minhash), listed, key_of(listed))))
     used = {f"{each.checksum}.keys" for each in listed}
     folder.delete(each for each in folder.sizes().keys() - used if each.endswith(".keys"))
+
+
+def _joined(files: Sequence[KeyFile]) -> Iterator[Hashes]:
+    """The files' keys in fewer and larger arrays, since each file that is stored must be synced."""
+    held: list[Hashes] = []
+    for number, file in enumerate(files, 1):
+        held.append(read_keys(file))
+        if number == len(files) or sum(each.nbytes for each in held) >= _FILE_BYTES:
+            yield np.concatenate(held)
+            held.clear()
 
 
 def _folders(reader: Dataset, name: str) -> list[Folder]:
