@@ -98,7 +98,8 @@ class AttributeReader:
         self._require_one_type(name)
         for part, own in zip(self._parts, self._stored, strict=True):
             # A kept field that no record had was probably misspelled.
-            field = part.manifest.history()[-1].get("fields", {}).get(name)
+            fields = (each.get("fields", {}).get(name) for each in part.manifest.builds())
+            field = next(filter(None, fields), None)
             if field and name.lower() in own and own[name.lower()].stored.type == "null":
                 raise TokenmillError(
                     f"No record of {part.location} had a value of {field!r}, so {name!r} cannot "

@@ -47,9 +47,12 @@ def _cleaning_steps(reader: Dataset) -> list[str]:
 
 
 def content_field(reader: Dataset) -> str | None:
-    """The field that the documents were made from."""
-    built = reader.part.manifest.history()[-1]
-    return built.get("text_field") or built.get("messages_field") or built.get("ids_field")
+    """The field that the documents were made from, if it is the same for them all."""
+    fields: set[str | None] = {
+        built.get("text_field") or built.get("messages_field") or built.get("ids_field")
+        for built in reader.part.manifest.builds()
+    }
+    return fields.pop() if len(fields) == 1 else None
 
 
 def row_hashes(values: Any) -> pa.Array:

@@ -152,7 +152,8 @@ def identifiers(run: AnnotationJob, on: Sequence[str], fields: Mapping[str, str]
     """The cache's attributes that can show whose a row is, if the row has them too."""
     kept = set.intersection(*({*reader.attributes.stored_names} for reader in run.splits))
     if run.job.options.overwrite:  # an added one, such as `label_id`, is about to be replaced
-        kept &= {*run.splits[0].part.manifest.history()[-1].get("fields", ())}
+        for built in run.splits[0].part.manifest.builds():
+            kept &= {*built.get("fields", ())}
     # Dolma's rows repeat their document's `source`.
     return {
         name for name in kept if IDENTIFIER.fullmatch(name) or (name == "source" and not fields)
