@@ -118,7 +118,9 @@ def _places_of(mask: Mask) -> Places:
     groups = mask.view(np.uint64)
     for group in range(len(groups)):
         byte = groups[group] * _PACKING >> np.uint64(56)
-        for number in range(8):
+        for number in range(3):  # few groups have more, so the next loop is seldom mispredicted
+            places[count + np.uint64(number)] = 8 * group + _SET_BITS[byte, number]
+        for number in range(3, _BIT_COUNTS[byte]):
             places[count + np.uint64(number)] = 8 * group + _SET_BITS[byte, number]
         count += _BIT_COUNTS[byte]
     return places[:count]
