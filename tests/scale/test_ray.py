@@ -115,13 +115,18 @@ def test_near_duplicates_on_ray(tmp_path):
     assert len(local.where("NOT duplicate")) <= len(texts)
 
 
-def test_quality_and_search_give_what_they_do_here(source, tmp_path):
+def test_annotators_and_search_give_what_they_do_here(source, tmp_path):
     script = f"""
 import tokenmill
 
 here, there = (tokenmill.build({str(source)!r}, out, tokenizer="bytes") for out in "ab")
-tokenmill.annotate(here, tokenmill.Quality())
-tokenmill.annotate(there, tokenmill.Quality(), executor="ray", workers=2)
+# So many items that their index goes through the object store.
+items = [" ".join(f"w{{n + k}}" for k in range(14)) for n in range(0, 140_000, 14)]
+items.append(" ".join(here.decode(here[5][:-1]).split()[:3]))
+annotators = [tokenmill.Quality(), tokenmill.Contamination(items, min_words=3)]
+tokenmill.annotate(here, annotators)
+tokenmill.annotate(there, annotators, executor="ray", workers=2)
+assert len(there.where("contaminated"))
 assert here.attributes() == there.attributes()
 view = here.where("gopher_repetition")
 hits = tokenmill.search(view, "mill mill", executor="ray", workers=2)
