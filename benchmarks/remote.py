@@ -25,7 +25,7 @@ class SlowBucket:
         self.root, self.sent, self.requests = root, 0, 0
         loop = asyncio.new_event_loop()
         server = loop.run_until_complete(
-            loop.create_server(web.Server(self.answer, loop=loop), "127.0.0.1", 0)
+            loop.create_server(web.Server(self.answer, loop=loop), "127.0.0.1", 0, backlog=1024)
         )
         threading.Thread(target=loop.run_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"

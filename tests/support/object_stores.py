@@ -93,6 +93,7 @@ class Proxy(ThreadingHTTPServer):
         self.faults = itertools.cycle([503, "cut", 429, "drop", "trim", 500, "stall"])
         self.numbers, self.log, self.spoiled = itertools.count(1), [], []
         self.port = self.server_address[1]
+        self.screen = lambda headers: None  # may give a status, headers and body to answer with
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -113,6 +114,8 @@ class _Forward(BaseHTTPRequestHandler):
     def forward(self):
         proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if answer := proxy.screen(self.headers):
+            return self.answer(*answer)
         fault = None
         if proxy.every and next(proxy.numbers) % proxy.every == 0:
             proxy.spoiled.append(fault := next(proxy.faults))

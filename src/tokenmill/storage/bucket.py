@@ -3,9 +3,10 @@
 import io
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterable
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
@@ -14,9 +15,14 @@ from tokenmill.storage.local_copies import LocalCopies
 from tokenmill.storage.remote import attempt, display, filesystem, is_web, options_for
 from tokenmill.storage.retries import ShortBody, http_status, is_transient
 
+if TYPE_CHECKING:
+    from tokenmill.storage.s3_ranges import S3Ranges
+
 T = TypeVar("T")
 
 CONCURRENT_REQUESTS = 32
+CONCURRENT_SMALL_REQUESTS = 128
+_THREAD_NAME = "tokenmill-request"
 
 
 class Bucket(Folder):
@@ -27,6 +33,7 @@ class Bucket(Folder):
         self._options = options_for(url, storage_options)
         self._connection: tuple[int, Any, str] | None = None
         self._copies: LocalCopies | None = None  # under `simplecache::` and its kin
+        self._s3_ranges: S3Ranges | None = None
         self._can_create = True  # whether the store takes `If-None-Match`
         self.location = display(self._url)
 
@@ -46,8 +53,9 @@ class Bucket(Folder):
         def fetch(fs: Any, path: str) -> bytes:
             if self._copies:
                 return _unless_missing(self._copies.read_range, path, start=start, stop=stop) or b""
+            cat = self._s3_ranges.read if self._s3_ranges else fs.cat_file
             try:
-                data: bytes = _unless_missing(fs.cat_file, path, start=start, end=stop) or b""
+                data: bytes = _unless_missing(cat, path, start=start, end=stop) or b""
             except Exception as error:
                 if http_status(error) != 416:  # the range lies past the object's end
                     raise
@@ -59,6 +67,11 @@ class Bucket(Folder):
             return data
 
         return self._request("read", name, fetch)
+
+    def s3_ranges(self) -> "S3Ranges | None":
+        """Its quicker reader of ranges, if it is on S3."""
+        self._connect()
+        return self._s3_ranges
 
     def sizes(self) -> dict[str, int]:
         def find(fs: Any, root: str) -> dict[str, int]:
@@ -134,20 +147,46 @@ class Bucket(Folder):
 
             options = {"use_listings_cache": False} | self._options
             if self._url.startswith("s3"):
-                pool = {"max_pool_connections": CONCURRENT_REQUESTS}
+                pool = {"max_pool_connections": CONCURRENT_SMALL_REQUESTS}
                 options["config_kwargs"] = pool | dict(self._options.get("config_kwargs") or {})
             fs, root = filesystem(self._url, options)
             if isinstance(fs, CachingFileSystem):  # only ranges are read from copies
                 fs, self._copies = fs.fs, LocalCopies(fs.fs, fs.storage[-1])
+            elif type(fs).__module__ == "s3fs.core":
+                from tokenmill.storage.s3_ranges import S3Ranges
+
+                self._s3_ranges = S3Ranges(fs, root)
             self._connection = os.getpid(), fs, root
         return self._connection[1:]
 
 
-def concurrently(request: Callable[[Any], T], items: Collection[Any]) -> list[T]:
+def try_small_ranges(
+    ranges: Mapping[int, tuple[Folder, str, int, int]], take: Callable[[int, bytes], None]
+) -> None:
+    """Pass `take` the number and bytes of each range that S3 gives at the first attempt.
+
+    This needs no threads, which cost as much as the requests. `read_range` gets the others.
+    """
+    on_s3 = [
+        (number, reader, name, start, stop)
+        for number, (folder, name, start, stop) in ranges.items()
+        if isinstance(folder, Bucket) and (reader := folder.s3_ranges())
+    ]
+    if on_s3:
+        from tokenmill.storage.s3_ranges import try_all
+
+        try_all(on_s3, take, CONCURRENT_SMALL_REQUESTS)
+
+
+def concurrently(
+    request: Callable[[Any], T], items: Collection[Any], *, small: bool = False
+) -> list[T]:
     """Make many requests at once. The first failure cancels those that have not begun."""
     if len(items) <= 1:
         return [request(item) for item in items]
-    pool = ThreadPoolExecutor(CONCURRENT_REQUESTS, "tokenmill-request")
+    nested = threading.current_thread().name.startswith(_THREAD_NAME)  # as for a mixture's sources
+    threads = CONCURRENT_SMALL_REQUESTS if small and not nested else CONCURRENT_REQUESTS
+    pool = ThreadPoolExecutor(threads, _THREAD_NAME)
     try:
         return list(pool.map(request, items))
     finally:

@@ -22,7 +22,7 @@ from tokenmill.cache.stored.format import PAGE_BYTES
 from tokenmill.cache.stored.manifest import DamagedCache
 from tokenmill.cache.stored.pages import page_checksums
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.bucket import CONCURRENT_REQUESTS, concurrently
+from tokenmill.storage.bucket import CONCURRENT_REQUESTS, concurrently, try_small_ranges
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.local import LocalFolder
 
@@ -33,6 +33,7 @@ V = TypeVar("V")
 _DISK_SECONDS, _NETWORK_SECONDS = 40e-6, 1e-3
 _OPENING_SECONDS = 150e-6  # a disk, if the file had to be opened too
 _TIMED_TOGETHER = 64  # requests, at most
+_SMALL_BYTES = 2**16  # of a mean request to a bucket, below which more are made at once
 _ADVISED_AHEAD = 1024  # requests that a disk works on while earlier ones are checked
 
 
@@ -233,9 +234,34 @@ def read_all(
             describe(files[i]).advise(starts[i], stops[i])
 
     if remote:
-        concurrently(serve, [range(i, i + 1) for i in range(len(files))])
+        small = sum(stops) - sum(starts) < _SMALL_BYTES * len(files)
+        served = _serve_from_s3(requests, use) if small and not keep else set()
+        left = [range(i, i + 1) for i in range(len(files)) if i not in served]
+        concurrently(serve, left, small=small)
     else:
         _serve_locally(requests, serve, advise)
+
+
+def _serve_from_s3(
+    requests: Requests, use: Callable[[Iterator[tuple[int, bytes]]], None]
+) -> set[int]:
+    """Serve the requests that S3 answers soundly at the first attempt, and return their numbers."""
+    describe, numbers, starts, stops = requests
+    files, served = list(map(describe, numbers)), set()
+
+    def take(i: int, data: bytes) -> None:
+        whole = len(data) == min(stops[i], files[i].size) - starts[i]
+        if whole and matches_checksums(data, files[i].checksums, starts[i]):
+            use(iter([(i, data)]))
+            served.add(i)
+
+    ranges = {
+        i: (file.place.folder, file.name, starts[i], min(stops[i], file.size))
+        for i, file in enumerate(files)
+        if type(file) is PagedFile  # the others are made of other files' bytes
+    }
+    try_small_ranges(ranges, take)
+    return served
 
 
 def _serve_locally(
@@ -278,7 +304,7 @@ def describe_all(describe: Callable[[int], PagedFile], files: list[int], *, remo
         describe(files[done])
         done += 1
         slow = slow + 1 if time.perf_counter() - began > _OPENING_SECONDS else 0
-    concurrently(describe, files[done:])
+    concurrently(describe, files[done:], small=remote)
 
 
 def matches_checksums(data: bytes, checksums: Sequence[int] | None, start: int) -> bool:
