@@ -10,8 +10,6 @@ import json
 import os
 import random
 import re
-import shutil
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import islice
@@ -224,10 +222,8 @@ def contamination(bench):
         return Sample(size / seconds, run.total_memory)
 
     contenders = bench.beside_release("tokenmill", ours)
-    newer = [sys.executable] if sys.version_info >= (3, 12) else []
-    newer += filter(None, (shutil.which(f"python3.{minor}") for minor in (12, 13, 14)))
-    if newer:
-        contenders["decontaminate"] = partial(theirs, bench.peer("decontaminate", newer[0]))
+    if newer := harness.newer_python():
+        contenders["decontaminate"] = partial(theirs, bench.peer("decontaminate", newer))
     speeds = bench.compare(f"Finding {len(items):,} questions in the code", "MB/s", contenders)
     bench.against_release(speeds, "tokenmill", at_least=3)
     if newer:

@@ -50,8 +50,11 @@ PEERS = {
     # tokenmill as a user installs it. The tests' environment has the older, slower tokenizers.
     "fresh": ("--editable", f"{Path(__file__).resolve().parents[1]}[fast]", "tokenizers==1.0.1"),
     "grain": ("grain==0.2.19",),
+    "megatron": ("megatron-core==0.21.0", "torch==2.13.0"),
     "minhash": ("daft==0.7.26", "rensa==0.5.0", "marin-dupekit==0.1.1", "numpy", "orjson"),
+    "olmo-core": ("ai2-olmo-core==3.0.0", "torch==2.13.0"),
     "trl": ("trl==1.20.0", "torch==2.13.0"),
+    "zephon": ("zephon==0.2.0",),
 }
 
 
@@ -251,6 +254,16 @@ def run(main):
     if options.release and not (options.release / "tokenmill" / "__init__.py").exists():
         parser.error(f"--release must be a folder that holds tokenmill/, not {options.release}")
     main(Bench(options))
+
+
+def newer_python():
+    """An interpreter of Python 3.12 or later, which some peers need, or None."""
+    if sys.version_info >= (3, 12):
+        return sys.executable
+    for python in filter(None, (shutil.which(f"python3.{minor}") for minor in (12, 13, 14))):
+        if not subprocess.run([python, "-V"], capture_output=True).returncode:  # a shim may fail
+            return python
+    return None
 
 
 def short(value):

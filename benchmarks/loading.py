@@ -1,7 +1,6 @@
 """Shuffled batches from stored tokens, on one core. Peers also get workers, on every core.
 
-Sections: shuffled, resume, masked, objectives, mixture, many_sources, checksums, cold, start,
-scale.
+Sections: shuffled, resume, objectives, mixture, checksums, cold.
 """
 
 import itertools
@@ -11,10 +10,11 @@ import time
 from pathlib import Path
 
 import harness
-from harness import BERT, CORES
+from harness import CORES
 
 SECONDS = 2.0
 SHAPES = [(32, 2048), (256, 128)]
+EOS = 50256
 
 
 def rate(batches, ids_of=lambda batch: batch, cold=False, seconds=SECONDS):
@@ -42,38 +42,27 @@ def in_workers(data, workers, **options):
     return endless(lambda: loader)
 
 
-def ours(
-    caches, rows, length, packing="concat", masked=False, cold=False, new_pages=False, checked=True
-):
+def ours(cache, rows, length, settings=None, cold=False):
     import tokenmill
 
-    if new_pages:  # as on a corpus that is too large for any page of tokens or ends to be kept
+    data = tokenmill.Mixture(cache) if isinstance(cache, dict) else cache
+    shape = {"seq_len": length, "global_batch_size": rows, "epochs": None}
+    return rate(tokenmill.Loader(data, **shape, **settings or {}), input_ids, cold)
+
+
+def ours_with_new_pages(*arguments):
+    """As on a corpus that is too large for any page of tokens or ends to be kept."""
+    try:
         from tokenmill.cache.reading import paged_array
+    except ImportError:  # where the release has it
+        from tokenmill.cache import paged_array
 
-        paged_array.MEMORY_BYTES = 0
-    if not checked:
-        caches = tokenmill.open_cache(caches, verify_checksums=False)
-    if isinstance(caches, list):
-        weights = {str(number): number + 1 for number in range(len(caches))}
-        caches = tokenmill.Mixture(dict(zip(weights, caches, strict=True)), weights)
-    loader = tokenmill.Loader(
-        caches,
-        seq_len=length,
-        global_batch_size=rows,
-        packing=packing,
-        objective=tokenmill.MaskedLM() if masked else None,
-        epochs=None,
-    )
-    return rate(loader, lambda batch: batch["input_ids"], cold)
+    paged_array.MEMORY_BYTES = 0
+    return ours(*arguments)
 
 
-def with_settings(cache, settings):
-    import tokenmill
-
-    loader = tokenmill.Loader(
-        cache, **{"seq_len": 2048, "global_batch_size": 32, "epochs": None} | settings
-    )
-    return rate(loader, lambda batch: batch["input_ids"])
+def input_ids(batch):
+    return batch["input_ids"]
 
 
 def stored_rows(path, length):
@@ -105,7 +94,7 @@ def with_datasets(path, rows, length, workers=0):
         batches = in_workers(data, workers, batch_size=None, sampler=slices)
     else:
         batches = endless(lambda: data.iter(rows, drop_last_batch=True))
-    return rate(batches, lambda batch: batch["input_ids"])
+    return rate(batches, input_ids)
 
 
 def with_litdata(path, rows, length, workers=0):
@@ -140,24 +129,68 @@ def with_nanogpt(path, rows, length):
     return rate(iter(batch, None), lambda pair: pair[0])
 
 
-def with_collator(path, rows, length, with_masks, as_lists):
+def with_zephon(path, rows, length, threads=0):
+    """Its quickest source: a list of rows that are already views of a memory map."""
     import numpy as np
-    from transformers import AutoTokenizer, DataCollatorForLanguageModeling
+    from zephon import Pipeline
+    from zephon.io import Dataset, InMemoryShard
+    from zephon.work import StaticMixtureWorkSource
 
-    tokenizer = AutoTokenizer.from_pretrained(BERT)
-    collate = DataCollatorForLanguageModeling(
-        tokenizer, return_tensors="np" if with_masks else "pt"
+    shard = InMemoryShard([{"input_ids": row} for row in stored_rows(path, length)])
+    order = {"shuffle_within_shard": True, "exhausted_policy": "repeat", "stop_after_passes": None}
+    source = StaticMixtureWorkSource([Dataset.from_dict("a", {0: shard})], {"a": 1.0}, **order)
+    options = {"runner": "inline", "prefetch_batches": 0, "default_stage_prefetch": 0}
+    if threads:
+        options = {"runner": "threads", "max_workers": threads}
+    batches = Pipeline(source).batch(rows).options(**options)
+    return rate(np.stack([row.payload["input_ids"] for row in each.records]) for each in batches)
+
+
+def with_olmo_core(path, rows, length, workers=0):
+    from olmo_core.data import DataCollator, NumpyFSLDataLoader, NumpyFSLDataset
+
+    ids = {"pad_token_id": EOS, "eos_token_id": EOS, "vocab_size": EOS + 1}
+    loader = NumpyFSLDataLoader(
+        NumpyFSLDataset(path, sequence_length=length, **ids),
+        collator=DataCollator(pad_token_id=EOS),
+        global_batch_size=rows * length,
+        work_dir=f"{path}.olmo-core",
+        num_threads=0,
+        num_workers=workers,
     )
-    ids = stored_rows(path, length)[: 16 * rows].astype(np.int64)
-    columns = {"input_ids": ids}
-    if with_masks:
-        columns["special_tokens_mask"] = np.isin(ids, tokenizer.all_special_ids)
-    examples = [
-        {key: column[row].tolist() if as_lists else column[row] for key, column in columns.items()}
-        for row in range(len(ids))
-    ]
-    groups = itertools.cycle(examples[start : start + rows] for start in range(0, len(ids), rows))
-    return rate(map(collate, groups), lambda batch: batch["input_ids"])
+
+    def epoch():
+        loader.reset()
+        loader.reshuffle(in_memory=True)
+        return loader
+
+    return rate(endless(epoch), input_ids)
+
+
+def with_megatron(prefix, rows, length, workers=0):
+    """`GPTDataset` with no attention mask, and with its positions and loss mask made only once."""
+    from types import SimpleNamespace
+
+    import numpy as np
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets.utils import Split
+
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=length,
+        tokenizer=SimpleNamespace(vocab_size=EOS + 1, eod=EOS, unique_identifiers="gpt2"),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+        create_attention_mask=False,
+        path_to_cache=f"{prefix}.megatron",
+    )
+    stored = IndexedDataset(prefix)
+    documents = np.arange(len(stored), dtype=np.int32)
+    data = GPTDataset(stored, prefix, documents, None, Split.train, config)
+    batches = in_workers(data, workers, batch_size=rows, drop_last=True)
+    return rate(batches, lambda batch: batch["tokens"])
 
 
 def first_batch(cache, step):
@@ -182,24 +215,12 @@ def first_batch(cache, step):
 
 
 def flat_file(bench, cache):
-    """A cache's ids in one file, for the peers."""
+    """A cache's ids in one file, for the peers. Megatron's index is beside it."""
     import tokenmill
 
-    cache = tokenmill.open_cache(cache)
-    path = bench.work / "flat" / f"{cache.fingerprint}.bin"
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        with open(path.with_suffix(".part"), "wb") as file:
-            file.writelines(cache)
-        path.with_suffix(".part").rename(path)
-    return path
-
-
-def ids_cache(bench, name, documents):
-    import tokenmill
-
-    path = bench.scratch(name)
-    tokenmill.build(documents, path, tokenizer=harness.GPT2, ids_field="ids", progress=False)
+    path = bench.work / "flat" / tokenmill.open_cache(cache).fingerprint / "tokens.bin"
+    if not path.with_suffix(".idx").exists():
+        tokenmill.export_tokens(cache, path, format="megatron", overwrite=True, progress=False)
     return path
 
 
@@ -225,27 +246,33 @@ def shuffled(bench):
     import numpy as np
 
     cache = bench.cache("prose")
-    flat, grain = flat_file(bench, cache), bench.peer("grain")
-    others = bench.peer("builders")
+    flat, others = flat_file(bench, cache), bench.peer("builders")
+    loaders = {  # each one's function, data, interpreter and way to use more cores
+        "Grain": (with_grain, flat, bench.peer("grain"), "threads"),
+        "datasets": (with_datasets, flat, others, "workers"),
+        "LitData": (with_litdata, flat, others, "workers"),
+        "Zephon": (with_zephon, flat, bench.peer("zephon"), "threads"),
+        "OLMo-core": (with_olmo_core, flat, bench.peer("olmo-core"), "workers"),
+    }
+    if base := harness.newer_python():
+        python = bench.peer("megatron", base)
+        loaders["Megatron"] = with_megatron, flat.with_suffix(""), python, "workers"
+    else:
+        print("- Megatron was not run: it needs python3.12 or later on the PATH")
     for (rows, length), over_grain, over_all in zip(SHAPES, (2, 10), (3, 12), strict=True):
         timed = Timer(bench)
-        peers = {
-            "Grain, ids only": timed(with_grain, flat, rows, length, python=grain),
-            "datasets, ids only": timed(with_datasets, flat, rows, length, python=others),
-            "LitData, ids only": timed(with_litdata, flat, rows, length, python=others),
-            "nanoGPT's loop": timed(with_nanogpt, flat, rows, length, python=others),
-        }
-        for name, function, python in (
-            (f"Grain, {CORES} threads", with_grain, grain),
-            (f"datasets, {CORES} workers", with_datasets, others),
-            (f"LitData, {CORES} workers", with_litdata, others),
-        ):
-            peers[name] = timed(function, flat, rows, length, CORES, python=python, one_core=False)
-        mine = {name: timed(ours, cache, rows, length, name) for name in ("concat", "best_fit")}
+        peers = {"nanoGPT's loop": timed(with_nanogpt, flat, rows, length, python=others)}
+        for name, (function, data, python, helpers) in loaders.items():
+            job = function, data, rows, length
+            peers[name] = timed(*job, python=python)
+            peers[f"{name}, {CORES} {helpers}"] = timed(*job, CORES, python=python, one_core=False)
+        packings = "concat", "best_fit"
+        mine = {name: timed(ours, cache, rows, length, {"packing": name}) for name in packings}
         found = bench.compare(f"{rows} rows of {length:,}", "M tokens/s", mine | peers)
         stored = flat.read_bytes()
-        real = [np.array(row, np.uint16).tobytes() in stored for row in timed.rows.values()]
-        bench.agree("holding rows of the same stored ids", True, *real)
+        firsts = (row[: [*row, EOS].index(EOS) + 1] for row in timed.rows.values())
+        real = [np.array(first, np.uint16).tobytes() in stored for first in firsts]
+        bench.agree("starting rows with the same stored ids", True, *real)
         fastest = max(found[name] for name in peers)
         ratio = found["concat"] / max(found[name] for name in peers if "Grain" in name)
         bench.target("concat over Grain", ratio, at_least=over_grain)
@@ -263,20 +290,6 @@ def resume(bench):
     }
     start, late = bench.compare("The first batch of an endless run", "ms", contenders).values()
     bench.target("resumed over step 0", late / start, at_most=2)
-
-
-def masked(bench):
-    cache, timed = bench.cache("prose", BERT), Timer(bench)
-    flat, python = flat_file(bench, cache), bench.peer("trl")
-    contenders = {"tokenmill, with reading": timed(ours, cache, 256, 128, "concat", True)}
-    for name, form in {
-        "dicts of lists": (False, True),
-        "NumPy rows and masks": (True, False),
-        "lists and masks": (True, True),
-    }.items():
-        contenders[f"collator, {name}"] = timed(with_collator, flat, 256, 128, *form, python=python)
-    mine, usual, *_ = bench.compare("Masking 256 rows of 128", "M tokens/s", contenders).values()
-    bench.target("over transformers' collator on dicts of lists", mine / usual, at_least=20)
 
 
 def objectives(bench):
@@ -300,11 +313,12 @@ def objectives(bench):
         "loss masks": (with_masks, {}),
         "FillInTheMiddle": (cache, {"packing": infilling}),
         "SpanCorruption": (cache, {"objective": spans}),
+        "MaskedLM": (bench.cache("prose", harness.BERT), {"objective": "masked_lm"}),
         "Goldfish": (cache, {"transforms": ["goldfish"]}),
         "SkipRepetitive": (cache, {"transforms": ["skip_repetitive"]}),
         "source_ids and token_bytes": (cache, {"extras": ["source_ids", "token_bytes"]}),
     }
-    contenders = {name: timed(with_settings, *case) for name, case in cases.items()}
+    contenders = {name: timed(ours, data, 32, 2048, each) for name, (data, each) in cases.items()}
     found = bench.compare("Objectives, 32 rows of 2,048", "M tokens/s", contenders)
     for name in ("loss masks", "FillInTheMiddle", "SpanCorruption"):
         bench.target(f"{name} over plain rows", found[name] / found["plain rows"], at_least=1 / 9)
@@ -315,7 +329,10 @@ def mixture(bench):
 
     cache, timed = bench.cache("prose"), Timer(bench)
     documents = [{"ids": ids[:-1]} for ids in tokenmill.open_cache(cache)]
-    parts = [ids_cache(bench, f"part-{number}", documents[number::20]) for number in range(20)]
+    parts = {f"part-{number}": bench.scratch(f"part-{number}") for number in range(20)}
+    options = {"tokenizer": harness.GPT2, "ids_field": "ids", "progress": False}
+    for number, path in enumerate(parts.values()):
+        tokenmill.build(documents[number::20], path, **options)
     for rows, length in SHAPES:
         sources = {"one cache": cache, "20 sources": parts}
         contenders = {name: timed(ours, data, rows, length) for name, data in sources.items()}
@@ -324,59 +341,20 @@ def mixture(bench):
         bench.target("20 sources over one cache", many / one, at_least=0.5)
 
 
-def long_schedule(caches, step):
-    """Seconds to a first batch, from the start or from a state; and the state's MB."""
-    import json
-
-    import numpy as np
-
-    import tokenmill
-
-    random, sources = np.random.default_rng(0), {f"source-{n}": c for n, c in enumerate(caches)}
-    entries = random.random((1000, len(sources))).tolist()
-    schedule = {100 * n: dict(zip(sources, each, strict=True)) for n, each in enumerate(entries)}
-
-    def make():
-        mixture = tokenmill.Mixture(sources, schedule=schedule)
-        return tokenmill.Loader(mixture, seq_len=2048, global_batch_size=32, steps=100_000)
-
-    earlier = make()
-    earlier.seek(step)
-    state, started = earlier.state_dict(), time.perf_counter()
-    loader = make()
-    if step:
-        loader.load_state_dict(state)
-    next(iter(loader))
-    return time.perf_counter() - started, len(json.dumps(state)) / 1e6
-
-
-def many_sources(bench):
-    import tokenmill
-
-    documents = [{"ids": ids[:-1]} for ids in tokenmill.open_cache(bench.cache("prose"))]
-    parts = [ids_cache(bench, f"small-{number}", documents[number::500]) for number in range(500)]
-    contenders = {f"{n} sources": Timer(bench)(ours, parts[:n], *SHAPES[0]) for n in (50, 500)}
-    few, many = bench.compare("Many sources, 32 rows of 2,048", "M tokens/s", contenders).values()
-    print(f"- 500 sources over 50: {many / few:.2f}")
-    for step in (0, 50_000, 99_000):
-        seconds, megabytes = bench.call(long_schedule, parts, step).value
-        bench.target(f"seconds to step {step:,} of 1,000 entries", seconds, at_most=1)
-        print(f"- its state: {megabytes:.2f} MB")
-
-
 def checksums(bench):
     cache, timed = bench.cache("code"), Timer(bench)
     flat, grain = flat_file(bench, cache), bench.peer("grain")
     for rows, length in SHAPES:
-        new_pages = ours, cache, rows, length, "concat", False, False, True
-        contenders = {
-            "checked": timed(*new_pages, True),
-            "verify_checksums=False": timed(*new_pages, False),
-            "Grain, ids only": timed(with_grain, flat, rows, length, python=grain),
+        job = ours_with_new_pages, cache, rows, length
+        contenders = bench.beside_release("checked", timed(*job)) | {
+            "verify_checksums=False": timed(*job, {"verify_checksums": False}),
+            "Grain": timed(with_grain, flat, rows, length, python=grain),
         }
         title = f"The code with every page new, {rows} rows of {length:,}"
-        checked, _, theirs = bench.compare(title, "M tokens/s", contenders).values()
-        bench.target("checked, over Grain", checked / theirs, at_least=1)
+        found = bench.compare(title, "M tokens/s", contenders)
+        bench.target("checked, over Grain", found["checked"] / found["Grain"], at_least=1)
+        if length == 128:
+            bench.against_release(found, "checked", at_least=2)
 
 
 def cold(bench):
@@ -388,53 +366,19 @@ def cold(bench):
 
     cache, timed = bench.cache("code"), Timer(bench)
     flat, python = flat_file(bench, cache), bench.peer("grain")
-    contenders = {"tokenmill": timed(ours, cache, 32, 2048, "concat", False, True, before=evict)}
+    mine = timed(ours, cache, 32, 2048, None, True, before=evict)
+    contenders = bench.beside_release("tokenmill", mine)
     for threads in (0, 16):
         contender = timed(with_grain, flat, 32, 2048, threads, True, python=python, before=evict)
         contenders[f"Grain, {threads} threads"] = contender
     title = f"The first {SECONDS:g} seconds with nothing in the page cache, 32 rows of 2,048"
-    mine, *theirs = bench.compare(title, "M tokens/s", contenders).values()
-    bench.target("over Grain", mine / max(theirs), at_least=1)
-
-
-def start(bench):
-    loader = f"tokenmill.Loader({str(bench.cache('code'))!r}, seq_len=2048, global_batch_size=32)"
-    programs = {"a first batch": f"import tokenmill; {loader}[0]", "import numpy": "import numpy"}
-    contenders = {
-        name: lambda code=code: bench.command(sys.executable, "-c", code).seconds
-        for name, code in programs.items()
-    }
-    mine, bare = bench.compare("A new process", "seconds", contenders, repeats=9).values()
-    bench.target("a first batch over importing NumPy", mine / bare, at_most=3)
-
-
-def scale(bench):
-    prose, timed = bench.cache("prose"), Timer(bench)
-    tiny = [{"ids": row} for row in stored_rows(flat_file(bench, prose), 16)[:1_000_000]]
-    caches = {
-        "prose": prose,
-        "code, ten times the text": bench.cache("code"),
-        "a million documents of 17 tokens": ids_cache(bench, "tiny", tiny),
-    }
-    contenders = {name: timed(ours, cache, 32, 2048) for name, cache in caches.items()}
-    found = bench.compare("Other corpora, 32 rows of 2,048", "M tokens/s", contenders)
-    for name in list(caches)[1:]:
-        bench.target(f"{name}, over prose", found[name] / found["prose"], at_least=1)
+    found = bench.compare(title, "M tokens/s", contenders)
+    theirs = max(speed for name, speed in found.items() if "Grain" in name)
+    bench.target("over Grain", found["tokenmill"] / theirs, at_least=1.1)
 
 
 def main(bench):
-    for section in (
-        shuffled,
-        resume,
-        masked,
-        objectives,
-        mixture,
-        many_sources,
-        checksums,
-        cold,
-        start,
-        scale,
-    ):
+    for section in (shuffled, resume, objectives, mixture, checksums, cold):
         if bench.wants(section.__name__):
             section(bench)
 

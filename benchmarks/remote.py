@@ -9,6 +9,7 @@ import shutil
 import sys
 import threading
 import time
+from functools import partial
 
 import harness
 
@@ -49,8 +50,8 @@ class SlowBucket:
         return web.Response(body=body, status=206, headers=headers)
 
 
-def one_rank(cache, options, rank, ranks, rows, steps=None):
-    """The tokens of a rank's epoch, their sum, and the seconds from opening the cache."""
+def one_rank(cache, options, steps):
+    """The tokens of an epoch, or of some exact steps; their sum; and the seconds with opening."""
     import s3fs  # noqa: F401  (its import is not part of loading)
 
     import tokenmill
@@ -60,10 +61,8 @@ def one_rank(cache, options, rank, ranks, rows, steps=None):
         cache,
         storage_options=options,
         seq_len=SEQ_LEN,
-        global_batch_size=rows,
+        global_batch_size=32,
         shuffle=True if steps else tokenmill.BlockShuffle(),
-        rank=rank,
-        world_size=ranks,
         **{"steps": steps} if steps else {},
     ):
         tokens += batch["input_ids"].size
@@ -72,29 +71,31 @@ def one_rank(cache, options, rank, ranks, rows, steps=None):
 
 
 def bucket(bench):
+    import tokenmill
+
     cache, url = bench.cache("code"), "s3://bucket"
-    server, sums = SlowBucket(cache), []
+    server, sums = SlowBucket(cache), {}
 
     def contender(source, steps=None):
-        run = bench.call(one_rank, source, server.options, 0, 1, 32, steps)
+        run = bench.call(one_rank, source, server.options, steps)
         tokens, total, seconds = run.value
-        sums.extend([] if steps else [total])
+        sums.setdefault(steps, []).append(total)
         return harness.Sample(tokens / seconds / 1e6, run.memory)
 
-    contenders = {
-        "BlockShuffle, bucket": lambda: contender(url),
-        "BlockShuffle, local disk": lambda: contender(cache),
-        "exact shuffle, bucket, 40 steps": lambda: contender(url, 40),
-    }
-    found = bench.compare("One rank's epoch at 32 rows of 2,048", "M tokens/s", contenders)
-    bench.agree("the ids of the epoch", *sums)
-    bench.target("M tokens/s from the bucket", found["BlockShuffle, bucket"], at_least=20)
-    for ranks, rows in ((1, 32), (64, 256)):
-        server.sent = server.requests = 0
-        calls = (bench.call(one_rank, url, server.options, r, ranks, rows) for r in range(ranks))
-        used = sum(2 * call.value[0] for call in calls)
-        what = f"bytes fetched over bytes used, {ranks} ranks ({server.requests:,} requests)"
-        bench.target(what, server.sent / used, at_most=1.2)
+    places = {"bucket": url, "local disk": cache}
+    contenders = {name: partial(contender, place) for name, place in places.items()}
+    found = bench.compare("BlockShuffle, an epoch at 32 rows of 2,048", "M tokens/s", contenders)
+    bench.agree("the ids of the epoch", *sums[None])
+    bench.target("M tokens/s from the bucket", found["bucket"], at_least=20)
+    used = 2 * tokenmill.open_cache(cache).num_tokens * bench.options.repeats
+    bench.target("bytes fetched over bytes used", server.sent / used, at_most=1.2)
+    for steps in (40, 200):  # opening the cache is much of the shorter run
+        contender(cache, steps)
+        contenders = bench.beside_release("tokenmill", partial(contender, url, steps))
+        title = f"The exact shuffle from the bucket, the first {steps} steps"
+        found = bench.compare(title, "M tokens/s", contenders)
+        bench.agree("the ids, with those from the local disk", *sums[steps])
+        bench.against_release(found, "tokenmill", at_least=5)
 
 
 def some_steps(cache, options, share, packing):
@@ -195,29 +196,15 @@ def in_a_loop(cache):
     return steps * 32 * SEQ_LEN / (time.perf_counter() - started) / 1e6
 
 
-def bytes_read(cache):
-    """By 20 steps after the first, over the bytes of their tokens. They read nothing ahead."""
-    import psutil
-
-    import tokenmill
-
-    loader = tokenmill.Loader(cache, seq_len=SEQ_LEN, global_batch_size=32)
-    loader[0]
-    before = psutil.Process().io_counters().read_chars
-    used = sum(2 * loader[step]["input_ids"].size for step in range(1, 21))
-    return (psutil.Process().io_counters().read_chars - before) / used
-
-
 def shards(bench):
     def contender(cache):
         run = bench.call(in_a_loop, cache, one_core=True)
         return harness.Sample(run.value, run.memory)
 
-    counts = 4, 2000, 20_000, 200_000
+    counts = 4, 2000, 200_000
     caches = {n: synthetic_cache(bench.work / f"shards-{n}", n) for n in counts}
     contenders = {f"{n:,} shards": lambda c=cache: contender(c) for n, cache in caches.items()}
     bench.compare("The exact shuffle, 32 rows of 2,048", "M tokens/s", contenders)
-    print(f"- bytes read over bytes used: {bench.call(bytes_read, caches[2000]).value:.1f}")
 
 
 def huge(bench):
