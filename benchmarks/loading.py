@@ -55,7 +55,7 @@ def ours_with_new_pages(*arguments):
     try:
         from tokenmill.cache.reading import paged_array
     except ImportError:  # where the release has it
-        from tokenmill.cache import paged_array
+        from tokenmill.cache.reading import paged_array
 
     paged_array.MEMORY_BYTES = 0
     return ours(*arguments)

@@ -42,6 +42,9 @@ class Objects(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         name = unquote(url.path.partition("/o/")[2])
+        if not (self.server.folder / name).is_file():
+            self.send_error(404)
+            return
         data, status = (self.server.folder / name).read_bytes(), 200
         if "alt=media" not in url.query:
             data = json.dumps({"bucket": "corpus", "name": name, "size": len(data)}).encode()

@@ -47,7 +47,11 @@ class Bucket(Folder):
         return Bucket(f"{protocol}://{path}{self._query}", self.storage_options)
 
     def read(self, name: str) -> bytes | None:
-        return self._request("read", name, lambda fs, path: _unless_missing(fs.cat_file, path))
+        def fetch(fs: Any, path: str) -> bytes | None:
+            cat = self._s3_ranges.read_whole if self._s3_ranges else fs.cat_file
+            return _unless_missing(cat, path)
+
+        return self._request("read", name, fetch)
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
         def fetch(fs: Any, path: str) -> bytes:

@@ -11,6 +11,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -46,6 +47,18 @@ class S3Ranges:
     def read(self, path: str, start: int, end: int) -> bytes:
         """As s3fs's `cat_file`."""
         data: bytes = sync(self._fs.loop, self._read, path, start, end)
+        return data
+
+    def read_whole(self, path: str) -> bytes:
+        """An object in one request. s3fs's `cat_file` would first ask for its size."""
+        fs, (bucket, key, _) = self._fs, self._fs.split_path(path)
+
+        async def get() -> Any:
+            response = await fs._call_s3("get_object", Bucket=bucket, Key=key, **fs.req_kw)
+            with closing(response["Body"]) as body:
+                return await body.read()
+
+        data: bytes = sync(fs.loop, get)
         return data
 
     async def try_read(self, name: str, start: int, end: int) -> bytes | None:
