@@ -90,3 +90,35 @@ def test_it_is_checked_replaced_only_if_asked_and_goes_with_its_cache(tmp_path):
     ids_only(tmp_path, overwrite=True)
     ids_only(tmp_path / "fresh")
     assert snapshot(out) == snapshot(tmp_path / "fresh/out")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_it_can_be_annotated_and_reordered(tmp_path, in_place):
+    ids_only(tmp_path, eos_id=END, in_place=in_place)
+    tokenmill.attach_tokenizer(out := tmp_path / "out", "bytes")
+    sized = tokenmill.annotate(out, {"size": lambda texts: [*map(len, texts)]}, progress=False)
+    assert sized.attributes("size")["size"].to_pylist() == list(map(len, TEXTS))
+    ordered = tokenmill.reorder(out, tmp_path / "ordered", by="characters", progress=False)
+    assert sorted(ids.tolist() for ids in ordered) == sorted(DOCUMENTS)
+
+
+def test_unions_and_mixtures_compare_attached_tokenizers(tmp_path):
+    caches = {}
+    for name, words in {"abc": "abc", "same": "abc", "cba": "cba", "more": "abcd"}.items():
+        ids_only(
+            tmp_path / name, [[3, 4, 5, 2], [3 + len(caches) % 3] * len(caches) + [2]], eos_id=2
+        )
+        tokenizer = save_tokenizer(tmp_path / name / "words", word_spec(words))
+        tokenmill.attach_tokenizer(tmp_path / name / "out", tokenizer)
+        caches[name] = tmp_path / name / "out"
+    bare = ids_only(tmp_path / "bare", [[5, 5, 2]], eos_id=2)
+
+    def mixed(members):
+        mixture = tokenmill.Mixture({str(number): each for number, each in enumerate(members)})
+        return tokenmill.Loader(mixture, seq_len=2, global_batch_size=1)
+
+    for together in (tokenmill.open_cache, mixed):
+        assert len(together([bare, caches["abc"], caches["same"], caches["more"]]))
+        for members in ([caches["abc"], caches["cba"]], [bare, caches["cba"], caches["more"]]):
+            with pytest.raises(TokenmillError, match="different vocabularies"):
+                together(members)

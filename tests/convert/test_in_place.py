@@ -341,6 +341,15 @@ def test_files_and_caches_in_a_bucket(tmp_path, real_blocks):
             assert batches(cache) == expected
         assert not any(b"dummy" in data for data in snapshot(tmp_path / "on-disk").values() if data)
 
+        with pytest.raises(TokenmillError, match="in place, so an export may not replace it"):
+            exported(
+                tmp_path / "on-disk",
+                "s3a://corpus/a/data/corpus.bin",
+                "raw",
+                overwrite=True,
+                **keys,
+            )
+
         for entry in client.list_objects_v2(Bucket="corpus", Prefix="a/")["Contents"]:
             client.copy({"Bucket": "corpus", "Key": entry["Key"]}, "corpus", "b/" + entry["Key"])
             client.delete_object(Bucket="corpus", Key=entry["Key"])

@@ -219,9 +219,23 @@ def test_clusters_that_were_found_apart_are_not_taken_for_one(tmp_path):
         tokenmill.annotate(members[-1], tokenmill.NearDuplicates(), **QUIET)
     assert open_cache(members).attributes("cluster")["cluster"].to_pylist() == [0, 0, 0, 0]
     for number, source in enumerate([members, copy(members, tmp_path / "copy")]):
-        with pytest.warns(TokenmillWarning, match="annotated apart"):
-            result = dedup(source, tmp_path / f"out-{number}", min_span=100)
-        assert len(result.where("NOT duplicate")) == 2
+        with pytest.raises(TokenmillError, match="annotated apart"):
+            dedup(source, tmp_path / f"out-{number}", min_span=100)
+
+
+def test_a_new_snapshots_duplicate_takes_the_place_of_an_old_document(tmp_path):
+    texts = [" ".join(TEXTS[n : n + 6]) for n in range(0, 30, 6)]
+    old = built(tmp_path / "web" / "old", texts[:3])
+    tokenmill.annotate(old, tokenmill.NearDuplicates(), **QUIET)
+    new = built(tmp_path / "web" / "new", [texts[0], *texts[3:]])
+    union = tokenmill.annotate(open_cache([old, new]), tokenmill.NearDuplicates(), **QUIET)
+    outputs = [
+        dedup([new, old], tmp_path / "reversed"),
+        copy(union.where("document > 0"), tmp_path / "view"),
+        copy([old.select([1]), new, old.select([2])], tmp_path / "twice"),
+    ]
+    for output in outputs:
+        assert sorted(texts_of(output.where("NOT duplicate"))) == sorted(texts)
 
 
 def test_a_search_numbers_documents_through_the_union(months, tmp_path):

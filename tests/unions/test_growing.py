@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import object_stores
 from support.caches import sentences
 from support.rows import FIRST, listed, numbered, stored, varied
-from support.seeing import command, text_cache
+from support.seeing import command, recipe, text_cache
 from support.token_files import lists
 from support.tokenizers import added as added_token
 from support.tokenizers import save as save_tokenizer
@@ -160,3 +160,15 @@ def test_members_on_a_disk_and_in_a_bucket(tmp_path):
         assert union.fingerprint == twin.fingerprint
         ours, theirs = (Loader(data, packing="best_fit", steps=9, **RUN) for data in (union, twin))
         assert list(map(listed, ours)) == list(map(listed, theirs))
+
+
+def test_a_grown_recipe_shows_and_finds_each_document_once(tmp_path):
+    text_cache(tmp_path / "a", {"a.jsonl": [*sentences(9, 1), "an old needle"]})
+    text_cache(tmp_path / "b", {"b.jsonl": [*sentences(9, 2), "a new needle"]})
+    stages = [{"data": "a", "steps": 2}, {"data": ["a", "b"]}]
+    path = recipe(tmp_path / "run.toml", stages=stages, drop_last=False, **RUN)
+    for words in (["--document", 19], ["--file", "b.jsonl", "--record", 10]):
+        shown = command("show", path, *words)
+        assert "a new needle" in shown and "The run uses it" in shown
+    hits = json.loads(command("search", path, "needle", "--json", "--workers", 1))["hits"]
+    assert [(hit["document"], bool(hit["uses"])) for hit in hits] == [(9, True), (19, True)]

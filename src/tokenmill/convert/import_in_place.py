@@ -17,7 +17,7 @@ from tokenmill.cache.documents import Documents
 from tokenmill.cache.parts.in_place import (
     TokenRange,
     read_ranges,
-    store_and_path,
+    resolved,
     write_token_folder,
     wrong_sizes,
 )
@@ -123,7 +123,7 @@ def _why_not_stored(location: str) -> str | None:
 
 def _why_not_kept(cache: Folder, folder: Folder) -> str | None:
     """Why the files of a folder would be at risk from writing a cache, if they would."""
-    inner, outer = ("".join(store_and_path(each)).rstrip("/") + "/" for each in (folder, cache))
+    inner, outer = (resolved(each, "").rstrip("/") + "/" for each in (folder, cache))
     if inner.startswith(outer):
         return (
             f"it lies inside the cache's folder, {cache.location}, whose files an import may "

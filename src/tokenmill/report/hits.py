@@ -114,7 +114,14 @@ class SearchCommand:
             if wanted in (None, name):
                 first = readers.setdefault(key := (name, reader.parts.fingerprint), reader)
                 readers[key] = first if first.fingerprint == reader.fingerprint else reader.whole
-        searched = [(name, reader) for (name, _), reader in readers.items()]
+        searched: list[tuple[str | None, Dataset]] = []
+        for (name, _), reader in readers.items():
+            rest = reader  # a later stage's union may hold what has been searched already
+            for earlier_name, earlier in searched:
+                if earlier_name == name and rest.parts.overlaps(earlier.parts):
+                    rest = rest.without(earlier)
+            if rest is reader or rest.num_documents:
+                searched.append((name, rest))
         if not self._inspected.is_recipe and not self._inspected.recipe.given("split", "where"):
             searched += [(None, other) for other in searched[0][1].other_splits()]
         return searched

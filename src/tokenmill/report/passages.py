@@ -226,7 +226,7 @@ def decode_document(
     decoder: TokenDecoder,
     most: int | None,
 ) -> Passage:
-    whole = inspected.caches[source].whole
+    whole = inspected.whole(source)
     cache = Cache(whole)
     ids = cache[document].astype(np.int64)
     roles = np.where(cache.loss_mask(document), decoder.roles(ids), TokenRole.IGNORED)

@@ -27,7 +27,7 @@ class ShowCommand:
     ) -> None:
         self._inspected = inspected
         self._full, self._ids = full, ids
-        self._decoder = TokenDecoder(inspected.caches.values(), as_ids=ids)
+        self._decoder = TokenDecoder([each for _, each in inspected.every_source], as_ids=ids)
         self._terminal = Terminal(colour)
 
     def step(self, step: int | None, rows: Sequence[int] | None) -> Iterator[str]:
@@ -78,7 +78,7 @@ class ShowCommand:
         caches = self._inspected.caches
         if source is not None:
             caches = {source: caches[self._inspected.known_source(source)]}
-        caches = {name: cache.whole for name, cache in caches.items()}
+        caches = {name: self._inspected.whole(name) for name in caches}
         for index, (name, document) in enumerate(documents_from(caches, file, record)):
             if index:
                 yield ""
@@ -87,7 +87,8 @@ class ShowCommand:
     def cluster(self, cluster: int, source: str | None, name: str | None) -> Iterator[str]:
         from tokenmill.report.cluster_members import cluster_lines
 
-        caches, source = self._inspected.caches, self._one_source(source, "clusters")
+        source = self._one_source(source, "clusters")
+        caches = {name: self._inspected.whole(name) for name in self._inspected.caches}
         return cluster_lines(
             caches, source, cluster, self._terminal, name=name, full=self._full, ids=self._ids
         )
@@ -104,7 +105,8 @@ class ShowCommand:
         return None if None in caches else next(iter(caches))
 
     def _attributes(self, source: str | None, document: int) -> Iterator[str]:
-        attributes = self._inspected.caches[source].whole.attributes
+        part, document = self._inspected.whole(source).parts.locate(document)
+        attributes = Dataset.of(part).attributes
         if names := attributes.stored_names:
             from tokenmill.report.attributes import shown
 
@@ -122,7 +124,7 @@ class ShowCommand:
         if before is None and run.steps is None:
             yield from self._note("The run is endless. To see where it is used, add --before STEP.")
             return
-        cache = self._inspected.caches[source].parts
+        cache = self._inspected.whole(source).parts
         uses = run.find(document, [source], cache, before)
         when = "" if before is None else f" before step {before}"
         yield ""

@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.parts.union import covering_parts
 from tokenmill.errors import TokenmillError, naming
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.choices import deserialize
@@ -85,6 +86,12 @@ class InspectedRun:
         run = Run(_configs(self.recipe))
         run.check()
         return run
+
+    def whole(self, source: str | None) -> Dataset:
+        """All the documents that a source's numbers can mean. A later stage may add members."""
+        datasets = [each for name, each in self.every_source if name == source]
+        parts = covering_parts([each.parts for each in datasets])
+        return datasets[0].whole if parts is None else Dataset(parts)
 
     def known_source(self, source: str) -> str:
         names = [name for name in self.caches if name is not None]

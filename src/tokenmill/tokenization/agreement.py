@@ -41,27 +41,46 @@ def breadth(vocabulary: Vocabulary) -> tuple[int, bool]:
 def widest(what: str, given: Sequence[NamedVocabulary]) -> NamedVocabulary:
     """The vocabulary that holds all the others' tokens. `what` they are is for the error."""
     chosen = max(given, key=lambda each: breadth(each.vocabulary))
-    accepted = {signature(chosen.vocabulary)}
+    if len(given) == 1:
+        return chosen
+    known = [_with_own_tokenizer(each) for each in given]
+    largest = max(known, key=lambda each: breadth(each.vocabulary))
+    accepted = {signature(largest.vocabulary)}
     # Those with tokenizers come first, since one of them may vouch for imported ids.
-    for each in sorted(given, key=lambda each: each.vocabulary.digest is None):
-        own = signature(each.vocabulary)
-        if any(are_equal(own, known) for known in accepted):
-            continue
-        if not _adds_tokens(chosen, each):
+    pairs = sorted(zip(given, known, strict=True), key=lambda pair: not pair[1].vocabulary.digest)
+    for stored, each in pairs:
+        if not _agrees(each, largest, accepted):
             raise TokenmillError(
-                f"The {what} {chosen.name} and {each.name} have different vocabularies (of "
-                f"{chosen.vocabulary.size:,} and {each.vocabulary.size:,} ids). Build both with "
-                "the same tokenizer, or with one that only adds tokens to the other."
+                f"The {what} {largest.name} and {each.name} have different vocabularies (of "
+                f"{largest.vocabulary.size:,} and {each.vocabulary.size:,} ids). Build or import "
+                "both with the same tokenizer, or with one that only adds tokens to the other."
             )
-        accepted.add(own)
+        if each.vocabulary.digest:
+            accepted |= {signature(stored.vocabulary), signature(each.vocabulary)}
     return chosen
 
 
+def _with_own_tokenizer(named: NamedVocabulary) -> NamedVocabulary:
+    """A cache whose tokenizer was attached later is compared by that tokenizer's vocabulary."""
+    if named.vocabulary.kind and not named.vocabulary.digest:
+        return named._replace(vocabulary=named.read_tokenizer().vocabulary)
+    return named
+
+
+def _agrees(one: NamedVocabulary, largest: NamedVocabulary, accepted: set[Signature]) -> bool:
+    ours, theirs = one.vocabulary, largest.vocabulary
+    if not ours.digest:
+        return any(are_equal(signature(ours), each) for each in accepted)
+    if ours.digest == theirs.digest:
+        return True
+    return bool(theirs.digest) and theirs.size > ours.size and _adds_tokens(largest, one)
+
+
 def _adds_tokens(wide: NamedVocabulary, narrow: NamedVocabulary) -> bool:
-    """The answer is remembered, so that a loader need not import the tokenizers' libraries."""
-    is_larger = wide.vocabulary.size > narrow.vocabulary.size
-    if not (is_larger and wide.vocabulary.digest and narrow.vocabulary.digest):
-        return False
+    """Whether one tokenizer has all the other's tokens, under the same ids.
+
+    The answer is remembered, so that a loader need not import the tokenizers' libraries.
+    """
 
     def compare() -> str:
         many, few = (each.read_tokenizer().backend.describe().tokens for each in (wide, narrow))

@@ -264,7 +264,10 @@ def store_and_path(folder: Folder) -> tuple[str, str]:
 
 
 def resolved(folder: Folder, name: str) -> str:
-    """A file's location in a form that is the same however it was reached."""
+    """A file's location in a form that is the same however it was reached.
+
+    A URL loses its protocol, since one bucket has several, such as `s3` and `s3a`.
+    """
     if isinstance(folder, LocalFolder):
         return os.path.realpath(folder.locate(name))
-    return folder.locate(name)
+    return posixpath.normpath(folder.locate(name).rpartition("://")[2])

@@ -235,7 +235,8 @@ def _with_nulls_outside(
 
 
 def _check_unchanged(reader: Dataset) -> None:
-    if find_manifest(reader.part.folder) != reader.part.manifest:
+    stored = find_manifest(reader.part.folder)
+    if stored is None or stored.checksum != reader.part.manifest.checksum:
         raise TokenmillError(
             f"The cache at {reader.location} was rebuilt while open. Open it again."
         )

@@ -83,7 +83,7 @@ def decode(reader: Dataset, documents: Documents) -> Texts:
 
 def without_unknown(reader: Dataset, documents: Documents, texts: Texts) -> Texts:
     """The documents' texts with a space for each unknown token, whose spelling is no word."""
-    unk_id = reader.vocabulary.unk_id
+    unk_id = reader.tokenizer.vocabulary.unk_id
     if unk_id is None or not len(places := np.flatnonzero(documents.tokens == unk_id)):
         return texts
     spelling = decoder_for(reader.tokenizer).decode([unk_id]).strip().encode() or b" "

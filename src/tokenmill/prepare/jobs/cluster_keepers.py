@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.dataset import Dataset
-from tokenmill.errors import TokenmillError, warn
+from tokenmill.cache.parts.union import Parts
+from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 
 Tables: TypeAlias = Callable[[], Iterable[pa.Table]]  # a split's attributes, from its start
@@ -62,18 +63,26 @@ def with_keepers(read: Dataset, written: Tables, *, cut_repeats: bool) -> Iterat
 
 def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tuple[Ints, Ints]:
     """The clusters that get another keeper, in ascending order, and each one's new number."""
-    names = [prefix + name for name in ("duplicate", "cluster", "cluster_size")]
+    names = [f"{prefix}duplicate", f"{prefix}cluster"]
+    # A union of views may hold one cache twice.
+    parts = Parts({(part.location, part.split): part for part in read.parts}.values())
+    clusters = _clusters_with_duplicates(written(), prefix)
+    counts = _count_keepers(Dataset(parts).attributes.blocks(names), prefix, clusters)
+    remaining = _count_keepers(written(), prefix, clusters)
+    if ((counts > 1) & (cut_repeats | (remaining < counts))).any():
+        raise TokenmillError(
+            f"In {read.location}, {names[1]!r} has numbers that stand for several clusters, since "
+            "a union's members were annotated apart. So no document can take the place of one "
+            f"that this drops or cuts, and `NOT {names[0]}` would lose its text. Find the "
+            f"near-duplicates again in the whole input, with {option('overwrite', True)}."
+        )
     # A cluster whose keeper is in another split or cache gives way to that, as before.
-    clusters = _kept_clusters(read.whole.attributes.blocks(names), prefix)
-    if _is_from_union(read):
-        clusters = _unambiguous(read, written, prefix, clusters, cut_repeats)
+    clusters = clusters.compress((counts == 1) & (cut_repeats | (remaining == 0)))
     only_copies = np.empty(0, np.int64)
     if not cut_repeats:
-        clusters = np.setdiff1d(clusters, _kept_clusters(written(), prefix))
         # A keeper that was read and then dropped is a copy of another member or of held-out text.
-        only_copies = np.intersect1d(
-            clusters, _kept_clusters(read.attributes.blocks(names), prefix)
-        )
+        were_read = _count_keepers(read.attributes.blocks(names), prefix, clusters) > 0
+        only_copies = clusters.compress(were_read)
     keepers, best, first = np.full(len(clusters), -1), np.full(len(clusters), -np.inf), 0
     for table in written() if len(clusters) else ():
         rows, places = _members(table, prefix, clusters)
@@ -89,31 +98,8 @@ def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tu
     return clusters, keepers
 
 
-def _is_from_union(read: Dataset) -> bool:
-    history = read.parts[0].manifest.history()
-    return len(read.parts) > 1 or any("input_roots" in settings for settings in history)
-
-
-def _unambiguous(
-    read: Dataset, written: Tables, prefix: str, clusters: Ints, cut_repeats: bool
-) -> Ints:
-    """The clusters that have one keeper. Separate calls give the same numbers to different ones."""
-    names = [f"{prefix}duplicate", f"{prefix}cluster"]
-    before = _count_keepers(read.whole.attributes.blocks(names), prefix, clusters)
-    at_risk = before > 1
-    if not cut_repeats:
-        at_risk &= _count_keepers(written(), prefix, clusters) < before
-    if at_risk.any():
-        warn(
-            f"In {read.location}, {names[1]!r} has numbers that stand for several clusters, since "
-            f"the union's members were annotated apart ({int(at_risk.sum()):,} affected). If such "
-            f"a cluster's document that stays was dropped or cut, `NOT {names[0]}` loses its text. "
-            f"Find the near-duplicates again in the output, with {option('overwrite', True)}."
-        )
-    return clusters.compress(before == 1)
-
-
 def _count_keepers(tables: Iterable[pa.Table], prefix: str, clusters: Ints) -> Ints:
+    """How many documents of each cluster are not duplicates."""
     counts = np.zeros(len(clusters), np.int64)
     for table in tables:
         rows, places = _members(table, prefix, clusters)
@@ -122,13 +108,12 @@ def _count_keepers(tables: Iterable[pa.Table], prefix: str, clusters: Ints) -> I
     return counts
 
 
-def _kept_clusters(tables: Iterable[pa.Table], prefix: str) -> Ints:
-    """The clusters of several documents whose keeper is in these tables, in ascending order."""
+def _clusters_with_duplicates(tables: Iterable[pa.Table], prefix: str) -> Ints:
+    """The clusters of the documents that are marked as duplicates, in ascending order."""
     found = [np.empty(0, np.int64)]
     for table in tables:
-        stays = ~table[f"{prefix}duplicate"].fill_null(True).to_numpy()
-        shared = table[f"{prefix}cluster_size"].fill_null(0).to_numpy() > 1
-        found.append(table[f"{prefix}cluster"].fill_null(-1).to_numpy()[stays & shared])
+        marked = table.filter(table[f"{prefix}duplicate"])
+        found.append(np.unique(marked[f"{prefix}cluster"].drop_null().to_numpy()))
     return np.unique(np.concatenate(found))
 
 

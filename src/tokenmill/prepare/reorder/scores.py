@@ -112,8 +112,9 @@ def _count_tokens(cache: Dataset, span: range) -> Ints:
 
 def _character_counts(cache: Dataset) -> Ints:
     """How many characters begin in each id's text. Special tokens have none."""
-    counts = np.zeros(cache.vocabulary.size, np.int64)
+    vocabulary = cache.tokenizer.vocabulary  # an attached tokenizer's may exceed the cache's
+    counts = np.zeros(vocabulary.size, np.int64)
     pieces = cache.tokenizer.backend.pieces()
     counts[list(pieces)] = [sum(byte >> 6 != 0b10 for byte in piece) for piece in pieces.values()]
-    counts[list(cache.vocabulary.special_ids)] = 0
+    counts[list(vocabulary.special_ids)] = 0
     return counts
