@@ -7,6 +7,8 @@ import itertools
 import os
 import sys
 import time
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import harness
@@ -46,18 +48,14 @@ def ours(cache, rows, length, settings=None, cold=False):
     import tokenmill
 
     data = tokenmill.Mixture(cache) if isinstance(cache, dict) else cache
-    shape = {"seq_len": length, "global_batch_size": rows, "epochs": None}
-    return rate(tokenmill.Loader(data, **shape, **settings or {}), input_ids, cold)
+    usual = {"seq_len": length, "global_batch_size": rows, "packing": "concat", "epochs": None}
+    return rate(tokenmill.Loader(data, **usual | (settings or {})), input_ids, cold)
 
 
 def ours_with_new_pages(*arguments):
     """As on a corpus that is too large for any page of tokens or ends to be kept."""
-    try:
-        from tokenmill.cache.reading import paged_array
-    except ImportError:  # where the release has it
-        from tokenmill.cache.reading import paged_array
-
-    paged_array.MEMORY_BYTES = 0
+    folder = "cache.reading" if find_spec("tokenmill.cache.reading") else "cache"  # in the release
+    import_module(f"tokenmill.{folder}.paged_array").MEMORY_BYTES = 0
     return ours(*arguments)
 
 
