@@ -1,11 +1,12 @@
 PYTHON ?= python3
 TOKENIZER ?= bytes
 BIN := .venv/bin
-JOBS ?= building conversations loading views packing stages streaming adapters long_contexts remote rewrite curation quality seeing agreement chart
+JOBS ?= building conversations loading unions views packing stages streaming adapters long_contexts remote rewrite curation quality agreement chart
+CORPORA = $(if $(PROSE),--prose "$(PROSE)") $(if $(CODE),--code "$(CODE)")
 
 TRAINERS ?= composer lightning litgpt maxtext megatron_lm torchtitan
 
-.PHONY: demo test trainers families lint docs bench
+.PHONY: demo quick test trainers families lint docs figures bench
 
 demo: .venv/has-core
 	$(BIN)/python examples/demo.py --tokenizer "$(TOKENIZER)" $(if $(DATA),--data "$(DATA)")
@@ -45,11 +46,19 @@ lint: .venv/has-test .venv/has-lint
 docs: .venv/has-docs
 	$(BIN)/mkdocs build --strict
 
+# The README's figures. Each contender runs once, unless FLAGS has `--repeats N`.
+FIGURES = $(CORPORA) --repeats 1 $(FLAGS) --only
+figures: .venv/has-test
+	$(BIN)/python benchmarks/building.py $(FIGURES) code prose
+	$(BIN)/python benchmarks/loading.py $(FIGURES) shuffled checksums cold
+	$(BIN)/python benchmarks/streaming.py $(FIGURES) speed
+	$(BIN)/python benchmarks/curation.py $(FIGURES) duplicates contamination
+	$(BIN)/python benchmarks/chart.py $(FLAGS)
+
 # A job that fails does not cost the rest of so long a run.
 bench: .venv/has-test
 	for job in $(JOBS); do \
-		$(BIN)/python benchmarks/$$job.py \
-			$(if $(PROSE),--prose "$(PROSE)") $(if $(CODE),--code "$(CODE)") || failed="$$failed $$job"; \
+		$(BIN)/python benchmarks/$$job.py $(CORPORA) $(FLAGS) || failed="$$failed $$job"; \
 	done; [ -z "$$failed" ] || { echo "These jobs failed:$$failed" >&2; exit 1; }
 
 $(BIN)/python:

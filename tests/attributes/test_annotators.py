@@ -1,5 +1,10 @@
 """Users' own annotators, and several annotators in one pass."""
 
+import dataclasses
+import datetime
+import types
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.attributes import build, values
@@ -136,3 +141,39 @@ def test_the_command_takes_several_annotators(cache, tmp_path, monkeypatch):
     assert all(f".where('{each}')" in printed for each in ("v2_c4", "NOT v2_duplicate"))
     with pytest.raises(TokenmillError, match="--ngram would be for both contamination and near"):
         command(*words, "--ngram", 9)
+
+
+class Spelled(tokenmill.Annotator):
+    names, version = ("spelled",), 1
+
+    def __init__(self, field):
+        self.field = field
+
+    def annotate(self, batch):
+        self.loaded = True
+        return {"spelled": [str(self.field)] * len(batch.lengths)}
+
+
+@dataclasses.dataclass(slots=True)
+class Limit:
+    most: int
+
+
+@pytest.mark.parametrize(
+    "field_of",
+    [
+        *(int, np.float32, Limit, datetime.date.fromordinal),
+        lambda n: np.full(3, n),
+        lambda n: Path(f"v{n}/model.bin"),
+        lambda n: types.SimpleNamespace(words={"a", str(n)}),
+    ],
+)
+def test_a_changed_field_is_noticed(tmp_path, field_of):
+    quiet = {"workers": 1, "progress": False}
+    cache = tokenmill.build(iter(["text"]), tmp_path / "cache", tokenizer="bytes", **quiet)
+    annotator = Spelled(field_of(1))
+    for same in (annotator, annotator, Spelled(field_of(1))):
+        tokenmill.annotate(cache, same, **quiet)
+    annotator.field = field_of(2)
+    with pytest.raises(tokenmill.TokenmillError, match="already has an attribute"):
+        tokenmill.annotate(cache, annotator, **quiet)

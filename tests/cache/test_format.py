@@ -45,7 +45,7 @@ def test_new_fields_and_columns_change_no_stored_byte(tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("tokenmill.cache.") and vars(module).get("Manifest") is Manifest:
             monkeypatch.setattr(module, "Manifest", LaterManifest)
-    later = open_dataset(small_cache(tmp_path / "later")).manifest
+    later = open_dataset(small_cache(tmp_path / "later")).part.manifest
     assert isinstance(later.vocabulary, LaterVocabulary)
     assert snapshot(tmp_path / "later") == snapshot(tmp_path / "now")
     assert later.encode() == (tmp_path / "now/manifest.json").read_bytes()

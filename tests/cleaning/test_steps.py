@@ -24,7 +24,7 @@ def build(tmp_path):
 
 
 def dropped(cache):
-    return open_dataset(cache).manifest.dropped
+    return open_dataset(cache).part.manifest.dropped
 
 
 def records_of(cache):
@@ -73,7 +73,7 @@ def test_steps_run_in_order_and_each_drop_is_counted_once(build):
         "min-length:6": 1,
         "max-length:9": 1,
     }
-    assert open_dataset(cache).manifest.settings["clean"] == steps
+    assert open_dataset(cache).part.manifest.settings["clean"] == steps
     assert texts_of(build(["río"], ["ascii", "strip-accents"])) == ["ro"]
 
 

@@ -65,7 +65,7 @@ def test_an_index_needs_neither_tokenizer_nor_end_token(tmp_path, format):
     cache = imported(save(format, tmp_path / "in", documents), tmp_path / "out", format)
     assert lists(cache) == [[5, 6], [7, EOS, 300], [1]]
     assert (cache.vocab_size, cache.eos_id, cache.origin(2).record) == (301, None, 5)
-    assert open_dataset(cache).manifest.dropped == {"empty": 2}
+    assert open_dataset(cache).part.manifest.dropped == {"empty": 2}
     with pytest.raises(TokenmillError, match="attach-tokenizer"):
         cache.decode(cache[0])
     ended = imported(tmp_path / "in", tmp_path / "ended", format, eos_id=1, add_eos=True)

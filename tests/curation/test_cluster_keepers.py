@@ -1,5 +1,8 @@
 """A rewrite that drops a cluster's keeper leaves another member in its place."""
 
+import random
+import string
+
 import pytest
 from support.attributes import build, values
 from support.caches import write_jsonl
@@ -74,3 +77,22 @@ def test_dedup_keeps_no_copy_from_outside_the_view_that_was_compared(tmp_path):
         tokenmill.dedup(tmp_path / "web", tmp_path / "unique", **QUIET)
     assert staying(tokenmill.dedup(good, tmp_path / "unique", **QUIET)) == [A, B]
     assert len(tokenmill.dedup(tmp_path / "web", tmp_path / "all", where="true", **QUIET)) == 3
+
+
+@pytest.mark.parametrize("ending", ["", " mirrored"])
+def test_every_piece_of_a_divided_keeper_stays(tmp_path, ending):
+    chance, quiet = random.Random(0), {"workers": 1, "progress": False}
+    body = " ".join("".join(chance.choices(string.ascii_lowercase, k=6)) for _ in range(200))
+    left, repeat, right = (
+        "<LEFT-HALF-OF-IT",
+        "[a licence line that many pages have]",
+        "RIGHT-HALF-OF-IT>",
+    )
+    page = f"a heading {left}{repeat}{right} {body}"
+    texts = [f"1{left}{right}2", f"3{repeat}4", page, page + ending]
+    cache = tokenmill.build(iter(texts), tmp_path / "0", tokenizer="bytes", **quiet)
+    cache = tokenmill.annotate(cache, tokenmill.NearDuplicates(), **quiet)
+    for number in (1, 2):
+        cache = tokenmill.dedup(cache, tmp_path / str(number), min_span=30, **quiet)
+        kept = [cache.decode(ids) for ids in cache.where("NOT duplicate AND record > 2")]
+        assert len(kept) == 2 and "a heading" in kept[0] and body in kept[1]

@@ -174,7 +174,7 @@ def test_a_running_loop_follows_a_seek(cache):
 
 
 def test_a_path_and_a_split(cache):
-    path = open_dataset(cache).folder.location
+    path = open_dataset(cache).part.folder.location
     assert listed(load(path, split="train")[0]) == listed(load(cache)[0])
     with pytest.raises(TokenmillError, match="no split 'test'"):
         load(path, split="test")

@@ -72,7 +72,7 @@ def test_resuming_at_every_step(cache):
 
 def test_a_moved_or_resharded_cache_takes_the_state(cache, tmp_path):
     state, expected = state_after(load(cache), 3), listed(load(cache)[3])
-    copy = shutil.copytree(open_dataset(cache).folder.location, tmp_path / "copy")
+    copy = shutil.copytree(open_dataset(cache).part.folder.location, tmp_path / "copy")
     for other in (copy, stored(tmp_path, DOCUMENTS, per_shard=2)):
         assert listed(next(iter(load(other, state)))) == expected
     assert len(json.dumps(state)) < 500

@@ -42,7 +42,7 @@ def load(cache, folder, **options):
 
 
 def test_an_index_is_built_once_and_found_by_a_moved_cache(cache, tmp_path, planned):
-    location = open_dataset(cache).folder.location
+    location = open_dataset(cache).part.folder.location
     before, rows = snapshot(location), traced(load(cache, tmp_path / "index"))
     assert snapshot(location) == before
     moved = shutil.move(location, tmp_path / "moved")

@@ -358,7 +358,11 @@ def test_drops_and_bad_records_of_the_build_are_carried_on(tmp_path):
         source = build(path, tmp_path / "in", on_error="skip")
     result = dedup(source, tmp_path / "out", min_span=5)
     assert dropped(source).items() < dropped(result).items()
-    assert open_dataset(result).manifest.skipped == open_dataset(source).manifest.skipped != []
+    assert (
+        open_dataset(result).part.manifest.skipped
+        == open_dataset(source).part.manifest.skipped
+        != []
+    )
     assert result.origin(1) == ("in.jsonl", 5)
 
 

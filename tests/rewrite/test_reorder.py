@@ -120,13 +120,13 @@ def test_a_loader_reads_ordered_rows_one_for_one(text, tmp_path):
     *whole, last = rows(text)
     result = reorder(text, tmp_path / "out", by="count", token=" ", seq_len=64, shard_tokens=9000)
     assert rows(result) == [*sorted(whole, key=lambda row: row.count(32)), last]
-    validation = tokenmill.open_cache(open_dataset(text).folder.location, "validation")
+    validation = tokenmill.open_cache(open_dataset(text).part.folder.location, "validation")
     assert rows(tokenmill.open_cache(tmp_path / "out", "validation")) == rows(validation)
 
 
 def test_other_splits_are_copied(text, tmp_path):
     reorder(text, tmp_path / "out", by="length")
-    folders = open_dataset(text).folder.location, tmp_path / "out"
+    folders = open_dataset(text).part.folder.location, tmp_path / "out"
     before, after = (tokenmill.open_cache(folder, "validation") for folder in folders)
     assert (after.fingerprint, listed(after)) == (before.fingerprint, listed(before))
 

@@ -24,7 +24,7 @@ def listed(cache):
         ids = tuple(document.tolist())
         assert (ids[:head], ids[len(ids) - tail :]) == (vocabulary.before, vocabulary.after)
         lines = ()
-        if open_dataset(cache).manifest.line_ends:
+        if open_dataset(cache).part.manifest.line_ends:
             lines = tuple((store.line_ends(start, start + len(ids)) - start - head).tolist())
         texts.append(Text(ids[head : len(ids) - tail], cache.origin(index).record, lines))
         start += len(ids)
@@ -32,7 +32,7 @@ def listed(cache):
 
 
 def dropped(cache):
-    return open_dataset(cache).manifest.dropped
+    return open_dataset(cache).part.manifest.dropped
 
 
 def slow_dedup(texts, min_span=None, held_out=(), *, separators=(), continuing=()):

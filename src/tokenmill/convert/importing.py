@@ -10,7 +10,7 @@ from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.stored.commits import key_of
-from tokenmill.cache.stored.manifest import read_manifest
+from tokenmill.cache.stored.manifest import with_attached
 from tokenmill.cache.stored.spec import CacheSpec
 from tokenmill.cache.writing.cache_writer import CacheWriter
 from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parquet, raw
@@ -174,9 +174,9 @@ def import_tokens(
             if layout
             else ShardImporter(writer=writer, scanner=scanner, add_eos=add_eos)
         )
-        splits = importer.make(running, units, tokenizer_files).splits
-        first = "train" if "train" in splits else min(splits)
-        return Cache(Dataset.of(Part(folder, read_manifest(folder), first)))
+        manifest = with_attached(folder, importer.make(running, units, tokenizer_files))
+        first = "train" if "train" in manifest.splits else min(manifest.splits)
+        return Cache(Dataset.of(Part(folder, manifest, first)))
     return None
 
 

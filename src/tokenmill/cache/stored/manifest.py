@@ -173,7 +173,7 @@ def find_manifest(folder: Folder) -> Manifest | None:
 def read_manifest(folder: Folder) -> Manifest:
     """A cache's manifest as readers see it, which lists an attached tokenizer as its own."""
     if manifest := find_manifest(folder):
-        return manifest if manifest.vocabulary.kind else _with_attached(folder, manifest)
+        return with_attached(folder, manifest)
     try:
         unfinished = UNFINISHED in folder.entries()
     except NotADirectoryError:
@@ -203,8 +203,9 @@ def find_attached(folder: Folder) -> AttachedTokenizer | None:
         ) from None
 
 
-def _with_attached(folder: Folder, manifest: Manifest) -> Manifest:
-    attached = find_attached(folder)
+def with_attached(folder: Folder, manifest: Manifest) -> Manifest:
+    """A manifest that also lists the tokenizer that was attached to its cache, if any."""
+    attached = None if manifest.vocabulary.kind else find_attached(folder)
     if attached is None or attached.manifest != manifest.checksum:
         return manifest
     vocabulary = msgspec.structs.replace(manifest.vocabulary, kind=attached.kind)

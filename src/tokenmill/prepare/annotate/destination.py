@@ -124,9 +124,10 @@ class AttributeDestination(Output[bool]):
                 if name.lower() in taken and not self.overwrite:
                     raise TokenmillError(
                         f"The {reader.split} split of {reader.location} already has an attribute "
-                        f"{name!r}, made from other input, settings or code. Pass "
-                        f"{option('overwrite', True)} to replace it, or choose another name: an "
-                        'annotator takes one as in `annotate(cache, {"v2": annotator})` or '
+                        f"{name!r}, made from other input, settings or code, or with other "
+                        f"annotators. Pass {option('overwrite', True)} to replace it, or choose "
+                        "another name: an annotator takes one as in "
+                        '`annotate(cache, {"v2": annotator})` or '
                         f"`--name v2`. If it is a key to join on, name it with {option('on')}."
                     )
 

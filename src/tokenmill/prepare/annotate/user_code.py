@@ -1,5 +1,6 @@
 """Users' own annotators and functions, as `annotate` runs them."""
 
+import copy
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from tokenmill.prepare.annotate.annotator import (
     DocumentBatch,
 )
 from tokenmill.prepare.annotate.given import columns_of
+from tokenmill.prepare.cleaning.code_digest import data_digest
 from tokenmill.prepare.cleaning.function import digest_of
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
@@ -28,7 +30,8 @@ class UserAnnotator(BuiltInAnnotator):
     kind = "Annotator"
 
     def __init__(self, annotator: Annotator) -> None:
-        self._annotator, self._title = annotator, type(annotator).__name__
+        # A copy, so that a model that it loads does not become one of the user's fields.
+        self._annotator, self._title = copy.copy(annotator), type(annotator).__name__
         names = annotator.names
         if not isinstance(names, list | tuple) or not names:
             raise TokenmillError(
@@ -36,11 +39,12 @@ class UserAnnotator(BuiltInAnnotator):
                 f'["score"], not {names!r:.60}.'
             )
         self.names, self.version = names, annotator.version
+        self._fields = None if self.version is None else data_digest(annotator)
 
     def identity(self, splits: Sequence[Dataset]) -> Any:
         if self.version is None:
             return None
-        return [list(self.names), str(self.version), digest_of(self._annotator.annotate)]
+        return [list(self.names), str(self.version), digest_of(type(self._annotator)), self._fields]
 
     def compile(self, sample: DocumentBatch) -> None:
         if sample.split.tokenizer_files:

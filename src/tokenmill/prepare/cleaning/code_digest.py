@@ -39,6 +39,11 @@ def code_digest(function: object) -> str:
     return _Hasher(getattr(function, "__module__", None)).digest(function)
 
 
+def data_digest(value: object) -> str:
+    """A hash of all that an object holds now, as it would be pickled."""
+    return _DataHasher(type(value).__module__).digest(value)
+
+
 class _Hasher:
     def __init__(self, module: str | None) -> None:
         # The package that holds the function is the user's own, even if it is installed.
@@ -154,6 +159,39 @@ class _Hasher:
             return False
         is_installed = {"site-packages", "dist-packages"} & {*PurePath(path).parts}
         return package == self._package or not is_installed
+
+
+class _DataHasher(_Hasher):
+    def __init__(self, module: str | None) -> None:
+        super().__init__(module)
+        self._held: dict[int, object] = {}  # kept, or another could take its `id`
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, bytes):
+            return checksum(value)
+        if isinstance(value, PurePath):
+            return ascii(value)
+        if isinstance(value, FunctionType | type | ModuleType):
+            return _Hasher(self._package).digest(value)
+        return super()._describe(value)
+
+    def _state(self, value: Any) -> list[str]:
+        if id(value) in self._held:
+            return [str(list(self._held).index(id(value)))]
+        self._held[id(value)] = value
+        if isinstance(value, dict):
+            return self._each(value.items())
+        if isinstance(value, list):
+            return self._each(value)
+        if isinstance(value, set):
+            return sorted(self._each(value))
+        try:
+            reduced = value.__reduce_ex__(2)
+        except TypeError:  # such as a lock or an open file, which holds no setting
+            return []
+        if isinstance(reduced, str):
+            return [reduced]
+        return self._each([*reduced[1:3], *(list(items or ()) for items in reduced[3:5])])
 
 
 def _is_standard(path: str) -> bool:

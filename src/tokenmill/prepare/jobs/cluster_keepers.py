@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.parts.union import Parts
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 
@@ -53,10 +52,15 @@ def with_keepers(read: Dataset, written: Tables, *, cut_repeats: bool) -> Iterat
     elected = {
         prefix: _elect(read, written, prefix, cut_repeats) for prefix in cluster_prefixes(read)
     }
+    stops = {prefix: keepers + 1 for prefix, (_, keepers) in elected.items()}
+    if cut_repeats:
+        stops = {
+            prefix: _ends_of_pieces(written, prefix, *each) for prefix, each in elected.items()
+        }
     first = 0
     for table in written():
         for prefix, (clusters, keepers) in elected.items():
-            table = _marked(table, first, prefix, clusters, keepers)
+            table = _marked(table, first, prefix, clusters, keepers, stops[prefix])
         first += len(table)
         yield table
 
@@ -64,12 +68,10 @@ def with_keepers(read: Dataset, written: Tables, *, cut_repeats: bool) -> Iterat
 def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tuple[Ints, Ints]:
     """The clusters that get another keeper, in ascending order, and each one's new number."""
     names = [f"{prefix}duplicate", f"{prefix}cluster"]
-    # A union of views may hold one cache twice.
-    parts = Parts({(part.location, part.split): part for part in read.parts}.values())
     clusters = _clusters_with_duplicates(written(), prefix)
-    counts = _count_keepers(Dataset(parts).attributes.blocks(names), prefix, clusters)
+    counts, is_ambiguous = _keepers_before(read, prefix, clusters)
     remaining = _count_keepers(written(), prefix, clusters)
-    if ((counts > 1) & (cut_repeats | (remaining < counts))).any():
+    if (is_ambiguous & (cut_repeats | (remaining < counts))).any():
         raise TokenmillError(
             f"In {read.location}, {names[1]!r} has numbers that stand for several clusters, since "
             "a union's members were annotated apart. So no document can take the place of one "
@@ -77,7 +79,7 @@ def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tu
             f"near-duplicates again in the whole input, with {option('overwrite', True)}."
         )
     # A cluster whose keeper is in another split or cache gives way to that, as before.
-    clusters = clusters.compress((counts == 1) & (cut_repeats | (remaining == 0)))
+    clusters = clusters.compress((counts > 0) & (cut_repeats | (remaining == 0)))
     only_copies = np.empty(0, np.int64)
     if not cut_repeats:
         # A keeper that was read and then dropped is a copy of another member or of held-out text.
@@ -96,6 +98,21 @@ def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tu
         keepers[places[better]], best[places[better]] = first + rows[better], similarity[better]
         first += len(table)
     return clusters, keepers
+
+
+def _keepers_before(read: Dataset, prefix: str, clusters: Ints) -> tuple[Ints, NDArray[np.bool_]]:
+    """Each cluster's keepers in the input's caches, and whether its number has several meanings."""
+    names = [f"{prefix}duplicate", f"{prefix}cluster"]
+    counts, meanings = np.zeros((2, len(clusters)), np.int64)
+    for part in {(part.location, part.split): part for part in read.parts}.values():
+        attributes = Dataset.of(part).attributes
+        if {*names} <= {*attributes.names}:
+            own = _count_keepers(attributes.blocks(names), prefix, clusters)
+            counts += own
+            # In a cache with one origin, several keepers are pieces or copies of one document.
+            from_union = any("input_roots" in settings for settings in part.manifest.history())
+            meanings += own if from_union else own > 0
+    return counts, meanings > 1
 
 
 def _count_keepers(tables: Iterable[pa.Table], prefix: str, clusters: Ints) -> Ints:
@@ -128,12 +145,35 @@ def _among(values: Ints, ascending: Ints) -> NDArray[np.bool_]:
     return np.not_equal(ascending.searchsorted(values), ascending.searchsorted(values, "right"))
 
 
-def _marked(table: pa.Table, first: int, prefix: str, clusters: Ints, keepers: Ints) -> pa.Table:
+def _ends_of_pieces(written: Tables, prefix: str, clusters: Ints, keepers: Ints) -> Ints:
+    """Where each keeper ends. `dedup` may have divided it into neighbours with the same marks."""
+    stops, first = keepers + 1, 0
+    marks = np.full((2, len(clusters)), np.nan)  # each keeper's verdict and similarity
+    for table in written() if len(clusters) else ():
+        rows, places = _members(table, prefix, clusters)
+        own = np.zeros((2, len(rows)))
+        for number, name in enumerate((f"{prefix}duplicate", f"{prefix}duplicate_similarity")):
+            if name in table.column_names:
+                own[number] = table[name].cast(pa.float64()).fill_null(-1).to_numpy()[rows]
+        is_keeper = first + rows == keepers[places]
+        marks[:, places[is_keeper]] = own[:, is_keeper]
+        alike = (own == marks[:, places]).all(axis=0) & ~is_keeper
+        for row, place in zip(rows[alike].tolist(), places[alike].tolist(), strict=True):
+            if first + row == stops[place]:
+                stops[place] += 1
+        first += len(table)
+    return stops
+
+
+def _marked(
+    table: pa.Table, first: int, prefix: str, clusters: Ints, keepers: Ints, stops: Ints
+) -> pa.Table:
+    """The table, in which each cluster's rows from its keeper to its stop are those that stay."""
     rows, places = _members(table, prefix, clusters)
     if not len(rows):
         return table
     marks = table[name := f"{prefix}duplicate"]
     duplicate = marks.fill_null(True).to_numpy().copy()
-    duplicate[rows] = first + rows != keepers[places]
+    duplicate[rows] = (first + rows < keepers[places]) | (first + rows >= stops[places])
     marks = pa.array(duplicate, mask=marks.is_null().to_numpy())
     return table.set_column(table.column_names.index(name), name, marks)
