@@ -154,7 +154,7 @@ def duplicates(bench):
 
     def ours():
         run, folder = annotate(bench, cache, "near-duplicates")
-        verdicts.append(marked(cache, folder, "duplicate").nonzero()[0].tolist())
+        counts.append(int(marked(cache, folder, "duplicate").sum()))
         return Sample(size / run.seconds, run.total_memory)
 
     def theirs(name, function):
@@ -163,12 +163,12 @@ def duplicates(bench):
         return Sample(part_size / run.seconds, run.total_memory)
 
     annotate(bench, bench.cache("prose"), "near-duplicates")  # compiles, if that is needed
-    peers, verdicts = {"daft": with_daft, "rensa": with_rensa, "marin-dupekit": with_dupekit}, []
+    peers, counts = {"daft": with_daft, "rensa": with_rensa, "marin-dupekit": with_dupekit}, []
     contenders = bench.beside_release("tokenmill", ours)
     contenders |= {name: partial(theirs, name, function) for name, function in peers.items()}
     speeds = bench.compare(f"Near-duplicates in {size:,.0f} MB of code", "MB/s", contenders)
-    bench.agree("the duplicates", *verdicts)
-    print(f"- duplicates: {len(verdicts[0]):,}, and in the peers' {part_size:,.0f} MB: {found}")
+    # A release that checks no match marks more.
+    print(f"- duplicates, run by run: {counts}; in the peers' {part_size:,.0f} MB: {found}")
     bench.against_release(speeds, "tokenmill", at_least=2.5)
     best = max(speeds[name] for name in peers)
     bench.target("against the best peer", speeds["tokenmill"] / best, at_least=2)

@@ -234,7 +234,7 @@ class Bench:
     def agree(self, what, *outputs):
         """Stop unless the contenders made the same thing."""
         if any(output != outputs[0] for output in outputs):
-            sys.exit(f"The outputs differ in {what}: {outputs}")
+            sys.exit(f"The outputs differ in {what}: {outputs!s:.2000}")
         print(f"- the outputs agree in {what}", flush=True)
 
 

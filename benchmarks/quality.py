@@ -131,7 +131,9 @@ def on_the_code(bench, title, command, *words):
     bench.tokenmill("build", *bench.files("code"), "--out", tenth, "--tokenizer", GPT2, *cap)
 
     def run(cache):
-        done = bench.tokenmill(command, cache, *words, "--workers", CORES)
+        done = bench.tokenmill(
+            command, cache, *words, "--workers", CORES, python=bench.peer("fresh")
+        )
         tokens = tokenmill.open_cache(cache).num_tokens
         return Sample(tokens / done.seconds / 1e6, done.total_memory)
 

@@ -22,6 +22,7 @@ from tokenmill.prepare.kernels import compiling
 from tokenmill.storage.folder import Folder
 
 _LEAST_UNIT, _MOST_UNIT = 2**21, 2**26  # tokens
+_USUAL_UNITS = 64  # each costs a few writes that wait for the disk
 _BATCH_DOCUMENTS = 2**12
 _STAGED_BYTES = 2**21  # a file is written once its tables are this large
 _SAMPLE_TOKENS = 64
@@ -77,7 +78,7 @@ def run_shared_pass(
 def _spans(split: Dataset) -> list[range]:
     """A split's tokens, in units. They depend only on its size."""
     tokens = range(split.num_tokens)
-    step = min(max(len(tokens) // 256, _LEAST_UNIT), _MOST_UNIT)
+    step = min(max(len(tokens) // _USUAL_UNITS, _LEAST_UNIT), _MOST_UNIT)
     return [tokens[start : start + step] for start in tokens[::step]]
 
 
