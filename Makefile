@@ -11,6 +11,15 @@ TRAINERS ?= composer lightning litgpt maxtext megatron_lm torchtitan
 demo: .venv/has-core
 	$(BIN)/python examples/demo.py --tokenizer "$(TOKENIZER)" $(if $(DATA),--data "$(DATA)")
 
+# About two minutes on 2 cores: the core and the main path through each part, with no servers or models.
+QUICK = golden cache load ordering packing stages views unions cli extending cleaning \
+	batching/test_layouts.py batching/test_masks.py build/test_build.py build/test_reuse.py \
+	attributes/test_annotate.py convert/test_export.py rewrite/test_reorder.py \
+	sources/test_formats.py tokenization/test_encoding.py report/test_recipes.py
+quick: .venv/has-test .venv/has-lint
+	$(BIN)/ruff check
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile $(QUICK:%=tests/%)
+
 # Ray gives up on a start that takes 15 seconds, so its tests get the machine to themselves.
 test: .venv/has-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile -m "not alone"

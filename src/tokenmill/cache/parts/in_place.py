@@ -125,8 +125,19 @@ class _JoinedRanges(PagedFile):
         super().__init__(place, copy.name, copy.size, copy.checksums)
         self._cache, self._pieces, self._dtype = cache, pieces, dtype
         self._stops = [piece.stop for piece in pieces]
+        # Most shards lie in one file of the cache's type, and their reads need no arithmetic.
+        only = pieces[0]
+        self._plain = only.file if len(pieces) == 1 and only.dtype == dtype else None
+        self._origin = only.offset - only.first * dtype.itemsize
 
     def read(self, start: int, stop: int) -> bytes:
+        if self._plain:
+            try:
+                block = self._plain.read(self._origin + start, self._origin + min(stop, self.size))
+                if matches_checksums(block, self.checksums, start):
+                    return block
+            except DamagedCache:
+                pass  # the next read names the fault
         if (data := self._checked(start, stop)) is not None:
             return data
         self.place.descriptors.clear()  # the file may have been replaced by a sound one
