@@ -119,7 +119,8 @@ def speed(bench):
 def compile_kernels(bench, cache):
     """That happens once on a machine, so it is not timed."""
     elsewhere = "--attributes-dir", bench.scratch("attributes")
-    bench.tokenmill("annotate", cache, "quality", "--where", "document = 0", *elsewhere)
+    words = "annotate", cache, "quality", "--where", "document = 0", "--overwrite", *elsewhere
+    bench.tokenmill(*words, python=bench.peer("fresh"))
 
 
 def on_the_code(bench, title, command, *words):
