@@ -131,13 +131,9 @@ def test_a_cache_that_holds_its_padding_is_not_reused(enter):
 
 
 @pytest.mark.parametrize(("suffix", "cap"), [("", {}), ("-capped", {"max_documents": 3})])
-def test_conversations_are_built_again_since_their_masks_may_be_wrong(enter, suffix, cap):
+def test_conversations_are_reused_only_if_their_masks_are_right(enter, suffix, cap):
     enter(SECOND)
     options = {"messages_field": "messages", "chat_template": TEMPLATE, "fields": ["n"], **cap}
-    added = list(range(len(right := tokenmill.open_cache(f"chat{suffix}"))))
-    tokenmill.annotate(right, {"added": added}, progress=False)
-    again = build("data/chat.jsonl", f"chat{suffix}", overwrite=True, **options)
-    assert (again.fingerprint, values(again, "added")) == (right.fingerprint, added)
     assert_reused("data/chat.jsonl", f"chat{suffix}", **options)
     source, out = "data/chat-unscored.jsonl", f"chat-unscored{suffix}"
     assert len(scored_texts(tokenmill.open_cache(out))) == 2
@@ -146,11 +142,12 @@ def test_conversations_are_built_again_since_their_masks_may_be_wrong(enter, suf
     assert len(scored_texts(build(source, out, overwrite=True, **options))) == 1
 
 
-def test_text_that_the_tokenizer_may_have_lost_is_not_reused(enter):
+def test_text_is_reused_only_if_the_tokenizer_lost_none(enter):
     enter(SECOND)
     options = {"tokenizer": "data/letters.json", "eos": "</s>"}
+    assert_reused(["data/sound.jsonl"], "sound", **options)
     both = ["data/sound.jsonl", "data/lost.jsonl"]
-    with pytest.raises(TokenmillError, match="made other documents"):
+    with pytest.raises(TokenmillError, match="the tokenizer does not know"):
         build(both, "lost", **options)
     with pytest.warns(TokenmillWarning, match="Bad records left out"):
         rebuilt = build(both, "lost", on_error="skip", overwrite=True, **options)

@@ -50,9 +50,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.storage.folder import UNFINISHED
 
-# Differences after which the documents may still be the same. Only the work can tell.
+# A difference after which the documents may still be the same. Only the work can tell.
 MAY_HAVE_CHANGED = "the iterable may have changed"
-OTHER_RULES = "another release built it, and may have made other documents of the same input"
 
 _SPEC = f"{UNFINISHED}/plan.json"
 _NOTICE = f"{UNFINISHED}/README"
@@ -220,7 +219,7 @@ class CacheWriter(CommitLog):
                 problems = [f"{name} {what}" for name, what in damage.items()][:5]
             if not problems:
                 problems = changes(manifest)
-                if overwrite and problems not in ([MAY_HAVE_CHANGED], [OTHER_RULES]):
+                if overwrite and problems != [MAY_HAVE_CHANGED]:
                     refuse_if_added(self.folder, problems)
             return manifest, problems
         except DamagedCache:

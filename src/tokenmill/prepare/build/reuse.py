@@ -1,8 +1,10 @@
 """Checking whether the sources still give what a finished cache holds."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from tokenmill.cache.stored.commits import (
     CommitRecord,
@@ -11,17 +13,17 @@ from tokenmill.cache.stored.commits import (
     read_commits,
 )
 from tokenmill.cache.stored.manifest import Manifest
-from tokenmill.cache.writing.cache_writer import MAY_HAVE_CHANGED, OTHER_RULES
+from tokenmill.cache.writing.cache_writer import MAY_HAVE_CHANGED
 from tokenmill.option_names import option
-from tokenmill.prepare.build.inputs import VALIDATION, BuildInput
+from tokenmill.prepare.build.inputs import VALIDATION, BuildInput, ShardInput, SizeCap
 from tokenmill.prepare.build.tokenizing import UnitTokenizer
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.memos import SourceMemos
 from tokenmill.prepare.sources.units import Unit
 
 # A memo's name. Change it when a reader gives other records for the same file.
-_UNCHANGED = "unchanged"
-_FileHash = tuple[str, int, str]  # as in `ShardInput.runs`
+_UNCHANGED = "unchanged-2"
+_FileHash = tuple[Any, ...]  # as in `ShardInput.runs`, and perhaps with the shards that it gave
 
 
 @dataclass
@@ -45,26 +47,29 @@ class SourceComparison:
             ]
         if moved := self._moved(commits):
             return [f"the source {moved} is now in another split"]
-        if any(commit.rules != self.tokenizer.rules for commit in commits):
-            return [OTHER_RULES]
-        if SourceMemos(self.inputs.files, manifest.checksum).read(_UNCHANGED, bool):
+        if SourceMemos(self.inputs.files, manifest.checksum).read(self._memo, bool):
             return []
-        stored = [
-            (file, count, digest)
-            for commit in commits
-            for (file, count), digest in zip(commit.records, commit.digests, strict=True)
-        ]
+        # Under other rules, the same input may or may not have given the same documents.
+        redo = any(commit.rules != self.tokenizer.rules for commit in commits)
+        stored = [run for commit in commits for run in _runs(commit, with_shards=redo)]
         names = {file.name for file in self.inputs.files}
         capped = any(commit.capped for commit in commits)
         if not capped and (renamed := added_or_removed({run[0] for run in stored}, names)):
             return renamed
-        changed = first_changed(stored, self._hash_prefix(commits) if capped else self._hash_all())
+        current = self._hash_prefix(commits, redo) if capped else self._hash_all(redo)
+        changed = first_changed(stored, current)
         if not changed:
             self.remember(manifest)
+        elif redo:
+            return [f"{changed[0]}, or an earlier release made other documents of it"]
         return changed
 
     def remember(self, manifest: Manifest) -> None:
-        SourceMemos(self.inputs.files, manifest.checksum).write(_UNCHANGED, True)
+        SourceMemos(self.inputs.files, manifest.checksum).write(self._memo, True)
+
+    @property
+    def _memo(self) -> str:
+        return f"{_UNCHANGED} {self.tokenizer.rules}"
 
     def _moved(self, commits: list[CommitRecord]) -> str | None:
         """A file that is now in another split, as an edit of the dataset's card can bring about."""
@@ -77,24 +82,52 @@ class SourceComparison:
                     return name
         return None
 
-    def _hash_prefix(self, commits: list[CommitRecord]) -> Iterator[_FileHash]:
+    def _hash_prefix(self, commits: list[CommitRecord], redo: bool) -> Iterator[_FileHash]:
         """Hash the sources as far as a capped build read them."""
         stored, full = iter(commits), set[str]()
         for unit in self.inputs.units:
             if unit.split in full:
                 continue
+            before: Counter[str] = Counter()
             for chunk in self.tokenizer.chunks(unit):
-                yield from chunk.runs
                 commit = next(stored, None)
+                cap = SizeCap(commit.documents) if commit and commit.capped else SizeCap()
+                yield from _hash_chunk(self.tokenizer, unit, chunk, before, cap if redo else None)
                 if commit is None or commit.capped:
                     full.add(unit.split)
                     break
 
-    def _hash_all(self) -> Iterator[_FileHash]:
-        function = partial(_hash_unit, self.tokenizer)
+    def _hash_all(self, redo: bool) -> Iterator[_FileHash]:
+        function = partial(_hash_unit, self.tokenizer, SizeCap() if redo else None)
         found = dict(self.job.map("Comparing", function, self.inputs.units, lambda u: u.size))
         return (run for number in sorted(found) for run in found[number])
 
 
-def _hash_unit(tokenizer: UnitTokenizer, unit: Unit) -> list[_FileHash]:
-    return [run for chunk in tokenizer.chunks(unit) for run in chunk.runs]
+def _hash_unit(tokenizer: UnitTokenizer, cap: SizeCap | None, unit: Unit) -> list[_FileHash]:
+    before: Counter[str] = Counter()
+    chunks = tokenizer.chunks(unit)
+    return [run for chunk in chunks for run in _hash_chunk(tokenizer, unit, chunk, before, cap)]
+
+
+def _hash_chunk(
+    tokenizer: UnitTokenizer,
+    unit: Unit,
+    chunk: ShardInput,
+    before: Counter[str],
+    cap: SizeCap | None,
+) -> Sequence[_FileHash]:
+    """A chunk's hashes. With a `cap`, it is also tokenized that far, and added to `before`."""
+    if cap is None:
+        return chunk.runs
+    commit = tokenizer.trial(unit, chunk, before, cap)
+    before.update(dict(commit.records))
+    return _runs(commit, with_shards=True)
+
+
+def _runs(commit: CommitRecord, *, with_shards: bool) -> list[_FileHash]:
+    pairs = zip(commit.records, commit.digests, strict=True)
+    runs: list[_FileHash] = [(*records, digest) for records, digest in pairs]
+    if not with_shards:
+        return runs
+    shards = {split: shard.checksums for split, shard in commit.shards.items()}
+    return [(*run, shards) for run in runs]

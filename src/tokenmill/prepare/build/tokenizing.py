@@ -1,9 +1,10 @@
 """A build's unit function, which reads, cleans and tokenizes a unit, and commits its shards."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import msgspec
@@ -32,6 +33,7 @@ from tokenmill.prepare.jobs.job import Pass
 from tokenmill.prepare.jobs.progress import ProgressEvent
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.prepare.sources.units import Unit
+from tokenmill.storage.local import LocalFolder
 from tokenmill.tokenization.encoder import EngineMismatch
 
 _BATCH_BYTES = 2**20
@@ -127,6 +129,17 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
             self.writer.write(commit.key, commit)
         emit(ProgressEvent(size, commit.tokens))
         return commit
+
+    def trial(
+        self, unit: Unit, chunk: ShardInput, before: Counter[str], cap: SizeCap
+    ) -> CommitRecord:
+        """The record that a chunk would get. Nothing is written to the cache."""
+        with tempfile.TemporaryDirectory() as scratch:
+            trying = replace(self, writer=replace(self.writer, folder=LocalFolder(scratch)))
+            try:
+                return trying._write(unit, chunk, before, cap, reference=False)
+            except EngineMismatch:
+                return trying._write(unit, chunk, before, cap, reference=True)
 
     def accepts(self, commit: CommitRecord) -> bool:
         return commit.skipped_under is None or (
