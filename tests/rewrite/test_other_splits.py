@@ -164,6 +164,15 @@ def test_a_stored_output_with_validation_text_is_not_reused(tmp_path, leak, min_
     assert leak not in texts_of(dedup(cache, tmp_path / "out", min_span=min_span, overwrite=True))
 
 
+def test_a_stored_output_without_any_is_reused_untouched(tmp_path):
+    cache = with_validation(tmp_path, ["one", "one", f"A{PASSAGE[:10]}B"], [PASSAGE])
+    dedup(cache, tmp_path / "out", min_span=8, against_splits=False)
+    before = snapshot(tmp_path / "out")
+    for _ in range(2):
+        assert len(dedup(cache, tmp_path / "out", min_span=8)) == 2
+    assert snapshot(tmp_path / "out") == before
+
+
 @pytest.mark.parametrize("loss_on", ["assistant", "all"])
 def test_spans_are_not_cut_out_of_conversations(tmp_path, loss_on):
     template = "{% for m in messages %}<{{ m.role }} says>{{ m.content }}<|endoftext|>{% endfor %}"

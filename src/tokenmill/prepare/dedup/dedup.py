@@ -13,6 +13,7 @@ from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.option_names import option, option_name
 from tokenmill.prepare.dedup.passes import SHORTEST_PASSAGE, DedupPasses
 from tokenmill.prepare.dedup.repeats import MOST_WIDTH
+from tokenmill.prepare.dedup.reuse import needs_no_holding_out
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
 from tokenmill.prepare.jobs.rewriting import rewrite
 from tokenmill.prepare.sources.splits import split_word
@@ -92,7 +93,16 @@ def dedup(
         _check_short_text(each, source, min_span)
     named = evaluation + (source.other_splits() if against_splits else [])
     held_out = _held_out_splits(source) if against_splits is None else []
-    passes = DedupPasses(source, named, held_out, min_span, budget // processes)
+    folder, each_worker = open_folder(out, storage_options), budget // processes
+    passes = DedupPasses(source, named, held_out, min_span, each_worker)
+    if (
+        held_out
+        and not overwrite
+        and needs_no_holding_out(
+            folder, source.split, held_out, options, memory=each_worker, spill_dir=spill_dir
+        )
+    ):
+        held_out = []  # so that the settings match, and it is reused
     settings = {
         "command": "dedup",
         "min_span": min_span,
@@ -102,7 +112,7 @@ def dedup(
     }
     return rewrite(
         source,
-        open_folder(out, storage_options),
+        folder,
         passes,
         options,
         settings=settings,
