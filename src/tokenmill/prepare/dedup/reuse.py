@@ -9,6 +9,7 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.stored.manifest import find_manifest
 from tokenmill.prepare.dedup.items import TokenWindows, WholeDocuments
+from tokenmill.prepare.dedup.passes import SHORTEST_PASSAGE
 from tokenmill.prepare.dedup.repeats import RepeatSearch
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
@@ -38,7 +39,7 @@ def needs_no_holding_out(
     stored = Dataset.of(Part(out, manifest, split))
     kinds: list[WholeDocuments | TokenWindows] = [WholeDocuments(stored.vocabulary.dtype)]
     if width := manifest.settings.get("min_span"):
-        kinds.append(TokenWindows(width))
+        kinds.append(TokenWindows(max(width, SHORTEST_PASSAGE)))
 
     def holds_any(job: Job, items: WholeDocuments | TokenWindows, spill: Path) -> bool:
         found = RepeatSearch(items, stored, held_out, SpillFolder(spill), memory).run(job)
