@@ -2,7 +2,7 @@ import json
 
 import pyarrow as pa
 import pytest
-from support.caches import sentences, texts_of, write_jsonl
+from support.caches import sentences, texts_of
 from support.source_files import parquet, save
 from support.tokenizers import word_spec
 
@@ -11,16 +11,6 @@ from tokenmill import TokenmillError
 from tokenmill.cache.cache import open_dataset
 from tokenmill.prepare.cleaning.function import CleaningFunction
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS
-
-
-@pytest.fixture
-def build(tmp_path):
-    def run(records, clean, **options):
-        source = write_jsonl(tmp_path / "data.jsonl", records)
-        options = {"tokenizer": "bytes", "workers": 1, "overwrite": True} | options
-        return tokenmill.build(source, tmp_path / "cache", clean=clean, **options)
-
-    return run
 
 
 def dropped(cache):

@@ -1,5 +1,6 @@
 """A cache's manifest, for people to read."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from tokenmill.cache.stored.commits import CommitRecord, listed_names
@@ -17,6 +18,15 @@ def headline(manifest: Manifest) -> str:
 
 def unread_fields(commits: Collection[CommitRecord]) -> list[str]:
     return listed_names(name for commit in commits for name in commit.unread)
+
+
+def edit_counts(commits: Collection[CommitRecord]) -> dict[str, Counter[str]]:
+    """What each cleaning step counted as it changed texts, such as the characters removed."""
+    counts: dict[str, Counter[str]] = {}
+    for commit in commits:
+        for step, own in commit.edits.items():
+            counts.setdefault(step, Counter()).update(own)
+    return counts
 
 
 def summarize(
@@ -41,6 +51,10 @@ def summarize(
     lines.append(f"  dropped: {drops or 'nothing'}")
     for bad in manifest.skipped[: None if details else 3]:
         lines.append(f"    {bad.file}, record {bad.record}: {bad.problem}")
+    edits = edit_counts(commits)
+    for step in filter(edits.__contains__, dict.fromkeys(manifest.settings.get("clean", ()))):
+        found = ", ".join(f"{what} {count:,}" for what, count in sorted(edits[step].items()))
+        lines.append(f"  {step}: {found}")
     if details:
         ids = manifest.vocabulary
         named = {name: getattr(ids, f"{name}_id") for name in ("bos", "eos", "pad", "mask")}

@@ -18,7 +18,7 @@ from tokenmill.cache.parts.union import Parts
 from tokenmill.cache.stored.commits import readable_commits
 from tokenmill.cache.stored.manifest import read_manifest
 from tokenmill.cache.stored.verify import find_damage
-from tokenmill.cache.summary import summarize, unread_fields
+from tokenmill.cache.summary import edit_counts, summarize, unread_fields
 from tokenmill.errors import TokenmillError, counted, message_of, printable
 from tokenmill.option_names import as_flags
 from tokenmill.storage.folder import Folder, StorageOptions
@@ -155,8 +155,11 @@ def _member_json(member: Part, view: Dataset | None, where: str | None) -> dict[
     datasets = _described(member, view, where)
     if view is not None:
         found["view"] = _size_json(datasets[0])
-    if unread := unread_fields(readable_commits(member.folder, member.manifest)):
+    commits = readable_commits(member.folder, member.manifest)
+    if unread := unread_fields(commits):
         found["unread_fields"] = unread
+    if edits := edit_counts(commits):
+        found["edits"] = edits
     if annotated := _annotated(datasets):
         from tokenmill.report.attributes import summarize_attributes  # slow to import
 

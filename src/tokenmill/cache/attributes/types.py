@@ -20,6 +20,14 @@ def parse_type(name: str) -> pa.DataType:
     return pa.type_for_alias(name)
 
 
+def is_spans(kind: pa.DataType) -> bool:
+    """Whether values of this type can be spans: lists of `[start, end, score]`."""
+    if not is_.is_list(kind) or not is_.is_list(kind.value_type):
+        return False
+    number = kind.value_type.value_type
+    return bool(is_.is_integer(number) or is_.is_floating(number))
+
+
 def stored_type(kind: pa.DataType) -> pa.DataType | None:
     """The type that values of this one are stored as, or None if they cannot be attributes."""
     if is_.is_dictionary(kind):

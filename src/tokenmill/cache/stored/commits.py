@@ -92,6 +92,7 @@ class CommitRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     engine: str | None = None  # what tokenized the input, with its version; for people to read
     unread: list[str] = []  # names of fields beside conversations or ids; for people to read
     rules: int = 0  # the edition of the rules by which its input became documents
+    edits: dict[str, dict[str, int]] = {}  # what each cleaning step counted; for people to read
 
     def __post_init__(self) -> None:
         # Caches are passed on, and a bad record may be the very text that must not be.

@@ -15,7 +15,7 @@ from tokenmill.cache.stored.commits import CommitRecord, read_commits
 from tokenmill.cache.stored.manifest import Manifest, checksum, to_json
 from tokenmill.cache.stored.origins import SourceTable
 from tokenmill.cache.stored.spec import CacheSpec
-from tokenmill.cache.summary import headline
+from tokenmill.cache.summary import edit_counts, headline
 from tokenmill.cache.writing.cache_writer import CacheWriter
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
@@ -232,6 +232,7 @@ def _run(
                 found = job.run("Tokenizing", tokenize, tasks)
                 commits = [commit for each in found for commit in each]
             _check_yield(tokenize, inputs, commits)
+            config.cleaning.check_fields_found(edit_counts(commits))
             sources.remember(manifest := writer.finish(commits, files))
             return manifest
 

@@ -1,7 +1,7 @@
 """A build's unit function, which reads, cleans and tokenizes a unit, and commits its shards."""
 
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ from tokenmill.prepare.build.inputs import (
     block_runs,
     spread,
 )
-from tokenmill.prepare.cleaning.drops import count_drops
+from tokenmill.prepare.cleaning.drops import count_drops, count_edits
 from tokenmill.prepare.jobs.executors.base import emit
 from tokenmill.prepare.jobs.job import Pass
 from tokenmill.prepare.jobs.progress import ProgressEvent
@@ -150,6 +150,7 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
         self, unit: Unit, chunk: ShardInput, before: Counter[str], cap: SizeCap, *, reference: bool
     ) -> CommitRecord:
         dropped: Counter[str] = Counter()
+        edits = defaultdict[str, Counter[str]](Counter)
         bad: list[tuple[int, str]] = []
         unread: set[str] = set()
         first_record, capped = 0, False
@@ -166,6 +167,7 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
                 unread.update(converted.unread)
                 first_record += sum(block.count for block in blocks)
                 dropped.update(count_drops(drops))
+                count_edits(drops, edits)
                 for drop in drops:
                     if drop.problem and not self.options.skip:
                         raise _bad_record(place(drop.record), drop.problem)
@@ -186,6 +188,7 @@ class UnitTokenizer(Pass[UnitLane, list[CommitRecord]]):
             records=[(file, count) for file, count, _ in chunk.runs],
             digests=[digest for _, _, digest in chunk.runs],
             dropped=dict(dropped),
+            edits={step: dict(counts) for step, counts in edits.items()},
             bad=bad,
             skipped_under=self._limits if bad else None,
             capped=capped,

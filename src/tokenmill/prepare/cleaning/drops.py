@@ -1,6 +1,6 @@
 """Sorting records into those that can become documents and those that are dropped."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ BAD = "bad record"
 
 
 class Drop(NamedTuple):
-    """A record that gives no document, or the padding of one that does."""
+    """A record that gives no document, or what is taken out of one that does."""
 
     record: int
     reason: str
     problem: str | None = None  # what is wrong with a bad record
     amount: int = 1
+    step: str | None = None  # the step that edited the record; `reason` is then what it counted
 
 
 class UsableRecords(NamedTuple):
@@ -82,6 +83,8 @@ def usable_records(
 def dropped_earlier(records: Records, first: int) -> list[Drop]:
     """The drops that a block's reader and cleaning steps made, numbered from `first`."""
     drops = [Drop(first + number, reason) for number, reason in records.dropped]
+    for number, step, what, amount in records.edits:
+        drops.append(Drop(first + number, what, None, amount, step))
     return drops + [Drop(first, "not text, in an archive")] * records.passed_over
 
 
@@ -92,5 +95,13 @@ def _are_texts(values: Sequence[Any]) -> bool:
 def count_drops(drops: Iterable[Drop]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for drop in drops:
-        counts[drop.reason] += drop.amount
+        if drop.step is None:
+            counts[drop.reason] += drop.amount
     return counts
+
+
+def count_edits(drops: Iterable[Drop], counts: defaultdict[str, Counter[str]]) -> None:
+    """Add what each cleaning step has counted to `counts`, by step."""
+    for drop in drops:
+        if drop.step is not None:
+            counts[drop.step][drop.reason] += drop.amount

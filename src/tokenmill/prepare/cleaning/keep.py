@@ -37,6 +37,7 @@ class FieldFilter:
                 "comparison such as FIELD>=NUMBER."
             )
         self._where = ReadOptions(text_field=match[1].strip())
+        self.field = self._where.field
         self._sign, wanted = match[2].replace("==", "="), match[3].strip()
         self._choices = {choice.strip() for choice in wanted.split("|")}
         self._numbers = {number_or_nan(choice) for choice in self._choices}

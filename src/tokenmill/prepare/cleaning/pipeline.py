@@ -1,17 +1,19 @@
 """The `clean` setting: steps, written as `NAME` or `NAME:ARGUMENT`, that run in the order given."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tokenmill.errors import TokenmillError, message_of
 from tokenmill.option_names import option
 from tokenmill.prepare.cleaning.function import CleaningFunction, named_function, step_of
 from tokenmill.prepare.cleaning.keep import FieldFilter
+from tokenmill.prepare.cleaning.spans import REMOVE_SPANS, REPLACE_SPANS, SpanEdit, SpanEditor
 from tokenmill.prepare.cleaning.steps import (
     CUTOFF,
+    WITH_FIELD,
     Cutoff,
     CutoffStep,
     JoinStep,
@@ -28,6 +30,7 @@ Step: TypeAlias = RecordStep | JoinStep | CutoffStep
 
 _WITH_ARGUMENTS = (
     "electra-lines:N, join:N, min-length:N, max-length:N, keep:FIELD=VALUE, "
+    f"{REMOVE_SPANS}:FIELD, {REPLACE_SPANS}:FIELD:TEXT, "
     f"function:FILE.py:NAME@VERSION, {CUTOFF}:X and {CUTOFF}:X:TOKENIZER"
 )
 
@@ -48,12 +51,16 @@ class Cleaning:
         steps = tuple(step for step in parsed if isinstance(step, Step))
         if len(steps) + bool(cutoff) < len(parsed):
             raise TokenmillError(f"{CUTOFF} judges the finished text: give it once, and last.")
-        return cls(steps, cutoff)
+        return cls(_with_spans_together(steps), cutoff)
 
     @property
     def identity(self) -> list[str]:
         cutoff = [self.cutoff.identity] if self.cutoff else []
-        return [step.identity for step in self.steps] + cutoff
+        own: list[str] = []
+        for step in self.steps:
+            spans = _span_edits(step)
+            own += [edit.identity for edit in spans] if spans else [step.identity]
+        return own + cutoff
 
     @property
     def function_code(self) -> list[str]:
@@ -65,14 +72,38 @@ class Cleaning:
         return any(step.reads_fields for step in self.steps)
 
     @property
+    def fields(self) -> tuple[str, ...]:
+        """The fields that the steps name. A user's function may read any other."""
+        return tuple(dict.fromkeys(field for step in self.steps for field in step.fields))
+
+    @property
+    def span_fields(self) -> tuple[str, ...]:
+        """Those of `fields` that hold spans."""
+        return tuple(edit.field for step in self.steps for edit in _span_edits(step))
+
+    @property
+    def changes_text(self) -> bool:
+        return any(step.changes_text for step in self.steps)
+
+    @property
     def reads_text(self) -> bool:
         """Whether it does more than to filter by fields."""
-        functions = (step.function if isinstance(step, RecordStep) else None for step in self.steps)
-        return bool(self.cutoff) or not all(isinstance(each, FieldFilter) for each in functions)
+        return bool(self.cutoff) or any(step.changes_text or not step.fields for step in self.steps)
 
     @property
     def needs_whole_files(self) -> bool:
         return any(isinstance(step, JoinStep) for step in self.steps)
+
+    def check_fields_found(self, counts: Mapping[str, Mapping[str, int]]) -> None:
+        """Refuse a step that passes records without its field, if none had it, as after a typo."""
+        for step in self.steps:
+            for edit in _span_edits(step):
+                if WITH_FIELD not in counts.get(edit.identity, ()):
+                    raise TokenmillError(
+                        f"{option('clean', text=repr(edit.identity))}: no record has a value for "
+                        f"{edit.field!r}, so the step did nothing. Check the name, and use dots "
+                        "to reach a nested field."
+                    )
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
         if self.validation_key:
@@ -80,6 +111,38 @@ class Cleaning:
         for step in self.steps:
             blocks = step.blocks(blocks, options)
         return iter(blocks)
+
+
+def _span_edits(step: Step) -> tuple[SpanEdit, ...]:
+    function = step.function if isinstance(step, RecordStep) else None
+    return function.edits if isinstance(function, SpanEditor) else ()
+
+
+def _span_step(edits: tuple[SpanEdit, ...]) -> RecordStep:
+    return RecordStep(
+        " and ".join(edit.identity for edit in edits),
+        SpanEditor(edits),
+        reads_fields=True,
+        fields=tuple(edit.field for edit in edits),
+    )
+
+
+def _with_spans_together(steps: Iterable[Step]) -> tuple[Step, ...]:
+    """The steps, with span steps in a row made one, since all spans count in the original text."""
+    joined: list[Step] = []
+    for step in steps:
+        if edits := _span_edits(step):
+            if joined and (earlier := _span_edits(joined[-1])):
+                joined.pop()
+                step = _span_step(earlier + edits)
+            if changer := next((each for each in joined if each.changes_text), None):
+                raise TokenmillError(
+                    f"{option('clean', text=repr(edits[0].identity))}: spans count the characters "
+                    f"of the text as it was, and {changer.identity} would change it first. Put all "
+                    "the steps for spans in a row, before any other that changes text."
+                )
+        joined.append(step)
+    return tuple(joined)
 
 
 def _parse(item: object) -> Step | Cutoff:
@@ -92,7 +155,7 @@ def _parse(item: object) -> Step | Cutoff:
         )
     name, _, argument = item.partition(":")
     try:
-        return _step(name.strip().lower().replace("_", "-"), argument.strip())
+        return _step(name.strip().lower().replace("_", "-"), argument)
     except TokenmillError as error:
         raise TokenmillError(
             f"{option('clean', text=repr(item))}: {message_of(error)}"
@@ -100,11 +163,14 @@ def _parse(item: object) -> Step | Cutoff:
 
 
 def _step(name: str, argument: str) -> Step | Cutoff:
+    if name in (REMOVE_SPANS, REPLACE_SPANS):  # a replacement keeps the spaces around it
+        return _span_step((SpanEdit.of(name, argument),))
+    argument = argument.strip()
     if name in TRANSFORMS and not argument:
         return RecordStep(name, TRANSFORMS[name])
     if name == "keep":
         condition = FieldFilter(argument)
-        return RecordStep(condition.identity, condition, reads_fields=True)
+        return _field_filter(condition.identity, condition, condition.field)
     if name == "function":
         return step_of(named_function(argument))
     if name == CUTOFF:
@@ -123,4 +189,8 @@ def _step(name: str, argument: str) -> Step | Cutoff:
     if name == "join":
         return JoinStep(identity, number)
     bounds = (number, math.inf) if name == "min-length" else (0, number)
-    return RecordStep(identity, partial(within_length, *bounds))
+    return RecordStep(identity, partial(within_length, *bounds), changes_text=False)
+
+
+def _field_filter(identity: str, function: Callable[..., Any], field: str) -> RecordStep:
+    return RecordStep(identity, function, reads_fields=True, fields=(field,), changes_text=False)

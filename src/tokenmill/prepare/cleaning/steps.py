@@ -22,12 +22,21 @@ from tokenmill.tokenization.loading import load_tokenizer
 from tokenmill.tokenization.tokenizer import Tokenizer
 
 CUTOFF = "tokens-per-character"
+CHANGED, REMOVED = "records changed", "characters removed"
+WITH_FIELD = "records with the field"
 
 
 class Dropped(NamedTuple):
     """A record is dropped for another reason than the step's name."""
 
     reason: str
+
+
+class Edited(NamedTuple):
+    """A step's result, with counts of its own for `info`."""
+
+    text: str | Dropped | None
+    counts: Iterable[tuple[str, str, int]]  # a step, what is counted, and how many
 
 
 def has_text(value: Value) -> TypeGuard[str]:
@@ -39,9 +48,11 @@ class RecordStep:
     """Applies a function to each text, once a block's records are asked for. None drops it."""
 
     identity: str  # stored among the cache's settings, and given as the reason for a drop
-    function: Callable[..., str | Dropped | BadRecord | None]
+    function: Callable[..., str | Dropped | Edited | BadRecord | None]
     reads_fields: bool = False  # the function also takes the record's fields and the options
     code: str | None = None  # a hash of the user's own function
+    fields: tuple[str, ...] = ()  # those that it is known to read
+    changes_text: bool = True
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
         return (replace(b, content=partial(self._records, b, options)) for b in blocks)
@@ -49,20 +60,33 @@ class RecordStep:
     def _records(self, block: Block, options: ReadOptions) -> Records:
         records = block.records()
         kept: list[Row] = []
-        dropped = []
+        dropped, edits = [], list(records.edits)
         for number, value, fields in records.rows():
             if not has_text(value):  # empty and bad records pass, to be counted as what they are
                 kept.append((number, value, fields))
                 continue
             extra = (fields or {}, options) if self.reads_fields else ()
             result = self.function(value, *extra)
+            if isinstance(result, Edited):
+                edits += [(number, *count) for count in result.counts]
+                result = result.text
+            elif isinstance(result, str) and result != value:
+                edits += [(number, *count) for count in size_change(self.identity, value, result)]
             if result is None or isinstance(result, Dropped):
                 dropped.append((number, result.reason if result else self.identity))
             elif isinstance(result, str) and not has_text(result):
                 dropped.append((number, f"empty after {self.identity}"))
             else:
                 kept.append((number, result, fields))
-        return records.with_rows(kept, dropped)
+        return replace(records.with_rows(kept, dropped), edits=edits)
+
+
+def size_change(step: str, old: str, new: str) -> list[tuple[str, str, int]]:
+    """The counts for a text that a step has changed."""
+    counts = [(step, CHANGED, 1)]
+    if shrinkage := len(old) - len(new):
+        counts.append((step, REMOVED if shrinkage > 0 else "characters added", abs(shrinkage)))
+    return counts
 
 
 def within_length(least: int, most: float, text: str) -> str | None:
@@ -108,6 +132,8 @@ class JoinStep:
     identity: str
     size: int
     reads_fields = False
+    fields = ()
+    changes_text = True
 
     def blocks(self, blocks: Iterable[Block], options: ReadOptions) -> Iterator[Block]:
         for _, own in groupby(blocks, attrgetter("file")):
@@ -166,6 +192,8 @@ class CutoffStep:
     # An encoder is slow to make and serves one thread. One from before a fork may be in mid-call.
     _idle: dict[int, Encoder] = field(default_factory=dict, init=False, compare=False)
     reads_fields = False
+    fields = ()
+    changes_text = False
 
     @classmethod
     def of(cls, cutoff: Cutoff, name: str) -> "CutoffStep":

@@ -181,6 +181,7 @@ class BadFile(Exception):
 Value: TypeAlias = str | list[int] | NDArray[np.integer[Any]] | PaddedIds | BadRecord | None
 Fields: TypeAlias = dict[str, Any] | None
 Row: TypeAlias = tuple[int, Value, Fields]  # a record's number, value and fields
+Edit: TypeAlias = tuple[int, str, str, int]  # a record's number, a step, what is counted, how many
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,7 @@ class Records:
     fields: list[Fields] | None = None  # only `with_fields`
     passed_over: int = 0  # members of an archive that are not data, such as images
     dropped: Sequence[tuple[int, str]] = ()  # by cleaning: each record's number and the reason
+    edits: Sequence[Edit] = ()  # by cleaning
     held_out: Container[int] = ()  # the numbers of those that `validation_key` holds out
     unread: Collection[str] = ()  # fields beside conversations or ids that play no part
 
