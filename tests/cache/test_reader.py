@@ -76,7 +76,7 @@ def test_overwriting_under_a_reader_is_an_error(out, tmp_path, touched):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(version=4, splits="changed"), "version 4.*Upgrade tokenmill"),
+        (lambda m: m.update(version=9, splits="changed"), "version 9.*Upgrade tokenmill"),
         (lambda m: m["vocabulary"].update(eos_id=3), "does not match its checksum"),
         (lambda m: m["files"].update({"tokenizer/../../x": "0"}), "cannot be parsed"),
     ],

@@ -23,6 +23,7 @@ from tokenmill.cache.stored.origins import SourceTable
 from tokenmill.cache.views.selection import Selection, fingerprint_of, in_passes, piece_block
 from tokenmill.cache.views.steps import (
     Block,
+    NotErased,
     Shared,
     ViewStep,
     Without,
@@ -75,6 +76,20 @@ class Dataset:
     def whole(self) -> "Dataset":
         """All the documents of its parts."""
         return Dataset(self.parts) if self.steps else self
+
+    @cached_property
+    def without_erased(self) -> "Dataset":
+        """What a job reads: the documents that are not erased. Only a loader wants the others."""
+        if not len(self.parts.erased) or self.with_erased is not self:
+            return self
+        return self.then(NotErased(self.parts.erased))
+
+    @property
+    def with_erased(self) -> "Dataset":
+        """The dataset before `without_erased`. An erasure does not change its fingerprint."""
+        if self.steps and isinstance(self.steps[-1], NotErased):
+            return Dataset(self.parts, self.steps[:-1], self._index_dir)
+        return self
 
     @property
     def part(self) -> Part:

@@ -27,14 +27,13 @@ from tokenmill.option_names import option
 def other_splits_in_view(view: Dataset, *, may_leave_out: bool) -> list[Dataset]:
     """The other splits, each under the view's conditions. One that they empty is left out.
 
-    One in which they cannot be evaluated is an error, unless `may_leave_out`.
+    One in which they cannot be evaluated is an error, unless `may_leave_out`. None holds an erased
+    document.
     """
-    if not view.steps:
-        return view.other_splits()
-    kept = []
+    kept, steps = [], view.with_erased.steps
     for split in view.other_splits():
         try:
-            reader = Dataset(split.parts, _conditions(view.steps, split.parts))
+            reader = Dataset(split.parts, steps and _conditions(steps, split.parts)).without_erased
             if reader.num_documents:
                 kept.append(reader)
             else:

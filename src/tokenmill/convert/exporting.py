@@ -226,7 +226,7 @@ def _splits(
     only_one: bool,
 ) -> list[Dataset]:
     """The splits to write, the main one first."""
-    first = open_dataset(cache, split, storage_options, attributes_dir, where)
+    first = open_dataset(cache, split, storage_options, attributes_dir, where).without_erased
     first.require_documents()
     others = [] if _one_split(cache, split) else first.other_splits()
     if others and only_one:

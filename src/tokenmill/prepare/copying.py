@@ -41,7 +41,7 @@ def copy_cache(
         **job: `workers`, `executor`, `ray_address`, `share`, `shares` and `progress`.
     """
     options = JobOptions(overwrite=overwrite, **job)
-    source = open_dataset(cache, split, storage_options, attributes_dir, where)
+    source = open_dataset(cache, split, storage_options, attributes_dir, where).without_erased
 
     def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
         commits = rewriting.write("Copying", copies([source, *rewriting.other_splits]))

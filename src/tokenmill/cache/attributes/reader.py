@@ -39,10 +39,21 @@ def stored_attributes(part: Part) -> dict[str, LocatedAttribute]:
     return {name: at for (split, name), at in index.items() if split == part.split}
 
 
+def with_nulls_at(values: "pa.ChunkedArray", rows: Ints) -> "pa.ChunkedArray":
+    if not len(rows):
+        return values
+    import pyarrow as pa
+
+    nulls = np.zeros(len(values), bool)
+    nulls[rows] = True
+    return values.take(pa.array(np.arange(len(values)), mask=nulls))
+
+
 class AttributeReader:
     """The attributes of some parts, as they were when this was made.
 
-    Names match in any letter case. Where a part lacks an attribute, its documents read as null.
+    Names match in any letter case. Where a part lacks an attribute, its documents read as null,
+    as erased documents do.
     """
 
     def __init__(self, parts: Parts) -> None:
@@ -113,7 +124,7 @@ class AttributeReader:
         key, digests = self.resolve(name).lower(), []
         for part, own in zip(self._parts, self._stored, strict=True):
             if key in own:
-                digests.append(checksum(to_json(own[key].stored.files)))
+                digests.append(own[key].stored.digest)
             elif key in ("file", "record"):
                 digests.append(checksum(to_json([part.manifest.checksum, part.split])))
             else:
@@ -185,7 +196,10 @@ class AttributeReader:
             elif name == "tokens":
                 columns[name] = np.diff(self._parts.store.bounds(start, stop))
             else:
-                columns[name] = pa.chunked_array(self._chunks(name, start, stop), self._types[name])
+                values = pa.chunked_array(self._chunks(name, start, stop), self._types[name])
+                # Another folder of attributes may still have the values of erased documents.
+                erased = self._parts.erased_within(start, stop) - start
+                columns[name] = values if name in BUILT_IN else with_nulls_at(values, erased)
         return pa.table(columns)
 
     def _chunks(self, name: str, start: int, stop: int) -> list["pa.Array"]:

@@ -17,6 +17,7 @@ from tokenmill.cache.parts.in_place import (
 )
 from tokenmill.cache.parts.shard_files import ShardFiles
 from tokenmill.cache.stored.commits import read_commits
+from tokenmill.cache.stored.erasures import ErasedInSplit, read_erased
 from tokenmill.cache.stored.format import OWN_VOCABULARY, SOURCES, TOKENIZER
 from tokenmill.cache.stored.manifest import DamagedCache, Manifest, read_listed
 from tokenmill.cache.stored.origins import SourceTable
@@ -120,6 +121,10 @@ class Part:
             changed |= InPlaceFiles(self.folder, self.manifest, table, True).changed_files()
         ranges = read_ranges(self.folder, self.manifest)
         return wrong_sizes(read_token_folder(self.folder), ranges) | changed
+
+    @cached_property
+    def erased(self) -> ErasedInSplit:
+        return read_erased(self.folder, self.manifest).get(self.split, ErasedInSplit())
 
     @cached_property
     def sources(self) -> SourceTable:

@@ -12,6 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.documents import LINE_ENDS, Column
@@ -109,6 +110,18 @@ class Parts:
     @property
     def fingerprint(self) -> str:
         return self._prefix_fingerprints[-1]
+
+    @cached_property
+    def erased(self) -> Ints:
+        """The numbers of the erased documents, ascending. Padding is stored in their places."""
+        pairs = zip(self, self.firsts, strict=False)
+        return np.concatenate([np.array(p.erased.documents, np.int64) + at for p, at in pairs])
+
+    def erased_within(self, start: int, stop: int) -> Ints:
+        return self.erased[slice(*self.erased.searchsorted([start, stop]))]
+
+    def is_erased(self, documents: Ints) -> NDArray[np.bool_]:
+        return self.erased.searchsorted(documents, "right") > self.erased.searchsorted(documents)
 
     @cached_property
     def store(self) -> ShardStore:

@@ -49,6 +49,13 @@ class StoredAttribute(msgspec.Struct, frozen=True):
     type: str  # as `types.type_name` writes it
     files: list[AttributeFile]
     made_by: str = ""  # identifies an annotator and its input, so that a rerun finds its result
+    erasures: int = 0  # how many the cache had had when `erase` last rewrote these files
+    first_digest: str = ""  # its digest before that
+
+    @property
+    def digest(self) -> str:
+        """Names the values. Erasing some leaves it as it was, and so the names of views too."""
+        return self.first_digest or checksum(to_json(self.files))
 
     def paths(self) -> Iterator[tuple[str, AttributeFile]]:
         first = 0
@@ -153,6 +160,11 @@ def read_index(
     for folder in filter(None, (own, elsewhere)):
         for attributes in read_additions(folder, manifest):
             index |= located(folder, attributes)
+    if any(each.stored.erasures > len(manifest.erasures) for each in index.values()):
+        raise TokenmillError(
+            f"Documents were erased from {cache.location} after it was opened. Open it again. If "
+            "it is a copy that shares its attributes, erase them from it too."
+        )
     return index
 
 

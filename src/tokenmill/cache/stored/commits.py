@@ -219,4 +219,4 @@ def add_up(
         skipped=skipped,
         files={name: checksum(data) for name, data in files.items()},
     )
-    return msgspec.structs.replace(manifest, checksum=manifest.own_checksum()), files
+    return manifest.sealed(), files

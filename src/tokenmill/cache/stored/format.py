@@ -11,8 +11,9 @@ import numpy as np
 from tokenmill.cache import documents
 
 FORMAT = "tokenmill"
-VERSION = 3  # the newest that this release reads
+VERSION = 4  # the newest that this release reads
 IN_PLACE_VERSION = 3  # the first whose tokens may lie in another tool's files
+ERASED_VERSION = 4  # the first in which documents may be erased
 KEY_VERSION = 1  # part of each commit record's key, whatever the cache's version
 
 MANIFEST = "manifest.json"
@@ -23,6 +24,7 @@ TOKENIZER = "tokenizer/"
 SHARD_TABLE = "shards.bin"
 TOKEN_RANGES = "token_ranges.json"  # this and the next are only for tokens in place
 TOKEN_FOLDER = "token_folder.json"
+ERASED = "erased-{}.json"  # with its own checksum
 ATTACHED_TOKENIZER = "attached_tokenizer.json"
 OWN_VOCABULARY = "tokenmill_vocabulary.json"  # among an attached tokenizer's files
 
@@ -36,6 +38,8 @@ VOCABULARY_FIELDS = (
     *("size", "kind", "digest", "before", "after", "bos_id", "eos_id"),
     *("pad_id", "cls_id", "sep_id", "mask_id", "unk_id", "special_ids"),
 )
+
+SHARD_COUNTS = ("documents", "tokens", "lines", "first_record")  # before a row's checksums
 
 FINGERPRINT_PRIME = 2**127 - 1
 FINGERPRINT_BASE = 0x1E3779B97F4A7C15F39CC0605CEDC835
@@ -84,5 +88,5 @@ def stored_columns(version: int) -> list[StoredColumn]:
 
 def shard_row(files: int = 5) -> np.dtype[np.void]:
     """A row of the shard table, for shards of so many files."""
-    counts = [(name, "<u8") for name in ("documents", "tokens", "lines", "first_record")]
+    counts = [(name, "<u8") for name in SHARD_COUNTS]
     return np.dtype([*counts, ("checksums", "<u8", (files,))])

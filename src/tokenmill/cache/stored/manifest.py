@@ -35,6 +35,18 @@ class SkippedRecord(msgspec.Struct, frozen=True, kw_only=True):
     problem: str
 
 
+class Erasure(msgspec.Struct, frozen=True, kw_only=True):
+    time: str  # in UTC, as ISO 8601 writes it
+    documents: int
+    tokens: int
+
+
+class Erased(msgspec.Struct, frozen=True, kw_only=True):
+    erasures: list[Erasure]
+    file: _FileName  # has the documents' numbers
+    checksum: str = ""  # of the whole manifest, with this field empty
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     version: int = 1
@@ -45,9 +57,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     dropped: dict[str, int]  # by reason
     skipped: list[SkippedRecord]  # the first few bad records
     files: dict[_FileName, str]  # the checksum of each file that is not a shard's
-    checksum: str = ""  # of this record, with this field empty
+    checksum: str = ""  # of this record as built, with this field empty; it names the cache
     loss_mask: bool = False
     in_place: bool = False  # tokens and masks lie in another tool's files
+    erased: Erased | None = None
+
+    @property
+    def erasures(self) -> list[Erasure]:
+        return self.erased.erasures if self.erased else []
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -76,8 +93,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             if name.startswith(TOKENIZER) and not name.endswith(f"/{frozen.SHARD_TABLE}")
         }
 
-    def own_checksum(self) -> str:
-        return checksum(to_json(msgspec.structs.replace(self, checksum="")))
+    def sealed(self) -> "Manifest":
+        """This manifest with the right checksum. An erasure leaves the first one as it was."""
+        replace = msgspec.structs.replace
+        if self.erased is None:
+            return replace(self, checksum=checksum(to_json(replace(self, checksum=""))))
+        unsealed = replace(self, erased=replace(self.erased, checksum=""))
+        return replace(self, erased=replace(self.erased, checksum=checksum(to_json(unsealed))))
 
 
 class AttachedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
@@ -105,7 +127,8 @@ class DamagedCache(TokenmillError):
     def __init__(self, folder: Folder, name: str, problem: str) -> None:
         super().__init__(
             f"{folder.locate(name)} {problem}. The cache is damaged, or was overwritten after it "
-            f"was opened. Copy it again, or repeat its build with {option('overwrite', True)}."
+            f"was opened. Copy it again, or repeat its build with {option('overwrite', True)}. If "
+            "documents were erased from it meanwhile, just open it again."
         )
         self.folder, self.name, self.problem = folder, name, problem
 
@@ -165,7 +188,7 @@ def find_manifest(folder: Folder) -> Manifest | None:
         if RECEIPTS not in folder.entries():
             return None
         raise DamagedCache(folder, MANIFEST, f"cannot be parsed ({error})") from None
-    if manifest.checksum != manifest.own_checksum():
+    if manifest != manifest.sealed():
         raise DamagedCache(folder, MANIFEST, "does not match its checksum")
     return manifest
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.stored import format
+from tokenmill.cache.stored.erasures import read_erased
 from tokenmill.cache.stored.format import FINGERPRINT_BASE, FINGERPRINT_PRIME, PAGES, StoredColumn
 from tokenmill.cache.stored.manifest import Manifest, checksum, read_listed
 from tokenmill.cache.stored.pages import pages_size
@@ -49,8 +50,14 @@ class ShardTable:
 
     @classmethod
     def read(cls, folder: Folder, manifest: Manifest, split: str) -> "ShardTable":
-        row = format.shard_row(len(format.stored_columns(manifest.version)))
-        rows = np.frombuffer(read_listed(folder, manifest, table_name(split)), row)
+        """The table, with the shards that `erase` wrote in place of those that they replace."""
+        data = read_listed(folder, manifest, table_name(split))
+        row_bytes = len(data) // manifest.splits[split].shards
+        rows = np.frombuffer(data, format.shard_row(row_bytes // 8 - len(format.SHARD_COUNTS)))
+        if erased := read_erased(folder, manifest).get(split):
+            rows = rows.copy()
+            for shard, checksums in erased.shards.items():
+                rows["checksums"][shard] = checksums
         return cls(split, rows, manifest.vocabulary.dtype)
 
     @classmethod

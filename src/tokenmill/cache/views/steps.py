@@ -41,6 +41,11 @@ class Block:
 class ViewStep(ABC):
     """One call of `where`, `select`, `sample`, `without` or `repeat`, or a union's views."""
 
+    @property
+    def reads_values(self) -> bool:
+        """Whether its result depends on stored attributes, which an erased document has lost."""
+        return False
+
     @abstractmethod
     def apply(self, counts: Ints, block: Block) -> Ints:
         """The new counts of a block's documents."""
@@ -65,7 +70,9 @@ class Formula:
         named = (
             n for n in attributes.names if re.search(rf"(?<!\w){re.escape(n.lower())}(?!\w)", words)
         )
-        self.key = [_MEANING, text, kind, {name: attributes.digest(name) for name in named}]
+        digests = {name: attributes.digest(name) for name in named}
+        self.key = [_MEANING, text, kind, digests]
+        self.reads_values = any(name in attributes.stored_names for name in digests)
         # Once it has been checked, a loader that finds the view's index never imports DuckDB.
         remembered("conditions", checksum(to_json(self.key)), lambda: str(self._expression.names))
 
@@ -90,6 +97,10 @@ class Formula:
 @dataclass(frozen=True)
 class Where(ViewStep):
     condition: Formula
+
+    @property
+    def reads_values(self) -> bool:
+        return self.condition.reads_values
 
     def apply(self, counts: Ints, block: Block) -> Ints:
         kept: Ints = self.condition.evaluate(counts, block.start, null=False)
@@ -132,6 +143,22 @@ class Select(ViewStep):
 
 
 @dataclass(frozen=True)
+class NotErased(ViewStep):
+    """Leaves out the erased documents. It is the last step of what a job reads."""
+
+    numbers: Ints
+
+    def apply(self, counts: Ints, block: Block) -> Ints:
+        return counts - Select(self.numbers).apply(counts, block)
+
+    def key(self) -> Any:
+        return ["not erased", checksum(self.numbers.astype("<i8").tobytes())]
+
+    def __str__(self) -> str:
+        return "without(erased documents)"
+
+
+@dataclass(frozen=True)
 class Sample(ViewStep):
     fraction: float
     seed: int
@@ -156,6 +183,11 @@ class Without(ViewStep):
         self.steps = steps  # of the other view
         self.draws = sample_draws(steps)
         self._digest = checksum(to_json([step.key() for step in steps]))
+        self._reads_values = any(step.reads_values for step in steps)
+
+    @property
+    def reads_values(self) -> bool:
+        return self._reads_values
 
     @classmethod
     def of(cls, other: tuple[ViewStep, ...], own: tuple[ViewStep, ...]) -> "Without":
@@ -206,6 +238,10 @@ class Repeat(ViewStep):
                 f"gives one, not {times!r}."
             )
 
+    @property
+    def reads_values(self) -> bool:
+        return isinstance(self.times, Formula) and self.times.reads_values
+
     def apply(self, counts: Ints, block: Block) -> Ints:
         times: Any = self.times
         start = block.start
@@ -247,6 +283,10 @@ class Members(ViewStep):
         self.members = members
         self.firsts = bounds_of(np.array([each.parts.num_documents for each in members]))
 
+    @property
+    def reads_values(self) -> bool:
+        return any(step.reads_values for each in self.members for step in each.steps)
+
     def apply(self, counts: Ints, block: Block) -> Ints:
         selected = np.zeros_like(counts)
         low, high = self.firsts.searchsorted([block.start, block.start + len(counts) - 1], "right")
@@ -272,6 +312,10 @@ class Shared(ViewStep):
     parts: Parts
     steps: tuple[ViewStep, ...]
     ranges: Sequence[SharedRange]
+
+    @property
+    def reads_values(self) -> bool:
+        return any(step.reads_values for step in self.steps)
 
     def apply(self, counts: Ints, block: Block) -> Ints:
         selected = np.zeros_like(counts)

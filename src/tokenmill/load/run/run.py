@@ -40,11 +40,20 @@ class Piece(NamedTuple):
 
     @property
     def excluded(self) -> bool:
-        """Whether an `Exclude` has put padding in its place."""
+        """Whether padding is served in its place, because of `Exclude` or `erase`."""
         return isinstance(self, ExcludedPiece)
+
+    @property
+    def erased(self) -> bool:
+        """Whether `erase` has removed its document from the cache."""
+        return isinstance(self, ErasedPiece)
 
 
 class ExcludedPiece(Piece):
+    __slots__ = ()
+
+
+class ErasedPiece(ExcludedPiece):
     __slots__ = ()
 
 
@@ -211,9 +220,11 @@ class Run:
         for source, packer, rows, slots in stage.select(step - stage.first_step, pick):
             pieces = packer.cache_pieces(rows)
             table = np.stack([slots[pieces.row], pieces.document, pieces.start, pieces.length], 1)
-            excluded = stage.excluded(step, source, pieces.document).tolist()
-            for (slot, *piece), gone in zip(table.tolist(), excluded, strict=True):
-                traced[slot].append((ExcludedPiece if gone else Piece)(source, *piece))
+            kinds = np.full(len(table), Piece)
+            kinds[stage.excluded(step, source, pieces.document)] = ExcludedPiece
+            kinds[stage.erased(source, pieces.document)] = ErasedPiece
+            for (slot, *piece), kind in zip(table.tolist(), kinds, strict=True):
+                traced[slot].append(kind(source, *piece))
         return traced
 
     def find(

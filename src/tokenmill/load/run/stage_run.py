@@ -69,6 +69,8 @@ class StageRun:
             taken = range(self.first_step, self.first_step + state.step)
             exclusions = resumed(exclusions, [e for e in saved if e.source in sources], taken)
         self.exclusions = exclusions
+        parts = {name: source.reader.parts for name, source in sources.items()}
+        self._with_erased = {name: each for name, each in parts.items() if len(each.erased)}
         packings = tuple(source.packing for source in sources.values())
         context = RowContext(
             seq_len=config.seq_len,
@@ -80,7 +82,7 @@ class StageRun:
             vocabulary=self.sampler.vocabulary,
             read_tokenizer=self.sampler.tokenizer,
             source_names=config.source_names,
-            limits_scoring=bool(config.transforms or exclusions)
+            limits_scoring=bool(config.transforms or exclusions or self._with_erased)
             or any(each.transforms or each.packer.store.has(MASK) for each in sources.values()),
             numbers_documents=not self.sampler.sequential,
         )
@@ -152,7 +154,7 @@ class StageRun:
         ):
             for grid in grids:
                 for rows in self.batcher.rows(grid, in_run):
-                    if self.exclusions:
+                    if self.exclusions or self._with_erased:
                         rows.exclude(partial(self.excluded, rows.step))
                     yield rows
                     if self._remote:
@@ -160,11 +162,16 @@ class StageRun:
 
     def excluded(self, step: int, source: str | None, documents: Ints) -> NDArray[np.bool_]:
         """Which of a source's documents are left out of a step, counted through the whole run."""
-        found = np.zeros(len(documents), bool)
+        found = self.erased(source, documents)
         for exclusion in self.exclusions:
             if exclusion.saved.source == source and exclusion.holds_at(step):
                 found |= exclusion.holds(documents)
         return found
+
+    def erased(self, source: str | None, documents: Ints) -> NDArray[np.bool_]:
+        """Which of a source's documents are erased. They are left out of every step."""
+        parts = self._with_erased.get(source)
+        return parts.is_erased(documents) if parts else np.zeros(len(documents), bool)
 
     def select(self, step: int, pick: Pick) -> list[RowSelection]:
         """The source and row of each of a step's rows. This reads no tokens."""

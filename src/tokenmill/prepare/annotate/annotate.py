@@ -130,7 +130,7 @@ def annotate_and_summarize(
     if kept is None:
         return None, None
     lines = [
-        task.annotator.summary(Results(task.splits, task.name, task.stored_name))
+        task.annotator.summary(Results(task.documents, task.name, task.stored_name))
         for task in tasks
         if _has_documents(task)
     ]
@@ -188,7 +188,7 @@ def _work(
         job,
         CommitLog(destination.work),
         [task.annotator for task in busy],
-        [task.annotator.reads(task.splits) for task in busy],
+        [task.annotator.reads(task.documents) for task in busy],
         partial(_check_found_names, destination, busy),
     )
     with ExitStack() as cleanup:
@@ -196,8 +196,8 @@ def _work(
         for number, task in enumerate(busy):
             run = AnnotationJob(
                 job=job,
-                splits=task.splits,
-                main_splits=targets.main_splits,
+                splits=task.documents,
+                main_splits=task.annotator.documents_of(targets.main_splits),
                 staged=staged[number],
                 spill=destination.spill / str(number),
                 cleanup=cleanup,
@@ -208,14 +208,14 @@ def _work(
             results.append({split: _renamed(tables, task) for split, tables in annotations})
         for task in filterfalse(_has_documents, tasks):
             nothing = pa.table({name: pa.nulls(0) for name in task.stored_names})
-            results.append({split: [nothing] for split in task.splits})
+            results.append({split: [nothing] for split in task.documents})
         destination.store(results)
     return True
 
 
 def _has_documents(task: Task) -> bool:
     """False if a view holds nothing of the members that lack the attributes. They get nulls."""
-    return any(split.num_documents for split in task.splits)
+    return any(split.num_documents for split in task.documents)
 
 
 def _check_found_names(

@@ -157,6 +157,10 @@ class BuiltInAnnotator(Annotator):
     kind: str  # stored attributes are recognized by this and `identity`, so it never changes
     runs_in_arrays = True
 
+    def documents_of(self, splits: Iterable[Dataset]) -> list[Dataset]:
+        """What it makes values for, of the splits that are annotated. The others get nulls."""
+        return [split.without_erased for split in splits]
+
     def names_for(
         self, stored: Mapping[Dataset, Mapping[str, LocatedAttribute]], options: JobOptions
     ) -> Sequence[str]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.names import check_names
-from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS, stored_attributes
+from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS, stored_attributes, with_nulls_at
 from tokenmill.cache.attributes.writer import add_attributes, write_attributes
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.stored import attribute_index as index
@@ -153,6 +153,8 @@ class AttributeDestination(Output[bool]):
                 tables = self._checked(reader, annotations[reader], schemas)
                 if reader.steps:
                     tables = _with_nulls_outside(reader, tables, schemas)
+                if len(reader.parts.erased):
+                    tables = _with_erased_as_null(reader, tables)
                 written = write_attributes(_folder_of(reader), reader.split, tables)
                 stored.setdefault(reader, []).extend(written)
         for own in stored.values():
@@ -235,8 +237,20 @@ def _with_nulls_outside(
     yield from spread(rest, np.empty(0, np.int64), written, view.whole.num_documents)
 
 
+def _with_erased_as_null(reader: Dataset, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    first = 0
+    for table in tables:
+        erased = reader.parts.erased_within(first, first + len(table)) - first
+        yield pa.table([with_nulls_at(each, erased) for each in table.columns], schema=table.schema)
+        first += len(table)
+
+
 def _check_unchanged(reader: Dataset) -> None:
     stored = find_manifest(reader.part.folder)
+    if stored and stored.erased != reader.part.manifest.erased:
+        raise TokenmillError(
+            f"Documents were erased from {reader.location} while it was open. Open it again."
+        )
     if stored is None or stored.checksum != reader.part.manifest.checksum:
         raise TokenmillError(
             f"The cache at {reader.location} was rebuilt while open. Open it again."

@@ -1,6 +1,6 @@
 """Attributes that the user has already: arrays and tables, in memory or in files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,10 @@ class GivenValues(BuiltInAnnotator):
 
     kind = "GivenValues"
     runs_in_arrays = False
+
+    def documents_of(self, splits: Iterable[Dataset]) -> list[Dataset]:
+        """Values in order have a place for an erased document too."""
+        return list(splits)
 
     def reads(self, splits: Sequence[Dataset]) -> Sequence[Dataset]:
         return []

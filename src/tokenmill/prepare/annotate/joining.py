@@ -336,7 +336,9 @@ def _documents(
             columns[POSITION] = positions
             columns |= {name: columns[name].cast(pa.string()) for name in identifiers}
             if TEXT in evidence:
-                columns[TEXT] = document_hashes(reader, first - len(block), first)
+                hashes = document_hashes(reader, first - len(block), first)
+                erased = reader.parts.is_erased(np.asarray(block["document"]))
+                columns[TEXT] = pa.array(hashes, mask=erased)
             arrays = [columns[name] for name in (*keys, *evidence)]
             arrays += [pa.repeat(number, len(block)), positions]
             yield pa.table(arrays, names=list(map(str, range(len(arrays)))))

@@ -1,7 +1,7 @@
 """Which splits each annotator of a call does. In a union, those that lack its attributes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenmill.cache.attributes.reader import stored_attributes
@@ -23,6 +23,11 @@ class Task(NamedAnnotator):
     splits: Sequence[Dataset]
     stored_names: Sequence[str]  # those that are known beforehand
     identity: Any  # the annotator's; None if no work can be reused
+
+    @property
+    def documents(self) -> list[Dataset]:
+        """What the annotator makes values for, of each split."""
+        return self.annotator.documents_of(self.splits)
 
 
 def key_of_tasks(tasks: Sequence[Task]) -> str:
@@ -71,7 +76,12 @@ def plan_tasks(
                     progress=options.progress,
                 )
                 opened = each.annotator.opened(inputs)
-                identity = opened.identity(left)
+                identity = opened.identity(left)  # an erasure leaves it, so a rerun does nothing
+                if any(len(split.parts.erased) for split in splits):
+                    read, annotated = opened.documents_of(left), opened.documents_of(own_kept)
+                    opened = each.annotator.opened(
+                        replace(inputs, splits=read, annotated=annotated)
+                    )
                 tasks.append(
                     Task(opened, each.name, splits=left, stored_names=own_names, identity=identity)
                 )

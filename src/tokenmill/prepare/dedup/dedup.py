@@ -1,6 +1,7 @@
 """`dedup`: a cache without its duplicate documents and repeated spans."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Unpack
 
@@ -79,7 +80,7 @@ def dedup(
     processes = options.workers or min(options.processes, max(budget // _MEMORY_FOR_A_WORKER, 1))
     if options.executor == "local":
         options = replace(options, workers=processes)
-    source = open_dataset(cache, split, storage_options, attributes_dir, where)
+    source = open_dataset(cache, split, storage_options, attributes_dir, where).without_erased
     evaluation = _evaluation_splits(against, source, storage_options)
     if against_splits and not source.other_splits():
         raise TokenmillError(
@@ -91,7 +92,7 @@ def dedup(
         _refuse_cutting_conversations(source)
     for each in evaluation:
         _check_short_text(each, source, min_span)
-    named = evaluation + (source.other_splits() if against_splits else [])
+    named = evaluation + (_with_text(source.other_splits()) if against_splits else [])
     held_out = _held_out_splits(source) if against_splits is None else []
     folder, each_worker = open_folder(out, storage_options), budget // processes
     passes = DedupPasses(source, named, held_out, min_span, each_worker)
@@ -129,7 +130,7 @@ def _evaluation_splits(
     source: Dataset,
     storage_options: StorageOptions,
 ) -> list[Dataset]:
-    splits = open_splits(against, storage_options)
+    splits = _with_text(open_splits(against, storage_options))
     digests = {part.vocabulary.digest for part in source.parts} - {None}
     for cache in splits:
         if digests and cache.vocabulary.digest not in {None, *digests}:
@@ -145,7 +146,11 @@ def _held_out_splits(source: Dataset) -> list[Dataset]:
     """The splits whose text training must not hold. No other kind of split gives way to any."""
     if split_word(source.split) != "train":
         return []
-    return [other for other in source.other_splits() if split_word(other.split) != "train"]
+    return _with_text(each for each in source.other_splits() if split_word(each.split) != "train")
+
+
+def _with_text(splits: Iterable[Dataset]) -> list[Dataset]:
+    return [each.without_erased for each in splits if each.without_erased.num_documents]
 
 
 def _refuse_cutting_conversations(source: Dataset) -> None:

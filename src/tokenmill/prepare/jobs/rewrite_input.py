@@ -90,11 +90,13 @@ class RewriteInput:
         dropped = Counter[str]()
         for member in self._caches.values():
             dropped.update(member.manifest.dropped)
-        if self.source.steps:
+        if any(each.steps or len(each.parts.erased) for each in (self.source, *self._whole)):
             parts = {(part.location, part.split): part for s in self._whole for part in s.parts}
             held = sum(part.num_documents for part in parts.values())
             kept = sum(each.distinct_documents for each in self.read.values())
-            dropped["documents outside the view"] += held - kept
+            erased = sum(len(part.erased.documents) for part in parts.values())
+            dropped["erased documents"] += erased
+            dropped["documents outside the view"] += held - kept - erased
         return dropped
 
     def bad_records(self) -> list[tuple[int, str]]:

@@ -143,7 +143,7 @@ def rewrite(
     given.check_attributes()
     span_tokens = _shard_tokens(shard_tokens, given.most_tokens)
     is_dedup = settings["command"] == "dedup"
-    if is_dedup and not source.steps:
+    if is_dedup and not source.with_erased.steps:
         check_all_compared(source)
     # Rows are not documents, so they have no clusters to keep.
     may_drop = (is_dedup or bool(source.steps)) and not settings.get("seq_len")

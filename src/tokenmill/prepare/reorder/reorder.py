@@ -97,7 +97,7 @@ def reorder(
         seed = whole_number("seed", 0 if seed is None else seed, least=0)
     elif seed is not None:
         raise TokenmillError(f"{option('seed')} is only for {option('by', 'random')}.")
-    source = open_dataset(cache, split, storage_options, attributes_dir, where)
+    source = open_dataset(cache, split, storage_options, attributes_dir, where).without_erased
     if by == "count":
         token_id = counted_id(source, token, token_id)
     elif token is not None or token_id is not None:

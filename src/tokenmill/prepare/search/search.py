@@ -100,7 +100,7 @@ def search(
     """
     options, wanted = JobOptions(progress=progress, **job), _as_bytes(phrase)
     limit = limit if limit is None else whole_number("limit", limit, least=1)
-    readers = _splits_to_search(cache, split, storage_options)
+    readers = [each.without_erased for each in _splits_to_search(cache, split, storage_options)]
     forms, refusal = [wanted], None
     for steps in _cleanings(readers):
         more, problem = _forms(_as_cleaned(wanted, steps), readers[0].tokenizer)

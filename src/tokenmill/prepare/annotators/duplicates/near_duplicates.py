@@ -180,11 +180,14 @@ class NearDuplicates(BuiltInAnnotator):
                 f"{option('against')}."
             )
         references = named + _not_annotated(beside, splits)
-        return list({(split_identity(r), r.fingerprint): r for r in references}.values())
+        distinct = {(split_identity(r), r.fingerprint): r for r in references}
+        return self.documents_of(distinct.values())
 
     def identity(self, splits: Sequence[Dataset]) -> Any:
         read = [[r.attributes.digest(n) for n in score.names] for r, score in self._scores.items()]
-        references = [(each.part.manifest.checksum, each.fingerprint) for each in self._references]
+        references = [
+            (r.part.manifest.checksum, r.with_erased.fingerprint) for r in self._references
+        ]
         minhash = list(map(str, astuple(self._minhash)))
         identity: list[Any] = [minhash, self._threshold, self._best, read, references]
         for reader in self._old:

@@ -1,0 +1,29 @@
+"""What `erase` has changed in a cache. One file holds it all, and the manifest names that file.
+
+The tables that the cache was built with stay as they are, so a new manifest is the whole switch.
+"""
+
+import msgspec
+
+from tokenmill.cache.stored.manifest import Manifest, checksum, read_listed, to_json
+from tokenmill.storage.folder import Folder
+
+
+class ErasedInSplit(msgspec.Struct):
+    documents: list[int] = []  # ascending
+    shards: dict[int, tuple[int, ...]] = {}  # the checksums of each shard that was rewritten
+    # The erased documents that views held, once for each copy, by `view_label`.
+    views: dict[str, list[int]] = {}
+
+
+def read_erased(folder: Folder, manifest: Manifest) -> dict[str, ErasedInSplit]:
+    """What is erased, by split."""
+    if manifest.erased is None:
+        return {}
+    data = read_listed(folder, manifest, manifest.erased.file)
+    return msgspec.json.decode(data, type=dict[str, ErasedInSplit])
+
+
+def view_label(fingerprint: str, index_name: str, first: int) -> str:
+    """Names a view of the parts with a fingerprint, for the part that starts at `first` there."""
+    return checksum(to_json([fingerprint, index_name, first]))
