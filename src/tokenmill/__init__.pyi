@@ -19,6 +19,8 @@ from .load.batching.rows import Rows as Rows
 from .load.batching.span_corruption import SpanCorruption as SpanCorruption
 from .load.loader import Loader as Loader
 from .load.mixtures.mixture import Mixture as Mixture
+from .load.mixtures.rules import Temperature as Temperature
+from .load.mixtures.rules import UniMax as UniMax
 from .load.ordering.orders import BlockShuffle as BlockShuffle
 from .load.packing.best_fit import BestFit as BestFit
 from .load.packing.concat import Concat as Concat

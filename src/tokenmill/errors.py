@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import math
 import operator
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -85,6 +86,12 @@ def whole_number(name: str, value: Any, *, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise _must_be(name, f"a whole number of at least {least}", value)
     return operator.index(value)
+
+
+def above_zero(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise TokenmillError(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

@@ -43,8 +43,9 @@ class SourceLosses:
         group: Any = None,
         sum_over_ranks: Callable[[Any], Any] | None = None,
     ) -> None:
-        configs = cursor_of(loader, "SourceLosses takes").run.configs
-        self._next_token = not all(each.objective.bidirectional for each in configs)
+        run = cursor_of(loader, "SourceLosses takes").run
+        self._next_token = not all(each.objective.bidirectional for each in run.configs)
+        self._groups = {name: run.sources_of(name) for groups in run.groups for name in groups}
         self._loader, self._group, self._sum_over_ranks = loader, group, sum_over_ranks
         self.reset()
 
@@ -79,7 +80,10 @@ class SourceLosses:
         self._totals = totals if self._totals is None else self._totals + totals
 
     def compute(self) -> dict[str | None, SourceLoss]:
-        """The figures of each source that has had a target, on all ranks. Each must call it."""
+        """The figures of each source that has had a target, on all ranks. Each must call it.
+
+        A mixture inside another is listed too, with the figures of all its sources together.
+        """
         names, totals = self._loader.source_names, self._totals
         totals = np.zeros((3, len(names) + 1)) if totals is None else np.array(totals.tolist())
         totals = totals[:, 1:].copy()
@@ -87,6 +91,8 @@ class SourceLosses:
             totals = np.asarray(self._sum_over_ranks(totals))
         elif self._loader.world_size > 1:
             totals = self._with_torch(totals)
+        sums = dict(zip(names, totals.T, strict=True))
+        sums |= {group: sum(sums[name] for name in own) for group, own in self._groups.items()}
         return {
             name: SourceLoss(
                 loss=nats / count,
@@ -95,7 +101,7 @@ class SourceLosses:
                 tokens=round(count),
                 bytes=round(size),
             )
-            for name, (nats, count, size) in zip(names, totals.T.tolist(), strict=True)
+            for name, (nats, count, size) in ((name, each.tolist()) for name, each in sums.items())
             if count
         }
 

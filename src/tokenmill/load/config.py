@@ -178,6 +178,11 @@ def _open_data(given: LoaderSettings) -> Cache | Source | CompositeData:
             "A loader reads a cache, a cache's path or URL, a Mixture or a Stream, "
             f"not a {type(data).__name__}."
         )
+    if isinstance(data, Source) and (data.composite or data.epochs):
+        raise TokenmillError(
+            "A Source that has epochs, or holds a Mixture, goes inside a Mixture. Give the loader "
+            "the data itself, and its own epochs=."
+        )
     if storage_options or verify is not True or split not in (None, getattr(data, "split", None)):
         raise TokenmillError(
             "split=, storage_options= and verify_checksums= go with a cache's path or URL, and "

@@ -144,6 +144,7 @@ class SavedMixture(msgspec.Struct, tag="mixture", tag_field="kind", omit_default
     began_with_epochs: bool = False  # in a later stage, which then took over nothing that was owed
     remainders: dict[str, SavedRemainder] = {}  # also of sources that were removed
     unions: dict[str, list[str]] = {}  # the fingerprints of each union's parts, by its own
+    planned: str | None = None  # a digest of the rules and epochs that `asked` was worked out from
 
     def caches_of(self, name: str) -> list[str]:
         """The fingerprints of the cache that a source read, and of its parts if it is a union."""

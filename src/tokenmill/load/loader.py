@@ -214,14 +214,17 @@ class Loader:
         if isinstance(source, Cache):
             cache = open_dataset(source).parts
             return run.find(document, run.source_names, cache, before, tokens)
-        return run.find(document, [source], run.cache_of(source), before, tokens)
+        return run.find(document, run.sources_of(source), run.cache_of(source), before, tokens)
 
     def counts(self, source: str | None = None) -> Counts:
         """The rows, tokens, padding, cuts and discarded tokens of this stage's epoch."""
-        return self._cursor.run.source(source, self.step).packer.counts()
+        return self._cursor.run.counts(source, self.step)
 
     def usage(self, *, before: int | None = None) -> dict[str | None, Usage]:
-        """What the run takes from each source, up to the step `before` if that is given."""
+        """What the run takes from each source, up to the step `before` if that is given.
+
+        A mixture inside another is listed, and so are its own sources, as "web" and "web/news".
+        """
         return self._cursor.run.usage(before)
 
     def context_share(

@@ -96,7 +96,7 @@ def decode_state(state: object) -> list[LoaderState]:
 def _is_new(data: Any) -> bool:
     """Whether a sampler's part has fields that a reader of version 1 would pass over."""
     if isinstance(data, SavedMixture):
-        return bool(data.digest or data.remainders) or any(
+        return bool(data.digest or data.remainders or data.planned) or any(
             each.packing for each in data.sources.values()
         )
     return isinstance(data, SavedCache) and bool(data.cache.packing)

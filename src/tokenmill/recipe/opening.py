@@ -1,5 +1,9 @@
 """Opening what a recipe describes: its caches, views, mixtures and stages, and its loader."""
 
+from collections.abc import Mapping, Sequence
+from itertools import combinations_with_replacement
+from typing import Any, TypeAlias
+
 from tokenmill.cache.cache import Cache, open_cache
 from tokenmill.errors import TokenmillError, naming
 from tokenmill.load.config import LoaderSettings, in_stage
@@ -9,8 +13,11 @@ from tokenmill.load.source import Source
 from tokenmill.load.stages.stage import Stage
 from tokenmill.load.tables import keys_of
 from tokenmill.recipe.parsing import read_recipe
-from tokenmill.recipe.schema import Recipe, SourceTable, ViewTable
+from tokenmill.recipe.schema import CachePath, Recipe, SourceTable, ViewTable
 from tokenmill.storage.folder import Location
+
+# A table, then the mixtures that hold it, and last its stage.
+_Tables: TypeAlias = Sequence[Recipe | SourceTable]
 
 _OPEN_CACHE_KEYS = ("split", "attributes_dir", "storage_options", "verify_checksums")
 
@@ -51,42 +58,52 @@ def loader_settings(recipe: Recipe) -> LoaderSettings:
     return LoaderSettings(data=stages or _open_data(recipe), **recipe.given(*keys))
 
 
-def open_sources(stage: Recipe) -> dict[str | None, Cache]:
+def open_sources(stage: Recipe) -> Mapping[Any, Cache]:
     """The caches or views of a recipe of one stage, by name. That of `data` has the name None."""
     if stage.data is not None:
-        return {None: _open_source(SourceTable(path=stage.data), stage)}
-    return {name: _open_source(source, stage) for name, source in (stage.sources or {}).items()}
+        return {None: _open_cache(stage.data, [stage])}
+    return _open_mixture([stage]).sources
 
 
 def _open_data(stage: Recipe) -> Cache | Mixture:
-    caches = open_sources(stage)
-    if stage.sources is None:
-        if isinstance(stage.max_epochs, int | float):
-            raise TokenmillError(
-                "max_epochs caps only sources, and this stage has data. Give it sources, or move "
-                "max_epochs into the stages that have them."
-            )
-        return caches[None]
+    if stage.data is None:
+        return _open_mixture([stage])
+    if isinstance(stage.max_epochs, int | float):
+        raise TokenmillError(
+            "max_epochs caps only sources, and this stage has data. Give it sources, or move "
+            "max_epochs into the stages that have them."
+        )
+    return _open_cache(stage.data, [stage])
+
+
+def _open_mixture(tables: _Tables) -> Mixture:
+    """The mixture of the first of these tables."""
+    table = tables[0]
     sources = {
-        name: Source(caches[name], packing=source.packing, transforms=source.transforms or ())
-        for name, source in stage.sources.items()
+        name: Source(
+            _open_cache(each.path, [each, *tables])
+            if each.path
+            else _open_mixture([each, *tables]),
+            packing=each.packing,
+            transforms=each.transforms or (),
+            epochs=each.epochs,
+        )
+        for name, each in (table.sources or {}).items()
     }
-    return Mixture(
-        sources,
-        stage.weights,
-        schedule=stage.schedule,
-        max_epochs=stage.max_epochs,
-        allow_changes=bool(stage.allow_changes),
-    )
+    return Mixture(sources, **table.given("weights", "schedule", "max_epochs", "allow_changes"))
 
 
-def _open_source(source: SourceTable, stage: Recipe) -> Cache:
-    """A source's cache, under its own view and then the one that all sources share."""
-    keywords = stage.given(*_OPEN_CACHE_KEYS) | source.given(*_OPEN_CACHE_KEYS)
-    whole = open_cache(source.path, **keywords)
-    for earlier, later in ((source, source), (source, stage), (stage, stage)):
+def _open_cache(path: CachePath, tables: _Tables) -> Cache:
+    """A cache, under the view of each table in turn."""
+    keywords: dict[str, Any] = {}
+    for table in reversed(tables):
+        keywords |= table.given(*_OPEN_CACHE_KEYS)
+    view = whole = open_cache(path, **keywords)
+    for earlier, later in combinations_with_replacement(tables, 2):
         _refuse_nested_samples(earlier, later)
-    return _view(_view(whole, source, whole), stage, whole)
+    for table in tables:
+        view = _view(view, table, whole)
+    return view
 
 
 def _view(view: Cache, table: ViewTable, whole: Cache) -> Cache:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from tokenmill.errors import TokenmillError, naming
 from tokenmill.load.choices import chosen
+from tokenmill.load.mixtures.rules import rule_of
 from tokenmill.load.ordering.orders import BlockShuffle
 from tokenmill.load.schedule import Ramp, is_ramp_table
 from tokenmill.load.tables import check_keys, check_place, from_table, typed
@@ -26,6 +27,7 @@ from tokenmill.recipe.schema import (
     StageTable,
     Table,
     ViewTable,
+    Weights,
 )
 from tokenmill.storage.folder import Location
 
@@ -127,13 +129,13 @@ class _Parser:
             case "global_batch_size":
                 return typed(where, value, int)
             case "schedule":
-                return _by_step(where, value, dict[str, float])
-            case "weights" | "max_epochs" if is_table:
-                for name, number in value.items():
-                    if not isinstance(number, int | float):
-                        check_place(f"{where}.{name}", name)
-                return typed(where, value, field_type)
-            case "epochs":
+                entries = _by_step(where, value, dict[str, Any]).items()
+                return {step: _weights(f"{where}.{step}", entry) for step, entry in entries}
+            case "weights":
+                return _weights(where, value)
+            case "max_epochs" if is_table:
+                return _by_source(where, value)
+            case "epochs" if "sources." not in where:
                 return value if value == math.inf else typed(where, value, int)
             case _:
                 return typed(where, value, field_type)
@@ -162,12 +164,14 @@ class _Parser:
         if not isinstance(value, str | dict) and not is_union:
             check_place(where, name)
         table = value if isinstance(value, dict) else {"path": value}
-        if "path" not in table:
+        if ("path" in table) == ("sources" in table):
             raise TokenmillError(
-                f"{where} must be a cache's path, or a table with a path. A name with a dot in it "
-                'needs quotes, as in "web.en" = "caches/web".'
+                f"{where} must be a cache's path, or a table with either a path or sources. "
+                'A name with a dot in it needs quotes, as in "web.en" = "caches/web".'
             )
-        return self.table(SourceTable, where, table)
+        source = self.table(SourceTable, where, table)
+        _check_mixture(source, f"{where}.")
+        return source
 
     def _chosen(self, key: str, value: Any) -> Any:
         """A packing, objective or transform, from its name or a table of its name and options."""
@@ -181,6 +185,18 @@ class _Parser:
                 f"pass {option('allow_code', True)}."
             )
         return _from_code(name, {k: v for k, v in table.items() if k != "name"}, self.folder)
+
+
+def _weights(where: str, value: Any) -> Weights:
+    return rule_of(where, value) or _by_source(where, value)
+
+
+def _by_source(where: str, value: Any) -> dict[str, float]:
+    for name, number in typed(where, value, dict[str, Any]).items():
+        if not isinstance(number, int | float):
+            check_place(f"{where}.{name}", name)
+    numbers: dict[str, float] = typed(where, value, dict[str, float])
+    return numbers
 
 
 def _by_step(where: str, value: Any, entry_type: Any) -> dict[int, Any]:
@@ -226,17 +242,27 @@ def _from_code(reference: str, options: dict[str, Any], folder: Path) -> Any:
 
 
 def _check_data(stage: Recipe | StageTable) -> None:
-    """Check that a stage has one cache or a mixture, and that a mixture's keys name its sources."""
+    """Check that a stage has one cache or a mixture."""
     if (stage.data is None) == (stage.sources is None):
         raise TokenmillError(
             'It needs either data = "CACHE" for one cache, or a [sources] table for a mixture.'
         )
-    if stage.sources is None:
-        if unused := list(stage.given("weights", "schedule", "max_epochs", "allow_changes")):
-            raise TokenmillError(f"{unused[0]} goes with a [sources] table, in place of data.")
+    _check_mixture(stage)
+
+
+def _check_mixture(table: Recipe | StageTable | SourceTable, prefix: str = "") -> None:
+    """Check that a mixture's keys name its sources, and that only a mixture has them."""
+    if table.sources is None:
+        if unused := list(table.given("weights", "schedule", "max_epochs", "allow_changes")):
+            check_place(prefix + unused[0], unused[0])
+            raise TokenmillError(
+                f"{prefix}{unused[0]} goes with a [{prefix}sources] table, in place of "
+                f"{'path' if prefix else 'data'}."
+            )
         return
-    check_keys(stage.weights or {}, stage.sources, "weights")
-    if isinstance(stage.max_epochs, dict):
-        check_keys(stage.max_epochs, stage.sources, "max_epochs")
-    for step, weights in (stage.schedule or {}).items():
-        check_keys(weights, stage.sources, f"schedule.{step}")
+    later = {f"schedule.{step}": weights for step, weights in (table.schedule or {}).items()}
+    for key, numbers in (
+        {"weights": table.weights, "max_epochs": table.max_epochs} | later
+    ).items():
+        if isinstance(numbers, dict):
+            check_keys(numbers, table.sources, prefix + key)

@@ -11,12 +11,13 @@ from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.objective import Objective
 from tokenmill.load.batching.rows import Transform
+from tokenmill.load.mixtures.rules import Rule
 from tokenmill.load.ordering.orders import BlockShuffle
 from tokenmill.load.packing.packer import BasePacking
 from tokenmill.load.schedule import Ramp
 
 CachePath: TypeAlias = str | tuple[str, ...]  # a path or URL; for a union, a glob or several
-Weights: TypeAlias = dict[str, float]
+Weights: TypeAlias = dict[str, float] | Rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +53,14 @@ class ViewTable(Table):
 
 @dataclass(frozen=True, kw_only=True)
 class SourceTable(ViewTable):
-    """One entry of `[sources]`."""
+    """One entry of `[sources]`: a cache, or a mixture of `sources` of its own."""
 
-    path: CachePath
+    path: CachePath | None = None
+    sources: "dict[str, SourceTable] | None" = None
+    weights: Weights | None = None
+    schedule: dict[int, Weights] | None = None
+    max_epochs: float | dict[str, float] | None = None
+    epochs: float | None = None
     split: str | None = None
     attributes_dir: str | None = None
     storage_options: dict[str, Any] | None = None
@@ -151,18 +157,34 @@ class Recipe(ViewTable, _StageKeys):
             return merged
 
         sources = merged.sources
-        if stage.weights and stage.sources is None:  # it has only the sources that it names
+        if stage.sources is None and len(self.stages) > 1:
+            _refuse_shared_epochs(sources)
+        # With weights of its own, it has only the sources that it names.
+        if stage.weights and isinstance(stage.weights, dict) and stage.sources is None:
             if self.schedule and stage.schedule is None:
                 raise TokenmillError(
                     f"Stage {number} has weights, which the recipe's own schedule would "
                     "replace. Move the schedule into the stages that are to follow it."
                 )
-            named = set(stage.weights).union(*(merged.schedule or {}).values())
+            named = set(stage.weights)
+            for later in (merged.schedule or {}).values():
+                named |= set(later if isinstance(later, dict) else sources)
+            named |= {name for name, source in sources.items() if source.epochs}
             sources = {name: source for name, source in sources.items() if name in named}
-            weights = dict.fromkeys(named, 0.0) | stage.weights
+            weights = {name: 0.0 for name in sources if not sources[name].epochs} | stage.weights
             merged = replace(merged, sources=sources, weights=weights)
         if isinstance(merged.max_epochs, dict):
             unused = set(self.sources or ()) - set(sources)
             caps = {name: cap for name, cap in merged.max_epochs.items() if name not in unused}
             merged = replace(merged, max_epochs=caps)
         return merged
+
+
+def _refuse_shared_epochs(sources: dict[str, SourceTable]) -> None:
+    for name, source in sources.items():
+        if source.epochs is not None:
+            raise TokenmillError(
+                f"The source {name!r} has epochs, which could mean the run's or each stage's. "
+                "List it under [stages.sources], in each stage that is to make those passes."
+            )
+        _refuse_shared_epochs(source.sources or {})

@@ -109,9 +109,11 @@ class SearchCommand:
         A cache that is given with no recipe, split or view is searched in all its splits.
         """
         readers: dict[tuple[str | None, str], Dataset] = {}
-        wanted = None if source is None else self._inspected.known_source(source)
+        wanted = source and (
+            self._inspected.sources_of(source) or [self._inspected.known_source(source)]
+        )
         for name, reader in self._inspected.every_source:
-            if wanted in (None, name):
+            if not wanted or name in wanted:
                 first = readers.setdefault(key := (name, reader.parts.fingerprint), reader)
                 readers[key] = first if first.fingerprint == reader.fingerprint else reader.whole
         searched: list[tuple[str | None, Dataset]] = []

@@ -68,6 +68,7 @@ def _facts(inspected: InspectedRun, show_text: bool) -> dict[str, Any]:
         "headline": plan_text.headline(plan),
         "notes": plan_text.notes(plan),
         "source_table": plan_text.source_table(plan),
+        "group_table": plan_text.group_table(plan),
         "stages": [
             (
                 plan_text.stage_headline(n, s),

@@ -18,6 +18,7 @@ from tokenmill.load.inspection import (
     scored_tokens,
 )
 from tokenmill.load.packing.packer import Counts, Packer
+from tokenmill.load.run.run import Run
 from tokenmill.load.run.stage_run import StageRun
 from tokenmill.load.sampling.source_order import SourceOrder
 from tokenmill.report.passages import one_line
@@ -66,6 +67,7 @@ class StagePlan:
     packing: str
     run: RunTotals | None  # includes the empty rows of a padded last batch
     sources: dict[str, SourcePlan]
+    groups: dict[str, SourcePlan]  # the sums of each mixture that is inside another
     long_pieces: dict[int, float]  # the share of the tokens in pieces of over each length
 
 
@@ -101,6 +103,7 @@ class RunPlan:
     left_out_rows: int  # by drop_last
     left_out_tokens: int
     sources: dict[str, SourcePlan]
+    groups: dict[str, SourcePlan]
     packings: dict[str, Counts]  # one epoch of every source
     stages: list[StagePlan]
     exclusions: list[ExclusionPlan]
@@ -121,7 +124,14 @@ def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
         run=None if run.steps is None else _sum([each.run for each in stages if each.run]),
         left_out_rows=left_out_rows,
         left_out_tokens=left_out_tokens,
-        sources={label: _over_stages(label, stages) for label in labels},
+        sources={
+            label: _over_stages([s.sources.get(label) for s in stages], run) for label in labels
+        },
+        groups={
+            name: _over_stages([s.groups.get(name) or s.sources.get(name) for s in stages], run)
+            for groups in run.groups
+            for name in groups
+        },
         packings={
             name: _sum([packer.counts() for packer in packers.values()])
             for name, packers in (rival_packers(inspected) if compare else ())
@@ -167,6 +177,10 @@ def _plan_stage(inspected: InspectedRun, stage: StageRun) -> StagePlan:
         packing=_packing(stage),
         run=totals,
         sources=sources,
+        groups={
+            group: _plan_group([sources[name] for name in names])
+            for group, names in inspected.run.groups[inspected.run.stages.index(stage)].items()
+        },
         long_pieces=long_piece_shares(stage, sorted(lengths)),
     )
 
@@ -201,11 +215,27 @@ def _plan_source(source: SourceOrder, rows: int | None) -> SourcePlan:
     )
 
 
-def _over_stages(label: str, stages: Sequence[StagePlan]) -> SourcePlan:
-    own = [stage.sources[label] for stage in stages if label in stage.sources]
-    if len(stages) == 1:
+def _plan_group(own: Sequence[SourcePlan]) -> SourcePlan:
+    epoch, runs = _sum([each.epoch for each in own]), [each.run for each in own if each.run]
+    passes = sum((each.epochs or 0) * each.epoch.tokens for each in own) / epoch.tokens
+    masked = any(each.scored_tokens is not None for each in own)
+    return SourcePlan(
+        view=None,
+        cache_documents=max(each.cache_documents for each in own),
+        documents=sum(each.documents for each in own),
+        stored_tokens=sum(each.stored_tokens for each in own),
+        epoch=epoch,
+        epochs=passes if runs else None,
+        run=_sum(runs) if runs else None,
+        scored_tokens=sum(each.targets for each in own) if masked else None,
+    )
+
+
+def _over_stages(by_stage: Sequence[SourcePlan | None], run: Run) -> SourcePlan:
+    own = [each for each in by_stage if each]
+    if len(by_stage) == 1:
         return own[0]
-    if stages[-1].steps is None:
+    if run.steps is None:
         return replace(own[0], epochs=None, run=None, scored_tokens=None)
     masked = any(each.scored_tokens is not None for each in own)
     return replace(

@@ -17,12 +17,14 @@ def plan_lines(plan: RunPlan, terminal: Terminal) -> Iterator[str]:
         for number, stage in enumerate(plan.stages, 1):
             yield from ("", stage_headline(number, stage))
             yield from terminal.table(source_table(stage, scored=True))
+            yield from _group_lines(stage, terminal)
             yield from views(stage)
             yield long_pieces(stage)
     if plan.run or not staged:
         scope = "One epoch of each source" if plan.run is None else "The whole run"
         yield from ("", scope if staged else f"{scope}, packed by {plan.packing}")
         yield from terminal.table(source_table(plan))
+        yield from _group_lines(plan, terminal)
     if not staged:
         yield from views(plan.stages[0])
     yield from notes(plan)
@@ -90,6 +92,32 @@ def source_table(plan: RunPlan | StagePlan, *, scored: bool = False) -> list[lis
     if [_cells(plan.run)] != [row[3:] for row in table[1:]]:
         table.append(["total", "", "", *_cells(plan.run)])
     return _with_scored(table, plan) if scored else table
+
+
+def group_table(plan: RunPlan | StagePlan) -> list[list[str]]:
+    """Both levels of nested mixtures: the size, weight and repeats of each. Empty if none is."""
+    if not plan.groups:
+        return []
+    table = [["name", "documents", "size in tokens", "share", "of its mixture", "epochs"]]
+    every = plan.sources | plan.groups
+    for name in sorted(every, key=lambda name: name.split("/")):
+        each, cells = every[name], ["", "", ""]
+        if plan.run and each.run and each.epochs is not None:
+            outer = max((n for n in plan.groups if name.startswith(f"{n}/")), key=len, default=None)
+            within = plan.groups[outer].run if outer else None
+            cells = [
+                percent(each.run.tokens, plan.run.tokens),
+                percent(each.run.tokens, within.tokens or 1) if within else "",
+                _epochs(each.epochs),
+            ]
+        table.append([one_line(name), f"{each.documents:,}", f"{each.stored_tokens:,}", *cells])
+    return table
+
+
+def _group_lines(plan: RunPlan | StagePlan, terminal: Terminal) -> Iterator[str]:
+    if table := group_table(plan):
+        yield ""
+        yield from terminal.table(table)
 
 
 def _with_scored(table: list[list[str]], plan: RunPlan | StagePlan) -> list[list[str]]:

@@ -93,11 +93,21 @@ class InspectedRun:
         parts = covering_parts([each.parts for each in datasets])
         return datasets[0].whole if parts is None else Dataset(parts)
 
+    def sources_of(self, name: str | None) -> list[str | None]:
+        """The sources that a name stands for: itself, or those of a mixture inside another."""
+        if name in self.caches:
+            return [name]
+        return [each for each in self.caches if each and each.startswith(f"{name}/")]
+
     def known_source(self, source: str) -> str:
         names = [name for name in self.caches if name is not None]
         if not names:
             raise TokenmillError("--source names a part of a mixture, and this is one cache.")
         if source not in names:
+            if inner := self.sources_of(source):
+                raise TokenmillError(
+                    f"{source!r} is a mixture. Name one of its sources, such as {inner[0]!r}."
+                )
             raise TokenmillError(f"There is no source {source!r}. {suggestion(source, names)}")
         return source
 
@@ -197,6 +207,8 @@ def _replayed(recipe: Recipe, states: list[LoaderState]) -> Run:
     # A state does not hold the run's length, which shapes a batch only by padding the last one.
     endless = stages[-1].with_length(epochs=math.inf)
     last_stages = [stages[-1], endless] if recipe.drop_last is False else [endless]
+    if len(states) < len(stages) and (stages[-1].steps or stages[-1].tokens):
+        last_stages = [stages[-1]]  # it has not begun, and its weights may depend on its length
     for last in last_stages:
         configs = _configs(replace(recipe.with_length(), stages=(*stages[:-1], last)))
         run = Run([replace(config, replays=True) for config in configs], states)

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, warn
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import RowWeights, SavedMixture, SavedRemainder
 from tokenmill.load.mixtures.blends import Blends, LazyWeights, changes, row_weights
@@ -20,6 +20,7 @@ from tokenmill.load.mixtures.vocabularies import (
     shared_vocabulary,
     warn_of_source_ends,
 )
+from tokenmill.load.mixtures.weighting import Division, Weighting
 from tokenmill.load.sampling.cache_sampler import StoredSampler
 from tokenmill.load.sampling.overlaps import passes_through_others, warn_of_overlaps
 from tokenmill.load.sampling.source_order import EarlierStages, SourceOrder
@@ -30,14 +31,16 @@ from tokenmill.option_names import option
 from tokenmill.tokenization.agreement import NamedVocabulary, are_equal, signature
 
 _LONG_SCHEDULE = 2000  # weights in all; a state then holds only the past, and a digest
+_GIVE_LENGTH = f"Give the run {option('steps', text='N')} or {option('tokens', text='N')}"
+_NEEDS_LENGTH = f"UniMax and a source's epochs depend on the run's length. {_GIVE_LENGTH}."
 
 
 @dataclass(frozen=True)
 class MixtureSettings:
     """A `Mixture`'s arguments, checked."""
 
-    sources: dict[str, Source]
-    shares: dict[int, dict[str, float] | None]  # from each step on; None follows the sizes
+    sources: dict[str, Source]  # its caches, also those of the mixtures inside it
+    weighting: Weighting
     max_epochs: dict[str, float]
     allow_changes: bool
 
@@ -63,13 +66,27 @@ class MixtureSampler(StoredSampler):
         known = saved.sources if saved else {}
         super().__init__(mixture.sources, config, schedule, earlier, known, step)
         self._mixture = mixture
-        self._late = [step for step in mixture.shares if config.steps and step >= config.steps]
+        self._late = [n for n in mixture.weighting.steps if config.steps and n >= config.steps]
         # A state from another batch size changes how many steps `tokens` makes.
         self.may_change |= mixture.allow_changes or bool(self._late and config.tokens)
         self._numbers = {name: number for number, name in enumerate(readers)}
-        self._asked: LazyWeights = {
-            step: partial(self._row_weights, shares) for step, shares in mixture.shares.items()
-        }
+        self._division = Division(mixture.weighting, {name: self.sources[name] for name in readers})
+        self._planned = _plan_digest(mixture.weighting)
+        self._shares: Mapping[int, Mapping[str, float] | None]  # None follows the sizes
+        self._asked: LazyWeights
+        if self._planned:
+            rows = self._planned_rows(saved, step)
+            self._shares, self._asked = {0: rows}, {0: rows.copy}
+            if config.epochs is not None:
+                self.total_rows = config.epochs * sum(rows.values())
+        else:
+            self._shares = self._division.shares()
+            self._asked = {n: partial(self._row_weights, each) for n, each in self._shares.items()}
+            if config.epochs is not None and self._shares != {0: None}:
+                raise TokenmillError(
+                    "A mixture with weights has no epochs, since each source repeats at its own "
+                    f"pace. {_GIVE_LENGTH}, or make it endless with {option('epochs', text='inf')}."
+                )
         self._sources = {name: self.sources[name].saved() for name in readers}
         # What each union holds, in case its source is removed.
         self._unions = (saved.unions if saved else {}) | {
@@ -113,8 +130,11 @@ class MixtureSampler(StoredSampler):
     def saved(self, position: int) -> Any:
         saved = SavedMixture(self._sources, signature(self.vocabulary), {}, {})
         saved.began_with_epochs, saved.remainders = self._began_with_epochs, self._remainders
-        saved.unions = self._unions
-        if sum(len(each or ()) for each in self._mixture.shares.values()) <= _LONG_SCHEDULE:
+        saved.unions, saved.planned = self._unions, self._planned
+        if (
+            self._planned
+            or sum(len(each or ()) for each in self._shares.values()) <= _LONG_SCHEDULE
+        ):
             return msgspec.structs.replace(
                 saved, asked=self._all_asked, followed=self._blends.weights()
             )
@@ -154,11 +174,13 @@ class MixtureSampler(StoredSampler):
             )
         if self._mixture.max_epochs:
             self._check_cap(self._mixture.max_epochs)
+        if self._planned and steps and not self.config.replays:
+            self._warn_of_longer_run(steps)
         warn_of_source_ends(self._weighted())
         warn_of_overlaps(self._weighted(), self.config)
 
     def _weighted(self) -> Mapping[str | None, SourceOrder]:
-        names = set().union(*(each or self._numbers for each in self._mixture.shares.values()))
+        names = set().union(*(each or self._numbers for each in self._shares.values()))
         return {name: each for name, each in self.sources.items() if name in names}
 
     def _check_cap(self, most: Mapping[str, float]) -> None:
@@ -182,12 +204,50 @@ class MixtureSampler(StoredSampler):
                 f"{'; '.join(over)}. Lower the weight or the steps, or raise max_epochs."
             )
 
+    def _planned_rows(self, saved: SavedMixture | None, step: int) -> dict[str, int]:
+        """Each source's rows under `UniMax` or its epochs. A state keeps those it began with."""
+        config, weighting = self.config, self._mixture.weighting
+        if weighting.weighed and config.epochs is not None:
+            raise TokenmillError(_NEEDS_LENGTH)
+        if saved and saved.planned == self._planned:
+            return dict(saved.asked[0])
+        if step:
+            raise TokenmillError(
+                "The state was saved with another mixture, and UniMax and a source's epochs plan a "
+                "whole stage. End the stage at the saved step, with the mixture that it had, and "
+                "give the new one to a later Stage."
+            )
+        total = None if config.steps is None else self.schedule.position(config.steps)
+        if total is None and config.epochs is None:
+            raise TokenmillError(_NEEDS_LENGTH)
+        if weighting.weighed:
+            return self._division.rows(total)
+        rows = self._division.rows(None)
+        if not rows:
+            raise TokenmillError("The sources' epochs come to less than a row. Raise them.")
+        whole = int(self.schedule.locate(np.array([sum(rows.values())]))[0][0])
+        if config.steps not in (None, whole):
+            raise TokenmillError(
+                f"Every source asks for epochs, and they fill {whole:,} steps, not "
+                f"{config.steps:,}. Give the run {option('steps', whole)}, or no length."
+            )
+        return rows
+
+    def _warn_of_longer_run(self, steps: int) -> None:
+        used = self._blends.at(stop := self.schedule.position(steps)).used_before(stop)
+        if over := self._division.past_limits(dict.fromkeys(self._numbers, 0) | used):
+            warn(
+                "The run keeps the weights in its state, which were worked out for a shorter run. "
+                f"So it passes over {', '.join(over[:5])}{', ...' * (len(over) > 5)} more often "
+                "than asked. To plan the added steps anew, make them a Stage."
+            )
+
     def _uneven_remainders(self, step: int) -> dict[str, SavedRemainder]:
         """The remainders whose extra padding the weights allow for.
 
         One that a state does not list counts from the state's step, so that its past is unchanged.
         """
-        if self.config.epochs is not None:  # each source gives its rows, whatever they hold
+        if self.config.epochs is not None or self._planned:  # each source gives so many rows
             return {}
         found = {name: self.sources[name].uneven_remainder(step) for name in self._numbers}
         return {name: each for name, each in found.items() if each}
@@ -219,7 +279,7 @@ class MixtureSampler(StoredSampler):
     def _digest(self) -> str:
         """A hash of the schedule. It is part of a state, so it is frozen."""
         digest = xxhash.xxh3_64()
-        for step, shares in self._mixture.shares.items():
+        for step, shares in self._shares.items():
             numbers = np.array([*(shares or {}).values()])
             digest.update(msgspec.json.encode([step, list(shares or self._numbers)]))
             digest.update((numbers / math.fsum(numbers)).astype("<f4").tobytes())
@@ -268,7 +328,7 @@ class MixtureSampler(StoredSampler):
             was, asked = before_step(was, step), before_step(asked, step)
         if was == asked and (finished or not saved.digest):
             return False
-        is_unweighted = self._mixture.shares == {0: None}
+        is_unweighted = self._shares == {0: None}
         if finished and saved.began_with_epochs and is_unweighted and _names(was) == _names(asked):
             return False  # it was cut short, and its weights had followed what its epochs had left
         if finished or not self._mixture.allow_changes or self.config.epochs is not None:
@@ -301,6 +361,13 @@ class MixtureSampler(StoredSampler):
                 "source back into the mixture, with a weight of 0."
             )
         return self._numbers[name]
+
+
+def _plan_digest(weighting: Weighting) -> str | None:
+    """A hash of weights that depend on the run's length. It is part of a state, so it is frozen."""
+    if not weighting.needs_length:
+        return None
+    return xxhash.xxh3_64_hexdigest(weighting.description().encode())
 
 
 def _refuse_past_changes(

@@ -75,7 +75,7 @@ def exclusions_of(configs: Sequence[RunConfig]) -> list[list[Exclusion]]:
     for exclude, scope in scopes.items():
         read = {(number, name): stages[number][name].dataset.parts for number, name in scope}
         for group in _without_other_splits(exclude.groups, read.values()):
-            owner = _owner(group, read)
+            owner = _owner(group, read, configs)
             known: dict[Parts, tuple[Ints | Dataset, int, str]] = {}
             for (number, name), parts in read.items():
                 if not parts.overlaps(owner):
@@ -158,10 +158,18 @@ def _without_other_splits(
     return [group for group in groups if group.fingerprint not in unread] or groups
 
 
-def _owner(group: ExcludedDocuments, read: Mapping[tuple[int, str | None], Parts]) -> Parts:
+def _owner(
+    group: ExcludedDocuments,
+    read: Mapping[tuple[int, str | None], Parts],
+    configs: Sequence[RunConfig],
+) -> Parts:
     """The cache whose documents a group names, given what each stage and source reads."""
     names = list(dict.fromkeys(name for _, name in read if name is not None))
-    meant = [parts for (_, name), parts in read.items() if group.source in (None, name)]
+    mixtures = (config.data for config in configs if isinstance(config.data, Mixture))
+    inner = {name for each in mixtures for name in each.groups.get(group.source or "", ())}
+    meant = [
+        parts for (_, name), parts in read.items() if group.source in (None, name) or name in inner
+    ]
     if not meant:
         remedy = suggestion(str(group.source), names) if names else "This is no mixture."
         raise TokenmillError(f"Exclude names the source {group.source!r}. {remedy}")

@@ -19,6 +19,7 @@ from tokenmill.load.config import RunConfig, in_stage
 from tokenmill.load.frozen import BatchPhase, LaterExclusion, StepRange
 from tokenmill.load.mixtures.mixture import Mixture
 from tokenmill.load.mixtures.vocabularies import shared_vocabulary, warn_of_stage_ends
+from tokenmill.load.packing.packer import Counts
 from tokenmill.load.run.exclusions import check_later_exclusions, exclusions_of, within
 from tokenmill.load.run.stage_run import StageRun
 from tokenmill.load.sampling.sampler import Pick, SequentialSampler
@@ -82,6 +83,8 @@ class Run:
         self.configs, self.stages = configs, list[StageRun]()
         lanes = states[0].run.lanes if states else configs[0].lanes
         self.source_names = names = tuple(dict.fromkeys(n for c in configs for n in _names(c.data)))
+        # For each stage, the sources of each mixture that is inside another.
+        self.groups = [c.data.groups if isinstance(c.data, Mixture) else {} for c in configs]
         exclusions = exclusions_of(configs)
         for number, (config, state) in enumerate(itertools.zip_longest(configs, states)):
             earlier = self.stages[-1].handed_on() if number else EarlierStages()
@@ -151,7 +154,8 @@ class Run:
                 *(16**n for n in range(1, (self.steps.bit_length() + 3) // 4)),
                 self.steps,
             ]:
-                if not (unused := [n for n, used in self.usage(step).items() if not used.rows]):
+                usage = self.usage(step)
+                if not (unused := [name for name in self.source_names if not usage[name].rows]):
                     break
             for name in filter(None, unused):
                 warn(f"The run never uses the source {name!r}. Check its weight and the steps.")
@@ -253,10 +257,11 @@ class Run:
 
     def cache_of(self, source: str | None) -> Parts:
         """The cache that a source reads, or the largest if its union grows between stages."""
-        if cache := covering_parts([order.reader.parts for _, order in self._orders(source)]):
+        orders = [order for name in self.sources_of(source) for _, order in self._orders(name)]
+        if cache := covering_parts([order.reader.parts for order in orders]):
             return cache
         raise TokenmillError(
-            "Each cache numbers its own documents, and the stages read several under one name. "
+            "Each cache numbers its own documents, and the run reads several under that name. "
             "Pass the cache that you mean, as in source=tokenmill.open_cache(path)."
         )
 
@@ -272,12 +277,35 @@ class Run:
     def usage(self, before: int | None = None) -> dict[str | None, Usage]:
         self.require_random_access()
         usage: dict[str | None, Usage] = {}
-        for stage in self.stages:
-            used = stage.sampler.rows_used(self.rows_before(stage, before))
-            for name, order in stage.sampler.sources.items():
-                rows, epochs = usage.get(name, (0, 0.0))
-                usage[name] = Usage(rows + used[name], epochs + order.epochs(used[name]))
+        for stage, groups in zip(self.stages, self.groups, strict=True):
+            used, orders = stage.sampler.rows_used(self.rows_before(stage, before)), stage.sources
+            own = {
+                name: Usage(used[name], each.epochs(used[name])) for name, each in orders.items()
+            }
+            for group, names in groups.items():
+                sizes = [orders[name].packer.num_tokens for name in names]
+                epochs = np.average([own[name].epochs for name in names], weights=sizes)
+                own[group] = Usage(sum(used[name] for name in names), float(epochs))
+            for name, (rows, epochs) in own.items():
+                so_far = usage.get(name, Usage(0, 0.0))
+                usage[name] = Usage(so_far.rows + rows, so_far.epochs + epochs)
         return usage
+
+    def counts(self, name: str | None, step: int) -> Counts:
+        """One epoch of a source as a step's stage has it, or of all those of an inner mixture."""
+        stage = self.stage_at(step)
+        groups, names = self.groups[self.stages.index(stage)], self.sources_of(name)
+        if name in stage.sources:
+            names = [name]
+        elif name in groups:
+            names = [*groups[name]]
+        counts = [vars(self.source(each, step).packer.counts()) for each in names]
+        return Counts(**{key: sum(each[key] for each in counts) for key in counts[0]})
+
+    def sources_of(self, name: str | None) -> list[str | None]:
+        """The sources that a name stands for: itself, or those of a mixture inside another."""
+        inner = {each for groups in self.groups if name in groups for each in groups[name]}
+        return [each for each in self.source_names if each in inner or each == name] or [name]
 
     def source(self, name: str | None, step: int = 0) -> SourceOrder:
         """A source as the stage of a step has it, or else the nearest stage that does."""
