@@ -45,3 +45,5 @@ from .prepare.search.search import search as search
 from .prepare.tokenizer_training.training import train_tokenizer as train_tokenizer
 from .recipe.opening import load_recipe as load_recipe
 from .stream.stream import Stream as Stream
+
+__version__: str

@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 from contextlib import suppress
-from importlib.metadata import version
 
 import pytest
 import typer
@@ -115,7 +114,7 @@ def test_each_help_fits_a_terminal_and_has_examples_that_parse(name):
 
 
 def test_the_version():
-    assert command("--version") == f"tokenmill {version('tokenmill')}\n"
+    assert command("--version") == f"tokenmill {tokenmill.__version__}\n"
 
 
 def test_a_name_that_the_outputs_encoding_lacks_is_spelled_out(tmp_path):

@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+import tokenmill
 from tokenmill.cli.flags import with_flags, with_repeatable_where
 from tokenmill.errors import TokenmillError, TokenmillWarning, for_command_line, printable
 
@@ -60,9 +61,7 @@ def create_app(wanted: str = "") -> typer.Typer:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"tokenmill {version('tokenmill')}")
+        print(f"tokenmill {tokenmill.__version__}")
         raise typer.Exit
 
 
