@@ -165,6 +165,13 @@ class Cache:
         earlier = steps.earlier_repeats(self._dataset.steps)
         return self._then(steps.Repeat(given, whole_number("seed", seed, least=0), earlier))
 
+    def groups(self, by: str) -> "dict[str, Cache]":
+        """A view for each value of an attribute or an SQL expression, by that value as text.
+
+        One pass makes them all, and a `Mixture` takes them. A null is in no group.
+        """
+        return {name: Cache(view) for name, view in self._dataset.groups(by).items()}
+
     def _formula(self, text: str, kind: str) -> steps.Formula:
         return steps.Formula(text, self._dataset.whole.attributes, kind)
 

@@ -14,15 +14,19 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.reader import AttributeReader
-from tokenmill.cache.index import Index, IndexBlock, index_folder, load_index
+from tokenmill.cache.index import BlockPlanner, Index, IndexBlock, index_folder, load_index
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.store import ShardStore, TokenStore
 from tokenmill.cache.parts.union import Parts
 from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.cache.stored.origins import SourceTable
+from tokenmill.cache.views.group_index import GroupIndex, group_block
 from tokenmill.cache.views.selection import Selection, fingerprint_of, in_passes, piece_block
 from tokenmill.cache.views.steps import (
     Block,
+    Formula,
+    Group,
+    Grouping,
     NotErased,
     Shared,
     ViewStep,
@@ -31,7 +35,7 @@ from tokenmill.cache.views.steps import (
     sample_draws,
     with_one_draw,
 )
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, counted, warn
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -158,6 +162,29 @@ class Dataset:
             return self.then(Without.of(other.steps, self.steps))
         return self.then(Without((Shared(other.parts, other.steps, shared),)))
 
+    def groups(self, by: str) -> dict[str, "Dataset"]:
+        """A view for each value of an attribute or an expression. One index serves them all."""
+        grouping = Grouping(Formula.of(by, self.whole.attributes, "VARCHAR"))
+        index = self._group_index(grouping)
+        grouping.formula.check_count(len(index.names))
+        if nameless := index.totals["nameless"]:
+            text = grouping.formula.text
+            warn(
+                f"{by} is null for {counted(nameless, 'document')} of {self.location}, which no "
+                f"group holds. If that is meant, first choose where({f'{text} IS NOT NULL'!r}). "
+                f"To give them a group, group by COALESCE({text}::VARCHAR, 'none')."
+            )
+        steps = {name: (*self.steps, Group(grouping, name)) for name in index.names}
+        return {name: Dataset(self.parts, own, self._index_dir) for name, own in steps.items()}
+
+    @cached_property
+    def group(self) -> tuple[str, str] | None:
+        """The key of the first grouping among its steps, and its group's name."""
+        for step in self.steps:
+            if isinstance(step, Group):
+                return checksum(to_json(step.grouping.formula.key)), step.name
+        return None
+
     def indexed_in(self, index_dir: Path | None, ranks: int) -> "Dataset":
         """This dataset, with the index of its selection kept in a loader's folder."""
         if not self.steps or ("_index" in vars(self) and index_dir in (None, self._index_dir)):
@@ -221,17 +248,41 @@ class Dataset:
 
     @cached_property
     def _index(self) -> Index:
-        name = f"view-{checksum(to_json([step.key() for step in self.steps]))}"
+        if not isinstance(last := self.steps[-1], Group):
+            return self._load(self._folder("view"), self._plan)
+        view = Dataset(self.parts, self.steps[:-1], self._index_dir, self._ranks)
+        shared = view._group_index(last.grouping)
+        columns, own = shared.of(last.name)
+        changed = not own["pieces"] == own["distinct"] == self.parts.num_documents
+        more = {f"after {len(view.steps)}": own["distinct"], "changed": changed}
+        return Index(columns, {**shared.totals, **own, **more})
+
+    def _folder(self, kind: str, *more: Any) -> Path:
+        """The folder of an index that the steps decide, with anything more."""
+        name = f"{kind}-{checksum(to_json([*(step.key() for step in self.steps), *more]))}"
+        return index_folder(self._index_dir, self.parts.fingerprint) / name
+
+    def _load(self, folder: Path, plan: BlockPlanner) -> Index:
+        documents, starts = self.parts.num_documents, self._block_starts
         return load_index(
-            index_folder(self._index_dir, self.parts.fingerprint) / name,
-            self.parts.num_documents,
-            self._plan,
-            BLOCK_DOCUMENTS,
-            ranks=self._ranks,
-            starts=self._block_starts,
+            folder, documents, plan, BLOCK_DOCUMENTS, ranks=self._ranks, starts=starts
         )
 
-    def _plan(self, start: int, stop: int) -> IndexBlock:
+    def _group_index(self, grouping: Grouping) -> GroupIndex:
+        formula = grouping.formula
+
+        def plan(start: int, stop: int) -> IndexBlock:
+            (counts, left), bounds = self._counts(start, stop), self.parts.store.bounds(start, stop)
+            columns, totals = group_block(formula.classes(counts, start), counts, bounds, start)
+            return IndexBlock(columns, {**totals, **left})
+
+        if (folder := self._folder("groups", formula.key)) not in grouping.opened:
+            grouping.opened[folder] = GroupIndex(self._load(folder, plan))
+        index: GroupIndex = grouping.opened[folder]
+        return index
+
+    def _counts(self, start: int, stop: int) -> tuple[Ints, dict[str, int]]:
+        """The copies of each document of a block, and how many documents each step has left."""
         counts, left, block = np.ones(stop - start, np.int64), {}, Block(start)
         for number, step in enumerate(self.steps):
             counts = step.apply(counts, block)
@@ -241,6 +292,10 @@ class Dataset:
                 f"{self} holds more than {_MOST_IN_A_BLOCK:,} copies of {len(counts):,} "
                 "neighbouring documents. Repeat them less, and give them more weight in a Mixture."
             )
+        return counts, left
+
+    def _plan(self, start: int, stop: int) -> IndexBlock:
+        counts, left = self._counts(start, stop)
         held, bounds = in_passes(counts)[0], self.parts.store.bounds(start, stop)
         offsets, ends = bounds.take(held), bounds[1:].take(held)
         columns, totals = piece_block(start + held, offsets, ends - offsets)

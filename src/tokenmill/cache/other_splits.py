@@ -11,6 +11,8 @@ from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.union import Parts
 from tokenmill.cache.views.steps import (
     Formula,
+    Group,
+    Grouping,
     Member,
     Members,
     Repeat,
@@ -58,6 +60,9 @@ def _conditions(steps: Sequence[ViewStep], parts: Parts) -> tuple[ViewStep, ...]
             conditions.append(Where(Formula(step.condition.text, attributes, "BOOLEAN")))
         elif isinstance(step, Repeat) and isinstance(step.times, Formula):
             conditions.append(Where(Formula(f"({step.times.text}\n) > 0", attributes, "BOOLEAN")))
+        elif isinstance(step, Group):
+            formula = Formula(step.grouping.formula.text, attributes, "VARCHAR")
+            conditions.append(Group(Grouping(formula), step.name))
         elif isinstance(step, Without):
             if not _samples(step.steps):
                 conditions.append(Without(_conditions(step.steps, parts)))

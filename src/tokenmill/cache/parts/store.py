@@ -92,12 +92,15 @@ class TokenStore(ABC):
         """Each document's source record, counted from 0 through all the parts' source files."""
         return self.whole.of_documents(ORIGINS, self.numbers(documents))
 
-    def copies(self, first: int, stop: int) -> Ints:
-        """How many pieces it holds of each of a range of the whole's documents."""
+    def held(self, first: int, stop: int) -> Ints:
+        """The document of each piece that it holds of a range of the whole's documents."""
         near = self.covering(first, stop)
         numbers = self.numbers(np.arange(near.start, near.stop))
-        inside = numbers[(first <= numbers) & (numbers < stop)]
-        return np.bincount(inside - first, minlength=stop - first)
+        return numbers[(first <= numbers) & (numbers < stop)]
+
+    def copies(self, first: int, stop: int) -> Ints:
+        """How many pieces it holds of each of that range's documents."""
+        return np.bincount(self.held(first, stop) - first, minlength=stop - first)
 
     def in_cache(self, documents: Ints, offsets: Ints) -> tuple[Ints, Ints]:
         """The whole's document that holds each of those tokens, and the token's place in it."""

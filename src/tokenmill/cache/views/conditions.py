@@ -42,7 +42,7 @@ class Expression:
     """A checked expression, and the attributes that it reads."""
 
     def __init__(self, text: str, attributes: AttributeReader, kind: str) -> None:
-        """`kind` is what it must give: `BOOLEAN`, or `DOUBLE` for any number."""
+        """`kind` is what it must give: `BOOLEAN`, `DOUBLE` for any number, or else `VARCHAR`."""
         self._text, self._attributes = text, attributes
         try:
             with sql.deep_recursion():
@@ -59,7 +59,10 @@ class Expression:
         given = self._run(attributes.schema.empty_table().select(["document", *self.names])).type
         is_number = pa.types.is_integer(given) or pa.types.is_floating(given)
         is_number |= pa.types.is_decimal(given)
-        if not (pa.types.is_boolean(given) if kind == "BOOLEAN" else is_number):
+        if kind == "VARCHAR":
+            if pa.types.is_nested(given):
+                raise self._refusal(f"gives {given}, and must give one value, as tags[1] does")
+        elif not (pa.types.is_boolean(given) if kind == "BOOLEAN" else is_number):
             wanted = "true or false, as `score >= 3` does" if kind == "BOOLEAN" else "a number"
             raise self._refusal(f"gives {given}, and must give {wanted}")
         self._query = f"SELECT ({text}\n)::{kind} FROM documents"

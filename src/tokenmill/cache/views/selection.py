@@ -42,11 +42,15 @@ def piece_block(documents: Ints, offsets: Ints, lengths: Ints, *, cut: bool = Fa
         "shifts": Running(ends - lengths - offsets, "tokens"),
         "block_ends": Running(np.array([len(ends)]), "pieces"),
     }
-    held = np.concatenate([documents, offsets, lengths]) if cut else documents
-    digest = xxhash.xxh3_64_intdigest(held.astype("<i8", copy=False).data) >> 1 if len(held) else 0
+    digest = digest_of(np.concatenate([documents, offsets, lengths]) if cut else documents)
     return IndexBlock(
         columns, {"pieces": len(ends), "tokens": int(lengths.sum()), "digest": digest}
     )
+
+
+def digest_of(held: Ints) -> int:
+    """What a block's pieces add to a selection's fingerprint."""
+    return xxhash.xxh3_64_intdigest(held.astype("<i8", copy=False).data) >> 1 if len(held) else 0
 
 
 def fingerprint_of(pieces: Index, whole_fingerprint: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from numbers import Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from tokenmill.cache.views.conditions import Expression
 
 MOST_REPEATS = 10_000
+MOST_GROUPS = 30_000
 _LONGEST_EXPRESSION = 2**16
 _MEANING = 2  # raised when an expression may give other values, so that no old index is used
 
@@ -39,7 +41,7 @@ class Block:
 
 
 class ViewStep(ABC):
-    """One call of `where`, `select`, `sample`, `without` or `repeat`, or a union's views."""
+    """One call of a method that makes a view, such as `where`, or a union's views."""
 
     @property
     def reads_values(self) -> bool:
@@ -53,6 +55,13 @@ class ViewStep(ABC):
     @abstractmethod
     def key(self) -> Any:
         """All that decides the step's result, for the name of an index."""
+
+
+class Classes(NamedTuple):
+    """The values that a formula gives in a block, as text."""
+
+    names: list[str]
+    codes: Ints  # each document's place in `names`, or -1 if it is null or not held
 
 
 class Formula:
@@ -76,8 +85,24 @@ class Formula:
         # Once it has been checked, a loader that finds the view's index never imports DuckDB.
         remembered("conditions", checksum(to_json(self.key)), lambda: str(self._expression.names))
 
+    @classmethod
+    def of(cls, given: Any, attributes: AttributeReader, kind: str) -> "Formula":
+        """The formula of an attribute's name, which then needs no quotes, or of an expression."""
+        if not isinstance(given, str):
+            raise TokenmillError(
+                f"Name an attribute, or give an SQL expression over some, not {given!r:.80}."
+            )
+        if given.lower() in map(str.lower, attributes.names):
+            given = '"' + given.replace('"', '""') + '"'
+        return cls(given, attributes, kind)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_expression"}
+
+    @property
+    def label(self) -> str:
+        """Its text, without the quotes around a lone name."""
+        return self.text[1:-1] if re.fullmatch(r'"[^"]*"', self.text) else self.text
 
     def evaluate(self, counts: Ints, start: int, null: bool | float) -> Any:
         """A value for each count. It never sees a document that an earlier step has left out."""
@@ -86,6 +111,24 @@ class Formula:
             found = self._expression.evaluate(start, held).fill_null(null).to_numpy()
             values[slice(None) if len(found) == len(held) else held] = found
         return values
+
+    def classes(self, counts: Ints, start: int) -> Classes:
+        """The same for a formula of text, which may have up to `MOST_GROUPS` values."""
+        held, codes = counts > 0, np.full(len(counts), -1)
+        if not held.any():
+            return Classes([], codes)
+        found = self._expression.evaluate(start, held).combine_chunks().dictionary_encode()
+        self.check_count(len(found.dictionary))
+        own = found.indices.fill_null(-1).to_numpy()
+        codes[slice(None) if len(own) == len(held) else held] = own
+        return Classes(found.dictionary.to_pylist(), codes)
+
+    def check_count(self, values: int) -> None:
+        if values > MOST_GROUPS:
+            raise TokenmillError(
+                f"{self.label!r} has more than {MOST_GROUPS:,} values, which is too many groups. "
+                "Group by an expression with fewer, such as floor(score * 10)."
+            )
 
     @cached_property
     def _expression(self) -> "Expression":
@@ -111,6 +154,34 @@ class Where(ViewStep):
 
     def __str__(self) -> str:
         return f"where({self.condition.text!r})"
+
+
+class Grouping:
+    """A formula that names each document's group. The groups' views share it, and their index."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula = formula
+        self.opened: dict[Path, Any] = {}  # each `GroupIndex`, by its folder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Grouping, (self.formula,)
+
+
+@dataclass(frozen=True)
+class Group(ViewStep):
+    grouping: Grouping
+    name: str
+
+    def apply(self, counts: Ints, block: Block) -> Ints:
+        names, codes = self.grouping.formula.classes(counts, block.start)
+        kept: Ints = counts * (self.name in names and codes == names.index(self.name))
+        return kept
+
+    def key(self) -> Any:
+        return ["group", self.grouping.formula.key, self.name]
+
+    def __str__(self) -> str:
+        return f"groups({self.grouping.formula.label!r})[{self.name!r}]"
 
 
 @dataclass(frozen=True)

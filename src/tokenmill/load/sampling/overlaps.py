@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from tokenmill.arrays import Ints, bounds_of
+from tokenmill.arrays import Ints, bounds_of, distinct
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.index import IndexBlock
 from tokenmill.cache.parts.lineage import common_roots, roots
@@ -34,7 +34,7 @@ _PASS = 2**20  # passes are stored as whole numbers, in parts of this
 def warn_of_overlaps(sources: Sources, config: "RunConfig") -> None:
     groups = _by_cache(sources.values())
     for group in groups:
-        if len(group) > 1:
+        if len(group) > 1 and not _are_distinct_groups(group):
             _warn_of_shared_documents(group, config)
     for one, other in combinations(groups, 2):
         if _share_records(one, other, config, in_shared_parts=True):
@@ -92,6 +92,13 @@ def _by_cache(sources: Iterable[SourceOrder]) -> list[list[SourceOrder]]:
     return list(groups.values())
 
 
+def _are_distinct_groups(sources: Iterable[SourceOrder]) -> bool:
+    """Whether each lies in its own group of one grouping. They then share no document."""
+    groups = [source.reader.group for source in sources]
+    groupings = {group and group[0] for group in groups}
+    return len(groupings) == 1 and None not in groupings and len(set(groups)) == len(groups)
+
+
 def _warn_of_shared_documents(group: Sequence[SourceOrder], config: "RunConfig") -> None:
     """The shared documents are counted once, as an index."""
     readers = [each.reader for each in group]
@@ -99,7 +106,7 @@ def _warn_of_shared_documents(group: Sequence[SourceOrder], config: "RunConfig")
     def count_shared(first: int, stop: int) -> IndexBlock:
         owners, shared = np.full(stop - first, -1), dict[str, int]()
         for later, reader in enumerate(readers):
-            held = reader.store.copies(first, stop) > 0
+            held = distinct(reader.store.held(first, stop)) - first
             counts = np.bincount(owners[held] + 1)[1:]
             shared |= {f"{later} {earlier}": counts[earlier] for earlier in np.flatnonzero(counts)}
             owners[held] = later
@@ -125,7 +132,7 @@ def _passes_in_cache(
     """The same for the sources and orders of one cache. A source knows what came before it."""
     since = min(source.began for source in group)
     entries = [entry for entry in entries if entry.position >= since]
-    if len(entries) < 2:
+    if len(entries) < 2 or _are_distinct_groups({*group, *(entry.order for entry in entries)}):
         return [0.0] * len(group)
     passes = {order: order.passes_begun(turns) for order, turns, _ in entries}
 
