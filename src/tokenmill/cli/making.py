@@ -9,7 +9,7 @@ from tokenmill.errors import printable
 
 @flags_of("build")
 def build(**keywords: Any) -> None:
-    """Tokenize sources into a cache.
+    """Tokenize files, or another cache, into a cache.
 
     Run it again to go on after an interruption. A finished cache of the same input is reused.
 
@@ -18,6 +18,7 @@ def build(**keywords: Any) -> None:
       tokenmill build data --out caches/web --tokenizer openai-community/gpt2
       tokenmill build 'data/*.jsonl.gz' --out caches/web --tokenizer bytes \\
           --clean min-length:200 --validation-fraction 0.001
+      tokenmill build caches/web --out caches/llama --tokenizer tokenizers/llama
     """
     print_summary(tokenmill.build(**keywords), keywords)
 

@@ -86,6 +86,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """The settings of each build or import that the cache's documents go back to."""
         return [settings for settings in self.history() if "input_settings" not in settings]
 
+    def cleanings(self) -> list[tuple[str, ...]]:
+        """For each of `builds`, all the cleaning steps that its documents have been through."""
+        return _cleanings(self.settings)
+
     def tokenizer_files(self) -> dict[str, str]:
         return {
             name: value
@@ -111,11 +115,19 @@ class AttachedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _history(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    found = [settings]
-    if "input_settings" in settings:
-        for each in settings["input_settings"], *settings.get("other_input_settings", ()):
-            found += _history(each)
-    return found
+    return [settings, *(earlier for each in input_settings(settings) for earlier in _history(each))]
+
+
+def _cleanings(settings: dict[str, Any]) -> list[tuple[str, ...]]:
+    earlier = [steps for each in input_settings(settings) for steps in _cleanings(each)]
+    return [(*steps, *map(str, settings.get("clean", ()))) for steps in earlier or [()]]
+
+
+def input_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """The distinct settings of the caches that a command read. Files and imports have none."""
+    if "input_settings" not in settings:
+        return []
+    return [settings["input_settings"], *settings.get("other_input_settings", ())]
 
 
 class _Header(msgspec.Struct):

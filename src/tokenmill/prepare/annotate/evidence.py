@@ -43,7 +43,7 @@ def joins_records(reader: Dataset) -> bool:
 
 
 def _cleaning_steps(reader: Dataset) -> list[str]:
-    return [str(step) for built in reader.part.manifest.builds() for step in built.get("clean", ())]
+    return [step for steps in reader.part.manifest.cleanings() for step in steps]
 
 
 def content_field(reader: Dataset) -> str | None:
@@ -96,7 +96,7 @@ class BuiltSources:
         reader = self._reader
         rewrites = (each for each in reader.part.manifest.history() if "input_settings" in each)
         filters_only = all(step.startswith("keep:") for step in _cleaning_steps(reader))
-        cut = any(each.get("min_span") or each.get("seq_len") for each in rewrites)
+        cut = any(each.keys() & {"min_span", "seq_len", "allow_lossy"} for each in rewrites)
         if cut or not filters_only or not _holds_texts(reader):
             return False
         from tokenmill.tokenization.encoder import Encoder

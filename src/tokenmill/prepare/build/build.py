@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal, Unpack
 
 from tokenmill.cache.attributes.names import named_fields
-from tokenmill.cache.cache import Cache
+from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.stored.commits import CommitRecord, read_commits
@@ -30,6 +30,7 @@ from tokenmill.prepare.cleaning.pipeline import Clean, Cleaning
 from tokenmill.prepare.jobs.executors.base import Executor, usable_cores
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
+from tokenmill.prepare.sources.caches import names_caches
 from tokenmill.prepare.sources.listing import list_sources
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.storage.folder import Folder, Location, StorageOptions
@@ -60,6 +61,9 @@ def build(
     split: str | None = None,
     revision: str | None = None,
     source_id: str | None = None,
+    where: str | None = None,
+    attributes_dir: Location | None = None,
+    allow_lossy: bool = False,
     clean: Clean = None,
     eos: str | None = None,
     add_bos: bool | None = None,
@@ -85,9 +89,11 @@ def build(
 
     Args:
         source: A file, folder, glob or URL, or a list of them. Or an iterable of strings or
-            dicts, or a `datasets` dataset.
+            dicts, or a `datasets` dataset. Or a cache, a view or a union, whose text is decoded.
+            Its splits, origins, attributes and loss masks go along.
         out: The cache's folder or URL.
         tokenizer: A Hub name, a folder, a tokenizer's file, a tokenizer object, or `"bytes"`.
+            For a source that is a cache, by default its own.
         text_field: The field or column that holds the text. Dots reach into nested ones.
         ids_field: The field that holds ready-made ids, to be stored in place of text. Fields
             beside it, such as `attention_mask`, `labels` and `seq_lengths`, say what is padding,
@@ -108,6 +114,11 @@ def build(
         revision: The branch, tag or commit of a Hub dataset.
         source_id: Your name for the content of an iterable. While it stays the same, a finished
             cache is reused without reading the iterable.
+        where: For a source that is a cache: an SQL condition. Only the documents that meet it are
+            read, in every split.
+        attributes_dir: For a source that is a cache: a folder with more of its attributes.
+        allow_lossy: For a source that is a cache: take its text as it decodes, even if its
+            tokenizer has changed that, as by lowercasing it.
         clean: Transforms and filters, run in this order: strings such as `"lowercase"`,
             `"min-length:200"` and `"keep:lang=en"`, or a `CleaningFunction` of your own.
         eos: The end token, if the tokenizer's files don't name one.
@@ -149,11 +160,22 @@ def build(
         max_depth=max_depth,
         storage_options=storage_options,
     )
+    stored = None
+    # With `ids_field`, an open cache is read as any iterable of ids is.
+    if not (reading.ids and isinstance(source, Cache)) and names_caches(source, storage_options):
+        stored = open_dataset(source, split, storage_options, attributes_dir, where)
+        own = stored.tokenizer  # without one there is no text, and this says so
+    elif where is not None or attributes_dir is not None or allow_lossy:
+        raise TokenmillError(
+            f"{option('where')}, {option('attributes_dir')} and {option('allow_lossy', True)} are "
+            "only for a source that is a cache. To filter records, use a keep: step of "
+            f"{option('clean')}."
+        )
     options = BuildConfig(
         reading=reading,
         cleaning=Cleaning.of(clean),
         fields=named_fields(fields),
-        tokenizer=tokenizer,
+        tokenizer=own if stored and tokenizer is None else tokenizer,
         vocab_size=vocab_size,
         eos=eos,
         add_bos=add_bos,
@@ -169,6 +191,12 @@ def build(
         job=JobOptions(overwrite=overwrite, **job),
     )
     folder = open_folder(out, storage_options)
+    if stored:
+        from tokenmill.prepare.build.from_cache import build_from_cache  # imports numba
+
+        return build_from_cache(
+            stored, folder, options, own_tokenizer=tokenizer is None, allow_lossy=allow_lossy
+        )
     listing = list_sources(source, options.reading)
     inputs = BuildInput.of(listing, options)
     settings = options.stored() | {"revision": listing.revision}

@@ -66,6 +66,11 @@ class RecordConverter:
         if config.tokenizer is None:
             size = config.vocab_size or _largest_id(config.reading, units, job) + 1
             return cls(config, Vocabulary(size=int(size)), None, parallel)
+        return cls.of(config, parallel=parallel)
+
+    @classmethod
+    def of(cls, config: DocumentConfig, *, parallel: bool = False) -> "RecordConverter":
+        """The converter of a config that names a tokenizer."""
         add_bos, add_eos = config.add_bos, config.add_eos
         if config.reading.ids:  # ready-made ids are stored as they are, unless the caller says so
             add_bos, add_eos = bool(add_bos), bool(add_eos)
@@ -107,7 +112,7 @@ class RecordConverter:
         `reference` and `line_ends` turn on what the config leaves off.
         """
         if self.tokenizer and not self.config.reading.ids:
-            with self._borrowed_encoder(self.tokenizer, reference) as encoder:
+            with self.borrowed_encoder(self.tokenizer, reference) as encoder:
                 documents, usable = self._tokenize(encoder, blocks, first_record, line_ends)
         else:
             pad_id = self.config.reading.pad_id
@@ -159,10 +164,10 @@ class RecordConverter:
         if self.tokenizer and not self.config.reading.ids:
             with ExitStack() as borrowed:
                 for _ in range(self.threads):
-                    borrowed.enter_context(self._borrowed_encoder(self.tokenizer, False))
+                    borrowed.enter_context(self.borrowed_encoder(self.tokenizer, False))
 
     @contextmanager
-    def _borrowed_encoder(self, tokenizer: Tokenizer, reference: bool) -> Iterator[TextEncoder]:
+    def borrowed_encoder(self, tokenizer: Tokenizer, reference: bool) -> Iterator[TextEncoder]:
         idle = self._idle.setdefault((os.getpid(), reference), [])
         try:
             encoder = idle.pop()

@@ -43,14 +43,17 @@ def check_all_compared(reader: Dataset) -> None:
             )
 
 
-def with_keepers(read: Dataset, written: Tables, *, cut_repeats: bool) -> Iterator[pa.Table]:
+def with_keepers(
+    read: Dataset, written: Tables, *, is_dedup: bool, cut_repeats: bool
+) -> Iterator[pa.Table]:
     """The attributes of a rewritten split, in which each cluster still has a document that stays.
 
     `read` is the split or the view that it was made from. After `cut_repeats`, only a cluster's
     first member still has the shared text, so that one stays.
     """
     elected = {
-        prefix: _elect(read, written, prefix, cut_repeats) for prefix in cluster_prefixes(read)
+        prefix: _elect(read, written, prefix, is_dedup, cut_repeats)
+        for prefix in cluster_prefixes(read)
     }
     stops = {prefix: keepers + 1 for prefix, (_, keepers) in elected.items()}
     if cut_repeats:
@@ -65,7 +68,9 @@ def with_keepers(read: Dataset, written: Tables, *, cut_repeats: bool) -> Iterat
         yield table
 
 
-def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tuple[Ints, Ints]:
+def _elect(
+    read: Dataset, written: Tables, prefix: str, is_dedup: bool, cut_repeats: bool
+) -> tuple[Ints, Ints]:
     """The clusters that get another keeper, in ascending order, and each one's new number."""
     names = [f"{prefix}duplicate", f"{prefix}cluster"]
     clusters = _clusters_with_duplicates(written(), prefix)
@@ -81,7 +86,7 @@ def _elect(read: Dataset, written: Tables, prefix: str, cut_repeats: bool) -> tu
     # A cluster whose keeper is in another split or cache gives way to that, as before.
     clusters = clusters.compress((counts > 0) & (cut_repeats | (remaining == 0)))
     only_copies = np.empty(0, np.int64)
-    if not cut_repeats:
+    if is_dedup and not cut_repeats:
         # A keeper that was read and then dropped is a copy of another member or of held-out text.
         were_read = _count_keepers(read.attributes.blocks(names), prefix, clusters) > 0
         only_copies = clusters.compress(were_read)

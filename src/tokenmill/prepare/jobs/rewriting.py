@@ -1,4 +1,4 @@
-"""Jobs that write a cache from a dataset, as `copy`, `dedup` and `reorder` do."""
+"""Jobs that write a cache from a dataset, as `copy`, `dedup`, `reorder` and `build` do."""
 
 import os
 from collections import Counter
@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
@@ -41,10 +41,18 @@ from tokenmill.storage.locations import open_folder
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 _OWN_SPILL = f"{UNFINISHED}/spill"
-_MOST_SHARDS = 2**14  # a reorder holds a sample of keys from each
+MOST_SHARDS = 2**14  # a reorder holds a sample of keys from each
 
 # Gives the documents that take the place of a span of a split's tokens, and counts those dropped.
 ShardContent: TypeAlias = Callable[[range, Counter[str]], Iterable[Documents]]
+
+
+class NewText(NamedTuple):
+    """What a build from a dataset has of its own, where a copy has its input's."""
+
+    tokenizer_files: Mapping[str, bytes]
+    line_ends: bool
+    renamed: Mapping[str, str]  # the new names of some attributes
 
 
 @dataclass(frozen=True)
@@ -125,6 +133,7 @@ def rewrite(
     shard_tokens: int | None,
     spills: bool = True,
     spill_dir: Location | None = None,
+    new_text: NewText | None = None,
 ) -> Cache | Any:  # `Any` stands for None, as in `build`
     """Write a cache from a dataset, unless it is there already.
 
@@ -146,21 +155,26 @@ def rewrite(
     if is_dedup and not source.with_erased.steps:
         check_all_compared(source)
     # Rows are not documents, so they have no clusters to keep.
-    may_drop = (is_dedup or bool(source.steps)) and not settings.get("seq_len")
+    may_drop = (is_dedup or bool(source.steps or new_text)) and not settings.get("seq_len")
     keeps_clusters = may_drop and any(map(cluster_prefixes, given.read.values()))
+    files, line_ends, renamed = new_text or NewText(source.tokenizer_files, given.line_ends, {})
     identity = {
         **settings,
         **given.settings(),
         "shard_tokens": shard_tokens and span_tokens,
         "keeps_clusters": keeps_clusters or None,
     }
-    files = source.tokenizer_files
-    spec = CacheSpec.of(identity, vocabulary, files, line_ends=given.line_ends)
+    spec = CacheSpec.of(identity, vocabulary, files, line_ends=line_ends)
     writer = CacheWriter(folder, spec)
     own_spill = spill / key_of([FORMAT, spec])
 
-    def keep_clusters(split: str, written: Tables) -> Iterable[Any]:
-        return with_keepers(given.read[split], written, cut_repeats=bool(settings.get("min_span")))
+    def revise(split: str, written: Tables) -> Iterable[Any]:
+        tables = written()
+        if keeps_clusters:
+            cuts = bool(settings.get("min_span"))
+            tables = with_keepers(given.read[split], written, is_dedup=is_dedup, cut_repeats=cuts)
+        for table in tables:
+            yield table.rename_columns([renamed.get(name, name) for name in table.column_names])
 
     def make() -> Manifest:
         for member in members:
@@ -181,7 +195,7 @@ def rewrite(
             files,
             sources=source.sources,
             dropped=given.dropped() + Counter(dropped),
-            revise=keep_clusters if keeps_clusters else None,
+            revise=revise,
         )
 
     manifest = None
@@ -229,7 +243,7 @@ def _refuse_inside(location: str, source: Folder, flag: str) -> None:
 
 
 def _shard_tokens(given: int | None, total: int) -> int:
-    least = -(-total // _MOST_SHARDS)
+    least = -(-total // MOST_SHARDS)
     if given is None:
         return max(min(total // 256, 2**26), 2**23, least)
     return whole_number("shard_tokens", given, least=least)

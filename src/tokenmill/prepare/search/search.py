@@ -132,8 +132,7 @@ def _splits_to_search(
 def _cleanings(readers: Sequence[Dataset]) -> list[tuple[str, ...]]:
     """Each distinct list of cleaning steps that the documents were built with."""
     parts = (part for reader in readers for part in reader.parts)
-    builds = (settings for part in parts for settings in part.manifest.builds())
-    return sorted({tuple(map(str, settings.get("clean", ()))) for settings in builds})
+    return sorted({steps for part in parts for steps in part.manifest.cleanings()})
 
 
 def _as_bytes(phrase: object) -> bytes:
