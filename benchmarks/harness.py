@@ -47,6 +47,7 @@ PEERS = {
     ),
     "curation": ("datatrove[io]==0.10.1", "spacy==3.8.21", "regex", "tokenizers<1", "xxhash<4"),
     "decontaminate": ("decontaminate==0.3.0.post4",),
+    "dolma": ("--no-deps", "dolma==1.2.1"),  # only its Rust library is used
     # tokenmill as a user installs it. The tests' environment has the older, slower tokenizers.
     "fresh": ("--editable", f"{Path(__file__).resolve().parents[1]}[fast]", "tokenizers==1.0.1"),
     "grain": ("grain==0.2.19",),

@@ -33,8 +33,10 @@ from .load.source import Source as Source
 from .load.stages.stage import Stage as Stage
 from .prepare.annotate.annotate import annotate as annotate
 from .prepare.annotate.annotator import Annotator as Annotator
+from .prepare.annotators.blocked_domains import BlockedDomains as BlockedDomains
 from .prepare.annotators.contamination.contamination import Contamination as Contamination
 from .prepare.annotators.duplicates.near_duplicates import NearDuplicates as NearDuplicates
+from .prepare.annotators.lines.repeated_lines import RepeatedLines as RepeatedLines
 from .prepare.annotators.quality.quality import Quality as Quality
 from .prepare.build.build import build as build
 from .prepare.cleaning.function import CleaningFunction as CleaningFunction

@@ -52,7 +52,8 @@ def test_steps_in_a_row_all_count_in_the_original_text(build):
 @pytest.mark.parametrize(
     ("spans", "problem"),
     [
-        ([[0, 4, 1]], "ends at character 4 of a text of 3"),
+        ([[1, 4, 1]], "ends at character 4 of a text of 3"),
+        ([[0, 6, 1]], "counts bytes"),
         ([[2, 1, 1]], "no range"),
         ([[-1, 1, 1]], "no range"),
         ([[0.5, 1, 1]], "no range"),
@@ -76,6 +77,12 @@ def test_a_value_that_is_not_spans_of_the_text_is_a_bad_record(build, spans, pro
 def test_a_step_that_changes_the_text_first_is_refused(build, before):
     with pytest.raises(TokenmillError, match="would change it first"):
         build(["text"], [*before, "remove-spans:t"])
+
+
+def test_only_dolmas_span_of_a_last_line_may_end_one_too_late(build):
+    assert texts_of(build([{"text": "水\nab", "s": [[2, 5, 1]]}], "remove-spans:s")) == ["水\n"]
+    with pytest.raises(TokenmillError, match="ends at character 5 of a text of 4"):
+        build([{"text": "é\nab", "s": [[2, 5, 1]]}], "remove-spans:s")
 
 
 def test_filters_may_come_first_and_transforms_after(build):

@@ -21,6 +21,8 @@ ANNOTATORS: dict[str, Any] = {
     "near-duplicates": tokenmill.NearDuplicates,
     "contamination": tokenmill.Contamination,
     "quality": tokenmill.Quality,
+    "repeated-lines": tokenmill.RepeatedLines,
+    "blocked-domains": tokenmill.BlockedDomains,
 }
 
 _Words = Annotated[

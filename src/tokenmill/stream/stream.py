@@ -96,7 +96,7 @@ class Stream(SampledData):
         )
         options = StreamConfig(
             reading=reading,
-            cleaning=Cleaning.of(clean),
+            cleaning=Cleaning.of(clean, storage_options),
             tokenizer=tokenizer,
             vocab_size=vocab_size,
             eos=eos,

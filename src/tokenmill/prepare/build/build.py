@@ -173,7 +173,7 @@ def build(
         )
     options = BuildConfig(
         reading=reading,
-        cleaning=Cleaning.of(clean),
+        cleaning=Cleaning.of(clean, storage_options),
         fields=named_fields(fields),
         tokenizer=own if stored and tokenizer is None else tokenizer,
         vocab_size=vocab_size,

@@ -8,8 +8,11 @@ from typing import Any, TypeAlias
 
 from tokenmill.errors import TokenmillError, message_of
 from tokenmill.option_names import option
+from tokenmill.prepare.cleaning.domains import BLOCK_DOMAINS, DomainFilter
 from tokenmill.prepare.cleaning.function import CleaningFunction, named_function, step_of
 from tokenmill.prepare.cleaning.keep import FieldFilter
+from tokenmill.prepare.cleaning.line_rules import LINE_RULES, c4_lines, refinedweb_lines
+from tokenmill.prepare.cleaning.pii import AddressReplacer
 from tokenmill.prepare.cleaning.spans import REMOVE_SPANS, REPLACE_SPANS, SpanEdit, SpanEditor
 from tokenmill.prepare.cleaning.steps import (
     CUTOFF,
@@ -24,12 +27,14 @@ from tokenmill.prepare.cleaning.steps import (
 from tokenmill.prepare.cleaning.transforms import TRANSFORMS, electra_lines
 from tokenmill.prepare.cleaning.validation import ValidationKey
 from tokenmill.prepare.sources.records import Block, ReadOptions
+from tokenmill.storage.folder import StorageOptions
 
 Clean: TypeAlias = str | CleaningFunction | Sequence[str | CleaningFunction] | None
 Step: TypeAlias = RecordStep | JoinStep | CutoffStep
 
 _WITH_ARGUMENTS = (
     "electra-lines:N, join:N, min-length:N, max-length:N, keep:FIELD=VALUE, "
+    f"pii, c4-lines, refinedweb-lines, {BLOCK_DOMAINS}:FILE, "
     f"{REMOVE_SPANS}:FIELD, {REPLACE_SPANS}:FIELD:TEXT, "
     f"function:FILE.py:NAME@VERSION, {CUTOFF}:X and {CUTOFF}:X:TOKENIZER"
 )
@@ -44,9 +49,9 @@ class Cleaning:
     validation_key: ValidationKey | None = None  # it sees the records before any step does
 
     @classmethod
-    def of(cls, clean: Clean) -> "Cleaning":
+    def of(cls, clean: Clean, storage_options: StorageOptions = None) -> "Cleaning":
         given = clean if isinstance(clean, list | tuple) else [] if clean is None else [clean]
-        parsed = [_parse(item) for item in given]
+        parsed = [_parse(item, storage_options) for item in given]
         cutoff = parsed[-1] if parsed and isinstance(parsed[-1], Cutoff) else None
         steps = tuple(step for step in parsed if isinstance(step, Step))
         if len(steps) + bool(cutoff) < len(parsed):
@@ -97,11 +102,12 @@ class Cleaning:
     def check_fields_found(self, counts: Mapping[str, Mapping[str, int]]) -> None:
         """Refuse a step that passes records without its field, if none had it, as after a typo."""
         for step in self.steps:
-            for edit in _span_edits(step):
-                if WITH_FIELD not in counts.get(edit.identity, ()):
+            function = step.function if isinstance(step, RecordStep) else None
+            for each in [function] if isinstance(function, DomainFilter) else _span_edits(step):
+                if WITH_FIELD not in counts.get(each.identity, ()):
                     raise TokenmillError(
-                        f"{option('clean', text=repr(edit.identity))}: no record has a value for "
-                        f"{edit.field!r}, so the step did nothing. Check the name, and use dots "
+                        f"{option('clean', text=repr(each.identity))}: no record has a value for "
+                        f"{each.field!r}, so the step did nothing. Check the name, and use dots "
                         "to reach a nested field."
                     )
 
@@ -145,7 +151,7 @@ def _with_spans_together(steps: Iterable[Step]) -> tuple[Step, ...]:
     return tuple(joined)
 
 
-def _parse(item: object) -> Step | Cutoff:
+def _parse(item: object, storage_options: StorageOptions) -> Step | Cutoff:
     if isinstance(item, CleaningFunction):
         return step_of(item)
     if not isinstance(item, str):
@@ -155,14 +161,14 @@ def _parse(item: object) -> Step | Cutoff:
         )
     name, _, argument = item.partition(":")
     try:
-        return _step(name.strip().lower().replace("_", "-"), argument)
+        return _step(name.strip().lower().replace("_", "-"), argument, storage_options)
     except TokenmillError as error:
         raise TokenmillError(
             f"{option('clean', text=repr(item))}: {message_of(error)}"
         ) from error.__cause__
 
 
-def _step(name: str, argument: str) -> Step | Cutoff:
+def _step(name: str, argument: str, storage_options: StorageOptions) -> Step | Cutoff:
     if name in (REMOVE_SPANS, REPLACE_SPANS):  # a replacement keeps the spaces around it
         return _span_step((SpanEdit.of(name, argument),))
     argument = argument.strip()
@@ -171,6 +177,18 @@ def _step(name: str, argument: str) -> Step | Cutoff:
     if name == "keep":
         condition = FieldFilter(argument)
         return _field_filter(condition.identity, condition, condition.field)
+    if name == BLOCK_DOMAINS:
+        blocker = DomainFilter.of(argument, storage_options)
+        return _field_filter(blocker.identity, blocker, blocker.field)
+    if name == "pii":
+        replacer = AddressReplacer.of(argument)
+        return RecordStep(replacer.identity, replacer)
+    if name in LINE_RULES and not argument:
+        return RecordStep(name, LINE_RULES[name])
+    if name == "refinedweb-lines":
+        if not 0 <= (share := number_or_nan(argument)) < 1:
+            raise TokenmillError(f"{name} takes a share below 1, as in {name}:0.05.")
+        return RecordStep(f"{name}:{share}", partial(refinedweb_lines, most_removed=share))
     if name == "function":
         return step_of(named_function(argument))
     if name == CUTOFF:
@@ -179,11 +197,13 @@ def _step(name: str, argument: str) -> Step | Cutoff:
             raise TokenmillError(f"{CUTOFF} takes a number above 0, as in {CUTOFF}:0.3.")
         cutoff = Cutoff(float(ratio))
         return CutoffStep.of(cutoff, tokenizer.strip()) if named else cutoff
-    if name not in ("electra-lines", "join", "min-length", "max-length"):
+    if name not in ("c4-lines", "electra-lines", "join", "min-length", "max-length"):
         raise TokenmillError(f"The steps are {', '.join(TRANSFORMS)}, {_WITH_ARGUMENTS}.")
     if not argument.isdecimal() or not (number := int(argument)):
         raise TokenmillError(f"{name} takes a whole number above 0, as in {name}:80.")
     identity = f"{name}:{number}"
+    if name == "c4-lines":
+        return RecordStep(identity, partial(c4_lines, fewest_words=number))
     if name == "electra-lines":
         return RecordStep(identity, partial(electra_lines, shortest=number))
     if name == "join":

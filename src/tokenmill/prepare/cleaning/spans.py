@@ -26,8 +26,8 @@ class UnfitSpans(Exception):
     """A value that is not spans of its text. The message says why, and quotes no text."""
 
 
-def spans_of(value: Any, length: int) -> list[tuple[int, int, float | None]]:
-    """The spans of a text of so many characters, from a field in any format."""
+def spans_of(value: Any, text: str) -> list[tuple[int, int, float | None]]:
+    """A text's spans, from a field in any format."""
     if isinstance(value, np.ndarray):  # from a data frame
         value = [np.asarray(span).tolist() for span in value]
     try:
@@ -44,12 +44,18 @@ def spans_of(value: Any, length: int) -> list[tuple[int, int, float | None]]:
             raise UnfitSpans(
                 f"has a span from {start:g} to {end:g}, which is no range of characters"
             )
-        if end > length:
+        if end > len(text) and not _is_dolmas_last_line(text, int(start), end):
             raise UnfitSpans(
-                f"has a span that ends at character {end:,.0f} of a text of {length:,}, so it was "
-                "made on another text or counts bytes"
+                f"has a span that ends at character {end:,.0f} of a text of {len(text):,}, so it "
+                "was made on another text or counts bytes"
             )
-    return [(int(start), int(end), score) for start, end, score in spans]
+    return [(int(start), min(int(end), len(text)), score) for start, end, score in spans]
+
+
+def _is_dolmas_last_line(text: str, start: int, end: float) -> bool:
+    """Dolma's deduper gives the last line a line feed if the text has two bytes to spare."""
+    is_last_line = start == text.rfind("\n") + 1 and end == len(text) + 1
+    return is_last_line and len(text.encode()) > end
 
 
 @dataclass(frozen=True)
@@ -84,12 +90,12 @@ class SpanEdit:
         identity = f"{name}:{field}{condition}" + (f":{match[3]}" if replaces else "")
         return cls(identity, field, least, match[3] or "")
 
-    def ranges(self, fields: dict[str, Any], length: int) -> list[tuple[int, int]] | None:
+    def ranges(self, fields: dict[str, Any], text: str) -> list[tuple[int, int]] | None:
         """The characters to edit in a record's text, or None if the field has no value."""
         value = reach(fields, self._where)
         if has_no_value(value):
             return None
-        spans = spans_of(value, length)
+        spans = spans_of(value, text)
         return [(start, end) for start, end, score in spans if start < end and self._meets(score)]
 
     def _meets(self, score: float | None) -> bool:
@@ -132,7 +138,7 @@ class SpanEditor:
         found, counts = [], []
         for step, edit in enumerate(self.edits):
             try:
-                ranges = edit.ranges(fields, len(text))
+                ranges = edit.ranges(fields, text)
             except UnfitSpans as problem:
                 return BadRecord(f"its {edit.field!r} {problem}")
             if ranges is not None:

@@ -107,7 +107,7 @@ def train_tokenizer(
     vocab_size = whole_number("vocab_size", vocab_size, least=len(specials) + 1)
     sample_bytes = whole_number("sample_bytes", sample_bytes, least=1)
     seed = whole_number("seed", seed, least=0)
-    cleaning = Cleaning.of(clean)
+    cleaning = Cleaning.of(clean, storage_options)
     options = ReadOptions(
         text_field=text_field,
         format=format,

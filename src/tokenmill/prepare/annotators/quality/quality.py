@@ -74,7 +74,7 @@ class Quality(BuiltInAnnotator):
     def opened(self, inputs: AnnotationInputs) -> BuiltInAnnotator:
         for reader in {each.location: each for each in inputs.splits}.values():
             tokenizer = reader.tokenizer  # refuses a cache that has none
-            if self._sets and (lost := _lost_by(tokenizer)):
+            if self._sets and (lost := lost_by(tokenizer)):
                 raise TokenmillError(
                     f"The tokenizer of {reader.location} does not keep {', '.join(lost)}, so the "
                     "rules would judge another text than the document's. Build the same files "
@@ -129,7 +129,7 @@ class Quality(BuiltInAnnotator):
         return "\n".join(lines)
 
 
-def _lost_by(tokenizer: Tokenizer) -> list[str]:
+def lost_by(tokenizer: Tokenizer) -> list[str]:
     """What of the probes does not come back from the tokenizer as it went in."""
     encode = tokenizer.backend.reference_engine(frozenset(), parallel=False)
     kept = map(tokenizer.decode, encode(list(_PROBES.values())))

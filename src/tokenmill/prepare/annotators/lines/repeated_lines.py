@@ -1,0 +1,168 @@
+"""`RepeatedLines`: the lines that recur across a corpus, as spans."""
+
+import copy
+import shlex
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.attributes.conversion import plain_array
+from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.stored.commits import key_of
+from tokenmill.errors import TokenmillError, checks_keywords, whole_number
+from tokenmill.prepare.annotate.annotator import (
+    AnnotationInputs,
+    AnnotationJob,
+    Annotations,
+    BuiltInAnnotator,
+    DocumentBatch,
+    StagedFile,
+)
+from tokenmill.prepare.annotate.summary import Results, part_of
+from tokenmill.prepare.annotators.duplicates.similarity import has_prompts
+from tokenmill.prepare.annotators.lines.counting import LineCounts, Lines
+from tokenmill.prepare.annotators.lines.keys import first_equal, long_lines
+from tokenmill.prepare.annotators.quality.quality import lost_by
+from tokenmill.prepare.jobs.spill import FORMAT, Arrays, SpillFolder
+
+_NAME = "repeated_lines"
+_RUN_FILES = 6  # staged files, of about 2 MB each
+_TABLE_DOCUMENTS = 2**13
+
+
+class RepeatedLines(BuiltInAnnotator):
+    """Marks the lines that recur across the corpus, such as menus and footers.
+
+    It adds `repeated_lines`, a list of `[start, end, score]` over each document's characters. The
+    score is the number of times that the line occurs. All the splits and caches that are annotated
+    together are counted as one. In a union, members that have the attribute keep it, and their
+    lines count as earlier ones.
+
+    Args:
+        max_count: Mark every occurrence of the lines that occur more often than this. By default,
+            all of a line's occurrences but the first are marked.
+        min_length: Never mark a line of fewer characters, not counting the whitespace around it.
+    """
+
+    names = (_NAME,)
+    kind = "RepeatedLines"
+
+    @checks_keywords
+    def __init__(self, *, max_count: int | None = None, min_length: int = 20) -> None:
+        if max_count is not None:
+            max_count = whole_number("max_count", max_count, least=1)
+        self._max_count = max_count
+        self._min_length = whole_number("min_length", min_length, least=1)
+        self._old: Sequence[Dataset] = []  # members of a union that have their spans
+
+    def opened(self, inputs: AnnotationInputs) -> Self:
+        for split in inputs.splits:
+            if has_prompts(split):
+                raise TokenmillError(
+                    f"{split.location} holds conversations or prompts, whose lines cannot be "
+                    "removed. RepeatedLines is for plain text."
+                )
+            if "line breaks" in lost_by(split.tokenizer):
+                raise TokenmillError(
+                    f"The tokenizer of {split.location} loses line breaks, so RepeatedLines finds "
+                    "no lines there. Build a cache with one that keeps them, such as `bytes`."
+                )
+        opened = copy.copy(self)
+        opened._old = inputs.annotated
+        return opened
+
+    def identity(self, splits: Sequence[Dataset]) -> Any:
+        old = [(each.part.manifest.checksum, each.fingerprint) for each in self._old]
+        return [self._max_count, self._min_length, old]
+
+    def reads(self, splits: Sequence[Dataset]) -> Sequence[Dataset]:
+        return [*self._old, *splits]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers need none of the other caches."""
+        return vars(self) | {"_old": []}
+
+    def compile(self, sample: DocumentBatch) -> None:
+        self.table(sample)
+        first_equal(np.empty(0, np.uint64), np.empty(0, np.uint64))
+
+    def table(self, batch: DocumentBatch) -> pa.Table:
+        keys, (texts, starts, ends) = long_lines(
+            batch.utf8.data, batch.utf8.bounds, self._min_length
+        )
+        columns = [*keys.view(np.int64), batch.first + texts, starts, ends]
+        return pa.table([plain_array(each, int) for each in columns], names=Lines._fields)
+
+    def finish(self, run: AnnotationJob) -> Annotations:
+        runs = {split: _in_runs(run.staged[split]) for split in [*self._old, *run.splits]}
+        every = [files for own in runs.values() for files in own]
+        spill = run.spill.only(key_of([FORMAT, [[file.name for file in own] for own in every]]))
+        counts, marked = LineCounts(every, spill), spill / "marked"
+        size = sum(split.num_tokens * split.vocabulary.dtype.itemsize for split in runs)
+        counts.count(run.job, size)
+        old = sum(len(runs[split]) for split in self._old)
+        marked.fill(run.job, "Marking", partial(self._marked, counts, old), len(every) - old, size)
+
+        annotations, first = {}, 0
+        for split in run.splits:
+            annotations[split] = _tables(marked, first, runs[split])
+            first += len(runs[split])
+        return annotations
+
+    def _marked(self, counts: LineCounts, old_runs: int, number: int) -> Arrays:
+        """The document of each marked line in one of the new runs, and the line's span."""
+        lines, totals, is_first = counts.of_run(old_runs + number)
+        marked = np.flatnonzero(~is_first if self._max_count is None else totals > self._max_count)
+        spans = np.stack([lines.starts[marked], lines.ends[marked], totals[marked]], 1, dtype=float)
+        return [lines.documents[marked], spans.ravel()]
+
+    def summary(self, results: Results) -> str:
+        lines = []
+        for split in results.splits:
+            documents, spans = _count_spans(split, results.stored_name(_NAME))
+            if split.location not in lines:
+                lines.append(split.location)
+            found = part_of(documents, split.num_documents, "documents")
+            lines.append(f"  {split.split}: repeated lines: {spans:,} in {found}")
+        step = f"remove-spans:{results.stored_name(_NAME)}"
+        advice = f"To remove them, build from the cache with `--clean {shlex.quote(step)}`"
+        return "\n".join([*lines, advice])
+
+
+def _count_spans(split: Dataset, name: str) -> tuple[int, int]:
+    """The documents that have spans, and the spans."""
+    documents = spans = 0
+    for start in range(0, split.num_documents, _TABLE_DOCUMENTS):
+        for chunk in split.attributes.read([name], start, start + _TABLE_DOCUMENTS)[name].chunks:
+            sizes = np.diff(np.from_dlpack(chunk.offsets))
+            documents, spans = documents + int(np.count_nonzero(sizes)), spans + int(sizes.sum())
+    return documents, spans
+
+
+def _in_runs(files: Sequence[StagedFile]) -> list[Sequence[StagedFile]]:
+    return [files[start : start + _RUN_FILES] for start in range(0, len(files), _RUN_FILES)]
+
+
+def _tables(
+    marked: SpillFolder, first_run: int, runs: Sequence[Sequence[StagedFile]]
+) -> Iterator[pa.Table]:
+    """A list of spans for each document of a split."""
+    for number, files in enumerate(runs, first_run):
+        documents, numbers = marked.read(str(number), 0, [np.int64, np.float64])
+        stop = files[-1].first + files[-1].documents
+        for start in range(files[0].first, stop, _TABLE_DOCUMENTS):
+            edges = np.arange(start, min(start + _TABLE_DOCUMENTS, stop) + 1)
+            bounds = documents.searchsorted(edges)
+            own = plain_array(numbers[3 * bounds[0] : 3 * bounds[-1]], float)
+            spans = _lists(np.arange(0, len(own) + 1, 3), own)
+            yield pa.table([_lists(bounds - bounds[0], spans)], names=[_NAME])
+
+
+def _lists(bounds: Ints, items: pa.Array) -> pa.Array:
+    """`ListArray.from_arrays` would first import pandas."""
+    buffers = [None, pa.py_buffer(bounds.astype(np.int32))]
+    return pa.Array.from_buffers(pa.list_(items.type), len(bounds) - 1, buffers, children=[items])
