@@ -134,7 +134,7 @@ def test_caches_without_lines_to_remove_are_refused(tmp_path):
     save(tmp_path / "words", word_spec())
     with pytest.raises(TokenmillError, match="loses line breaks"):
         tokenmill.annotate(
-            build(tmp_path / "w", ["a"], tokenizer=tmp_path / "words"), RepeatedLines()
+            build(tmp_path / "w", ["a"], tokenizer=tmp_path / "words", eos="</s>"), RepeatedLines()
         )
     prompts = build(tmp_path / "p", [{"prompt": "a", "text": "b"}], prompt_field="prompt")
     with pytest.raises(TokenmillError, match="conversations or prompts"):
