@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import conversations
 from support.caches import cache_of, sentences, write_jsonl
+from support.conversations import assistant, user
 
 import tokenmill
 from tokenmill import FillInTheMiddle, Loader, Mixture, Source, Stage, TokenmillError
@@ -190,3 +192,57 @@ def test_a_token_that_the_tokenizer_lacks_is_named(tmp_path):
     packing = FillInTheMiddle(**NAMED | {"middle": "<fim_middle>"})
     with pytest.raises(TokenmillError, match="'<fim_middle>', which is not among"):
         Loader(stream, seq_len=16, global_batch_size=1, packing=packing)
+
+
+def stored_and_served(loader, cache):
+    """Each piece's document, start and stored ids, with the ids that its row has."""
+    for step, batch in enumerate(loader):
+        for row, traced in zip(segments(batch), loader.trace(step), strict=True):
+            for (_, document, start, length), served in zip(traced, row, strict=False):
+                yield document, start, cache[document][start : start + length].tolist(), served
+
+
+@given(lengths=st.lists(st.integers(0, 9), min_size=1, max_size=30), seq_len=st.integers(6, 60))
+def test_with_a_separator_one_file_is_infilled(tmp_path_factory, lengths, seq_len):
+    folder, separator = tmp_path_factory.mktemp("files"), 9999
+    options = {"join": "document // 8", "separator": separator, "workers": 1, "progress": False}
+    repos = tokenmill.reorder(numbered(folder / "files", lengths), folder / "repos", **options)
+    packing = FillInTheMiddle(rate=1, separator=separator, **IDS)
+    loader = Loader(repos, seq_len=seq_len, global_batch_size=1, packing=packing, epochs=2)
+
+    def files(ids):
+        edges = [-1, *(i for i, each in enumerate(ids) if each == separator), len(ids)]
+        return [ids[a + 1 : b] for a, b in pairwise(edges)]
+
+    for _, _, stored, served in stored_and_served(loader, repos):
+        assert [undone(file) for file in files(served)] == files(stored)
+
+
+def test_files_are_chosen_by_their_lengths(tmp_path):
+    cache = cache_of(tmp_path, [[*[10] * 30, 9, *[11] * 10, 9, 9]], pad_id=PAD)
+    packing = FillInTheMiddle(rate=1, separator=9, **IDS)
+    rows = Loader(cache, seq_len=46, global_batch_size=2000, packing=packing, steps=1)[0]
+    places = (rows["input_ids"] == PRE).argmax(axis=1)
+    assert set(places) == {0, 31}
+    assert (places == 0).mean() == pytest.approx(0.75, abs=0.04)
+
+
+@pytest.mark.parametrize("seq_len", [40, 300])
+def test_infilling_stays_within_one_scored_turn(tmp_path, seq_len):
+    turns = [user("one two"), assistant("three four five"), user("six"), assistant("seven eight")]
+    chat = conversations.build([turns] * 20, tmp_path / "chat")
+    packing = FillInTheMiddle(rate=1, prefix=200, middle=201, suffix=202)
+    loader = Loader(chat, seq_len=seq_len, global_batch_size=1, packing=packing)
+    moved = 0
+    for document, start, stored, served in stored_and_served(loader, chat):
+        plain = [i for i in served if i not in (200, 201, 202)]
+        assert sorted(plain) == sorted(stored)
+        if changed := np.flatnonzero(np.not_equal(plain, stored)).tolist():
+            assert chat.loss_mask(document)[start + changed[0] : start + changed[-1] + 1].all()
+            assert chat.eos_id not in stored[changed[0] : changed[-1] + 1]
+            moved += 1
+    assert moved > 10
+
+    unmasked = conversations.build([turns], tmp_path / "all", loss_on="all")
+    with pytest.raises(TokenmillError, match="turns by its loss mask"):
+        Loader(unmasked, seq_len=seq_len, global_batch_size=1, packing=packing)

@@ -12,7 +12,7 @@ from support.seeing import command
 from support.token_files import EOS, imported, lists, save_megatron
 
 import tokenmill
-from tokenmill import TokenmillError, TokenmillWarning, open_cache
+from tokenmill import TokenmillError, open_cache
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.parts.lineage import common_roots, roots
 
@@ -169,19 +169,21 @@ def test_the_output_of_other_members_is_not_reused(months, tmp_path):
         with pytest.raises(TokenmillError, match="does not match this command"):
             copy(other, tmp_path / "out")
     tokenmill.annotate(members[1], {"length": lambda texts: list(map(len, texts))}, **QUIET)
-    with pytest.warns(TokenmillWarning), pytest.raises(TokenmillError, match="input_attributes"):
-        copy(members, tmp_path / "out")
+    with pytest.raises(TokenmillError, match="input_attributes"):
+        copy(members, tmp_path / "out", allow_missing_attributes=True)
     with pytest.raises(TokenmillError, match="lies inside"):
         copy(months[0][::2], tmp_path / "web" / "2" / "out")
 
 
 @pytest.mark.parametrize("name", ["copy", "dedup", "shuffle"])
-def test_an_attribute_that_a_member_lacks_is_null_there(name, tmp_path):
+def test_an_attribute_that_a_member_lacks_is_null_there_only_if_allowed(name, tmp_path):
     first = built(tmp_path / "web" / "a", ["one"])
     second = built(tmp_path / "web" / "b", [{"text": "two", "score": 2}], fields=["score"])
     third = built(tmp_path / "web" / "c", [{"text": "six", "score": 0.5}], fields=["score"])
-    with pytest.warns(TokenmillWarning, match=r"'score' is missing from \S*web/a"):
-        result = COMMANDS[name]([first, second, third], tmp_path / "out")
+    with pytest.raises(TokenmillError, match=r"'score' is missing from \S*web/a"):
+        COMMANDS[name]([first, second, third], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    result = COMMANDS[name]([first, second, third], tmp_path / "out", allow_missing_attributes=True)
     scores = result.attributes("score")["score"].to_pylist()
     assert dict(zip(texts_of(result), scores, strict=True)) == {"one": None, "two": 2, "six": 0.5}
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.arrays import Ints, Tokens
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.joined import origin_at
 from tokenmill.cache.opening import open_members, with_attributes_in
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.stored.format import MASK
@@ -95,10 +96,14 @@ class Cache:
         starts, ends = self._dataset.store.spans(self._checked(index))
         return self._dataset.store.read(int(starts[0]), int(ends[0]), MASK).astype(bool)
 
-    def origin(self, index: int) -> Origin:
-        """The source file of a document, and its line or row there, from 1."""
+    def origin(self, index: int, *, token: int = 0) -> Origin:
+        """The source file of a document, and its line or row there, from 1.
+
+        If it is joined from several, this is the origin of the one that holds the token with
+        this index.
+        """
         number = self._dataset.store.numbers(self._checked(index))[0]
-        return self._dataset.parts.origin(int(number))
+        return origin_at(self._dataset, int(number), whole_number("token", token, least=0))
 
     def attributes(self, names: str | Sequence[str] | None = None) -> "pa.Table":
         """The named attributes, or all, as a `pyarrow.Table` with a row for each document."""

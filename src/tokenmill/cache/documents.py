@@ -29,10 +29,11 @@ class Column(NamedTuple):
     kind: Literal["token", "document", "marks"]
     dtype: str = "<i8"
     default: int | None = None  # of a per-token column, for documents that come without it
+    is_table: bool = False  # its values are `AttributeValues`, and bytes in `arrays`
 
 
 ORIGINS = Column("origins", "document")  # the number of each document's source record
-ATTRIBUTES = Column("attributes", "document", "u1")  # `AttributeValues`; bytes in `arrays`
+ATTRIBUTES = Column("attributes", "document", "u1", is_table=True)
 LINE_ENDS = Column("line_ends", "marks")
 LOSS_MASK = Column("loss_mask", "token", "u1", default=1)  # 1 for a token that is scored
 
@@ -54,9 +55,7 @@ class Documents:
     def from_arrays(arrays: Sequence[Values], columns: Iterable[Column]) -> "Documents":
         """The inverse of `arrays`."""
         given = zip(columns, arrays[2:], strict=True)
-        found = {
-            c: _attributes_from_array(values) if c == ATTRIBUTES else values for c, values in given
-        }
+        found = {c: _attributes_from_array(values) if c.is_table else values for c, values in given}
         return Documents(arrays[0], arrays[1], found)
 
     @staticmethod
@@ -75,7 +74,7 @@ class Documents:
 
         def joined(column: Column) -> Values:
             arrays = [part.columns[column] for part in parts]
-            if column == ATTRIBUTES:
+            if column.is_table:
                 return cast(Values, AttributeValues.concatenate(arrays))
             if column.kind == "marks":
                 arrays = [marks + offset for marks, offset in zip(arrays, offsets, strict=True)]
@@ -103,7 +102,7 @@ class Documents:
     def arrays(self, columns: Iterable[Column]) -> list[Values]:
         """The tokens, the lengths and the given columns, such as for a spill file."""
         more = (
-            _attributes_as_array(self.columns[c]) if c == ATTRIBUTES else self.columns[c]
+            _attributes_as_array(self.columns[c]) if c.is_table else self.columns[c]
             for c in columns
         )
         return [self.tokens, self.lengths, *more]

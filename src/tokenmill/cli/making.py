@@ -54,7 +54,7 @@ def dedup(**keywords: Any) -> None:
 
 @flags_of("reorder")
 def reorder(**keywords: Any) -> None:
-    """Copy a cache in another order.
+    """Copy a cache in another order, and perhaps join its groups.
 
     A loader with shuffle=False reads the result as a curriculum. Run it again to go on after an
     interruption.
@@ -63,6 +63,8 @@ def reorder(**keywords: Any) -> None:
     Examples:
       tokenmill reorder caches/web --out caches/short-first --by length
       tokenmill reorder caches/web --out caches/rows --seq-len 128 --by unigram
+      tokenmill reorder caches/web --out caches/best-last --by "score NULLS FIRST"
+      tokenmill reorder caches/code --out caches/repos --by repo,path --join repo
     """
     print_summary(tokenmill.reorder(**keywords), keywords)
 

@@ -35,7 +35,8 @@ SERIALIZED: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "fill_in_the_middle": (
         "FillInTheMiddle",
-        {"prefix": None, "middle": None, "suffix": None, "rate": 0.5, "spm_rate": 0.5},
+        {"prefix": None, "middle": None, "suffix": None, "rate": 0.5, "spm_rate": 0.5}
+        | {"separator": None},
     ),
     "blocks": ("BlockShuffle", {"block_tokens": 2**18, "window_blocks": 4, "lanes": None}),
 }

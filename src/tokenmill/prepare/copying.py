@@ -19,6 +19,7 @@ def copy_cache(
     split: str | None = None,
     attributes_dir: Location | None = None,
     where: str | None = None,
+    allow_missing_attributes: bool = False,
     overwrite: bool = False,
     shard_tokens: int | None = None,
     storage_options: StorageOptions = None,
@@ -35,6 +36,8 @@ def copy_cache(
             that the view cannot be applied to is left out, and is no error.
         attributes_dir: A folder with more of the cache's attributes, which are copied too.
         where: An SQL condition. Only the documents that meet it are copied, in every split.
+        allow_missing_attributes: Accept a union in which only some members have an attribute. The
+            others' documents get null, so a condition on it leaves them all out.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens in each shard. It changes no batch.
         storage_options: fsspec's options for both caches.
@@ -55,6 +58,7 @@ def copy_cache(
         settings={"command": "copy"},
         vocabulary=source.vocabulary,
         named_split=split is not None,
+        allow_missing_attributes=allow_missing_attributes,
         shard_tokens=shard_tokens,
         spills=False,
     )

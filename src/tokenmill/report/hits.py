@@ -139,7 +139,7 @@ class SearchCommand:
 
 
 def _origin_json(found: FoundPhrase) -> dict[str, Any]:
-    origin = origin_of(found.cache, found.hit.document)
+    origin = origin_of(found.cache, found.hit.document, found.hit.start)
     return {key: value for key, value in origin.items() if value is not None}
 
 
@@ -166,7 +166,7 @@ def _passage(found: FoundPhrase, decoder: TokenDecoder, context: int) -> Passage
     return Passage(
         source=" ".join(filter(None, [found.source, split])) or None,
         document=document,
-        **origin_of(found.cache, document),
+        **origin_of(found.cache, document, start),
         start=start,
         length=length,
         document_length=end - begin,

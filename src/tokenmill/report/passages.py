@@ -15,6 +15,7 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.joined import origin_at
 from tokenmill.errors import TokenmillError, counted, printable
 from tokenmill.load.batching.rows import IGNORED
 from tokenmill.load.inspection import LabelledRows, RowPiece, labelled_rows, row_pieces
@@ -242,9 +243,10 @@ def decode_document(
     )
 
 
-def origin_of(dataset: Dataset, document: int) -> dict[str, Any]:
-    """A document's `member`, `file` and `record`. Its number is the one in all the parts."""
-    return {"member": dataset.parts.member_of(document)} | dataset.parts.origin(document)._asdict()
+def origin_of(dataset: Dataset, document: int, token: int = 0) -> dict[str, Any]:
+    """The `member`, `file` and `record` of a token. Its document is numbered in all the parts."""
+    origin = origin_at(dataset, document, token)
+    return {"member": dataset.parts.member_of(document)} | origin._asdict()
 
 
 def origin_text(member: str | None, file: str, record: int) -> str:
@@ -282,5 +284,5 @@ def _documents_of(stage: StageRun, pieces: list[RowPiece]) -> list[tuple[dict[st
     cache = stage.sources[pieces[0].source].reader.whole
     documents = np.array([piece.document for piece in pieces])
     begins, ends = cache.store.spans(documents)
-    origins = [origin_of(cache, piece.document) for piece in pieces]
+    origins = [origin_of(cache, piece.document, piece.start) for piece in pieces]
     return list(zip(origins, (ends - begins).tolist(), strict=True))

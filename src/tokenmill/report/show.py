@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.joined import documents_holding, is_joined
 from tokenmill.cache.stored.origins import Origin
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.load.tables import suggestion
@@ -201,6 +202,8 @@ def _known_file(file: str, names: set[str]) -> str:
 
 def _documents(cache: Dataset, origin: Origin) -> list[int]:
     """The documents with this origin. All origins are read, since they may be in any order."""
+    if is_joined(cache):
+        return documents_holding(cache, origin)
     store, number = cache.store, cache.sources.number(origin)
     found: list[int] = []
     for start in range(0, cache.num_documents, _BLOCK_DOCUMENTS):

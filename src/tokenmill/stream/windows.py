@@ -105,11 +105,13 @@ class WindowBuilder:
         """A packer of the documents from a token on, and a hash of them."""
         vocabulary, tokenizer = self._inputs.converter.vocabulary, self._inputs.converter.tokenizer
         documents = _joined(parts, offset, vocabulary.dtype)
+        reading = self._inputs.config.reading
         corpus = Corpus(
             store=ShardStore.of(documents),
             vocabulary=vocabulary,
             read_tokenizer=(lambda: tokenizer) if tokenizer else None,
             has_line_ends=self._line_ends,
+            hides_turns=reading.conversations and reading.loss_on == "all",
         )
         digest = xxhash.xxh3_64(documents.tokens.data)
         digest.update(documents.lengths.astype("<i8").data)

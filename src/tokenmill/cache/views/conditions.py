@@ -57,6 +57,16 @@ class Expression:
             raise self._refusal(f"cannot be evaluated: {_first_line(error)}") from None
         self._query = f"SELECT ({text}\n) FROM documents"
         given = self._run(attributes.schema.empty_table().select(["document", *self.names])).type
+        value = self._converted(f"({text}\n)", given, kind)
+        self._query = f"SELECT {value} FROM documents"
+
+    def evaluate(self, start: int, held: NDArray[np.bool_]) -> pa.ChunkedArray:
+        """The expression's value for each document from `start` on that the view still holds."""
+        table = self._attributes.read(self.names or ["document"], start, start + len(held))
+        return self._run(table if held.all() else table.filter(held))
+
+    def _converted(self, value: str, given: pa.DataType, kind: str) -> str:
+        """SQL that turns the expression's value, of a given type, into the kind that is wanted."""
         is_number = pa.types.is_integer(given) or pa.types.is_floating(given)
         is_number |= pa.types.is_decimal(given)
         if kind == "VARCHAR":
@@ -65,12 +75,7 @@ class Expression:
         elif not (pa.types.is_boolean(given) if kind == "BOOLEAN" else is_number):
             wanted = "true or false, as `score >= 3` does" if kind == "BOOLEAN" else "a number"
             raise self._refusal(f"gives {given}, and must give {wanted}")
-        self._query = f"SELECT ({text}\n)::{kind} FROM documents"
-
-    def evaluate(self, start: int, held: NDArray[np.bool_]) -> pa.ChunkedArray:
-        """The expression's value for each document from `start` on that the view still holds."""
-        table = self._attributes.read(self.names or ["document"], start, start + len(held))
-        return self._run(table if held.all() else table.filter(held))
+        return f"{value}::{kind}"
 
     def _run(self, table: pa.Table) -> pa.ChunkedArray:
         names = list(dict.fromkeys(table.column_names))

@@ -155,13 +155,16 @@ class TokenGrid:
     def _arrangements(self, seed: int) -> tuple[Ints, Ints]:
         """For each piece that infilling reorders: its place, and its parts' starts and lengths."""
         found, key = [], key_for(seed, "arrangement")
+        scored = None if self.loss_mask is None else self.loss_mask.ravel()
         for _, packer, rows, slots in self._rearranged:
             pieces = packer.pieces(rows)
             widths = packer.widths(pieces)
             places = self._place(pieces.row, widths, slots)[0][pieces.opens]
             row, column = np.divmod(places, self._width)
             keys = hashes(hashes(key, self.positions[row]), column)
-            parts = packer.arrangement(self.tokens.ravel(), places, widths[pieces.opens], keys)
+            parts = packer.arrangement(
+                self.tokens.ravel(), scored, places, widths[pieces.opens], keys
+            )
             found.append((places, np.diff(parts - places[:, None, None], prepend=0)))
         places, parts = map(np.concatenate, zip(*found, strict=True))
         order = places.argsort()

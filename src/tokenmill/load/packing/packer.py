@@ -27,6 +27,7 @@ class Corpus:
     vocabulary: Vocabulary
     read_tokenizer: TokenizerReader | None = None
     has_line_ends: bool = False
+    hides_turns: bool = False  # it has conversations with no loss mask to tell their turns by
     index_folder: Path | None = None  # for this corpus alone; None keeps any index in memory
     ranks: int = 1  # how many processes are packing it at once
 
@@ -185,10 +186,17 @@ class Packer(ABC):
         cut = continues if closes is None else continues & ~closes
         return np.where(cut, spans.offset + spans.length, -1)
 
-    def arrangement(self, tokens: Tokens, places: Ints, widths: Ints, keys: Hashes) -> Ints:
+    def arrangement(
+        self,
+        tokens: Tokens,
+        scored: NDArray[np.bool_] | None,
+        places: Ints,
+        widths: Ints,
+        keys: Hashes,
+    ) -> Ints:
         """For each piece at a place in `tokens`, the start and stop of its parts, reordered.
 
-        Each piece has a key for its random draws.
+        `scored` is the tokens' loss mask, if any. Each piece has a key for its random draws.
         """
         raise NotImplementedError
 

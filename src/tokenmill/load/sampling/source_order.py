@@ -268,6 +268,11 @@ def corpus_of(reader: Dataset, config: RunConfig) -> Corpus:
         vocabulary=reader.vocabulary,
         read_tokenizer=lambda: reader.tokenizer,
         has_line_ends=LINE_ENDS in reader.columns,
+        hides_turns=any(
+            build.get("loss_on") == "all" and ("messages_field" in build or "prompt_field" in build)
+            for part in reader.parts
+            for build in part.manifest.builds()
+        ),
         index_folder=folder,
         ranks=config.processes,
     )

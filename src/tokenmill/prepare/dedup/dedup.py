@@ -10,6 +10,7 @@ import numpy as np
 from tokenmill.cache.cache import Cache, CacheSource, open_dataset, open_splits
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK
+from tokenmill.cache.joined import refuse_joined
 from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.option_names import option, option_name
 from tokenmill.prepare.dedup.passes import SHORTEST_PASSAGE, DedupPasses
@@ -37,6 +38,7 @@ def dedup(
     split: str | None = None,
     attributes_dir: Location | None = None,
     where: str | None = None,
+    allow_missing_attributes: bool = False,
     memory: int | str = "1GB",
     spill_dir: Location | None = None,
     overwrite: bool = False,
@@ -64,6 +66,8 @@ def dedup(
             cache directory.
         attributes_dir: A folder with more of the cache's attributes, which are copied too.
         where: An SQL condition. Only the documents that meet it are read, in every split.
+        allow_missing_attributes: Accept a union in which only some members have an attribute. The
+            others' documents get null, so a condition on it leaves them all out.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: Tokens read for each shard. It changes no batch.
         storage_options: fsspec's options for all the caches.
@@ -90,6 +94,7 @@ def dedup(
         )
     if min_span:
         _refuse_cutting_conversations(source)
+        refuse_joined(source, option("min_span"))
     for each in evaluation:
         _check_short_text(each, source, min_span)
     named = evaluation + (_with_text(source.other_splits()) if against_splits else [])
@@ -119,6 +124,7 @@ def dedup(
         settings=settings,
         vocabulary=source.vocabulary,
         named_split=split is not None,
+        allow_missing_attributes=allow_missing_attributes,
         also_read=evaluation,
         shard_tokens=shard_tokens,
         spill_dir=spill_dir,

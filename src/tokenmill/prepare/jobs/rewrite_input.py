@@ -16,7 +16,8 @@ from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.union import listed_locations
 from tokenmill.cache.stored.commits import key_of
 from tokenmill.cache.stored.origins import Origin
-from tokenmill.errors import warn
+from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
 
 
 @dataclass(frozen=True)
@@ -69,20 +70,22 @@ class RewriteInput:
         """A hash of the attributes of all the splits, as they are now."""
         return attributes_digest([each.attributes for each in self._whole])
 
-    def check_attributes(self) -> None:
-        """Refuse attributes whose types conflict, and warn of those that some members lack."""
+    def check_attributes(self, *, allow_missing: bool = False) -> None:
+        """Refuse attributes whose types conflict, and those that only some members have."""
         for split in self.read.values():
             if len(split.parts) == 1:
                 continue
             attributes = split.whole.attributes
             attributes.read(attributes.stored_names, 0, 0)
             names = [name for name in attributes.stored_names if attributes.lacking(name)]
-            if names:
-                warn(
+            if names and not allow_missing:
+                raise TokenmillError(
                     f"In the {split.split} split, only some members of the union have "
                     f"{', '.join(map(repr, names))}: {names[0]!r} is missing from "
-                    f"{listed_locations(attributes.lacking(names[0]))}. Such documents get null, "
-                    "which meets no condition. To give them values, annotate the union first."
+                    f"{listed_locations(attributes.lacking(names[0]))}. Such documents would "
+                    "get null, and a condition on the output would silently leave them all out. "
+                    "Annotate the union first, which does only those members, or accept the "
+                    f"nulls with {option('allow_missing_attributes', True)}."
                 )
 
     def dropped(self) -> Counter[str]:

@@ -129,6 +129,7 @@ def rewrite(
     settings: Mapping[str, Any],
     vocabulary: Vocabulary,
     named_split: bool,
+    allow_missing_attributes: bool = False,
     also_read: Sequence[Dataset] = (),
     shard_tokens: int | None,
     spills: bool = True,
@@ -149,13 +150,14 @@ def rewrite(
     for member in members:
         _refuse_inside(folder.location, member.folder, option("out"))
         _refuse_inside(str(spill.path), member.folder, option("spill_dir"))
-    given.check_attributes()
+    given.check_attributes(allow_missing=allow_missing_attributes)
     span_tokens = _shard_tokens(shard_tokens, given.most_tokens)
     is_dedup = settings["command"] == "dedup"
     if is_dedup and not source.with_erased.steps:
         check_all_compared(source)
-    # Rows are not documents, so they have no clusters to keep.
-    may_drop = (is_dedup or bool(source.steps or new_text)) and not settings.get("seq_len")
+    # Rows and joined groups are not the documents that were compared, so they have no clusters.
+    regroups = settings.get("seq_len") or settings.get("join")
+    may_drop = (is_dedup or bool(source.steps or new_text)) and not regroups
     keeps_clusters = may_drop and any(map(cluster_prefixes, given.read.values()))
     files, line_ends, renamed = new_text or NewText(source.tokenizer_files, given.line_ends, {})
     identity = {

@@ -1,41 +1,26 @@
-"""`reorder`: a cache with its documents, or rows, sorted by a key.
+"""`reorder`: a cache with its documents, or rows, sorted by a key, and perhaps joined by group."""
 
-It is a sample sort, which reads the input only from front to back and holds one shard at a time.
-A sample of the keys says where each new shard begins. Each span of the input is then a run of the
-partitioned sort, and each new shard is a partition.
-"""
-
-import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypeAlias, Unpack
+from typing import Any, Unpack
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.cache.cache import Cache, CacheSource, open_dataset
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.documents import ATTRIBUTES, Documents
+from tokenmill.cache.joined import JOINED_FILES, JOINED_RECORDS, JOINED_STARTS, refuse_joined
 from tokenmill.cache.stored.commits import CommitRecord
-from tokenmill.errors import TokenmillError, one_of, whole_number
-from tokenmill.option_names import option
+from tokenmill.errors import TokenmillError, warn, whole_number
+from tokenmill.option_names import option, option_name
 from tokenmill.prepare.jobs.options import JobKeywords, JobOptions, job_function
-from tokenmill.prepare.jobs.partitioned_sort import PartitionedSort, Records, Run
-from tokenmill.prepare.jobs.reading import read_with_attributes
 from tokenmill.prepare.jobs.rewriting import RewriteJob, ShardContent, copies, rewrite
 from tokenmill.prepare.jobs.spill import remaking_lost_spill
-from tokenmill.prepare.reorder.scores import KEYS, DocumentScorer, counted_id, make_scorer
-from tokenmill.randomness import hashes, key_for
+from tokenmill.prepare.reorder.joining import MAX_GROUP_TOKENS, Joiner, separator_id
+from tokenmill.prepare.reorder.keys import Evaluator, SortKeys, Term, quoted
+from tokenmill.prepare.reorder.scores import KEYS, counted_id, make_scorer
+from tokenmill.prepare.reorder.sorting import DocumentSort
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import open_folder
-
-# The score and the document's number. NumPy orders complex numbers by one part, then the other.
-Keys: TypeAlias = NDArray[np.complex128]
-
-_SAMPLES_IN_A_SHARD = 128
 
 
 @job_function
@@ -43,8 +28,11 @@ def reorder(
     cache: CacheSource,
     out: Location,
     *,
-    by: Literal["random", "length", "characters", "unigram", "count", "position"],
+    by: str | Sequence[str] | None = None,
     descending: bool = False,
+    join: str | Sequence[str] | None = None,
+    separator: str | int | None = None,
+    max_group_tokens: int | None = None,
     seed: int | None = None,
     token: Any = None,  # text; a number is refused later, with advice
     token_id: int | None = None,
@@ -52,6 +40,7 @@ def reorder(
     split: str | None = None,
     attributes_dir: Location | None = None,
     where: str | None = None,
+    allow_missing_attributes: bool = False,
     spill_dir: Location | None = None,
     overwrite: bool = False,
     shard_tokens: int | None = None,
@@ -66,10 +55,16 @@ def reorder(
     Args:
         cache: The cache, view or union to read, as for `open_cache`. It is never changed.
         out: The new cache's folder or URL.
-        by: The key: `random`, `length` in tokens, `characters`, `unigram` (the mean log-probability
-            of a document's tokens, by their counts in the split), the `count` of one token, or
-            `position` in the split, which reverses it with `descending`.
-        descending: Put the largest key first.
+        by: Keys as after SQL's ORDER BY, such as "repo, score DESC". Each is an attribute, an
+            expression, or a score: `random`, `length` in tokens, `characters`, `unigram` (the mean
+            log-probability of a document's tokens, by their counts in the split), the `count` of
+            one token, or `position` in the split. Nulls come last.
+        descending: Put the largest first, for each key that names no direction.
+        join: Attributes or expressions. Documents that agree in them become one, in every split.
+            `by` gives the order within it. Other attributes become lists, with an item for each.
+        separator: For `join`: the token between two files, as text or an id. By default the end
+            token.
+        max_group_tokens: For `join`: a larger group is cut between files. By default 1,048,576.
         seed: For `random`. By default 0.
         token: For `count`: the token's text.
         token_id: For `count`: the token's id, in place of its text.
@@ -80,6 +75,8 @@ def reorder(
             a URL, the user's cache directory.
         attributes_dir: A folder with more of the cache's attributes, which are copied too.
         where: An SQL condition. Only the documents that meet it are read, in every split.
+        allow_missing_attributes: Accept a union in which only some members have an attribute. The
+            others' documents get null, so a condition on it leaves them all out.
         overwrite: Replace an output that differs or is damaged.
         shard_tokens: About how many tokens a shard has. It changes no batch.
         storage_options: fsspec's options for both caches.
@@ -92,36 +89,64 @@ def reorder(
             f"array. Leave out {option('share')} and {option('shares')}, or use "
             f"{option('executor', 'ray')}."
         )
-    one_of("by", by, KEYS)
-    if by == "random":
+    source = open_dataset(cache, split, storage_options, attributes_dir, where).without_erased
+    by, join, descending = _one_list("by", by), _one_list("join", join), bool(descending)
+    groups, terms = _terms(source, by, join, descending=descending)
+    scores = sorted({term.text for term in terms if term.is_score})
+    if "random" in scores:
         seed = whole_number("seed", 0 if seed is None else seed, least=0)
     elif seed is not None:
         raise TokenmillError(f"{option('seed')} is only for {option('by', 'random')}.")
-    source = open_dataset(cache, split, storage_options, attributes_dir, where).without_erased
-    if by == "count":
+    if "count" in scores:
         token_id = counted_id(source, token, token_id)
     elif token is not None or token_id is not None:
         raise TokenmillError(
             f"{option('token')} and {option('token_id')} are only for {option('by', 'count')}."
         )
     vocabulary = source.vocabulary
-    if by == "characters" and not source.tokenizer_files:
+    if "characters" in scores and not source.tokenizer_files:
         raise TokenmillError(
             f"The cache has no tokenizer to count characters with. Use {option('by', 'length')}."
         )
     if seq_len is not None:
         seq_len = whole_number("seq_len", seq_len, least=1)
-        if by == "length":
-            raise TokenmillError(
-                f"With {option('seq_len')}, all rows are equally long. Use "
-                f"{option('by', 'characters')}."
-            )
+        _check_rows(source, scores, join)
         vocabulary = msgspec.structs.replace(vocabulary, before=(), after=())
+    between, most = None, None
+    if join:
+        between = separator_id(source, separator)
+        most = MAX_GROUP_TOKENS if max_group_tokens is None else max_group_tokens
+        most = whole_number("max_group_tokens", most, least=1)
+        refuse_joined(source, "another join")
+    elif separator is not None or max_group_tokens is not None:
+        raise TokenmillError(
+            f"{option('separator')} and {option('max_group_tokens')} are only for {option('join')}."
+        )
+    for each in [source, *(source.other_splits() if join else ())]:  # before anything is written
+        _expressions(each, terms)
+        if join:
+            _check_names_are_free(each)
+
+    def sort(rewriting: RewriteJob, reader: Dataset) -> ShardContent:
+        keys = SortKeys(
+            source=reader,
+            terms=terms,
+            expressions=_expressions(reader, terms),
+            scorers={name: make_scorer(rewriting, reader, name, seed, token_id) for name in scores},
+            grouping=len(groups),
+            seq_len=seq_len,
+        )
+        joiner = None
+        if between is not None and most is not None:
+            texts = {term.text for term in groups}
+            shared = [name for name in reader.attributes.stored_names if quoted(name) in texts]
+            joiner = Joiner(source=reader, separator=between, max_tokens=most, shared=shared)
+        return DocumentSort(keys, joiner, rewriting.shard_tokens).run(rewriting)
 
     def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
-        scorer = make_scorer(rewriting, source, by, seed, token_id)
-        sort = _DocumentSort(source, seq_len, scorer, bool(descending), rewriting.shard_tokens)
-        splits = {source: sort.run(rewriting), **copies(rewriting.other_splits, seq_len)}
+        splits = copies([source, *rewriting.other_splits], seq_len)
+        for reader in list(splits) if join else [source]:
+            splits[reader] = sort(rewriting, reader)
         return rewriting.write("Writing", splits), {}
 
     return rewrite(
@@ -132,82 +157,88 @@ def reorder(
         settings={
             "command": "reorder",
             "by": by,
-            "descending": bool(descending) or None,
+            "descending": descending or None,
+            "join": join,
+            "separator": between,
+            "max_group_tokens": most,
             "seed": seed,
             "token_id": token_id,
             "seq_len": seq_len,
         },
         vocabulary=vocabulary,
         named_split=split is not None,
+        allow_missing_attributes=allow_missing_attributes,
         shard_tokens=shard_tokens,
         spill_dir=spill_dir,
     )
 
 
-@dataclass(frozen=True)
-class _DocumentSort:
-    source: Dataset
-    seq_len: int | None
-    scorer: DocumentScorer
-    descending: bool
-    shard_tokens: int
-
-    def run(self, rewriting: RewriteJob) -> ShardContent:
-        """Spill the sorted spans, and return the function that merges them into a shard."""
-        spans = rewriting.spans(self.source)
-        sort = PartitionedSort(
-            folder=rewriting.spill / "sort",
-            runs=len(spans),
-            partitions=len(spans),
-            empty=Records([np.empty(0, np.complex128)], self._no_documents()),
+def _one_list(keyword: str, given: Any) -> str | None:
+    """One or several keys, as one text."""
+    items = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not all(isinstance(each, str) and each.strip() for each in items):
+        raise TokenmillError(
+            f'{option_name(keyword)} takes text, such as "repo, path", not {given!r:.80}.'
         )
-        if not sort.is_spilled():
-            samples = rewriting.job.map("Scoring", self._sample, spans, rewriting.size)
-            keys = np.sort(np.concatenate([sample for _, sample in samples]))
-            first_keys = keys[np.arange(1, len(spans)) * len(keys) // len(spans)]
-            # Consecutive runs may be joined. If they lie far apart in the input, they have few
-            # documents for any one shard, even where the input is sorted already.
-            stride = math.isqrt(len(spans))
-            runs = [span for first in range(stride) for span in spans[first::stride]]
-            make_run = partial(self._sorted_run, runs, first_keys)
-            size = rewriting.size(range(self.source.num_tokens))
-            sort.spill_runs(rewriting.job, "Sorting", make_run, size)
-        return partial(self._shard, sort)
+    return ", ".join(items) or None
 
-    def _sample(self, span: range) -> Keys:
-        """The keys at random tokens, so that the shards get equal numbers of tokens."""
-        documents, keys = self._read(span)
-        count = -(-len(documents.tokens) * _SAMPLES_IN_A_SHARD // self.shard_tokens)
-        draws = hashes(key_for(span.start, "reorder samples"), np.arange(count))
-        offsets = (draws % np.uint64(max(len(documents.tokens), 1))).view(np.int64)
-        return keys[np.cumsum(documents.lengths).searchsorted(offsets, side="right")]
 
-    def _sorted_run(self, spans: Sequence[range], first_keys: Keys, run: int) -> Run:
-        documents, keys = self._read(spans[run])
-        records = Records([keys], documents).take(np.argsort(keys.real, kind="stable"))
-        return Run(records, records.arrays[0].searchsorted(first_keys))
+def _terms(
+    source: Dataset, by: str | None, join: str | None, *, descending: bool
+) -> tuple[list[Term], list[Term]]:
+    """The terms that make a group, and all those to sort by, which begin with them."""
+    if not by and not join:
+        raise TokenmillError(
+            f"Say what to sort by with {option('by')}, such as {option('by', 'random')}."
+        )
+    attributes = source.attributes
+    if by in KEYS and not join:  # this needs no DuckDB
+        if by in (name.lower() for name in attributes.names):
+            warn(
+                f"{option('by', by)} sorts by tokenmill's own score. To sort by the attribute of "
+                f"that name, pass {option('by', quoted(by))}."
+            )
+        return [], [Term(by, descending, is_score=True)]
+    from tokenmill.prepare.reorder.expressions import parse_terms
 
-    def _shard(self, sort: PartitionedSort, span: range, _: Counter[str]) -> Iterator[Documents]:
-        """The documents of the shard that takes the place of a span."""
-        records = sort.read(span.start // self.shard_tokens)
-        records = records.take(np.argsort(records.arrays[0], kind="stable"))
-        if records.documents:
-            yield records.documents
+    terms = parse_terms("by", by, attributes, descending=descending) if by else []
+    groups = parse_terms("join", join, attributes, descending=descending) if join else []
+    grouped = {term.text for term in groups}
+    if {term.text for term in terms[: len(grouped)]} == grouped:
+        return terms[: len(grouped)], terms
+    if grouped & {term.text for term in terms}:
+        raise TokenmillError(
+            f"{option('by', by)} would put the files of one group apart. Begin it with the keys "
+            f"of {option('join', join)}, or leave those out. To order the groups by a value that "
+            f"their files share, name that in both, as in {option('join', 'stars DESC, repo')}."
+        )
+    return groups, [*groups, *terms]
 
-    def _read(self, span: range) -> tuple[Documents, Keys]:
-        """The documents that begin in a span, and their keys."""
-        batch = next(read_with_attributes(self.source, span, self.seq_len, len(span)), None)
-        if batch is None:
-            return self._no_documents(), np.empty(0, np.complex128)
-        keys = np.empty(len(batch.documents), np.complex128)
-        keys.real = -self.scorer(batch) if self.descending else self.scorer(batch)
-        keys.imag = batch.first + np.arange(len(keys))
-        if self.seq_len:  # anywhere but last, a short row would shift all the rows after it
-            keys.real[batch.documents.lengths < self.seq_len] = np.inf
-        return batch.documents, keys
 
-    def _no_documents(self) -> Documents:
-        columns = list(self.source.columns)
-        if self.source.attributes.stored_names:
-            columns.append(ATTRIBUTES)
-        return Documents.empty(self.source.vocabulary.dtype, columns)
+def _expressions(reader: Dataset, terms: Sequence[Term]) -> dict[Term, Evaluator]:
+    if all(term.is_score for term in terms):
+        return {}
+    from tokenmill.prepare.reorder.expressions import KeyExpression
+
+    attributes = reader.attributes
+    return {term: KeyExpression(term, attributes).keys for term in terms if not term.is_score}
+
+
+def _check_rows(source: Dataset, scores: Sequence[str], join: str | None) -> None:
+    if "length" in scores:
+        raise TokenmillError(
+            f"With {option('seq_len')}, all rows are equally long. Use "
+            f"{option('by', 'characters')}."
+        )
+    if join:
+        raise TokenmillError(f"Rows cannot be joined. Leave out {option('seq_len')}.")
+    refuse_joined(source, option("seq_len"))
+
+
+def _check_names_are_free(reader: Dataset) -> None:
+    for name in reader.attributes.stored_names:
+        if name.lower() in (JOINED_FILES, JOINED_RECORDS, JOINED_STARTS):
+            raise TokenmillError(
+                f"{option('join')} makes an attribute {name!r}, and {reader.location} has one "
+                "already. Build the cache with another name for it."
+            )

@@ -1,4 +1,4 @@
-"""The keys that documents are sorted by. Sums are of integers, so every machine gets the same."""
+"""The scores that documents can be sorted by. Sums are of integers, so all machines agree."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -56,7 +56,7 @@ def make_scorer(
         weights = _character_counts(cache)
     elif by == "count":
         weights = (np.arange(cache.vocabulary.size) == token_id).astype(np.int64)
-    return DocumentScorer(by=by, seed=seed, weights=weights)
+    return DocumentScorer(by=by, seed=seed if by == "random" else None, weights=weights)
 
 
 def counted_id(cache: Dataset, token: str | None, token_id: int | None) -> int:
@@ -67,15 +67,22 @@ def counted_id(cache: Dataset, token: str | None, token_id: int | None) -> int:
             f"{option('token_id', text='N')}."
         )
     if token is None:
-        if (token_id := whole_number("token_id", token_id, least=0)) >= cache.vocabulary.size:
-            raise TokenmillError(
-                f"There is no id {token_id}: ids end at {cache.vocabulary.size - 1}."
-            )
-        return token_id
+        return checked_id(cache, "token_id", token_id)
+    return id_of_text(cache, token, "token", "token_id")
+
+
+def checked_id(cache: Dataset, keyword: str, given: object) -> int:
+    if (number := whole_number(keyword, given, least=0)) >= cache.vocabulary.size:
+        raise TokenmillError(f"There is no id {number}: ids end at {cache.vocabulary.size - 1}.")
+    return number
+
+
+def id_of_text(cache: Dataset, token: object, keyword: str, keyword_for_id: str) -> int:
+    """The id of the one token that a keyword's text stands for."""
     if not isinstance(token, str) or not cache.tokenizer_files:
         raise TokenmillError(
-            f"{option('token')} takes text, and needs a cache that has a tokenizer. Pass "
-            f"{option('token_id', text='N')}."
+            f"{option(keyword)} takes text, and needs a cache that has a tokenizer. Pass "
+            f"{option(keyword_for_id, text='N')}."
         )
     from tokenmill.tokenization.encoder import Encoder
 
@@ -88,7 +95,7 @@ def counted_id(cache: Dataset, token: str | None, token_id: int | None) -> int:
         parts = ", ".join(f"{i} ({tokenizer.decode([i])!r})" for i in ids[:8]) or "no ids"
         raise TokenmillError(
             f"{token!r} is not one token of the cache's tokenizer: it gives {parts}. Name one "
-            f"with {option('token_id')}."
+            f"with {option(keyword_for_id, text='N')}."
         )
     return ids[0]
 
