@@ -24,6 +24,7 @@ COMMANDS = {
     "show": ("inspecting", "show"),
     "search": ("inspecting", "search"),
     "plan": ("inspecting", "plan"),
+    "seen": ("inspecting", "seen"),
     "report": ("inspecting", "report"),
     "train-tokenizer": ("making", "train_tokenizer"),
     "annotate": ("annotating", "annotate"),

@@ -1,4 +1,4 @@
-"""The commands that look at a run: `plan`, `report`, `show` and `search`."""
+"""The commands that look at a run: `plan`, `report`, `seen`, `show` and `search`."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Option
 
 from tokenmill.cli.flags import Json, flag, switch
 from tokenmill.cli.run_flags import Colour, Target, with_run_flags
-from tokenmill.errors import TokenmillError, printable, whole_number
+from tokenmill.errors import TokenmillError, counted, printable, whole_number
 
 _State = Annotated[Path | None, flag("A loader's state as JSON: resume the run from it.", "FILE")]
 
@@ -76,6 +76,41 @@ def report(
         raise TokenmillError(f"{out} exists, and is not a page. Name an .html file with --out.")
     write_report(InspectedRun(target, flags, state, resumes=True), out, show_text=show_text)
     print(printable(str(out)))
+
+
+@with_run_flags
+def seen(
+    target: Target,
+    out: Annotated[str, flag("The Parquet file or URL to write.", "FILE")] = "seen.parquet",
+    before: Annotated[
+        int | None, flag("Count only the steps before this one. [default: the state's]", "STEP")
+    ] = None,
+    state: Annotated[
+        Path | None, flag("A loader's state as JSON: list what that run saw.", "FILE")
+    ] = None,
+    attributes: Annotated[
+        list[str] | None, flag("An attribute to add as a column. May be repeated.", "NAME")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """List the documents that a run has served, as Parquet.
+
+    Each has its source, tokens served, first step and origin. No batch is read. Flags replace a
+    recipe's keys.
+
+    \b
+    Examples:
+      tokenmill seen run.toml --before 81000 --attributes url --out seen.parquet
+      tokenmill seen run.toml --state state.json
+    """
+    from tokenmill.load.run.seen_table import SeenTable
+    from tokenmill.report.target import InspectedRun
+
+    inspected = InspectedRun(target, flags, state)
+    before = inspected.saved_step if before is None else before
+    table = SeenTable(inspected.run, before, attributes or ())
+    rows, tokens = table.write(out, inspected.recipe.storage_options)
+    print(printable(f"{out} lists {counted(rows, 'document')} and {counted(tokens, 'token')}."))
 
 
 def _rows(text: str) -> list[int]:

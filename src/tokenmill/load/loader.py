@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.errors import TokenmillError, whole_number
@@ -20,6 +20,9 @@ from tokenmill.load.schedule import Ramp
 from tokenmill.load.stages.stage import Stage
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.tokenization.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Loader:
@@ -226,6 +229,34 @@ class Loader:
         A mixture inside another is listed, and so are its own sources, as "web" and "web/news".
         """
         return self._cursor.run.usage(before)
+
+    def seen(
+        self,
+        *,
+        before: int | None = None,
+        attributes: str | Sequence[str] = (),
+        out: Location | None = None,
+        storage_options: StorageOptions = None,
+    ) -> "pa.Table | None":
+        """A `pyarrow.Table` of the documents that the run serves, over all ranks. No batch is read.
+
+        It has a row for each `source` and `document`, with the `tokens` served, the `first_step`,
+        and the `cache`, `file` and `record` that the document came from.
+
+        Args:
+            before: Count only the steps before this one, such as `loader.step`. By default, all.
+            attributes: Attributes to add as columns. They are null for a source that lacks them.
+            out: A `.parquet` path or URL. The table is then written there, in bounded memory, and
+                is not returned.
+            storage_options: For fsspec, when `out` is a URL.
+        """
+        from tokenmill.load.run.seen_table import SeenTable  # imports pyarrow
+
+        table = SeenTable(self._cursor.run, before, attributes)
+        if out is None:
+            return table.read()
+        table.write(out, storage_options)
+        return None
 
     def context_share(
         self,

@@ -216,12 +216,7 @@ class Parts:
 
     @cached_property
     def _short_names(self) -> dict[str, str]:
-        """Each location's last folders: as few as tell them apart, since reports are passed on."""
-        paths = {part.location: part.location.split("/") for part in self}
-        for depth in range(1, max(map(len, paths.values())) + 1):
-            names = {location: "/".join(path[-depth:]) for location, path in paths.items()}
-            if len(set(names.values())) == len(paths):
-                break
+        names = short_names(self)
         return names if len(names) > 1 else {}
 
     @cached_property
@@ -278,6 +273,16 @@ def covering_parts(candidates: Sequence[Parts]) -> Parts | None:
     """The one that begins with each of the others, so that its numbers hold in them all."""
     largest = max(candidates, key=lambda parts: parts.num_documents)
     return largest if all(map(largest.begins_with, candidates)) else None
+
+
+def short_names(parts: Iterable[Part]) -> dict[str, str]:
+    """Each location's last folders: as few as tell them apart, since reports are passed on."""
+    paths = {part.location: part.location.split("/") for part in parts}
+    for depth in range(1, max(map(len, paths.values())) + 1):
+        names = {location: "/".join(path[-depth:]) for location, path in paths.items()}
+        if len(set(names.values())) == len(paths):
+            break
+    return names
 
 
 def listed_locations(parts: Sequence[Part], most: int = 3) -> str:

@@ -129,8 +129,8 @@ class SequentialSampler(RowSampler):
 
     def refuse(self, *_: object) -> NoReturn:
         raise TokenmillError(
-            "A stream is read in order, so it has no loader[step], trace, find, counts or usage. "
-            "Loop over the loader, or build a cache with tokenmill.build."
+            "A stream is read in order, so it has no loader[step], trace, find, counts, usage or "
+            "seen. Loop over the loader, or build a cache with tokenmill.build."
         )
 
     select = rows_used = positions_of = refuse  # type: ignore[assignment]

@@ -43,7 +43,7 @@ class ServedRows(NamedTuple):
         """Starts, ends and counts of what was served of a range of the cache's documents."""
         packer, store, size = self.packer, self.packer.store, self.packer.num_rows
         epochs, index = divmod(self.turns, size)
-        key, near = hashes(self.key, np.array([epochs])), _rows_near(packer, first, stop)
+        key, near = hashes(self.key, np.array([epochs])), rows_near(packer, first, stop)
         low, high = store.whole.bounds(first, first)[0], store.whole.bounds(stop, stop)[-1]
         at_once = max(_PIECES_AT_ONCE // (1 + store.num_documents // size), 1)
         for start in near[::at_once]:
@@ -202,7 +202,7 @@ def _plan(
     return IndexBlock(columns, totals)
 
 
-def _rows_near(packer: Packer, first: int, stop: int) -> range:
+def rows_near(packer: Packer, first: int, stop: int) -> range:
     """Rows that include all those of a range of the cache's documents.
 
     Every packer's rows go through its documents a block at a time.

@@ -64,6 +64,7 @@ def build(
     where: str | None = None,
     attributes_dir: Location | None = None,
     allow_lossy: bool = False,
+    allow_missing_attributes: bool = False,
     clean: Clean = None,
     eos: str | None = None,
     add_bos: bool | None = None,
@@ -117,6 +118,8 @@ def build(
         where: For a source that is a cache: an SQL condition. Only the documents that meet it are
             read, in every split.
         attributes_dir: For a source that is a cache: a folder with more of its attributes.
+        allow_missing_attributes: For a source that is a union: accept that only some members have
+            an attribute. The others' documents get null, so a condition leaves them all out.
         allow_lossy: For a source that is a cache: take its text as it decodes, even if its
             tokenizer has changed that, as by lowercasing it.
         clean: Transforms and filters, run in this order: strings such as `"lowercase"`,
@@ -195,7 +198,12 @@ def build(
         from tokenmill.prepare.build.from_cache import build_from_cache  # imports numba
 
         return build_from_cache(
-            stored, folder, options, own_tokenizer=tokenizer is None, allow_lossy=allow_lossy
+            stored,
+            folder,
+            options,
+            own_tokenizer=tokenizer is None,
+            allow_lossy=allow_lossy,
+            allow_missing_attributes=allow_missing_attributes,
         )
     listing = list_sources(source, options.reading)
     inputs = BuildInput.of(listing, options)

@@ -28,7 +28,13 @@ _SMALL_INPUT = 2**14  # tokens
 
 
 def build_from_cache(
-    source: Dataset, folder: Folder, config: BuildConfig, *, own_tokenizer: bool, allow_lossy: bool
+    source: Dataset,
+    folder: Folder,
+    config: BuildConfig,
+    *,
+    own_tokenizer: bool,
+    allow_lossy: bool,
+    allow_missing_attributes: bool,
 ) -> Cache | None:
     """Decode a dataset, and clean and tokenize its text into a new cache."""
     splits = [source.whole, *source.other_splits()]
@@ -84,6 +90,7 @@ def build_from_cache(
         settings=settings,
         vocabulary=converter.vocabulary,
         named_split=config.reading.split is not None,
+        allow_missing_attributes=allow_missing_attributes,
         shard_tokens=_shard_tokens(config, splits),
         spills=False,
         new_text=NewText(
