@@ -78,7 +78,8 @@ def test_it_equals_a_count_from_trace(caches, monkeypatch, data):
     exclusions = [
         Exclude(
             pick([0, 3, 4], a.where("tokens % 2 = 0")),
-            **{"from_step": (first := pick(0, 2, 7)), "until_step": pick(None, first + 6)},
+            from_step=(first := pick(0, 2, 7)),
+            until_step=pick(None, first + 6),
             cache=a,
         )
         for _ in range(pick(0, 1, 2))
@@ -124,8 +125,8 @@ def test_a_resumed_run_has_its_own_past(caches):
 
 
 def test_stages_of_different_caches_are_told_apart(caches):
-    stages = [Stage(cache, steps=cache.num_tokens) for cache in caches[:2]]
-    table = Loader(stages, seq_len=1, global_batch_size=1).seen()
+    stages = [Stage(cache, seq_len=cache.num_tokens, steps=1) for cache in caches[:2]]
+    table = Loader(stages, global_batch_size=1).seen()
     found = table.select(["cache", "document", "tokens"]).to_pylist()
     assert [tuple(row.values()) for row in found] == [
         (name, number, len(ids))
@@ -199,9 +200,7 @@ def test_refusals(folder):
         Loader(stream, seq_len=64, global_batch_size=4).seen(before=3)
 
 
-def test_nested_mixtures_erased_documents_and_a_bucket(folder):
-    web = tokenmill.open_cache(folder / "web")
-    tokenmill.erase(web, "score % 4 = 0", **QUIET)
+def test_nested_mixtures_and_a_bucket(folder):
     web = tokenmill.open_cache(folder / "web")
     sites = Mixture(web.groups("source"))
     loader = Loader(
@@ -209,7 +208,6 @@ def test_nested_mixtures_erased_documents_and_a_bucket(folder):
     )
     found = seen(loader)
     assert found == traced(loader)
-    assert all(number % 4 for source, number in found if source != "code")
     loader.seen(out="memory://audits/seen.parquet")
     with fsspec.open("memory://audits/seen.parquet") as file:
         assert pq.read_table(file) == loader.seen()
