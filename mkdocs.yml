@@ -24,6 +24,7 @@ nav:
   - Preparing data:
       - From a raw crawl to a training view: curation.md
       - Views: views.md
+      - Choosing by score: scores.md
       - Unions, and a corpus that grows: unions.md
       - Attributes: attributes.md
       - Conversations: conversations.md

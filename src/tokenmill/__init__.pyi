@@ -37,6 +37,7 @@ from .prepare.annotators.blocked_domains import BlockedDomains as BlockedDomains
 from .prepare.annotators.contamination.contamination import Contamination as Contamination
 from .prepare.annotators.duplicates.near_duplicates import NearDuplicates as NearDuplicates
 from .prepare.annotators.lines.repeated_lines import RepeatedLines as RepeatedLines
+from .prepare.annotators.percentile import Percentile as Percentile
 from .prepare.annotators.quality.quality import Quality as Quality
 from .prepare.build.build import build as build
 from .prepare.cleaning.function import CleaningFunction as CleaningFunction

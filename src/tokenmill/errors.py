@@ -5,9 +5,11 @@ import importlib
 import inspect
 import math
 import operator
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from numbers import Real
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -92,6 +94,18 @@ def above_zero(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise TokenmillError(f"{name} must be a number above 0, not {value!r}.")
     return float(value)
+
+
+def count_of_tokens(value: Any) -> int:
+    """Return a number of tokens as an int. It may be written as "1.5B"."""
+    text = str(value).replace("_", "").strip().upper()
+    if found := re.fullmatch(r"(\d{1,20}\.?\d{0,20}(?:E\+?\d\d?)?) ?([KMBT]?)", text):
+        count = Fraction(found[1]) * 1000 ** " KMBT".index(found[2] or " ")
+        if count.denominator == 1 and 0 < count < 2**60:
+            return int(count)
+    raise TokenmillError(
+        f'tokens must be a whole number, or one such as "500M", "1.5B" or "8T", not {value!r}.'
+    )
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

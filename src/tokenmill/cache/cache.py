@@ -170,6 +170,29 @@ class Cache:
         earlier = steps.earlier_repeats(self._dataset.steps)
         return self._then(steps.Repeat(given, whole_number("seed", seed, least=0), earlier))
 
+    def upsample(
+        self,
+        percentile: str,
+        *,
+        tokens: int | float | str,
+        drop: float = 0.4,
+        max_repeats: int = 7,
+        seed: int = 0,
+    ) -> "Cache":
+        """A view of about so many tokens, in which better documents come more often.
+
+        The copies follow OLMo 3's curve. A document whose percentile is null is left out.
+
+        Args:
+            percentile: An attribute from 0 to 1, as `Percentile` makes, or an SQL expression.
+            tokens: The budget, such as `"2T"`. The view holds this, or slightly more.
+            drop: Documents below this percentile are left out.
+            max_repeats: The most copies of any document.
+            seed: Decides which documents get the copy that a fraction stands for.
+        """
+        settings: dict[str, Any] = {"drop": drop, "max_repeats": max_repeats, "seed": seed}
+        return Cache(self._dataset.upsample(percentile, tokens, **settings))
+
     def groups(self, by: str) -> "dict[str, Cache]":
         """A view for each value of an attribute or an SQL expression, by that value as text.
 

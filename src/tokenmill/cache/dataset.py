@@ -4,12 +4,15 @@ A cache is one part and all of it, a union has more parts, and a view has steps 
 tokenmill reads these through `Dataset`. Users hold a `Cache`, which wraps one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints
@@ -31,10 +34,12 @@ from tokenmill.cache.views.steps import (
     Shared,
     ViewStep,
     Without,
+    any_repeats,
     block_starts,
     sample_draws,
     with_one_draw,
 )
+from tokenmill.cache.views.upsampling import Curve, Upsample
 from tokenmill.errors import TokenmillError, counted, warn
 
 if TYPE_CHECKING:
@@ -177,6 +182,21 @@ class Dataset:
         steps = {name: (*self.steps, Group(grouping, name)) for name in index.names}
         return {name: Dataset(self.parts, own, self._index_dir) for name, own in steps.items()}
 
+    def upsample(
+        self, percentile: str, tokens: Any, *, by: str | None = None, **settings: Any
+    ) -> "Dataset":
+        """The view of `Cache.upsample`. With `by`, each group meets its own entry of `tokens`."""
+        if any_repeats(self.steps):
+            raise TokenmillError(
+                f"upsample decides how often each document comes, and {self} repeats some "
+                "already. Upsample a view without repeats."
+            )
+        attributes = self.whole.attributes
+        groups = None if by is None else Formula.of(by, attributes, "VARCHAR")
+        step = Upsample.of(Formula.of(percentile, attributes, "DOUBLE"), groups, tokens, **settings)
+        fitted = replace(step, curves=self._curves(step))
+        return Dataset(self.parts, (*self.steps, fitted), self._index_dir)
+
     @cached_property
     def group(self) -> tuple[str, str] | None:
         """The key of the first grouping among its steps, and its group's name."""
@@ -280,6 +300,20 @@ class Dataset:
             grouping.opened[folder] = GroupIndex(self._load(folder, plan))
         index: GroupIndex = grouping.opened[folder]
         return index
+
+    def _curves(self, step: Upsample) -> tuple[Curve, ...]:
+        """A step's curves for this view. They are kept as an index of one block."""
+
+        def blocks() -> Iterator[tuple[int, Ints, Ints]]:
+            for start, stop in pairwise([*self._block_starts, self.parts.num_documents]):
+                lengths = np.diff(self.parts.store.bounds(start, stop))
+                yield start, self._counts(start, stop)[0], lengths
+
+        def plan(*_: int) -> IndexBlock:
+            return IndexBlock({"curves": np.frombuffer(to_json(step.fit(blocks)), np.uint8)}, {})
+
+        index = load_index(self._folder("curves", step.key()), 1, plan, BLOCK_DOCUMENTS)
+        return msgspec.json.decode(index.columns["curves"][:].tobytes(), type=tuple[Curve, ...])
 
     def _counts(self, start: int, stop: int) -> tuple[Ints, dict[str, int]]:
         """The copies of each document of a block, and how many documents each step has left."""

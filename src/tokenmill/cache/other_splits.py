@@ -22,6 +22,7 @@ from tokenmill.cache.views.steps import (
     Where,
     Without,
 )
+from tokenmill.cache.views.upsampling import Upsample
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
 
@@ -60,6 +61,9 @@ def _conditions(steps: Sequence[ViewStep], parts: Parts) -> tuple[ViewStep, ...]
             conditions.append(Where(Formula(step.condition.text, attributes, "BOOLEAN")))
         elif isinstance(step, Repeat) and isinstance(step.times, Formula):
             conditions.append(Where(Formula(f"({step.times.text}\n) > 0", attributes, "BOOLEAN")))
+        elif isinstance(step, Upsample):
+            kept = f"({step.percentile.text}\n) >= {step.drop}"
+            conditions.append(Where(Formula(kept, attributes, "BOOLEAN")))
         elif isinstance(step, Group):
             formula = Formula(step.grouping.formula.text, attributes, "VARCHAR")
             conditions.append(Group(Grouping(formula), step.name))
@@ -108,4 +112,4 @@ def _samples(steps: Sequence[ViewStep]) -> bool:
     """Whether a view is a sample, or holds one."""
     inner = [each.steps for step in steps if isinstance(step, Members) for each in step.members]
     inner += [step.steps for step in steps if isinstance(step, Shared)]
-    return any(isinstance(step, Sample) for step in steps) or any(map(_samples, inner))
+    return any(isinstance(step, Sample | Upsample) for step in steps) or any(map(_samples, inner))

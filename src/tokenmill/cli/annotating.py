@@ -13,7 +13,7 @@ from tokenmill.cli.flags import flag, flag_parameters, with_parameters
 from tokenmill.cli.making import print_summary, share_done
 from tokenmill.errors import TokenmillError, printable
 from tokenmill.prepare.annotate.annotate import annotate_and_summarize
-from tokenmill.storage.folder import StorageOptions
+from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import matching_folders
 
 # The words after an annotator's name become its first argument.
@@ -23,6 +23,7 @@ ANNOTATORS: dict[str, Any] = {
     "quality": tokenmill.Quality,
     "repeated-lines": tokenmill.RepeatedLines,
     "blocked-domains": tokenmill.BlockedDomains,
+    "percentile": tokenmill.Percentile,
 }
 
 _Words = Annotated[
@@ -56,6 +57,7 @@ def annotate(words: list[str], name: str | None, **flags: Any) -> None:
       tokenmill annotate caches/web contamination evals --name exams
       tokenmill annotate caches/web quality gopher c4 fineweb language
       tokenmill annotate caches/web quality contamination evals near-duplicates
+      tokenmill annotate caches/web percentile score --by topic
       tokenmill annotate caches/web scores.parquet --on id
       tokenmill annotate caches/web function:rules.py:capitals@1
     """
@@ -144,6 +146,10 @@ def _annotator(name: str, arguments: list[str], given: dict[str, Any]) -> Any:
     if not arguments and first.default is first.empty:
         raise TokenmillError(f"Name the {first.name} after the word {name}.")
     keywords = {key: given.pop(key) for key in _keywords(name) if key in given}
+    if arguments and first.annotation in (str, Location):
+        if len(arguments) > 1:
+            raise TokenmillError(f"{name} takes one {first.name}, and not {arguments[1]!r} too.")
+        return ANNOTATORS[name](arguments[0], **keywords)
     if arguments:
         return ANNOTATORS[name](arguments, **keywords)
     return ANNOTATORS[name](**keywords)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.cache.cache import Cache, open_cache
-from tokenmill.errors import TokenmillError, naming, one_of, switch, whole_number
+from tokenmill.errors import TokenmillError, count_of_tokens, naming, one_of, switch, whole_number
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.layouts import LAYOUTS, chosen_extras
 from tokenmill.load.batching.objective import Objective
@@ -276,21 +275,10 @@ def _run_length(given: LoaderSettings) -> tuple[int | None, int | None, int | No
     if given.steps is not None:
         return None, whole_number("steps", given.steps, least=1), None
     if given.tokens is not None:
-        return None, None, _count_of_tokens(given.tokens)
+        return None, None, count_of_tokens(given.tokens)
     if given.epochs in (None, math.inf):
         return None, None, None
     return whole_number("epochs", given.epochs, least=1), None, None
-
-
-def _count_of_tokens(value: Any) -> int:
-    text = str(value).replace("_", "").strip().upper()
-    if found := re.fullmatch(r"(\d{1,20}\.?\d{0,20}(?:E\+?\d\d?)?) ?([KMBT]?)", text):
-        count = Fraction(found[1]) * 1000 ** " KMBT".index(found[2] or " ")
-        if count.denominator == 1 and 0 < count < 2**60:
-            return int(count)
-    raise TokenmillError(
-        f'tokens must be a whole number, or one such as "500M", "1.5B" or "8T", not {value!r}.'
-    )
 
 
 def _shuffle(shuffle: Any) -> bool | BlockShuffle:

@@ -43,6 +43,8 @@ class Block:
 class ViewStep(ABC):
     """One call of a method that makes a view, such as `where`, or a union's views."""
 
+    repeats = False  # it may give a document several copies
+
     @property
     def reads_values(self) -> bool:
         """Whether its result depends on stored attributes, which an erased document has lost."""
@@ -172,6 +174,10 @@ class Group(ViewStep):
     grouping: Grouping
     name: str
 
+    @property
+    def reads_values(self) -> bool:
+        return self.grouping.formula.reads_values
+
     def apply(self, counts: Ints, block: Block) -> Ints:
         names, codes = self.grouping.formula.classes(counts, block.start)
         kept: Ints = counts * (self.name in names and codes == names.index(self.name))
@@ -266,7 +272,7 @@ class Without(ViewStep):
         shared = 0
         for theirs, ours in zip(other[:-1], own, strict=False):
             # A later repeat rounds by the number of copies, so repeats must be applied again.
-            if _repeats([theirs]) or (theirs is not ours and theirs.key() != ours.key()):
+            if any_repeats([theirs]) or (theirs is not ours and theirs.key() != ours.key()):
                 break
             shared += 1
         return cls(other[shared:])
@@ -299,6 +305,8 @@ class Repeat(ViewStep):
     times: float | Formula
     seed: int
     earlier: int = field(default=0)  # repeats in the chain, so that each has hashes of its own
+
+    repeats = True
 
     def __post_init__(self) -> None:
         if not isinstance(times := self.times, Formula) and (
@@ -425,7 +433,7 @@ def block_starts(steps: Sequence[ViewStep], documents: int, size: int) -> Sequen
         return starts
     found = set(starts)
     for (first, stop), member in zip(pairwise(union.firsts.tolist()), union.members, strict=True):
-        if _repeats(member.steps):
+        if any_repeats(member.steps):
             found -= set(starts[-(-first // size) : -(-stop // size)])
             found |= {first + own for own in block_starts(member.steps, stop - first, size)} | {
                 stop
@@ -433,9 +441,9 @@ def block_starts(steps: Sequence[ViewStep], documents: int, size: int) -> Sequen
     return sorted(found - {documents})
 
 
-def _repeats(steps: Sequence[ViewStep]) -> bool:
+def any_repeats(steps: Sequence[ViewStep]) -> bool:
     members = (each for step in steps if isinstance(step, Members) for each in step.members)
-    return any(isinstance(s, Repeat) for s in steps) or any(_repeats(m.steps) for m in members)
+    return any(step.repeats for step in steps) or any(any_repeats(m.steps) for m in members)
 
 
 def _same_numbering(steps: Sequence[ViewStep]) -> list[ViewStep]:
