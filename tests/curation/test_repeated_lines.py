@@ -80,6 +80,8 @@ def test_workers_give_the_same_spans(tmp_path):
     expected = expected_spans(texts, 40)
     assert spans_of(tokenmill.open_cache(tmp_path / "c")) == expected
     assert f"{sum(map(len, expected)):,} in {sum(map(bool, expected)):,} of" in done.stdout
+    again = run("annotate", tmp_path / "c", "repeated-lines", "--max-count", 40)
+    assert again.stdout == done.stdout
 
 
 @pytest.mark.usefixtures("many_runs")

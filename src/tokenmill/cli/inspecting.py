@@ -142,6 +142,9 @@ def show(
     name: Annotated[str | None, flag("The name that `annotate` gave the clusters.", "NAME")] = None,
     source: Annotated[str | None, flag("The document's source in a mixture.", "NAME")] = None,
     before: Annotated[int | None, flag("List only the uses before this step.", "STEP")] = None,
+    spans: Annotated[
+        str | None, flag("Mark only this attribute's spans, as in NAME or NAME>=0.5.", "NAME")
+    ] = None,
     full: Annotated[bool, switch("--full", "Shorten nothing.")] = False,
     ids: Annotated[bool, switch("--ids", "Show ids in place of text.")] = False,
     colour: Colour = None,
@@ -174,10 +177,12 @@ def show(
     needs_document = before is not None or (source is not None and cluster is None)
     if needs_document and document is None and file is None:
         raise TokenmillError("--source and --before go with --document or --file.")
+    if spans is not None and (ids or (document is None and file is None)):
+        raise TokenmillError("--spans goes with --document or --file, and not with --ids.")
     if document is not None:
         whole_number("--document", document, least=0)
     inspected = InspectedRun(target, flags, state)
-    show = ShowCommand(inspected, full=full, ids=ids, colour=colour)
+    show = ShowCommand(inspected, full=full, ids=ids, colour=colour, spans=spans)
     if cluster is not None:
         print("\n".join(show.cluster(cluster, source, name)))
     elif file is not None:

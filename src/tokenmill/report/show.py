@@ -9,6 +9,7 @@ from tokenmill.cache.joined import documents_holding, is_joined
 from tokenmill.cache.stored.origins import Origin
 from tokenmill.errors import TokenmillError, counted
 from tokenmill.load.tables import suggestion
+from tokenmill.report.marked_spans import with_marked_spans
 from tokenmill.report.passages import TokenDecoder, TokenRole, decode_batch, decode_document
 from tokenmill.report.target import InspectedRun
 from tokenmill.report.terminal import Terminal
@@ -24,10 +25,16 @@ class ShowCommand:
     """The lines of each form of `tokenmill show`."""
 
     def __init__(
-        self, inspected: InspectedRun, *, full: bool, ids: bool, colour: bool | None
+        self,
+        inspected: InspectedRun,
+        *,
+        full: bool,
+        ids: bool,
+        colour: bool | None,
+        spans: str | None = None,
     ) -> None:
         self._inspected = inspected
-        self._full, self._ids = full, ids
+        self._full, self._ids, self._spans = full, ids, spans
         self._decoder = TokenDecoder([each for _, each in inspected.every_source], as_ids=ids)
         self._terminal = Terminal(colour)
 
@@ -64,8 +71,17 @@ class ShowCommand:
         most = None if self._full else _WHOLE_TOKENS
         passage = decode_document(self._inspected, source, document, self._decoder, most)
         uses = list(self._uses(source, document, before)) if self._inspected.has_run else []
+        marked: list[str] = []
+        has_mask = any(span.role == TokenRole.IGNORED for span in passage.spans)
+        if self._spans is not None or not (self._ids or has_mask):
+            whole = self._inspected.whole(source)
+            passage, marked = with_marked_spans(passage, whole, self._spans, full=self._full)
         yield from self._terminal.passage(passage, 0, line_breaks=True)
         yield from self._attributes(source, document)
+        if marked:
+            look = "on yellow" if self._terminal.has_colour else "in ⟦⟧"
+            advice = " Choose with --spans." if len(marked) > 1 else ""
+            yield from self._note(f"The spans of {', '.join(marked)} are {look}.{advice}")
         if any(span.role == TokenRole.IGNORED for span in passage.spans):
             look = "on grey" if self._terminal.has_colour else "in ⟨⟩"
             yield from self._note(f"The loss mask does not score the text {look}.")

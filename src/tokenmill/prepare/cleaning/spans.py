@@ -146,7 +146,7 @@ class SpanEditor:
                 found += [(start, end, step) for start, end in ranges]
 
         pieces, kept_from, removed = list[str](), 0, dict[int, int]()
-        for start, end, step in _merged(found):
+        for start, end, step in merged(found):
             pieces += text[kept_from:start], self.edits[step].replacement
             removed[step] = removed.get(step, 0) + end - start
             kept_from = end
@@ -156,13 +156,13 @@ class SpanEditor:
         return Edited("".join([*pieces, text[kept_from:]]), counts)
 
 
-def _merged(ranges: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+def merged(ranges: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
     """Ranges of (start, end, step) in order, with one for those that share a character."""
-    merged: list[tuple[int, int, int]] = []
+    result: list[tuple[int, int, int]] = []
     for start, end, step in sorted(ranges):
-        if merged and start < merged[-1][1]:
-            earlier_start, earlier_end, earlier_step = merged[-1]
-            merged[-1] = earlier_start, max(end, earlier_end), min(step, earlier_step)
+        if result and start < result[-1][1]:
+            earlier_start, earlier_end, earlier_step = result[-1]
+            result[-1] = earlier_start, max(end, earlier_end), min(step, earlier_step)
         else:
-            merged.append((start, end, step))
-    return merged
+            result.append((start, end, step))
+    return result

@@ -15,8 +15,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
+from tokenmill.cache.attributes.conversion import plain_array
 from tokenmill.prepare.annotate.annotator import StagedFile
-from tokenmill.prepare.annotators.lines.keys import first_equal
+from tokenmill.prepare.annotators.lines.keys import LENGTH_BITS, first_equal
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.partitioned_sort import PartitionedSort, Records, Run
 from tokenmill.prepare.jobs.spill import SpillFolder
@@ -29,8 +30,15 @@ class Lines(NamedTuple):
     high: Hashes
     low: Hashes
     documents: Ints  # places in the split or view
-    starts: Ints
-    ends: Ints
+    extents: Ints  # the start shifted up by `LENGTH_BITS`, plus the length: one column is faster
+
+    def table(self) -> pa.Table:
+        return pa.table([plain_array(each.view(np.int64), int) for each in self], self._fields)
+
+    def ranges(self, chosen: Ints) -> tuple[Ints, Ints]:
+        """The starts and the ends of some of the lines."""
+        starts, lengths = np.divmod(self.extents[chosen], 2**LENGTH_BITS)
+        return starts, starts + lengths
 
 
 @dataclass(frozen=True)

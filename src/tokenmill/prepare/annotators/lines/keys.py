@@ -6,6 +6,7 @@ from tokenmill.arrays import Ints
 from tokenmill.prepare.kernels import Bytes, eight_bytes, inline, kernel, mixed
 from tokenmill.randomness import Hashes
 
+LENGTH_BITS = 31
 _LINE_FEED = ord("\n")
 _IS_SPACE = np.array([bytes([code]).isspace() for code in range(256)])
 _ONES, _HIGH_BITS = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
@@ -15,13 +16,13 @@ _SEEDS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
 
 @kernel
 def long_lines(data: Bytes, bounds: Ints, min_length: int) -> tuple[Hashes, Ints]:
-    """The lines of `min_length` characters, as rows: their keys' halves; texts, starts and ends.
+    """The lines of `min_length` characters, as two rows of keys and two of texts and extents.
 
-    The key and the length leave out the whitespace around a line. The start and the end count
-    characters, and take in that whitespace and the line feed.
+    The key and `min_length` leave out the whitespace around a line. Its extent is its start and its
+    length in characters, with that whitespace and the line feed.
     """
     most = (bounds[-1] - bounds[0]) // (min_length + 1) + len(bounds)
-    keys, places = np.empty((2, most), np.uint64), np.empty((3, most), np.int64)
+    keys, places = np.empty((2, most), np.uint64), np.empty((2, most), np.int64)
     count = 0
     for text in range(len(bounds) - 1):
         place, start = bounds[text], 0
@@ -34,8 +35,7 @@ def long_lines(data: Bytes, bounds: Ints, min_length: int) -> tuple[Hashes, Ints
                 right -= 1
             if characters - (left - place) - (stop - right) >= min_length:
                 keys[0, count], keys[1, count] = _key(data, left, right)
-                places[0, count] = text
-                places[1, count], places[2, count] = start, start + characters
+                places[0, count], places[1, count] = text, (start << LENGTH_BITS) + characters
                 count += 1
             place, start = stop, start + characters
     return keys[:, :count].copy(), places[:, :count].copy()

@@ -2,7 +2,7 @@
 
 import copy
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -21,11 +21,12 @@ from tokenmill.prepare.annotate.annotator import (
     BuiltInAnnotator,
     DocumentBatch,
     StagedFile,
+    place_of,
 )
 from tokenmill.prepare.annotate.summary import Results, part_of
 from tokenmill.prepare.annotators.duplicates.similarity import has_prompts
 from tokenmill.prepare.annotators.lines.counting import LineCounts, Lines
-from tokenmill.prepare.annotators.lines.keys import first_equal, long_lines
+from tokenmill.prepare.annotators.lines.keys import LENGTH_BITS, first_equal, long_lines
 from tokenmill.prepare.annotators.quality.quality import lost_by
 from tokenmill.prepare.jobs.spill import FORMAT, Arrays, SpillFolder
 
@@ -58,6 +59,7 @@ class RepeatedLines(BuiltInAnnotator):
         self._max_count = max_count
         self._min_length = whole_number("min_length", min_length, least=1)
         self._old: Sequence[Dataset] = []  # members of a union that have their spans
+        self._found: dict[Dataset, Ints] = {}  # spares the summary reading the spans
 
     def opened(self, inputs: AnnotationInputs) -> Self:
         for split in inputs.splits:
@@ -66,13 +68,9 @@ class RepeatedLines(BuiltInAnnotator):
                     f"{split.location} holds conversations or prompts, whose lines cannot be "
                     "removed. RepeatedLines is for plain text."
                 )
-            if "line breaks" in lost_by(split.tokenizer):
-                raise TokenmillError(
-                    f"The tokenizer of {split.location} loses line breaks, so RepeatedLines finds "
-                    "no lines there. Build a cache with one that keeps them, such as `bytes`."
-                )
         opened = copy.copy(self)
         opened._old = inputs.annotated
+        opened._found = {}
         return opened
 
     def identity(self, splits: Sequence[Dataset]) -> Any:
@@ -84,18 +82,16 @@ class RepeatedLines(BuiltInAnnotator):
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers need none of the other caches."""
-        return vars(self) | {"_old": []}
+        return vars(self) | {"_old": [], "_found": {}}
 
     def compile(self, sample: DocumentBatch) -> None:
-        self.table(sample)
+        long_lines(sample.utf8.data, sample.utf8.bounds, self._min_length)
         first_equal(np.empty(0, np.uint64), np.empty(0, np.uint64))
 
     def table(self, batch: DocumentBatch) -> pa.Table:
-        keys, (texts, starts, ends) = long_lines(
-            batch.utf8.data, batch.utf8.bounds, self._min_length
-        )
-        columns = [*keys.view(np.int64), batch.first + texts, starts, ends]
-        return pa.table([plain_array(each, int) for each in columns], names=Lines._fields)
+        _check_texts(batch)
+        keys, (texts, extents) = long_lines(batch.utf8.data, batch.utf8.bounds, self._min_length)
+        return Lines(keys[0], keys[1], batch.first + texts, extents).table()
 
     def finish(self, run: AnnotationJob) -> Annotations:
         runs = {split: _in_runs(run.staged[split]) for split in [*self._old, *run.splits]}
@@ -109,7 +105,7 @@ class RepeatedLines(BuiltInAnnotator):
 
         annotations, first = {}, 0
         for split in run.splits:
-            annotations[split] = _tables(marked, first, runs[split])
+            annotations[split] = self._counting(split, _tables(marked, first, runs[split]))
             first += len(runs[split])
         return annotations
 
@@ -117,13 +113,22 @@ class RepeatedLines(BuiltInAnnotator):
         """The document of each marked line in one of the new runs, and the line's span."""
         lines, totals, is_first = counts.of_run(old_runs + number)
         marked = np.flatnonzero(~is_first if self._max_count is None else totals > self._max_count)
-        spans = np.stack([lines.starts[marked], lines.ends[marked], totals[marked]], 1, dtype=float)
+        spans = np.stack([*lines.ranges(marked), totals[marked]], axis=1)
         return [lines.documents[marked], spans.ravel()]
+
+    def _counting(self, split: Dataset, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        self._found[split] = np.zeros(2, np.int64)
+        for table in tables:
+            self._found[split] += _count_spans(table)
+            yield table
 
     def summary(self, results: Results) -> str:
         lines = []
         for split in results.splits:
-            documents, spans = _count_spans(split, results.stored_name(_NAME))
+            if split not in self._found:  # an earlier call made them
+                blocks = results.blocks(split, [_NAME])
+                self._found[split] = sum(map(_count_spans, blocks), np.zeros(2, np.int64))
+            documents, spans = self._found[split].tolist()
             if split.location not in lines:
                 lines.append(split.location)
             found = part_of(documents, split.num_documents, "documents")
@@ -133,14 +138,24 @@ class RepeatedLines(BuiltInAnnotator):
         return "\n".join([*lines, advice])
 
 
-def _count_spans(split: Dataset, name: str) -> tuple[int, int]:
+def _check_texts(batch: DocumentBatch) -> None:
+    data, bounds, split = batch.utf8.data, batch.utf8.bounds, batch.split
+    if (sizes := np.diff(bounds)).max() >= 2**LENGTH_BITS:
+        place = place_of(split, batch.first, int(sizes.argmax()))
+        raise TokenmillError(f"{place} holds over 2 GB of text. Annotate a view without it.")
+    # The tokenizer is asked only in doubt, since loading its encoder is slow.
+    is_in_doubt = batch.first == 0 and ord("\n") not in data[: bounds[-1]]
+    if is_in_doubt and "line breaks" in lost_by(split.tokenizer):
+        raise TokenmillError(
+            f"The tokenizer of {split.location} loses line breaks, so RepeatedLines finds no lines "
+            "there. Build a cache with one that keeps them, such as `bytes`."
+        )
+
+
+def _count_spans(table: pa.Table) -> Ints:
     """The documents that have spans, and the spans."""
-    documents = spans = 0
-    for start in range(0, split.num_documents, _TABLE_DOCUMENTS):
-        for chunk in split.attributes.read([name], start, start + _TABLE_DOCUMENTS)[name].chunks:
-            sizes = np.diff(np.from_dlpack(chunk.offsets))
-            documents, spans = documents + int(np.count_nonzero(sizes)), spans + int(sizes.sum())
-    return documents, spans
+    sizes = [np.diff(np.from_dlpack(chunk.offsets)) for chunk in table[_NAME].chunks]
+    return np.array([sum(map(np.count_nonzero, sizes)), sum(map(np.sum, sizes))], np.int64)
 
 
 def _in_runs(files: Sequence[StagedFile]) -> list[Sequence[StagedFile]]:
@@ -152,12 +167,12 @@ def _tables(
 ) -> Iterator[pa.Table]:
     """A list of spans for each document of a split."""
     for number, files in enumerate(runs, first_run):
-        documents, numbers = marked.read(str(number), 0, [np.int64, np.float64])
+        documents, numbers = marked.read(str(number), 0, [np.int64, np.int64])
         stop = files[-1].first + files[-1].documents
         for start in range(files[0].first, stop, _TABLE_DOCUMENTS):
             edges = np.arange(start, min(start + _TABLE_DOCUMENTS, stop) + 1)
             bounds = documents.searchsorted(edges)
-            own = plain_array(numbers[3 * bounds[0] : 3 * bounds[-1]], float)
+            own = plain_array(numbers[3 * bounds[0] : 3 * bounds[-1]], int)
             spans = _lists(np.arange(0, len(own) + 1, 3), own)
             yield pa.table([_lists(bounds - bounds[0], spans)], names=[_NAME])
 
