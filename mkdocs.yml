@@ -47,6 +47,7 @@ nav:
       - Sources: sources.md
       - Tokenizers: tokenizers.md
       - Quality rules: quality.md
+      - Classifiers: classifiers.md
       - Near-duplicates: duplicates.md
       - Contamination: contamination.md
       - Packing: packing.md

@@ -34,6 +34,8 @@ from .load.stages.stage import Stage as Stage
 from .prepare.annotate.annotate import annotate as annotate
 from .prepare.annotate.annotator import Annotator as Annotator
 from .prepare.annotators.blocked_domains import BlockedDomains as BlockedDomains
+from .prepare.annotators.classifier.classifier import Classifier as Classifier
+from .prepare.annotators.classifier.training import train_classifier as train_classifier
 from .prepare.annotators.contamination.contamination import Contamination as Contamination
 from .prepare.annotators.duplicates.near_duplicates import NearDuplicates as NearDuplicates
 from .prepare.annotators.lines.repeated_lines import RepeatedLines as RepeatedLines

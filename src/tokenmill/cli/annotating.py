@@ -24,6 +24,7 @@ ANNOTATORS: dict[str, Any] = {
     "repeated-lines": tokenmill.RepeatedLines,
     "blocked-domains": tokenmill.BlockedDomains,
     "percentile": tokenmill.Percentile,
+    "classifier": tokenmill.Classifier,
 }
 
 _Words = Annotated[
@@ -58,6 +59,7 @@ def annotate(words: list[str], name: str | None, **flags: Any) -> None:
       tokenmill annotate caches/web quality gopher c4 fineweb language
       tokenmill annotate caches/web quality contamination evals near-duplicates
       tokenmill annotate caches/web percentile score --by topic
+      tokenmill annotate caches/web classifier models/edu --name edu
       tokenmill annotate caches/web scores.parquet --on id
       tokenmill annotate caches/web function:rules.py:capitals@1
     """

@@ -27,6 +27,7 @@ COMMANDS = {
     "seen": ("inspecting", "seen"),
     "report": ("inspecting", "report"),
     "train-tokenizer": ("making", "train_tokenizer"),
+    "train-classifier": ("making", "train_classifier"),
     "annotate": ("annotating", "annotate"),
     "copy": ("making", "copy"),
     "dedup": ("making", "dedup"),

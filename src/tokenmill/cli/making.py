@@ -149,6 +149,29 @@ def train_tokenizer(**keywords: Any) -> None:
         print(printable(f"  dropped {count:,}: {reason}"))
 
 
+@flags_of("train_classifier")
+def train_classifier(**keywords: Any) -> None:
+    """Train a linear model over a cache's token ids.
+
+    It learns an expression of the attributes: true or false, a number, or a class. Score documents
+    with it by `tokenmill annotate CACHE classifier FOLDER`.
+
+    \b
+    Examples:
+      tokenmill train-classifier caches/web --expression 'edu >= 3' --out models/edu
+      tokenmill train-classifier caches/web --expression topic --out models/topic
+    """
+    report = tokenmill.train_classifier(**keywords)
+    print(printable(f"{report.folder}: the model {report.digest}"))
+    print(f"  trained on {report.documents:,} documents")
+    figures = {"AUC": report.auc, "accuracy": report.accuracy}
+    figures |= {"correlation": report.correlation, "RMSE": report.rmse}
+    found = ", ".join(f"{name} {each:.4g}" for name, each in figures.items() if each is not None)
+    print(f"  on {report.held_out_documents:,} held out: {found}")
+    for reason, count in report.left_out.items():
+        print(f"  left out {count:,}: {reason}")
+
+
 def print_summary(cache: "tokenmill.Cache | None", keywords: dict[str, Any]) -> None:
     """Print what a job made. A task of a job array that is not the last has no cache yet."""
     from tokenmill.cache.cache import open_dataset

@@ -1,4 +1,4 @@
-"""Fetching a tokenizer's files from the Hugging Face Hub."""
+"""Fetching a tokenizer's or a model's files from the Hugging Face Hub."""
 
 import contextlib
 import os
@@ -17,24 +17,27 @@ from tokenmill.storage.retries import http_status, is_transient, retrying
 _REMEMBERED_SECONDS = 600
 
 
-def hub_folder(name: str, *, one_of: Sequence[str], optional: Sequence[str]) -> Path:
-    """The local folder of `OWNER/NAME[@REVISION]`, holding these files from one commit."""
+def hub_folder(name: str, *, one_of: Sequence[str], optional: Sequence[str], advice: str) -> Path:
+    """The local folder of `OWNER/NAME[@REVISION]`, holding these files from one commit.
+
+    `advice` ends the error for a repository that has no file of `one_of`.
+    """
     settings = sorted(item for item in os.environ.items() if item[0].startswith("HF_"))
-    key = xxhash.xxh3_128_hexdigest(repr((name, optional, settings)).encode())
+    key = xxhash.xxh3_128_hexdigest(repr((name, one_of, optional, settings)).encode())
     memo = home() / "hub" / key
     with contextlib.suppress(OSError):
         if 0 <= time.time() - memo.stat().st_mtime < _REMEMBERED_SECONDS:
             paths = [Path(line) for line in memo.read_text().splitlines()]
             if paths and all(path.is_file() for path in paths):
                 return paths[0].parent
-    paths = _download(name, one_of, optional)
+    paths = _download(name, one_of, optional, advice)
     with contextlib.suppress(OSError):  # the memo is only a saving
         memo.parent.mkdir(parents=True, exist_ok=True)
         memo.write_text("\n".join(map(str, paths)))
     return paths[0].parent
 
 
-def _download(name: str, one_of: Sequence[str], optional: Sequence[str]) -> list[Path]:
+def _download(name: str, one_of: Sequence[str], optional: Sequence[str], advice: str) -> list[Path]:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -67,6 +70,5 @@ def _download(name: str, one_of: Sequence[str], optional: Sequence[str]) -> list
             return [main, *filter(None, (fetch(other, commit) for other in optional))]
     raise TokenmillError(
         f"It is not a file or folder here, and the Hub gave none of {', '.join(one_of)} for it. "
-        "Check the name and the connection. If the repository has only older vocabulary files, "
-        "load it with transformers' AutoTokenizer and pass that object, or save it to a folder."
+        f"Check the name and the connection. {advice}"
     )

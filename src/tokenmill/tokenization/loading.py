@@ -111,7 +111,12 @@ def _named_files(spec: str | os.PathLike[str], others: tuple[str, ...] = CONFIG_
     if path.exists():
         return _single_file(path, others)
     if isinstance(spec, str) and _HUB_NAME.fullmatch(spec) and not spec.endswith(_FILE_SUFFIXES):
-        return _folder_files(hub_folder(spec, one_of=_MAIN_FILES, optional=others), others)
+        advice = (
+            "If the repository has only older vocabulary files, load it with transformers' "
+            "AutoTokenizer and pass that object, or save it to a folder."
+        )
+        folder = hub_folder(spec, one_of=_MAIN_FILES, optional=others, advice=advice)
+        return _folder_files(folder, others)
     raise TokenmillError(f"There is no such file or folder. {_CHOICES}")
 
 

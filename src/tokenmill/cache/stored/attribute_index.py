@@ -48,7 +48,18 @@ class StoredAttribute(msgspec.Struct, frozen=True):
     name: str
     type: str  # as `types.type_name` writes it
     files: list[AttributeFile]
-    made_by: str = ""  # identifies an annotator and its input, so that a rerun finds its result
+    made_by: str = ""  # `call`, and after a space any `model`
+
+    @property
+    def call(self) -> str:
+        """A hash of the annotators and their input, by which a rerun finds its result."""
+        return self.made_by.partition(" ")[0]
+
+    @property
+    def model(self) -> str:
+        """The digest and the settings of the model that gave the values, if one did."""
+        return self.made_by.partition(" ")[2]
+
     erasures: int = 0  # how many the cache had had when `erase` last rewrote these files
     first_digest: str = ""  # its digest before that
 

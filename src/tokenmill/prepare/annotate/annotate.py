@@ -169,8 +169,10 @@ def _run(
         overwrite=options.overwrite,
         spill_dir=spill_dir,
     )
-    most = -(-sum(split.num_tokens for split in names) // _TOKENS_FOR_A_WORKER)
-    with destination, Job(options, most_workers=most) as job:
+    slowness = max(task.annotator.slowness for task in tasks)
+    most = -(-slowness * sum(split.num_tokens for split in names) // _TOKENS_FOR_A_WORKER)
+    uses_gpus = any(task.annotator.uses_gpus for task in tasks)
+    with destination, Job(options, most_workers=most, uses_gpus=uses_gpus) as job:
         job.publish(destination, partial(_work, job, tasks, targets, destination, storage_options))
         return set(destination.kept)
     return None
@@ -209,7 +211,8 @@ def _work(
         for task in filterfalse(_has_documents, tasks):
             nothing = pa.table({name: pa.nulls(0) for name in task.stored_names})
             results.append({split: [nothing] for split in task.documents})
-        destination.store(results)
+        models = {name: task.annotator.model_record for task in tasks for name in task.stored_names}
+        destination.store(results, models)
     return True
 
 

@@ -156,6 +156,9 @@ class BuiltInAnnotator(Annotator):
 
     kind: str  # stored attributes are recognized by this and `identity`, so it never changes
     runs_in_arrays = True
+    model_record = ""  # a model's digest and settings, which are stored with its attributes
+    uses_gpus = False  # if there are any, each gets a worker
+    slowness = 1  # so many times fewer tokens are worth a worker and a unit of their own
 
     def documents_of(self, splits: Iterable[Dataset]) -> list[Dataset]:
         """What it makes values for, of the splits that are annotated. The others get nulls."""

@@ -106,7 +106,7 @@ class AttributeDestination(Output[bool]):
                 each.name.lower()
                 for addition in index.read_additions(_folder_of(reader), reader.part.manifest)
                 for each in addition
-                if (each.split, each.made_by) == (reader.split, self.made_by)
+                if (each.split, each.call) == (reader.split, self.made_by)
             }
             return bool(made) and made <= self._own_names(reader)
 
@@ -143,8 +143,12 @@ class AttributeDestination(Output[bool]):
         self.check(names, splits)
         return splits
 
-    def store(self, results: Sequence[Annotations]) -> None:
-        """Write each annotator's tables, and then list each cache's attributes in one step."""
+    def store(self, results: Sequence[Annotations], models: Mapping[str, str]) -> None:
+        """Write each annotator's tables, and then list each cache's attributes in one step.
+
+        `models` has what to record of the model behind an attribute, by the attribute's name.
+        """
+        makers = {name: f"{self.made_by} {model}" for name, model in models.items() if model}
         stored: dict[Dataset, list[index.StoredAttribute]] = {}
         for annotations in results:
             schemas: list[pa.Schema] = []
@@ -162,7 +166,7 @@ class AttributeDestination(Output[bool]):
         for location in dict.fromkeys(reader.location for reader in stored):
             readers = [reader for reader in stored if reader.location == location]
             attributes = [
-                msgspec.structs.replace(each, made_by=self.made_by)
+                msgspec.structs.replace(each, made_by=makers.get(each.name, self.made_by))
                 for reader in readers
                 for each in stored[reader]
             ]
@@ -174,7 +178,7 @@ class AttributeDestination(Output[bool]):
     def _own_names(self, reader: Dataset) -> set[str]:
         """The split's attributes that this call has made, in lower case."""
         stored = stored_attributes(reader.part)
-        return {name for name, each in stored.items() if each.stored.made_by == self.made_by}
+        return {name for name, each in stored.items() if each.stored.call == self.made_by}
 
     def _checked(
         self, reader: Dataset, tables: Iterable[pa.Table], schemas: list[pa.Schema]

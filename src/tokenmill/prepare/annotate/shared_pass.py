@@ -55,7 +55,7 @@ def run_shared_pass(
     units = [
         _Unit(place, split, span, numbers)
         for place, (split, numbers) in enumerate(readers.items())
-        for span in _spans(split)
+        for span in _spans(split, max(annotators[number].slowness for number in numbers))
     ]
     staged = [{split: list[StagedFile]() for split in own} for own in reads]
     if not units:
@@ -75,10 +75,10 @@ def run_shared_pass(
     return staged
 
 
-def _spans(split: Dataset) -> list[range]:
-    """A split's tokens, in units. They depend only on its size."""
+def _spans(split: Dataset, slowness: int) -> list[range]:
+    """A split's tokens, in units. They do not depend on the workers."""
     tokens = range(split.num_tokens)
-    step = min(max(len(tokens) // _USUAL_UNITS, _LEAST_UNIT), _MOST_UNIT)
+    step = min(max(len(tokens) // _USUAL_UNITS, _LEAST_UNIT // slowness, 1), _MOST_UNIT)
     return [tokens[start : start + step] for start in tokens[::step]]
 
 

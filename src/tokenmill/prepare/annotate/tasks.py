@@ -110,7 +110,7 @@ def _makers(
     """The splits that have all of some attributes, each with the `made_by` of the first."""
     keys = [name.lower() for name in names]
     return {
-        split: own[keys[0]].stored.made_by
+        split: own[keys[0]].stored.call
         for split, own in stored.items()
         if keys and own.keys() >= {*keys}
     }

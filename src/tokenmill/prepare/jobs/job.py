@@ -23,7 +23,7 @@ from tokenmill.cache.stored.manifest import Manifest
 from tokenmill.cache.writing.cache_writer import CacheWriter, Changes
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
-from tokenmill.prepare.jobs.executors.base import Executor, R, T
+from tokenmill.prepare.jobs.executors.base import Executor, R, T, usable_gpus
 from tokenmill.prepare.jobs.executors.processes import ProcessExecutor
 from tokenmill.prepare.jobs.executors.ray import RayExecutor
 from tokenmill.prepare.jobs.options import JobOptions
@@ -123,16 +123,18 @@ class Job:
         most_workers: int = 1,
         preload: str = "",
         several_passes: bool = False,
+        uses_gpus: bool = False,
     ) -> None:
         """Workers import the module `preload` as they start, while the caller goes on.
 
         With `several_passes`, each pass needs all of the one before. A task of a job array then
         does its share of a pass, and after that whatever is still undone. So none waits or leaves.
+
+        With `uses_gpus`, each worker sees one GPU, if there are any, and by default each has one.
         """
         self.options = options
         self._helps_other_tasks = several_passes and options.in_array
-        self._processes = min(options.processes, most_workers)
-        self._preload = preload
+        self._most_workers, self._preload, self._uses_gpus = most_workers, preload, uses_gpus
         self._output: Output[Any] = Output()  # the one that is being written, if any
 
     def __enter__(self) -> Self:
@@ -146,11 +148,12 @@ class Job:
     @cached_property
     def executor(self) -> Executor:
         """The executor, which starts on first use."""
-        if self.options.executor == "ray":
-            return RayExecutor(self.options.ray_address, self.options.workers)
-        return (
-            ProcessExecutor(self._processes, self._preload) if self._processes > 1 else Executor()
-        )
+        options = self.options
+        if options.executor == "ray":
+            return RayExecutor(options.ray_address, options.workers, uses_gpus=self._uses_gpus)
+        gpus = usable_gpus() if self._uses_gpus else []
+        workers = min(options.workers or len(gpus) or options.processes, self._most_workers)
+        return ProcessExecutor(workers, self._preload, gpus) if workers > 1 else Executor()
 
     def map(
         self,

@@ -59,6 +59,15 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def usable_gpus() -> list[str]:
+    """The GPUs that PyTorch can use, each as `CUDA_VISIBLE_DEVICES` names it."""
+    import torch
+
+    count = torch.cuda.device_count()
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return allowed.split(",")[:count] if allowed else [str(number) for number in range(count)]
+
+
 def _cpu_groups(root: Path) -> Iterator[Path]:
     """The folders of this process's cgroup and those above it. A container sees only the top."""
     own = []

@@ -32,7 +32,7 @@ import cloudpickle
 
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
-from tokenmill.prepare.jobs.executors.base import Executor, Listener, R, T, call
+from tokenmill.prepare.jobs.executors.base import Executor, Listener, R, T, call, usable_cores
 
 # Ctrl-C reaches the whole process group, and only the parent should answer it.
 _START = (
@@ -51,13 +51,14 @@ _LEAST_SHARED, _ALIGNMENT = 2**16, 64  # bytes
 
 
 class ProcessExecutor(Executor):
-    def __init__(self, workers: int, preload: str) -> None:
-        self.workers, self._preload = workers, preload
+    def __init__(self, workers: int, preload: str, gpus: Sequence[str] = ()) -> None:
+        """The workers take any `gpus` in turn."""
+        self.workers, self._preload, self._gpus = workers, preload, gpus
         self._processes: dict[Connection, subprocess.Popen[bytes] | _Fork] = {}
         self._start()
 
     def _start(self) -> None:
-        forks = _can_fork()
+        forks = not self._gpus and _can_fork()
         while len(self._processes) < self.workers:
             ours, theirs = socket.socketpair()
             with ours, theirs:
@@ -71,8 +72,18 @@ class ProcessExecutor(Executor):
                     [sys.executable, "-c", _START, *arguments],
                     stdin=subprocess.PIPE,
                     pass_fds=[theirs.fileno()],
-                    env=os.environ | _ENVIRONMENT,
+                    env=os.environ | self._environment(len(self._processes)),
                 )
+
+    def _environment(self, worker: int) -> dict[str, str]:
+        if not self._gpus:
+            return _ENVIRONMENT
+        # There are more cores than GPUs, and a tokenizer needs several to keep one busy.
+        return {
+            "OMP_NUM_THREADS": "1",
+            "RAYON_NUM_THREADS": str(max(usable_cores() // self.workers, 1)),
+            "CUDA_VISIBLE_DEVICES": self._gpus[worker % len(self._gpus)],
+        }
 
     def close(self) -> None:
         for process in self._processes.values():
@@ -131,6 +142,8 @@ class ProcessExecutor(Executor):
 
 def _can_fork() -> bool:
     """Whether a child would share nothing with this process but its standard streams."""
+    if "torch" in sys.modules:  # it has chosen its threads already, and would use every core
+        return False
     try:
         threads, files = (sorted(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd"))
     except OSError:  # not Linux

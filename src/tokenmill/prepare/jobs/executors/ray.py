@@ -21,7 +21,7 @@ _WAITING_PER_CORE = 4  # enough for an autoscaler to see demand
 
 
 class RayExecutor(Executor):
-    def __init__(self, address: str | None, workers: int | None) -> None:
+    def __init__(self, address: str | None, workers: int | None, *, uses_gpus: bool) -> None:
         """Use this process's Ray if it has one, else the cluster named, else a local one."""
         address = address or os.environ.get("RAY_ADDRESS") or "local"
         if address == "local" and "ray" not in sys.modules:
@@ -42,7 +42,10 @@ class RayExecutor(Executor):
                     f"Cannot reach the Ray cluster at {address}: {error} Check "
                     f"{option('ray_address')}, or leave it out to start a local cluster."
                 ) from None
-        self.workers = workers or self._cores()
+        gpus = int(ray.cluster_resources().get("GPU", 0)) if uses_gpus else 0
+        # Ray gives a task with a GPU a new process, which sees only that one.
+        self._gpus_for_a_task = min(gpus, 1)
+        self.workers = workers or gpus or self._cores()
 
     def close(self) -> None:
         if self._connected:
@@ -56,7 +59,8 @@ class RayExecutor(Executor):
         ray = self._ray
         # On the head node, the queue lasts as long as the cluster does.
         events = Queue(actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 1e-3}})
-        remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_task)
+        needs = {"num_cpus": 1, "num_gpus": self._gpus_for_a_task}
+        remote = ray.remote(**needs, max_retries=_RETRIES)(_run_task)
         waiting, shared = enumerate(units), list[memoryview]()
         packed = ray.put(pack(function, shared))
         arrays = ray.put([np.asarray(each) for each in shared])  # a node's workers map one copy

@@ -1,0 +1,1 @@
+"""Scoring documents with a model, and training a linear one over token ids."""
