@@ -24,23 +24,32 @@ def make_many(path):
     import pyarrow as pa
 
     import tokenmill
+    from tokenmill.cache.documents import ORIGINS, Documents
+    from tokenmill.cache.stored.commits import CommitRecord
+    from tokenmill.cache.stored.spec import CacheSpec
+    from tokenmill.cache.writing.cache_writer import CacheWriter
+    from tokenmill.cache.writing.shard_writer import ShardWriter
+    from tokenmill.storage.local import LocalFolder
+    from tokenmill.tokenization.vocabulary import Vocabulary
 
     if os.path.exists(f"{path}/attributes/added"):
         return
     random = np.random.default_rng(0)
-    with open(raw := f"{path}.bin", "wb") as file:
-        for _ in range(DOCUMENTS // 10**6):
-            ends = random.integers(2, 10, 10**6).cumsum()
-            tokens = np.ones(ends[-1], np.uint16)
-            tokens[ends - 1] = 0
-            tokens.tofile(file)
-    cache = tokenmill.import_tokens(raw, path, format="raw", dtype="uint16", eos_id=0, vocab_size=2)
-    os.remove(raw)
+    vocabulary, commits = Vocabulary(size=2), []
+    writer = CacheWriter(LocalFolder(path), CacheSpec.of({}, vocabulary, {}, line_ends=False))
+    for number in range(DOCUMENTS // 10**6):  # importing so many tiny documents takes far longer
+        lengths = random.integers(2, 10, 10**6)
+        tokens = np.ones(lengths.sum(), np.uint16)
+        with ShardWriter(writer.folder, "train", vocabulary.dtype) as shard:
+            shard.add(Documents(tokens, lengths, {ORIGINS: np.arange(10**6)}))
+            shards = {"train": shard.commit()}
+        commits.append(CommitRecord(key=str(number), shards=shards, records=[("ids", 10**6)]))
+    writer.finish(commits, {})
     codes = (random.random(DOCUMENTS, np.float32) ** 2 * GROUPS).astype(np.int16)
     scores = random.standard_normal(DOCUMENTS, np.float32) + codes % 5
     scores[::2] = scores[::2].round()
     topics = pa.DictionaryArray.from_arrays(codes, [f"topic-{n}" for n in range(GROUPS)])
-    tokenmill.annotate(cache, {"score": scores, "topic": topics})
+    tokenmill.annotate(path, {"score": scores, "topic": topics})
 
 
 def largest_error(path, topics):

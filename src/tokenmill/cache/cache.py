@@ -19,6 +19,7 @@ from tokenmill.cache.stored.manifest import read_manifest
 from tokenmill.cache.stored.origins import Origin
 from tokenmill.cache.views import steps
 from tokenmill.cache.views.steps import ViewStep
+from tokenmill.cache.views.upsampling import DROP, MAX_REPEATS
 from tokenmill.errors import TokenmillError, share, warn, whole_number
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import matching_folders, open_folder
@@ -175,8 +176,8 @@ class Cache:
         percentile: str,
         *,
         tokens: int | float | str,
-        drop: float = 0.4,
-        max_repeats: int = 7,
+        drop: float = DROP,
+        max_repeats: int = MAX_REPEATS,
         seed: int = 0,
     ) -> "Cache":
         """A view of about so many tokens, in which better documents come more often.

@@ -81,6 +81,12 @@ _FLAGS: dict[str, Any] = {
         bool | None, flag("Check tokens as they are read. [default: on]")
     ],
     "where": Where,
+    "groups": Annotated[str | None, flag("Mix a source for each value of this attribute.", "NAME")],
+    "upsample": _value_flag(
+        "Repeat documents by this percentile, or a table with options, such as "
+        '\'{percentile = "p", tokens = "2T"}\'.',
+        "NAME",
+    ),
     "attributes_dir": AttributesDir,
     "index_dir": IndexDir,
     "allow_code": Annotated[

@@ -1,19 +1,22 @@
 """Opening what a recipe describes: its caches, views, mixtures and stages, and its loader."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations_with_replacement
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from tokenmill.cache.cache import Cache, open_cache
 from tokenmill.errors import TokenmillError, naming
-from tokenmill.load.config import LoaderSettings, in_stage
+from tokenmill.load.config import LoaderSettings, in_stage, stage_configs
 from tokenmill.load.loader import Loader
 from tokenmill.load.mixtures.mixture import Mixture
+from tokenmill.load.run.run import Run
 from tokenmill.load.source import Source
 from tokenmill.load.stages.stage import Stage
 from tokenmill.load.tables import keys_of
 from tokenmill.recipe.parsing import read_recipe
-from tokenmill.recipe.schema import CachePath, Recipe, SourceTable, ViewTable
+from tokenmill.recipe.schema import CachePath, Recipe, SourceTable, Takes, ViewTable
+from tokenmill.recipe.upsampling import awaits_takes, grouped_and_upsampled, takes_of
 from tokenmill.storage.folder import Location
 
 # A table, then the mixtures that hold it, and last its stage.
@@ -41,12 +44,12 @@ def load_recipe(
 
 def loader_settings(recipe: Recipe) -> LoaderSettings:
     """The settings of a recipe's loader, with its caches opened."""
-    by_stage = recipe.by_stage()
     for key in ("seq_len", "global_batch_size"):
-        if not all(each.given(key) for each in by_stage):
+        if not all(each.given(key) for each in recipe.by_stage()):
             raise TokenmillError(f"{key} is missing. Add it above the first [table].")
 
-    stages = []
+    recipe = with_takes(recipe)
+    by_stage, stages = recipe.by_stage(), []
     for number, stage in enumerate(recipe.stages):
         with in_stage(number, len(recipe.stages)):
             data = _open_data(by_stage[number])
@@ -58,37 +61,46 @@ def loader_settings(recipe: Recipe) -> LoaderSettings:
     return LoaderSettings(data=stages or _open_data(recipe), **recipe.given(*keys))
 
 
+def with_takes(recipe: Recipe) -> Recipe:
+    """The recipe, with a budget from its run for each `upsample` that has no `tokens`."""
+    by_stage = recipe.by_stage()
+    if not any(map(awaits_takes, by_stage)):
+        return recipe
+    run = Run(stage_configs(loader_settings(replace(recipe, takes=Takes({}, {})))))
+    takes = takes_of(run, by_stage)
+    stages = (replace(stage, takes=own) for stage, own in zip(recipe.stages, takes, strict=False))
+    return replace(recipe, takes=takes[0], stages=tuple(stages))
+
+
 def open_sources(stage: Recipe) -> Mapping[Any, Cache]:
     """The caches or views of a recipe of one stage, by name. That of `data` has the name None."""
-    if stage.data is not None:
-        return {None: _open_cache(stage.data, [stage])}
-    return _open_mixture([stage]).sources
+    data = _open_table([stage], stage.data, None)
+    return data.sources if isinstance(data, Mixture) else {None: data}
 
 
 def _open_data(stage: Recipe) -> Cache | Mixture:
-    if stage.data is None:
-        return _open_mixture([stage])
-    if isinstance(stage.max_epochs, int | float):
+    is_one_cache = stage.data is not None and stage.groups is None
+    if is_one_cache and isinstance(stage.max_epochs, int | float):
         raise TokenmillError(
             "max_epochs caps only sources, and this stage has data. Give it sources, or move "
             "max_epochs into the stages that have them."
         )
-    return _open_cache(stage.data, [stage])
+    return _open_table([stage], stage.data, None)
 
 
-def _open_mixture(tables: _Tables) -> Mixture:
-    """The mixture of the first of these tables."""
-    table = tables[0]
+def _open_table(tables: _Tables, path: CachePath | None, name: str | None) -> Cache | Mixture:
+    """What the first of these tables stands for, given its path and its whole name."""
+    table, stage = tables[0], cast(Recipe, tables[-1])
+    if path is not None:
+        return grouped_and_upsampled(_open_cache(path, tables), table, stage, name)
     sources = {
-        name: Source(
-            _open_cache(each.path, [each, *tables])
-            if each.path
-            else _open_mixture([each, *tables]),
+        key: Source(
+            _open_table([each, *tables], each.path, key if name is None else f"{name}/{key}"),
             packing=each.packing,
             transforms=each.transforms or (),
             epochs=each.epochs,
         )
-        for name, each in (table.sources or {}).items()
+        for key, each in (table.sources or {}).items()
     }
     return Mixture(sources, **table.given("weights", "schedule", "max_epochs", "allow_changes"))
 

@@ -26,6 +26,7 @@ from tokenmill.recipe.schema import (
     SourceTable,
     StageTable,
     Table,
+    UpsampleTable,
     ViewTable,
     Weights,
 )
@@ -81,7 +82,7 @@ class _Parser:
     allow_code: bool
 
     def table(self, kind: type[T], where: str, table: Mapping[str, Any]) -> T:
-        types = {field.name: field.type for field in fields(kind)}
+        types = {field.name: field.type for field in fields(kind) if field.name != "takes"}
         check_keys(table, types, where)
         if "steps" in table and table.get("epochs", math.inf) != math.inf:
             raise TokenmillError("epochs and steps both say how long the run is. Give one of them.")
@@ -114,6 +115,10 @@ class _Parser:
                 return from_table(SampleTable, where, value)
             case "sample":
                 return SampleTable(fraction=typed(where, value, float))
+            case "upsample" if is_table:
+                return from_table(UpsampleTable, where, value)
+            case "upsample":
+                return UpsampleTable(percentile=typed(where, value, str))
             case "packing" | "objective":
                 return self._chosen(key, value)
             case "transforms":
@@ -252,7 +257,13 @@ def _check_data(stage: Recipe | StageTable) -> None:
 
 def _check_mixture(table: Recipe | StageTable | SourceTable, prefix: str = "") -> None:
     """Check that a mixture's keys name its sources, and that only a mixture has them."""
+    if table.sources is not None and (misplaced := list(table.given("groups", "upsample"))):
+        raise TokenmillError(
+            f"{prefix}{misplaced[0]} is for one cache or union. Move it into a source with a path."
+        )
     if table.sources is None:
+        if table.groups is not None:  # their names are known only once the cache is open
+            return
         if unused := list(table.given("weights", "schedule", "max_epochs", "allow_changes")):
             check_place(prefix + unused[0], unused[0])
             raise TokenmillError(

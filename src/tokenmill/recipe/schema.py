@@ -5,8 +5,9 @@ A key that was left out is None, or an empty tuple. The defaults are those of `L
 """
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
+from tokenmill.cache.views.upsampling import Budget
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.batching.objective import Objective
@@ -38,6 +39,25 @@ class SampleTable(Table):
 
 
 @dataclass(frozen=True, kw_only=True)
+class UpsampleTable(Table):
+    percentile: str
+    tokens: int | float | str | None = None
+    drop: float | None = None
+    max_repeats: int | None = None
+    seed: int | None = None
+
+
+class Takes(NamedTuple):
+    """What a run takes from the sources whose `upsample` has no `tokens`, by their names.
+
+    Both are empty while the run is planned to find that out.
+    """
+
+    tokens: dict[str | None, int]  # in one stage
+    budgets: dict[str | None, Budget]  # in all the stages that have the same view
+
+
+@dataclass(frozen=True, kw_only=True)
 class ViewTable(Table):
     """The keys that make a view, in the order in which they apply.
 
@@ -56,6 +76,8 @@ class SourceTable(ViewTable):
     """One entry of `[sources]`: a cache, or a mixture of `sources` of its own."""
 
     path: CachePath | None = None
+    groups: str | None = None
+    upsample: UpsampleTable | None = None
     sources: "dict[str, SourceTable] | None" = None
     weights: Weights | None = None
     schedule: dict[int, Weights] | None = None
@@ -90,6 +112,9 @@ class _StageKeys(Table):
     schedule: dict[int, Weights] | None = None
     max_epochs: float | dict[str, float] | None = None
     allow_changes: bool | None = None
+    groups: str | None = None
+    upsample: UpsampleTable | None = None
+    takes: Takes | None = None  # no key: `with_takes` fills it in
 
     @property
     def has_length(self) -> bool:
@@ -152,6 +177,7 @@ class Recipe(ViewTable, _StageKeys):
         defaults = replace(self, stages=())
         if stage.names_caches:
             defaults = replace(defaults, data=None, sources=None, weights=None, schedule=None)
+            defaults = replace(defaults, groups=None, upsample=None)
         merged = defaults.amended(stage)
         if merged.sources is None:
             return merged

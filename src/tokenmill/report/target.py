@@ -20,7 +20,7 @@ from tokenmill.load.frozen import CUSTOM, LONGER_ROWS
 from tokenmill.load.run.run import Run
 from tokenmill.load.state import LoaderState, decode_state
 from tokenmill.load.tables import suggestion
-from tokenmill.recipe.opening import loader_settings, open_sources
+from tokenmill.recipe.opening import loader_settings, open_sources, with_takes
 from tokenmill.recipe.parsing import parse_keys, read_recipe
 from tokenmill.recipe.schema import Recipe, StageTable
 
@@ -54,7 +54,7 @@ class InspectedRun:
             recipe = read_recipe(targets[0], allow_code=allow_code)
         else:
             recipe = Recipe(data=tuple(targets))
-        self.recipe = _with_flags(recipe, changes)
+        self.recipe = with_takes(_with_flags(recipe, changes))
         self.states = [] if state is None else _read_state(state)
         self.saved_step = sum(each.step for each in self.states) if self.states else None
         self.every_source: list[tuple[str | None, Dataset]] = [
@@ -65,7 +65,9 @@ class InspectedRun:
         firsts = dict(reversed(self.every_source))  # as the first stage with that name has it
         self.caches = {name: firsts[name] for name in sorted(firsts, key=str)}
         # Only the last part of a path or URL, since a report is made to be passed on.
-        self.name = os.path.basename(targets[0]) if self.is_recipe else self.caches[None].parts.name
+        self.name = (
+            os.path.basename(targets[0]) if self.is_recipe else self.every_source[0][1].parts.name
+        )
 
     @property
     def has_run(self) -> bool:

@@ -30,6 +30,7 @@ Floats: TypeAlias = NDArray[np.float64]
 # For each block of a view: its first document, and each document's copies and length.
 Blocks: TypeAlias = Callable[[], Iterable[tuple[int, Ints, Ints]]]
 
+DROP, MAX_REPEATS = 0.4, 7  # the defaults, which are OLMo 3's
 # Frozen, since a view's documents depend on them.
 _LEVELS = 1000  # of the percentiles that are not dropped
 _THRESHOLDS = 2048
@@ -76,9 +77,9 @@ class Upsample(ViewStep):
         by: Formula | None,
         tokens: Any,
         *,
-        drop: float,
-        max_repeats: int,
-        seed: int,
+        drop: float = DROP,
+        max_repeats: int = MAX_REPEATS,
+        seed: int = 0,
     ) -> "Upsample":
         """A step that is not yet fitted. With `by`, `tokens` are by group."""
         if share("drop", drop) == 1:
