@@ -66,14 +66,19 @@ def warn(message: str) -> None:
 
 
 def require(module: str, *, purpose: str, extra: str = "", package: str = "") -> ModuleType:
-    """Import an optional dependency, or name the extra or the package that brings it."""
+    """Import an optional dependency, or say how to install it.
+
+    The command names the package itself, so it works however tokenmill was installed. `package` is
+    for one that is not named like its module.
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        own = f'`pip install ".[{extra}]"` in tokenmill\'s folder'
+        wanted = package or module.partition(".")[0]
+        also = f", or install tokenmill with its extra [{extra}]" if extra else ""
         raise TokenmillError(
             f"{purpose} needs the package {error.name}. "
-            f"Install it with {own if extra else f'`pip install {package}`'}."
+            f"Install it with `pip install {wanted}`{also}."
         ) from None
 
 

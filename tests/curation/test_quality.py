@@ -291,5 +291,5 @@ def test_refusals(tmp_path, monkeypatch):
     with pytest.raises(TokenmillError, match="holds only ids"):
         tokenmill.annotate(cache_of(tmp_path / "ids", [[1, 2]]), Quality())
     monkeypatch.setitem(sys.modules, "py3langid.langid", None)
-    with pytest.raises(TokenmillError, match=r"\.\[language\]"):
+    with pytest.raises(TokenmillError, match=r"`pip install py3langid`.*\[language\]"):
         judged([GOOD], tmp_path, "language")

@@ -234,7 +234,7 @@ def test_urls_that_cannot_be_read(server, build, monkeypatch):
     assert "each file" in build.error(f"{server.url}/*.jsonl")
     assert "nosuch" in build.error("nosuch://a/b.jsonl")
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    assert ".[gcs]" in build.error("gs://bucket/a.jsonl")
+    assert "`pip install gcsfs`" in build.error("gs://bucket/a.jsonl")
 
 
 def test_an_object_that_is_replaced_while_it_is_read(server):

@@ -16,6 +16,8 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.caches import sentences, write_jsonl
+from support.commands import run
 from support.tokenizers import added, encode, is_fast, library, save, split
 
 import tokenmill
@@ -243,3 +245,21 @@ def test_info_says_which_engine_ran(tmp_path, reference):
     )
     fast = f"gigatoken {metadata.version('gigatoken')}, checked against " * (not reference)
     assert f"  engine: {fast}tokenizers {tokenizers.__version__}\n" in shown
+
+
+def test_an_untested_gigatoken_is_not_run(tmp_path, hub):
+    """Only its metadata is new here, and that decides."""
+    record = tmp_path / "site/gigatoken-0.11.0.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: gigatoken\nVersion: 0.11.0\n")
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(record.parent), *sys.path])}
+    source = write_jsonl(tmp_path / "a.jsonl", sentences(3000))
+    hub("openai-community/gpt2")
+    flags = ["--tokenizer", "openai-community/gpt2", "--workers", 1]
+    assert "warning" not in run("build", source, "--out", tmp_path / "old", *flags).stderr
+    done = run("build", source, "--out", tmp_path / "new", *flags, env=env)
+    assert done.stderr.count("`pip install 'gigatoken==0.10.*'`") == 1
+    assert "gigatoken 0." in run("info", tmp_path / "old").stdout
+    assert "gigatoken 0." not in run("info", tmp_path / "new").stdout
+    old, new = (tokenmill.open_cache(tmp_path / name) for name in ("old", "new"))
+    assert old.fingerprint == new.fingerprint

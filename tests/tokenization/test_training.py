@@ -36,7 +36,7 @@ def train(tmp_path):
 
 @pytest.mark.skipif(HAS_TRAINERS, reason="this line of tokenizers has trainers")
 def test_without_trainers_the_extra_is_named(train):
-    with pytest.raises(TokenmillError, match=r"\.\[train\]"):
+    with pytest.raises(TokenmillError, match=r"`pip install 'tokenizers<1'`.*\[train\]"):
         train()
 
 

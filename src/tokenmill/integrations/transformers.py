@@ -19,7 +19,12 @@ from tokenmill.load.batching.objective import Batch
 from tokenmill.load.loader import Loader, cursor_of
 
 for _package in ("torch", "accelerate", "transformers"):
-    require(_package, extra="transformers", purpose="Training with the Hugging Face Trainer")
+    require(
+        _package,
+        extra="transformers",
+        package="torch 'accelerate>=1.16' 'transformers>=5.27'",
+        purpose="Training with the Hugging Face Trainer",
+    )
 
 import torch
 import transformers

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
@@ -30,6 +31,19 @@ _PACKAGES = {
 _VERSION_KEYS = ("blob_id", "ETag", "generation", "etag", "Last-Modified", "mtime", "created")
 _STALL_SECONDS = 60
 _GCS_GRPC = "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"  # gcsfs's own switch, obeyed if the user sets it
+
+
+def _forget_fsspec_loop() -> None:
+    """In a forked child, drop fsspec's event loop, whose thread is gone.
+
+    fsspec does so itself from 2025.3.2 on. Earlier releases would wait on that loop forever.
+    """
+    module = sys.modules.get("fsspec.asyn")
+    if module and not hasattr(module, "reset_after_fork"):
+        module.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_fsspec_loop)
 
 
 def is_url(location: object) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from tokenmill.errors import TokenmillError
+from tokenmill.tokenization.backends import gigatoken_engine
 from tokenmill.tokenization.backends.backend import Backend, Engine, FastEngine, Ids
 from tokenmill.tokenization.backends.characters import DisputedCharacters
 
@@ -94,6 +95,8 @@ class CheckedEngine:
 
     def _load(self, backend: Backend, hidden: frozenset[int]) -> FastEngine | None:
         fast = backend.fast_engine(hidden)
+        if fast and fast.name == "gigatoken" and not gigatoken_engine.is_tested():
+            return None
         if fast and fast.probe:
             probe = fast.probe()
             fast_probe = probe.fast_engine(frozenset())

@@ -32,7 +32,7 @@ def trainer_library() -> Any:
     if not hasattr(tokenizers, "trainers"):
         raise TokenmillError(
             f"tokenizers {tokenizers.__version__} has no trainers. Install a version that has "
-            'them with `pip install ".[train]"` in tokenmill\'s folder.'
+            "them with `pip install 'tokenizers<1'`, or install tokenmill with its extra [train]."
         )
     return tokenizers
 

@@ -5,6 +5,7 @@ It ignores settings that it does not know, so it is given only the pipelines lis
 
 import unicodedata
 from collections.abc import Callable
+from functools import cache
 from itertools import pairwise
 from string import digits
 from typing import Any
@@ -12,10 +13,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokenmill.errors import warn
 from tokenmill.tokenization.backends.backend import SPACE_MARK, Ids, may_hold_any
 from tokenmill.tokenization.backends.byte_alphabet import CHARACTERS
 from tokenmill.tokenization.backends.tokenizer_json import Spec, steps
 
+_TESTED_SERIES = "0.10"
 _CHARACTERS_BETWEEN_CHECKS = 2**25
 _MOST_GROWTH = 128 * 2**20
 
@@ -76,6 +79,26 @@ class Gigatoken:
             if resident > self._least_resident + _MOST_GROWTH:
                 self._reload()
         self._characters += sum(map(len, texts))
+
+
+@cache
+def is_tested() -> bool:
+    """Whether the installed gigatoken is a version that these guards were written for.
+
+    Any later one may be installed, since some trainers ask for it, but it might differ from the
+    reference on text that no spot check meets.
+    """
+    from importlib import metadata  # which is slow to import
+
+    version = metadata.version("gigatoken")
+    if version.startswith(f"{_TESTED_SERIES}."):
+        return True
+    warn(
+        f"gigatoken {version} has not been tested for exact ids, so the tokenizer's own library "
+        f"is used, which is much slower. For speed, run "
+        f"`pip install 'gigatoken=={_TESTED_SERIES}.*'`."
+    )
+    return False
 
 
 def is_supported(spec: Spec) -> bool:

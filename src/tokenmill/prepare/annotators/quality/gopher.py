@@ -9,6 +9,7 @@ from tokenmill.prepare.annotators.quality.texts import TextArray, ends_with_dots
 from tokenmill.prepare.kernels import Records, kernel
 
 _STOP_WORDS = np.array([*map(hash_of, ("the", "be", "to", "of", "and", "that", "have", "with"))])
+_BITS_SET = np.array([bits.bit_count() for bits in range(2 ** len(_STOP_WORDS))], np.int64)
 _IS_BULLET = among("-" + BULLET)
 _ELLIPSIS, _HASH = ord(ELLIPSIS), ord("#")
 
@@ -88,7 +89,7 @@ def _signals(n: Records) -> Signals:
         "gopher_bullet_lines": ratio(n["bullet lines"], n["lines"]),
         "gopher_ellipsis_lines": ratio(n["ellipsis lines"], n["lines"]),
         "gopher_alphabetic_words": ratio(n["alphabetic"], n["words and marks"]),
-        "gopher_stop_words": np.bitwise_count(n["stop words"]).astype(np.int64),
+        "gopher_stop_words": _BITS_SET[n["stop words"]],
     }
 
 
