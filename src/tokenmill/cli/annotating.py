@@ -3,13 +3,14 @@
 import difflib
 import inspect
 import os
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from typer import Argument
 
 import tokenmill
 from tokenmill.cache.stored.manifest import read_manifest
-from tokenmill.cli.flags import flag, flag_parameters, with_parameters
+from tokenmill.cli.flags import flag, flag_parameters, option_of, with_parameters
+from tokenmill.cli.help_pages import annotate_command
 from tokenmill.cli.making import print_summary, share_done
 from tokenmill.errors import TokenmillError, printable
 from tokenmill.prepare.annotate.annotate import annotate_and_summarize
@@ -30,7 +31,7 @@ ANNOTATORS: dict[str, Any] = {
 _Words = Annotated[
     list[str],
     Argument(
-        metavar="WORD",
+        metavar="CACHE... ANNOTATOR|FILE...",
         help="Caches or a glob of them, and then annotators' names, each with its arguments. Or "
         "Parquet or JSON Lines files, or function:FILE.py:NAME@VERSION.",
     ),
@@ -60,6 +61,8 @@ def annotate(words: list[str], name: str | None, **flags: Any) -> None:
       tokenmill annotate caches/web quality contamination evals near-duplicates
       tokenmill annotate caches/web percentile score --by topic
       tokenmill annotate caches/web classifier models/edu --name edu
+      tokenmill annotate caches/web repeated-lines --max-count 100
+      tokenmill annotate caches/web blocked-domains lists/adult.txt
       tokenmill annotate caches/web scores.parquet --on id
       tokenmill annotate caches/web function:rules.py:capitals@1
     """
@@ -162,31 +165,18 @@ def _keywords(name: str) -> dict[str, inspect.Parameter]:
     flags = {}
     for each in flag_parameters(ANNOTATORS[name]):
         if each.kind is each.KEYWORD_ONLY:
-            option = _option(each)
-            option.help = f"({name}) {option.help}"
-            if each.default not in (None, False):
-                option.help += f" [default: {each.default}]"
+            option_of(each).hidden = True  # the annotator's own help lists it
             flags[each.name] = each.replace(default=None)
     return flags
 
 
-def _option(parameter: inspect.Parameter) -> Any:
-    """Typer's description of a flag."""
-    return get_args(parameter.annotation)[1]
-
-
 def _parameters() -> list[inspect.Parameter]:
-    """The command's parameters. A keyword that several take is one flag, with all their helps."""
-    flags: dict[str, inspect.Parameter] = {}
-    for keywords in [*map(_keywords, ANNOTATORS), _OWN]:
-        for key, each in keywords.items():
-            if key in flags:
-                _option(flags[key]).help += f" {_option(each).help}"
-            else:
-                flags[key] = each
+    """The command's parameters. A keyword that several take is one flag."""
+    flags = {key: each for name in ANNOTATORS for key, each in _keywords(name).items()} | _OWN
     words = inspect.Parameter("words", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=_Words)
     name = inspect.Parameter("name", inspect.Parameter.KEYWORD_ONLY, annotation=_Name, default=None)
     return [words, name, *flags.values()]
 
 
 with_parameters(annotate, _parameters())
+vars(annotate)["command_class"] = annotate_command(ANNOTATORS, ["name", *_OWN])

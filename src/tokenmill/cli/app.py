@@ -14,6 +14,7 @@ import typer
 
 import tokenmill
 from tokenmill.cli.flags import with_flags, with_repeatable_where
+from tokenmill.cli.help_pages import PlainCommand
 from tokenmill.errors import TokenmillError, TokenmillWarning, for_command_line, printable
 
 # Each command's module and function. A module is imported only when its command is asked for.
@@ -57,7 +58,8 @@ def create_app(wanted: str = "") -> typer.Typer:
     for name in [wanted] if wanted in COMMANDS else COMMANDS:
         module, function = COMMANDS[name]
         command = getattr(importlib.import_module(f"tokenmill.cli.{module}"), function)
-        app.command(name)(with_repeatable_where(with_flags(command)))
+        add = app.command(name, cls=vars(command).get("command_class", PlainCommand))
+        add(with_repeatable_where(with_flags(command)))
     return app
 
 

@@ -7,14 +7,14 @@ with the keyword's type and default, and with its help from the `Args` of the do
 import functools
 import inspect
 import json
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_origin
 
 from typer import Argument, BadParameter, Option
 
 import tokenmill
+from tokenmill.cli.help_text import keyword_helps
 
 Command: TypeAlias = Callable[..., None]
 
@@ -49,26 +49,30 @@ SourcePaths = Annotated[
     list[str], Argument(metavar="SOURCE...", help="Files, folders, globs or URLs to read.")
 ]
 IndexDir = Annotated[str | None, flag("Where packing indexes are kept.", "FOLDER")]
-AttributesDir = Annotated[str | None, flag("Where `annotate` has put more attributes.", "DIR")]
+AttributesDir = Annotated[
+    str | None, flag("A folder with more attributes, as written by annotate.", "DIR")
+]
 Where = Annotated[str | None, flag("Keep the documents that meet this condition.", "SQL")]
 Json = Annotated[bool, switch("--json", "Print JSON, for programs.")]
 StorageOptions = Annotated[
     Any, Option(parser=_json_object, metavar="JSON", help="fsspec's options for URLs.")
 ]
 
+_METAVARS = {"where": "SQL", "out": "PATH", "to": "PATH", "against": "CACHE", "clean": "STEP"}
 # Keywords that a command takes in another form than Python does.
 _DECLARED = {"source": SourcePaths, "cache": CachePaths, "storage_options": StorageOptions}
 _PlainPacking = Literal["concat", "best_fit", "split", "truncate"]
 
 
-def flags_of(function: str) -> Callable[[Command], Command]:
+def flags_of(function: str, *, unlisted: Collection[str] = ()) -> Callable[[Command], Command]:
     """Mark a command as taking the keywords of the public function with this name.
 
-    The function is imported only by `with_flags`, once the command is asked for.
+    The function is imported only by `with_flags`, once the command is asked for. The help leaves
+    out the `unlisted` keywords, which the function takes only to say why it cannot use them.
     """
 
     def mark(command: Command) -> Command:
-        vars(command)["flags_of"] = function
+        vars(command).update(flags_of=function, unlisted=unlisted)
         return command
 
     return mark
@@ -88,7 +92,16 @@ def with_flags(command: Command) -> Command:
             keywords["cache"] = keywords["cache"][0]
         command(**keywords)
 
-    return with_parameters(run, flag_parameters(function))
+    parameters = flag_parameters(function)
+    for each in parameters:
+        if each.name in vars(command)["unlisted"]:
+            option_of(each).hidden = True
+    return with_parameters(run, parameters)
+
+
+def option_of(parameter: inspect.Parameter) -> Any:
+    """Typer's description of a flag."""
+    return get_args(parameter.annotation)[1]
 
 
 def with_repeatable_where(command: Command) -> Command:
@@ -120,10 +133,8 @@ def with_parameters(command: Command, parameters: Iterable[inspect.Parameter]) -
 
 def flag_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """A function's parameters, annotated as Typer's arguments and flags."""
-    helps = _helps(tokenmill.build) if _lacks_help(function) else {}
-    helps |= _helps(function)
-    if "out" in helps:
-        helps["spill_dir"] = "A local folder for spill. [default: in --out]"
+    helps = keyword_helps(tokenmill.build) if _lacks_help(function) else {}
+    helps |= keyword_helps(function)
     return [
         parameter.replace(annotation=_annotation(parameter, helps.get(name, "")))
         for name, parameter in inspect.signature(function).parameters.items()
@@ -133,7 +144,7 @@ def flag_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 def _lacks_help(function: Callable[..., Any]) -> bool:
     """Whether a function leaves some of its keywords for `build` to document."""
-    return bool(inspect.signature(function).parameters.keys() - _helps(function).keys())
+    return bool(inspect.signature(function).parameters.keys() - keyword_helps(function).keys())
 
 
 def _annotation(parameter: inspect.Parameter, help: str) -> Any:
@@ -144,7 +155,7 @@ def _annotation(parameter: inspect.Parameter, help: str) -> Any:
     kinds = set(get_args(kind)) if get_origin(kind) in (Union, UnionType) else {kind}
     kinds.discard(NoneType)
     dashed = name.replace("_", "-")
-    metavar = name.rpartition("_")[2].upper()
+    metavar = _METAVARS.get(name, name.rpartition("_")[2].upper())
 
     if kinds == {bool}:
         names = f"--{dashed}" if parameter.default is False else f"--{dashed}/--no-{dashed}"
@@ -158,10 +169,3 @@ def _annotation(parameter: inspect.Parameter, help: str) -> Any:
         return Annotated[kind, Option(f"--{dashed}", help=help)]
     # A path, a name, or a keyword that takes objects too in Python.
     return Annotated[str | None, Option(f"--{dashed}", help=help, metavar=metavar)]
-
-
-def _helps(function: Callable[..., Any]) -> dict[str, str]:
-    """Each keyword's entry under `Args` in a function's docstring, as one line of plain text."""
-    arguments = (inspect.getdoc(function) or "").partition("Args:")[2]
-    found = re.findall(r"^    (\w+): (.+(?:\n {8}.+)*)", arguments, re.MULTILINE)
-    return {name: " ".join(text.replace("`", "").replace('"', "").split()) for name, text in found}

@@ -139,7 +139,7 @@ def show(
     file: Annotated[str | None, flag("The source file of a document.", "NAME")] = None,
     record: Annotated[int | None, flag("Its line or row there, from 1. [default: 1]", "N")] = None,
     cluster: Annotated[int | None, flag("A cluster of near-duplicates, side by side.", "N")] = None,
-    name: Annotated[str | None, flag("The name that `annotate` gave the clusters.", "NAME")] = None,
+    name: Annotated[str | None, flag("The name that annotate gave the clusters.", "NAME")] = None,
     source: Annotated[str | None, flag("The document's source in a mixture.", "NAME")] = None,
     before: Annotated[int | None, flag("List only the uses before this step.", "STEP")] = None,
     spans: Annotated[

@@ -52,11 +52,11 @@ def dedup(**keywords: Any) -> None:
     print_summary(tokenmill.dedup(**keywords), keywords)
 
 
-@flags_of("reorder")
+@flags_of("reorder", unlisted=("share", "shares"))
 def reorder(**keywords: Any) -> None:
     """Copy a cache in another order, and perhaps join its groups.
 
-    A loader with shuffle=False reads the result as a curriculum. Run it again to go on after an
+    A run that does not shuffle reads the result as a curriculum. Run it again to go on after an
     interruption.
 
     \b
@@ -130,7 +130,7 @@ def export(**keywords: Any) -> None:
 def train_tokenizer(**keywords: Any) -> None:
     """Train a tokenizer on a sample of the sources.
 
-    The folder loads in `build` and in transformers' AutoTokenizer.
+    Give the folder to build as its --tokenizer. The transformers library loads it too.
 
     \b
     Examples:

@@ -67,18 +67,18 @@ def export_tokens(
             or a list is a union.
         out: A folder, which gets each split and the tokenizer. A path with the format's suffix
             is one file of one split. For Megatron, a path that is no folder is the prefix.
-            Any of these may be a URL, and the result is then a list of URLs.
+            Any of these may be a URL. In Python, the result is then a list of URLs.
         format: The tool to write for. `"raw"` is nanoGPT's and OLMo's.
         split: The one split to write.
         dtype: The type of the ids. By default, the format's narrowest for the vocabulary.
         eos_id: The end token, for a cache that names none.
         add_eos: Add the end token to each document that does not end in it. Raw and llm.c files
-            have no other boundary, so they refuse such documents unless this is True or False.
-            They take documents with the end token inside only if it is False.
+            have no other boundary, so they refuse such documents without `add_eos=True` or
+            `add_eos=False`. Only with the latter do they take documents with the end token inside.
         line_ends: Make each line one of Megatron's sequences, as its BERT reads them.
         drop_loss_mask: Leave out the loss mask, which only datatrove and Parquet files can hold.
         seq_len: Write packed rows of this length to Parquet, in place of documents.
-        packing: How those rows are filled, as for `Loader`.
+        packing: How those rows are filled, as in a run.
         shuffle: Write those rows in a loader's shuffled order.
         seed: Decides that order.
         file_tokens: About how many tokens go in each llm.c, datatrove or Parquet file.

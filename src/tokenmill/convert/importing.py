@@ -89,7 +89,7 @@ def import_tokens(
         dtype: The type of a raw file's ids. By default, the narrowest for the vocabulary.
         documents: In raw and llm.c files, whether the end token ends each document (`eos`) or
             starts it (`bos`), or each file is one. By default it ends them.
-        line_ends: Keep the ends of Megatron's sequences as line ends, for `SentencePairs`.
+        line_ends: Keep the ends of Megatron's sequences as line ends, for `sentence_pairs`.
         ids_field: The Parquet column that holds the ids.
         drop_loss_mask: Score every token, whatever Parquet's columns or datatrove's files say.
         split: The one split to read, or `"all"` to train on every file. By default, names such

@@ -32,8 +32,9 @@ def copy_cache(
     Args:
         cache: A cache, a view or a union, or whatever `open_cache` takes.
         out: The new cache's folder or URL.
-        split: The split to return. By default `train`, or the only one. If you name it, any other
-            that the view cannot be applied to is left out, and is no error.
+        split: The split that must be copied. By default `train`, or the only one. If you name it,
+            any other that the conditions cannot be applied to is left out, and is no error. In
+            Python, this split is returned.
         attributes_dir: A folder with more of the cache's attributes, which are copied too.
         where: An SQL condition. Only the documents that meet it are copied, in every split.
         allow_missing_attributes: Accept a union in which only some members have an attribute. The

@@ -93,8 +93,8 @@ def build(
             dicts, or a `datasets` dataset. Or a cache, a view or a union, whose text is decoded.
             Its splits, origins, attributes and loss masks go along.
         out: The cache's folder or URL.
-        tokenizer: A Hub name, a folder, a tokenizer's file, a tokenizer object, or `"bytes"`.
-            For a source that is a cache, by default its own.
+        tokenizer: A Hub name, a folder, a tokenizer's file, or `"bytes"`. In Python, also a
+            tokenizer object. For a source that is a cache, by default its own.
         text_field: The field or column that holds the text. Dots reach into nested ones.
         ids_field: The field that holds ready-made ids, to be stored in place of text. Fields
             beside it, such as `attention_mask`, `labels` and `seq_lengths`, say what is padding,
@@ -111,7 +111,9 @@ def build(
         encoding: The files' text encoding.
         documents: What one document of a plain text file is.
         config: The config of a Hub dataset.
-        split: The one split to read from a dataset. By default each becomes a split of the cache.
+        split: The one split to read, or `"all"` to train on every file. By default, a dataset's
+            card or names such as `train.jsonl` and `dev/a.txt` choose each file's split, and each
+            becomes a split of the cache. A source's only split is called `train`.
         revision: The branch, tag or commit of a Hub dataset.
         source_id: Your name for the content of an iterable. While it stays the same, a finished
             cache is reused without reading the iterable.
@@ -123,13 +125,13 @@ def build(
         allow_lossy: For a source that is a cache: take its text as it decodes, even if its
             tokenizer has changed that, as by lowercasing it.
         clean: Transforms and filters, run in this order: strings such as `"lowercase"`,
-            `"min-length:200"` and `"keep:lang=en"`, or a `CleaningFunction` of your own.
+            `"min-length:200"` and `"keep:lang=en"`. In Python, also a `CleaningFunction`.
         eos: The end token, if the tokenizer's files don't name one.
         add_bos: Whether each document starts with BOS. By default, as the tokenizer does it.
         add_eos: Whether each document ends with the end token. Text does; ready-made ids don't.
         allow_special: Let text that spells a special token become that token.
         reference_engine: Tokenize with the tokenizer's own library, never a faster engine.
-        line_ends: Also store where lines end, which `SentencePairs` needs.
+        line_ends: Also store where lines end, which the packing `sentence_pairs` needs.
         validation_fraction: The share of documents to hold out, chosen by a hash of their text.
         validation_key: The field to hash in place of the text, as it is before any cleaning: a
             URL, a repository, or the text field itself. Dots reach into nested ones.

@@ -57,10 +57,11 @@ def dedup(
         min_span: Also cut out each span of at least this many tokens that has occurred before.
             Conversations, and other caches with a loss mask, refuse this.
         against: Evaluation caches. The documents and spans that occur in them are removed too.
-            A path stands for all its splits, and a `Cache` for its own.
+            A path stands for all its splits. In Python, a `Cache` stands for its own.
         against_splits: The same, for the cache's other splits. By default this holds for `train`,
-            with spans of at least 16 tokens. False leaves held-out text in it.
-        split: The split to clean. By default the `Cache`'s own, or `train`, or the only one.
+            with spans of at least 16 tokens. `against_splits=False` leaves held-out text in it.
+        split: The split to clean. By default `train`, or the only one. In Python, a `Cache`
+            gives its own.
         memory: What a machine's workers may use for sorting, in bytes or as "4GB". The rest spills.
         spill_dir: A local folder to spill to. By default `out`, or if that is a URL, the user's
             cache directory.

@@ -45,8 +45,8 @@ _HELP = {
     "workers": "How many processes to use. By default one a core, if there is work for them.",
     "executor": "Run on this machine, or on Ray.",
     "ray_address": "The Ray cluster. By default `RAY_ADDRESS`, or else a new local one.",
-    "share": "In a job array, this task's number, from 0. Only a task that finds the output "
-    "complete gives the result, and in Python the others return None.",
+    "share": "In a job array, this task's number, from 0. In Python, only a task that finds "
+    "the output complete returns the result, and the others return None.",
     "shares": "The number of tasks in the job array.",
     "progress": "Show progress on standard error.",
 }

@@ -70,7 +70,8 @@ def reorder(
         token_id: For `count`: the token's id, in place of its text.
         seq_len: First cut each split's stream of tokens into documents of this length, so that
             rows are ordered. Each has its first piece's origin, and a short last row stays last.
-        split: The split to sort. By default the `Cache`'s own, or `train`, or the only one.
+        split: The split to sort. By default `train`, or the only one. In Python, a `Cache`
+            gives its own.
         spill_dir: A local folder for one more copy of the split. By default `out`, or if that is
             a URL, the user's cache directory.
         attributes_dir: A folder with more of the cache's attributes, which are copied too.

@@ -73,7 +73,7 @@ def train_tokenizer(
     """Train a tokenizer on a sample of a source. `build` and `AutoTokenizer` load the folder.
 
     Args:
-        source: Anything that `build` reads. Of several splits, only `train` is used.
+        source: Anything that `build` reads.
         out: A local folder.
         model: The kind of tokenizer.
         vocab_size: The number of ids, with the special tokens.
@@ -87,6 +87,8 @@ def train_tokenizer(
         template: What goes around a text. By default `cls-sep` for `wordpiece`, and else `none`.
         sample_bytes: How much text to sample. It bounds the memory and the training time.
         seed: Chooses the sample.
+        split: The split to train on, or `"all"` for every file. By default `train`, or the only
+            one.
         overwrite: Replace a tokenizer that is in `out`.
 
     The other options are those of `build`.

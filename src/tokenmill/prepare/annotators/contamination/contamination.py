@@ -44,8 +44,8 @@ class Contamination(BuiltInAnnotator):
     and spacing are ignored, and so are the escapes of JSON and HTML.
 
     Args:
-        sets: Any source that `build` takes, in which each file is a set. Or a dict of sources, by
-            the name of each set.
+        sets: Any source that `build` takes, in which each file is a set. In Python, also a dict
+            of sources, by the name of each set.
         fields: The fields to look for. A set needs only one of them. By default all that hold text.
         ngram: The words that a document must share with an item.
         min_words: An item with fewer words than the n-gram is matched whole, down to this many.
