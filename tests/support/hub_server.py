@@ -36,6 +36,15 @@ def _sha(data):
     return hashlib.sha1(data).hexdigest()
 
 
+def _entries(files):
+    entries = {}
+    for name, data in files.items():
+        entries[name] = {"type": "file", "oid": _sha(data), "size": len(data), "path": name}
+        while name := name.rpartition("/")[0]:
+            entries[name] = {"type": "directory", "oid": "0" * 40, "size": 0, "path": name}
+    return entries
+
+
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -94,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.reply(404, b"{}")
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def repository(self, repo, action, revision, path):
         hub = self.server
@@ -111,6 +120,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self.file(files[path], {"X-Repo-Commit": commit})
         if action == "tree" and (not path or any(name.startswith(f"{path}/") for name in files)):
             return self.tree(files, path)
+        if action == "paths-info":  # how clients before 0.34 ask about a file
+            form = self.rfile.read(int(self.headers["Content-Length"])).decode()
+            entries = _entries(files)
+            found = [entries[name] for name in parse_qs(form)["paths"] if name in entries]
+            return self.reply(200, json.dumps(found).encode())
         if action in ("resolve", "tree"):
             missing = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
             return self.reply(404, b"{}", missing)
@@ -120,11 +134,7 @@ class _Handler(BaseHTTPRequestHandler):
     def tree(self, files, folder):
         query = parse_qs(urlsplit(self.path).query)
         recursive = query.get("recursive", [""])[0].lower() == "true"
-        entries = {}
-        for name, data in files.items():
-            entries[name] = {"type": "file", "oid": _sha(data), "size": len(data), "path": name}
-            while name := name.rpartition("/")[0]:
-                entries[name] = {"type": "directory", "oid": "0" * 40, "size": 0, "path": name}
+        entries = _entries(files)
         prefix = folder and f"{folder}/"
         inside = [
             entry

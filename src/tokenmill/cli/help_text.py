@@ -53,4 +53,4 @@ def _as_typed(code: str, keywords: Collection[str]) -> str:
         return as_flags(option(code))
     if (setting := _SETTING.fullmatch(code)) and setting[1] in keywords:
         return as_flags(option(setting[1], ast.literal_eval(setting[2])))
-    return "tokenmill build" if code == "build" else code
+    return "the build command" if code == "build" else code

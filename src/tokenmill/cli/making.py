@@ -54,7 +54,7 @@ def dedup(**keywords: Any) -> None:
 
 @flags_of("reorder", unlisted=("share", "shares"))
 def reorder(**keywords: Any) -> None:
-    """Copy a cache in another order, and perhaps join its groups.
+    """Copy a cache in another order, or join its groups.
 
     A run that does not shuffle reads the result as a curriculum. Run it again to go on after an
     interruption.
