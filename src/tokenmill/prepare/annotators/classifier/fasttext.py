@@ -59,7 +59,9 @@ def _load(path: Path) -> Any:
             raise TokenmillError(
                 "The file is not a fastText model. To use another kind of model, name its folder."
             )
-    library = require("fasttext", extra="fasttext", purpose="A fastText model")
+    library = require(
+        "fasttext", extra="fasttext", package="fasttext-community", purpose="A fastText model"
+    )
     try:
         loaded = library.load_model(str(path))
         loaded.predict("")  # word vectors cannot
