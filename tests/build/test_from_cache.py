@@ -291,3 +291,39 @@ def test_search_knows_what_a_later_build_did_to_the_text(tmp_path):
     old = build(iter(["The Old Mill"]), tmp_path / "old", tokenizer="bytes")
     new = build(old, tmp_path / "new", clean="lowercase")
     assert len(tokenmill.search(new, "Old Mill", progress=False)) == 1
+
+
+def test_given_values_keep_their_names_after_an_edit(annotated, tmp_path):
+    tokenmill.annotate(annotated, {"licence": ["free"] * len(annotated)}, **QUIET)
+    assert "licence" in build(annotated, tmp_path / "new", clean="nfkc").attributes().column_names
+
+
+def test_spans_in_text_that_has_since_changed_are_refused(tmp_path):
+    rows = [{"text": f"{n}  {passages(50)[0]} {n}", "cut": [[0, 2, 1]]} for n in range(3)]
+    options = {"tokenizer": "bytes", "fields": "cut"}
+    cleaned = build(rows, tmp_path / "cleaned", clean="lowercase", **options)
+    with pytest.raises(TokenmillError, match="the step lowercase has changed"):
+        build(cleaned, tmp_path / "new", clean="remove-spans:cut")
+    filtered = build(rows, tmp_path / "filtered", clean="min-length:3", **options)
+    assert len(build(filtered, tmp_path / "fine", clean="remove-spans:cut")) == 3
+    unique = tokenmill.dedup(filtered, tmp_path / "unique", min_span=30, **QUIET)
+    with pytest.raises(TokenmillError, match="dedup has cut"):
+        build(unique, tmp_path / "new", clean="remove-spans:cut")
+
+
+def test_joined_files_are_refused(raw, tmp_path):
+    old = build(raw, tmp_path / "old", tokenizer="bytes", fields="score")
+    options = {"by": "score", "join": "score", "separator": old.decode([old.mask_id])}
+    joined = tokenmill.reorder(old, tmp_path / "joined", **options, **QUIET)
+    with pytest.raises(TokenmillError, match="joined files"):
+        build(joined, tmp_path / "new")
+
+
+def test_a_union_whose_members_differ_in_attributes(raw, tmp_path):
+    one = build(raw / "0.jsonl", tmp_path / "one", tokenizer="bytes", fields="score")
+    other = build(raw / "1.jsonl", tmp_path / "other", tokenizer="bytes")
+    with pytest.raises(TokenmillError, match="allow_missing_attributes"):
+        build([one, other], tmp_path / "new")
+    new = build([one, other], tmp_path / "new", allow_missing_attributes=True)
+    assert new.attributes("score")[0].null_count == len(other)
+    assert new.origin(len(one)) == other.origin(0)

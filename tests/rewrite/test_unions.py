@@ -14,7 +14,7 @@ from support.token_files import EOS, imported, lists, save_megatron
 import tokenmill
 from tokenmill import TokenmillError, open_cache
 from tokenmill.cache.cache import open_dataset
-from tokenmill.cache.parts.lineage import common_roots, roots
+from tokenmill.cache.parts.roots import common_roots, roots
 
 pytestmark = pytest.mark.filterwarnings("ignore:The cache has no tokenizer")
 

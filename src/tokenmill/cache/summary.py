@@ -1,9 +1,8 @@
 """A cache's manifest, for people to read."""
 
-from collections import Counter
 from collections.abc import Collection
 
-from tokenmill.cache.stored.commits import CommitRecord, listed_names
+from tokenmill.cache.stored.commits import CommitRecord, edit_counts, listed_names
 from tokenmill.cache.stored.format import PADDING
 from tokenmill.cache.stored.manifest import Manifest
 from tokenmill.errors import counted, printable
@@ -18,15 +17,6 @@ def headline(manifest: Manifest) -> str:
 
 def unread_fields(commits: Collection[CommitRecord]) -> list[str]:
     return listed_names(name for commit in commits for name in commit.unread)
-
-
-def edit_counts(commits: Collection[CommitRecord]) -> dict[str, Counter[str]]:
-    """What each cleaning step counted as it changed texts, such as the characters removed."""
-    counts: dict[str, Counter[str]] = {}
-    for commit in commits:
-        for step, own in commit.edits.items():
-            counts.setdefault(step, Counter()).update(own)
-    return counts
 
 
 def summarize(
@@ -59,7 +49,6 @@ def summarize(
         ids = manifest.vocabulary
         named = {name: getattr(ids, f"{name}_id") for name in ("bos", "eos", "pad", "mask")}
         specials = "".join(f", {name} {i}" for name, i in named.items() if i is not None)
-        settings = ", ".join(f"{name}={value!r}" for name, value in manifest.settings.items())
         engines = {commit.engine for commit in commits if commit.engine}
         if unread := unread_fields(commits):
             lines.append(f"  fields not read: {', '.join(unread)}")
@@ -70,7 +59,6 @@ def summarize(
             f"  line ends: {'stored' if manifest.line_ends else 'not stored'}",
             *(["  loss masks: stored"] if manifest.loss_mask else []),
             *(["  tokens: in place"] if manifest.in_place else []),
-            f"  settings: {settings}",
             f"  format version: {manifest.version}",
         ]
     return "\n".join(map(printable, lines))

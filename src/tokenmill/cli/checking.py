@@ -1,12 +1,29 @@
 """The commands that look at stored caches: `info` and `verify`."""
 
 import json
+from typing import Annotated
 
-from tokenmill.cli.flags import AttributesDir, CachePaths, IndexDir, Json, StorageOptions, Where
+from tokenmill.cli.flags import (
+    AttributesDir,
+    CachePaths,
+    IndexDir,
+    Json,
+    StorageOptions,
+    Where,
+    flag,
+    switch,
+)
 
 
 def info(
     caches: CachePaths,
+    attribute: Annotated[
+        list[str] | None,
+        flag("Summarize this attribute, or those that match. May be repeated.", "NAME"),
+    ] = None,
+    full: Annotated[
+        bool, switch("--full", "Shorten nothing, and summarize every attribute.")
+    ] = False,
     as_json: Json = False,
     attributes_dir: AttributesDir = None,
     where: Where = None,
@@ -14,19 +31,21 @@ def info(
 ) -> None:
     """Describe a cache, or each member of a union.
 
-    This lists its splits, what was dropped and why, its tokenizer, settings and attributes.
+    This lists its splits, what was dropped and why, its tokenizer, and the steps that made it and
+    its attributes. If those are few, it also summarizes their values.
 
     \b
-    Example:
+    Examples:
       tokenmill info caches/web
+      tokenmill info caches/web --attribute score --attribute 'gopher*'
     """
     from tokenmill.report.stored_caches import StoredCaches
 
     stored = StoredCaches(caches, attributes_dir, storage_options)
     if as_json:
-        print(json.dumps(stored.as_json(where), indent=2))
+        print(json.dumps(stored.as_json(where, attribute or ()), indent=2))
     else:
-        for line in stored.describe(where):
+        for line in stored.describe(where, attribute or (), full=full):
             print(line)
 
 

@@ -9,7 +9,7 @@ from tokenmill.errors import printable
 
 @flags_of("build")
 def build(**keywords: Any) -> None:
-    """Tokenize files, or another cache, into a cache.
+    """Tokenize files or a cache into a new cache.
 
     Run it again to go on after an interruption. A finished cache of the same input is reused.
 

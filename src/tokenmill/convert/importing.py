@@ -13,6 +13,7 @@ from tokenmill.cache.stored.commits import key_of
 from tokenmill.cache.stored.manifest import with_attached
 from tokenmill.cache.stored.spec import CacheSpec
 from tokenmill.cache.writing.cache_writer import CacheWriter
+from tokenmill.cache.writing.new_lineage import name_of_tokenizer
 from tokenmill.convert.formats import datatrove, llmc, megatron, mistral, parquet, raw
 from tokenmill.convert.id_vocabulary import known_ids
 from tokenmill.convert.import_in_place import InPlaceImporter, ScanWriter, TokenLayout
@@ -168,7 +169,8 @@ def import_tokens(
         shards = [shard for _, shard in units]
         vocabulary = _vocabulary(known, shards, add_eos=add_eos)
         spec = CacheSpec.of(settings, vocabulary, tokenizer_files, line_ends=line_ends)
-        writer = CacheWriter(folder, spec, key_of([(each.file, each.digest) for each in shards]))
+        read = key_of([(each.file, each.digest) for each in shards])
+        writer = CacheWriter(folder, spec, read, name_of_tokenizer(tokenizer))
         importer = (
             InPlaceImporter(writer=writer, scanner=scanner, layout=layout)
             if layout

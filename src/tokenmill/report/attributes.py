@@ -1,7 +1,7 @@
 """What a split's attributes hold, by documents and by tokens, in memory that does not grow."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,13 +45,14 @@ class AttributeSummary:
     histogram: list[ValueShare]  # of a number or a time with many values
 
 
-def summarize_attributes(cache: Dataset) -> list[AttributeSummary]:
+def summarize_attributes(cache: Dataset, names: Sequence[str] = ()) -> list[AttributeSummary]:
+    """The summaries of the named attributes, or of all."""
     attributes = cache.attributes
-    return [_summary(cache, attributes, name) for name in attributes.stored_names]
+    return [_summary(cache, attributes, name) for name in names or attributes.stored_names]
 
 
-def summary_lines(cache: Dataset) -> Iterator[str]:
-    for each in summarize_attributes(cache):
+def summary_lines(cache: Dataset, names: Sequence[str]) -> Iterator[str]:
+    for each in summarize_attributes(cache, names):
         nulls = (
             f"null in {counted(each.null_documents, 'document')} with "
             f"{counted(each.null_tokens, 'token')}"

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,22 @@ import msgspec
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.index import damaged_indexes, index_folder
+from tokenmill.cache.lineage import lineage_of
 from tokenmill.cache.opening import members_with_attributes_in
 from tokenmill.cache.parts.in_place import repair_advice
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.union import Parts
-from tokenmill.cache.stored.commits import readable_commits
+from tokenmill.cache.stored.commits import edit_counts, readable_commits
 from tokenmill.cache.stored.manifest import read_manifest
 from tokenmill.cache.stored.verify import find_damage
-from tokenmill.cache.summary import edit_counts, summarize, unread_fields
+from tokenmill.cache.summary import summarize, unread_fields
 from tokenmill.errors import TokenmillError, counted, message_of, printable
 from tokenmill.option_names import as_flags
+from tokenmill.report.lineage import lineage_lines
 from tokenmill.storage.folder import Folder, StorageOptions
 from tokenmill.storage.locations import matching_folders, open_folder
+
+_MOST_SUMMARIES = 8  # of attributes in splits, unless they are asked for; more fill the screen
 
 
 class StoredCaches:
@@ -38,12 +43,16 @@ class StoredCaches:
         named = [open_folder(paths[0], storage_options).location]
         self._is_union = [folder.location for folder in self._folders] != named
 
-    def describe(self, where: str | None) -> Iterator[str]:
-        """The lines of `info`: each member, and then their union."""
+    def describe(self, where: str | None, patterns: Sequence[str], *, full: bool) -> Iterator[str]:
+        """The lines of `info`: each member, and then their union.
+
+        `patterns` choose the attributes whose values are summarized.
+        """
         view = None if where is None else self._open(where=where)
         members = self._members()
+        _check_patterns(members, patterns)
         for member in members:
-            yield from _member_lines(member, view, where)
+            yield from _member_lines(member, view, where, patterns, full)
         if not self._is_union:
             return
         try:
@@ -58,15 +67,16 @@ class StoredCaches:
         if view is not None:
             yield _view_line(view, where)
 
-    def as_json(self, where: str | None) -> dict[str, Any]:
+    def as_json(self, where: str | None, patterns: Sequence[str]) -> dict[str, Any]:
         """One cache's manifest, with more keys. A union has one such for each of its `members`."""
         view = None if where is None else self._open(where=where)
         members = self._members()
+        _check_patterns(members, patterns)
         if not self._is_union:
-            return _member_json(members[0], view, where)
+            return _member_json(members[0], view, where, patterns)
         found: dict[str, Any] = {
             "members": [
-                {"location": member.location} | _member_json(member, view, where)
+                {"location": member.location} | _member_json(member, view, where, patterns)
                 for member in members
             ]
         }
@@ -133,24 +143,54 @@ def _described(member: Part, view: Dataset | None, where: str | None) -> list[Da
     return [open_dataset(Dataset.of(member.with_split(view.split)), where=where)]
 
 
-def _annotated(datasets: Sequence[Dataset]) -> list[Dataset]:
-    return [each for each in datasets if each.attributes.stored_names and each.num_documents]
+def _annotated(datasets: Sequence[Dataset], patterns: Sequence[str]) -> dict[Dataset, list[str]]:
+    """Each one's attributes that match any pattern, or all of them if there is none."""
+    found = {each: _matching(each.attributes.stored_names, patterns or ["*"]) for each in datasets}
+    return {each: names for each, names in found.items() if names and each.num_documents}
 
 
-def _member_lines(member: Part, view: Dataset | None, where: str | None) -> Iterator[str]:
+def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    lowered = [pattern.lower() for pattern in patterns]
+    return [
+        name
+        for name in names
+        if name.lower() in lowered or any(fnmatchcase(name.lower(), each) for each in lowered)
+    ]
+
+
+def _check_patterns(members: Sequence[Part], patterns: Sequence[str]) -> None:
+    if not patterns:
+        return
+    splits = [each for member in members for each in _described(member, None, None)]
+    names = [name for each in splits for name in each.attributes.stored_names]
+    for pattern in patterns:
+        if not _matching(names, [pattern]):
+            splits[0].attributes.resolve(pattern)  # it suggests the nearest name
+
+
+def _member_lines(
+    member: Part, view: Dataset | None, where: str | None, patterns: Sequence[str], full: bool
+) -> Iterator[str]:
     commits = readable_commits(member.folder, member.manifest)
     yield summarize(member.location, member.manifest, details=True, commits=commits)
+    yield from (printable(f"  {line}") for line in lineage_lines(lineage_of(member), full=full))
     datasets = _described(member, view, where)
     if view is not None:
         yield _view_line(datasets[0], where)
-    for each in _annotated(datasets):
+    annotated = _annotated(datasets, patterns)
+    if not (full or patterns) and sum(map(len, annotated.values())) > _MOST_SUMMARIES:
+        yield "  For their values, pass --attribute NAME, which may have wildcards, or --full."
+        return
+    for each, names in annotated.items():
         from tokenmill.report.attributes import summary_lines  # slow to import
 
         yield f"  attributes of {each.split if view is None else 'those'}:"
-        yield from (f"    {line}" for line in summary_lines(each))
+        yield from (f"    {line}" for line in summary_lines(each, names))
 
 
-def _member_json(member: Part, view: Dataset | None, where: str | None) -> dict[str, Any]:
+def _member_json(
+    member: Part, view: Dataset | None, where: str | None, patterns: Sequence[str]
+) -> dict[str, Any]:
     found: dict[str, Any] = json.loads(member.manifest.encode())
     datasets = _described(member, view, where)
     if view is not None:
@@ -160,10 +200,11 @@ def _member_json(member: Part, view: Dataset | None, where: str | None) -> dict[
         found["unread_fields"] = unread
     if edits := edit_counts(commits):
         found["edits"] = edits
-    if annotated := _annotated(datasets):
+    found["lineage"] = msgspec.to_builtins(lineage_of(member))
+    if annotated := _annotated(datasets, patterns):
         from tokenmill.report.attributes import summarize_attributes  # slow to import
 
-        summaries = {each.split: summarize_attributes(each) for each in annotated}
+        summaries = {each.split: summarize_attributes(each, own) for each, own in annotated.items()}
         found["attributes"] = json.loads(msgspec.json.encode(summaries))
     return found
 

@@ -17,6 +17,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from tokenmill.cache.stored.lineage import Step
 from tokenmill.cache.stored.manifest import Manifest, checksum, read_listed, to_json
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
@@ -62,6 +63,7 @@ class StoredAttribute(msgspec.Struct, frozen=True):
 
     erasures: int = 0  # how many the cache had had when `erase` last rewrote these files
     first_digest: str = ""  # its digest before that
+    step: Step | None = None  # what `annotate` made it with
 
     @property
     def digest(self) -> str:
@@ -77,7 +79,8 @@ class StoredAttribute(msgspec.Struct, frozen=True):
 
 class _Addition(msgspec.Struct, frozen=True):
     attributes: list[StoredAttribute]
-    checksum: str
+    checksum: str  # of the attributes without their steps, which is how earlier releases read them
+    steps_checksum: str = ""
 
 
 class LocatedAttribute(NamedTuple):
@@ -122,7 +125,14 @@ def addition_name(manifest: Manifest, number: int) -> str:
 
 
 def encode_addition(attributes: list[StoredAttribute]) -> bytes:
-    return to_json(_Addition(attributes, checksum(to_json(attributes))))
+    return to_json(_checked_addition(attributes))
+
+
+def _checked_addition(attributes: list[StoredAttribute]) -> _Addition:
+    bare = [msgspec.structs.replace(each, step=None) for each in attributes]
+    steps = [each.step for each in attributes]
+    of_steps = checksum(to_json(steps)) if any(steps) else ""
+    return _Addition(attributes, checksum(to_json(bare)), of_steps)
 
 
 def read_additions(folder: Folder, manifest: Manifest) -> Iterator[list[StoredAttribute]]:
@@ -141,7 +151,7 @@ def read_addition(folder: Folder, name: str) -> list[StoredAttribute] | None:
         addition = msgspec.json.decode(data, type=_Addition)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise DamagedAttribute(folder, name, "cannot be parsed") from None
-    if addition.checksum != checksum(to_json(addition.attributes)):
+    if addition != _checked_addition(addition.attributes):
         raise DamagedAttribute(folder, name, "does not match its checksum")
     return addition.attributes
 

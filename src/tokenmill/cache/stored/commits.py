@@ -138,6 +138,15 @@ def readable_commits(folder: Folder, manifest: Manifest) -> list[CommitRecord]:
         return []
 
 
+def edit_counts(commits: Iterable[CommitRecord]) -> dict[str, Counter[str]]:
+    """What each cleaning step counted as it changed texts, such as the characters removed."""
+    counts: dict[str, Counter[str]] = {}
+    for commit in commits:
+        for step, own in commit.edits.items():
+            counts.setdefault(step, Counter()).update(own)
+    return counts
+
+
 def listed_names(names: Iterable[str]) -> list[str]:
     """The first of some fields' names, in a form that can be stored however odd they are."""
     return sorted({name[:60].encode(errors="replace").decode() for name in names})[:_LISTED_NAMES]

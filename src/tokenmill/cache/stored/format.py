@@ -19,6 +19,7 @@ KEY_VERSION = 1  # part of each commit record's key, whatever the cache's versio
 MANIFEST = "manifest.json"
 SOURCES = "sources.json"
 RECEIPTS = "receipts.json"
+LINEAGE = "lineage.json"
 PADDING = "padding tokens"  # among the counts of what was dropped, where the others are records
 TOKENIZER = "tokenizer/"
 SHARD_TABLE = "shards.bin"

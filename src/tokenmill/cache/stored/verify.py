@@ -8,7 +8,8 @@ import xxhash
 
 from tokenmill.cache.stored import attribute_index as index
 from tokenmill.cache.stored.attribute_index import INDEX, DamagedAttribute, StoredAttribute
-from tokenmill.cache.stored.manifest import Manifest, checksum
+from tokenmill.cache.stored.lineage import read_lineage
+from tokenmill.cache.stored.manifest import DamagedCache, Manifest, checksum
 from tokenmill.cache.stored.shards import ShardFile, ShardTable, table_name
 from tokenmill.storage.folder import Folder
 
@@ -34,6 +35,11 @@ def find_damage(
             damage[name] = "is missing"
         elif checksum(data) != expected:
             damage[name] = "does not match its checksum"
+    try:
+        if thorough:
+            read_lineage(folder, manifest)
+    except DamagedCache as error:
+        damage[error.name] = error.problem
     if INDEX not in damage:
         damage |= _damaged_attributes(folder, manifest, elsewhere, thorough=thorough, added=added)
     splits = [split for split in manifest.splits if table_name(split) not in damage]

@@ -27,6 +27,7 @@ from tokenmill.cache.stored.format import (
     TOKEN_FOLDER,
     TOKEN_RANGES,
 )
+from tokenmill.cache.stored.lineage import write_lineage
 from tokenmill.cache.stored.manifest import (
     DamagedCache,
     Manifest,
@@ -45,6 +46,7 @@ from tokenmill.cache.writing.added_attributes import (
     refuse_if_added,
 )
 from tokenmill.cache.writing.lease import LEASE, lease
+from tokenmill.cache.writing.new_lineage import Ancestry, new_lineage
 from tokenmill.cache.writing.shard_writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
@@ -89,6 +91,7 @@ class CacheWriter(CommitLog):
 
     spec: CacheSpec
     inputs: str = ""  # identifies what is read, to refuse a writer that reads something else
+    tokenizer_name: str | None = None  # for the lineage
 
     def claim(self, changes: Changes, *, overwrite: bool) -> Claim:
         """Find the finished cache that is wanted, or else claim the folder for writing it."""
@@ -144,6 +147,7 @@ class CacheWriter(CommitLog):
         dropped: Mapping[str, int] | None = None,
         revise: Revision | None = None,
         token_ranges: bytes | None = None,
+        ancestry: Ancestry | None = None,
     ) -> Manifest:
         """Write the tables and the manifest. A rewrite passes its input's sources and drops."""
         with lease(self.folder):
@@ -164,6 +168,8 @@ class CacheWriter(CommitLog):
                 delete_stale(self.folder, manifest, attributes)
                 for name, data in files.items():
                     self.folder.write(name, data)
+                lineage = new_lineage(manifest, commits, attributes, self.tokenizer_name, ancestry)
+                write_lineage(self.folder, manifest, lineage)
                 self.folder.write(MANIFEST, manifest.encode(), replace=False)
                 if find_manifest(self.folder) != manifest:
                     raise self._refusal("a cache", [f"it has another {MANIFEST}"])

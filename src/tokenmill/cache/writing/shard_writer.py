@@ -30,7 +30,7 @@ class ShardWriter:
         self, folder: Folder, split: str, token_type: np.dtype[Any], *, in_place: bool = False
     ) -> None:
         """`in_place` leaves out the files of tokens and masks, and keeps their checksums."""
-        taken = format.MANIFEST, format.SOURCES, format.RECEIPTS
+        taken = format.MANIFEST, format.SOURCES, format.RECEIPTS, format.LINEAGE
         if not re.fullmatch(SPLIT_NAME, split) or split in taken:
             raise TokenmillError(
                 f"A cache cannot have a split called {split!r}. Rename it in the source, with "

@@ -14,7 +14,7 @@ import numpy as np
 from tokenmill.arrays import Ints, bounds_of, distinct
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.index import IndexBlock
-from tokenmill.cache.parts.lineage import common_roots, roots
+from tokenmill.cache.parts.roots import common_roots, roots
 from tokenmill.cache.parts.store import locate
 from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.errors import TokenmillError, counted, warn

@@ -212,7 +212,8 @@ def _work(
             nothing = pa.table({name: pa.nulls(0) for name in task.stored_names})
             results.append({split: [nothing] for split in task.documents})
         models = {name: task.annotator.model_record for task in tasks for name in task.stored_names}
-        destination.store(results, models)
+        steps = (task.step for task in chain(busy, filterfalse(_has_documents, tasks)))
+        destination.store(list(zip(results, steps, strict=True)), models)
     return True
 
 

@@ -1,12 +1,13 @@
 """The interface of whatever makes attributes: `Annotator` for users, and more for our own."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ from tokenmill.cache.stored.attribute_index import LocatedAttribute
 from tokenmill.cache.stored.commits import CommitLog
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
+from tokenmill.prepare.annotate.arguments import recorded_arguments
 from tokenmill.prepare.annotate.summary import Results
 from tokenmill.prepare.annotate.texts import Texts, decode, without_unknown
 from tokenmill.prepare.jobs.job import Job
@@ -159,6 +161,26 @@ class BuiltInAnnotator(Annotator):
     model_record = ""  # a model's digest and settings, which are stored with its attributes
     uses_gpus = False  # if there are any, each gets a worker
     slowness = 1  # so many times fewer tokens are worth a worker and a unit of their own
+    describes_text = True  # so a build that edits the text renames its attributes
+    _arguments: dict[str, Any]
+
+    def __new__(cls, *given: Any, **named: Any) -> Self:
+        annotator = super().__new__(cls)
+        annotator._arguments = recorded_arguments(cls, given, named)
+        return annotator
+
+    def settings(self) -> dict[str, Any]:
+        """What the lineage records of it. By default, the arguments that it was made with."""
+        return self._arguments
+
+    @property
+    def step_name(self) -> str:
+        """Its name in the lineage, which is also its name in a recipe."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def files_read(self) -> dict[str, str]:
+        """Once it has finished: fingerprints of any input that its `identity` does not cover."""
+        return {}
 
     def documents_of(self, splits: Iterable[Dataset]) -> list[Dataset]:
         """What it makes values for, of the splits that are annotated. The others get nulls."""

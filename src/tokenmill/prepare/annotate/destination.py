@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -17,6 +17,7 @@ from tokenmill.cache.attributes.reader import BLOCK_DOCUMENTS, stored_attributes
 from tokenmill.cache.attributes.writer import add_attributes, write_attributes
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.stored import attribute_index as index
+from tokenmill.cache.stored.lineage import Step
 from tokenmill.cache.stored.manifest import find_manifest
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
@@ -143,14 +144,19 @@ class AttributeDestination(Output[bool]):
         self.check(names, splits)
         return splits
 
-    def store(self, results: Sequence[Annotations], models: Mapping[str, str]) -> None:
+    def store(
+        self,
+        results: Sequence[tuple[Annotations, Callable[[Dataset], Step]]],
+        models: Mapping[str, str],
+    ) -> None:
         """Write each annotator's tables, and then list each cache's attributes in one step.
 
+        The tables come with a function that gives their step in the lineage of a split.
         `models` has what to record of the model behind an attribute, by the attribute's name.
         """
         makers = {name: f"{self.made_by} {model}" for name, model in models.items() if model}
         stored: dict[Dataset, list[index.StoredAttribute]] = {}
-        for annotations in results:
+        for annotations, step_in in results:
             schemas: list[pa.Schema] = []
             # An empty view has no table of its own, so it comes after one that shows the schema.
             for reader in sorted(annotations, key=lambda reader: not reader.num_documents):
@@ -160,7 +166,9 @@ class AttributeDestination(Output[bool]):
                 if len(reader.parts.erased):
                     tables = _with_erased_as_null(reader, tables)
                 written = write_attributes(_folder_of(reader), reader.split, tables)
-                stored.setdefault(reader, []).extend(written)
+                step = step_in(reader)
+                recorded = (msgspec.structs.replace(each, step=step) for each in written)
+                stored.setdefault(reader, []).extend(recorded)
         for own in stored.values():
             check_names([each.name for each in own], "Give its annotator another name.")
         for location in dict.fromkeys(reader.location for reader in stored):

@@ -11,6 +11,7 @@ from tokenmill.cache.attributes import staging
 from tokenmill.cache.attributes.conversion import UnfitValue
 from tokenmill.cache.attributes.names import check_names
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.stored.commits import key_of
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate import lining_up
@@ -21,6 +22,7 @@ from tokenmill.prepare.annotate.annotator import (
     check_length,
     table_of,
 )
+from tokenmill.prepare.annotate.arguments import recorded
 from tokenmill.prepare.annotate.evidence import EVIDENCE
 from tokenmill.prepare.annotate.joining import POSITION, Join
 from tokenmill.prepare.annotate.side_files import (
@@ -66,6 +68,19 @@ class GivenValues(BuiltInAnnotator):
 
     kind = "GivenValues"
     runs_in_arrays = False
+    describes_text = False  # as far as anyone here can tell
+    _digest = ""  # of what was taken from the files
+
+    @property
+    def step_name(self) -> str:
+        return "files" if self.columns is None else "values"
+
+    def settings(self) -> dict[str, Any]:
+        given = {"files": self.files, "on": self.on, "fields": self.fields}
+        return recorded({name: value or None for name, value in given.items()})
+
+    def files_read(self) -> dict[str, str]:
+        return {"files": self._digest} if self._digest else {}
 
     def documents_of(self, splits: Iterable[Dataset]) -> list[Dataset]:
         """Values in order have a place for an erased document too."""
@@ -99,6 +114,7 @@ class GivenValues(BuiltInAnnotator):
 
     def _from_files(self, run: AnnotationJob) -> Annotations:
         files = read_side_files(self.files, run, self.on, self.fields)
+        self._digest = key_of([batch.staged for file in files for batch in file.batches])
         caches = lining_up.sources_of(run.splits)
         names = {name for file in files for name in file.columns}
         keys = self.on or own_keys(names)

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import tokenmill
 from tokenmill.cache.attributes.reader import stored_attributes
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.stored.attribute_index import LocatedAttribute
 from tokenmill.cache.stored.commits import key_of
-from tokenmill.prepare.annotate.annotator import AnnotationInputs
+from tokenmill.cache.stored.lineage import Step
+from tokenmill.prepare.annotate.annotator import AnnotationInputs, BuiltInAnnotator
 from tokenmill.prepare.annotate.destination import work_folder
 from tokenmill.prepare.annotate.members import Targets
 from tokenmill.prepare.annotate.named import NamedAnnotator
@@ -23,6 +25,24 @@ class Task(NamedAnnotator):
     splits: Sequence[Dataset]
     stored_names: Sequence[str]  # those that are known beforehand
     identity: Any  # the annotator's; None if no work can be reused
+    given: BuiltInAnnotator  # as it was before it was opened
+
+    def step(self, reader: Dataset) -> Step:
+        """The record of its attributes in a split, once it has made them."""
+        own = [each for each in self.splits if each.location == reader.location]
+        inputs = {each.split: each.fingerprint for each in own} | self.annotator.files_read()
+        if len(together := [each.part for each in self.splits if each.split == own[0].split]) > 1:
+            inputs["union"] = key_of([part.fingerprint for part in together])
+        if self.identity is not None:
+            inputs["annotator"] = key_of(self.identity)
+        view = next((str(each) for each in own if each.steps), None)
+        return Step(
+            name=self.given.step_name,
+            settings=self.given.settings() | ({"view": view} if view else {}),
+            inputs=inputs,
+            version=tokenmill.__version__,
+            describes_text=self.given.describes_text,
+        )
 
     @property
     def documents(self) -> list[Dataset]:
@@ -83,7 +103,14 @@ def plan_tasks(
                         replace(inputs, splits=read, annotated=annotated)
                     )
                 tasks.append(
-                    Task(opened, each.name, splits=left, stored_names=own_names, identity=identity)
+                    Task(
+                        opened,
+                        each.name,
+                        splits=left,
+                        stored_names=own_names,
+                        identity=identity,
+                        given=each.annotator,
+                    )
                 )
         return tasks
 

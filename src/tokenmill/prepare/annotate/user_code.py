@@ -17,6 +17,7 @@ from tokenmill.prepare.annotate.annotator import (
     BuiltInAnnotator,
     DocumentBatch,
 )
+from tokenmill.prepare.annotate.arguments import recorded
 from tokenmill.prepare.annotate.given import columns_of
 from tokenmill.prepare.cleaning.code_digest import data_digest
 from tokenmill.prepare.cleaning.function import digest_of
@@ -28,6 +29,7 @@ class UserAnnotator(BuiltInAnnotator):
     """A subclass of `Annotator`, with its results checked and its errors placed."""
 
     kind = "Annotator"
+    step_name = "annotator"
 
     def __init__(self, annotator: Annotator) -> None:
         # A copy, so that a model that it loads does not become one of the user's fields.
@@ -40,6 +42,10 @@ class UserAnnotator(BuiltInAnnotator):
             )
         self.names, self.version = names, annotator.version
         self._fields = None if self.version is None else data_digest(annotator)
+
+    def settings(self) -> dict[str, Any]:
+        """Its fields are left out, since one may be a credential."""
+        return recorded({"class": self._title, "version": self.version})
 
     def identity(self, splits: Sequence[Dataset]) -> Any:
         if self.version is None:
@@ -67,11 +73,15 @@ class TextFunction(BuiltInAnnotator):
     """A function from a list of texts to one attribute, by its name, or to a dict of several."""
 
     kind = "TextFunctions"
+    step_name = "function"
 
     def __init__(
         self, name: str, function: Callable[[list[str]], Any], version: str | int | None
     ) -> None:
         self._name, self._function, self.version = name, function, version
+
+    def settings(self) -> dict[str, Any]:
+        return recorded({"name": self._name, "version": self.version})
 
     def names_for(
         self, stored: Mapping[Dataset, Mapping[str, LocatedAttribute]], options: JobOptions

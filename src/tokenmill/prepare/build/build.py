@@ -11,12 +11,13 @@ from tokenmill.cache.attributes.names import named_fields
 from tokenmill.cache.cache import Cache, open_dataset
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.part import Part
-from tokenmill.cache.stored.commits import CommitRecord, read_commits
+from tokenmill.cache.stored.commits import CommitRecord, edit_counts, read_commits
 from tokenmill.cache.stored.manifest import Manifest, checksum, to_json
 from tokenmill.cache.stored.origins import SourceTable
 from tokenmill.cache.stored.spec import CacheSpec
-from tokenmill.cache.summary import edit_counts, headline
+from tokenmill.cache.summary import headline
 from tokenmill.cache.writing.cache_writer import CacheWriter
+from tokenmill.cache.writing.new_lineage import name_of_tokenizer
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option
 from tokenmill.prepare.build.capped import commit_in_order
@@ -168,7 +169,7 @@ def build(
     stored = None
     # With `ids_field`, an open cache is read as any iterable of ids is.
     if not (reading.ids and isinstance(source, Cache)) and names_caches(source, storage_options):
-        stored = open_dataset(source, split, storage_options, attributes_dir, where)
+        stored = open_dataset(source, split, storage_options, attributes_dir, where).without_erased
         own = stored.tokenizer  # without one there is no text, and this says so
     elif where is not None or attributes_dir is not None or allow_lossy:
         raise TokenmillError(
@@ -251,7 +252,8 @@ def _run(
         files = converter.tokenizer.files if converter.tokenizer else {}
         settings = {**settings, **converter.stored()}
         spec = CacheSpec.of(settings, converter.vocabulary, files, line_ends=config.line_ends)
-        writer = CacheWriter(folder, spec, checksum(to_json([file.name for file in inputs.files])))
+        names = checksum(to_json([file.name for file in inputs.files]))
+        writer = CacheWriter(folder, spec, names, name_of_tokenizer(config.tokenizer))
         tokenize = UnitTokenizer(
             writer=writer,
             converter=converter,

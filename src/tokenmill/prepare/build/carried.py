@@ -1,13 +1,22 @@
-"""Which of a cache's attributes go along into a build from it, and under what names."""
+"""Which of a cache's attributes still describe its text, and the text of a build from it."""
 
 from collections.abc import Sequence
 
+from tokenmill.cache.attributes.reader import stored_attributes
 from tokenmill.cache.attributes.types import is_spans
 from tokenmill.cache.dataset import Dataset
+from tokenmill.cache.lineage import lineage_of
+from tokenmill.cache.parts.part import Part
+from tokenmill.errors import TokenmillError
+from tokenmill.option_names import option
+from tokenmill.prepare.cleaning.domains import BLOCK_DOMAINS
+from tokenmill.prepare.cleaning.steps import CUTOFF
 from tokenmill.tokenization.lossless import lost_text
 from tokenmill.tokenization.tokenizer import Tokenizer
 
 OLD = "old_"
+# The cleaning steps that only keep or drop a record, as a manifest names them.
+_FILTERS = ("keep", "min-length", "max-length", BLOCK_DOMAINS, CUTOFF)
 
 
 def changed_names(
@@ -33,7 +42,38 @@ def changed_names(
     return dict(sorted(changed.items()))
 
 
+def check_spans_fit(source: Dataset, names: Sequence[str]) -> None:
+    """Refuse spans that count the characters of another text than the cache now holds."""
+    for name in map(source.attributes.resolve, names):
+        for part in source.parts:
+            if why := _why_moved(part, name):
+                raise TokenmillError(
+                    f"The spans of {name!r} would cut the wrong text out of {part.location}: "
+                    f"{why}. Apply them to a cache of the text that they were made for, or find "
+                    f"them again with `tokenmill annotate` and {option('overwrite', True)}."
+                )
+
+
+def _why_moved(part: Part, name: str) -> str | None:
+    if not (attribute := stored_attributes(part).get(name.lower())):
+        return None
+    makers = {step.name for step in lineage_of(part).attributes if name in step.attributes}
+    # A kept field and a side file describe the source's records. Any other describes some cache.
+    of_records = not makers.isdisjoint({"field", "files"})
+    is_inherited = not attribute.stored.made_by
+    if (of_records or is_inherited) and any("min_span" in s for s in part.manifest.history()):
+        return "dedup has cut repeated spans out of its documents"
+    if not of_records:
+        return None
+    for step in (step for steps in part.manifest.cleanings() for step in steps):
+        if step.partition(":")[0] not in _FILTERS:
+            return f"they count in the source's text, which the step {step} has changed"
+    if part.tokenizer_files and lost_text(part.tokenizer):
+        return "they count in the source's text, which its tokenizer has changed"
+    return None
+
+
 def _found_in_text(splits: Sequence[Dataset]) -> set[str]:
-    parts = [part for split in splits for part in split.parts]
-    fields = {n for p in parts for built in p.manifest.builds() for n in built.get("fields", ())}
-    return {name for split in splits for name in split.attributes.stored_names} - fields
+    """The attributes that annotators made from the text, or that may have been made so."""
+    steps = (step for each in splits[0].parts.members for step in lineage_of(each).attributes)
+    return {name for step in steps if step.describes_text for name in step.attributes}

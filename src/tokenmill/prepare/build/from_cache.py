@@ -9,9 +9,10 @@ from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.stored.commits import CommitRecord
+from tokenmill.cache.writing.new_lineage import name_of_tokenizer
 from tokenmill.errors import TokenmillError, printable, warn
 from tokenmill.option_names import option
-from tokenmill.prepare.build.carried import OLD, changed_names
+from tokenmill.prepare.build.carried import OLD, changed_names, check_spans_fit
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.converter import RecordConverter
 from tokenmill.prepare.build.retokenizing import SpanTokenizer
@@ -41,6 +42,7 @@ def build_from_cache(
     _refuse_options_for_files(config)
     _refuse_other_documents(splits, config)
     _check_named_attributes(source, config)
+    check_spans_fit(source, config.cleaning.span_fields)
     if not allow_lossy:
         _refuse_lossy(source)
     if own_tokenizer:
@@ -94,7 +96,10 @@ def build_from_cache(
         shard_tokens=_shard_tokens(config, splits),
         spills=False,
         new_text=NewText(
-            tokenizer.files, config.line_ends, {old: new for old, new in renamed.items() if new}
+            tokenizer.files,
+            config.line_ends,
+            {old: new for old, new in renamed.items() if new},
+            name_of_tokenizer(config.tokenizer),
         ),
     )
     return built

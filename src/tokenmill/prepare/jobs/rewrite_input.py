@@ -4,18 +4,20 @@ The input may be a cache, a view or a union. The output is always one cache.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from tokenmill.cache.attributes.reader import attributes_digest
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.parts.lineage import roots
+from tokenmill.cache.lineage import inherited_lineage
 from tokenmill.cache.parts.part import Part
+from tokenmill.cache.parts.roots import roots
 from tokenmill.cache.parts.union import listed_locations
 from tokenmill.cache.stored.commits import key_of
 from tokenmill.cache.stored.origins import Origin
+from tokenmill.cache.writing.new_lineage import Ancestry
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 
@@ -101,6 +103,11 @@ class RewriteInput:
             dropped["erased documents"] += erased
             dropped["documents outside the view"] += held - kept - erased
         return dropped
+
+    def ancestry(self, renamed: Mapping[str, str]) -> Ancestry:
+        """What the new cache's lineage takes from the members."""
+        lineage = inherited_lineage(self._caches.values(), renamed)
+        return Ancestry(lineage, self.source.parts.dropped, str(self.source.with_erased))
 
     def bad_records(self) -> list[tuple[int, str]]:
         """The records that the members list as skipped, numbered through all their sources."""

@@ -53,6 +53,7 @@ class NewText(NamedTuple):
     tokenizer_files: Mapping[str, bytes]
     line_ends: bool
     renamed: Mapping[str, str]  # the new names of some attributes
+    tokenizer_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,8 @@ def rewrite(
     regroups = settings.get("seq_len") or settings.get("join")
     may_drop = (is_dedup or bool(source.steps or new_text)) and not regroups
     keeps_clusters = may_drop and any(map(cluster_prefixes, given.read.values()))
-    files, line_ends, renamed = new_text or NewText(source.tokenizer_files, given.line_ends, {})
+    text = new_text or NewText(source.tokenizer_files, given.line_ends, {})
+    files, line_ends, renamed, tokenizer_name = text
     identity = {
         **settings,
         **given.settings(),
@@ -167,7 +169,7 @@ def rewrite(
         "keeps_clusters": keeps_clusters or None,
     }
     spec = CacheSpec.of(identity, vocabulary, files, line_ends=line_ends)
-    writer = CacheWriter(folder, spec)
+    writer = CacheWriter(folder, spec, tokenizer_name=tokenizer_name)
     own_spill = spill / key_of([FORMAT, spec])
 
     def revise(split: str, written: Tables) -> Iterable[Any]:
@@ -198,6 +200,7 @@ def rewrite(
             sources=source.sources,
             dropped=given.dropped() + Counter(dropped),
             revise=revise,
+            ancestry=given.ancestry(renamed),
         )
 
     manifest = None
