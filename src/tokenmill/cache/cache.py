@@ -18,6 +18,7 @@ from tokenmill.cache.stored.format import MASK
 from tokenmill.cache.stored.manifest import read_manifest
 from tokenmill.cache.stored.origins import Origin
 from tokenmill.cache.views import steps
+from tokenmill.cache.views.sample_keys import SampleKey
 from tokenmill.cache.views.steps import ViewStep
 from tokenmill.cache.views.upsampling import DROP, MAX_REPEATS
 from tokenmill.errors import TokenmillError, share, warn, whole_number
@@ -132,22 +133,28 @@ class Cache:
         """A view of the documents with these numbers in the cache."""
         return self._then(steps.Select.of(documents, self._dataset.parts.num_documents))
 
-    def sample(self, fraction: float, *, seed: int | None = None) -> "Cache":
+    def sample(
+        self, fraction: float, *, seed: int | None = None, key: str | Sequence[str] | None = None
+    ) -> "Cache":
         """A view of a random share of the documents. Smaller shares of one view are subsets.
 
-        With no seed, it is independent of the samples that this view was made with.
+        With no seed, it is independent of the samples that this view was made with. With a `key`,
+        such as `"id"` or `"file, record"`, the choice follows those attributes and not the
+        documents' numbers. It is then the same in any cache, and equal values go together.
         """
+        by = None if key is None else SampleKey(key, self._dataset.whole.attributes)
+        names = by.names if by else ()
         fraction, used = share("fraction", fraction), steps.sample_draws(self._dataset.steps)
         if seed is None:
-            draw = next(n for n in itertools.count() if (0, n) not in used)
-            return self._then(steps.Sample(fraction, 0, draw))
+            draw = next(n for n in itertools.count() if steps.Draw(0, n, names) not in used)
+            return self._then(steps.Sample(fraction, 0, draw, by))
         seed = whole_number("seed", seed, least=0)
-        if (seed, 0) in used:
+        if steps.Draw(seed, 0, names) in used:
             warn(
                 f"This view has already used sample with seed={seed}, and one seed always favours "
                 f"the same documents. To get {fraction} of what is left, pass another seed or none."
             )
-        return self._then(steps.Sample(fraction, seed))
+        return self._then(steps.Sample(fraction, seed, 0, by))
 
     def without(self, other: "Cache") -> "Cache":
         """A view of the documents that another view of the same cache does not hold.

@@ -240,7 +240,7 @@ class Dataset:
         if len(steps) > _MOST_STEPS_TRIED:
             return None
         changes = {}
-        if any(draw for _, draw in sample_draws(steps)):
+        if any(draw.number for draw in sample_draws(steps)):
             changes["give each sample that has no seed seed=0"] = with_one_draw(steps)
         for number, step in enumerate(steps):
             advice = (

@@ -81,6 +81,10 @@ _FLAGS: dict[str, Any] = {
         bool | None, flag("Check tokens as they are read. [default: on]")
     ],
     "where": Where,
+    "sample": _value_flag(
+        "Keep this share of the documents, or a table such as '{fraction = 0.1, key = \"id\"}'.",
+        "SHARE",
+    ),
     "groups": Annotated[str | None, flag("Mix a source for each value of this attribute.", "NAME")],
     "upsample": _value_flag(
         "Repeat documents by this percentile, or a table with options, such as "

@@ -124,7 +124,7 @@ def _view(view: Cache, table: ViewTable, whole: Cache) -> Cache:
     for condition in table.where:
         view = view.where(condition)
     if table.sample is not None:
-        view = view.sample(table.sample.fraction, seed=table.sample.seed)
+        view = view.sample(**table.sample.given())
     for other in table.without:
         view = view.without(_view(whole, other, whole))
     if table.repeat is not None:
@@ -134,7 +134,7 @@ def _view(view: Cache, table: ViewTable, whole: Cache) -> Cache:
 
 def _refuse_nested_samples(earlier: ViewTable, later: ViewTable) -> None:
     """A `without` table chooses from the whole cache, so its sample knows of no earlier one."""
-    if _samples_unseeded(earlier) and any(map(_samples_unseeded, later.without)):
+    if (draw := _unseeded_draw(earlier)) and draw in map(_unseeded_draw, later.without):
         raise TokenmillError(
             "sample and the sample under without both have no seed, so they favour the same "
             "documents, and too few would be left. Write sample = {fraction = F, seed = 1} "
@@ -142,5 +142,9 @@ def _refuse_nested_samples(earlier: ViewTable, later: ViewTable) -> None:
         )
 
 
-def _samples_unseeded(table: ViewTable) -> bool:
-    return table.sample is not None and table.sample.seed is None
+def _unseeded_draw(table: ViewTable) -> str | None:
+    """What a table's sample hashes, if it has no seed."""
+    if table.sample is None or table.sample.seed is not None:
+        return None
+    key = table.sample.key or "document"
+    return (key if isinstance(key, str) else ",".join(key)).replace(" ", "").lower()

@@ -36,6 +36,7 @@ class Table:
 class SampleTable(Table):
     fraction: float
     seed: int | None = None
+    key: str | list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from numbers import Real
@@ -18,8 +18,9 @@ from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.parts.union import Parts, SharedRange
 from tokenmill.cache.stored.manifest import checksum, to_json
+from tokenmill.cache.views.sample_keys import SampleKey
 from tokenmill.errors import TokenmillError, counted
-from tokenmill.randomness import hashes, key_for
+from tokenmill.randomness import Hashes, hashes, key_for
 from tokenmill.storage.home import remembered
 
 if TYPE_CHECKING:
@@ -240,17 +241,36 @@ class Sample(ViewStep):
     fraction: float
     seed: int
     draw: int = 0  # samples with no seed take draws 0, 1, ... of seed 0, which are independent
+    by: SampleKey | None = None  # what is hashed in place of a document's number
+
+    @property
+    def reads_values(self) -> bool:
+        return self.by is not None and self.by.is_stored
 
     def apply(self, counts: Ints, block: Block) -> Ints:
         key = key_for(self.seed, "sample", *([str(self.draw)] if self.draw else []))
-        return np.where(_uniform(key, block.start, len(counts)) < self.fraction, counts, 0)
+        if self.by is None:
+            return np.where(_uniform(key, block.start, len(counts)) < self.fraction, counts, 0)
+        held, chance = np.flatnonzero(counts), np.zeros(len(counts))
+        chance[held] = _as_fraction(self.by.hashes(key, block.start + held))
+        return np.where(chance < self.fraction, counts, 0)
 
     def key(self) -> Any:
-        return ["sample", self.fraction, self.seed, self.draw]
+        by = [list(self.by.digests.items())] if self.by else []
+        return ["sample", self.fraction, self.seed, self.draw, *by]
 
     def __str__(self) -> str:
         seed = "" if self.draw else f", seed={self.seed}"
-        return f"sample({self.fraction}{seed})"
+        by = f", key={', '.join(self.by.names)!r}" if self.by else ""
+        return f"sample({self.fraction}{seed}{by})"
+
+
+class Draw(NamedTuple):
+    """Samples with an equal one favour the same documents."""
+
+    seed: int
+    number: int
+    key: tuple[str, ...]
 
 
 class Without(ViewStep):
@@ -406,7 +426,7 @@ class Shared(ViewStep):
         return ["shared", self.ranges, [step.key() for step in self.steps]]
 
     def __str__(self) -> str:
-        return ".".join([self.parts.location, *map(str, self.steps)])
+        return ".".join([self.parts.name, *map(str, self.steps)])
 
 
 def _add_selected(
@@ -462,11 +482,20 @@ def earlier_repeats(steps: Sequence[ViewStep]) -> int:
     return sum(isinstance(step, Repeat) for step in _same_numbering(steps))
 
 
-def sample_draws(steps: Sequence[ViewStep]) -> set[tuple[int, int]]:
-    """The seed and the draw of each sample that has shaped a view."""
-    steps = _same_numbering(steps)
-    own = {(step.seed, step.draw) for step in steps if isinstance(step, Sample)}
-    return own.union(*(step.draws for step in steps if isinstance(step, Without)))
+def sample_draws(steps: Sequence[ViewStep]) -> set[Draw]:
+    """The draw of each sample that has shaped a view."""
+    draws: set[Draw] = set()
+    for step in _same_numbering(steps):
+        if isinstance(step, Sample):
+            draws.add(Draw(step.seed, step.draw, step.by.names if step.by else ()))
+        elif isinstance(step, Without):
+            draws |= step.draws
+        elif isinstance(step, Members | Shared):  # a key's hash is the same under any numbering
+            views = (
+                [each.steps for each in step.members] if isinstance(step, Members) else [step.steps]
+            )
+            draws |= {draw for view in views for draw in sample_draws(view) if draw.key}
+    return draws
 
 
 def with_one_draw(steps: tuple[ViewStep, ...]) -> tuple[ViewStep, ...]:
@@ -474,12 +503,16 @@ def with_one_draw(steps: tuple[ViewStep, ...]) -> tuple[ViewStep, ...]:
     changed: list[ViewStep] = []
     for step in steps:
         if isinstance(step, Sample):
-            step = Sample(step.fraction, step.seed)
-        elif isinstance(step, Without) and any(draw for _, draw in step.draws):
+            step = replace(step, draw=0)
+        elif isinstance(step, Without) and any(draw.number for draw in step.draws):
             step = Without(with_one_draw(step.steps))
         changed.append(step)
     return tuple(changed)
 
 
 def _uniform(key: Any, start: int, count: int) -> Any:
-    return (hashes(key, np.arange(start, start + count)) >> np.uint64(11)) * 2.0**-53
+    return _as_fraction(hashes(key, np.arange(start, start + count)))
+
+
+def _as_fraction(values: Hashes) -> Any:
+    return (values >> np.uint64(11)) * 2.0**-53
