@@ -15,7 +15,7 @@ demo: .venv/has-core
 QUICK = golden cache load ordering packing stages views unions cli extending cleaning \
 	batching/test_layouts.py batching/test_masks.py build/test_build.py build/test_reuse.py \
 	attributes/test_annotate.py convert/test_export.py rewrite/test_reorder.py \
-	sources/test_formats.py tokenization/test_encoding.py report/test_recipes.py
+	sources/test_formats.py tokenization/test_encoding.py recipes/test_recipes.py
 quick: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile $(QUICK:%=tests/%)

@@ -23,6 +23,7 @@ nav:
       - Training: training.md
   - Preparing data:
       - From a raw crawl to a training view: curation.md
+      - Preparing from a recipe: preparing.md
       - Views: views.md
       - Choosing by score: scores.md
       - Unions, and a corpus that grows: unions.md

@@ -49,6 +49,7 @@ from .prepare.reorder.reorder import reorder as reorder
 from .prepare.search.search import search as search
 from .prepare.tokenizer_training.training import train_tokenizer as train_tokenizer
 from .recipe.opening import load_recipe as load_recipe
+from .recipe.preparing.prepare import prepare_recipe as prepare_recipe
 from .stream.stream import Stream as Stream
 
 __version__: str

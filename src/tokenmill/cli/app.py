@@ -20,6 +20,7 @@ from tokenmill.errors import TokenmillError, TokenmillWarning, for_command_line,
 # Each command's module and function. A module is imported only when its command is asked for.
 COMMANDS = {
     "build": ("making", "build"),
+    "prepare": ("preparing", "prepare"),
     "info": ("checking", "info"),
     "verify": ("checking", "verify"),
     "show": ("inspecting", "show"),

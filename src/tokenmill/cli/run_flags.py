@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import tomllib
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -17,18 +16,15 @@ from tokenmill.cli.flags import (
     switch,
     with_parameters,
 )
+from tokenmill.errors import TokenmillError
+from tokenmill.recipe.variants import toml_value
 
 
 def _recipe_value(text: str) -> Any:
-    """A number, `inf` or a {table}, as in a recipe. Any other word stands for itself."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
-        if text.lstrip().startswith(("{", "[")):
-            raise BadParameter(
-                'write a table as in TOML: {name = "windows", stride = 64}'
-            ) from None
-        return text
+        return toml_value(text)
+    except TokenmillError:
+        raise BadParameter('write a table as in TOML: {name = "windows", stride = 64}') from None
 
 
 def _value_flag(help: str, metavar: str) -> Any:
@@ -39,15 +35,25 @@ Target = Annotated[
     list[str],
     Argument(
         metavar="RECIPE|CACHE...",
-        help="A recipe's file, or a cache's folder or URL. Several caches, or a glob, are a union.",
+        help="A recipe's file, a checkpoint that holds one, or a cache's folder or URL. Several "
+        "caches, or a glob, are a union.",
     ),
 ]
 Colour = Annotated[
     bool | None,
     switch("--color/--no-color", "Use colour. [default: on a terminal, without NO_COLOR]"),
 ]
+Settings = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a key of the recipe, as in weights.web=0.6. No value removes it. Repeatable.",
+    ),
+]
 
 _FLAGS: dict[str, Any] = {
+    "set": Settings,
     "seq_len": Annotated[int | None, flag("Tokens in a row.", "N")],
     "global_batch_size": _value_flag("Rows in a step, over all ranks.", "N"),
     "packing": _value_flag(

@@ -54,7 +54,7 @@ class Adapter(ABC):
         loader.load_state_dict(state)
 
     def state_at(self, step: int) -> dict[str, Any]:
-        key, state = self.rank_key(), self._cursor.run.state(step)
+        key, state = self.rank_key(), self._cursor.run.state(step, self._cursor.recipe)
         return state if key is None else {key: state}
 
     def rank_key(self) -> str | None:

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import re
+import shlex
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -12,11 +14,18 @@ from tokenmill.load.packing.one_per_row import SplitDocuments, Truncate
 from tokenmill.load.run.run import Run
 from tokenmill.load.run.stage_run import StageRun
 from tokenmill.recipe.opening import load_recipe
+from tokenmill.recipe.variants import parse_settings
 
 LoaderOrRecipe: TypeAlias = str | os.PathLike[str] | Loader
 
 
 def as_loader(data: LoaderOrRecipe) -> Loader:
+    """A loader, from a recipe's path if need be. `--set KEY=VALUE` may follow that path."""
+    if isinstance(data, str) and (flags := re.search(r"\s--set\b", data)):
+        words = shlex.split(data[flags.start() :].replace("--set=", "--set "))
+        if set(words[::2]) != {"--set"} or len(words) % 2:
+            raise TokenmillError(f"Only --set KEY=VALUE may follow a recipe's path, in {data!r}.")
+        return load_recipe(data[: flags.start()].strip(), overrides=parse_settings(words[1::2]))
     if isinstance(data, str | os.PathLike):
         return load_recipe(data)
     cursor_of(data, "An adapter takes a recipe's path or")

@@ -312,6 +312,8 @@ class Trainer(transformers.Trainer):
             folder.mkdir(parents=True, exist_ok=True)
             state = self._data.state_at(self._data.step - 1 if untrained else self._data.step)
             self._state_file(folder).write_text(json.dumps(state))
+            if recipe := self._data.loader.recipe:
+                Path(folder, "tokenmill_recipe.toml").write_text(recipe, "utf-8")
         super()._save_checkpoint(model, trial)
 
     def _state_file(self, checkpoint: str | Path) -> Path:

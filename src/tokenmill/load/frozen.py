@@ -99,6 +99,7 @@ class SavedRun(msgspec.Struct, kw_only=True, omit_defaults=True):
     exclusions: list[SavedExclusion] = []
     later_exclusions: list[LaterExclusion] = []
     earlier: list[tuple[_Count, _Count, "SavedRun"]] = []  # finished stages, with steps and rows
+    recipe: str | None = None  # an adapter's record of where the run came from; it decides nothing
 
 
 class SavedSource(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -136,6 +136,11 @@ class Loader:
         return self._cursor.run.source_names
 
     @property
+    def recipe(self) -> str | None:
+        """The recipe that it came from, if any: as TOML, resolved, and with no credentials."""
+        return self._cursor.recipe
+
+    @property
     def step(self) -> int:
         """The step of the next batch: what `state_dict` would resume from."""
         return self._cursor.step

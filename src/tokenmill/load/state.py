@@ -56,11 +56,15 @@ class LoaderState(NamedTuple):
 
 
 def encode_state(
-    stages: Sequence[LoaderState], later_exclusions: Sequence[LaterExclusion] = ()
+    stages: Sequence[LoaderState],
+    later_exclusions: Sequence[LaterExclusion] = (),
+    recipe: str | None = None,
 ) -> dict[str, Any]:
     """The state of a run: the ends of its finished stages, and its place in the next."""
     *earlier, last = stages
-    run = msgspec.structs.replace(last.run, earlier=earlier, later_exclusions=[*later_exclusions])
+    run = msgspec.structs.replace(
+        last.run, earlier=earlier, later_exclusions=[*later_exclusions], recipe=recipe
+    )
     course = msgspec.json.encode(run).decode()
     version = 2 if earlier or run.exclusions or later_exclusions or _is_new(run.data) else 1
     step, position = sum(each.step for each in stages), sum(each.position for each in stages)

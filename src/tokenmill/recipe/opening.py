@@ -1,6 +1,6 @@
 """Opening what a recipe describes: its caches, views, mixtures and stages, and its loader."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations_with_replacement
 from typing import Any, TypeAlias, cast
@@ -8,15 +8,17 @@ from typing import Any, TypeAlias, cast
 from tokenmill.cache.cache import Cache, open_cache
 from tokenmill.errors import TokenmillError, naming
 from tokenmill.load.config import LoaderSettings, in_stage, stage_configs
-from tokenmill.load.loader import Loader
+from tokenmill.load.loader import Loader, cursor_of
 from tokenmill.load.mixtures.mixture import Mixture
 from tokenmill.load.run.run import Run
 from tokenmill.load.source import Source
 from tokenmill.load.stages.stage import Stage
 from tokenmill.load.tables import keys_of
-from tokenmill.recipe.parsing import read_recipe
+from tokenmill.recipe.parsing import parse_recipe, resolve
+from tokenmill.recipe.resolving import as_text
 from tokenmill.recipe.schema import CachePath, Recipe, SourceTable, Takes, ViewTable
 from tokenmill.recipe.upsampling import awaits_takes, grouped_and_upsampled, takes_of
+from tokenmill.recipe.variants import read_keys
 from tokenmill.storage.folder import Location
 
 # A table, then the mixtures that hold it, and last its stage.
@@ -28,37 +30,53 @@ _OPEN_CACHE_KEYS = ("split", "attributes_dir", "storage_options", "verify_checks
 def load_recipe(
     path: Location,
     *,
+    overrides: Mapping[str, Any] | None = None,
     rank: int | None = None,
     world_size: int | None = None,
     allow_code: bool = False,
 ) -> Loader:
     """The loader that a TOML file describes. Paths in it are relative to the file.
 
-    Left out, `rank` and `world_size` come from the variables `RANK` and `WORLD_SIZE`. A recipe
-    that names Python code is refused unless `allow_code` is True: loading it then runs that code.
+    It starts no build. If the recipe has `[caches]`, `prepare_recipe` must have made them.
+
+    Args:
+        path: The recipe's file.
+        overrides: New values by dotted key, as if they were written in the file, such as
+            `{"weights.web": 0.6, "stages.2.steps": 500}`. None removes a key.
+        rank: This process's data-parallel rank. Left out, it is found as `Loader` finds it.
+        world_size: The number of data-parallel ranks.
+        allow_code: Run the Python code that the recipe names. Otherwise such a recipe is refused.
     """
-    recipe = read_recipe(path, allow_code=allow_code)
     with naming(str(path)):
-        return Loader(**vars(loader_settings(recipe)), rank=rank, world_size=world_size)
+        keys = read_keys(path, overrides)
+        resolved = resolve(keys, str(path))
+        settings = loader_settings(parse_recipe(resolved, allow_code=allow_code))
+        loader = Loader(**vars(settings), rank=rank, world_size=world_size)
+    cursor_of(loader).recipe = as_text(resolved, keys.get("caches"))
+    return loader
 
 
 def loader_settings(recipe: Recipe) -> LoaderSettings:
     """The settings of a recipe's loader, with its caches opened."""
+    return settings_with(with_takes(recipe), _open_data)
+
+
+def settings_with(recipe: Recipe, open_data: Callable[[Recipe], Any]) -> LoaderSettings:
+    """The same, with the data that a function gives for each stage."""
     for key in ("seq_len", "global_batch_size"):
         if not all(each.given(key) for each in recipe.by_stage()):
             raise TokenmillError(f"{key} is missing. Add it above the first [table].")
 
-    recipe = with_takes(recipe)
     by_stage, stages = recipe.by_stage(), []
     for number, stage in enumerate(recipe.stages):
         with in_stage(number, len(recipe.stages)):
-            data = _open_data(by_stage[number])
+            data = open_data(by_stage[number])
         own = {key: value for key, value in stage.given(*keys_of(Stage)).items() if key != "data"}
         stages.append(Stage(data, **own))
 
     # The loader gets caches that are already open, and so none of the keys for opening them.
     keys = [key for key in keys_of(LoaderSettings) if key not in ("data", *_OPEN_CACHE_KEYS)]
-    return LoaderSettings(data=stages or _open_data(recipe), **recipe.given(*keys))
+    return LoaderSettings(data=stages or open_data(recipe), **recipe.given(*keys))
 
 
 def with_takes(recipe: Recipe) -> Recipe:
@@ -107,18 +125,25 @@ def _open_table(tables: _Tables, path: CachePath | None, name: str | None) -> Ca
 
 def _open_cache(path: CachePath, tables: _Tables) -> Cache:
     """A cache, under the view of each table in turn."""
-    keywords: dict[str, Any] = {}
-    for table in reversed(tables):
-        keywords |= table.given(*_OPEN_CACHE_KEYS)
-    view = whole = open_cache(path, **keywords)
-    for earlier, later in combinations_with_replacement(tables, 2):
+    view = whole = open_cache(path, **opening_keywords(tables))
+    views = [each for table in tables for each in table.in_order()]
+    for earlier, later in combinations_with_replacement(views, 2):
         _refuse_nested_samples(earlier, later)
     for table in tables:
         view = _view(view, table, whole)
     return view
 
 
+def opening_keywords(tables: _Tables) -> dict[str, Any]:
+    keywords: dict[str, Any] = {}
+    for table in reversed(tables):
+        keywords |= table.given(*_OPEN_CACHE_KEYS)
+    return keywords
+
+
 def _view(view: Cache, table: ViewTable, whole: Cache) -> Cache:
+    for named in table.view:
+        view = _view(view, named, whole)
     for documents in table.select:
         view = view.select(documents)
     for condition in table.where:
@@ -134,7 +159,8 @@ def _view(view: Cache, table: ViewTable, whole: Cache) -> Cache:
 
 def _refuse_nested_samples(earlier: ViewTable, later: ViewTable) -> None:
     """A `without` table chooses from the whole cache, so its sample knows of no earlier one."""
-    if (draw := _unseeded_draw(earlier)) and draw in map(_unseeded_draw, later.without):
+    removed = (each for table in later.without for each in table.in_order())
+    if (draw := _unseeded_draw(earlier)) and draw in map(_unseeded_draw, removed):
         raise TokenmillError(
             "sample and the sample under without both have no seed, so they favour the same "
             "documents, and too few would be left. Write sample = {fraction = F, seed = 1} "

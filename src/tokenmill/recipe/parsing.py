@@ -1,12 +1,10 @@
-"""Parsing a recipe's TOML into a `Recipe`. Keys and types are checked; no cache is opened."""
+"""Parsing a recipe's keys into a `Recipe`. Keys and types are checked; no cache is opened."""
 
 import functools
 import importlib
 import inspect
 import math
-import os
 import runpy
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -17,10 +15,11 @@ from tokenmill.load.choices import chosen
 from tokenmill.load.mixtures.rules import rule_of
 from tokenmill.load.ordering.orders import BlockShuffle
 from tokenmill.load.schedule import Ramp, is_ramp_table
-from tokenmill.load.tables import check_keys, check_place, from_table, typed
+from tokenmill.load.tables import check_keys, check_place, from_table, keys_of, typed
 from tokenmill.option_names import option
+from tokenmill.recipe.document_lists import read_document_list
+from tokenmill.recipe.resolving import Resolver
 from tokenmill.recipe.schema import (
-    CachePath,
     Recipe,
     SampleTable,
     SourceTable,
@@ -30,55 +29,57 @@ from tokenmill.recipe.schema import (
     ViewTable,
     Weights,
 )
+from tokenmill.recipe.stamps import require_prepared
+from tokenmill.recipe.variants import Keys, Overrides, read_keys, written_in
 from tokenmill.storage.folder import Location
 
 T = TypeVar("T", bound=Table)
 
-_LARGEST_FILE = 2**22
 
-
-def read_recipe(path: Location, *, allow_code: bool = False) -> Recipe:
-    """The recipe in a file. Its paths become absolute."""
+def read_recipe(path: Location, overrides: Overrides = None, *, allow_code: bool = False) -> Recipe:
+    """The recipe in a file, whose `[caches]` must have been prepared."""
     with naming(str(path)):
-        file = Path(path).expanduser().absolute()
-        recipe = parse_keys(_read_toml(file), file.parent, allow_code=allow_code)
-        for stage in recipe.stages or (StageTable(),):
-            _check_data(stage if stage.names_caches else recipe.amended(stage))
-        return recipe
+        return parse_recipe(resolve(read_keys(path, overrides), str(path)), allow_code=allow_code)
+
+
+def resolve(keys: Keys, name: str) -> Keys:
+    """A recipe's keys, standing alone. This refuses caches that are not as it describes them."""
+    resolver = Resolver(keys, name)
+    require_prepared(resolver.caches, resolver.used)
+    return dict(resolver.keys)
+
+
+def parse_recipe(resolved: Keys, *, allow_code: bool = False, needs_data: bool = True) -> Recipe:
+    """A whole recipe, from its resolved keys."""
+    recipe = _parse(resolved, allow_code)
+    for stage in recipe.stages or ((StageTable(),) if needs_data else ()):
+        _check_data(stage if stage.names_caches else recipe.amended(stage))
+    return recipe
 
 
 def parse_keys(keys: Mapping[str, Any], folder: Path, *, allow_code: bool = False) -> Recipe:
     """Any of a recipe's top-level keys, as TOML gives them. Paths are relative to `folder`."""
+    return _parse(Resolver(written_in(folder, keys), "").keys, allow_code)
+
+
+def _parse(keys: Keys, allow_code: bool) -> Recipe:
     for key in ("rank", "world_size"):
         if key in keys:
             raise TokenmillError(
                 f"{key} is no part of a recipe, which is the same for every rank. "
                 "Pass it to load_recipe."
             )
-    return _Parser(folder, allow_code).table(Recipe, "", keys)
-
-
-def _read_toml(file: Path) -> dict[str, Any]:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise TokenmillError(f"The recipe cannot be read: {error.strerror}.") from None
-    if len(data) > _LARGEST_FILE:
-        raise TokenmillError("It is larger than 4 MiB, so it is not a recipe.")
-    try:
-        return tomllib.loads(data.decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise TokenmillError(
-            f"A recipe is TOML, saved as UTF-8, and this is not: {error}."
-        ) from None
+    check_keys(keys, [*(key for key in keys_of(Recipe) if key != "takes"), "caches", "extends"])
+    parser = _Parser(allow_code)
+    for name, view in typed("views", keys.get("views", {}), dict[str, dict[str, Any]]).items():
+        parser.table(ViewTable, f"views.{name}", view)
+    return parser.table(Recipe, "", keys)
 
 
 @dataclass(frozen=True)
 class _Parser:
-    """Turns TOML's values into the schema's. `where` is a value's dotted key, for messages."""
+    """Turns resolved values into the schema's. `where` is a value's dotted key, for messages."""
 
-    folder: Path
     allow_code: bool
 
     def table(self, kind: type[T], where: str, table: Mapping[str, Any]) -> T:
@@ -95,10 +96,16 @@ class _Parser:
         """The value of a field. Most are written in TOML as the schema types them."""
         is_table = isinstance(value, dict)
         match key:
+            case "data" | "path" if value == []:
+                where = where.removesuffix(".path")
+                raise TokenmillError(f"{where} is an empty list. A union needs at least one cache.")
             case "data" | "path":
-                return self._cache_path(where.removesuffix(".path"), value)
-            case "index_dir" | "attributes_dir":
-                return _located(where, value, self.folder)
+                return tuple(value) if isinstance(value, list) else value
+            case "view":
+                tables = typed(where, value, list[dict[str, Any]])
+                return tuple(self.table(ViewTable, where, each) for each in tables)
+            case "select" if isinstance(value, str):
+                return (read_document_list(value),)
             case "sources":
                 return self._sources(where, value)
             case "stages":
@@ -145,13 +152,6 @@ class _Parser:
             case _:
                 return typed(where, value, field_type)
 
-    def _cache_path(self, where: str, value: Any) -> CachePath:
-        if not isinstance(value, list):
-            return _located(where, value, self.folder)
-        if not value:
-            raise TokenmillError(f"{where} is an empty list. A union needs at least one cache.")
-        return tuple(_located(f"Each of {where}", each, self.folder) for each in value)
-
     def _stages(self, where: str, value: Any) -> tuple[StageTable, ...]:
         if isinstance(value, dict):
             raise TokenmillError("Begin each stage with [[stages]], in double brackets.")
@@ -165,16 +165,15 @@ class _Parser:
         return {name: self._source(f"{where}.{name}", name, sources[name]) for name in sources}
 
     def _source(self, where: str, name: str, value: Any) -> SourceTable:
-        is_union = isinstance(value, list) and name not in ("transforms", "extras")
-        if not isinstance(value, str | dict) and not is_union:
+        if not isinstance(value, dict):
             check_place(where, name)
-        table = value if isinstance(value, dict) else {"path": value}
-        if ("path" in table) == ("sources" in table):
+            raise TokenmillError(f"{where} must be a path in quotes, not {value!r}.")
+        if ("path" in value) == ("sources" in value):
             raise TokenmillError(
                 f"{where} must be a cache's path, or a table with either a path or sources. "
                 'A name with a dot in it needs quotes, as in "web.en" = "caches/web".'
             )
-        source = self.table(SourceTable, where, table)
+        source = self.table(SourceTable, where, value)
         _check_mixture(source, f"{where}.")
         return source
 
@@ -189,7 +188,7 @@ class _Parser:
                 f"The {key} {name!r} is Python code, which loading would run. If you trust it, "
                 f"pass {option('allow_code', True)}."
             )
-        return _from_code(name, {k: v for k, v in table.items() if k != "name"}, self.folder)
+        return _from_code(name, {k: v for k, v in table.items() if k != "name"})
 
 
 def _weights(where: str, value: Any) -> Weights:
@@ -219,19 +218,12 @@ def _by_step(where: str, value: Any, entry_type: Any) -> dict[int, Any]:
     return schedule
 
 
-def _located(where: str, value: Any, folder: Path) -> str:
-    """A URL as it is, or a path made absolute."""
-    if not isinstance(value, str) or not value or "\0" in value:
-        raise TokenmillError(f"{where} must be a path in quotes, not {value!r}.")
-    return value if "://" in value else os.path.realpath(folder / os.path.expanduser(value))
-
-
-def _from_code(reference: str, options: dict[str, Any], folder: Path) -> Any:
+def _from_code(reference: str, options: dict[str, Any]) -> Any:
     """An instance of a user's class, or a user's function with its options bound."""
     place, _, name = reference.rpartition(":")
     try:
         if place.endswith(".py"):
-            found = runpy.run_path(_located(reference, place, folder)).get(name)
+            found = runpy.run_path(place).get(name)
         else:
             found = getattr(importlib.import_module(place), name, None)
         if isinstance(found, type):

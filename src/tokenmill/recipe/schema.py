@@ -7,6 +7,7 @@ A key that was left out is None, or an empty tuple. The defaults are those of `L
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
+from tokenmill.arrays import Ints
 from tokenmill.cache.views.upsampling import Budget
 from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.exclude import Exclude
@@ -65,11 +66,16 @@ class ViewTable(Table):
     A table gives each filter once. They are tuples since a stage or a command can add more.
     """
 
-    select: tuple[list[int], ...] = ()
+    view: tuple["ViewTable", ...] = ()
+    select: tuple[list[int] | Ints, ...] = ()
     where: tuple[str, ...] = ()
     sample: SampleTable | None = None
     without: tuple["ViewTable", ...] = ()
     repeat: float | str | None = None
+
+    def in_order(self) -> list["ViewTable"]:
+        """The named views that it begins with, and then itself."""
+        return [*(each for named in self.view for each in named.in_order()), self]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +163,7 @@ class Recipe(ViewTable, _StageKeys):
     verify_checksums: bool | None = None
     index_dir: str | None = None
     stages: tuple[StageTable, ...] = ()
+    views: dict[str, Any] | None = None  # resolving has put each wherever it is named
 
     def amended(self, changes: "Recipe | StageTable") -> "Recipe":
         """A copy with a stage's or a command's keys. Filters add up; other keys are replaced."""
@@ -164,6 +171,7 @@ class Recipe(ViewTable, _StageKeys):
         given.pop("allow_repeats", None)  # only a stage has it
         return replace(
             replace(self, **given),
+            view=self.view + changes.view,
             select=self.select + changes.select,
             where=self.where + changes.where,
             without=self.without + changes.without,

@@ -21,8 +21,9 @@ from tokenmill.load.run.run import Run
 from tokenmill.load.state import LoaderState, decode_state
 from tokenmill.load.tables import suggestion
 from tokenmill.recipe.opening import loader_settings, open_sources, with_takes
-from tokenmill.recipe.parsing import parse_keys, read_recipe
+from tokenmill.recipe.parsing import parse_keys, parse_recipe, read_recipe, resolve
 from tokenmill.recipe.schema import Recipe, StageTable
+from tokenmill.recipe.variants import Overrides, keys_in, overridden, parse_settings
 
 _LARGEST_STATE = 2**24
 
@@ -38,22 +39,25 @@ class InspectedRun:
         *,
         resumes: bool = False,
     ) -> None:
-        """`flags` are keys of a recipe, or `allow_code`. They replace the target's keys, but its
-        filters and exclusions still hold.
+        """`flags` are keys of a recipe, `set` or `allow_code`. They replace the target's keys,
+        but its filters and exclusions still hold.
 
         The run is the one that saved the state or, with `resumes`, the target's after loading it.
         """
         self._resumes = resumes
         flags = dict(flags or {})
         allow_code = flags.pop("allow_code", False)
-        self.is_recipe = any(map(_is_recipe, targets))
+        overrides = parse_settings(flags.pop("set", ()))
+        self.is_recipe = any(_is_recipe(each) or _state_in(each) for each in targets)
         if self.is_recipe and len(targets) > 1:
-            raise TokenmillError("Name one recipe, or any number of caches.")
-        changes = parse_keys(flags, Path.cwd(), allow_code=allow_code)
-        if self.is_recipe:
-            recipe = read_recipe(targets[0], allow_code=allow_code)
+            raise TokenmillError("Name one recipe or checkpoint, or any number of caches.")
+        if not self.is_recipe:
+            flags, recipe = overridden(flags, overrides, Path.cwd()), Recipe(data=tuple(targets))
+        elif checkpoint := _state_in(targets[0]):
+            state, recipe = state or checkpoint, _saved_recipe(checkpoint, overrides, allow_code)
         else:
-            recipe = Recipe(data=tuple(targets))
+            recipe = read_recipe(targets[0], overrides, allow_code=allow_code)
+        changes = parse_keys(flags, Path.cwd(), allow_code=allow_code)
         self.recipe = with_takes(_with_flags(recipe, changes))
         self.states = [] if state is None else _read_state(state)
         self.saved_step = sum(each.step for each in self.states) if self.states else None
@@ -65,9 +69,7 @@ class InspectedRun:
         firsts = dict(reversed(self.every_source))  # as the first stage with that name has it
         self.caches = {name: firsts[name] for name in sorted(firsts, key=str)}
         # Only the last part of a path or URL, since a report is made to be passed on.
-        self.name = (
-            os.path.basename(targets[0]) if self.is_recipe else self.every_source[0][1].parts.name
-        )
+        self.name = Path(targets[0]).name if self.is_recipe else self.every_source[0][1].parts.name
 
     @property
     def has_run(self) -> bool:
@@ -137,6 +139,27 @@ def _is_recipe(target: str) -> bool:
     if "://" in target or os.path.isdir(target):
         return False
     return os.path.isfile(target) or target.lower().endswith(".toml")
+
+
+def _state_in(target: str) -> Path | None:
+    """The file of a loader's state, if a target is that or a checkpoint's folder."""
+    file = (
+        Path(target) if target.lower().endswith(".json") else Path(target, "tokenmill_state.json")
+    )
+    return file if "://" not in target and os.path.isfile(file) else None
+
+
+def _saved_recipe(state: Path, overrides: Overrides, allow_code: bool) -> Recipe:
+    """The recipe that an adapter saved with a state."""
+    text = _read_state(state)[-1].run.recipe
+    with naming(str(state)):
+        if text is None:
+            raise TokenmillError(
+                "It holds no recipe: only an adapter saves one, for a loader from load_recipe. "
+                "Name the recipe or the cache, and pass this file with --state."
+            )
+        keys = overridden(keys_in(text, state.parent), overrides, Path.cwd())
+        return parse_recipe(resolve(keys, ""), allow_code=allow_code)
 
 
 def _with_flags(recipe: Recipe, flags: Recipe) -> Recipe:

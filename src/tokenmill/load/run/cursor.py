@@ -19,6 +19,7 @@ T = TypeVar("T")
 class RunCursor:
     """A run, the ranks that read it, and the step that comes next."""
 
+    recipe: str | None = None  # resolved, if the run came from one
     _ranks: Ranks | None
     _frameworks: dict[str, Ranks]  # what they said when the ranks were found
 

@@ -187,12 +187,12 @@ class Run:
         stage = self.stage_at(step)
         return stage.first_position + stage.position(step - stage.first_step)
 
-    def state(self, step: int) -> dict[str, Any]:
+    def state(self, step: int, recipe: str | None = None) -> dict[str, Any]:
         """The state from which `step` is the next. Of later stages it knows only exclusions."""
         begun = [stage for stage in self.stages if stage.first_step < step] or self.stages[:1]
         ends = [*map(_FIRST_STEP, begun[1:]), step]
         states = [s.state(end - s.first_step) for s, end in zip(begun, ends, strict=True)]
-        return encode_state(states, _exclusions_in(self.stages[len(begun) :], planned=True))
+        return encode_state(states, _exclusions_in(self.stages[len(begun) :], planned=True), recipe)
 
     def checked_step(self, step: int) -> int:
         """A step of the run, counted from 0. A negative one counts from the end."""

@@ -1,0 +1,169 @@
+"""`prepare_recipe`: do the steps of a recipe that have not been done, in order."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from tokenmill.cache.writing.added_attributes import AttributesAtRisk
+from tokenmill.errors import TokenmillError, checks_keywords, naming, printable
+from tokenmill.load.loader import Loader
+from tokenmill.load.tables import check_keys
+from tokenmill.option_names import option
+from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.recipe.caches import MEMBERS, Caches, CacheTable, Step
+from tokenmill.recipe.opening import loader_settings
+from tokenmill.recipe.parsing import parse_recipe
+from tokenmill.recipe.preparing.calls import JOBS, Call, keywords_of, mentions
+from tokenmill.recipe.preparing.checks import Attributes, check_run
+from tokenmill.recipe.preparing.status import StepState, StepStatus
+from tokenmill.recipe.resolving import Resolver
+from tokenmill.recipe.stamps import StampedCache
+from tokenmill.recipe.variants import read_keys
+from tokenmill.storage.folder import Location
+from tokenmill.storage.locations import open_folder
+from tokenmill.tokenization.loading import load_tokenizer
+
+
+@checks_keywords
+def prepare_recipe(
+    path: Location,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    allow_code: bool = False,
+    workers: int | None = None,
+    executor: Literal["local", "ray"] | None = None,
+    ray_address: str | None = None,
+    progress: bool = True,
+) -> list[StepStatus]:
+    """Make a recipe's caches and attributes, and then its run's indexes.
+
+    It does only the steps that are missing, and goes on from where an interrupted one stopped.
+    It returns what it found of each step before it began.
+
+    Args:
+        path: The recipe's file.
+        overrides: New values by dotted key, such as `weights.web`, as for `load_recipe`.
+        dry_run: Check the recipe, say which steps are missing or stale, and do none of them.
+        overwrite: Make stale caches and attributes anew. A run that reads them cannot go on.
+        allow_code: Run the Python code that the recipe names.
+        workers: How many processes each step uses. By default one a core.
+        executor: Run on this machine, or on Ray.
+        ray_address: The Ray cluster. By default `RAY_ADDRESS`, or else a new local one.
+        progress: Show the steps, and their progress, on standard error.
+    """
+    given = {"workers": workers, "executor": executor, "ray_address": ray_address}
+    options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    JobOptions(**options)
+    with naming(str(path)):
+        resolver = Resolver(read_keys(path, overrides), str(path), preparing=True)
+        tables = resolver.caches.in_order
+        has_run = not tables or not resolver.keys.keys() <= {"views"}
+        recipe = parse_recipe(resolver.keys, allow_code=allow_code, needs_data=has_run)
+        calls = _calls(resolver.caches, allow_code)
+        attributes = Attributes(tables, calls)
+        if has_run:
+            check_run(recipe, made=resolver.used)
+            attributes.check_views(recipe, resolver.used)
+        found = _plan(tables, calls)
+        if progress:
+            print(printable("\n".join(plan_lines(found))), file=sys.stderr)
+        if dry_run:
+            return found
+        for table in tables:
+            _check_members_stay(table, overwrite)
+        for table in tables:
+            for step in table.steps:
+                with naming(step.label):
+                    _do(calls[step], options | {"progress": progress}, overwrite)
+            if table.has_members and table.listed_members() != [*table.members]:
+                listing = json.dumps([*table.members], indent=1).encode()
+                open_folder(table.out, table.storage_options).write(MEMBERS, listing)
+        if has_run:
+            Loader(**vars(loader_settings(recipe)), rank=0, world_size=1)
+        return found
+
+
+def plan_lines(found: Sequence[StepStatus]) -> list[str]:
+    """A line for each step that is to be done, and a count of the others."""
+    waiting = [each for each in found if each.status != "done"]
+    lines = [f"{each.step} is {each.status}: {each.reason}".strip(": ") + "." for each in waiting]
+    return [*lines, f"{len(found) - len(waiting):,} of {len(found):,} steps are done."]
+
+
+def _calls(caches: Caches, allow_code: bool) -> dict[Step, Call]:
+    known = {"command", "annotate"}.union(*map(keywords_of, JOBS.values()))
+    check_keys(caches.shared, sorted(known), "caches")
+    calls = {}
+    for table in caches.in_order:
+        for step in table.steps:
+            with naming(step.label):
+                calls[step] = Call(step, allow_code=allow_code)
+    return calls
+
+
+def _plan(tables: Sequence[CacheTable], calls: Mapping[Step, Call]) -> list[StepStatus]:
+    """Each step's status. This also refuses a step whose input or tokenizer cannot be found."""
+    found: dict[Step, StepStatus] = {}
+    tokenizers = set()
+    for table in tables:
+        exists_already = all(step.command == "annotate" for step in table.steps)
+        if exists_already and StampedCache(table.out, table.storage_options).manifest is None:
+            raise TokenmillError(f"{table.where} has no source, and no cache is at its out.")
+        for step in table.steps:
+            with naming(step.label):
+                state = StepState(calls[step])
+                status = state.status
+                if status.status != "done":
+                    state.require_input()
+                    if (name := calls[step].keywords.get("tokenizer")) and name not in tokenizers:
+                        tokenizers.add(name)
+                        load_tokenizer(name, eos=calls[step].keywords.get("eos"))
+            if status.status == "done":
+                coming = (each for each in found if found[each].status in ("missing", "stale"))
+                if first := next((each for each in coming if _follows(step, calls[each])), None):
+                    status = StepStatus(step.label, "stale", f"it follows {first.label}")
+            found[step] = status
+    return list(found.values())
+
+
+def _follows(step: Step, earlier: Call) -> bool:
+    """Whether a step reads what an earlier one makes."""
+    if earlier.step.table is not step.table:
+        return not set(earlier.step.outs).isdisjoint(step.inputs)
+    if step.command != "annotate":
+        return False
+    return earlier.step.command != "annotate" or any(mentions(step, n) for n in earlier.names or ())
+
+
+def _check_members_stay(table: CacheTable, overwrite: bool) -> None:
+    listed = table.listed_members() if table.has_members else None
+    if (gone := [name for name in listed or () if name not in table.members]) and not overwrite:
+        raise TokenmillError(
+            f"{table.where}.each no longer matches {gone[0]!r}, which a run may read. Put its "
+            f"folder back, or pass {option('overwrite', True)} to go on without it."
+        )
+
+
+def _do(call: Call, options: dict[str, Any], overwrite: bool) -> None:
+    """Run a step's job unless it is done. The job refuses to replace anything that differs."""
+    state = StepState(call)
+    status = state.status
+    if status.status == "done":
+        return
+    state.require_input()
+    if status.status == "stale" and state.is_partly_missing and not overwrite:
+        # The job would give the new settings to the new members alone.
+        raise TokenmillError(f"{status.reason}. Pass {option('overwrite', True)} to make it anew.")
+    if options["progress"]:
+        print(printable(call.step.label), file=sys.stderr)
+    options = options | {"overwrite": overwrite and status.status != "missing"}
+    try:
+        call.run(options)
+    except AttributesAtRisk:  # no job deletes added attributes, but the recipe can make them again
+        if not (overwrite and state.caches[0].delete_stamped_attributes()):
+            raise
+        call.run(options)
+    state.record()
