@@ -74,10 +74,11 @@ def passes_through_others(
     for group in _by_cache(sources[name] for name in source_names):
         cache = group[0].reader.parts.fingerprint
         entries = [entry for entry in orders if entry.order.reader.parts.fingerprint == cache]
+        others = [entry for entry in orders if entry.order.reader.parts.fingerprint != cache]
         for source, count in zip(group, _passes_in_cache(group, entries, config), strict=True):
             passes[str(source.name)] = count + sum(
                 order.passes_begun(turns)
-                for order, turns, position in orders
+                for order, turns, position in others
                 if _share_records(
                     [source], [order], config, in_shared_parts=position >= source.began
                 )

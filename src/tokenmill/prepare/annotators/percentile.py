@@ -6,11 +6,11 @@ up by group, and the places are spilled back into the documents' order. No token
 """
 
 import copy
+import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -30,7 +30,7 @@ from tokenmill.prepare.annotate.annotator import (
 from tokenmill.prepare.annotate.summary import Results, part_of
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.partitioned_sort import PartitionedSort, Records, Run
-from tokenmill.prepare.jobs.spill import SpillFolder, remaking_lost_spill
+from tokenmill.prepare.jobs.spill import SpillFolder, SpillLost, remaking_lost_spill
 from tokenmill.randomness import Hashes, hashes, key_for
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -80,8 +80,10 @@ class Percentile(BuiltInAnnotator):
         tables: dict[Dataset, Iterator[pa.Table]] = {}
         for number, name in enumerate(dict.fromkeys(split.split for split in run.splits)):
             members = [each for each in self._ranked if each.view.split == name]
-            ranking = _Ranking(members, key_for(0, "percentile", self.score))
-            places = remaking_lost_spill(partial(ranking.spill, run.job, run.spill / str(number)))
+            ranking = _Ranking(
+                members, key_for(0, "percentile", self.score), run.spill / str(number)
+            )
+            places = remaking_lost_spill(partial(ranking.spill, run.job))
             tables |= {
                 each: ranking.tables(each, places) for each in run.splits if each.split == name
             }
@@ -125,56 +127,62 @@ class _Span:
             return np.ones(self.stop - self.start, bool)
         return view.open_store().copies(self.start, self.stop) > 0
 
-    def read(self) -> tuple[Ints, Floats, Classes]:
-        """The rows that have a score and a group, with those."""
-        _, score, by = self.scored
-        scores = score.evaluate(self.held().astype(np.int64), self.start, null=math.nan)
-        counts = (~np.isnan(scores)).astype(np.int64)
-        names, codes = by.classes(counts, self.start) if by else ([""], counts - 1)
-        rows = np.flatnonzero(codes >= 0)
-        return rows, scores[rows], Classes(names, codes[rows])
+    def scores(self, wanted: NDArray[np.bool_]) -> Floats:
+        """NaN stands for a null, and for a document that is not wanted."""
+        scores: Floats = self.scored.score.evaluate(wanted.astype(np.int64), self.start, math.nan)
+        return scores
+
+    def groups(self, wanted: NDArray[np.bool_]) -> Classes:
+        by, counts = self.scored.by, wanted.astype(np.int64)
+        return by.classes(counts, self.start) if by else Classes([""], counts - 1)
+
+
+class _Groups(NamedTuple):
+    """Each span numbers its groups in its own way. This gives their common numbers."""
+
+    total: int
+    numbers: NDArray[np.uint16]  # those of the first span's groups, then of the second's, and so on
+    offsets: Ints  # where each span's begin
 
 
 class _Ranking:
     """The documents that are ranked together, and the steps that rank them."""
 
-    def __init__(self, members: Sequence[_Scored], key: Hashes) -> None:
-        self._key, self._spans, first = key, list[_Span](), 0
+    def __init__(self, members: Sequence[_Scored], key: Hashes, folder: SpillFolder) -> None:
+        self._key, self._folder, self._spans, first = key, folder, list[_Span](), 0
         for each in members:
             count = each.view.parts.num_documents
             for start in range(0, count, _DOCUMENTS_AT_ONCE):
                 stop = min(start + _DOCUMENTS_AT_ONCE, count)
                 self._spans.append(_Span(each, start, stop, first + start))
             first += count
+        self._firsts = np.array([*(span.first for span in self._spans), first])
         self._bytes = 8 * first  # what a progress bar shows for a pass
         self._sampled_one_in = _DOCUMENTS_AT_ONCE // _SAMPLES_IN_A_RANGE
 
-    def spill(self, job: Job, folder: SpillFolder) -> PartitionedSort:
+    def spill(self, job: Job) -> PartitionedSort:
         """Rank the documents. The result has their numbers and places, a partition for a span."""
-        found = self._map(job, "Sampling scores", self._sample, len(self._spans))
-        names = sorted(set(chain.from_iterable(names for names, _ in found)))
-        if by := self._spans[0].scored.by:
-            by.check_count(len(names))
-        sample = np.sort(np.concatenate([sample for _, sample in found]))
-        edges = sample[_SAMPLES_IN_A_RANGE::_SAMPLES_IN_A_RANGE]
+        samples = self._map(job, "Sampling scores", self._sample, len(self._spans))
+        edges = np.sort(np.concatenate(samples))[_SAMPLES_IN_A_RANGE::_SAMPLES_IN_A_RANGE]
         by_score = PartitionedSort(
-            folder=folder / "scores",
+            folder=self._folder / "scores",
             runs=len(self._spans),
             partitions=len(edges) + 1,
             empty=_empty(np.int64, np.float64, np.uint16, np.uint32),
         )
         places = PartitionedSort(
-            folder=folder / "places",
+            folder=self._folder / "places",
             runs=by_score.partitions,
             partitions=len(self._spans),
             empty=_empty(np.int64, np.float32),
         )
         if not places.is_spilled():
-            groups = {name: number for number, name in enumerate(names)}
-            by_score.spill_runs(job, "Sorting", partial(self._cut, groups, edges), self._bytes)
-            count = partial(_tokens_by_group, by_score, len(groups))
+            by_score.spill_runs(job, "Sorting", partial(self._cut, edges), self._bytes)
+            groups = self._groups(by_score)
+            count = partial(self._count, by_score, groups)
             tokens = np.array(self._map(job, "Counting tokens", count, by_score.partitions))
-            place = partial(self._place, by_score, tokens.cumsum(0) - tokens, tokens.sum(0))
+            below, totals = tokens.cumsum(0) - tokens, tokens.sum(0)
+            place = partial(self._place, by_score, groups, below, totals)
             places.spill_runs(job, "Ranking", place, self._bytes)
         by_score.clear()
         return places
@@ -191,38 +199,70 @@ class _Ranking:
         found = dict(job.map(label, work, range(count), lambda _: self._bytes // count))
         return [found[number] for number in range(count)]
 
-    def _sample(self, number: int) -> tuple[list[str], NDArray[np.complex128]]:
-        """A span's groups, and the keys of a few of its documents."""
-        span = self._spans[number]
-        rows, scores, (names, _) = span.read()
-        chosen = hashes(self._key, span.first + rows) % np.uint64(self._sampled_one_in) == 0
-        return names, self._keys(span.first + rows[chosen], scores[chosen])
+    def _sample(self, number: int) -> NDArray[np.complex128]:
+        """The keys of a few of a span's documents."""
+        span, documents = self._spans[number], np.arange(*self._firsts[number : number + 2])
+        chosen = hashes(self._key, documents) % np.uint64(self._sampled_one_in) == 0
+        scores = span.scores(chosen & span.held())
+        return self._keys(documents[~np.isnan(scores)], scores[~np.isnan(scores)])
 
-    def _cut(self, groups: dict[str, int], edges: NDArray[np.complex128], number: int) -> Run:
+    def _cut(self, edges: NDArray[np.complex128], number: int) -> Run:
         """A span's documents, by range of scores, and within each in their own order."""
         span = self._spans[number]
-        rows, scores, (names, codes) = span.read()
-        documents = span.first + rows
+        scores = span.scores(span.held())
+        names, codes = span.groups(~np.isnan(scores))
+        listed = np.frombuffer(json.dumps(names).encode(), np.uint8)
+        (self._folder / "groups").write(str(number), [listed])
+        rows = np.flatnonzero(codes >= 0)
+        ranges = edges.searchsorted(self._keys(span.first + rows, scores[rows]))
+        rows = rows[np.argsort(ranges.astype(np.min_scalar_type(len(edges))), kind="stable")]
         lengths = np.diff(span.scored.view.parts.open_store().bounds(span.start, span.stop))
-        own = np.array([groups[name] for name in names], np.uint16)
-        records = Records([documents, scores, own[codes], lengths[rows].astype(np.uint32)])
-        ranges = edges.searchsorted(self._keys(documents, scores))
-        order = np.argsort(ranges.astype(np.min_scalar_type(len(edges))), kind="stable")
-        sizes = np.bincount(ranges, minlength=len(edges) + 1)
-        return Run(records.take(order), starts_of(sizes)[1:])
+        arrays = [scores, codes.astype(np.uint16), lengths.astype(np.uint32)]
+        records = Records([span.first + rows, *(each[rows] for each in arrays)])
+        return Run(records, starts_of(np.bincount(ranges, minlength=len(edges) + 1))[1:])
 
-    def _place(self, by_score: PartitionedSort, below: Ints, totals: Ints, number: int) -> Run:
-        """The places of one range's documents. Each is that of its middle token."""
-        documents, scores, groups, lengths = by_score.read(number).arrays
+    def _groups(self, by_score: PartitionedSort) -> _Groups:
+        known, numbers = dict[str, int](), []
+        for number, span in enumerate(self._spans):
+            try:
+                (listed,) = (self._folder / "groups").read(str(number), 0, [np.uint8])
+            except SpillLost:
+                by_score.clear()  # which makes both again
+                raise
+            own = [known.setdefault(name, len(known)) for name in json.loads(listed.tobytes())]
+            if span.scored.by:
+                span.scored.by.check_count(len(known))
+            numbers.append(np.array(own, np.uint16))
+        offsets = starts_of(np.array([*map(len, numbers)]))
+        return _Groups(len(known), np.concatenate(numbers), offsets)
+
+    def _read(self, by_score: PartitionedSort, groups: _Groups, number: int) -> list[NDArray[Any]]:
+        """The number, score, group and length of a range's documents, in their own order."""
+        documents, scores, codes, lengths = by_score.read(number).arrays
+        offsets = groups.offsets.repeat(np.diff(documents.searchsorted(self._firsts)))
+        return [documents, scores, groups.numbers[offsets + codes], lengths]
+
+    def _count(self, by_score: PartitionedSort, groups: _Groups, number: int) -> Ints:
+        """A range's tokens, by group."""
+        *_, own, lengths = self._read(by_score, groups, number)
+        tokens = np.zeros(groups.total, np.int64)
+        np.add.at(tokens, own, lengths.astype(np.int64))
+        return tokens
+
+    def _place(
+        self, by_score: PartitionedSort, groups: _Groups, below: Ints, totals: Ints, number: int
+    ) -> Run:
+        """The places of a range's documents. Each is that of its middle token."""
+        documents, scores, own, lengths = self._read(by_score, groups, number)
         order = _ascending(scores, self._ties(documents))
-        order = order[np.argsort(groups[order], kind="stable")]
-        sizes = np.bincount(groups, minlength=len(totals))
+        order = order[np.argsort(own[order], kind="stable")]
+        sizes = np.bincount(own, minlength=groups.total)
         bounds = bounds_of(lengths[order])
         earlier = (below[number] - bounds[starts_of(sizes)]).repeat(sizes)
         middles = earlier + (bounds[:-1] + bounds[1:]) / 2
         places = np.empty(len(order), np.float32)
         places[order] = middles / np.maximum(totals, 1).repeat(sizes)
-        starts = documents.searchsorted([span.first for span in self._spans[1:]])
+        starts = documents.searchsorted(self._firsts[1:-1])
         return Run(Records([documents, np.minimum(places, _BELOW_ONE)]), starts)
 
     def _ties(self, documents: Ints) -> Ints:
@@ -231,14 +271,6 @@ class _Ranking:
     def _keys(self, documents: Ints, scores: Floats) -> NDArray[np.complex128]:
         """NumPy orders complex numbers by their real parts, and then by the imaginary."""
         return scores + 1j * self._ties(documents)
-
-
-def _tokens_by_group(by_score: PartitionedSort, groups: int, number: int) -> Ints:
-    tokens = np.zeros(groups, np.int64)
-    for records in by_score.read_slices(number):
-        *_, own, lengths = records.arrays
-        np.add.at(tokens, own, lengths.astype(np.int64))
-    return tokens
 
 
 def _ascending(scores: Floats, ties: Ints) -> Ints:
