@@ -45,6 +45,7 @@ from .prepare.build.build import build as build
 from .prepare.cleaning.function import CleaningFunction as CleaningFunction
 from .prepare.copying import copy_cache as copy_cache
 from .prepare.dedup.dedup import dedup as dedup
+from .prepare.erase.erase import erase as erase
 from .prepare.reorder.reorder import reorder as reorder
 from .prepare.search.search import search as search
 from .prepare.tokenizer_training.training import train_tokenizer as train_tokenizer

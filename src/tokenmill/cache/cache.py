@@ -71,13 +71,21 @@ class Cache:
         numbers.flags.writeable = False
         return numbers
 
+    @property
+    def erased(self) -> Ints:
+        """The numbers of the documents that `erase` has removed from the whole split."""
+        return self._dataset.parts.erased.copy()
+
     def __len__(self) -> int:
         return self._dataset.num_documents
 
     def __getitem__(self, index: int) -> Tokens:
-        """One document's ids, special tokens included."""
+        """One document's ids, special tokens included. An erased one is all padding."""
         starts, ends = self._dataset.store.spans(self._checked(index))
-        return self._dataset.store.read(int(starts[0]), int(ends[0]))
+        ids = self._dataset.store.read(int(starts[0]), int(ends[0]))
+        return (
+            np.full_like(ids, self._dataset.vocabulary.padding) if self._is_erased(index) else ids
+        )
 
     def __iter__(self) -> Iterator[Tokens]:
         return (self[index] for index in range(len(self)))
@@ -96,7 +104,8 @@ class Cache:
     def loss_mask(self, index: int) -> NDArray[np.bool_]:
         """For each of a document's tokens, whether it is scored. With no stored mask, all are."""
         starts, ends = self._dataset.store.spans(self._checked(index))
-        return self._dataset.store.read(int(starts[0]), int(ends[0]), MASK).astype(bool)
+        mask = self._dataset.store.read(int(starts[0]), int(ends[0]), MASK).astype(bool)
+        return np.zeros_like(mask) if self._is_erased(index) else mask
 
     def origin(self, index: int, *, token: int = 0) -> Origin:
         """The source file of a document, and its line or row there, from 1.
@@ -213,6 +222,10 @@ class Cache:
 
     def _then(self, step: ViewStep) -> "Cache":
         return Cache(self._dataset.then(step))
+
+    def _is_erased(self, index: int) -> bool:
+        parts, store = self._dataset.parts, self._dataset.store
+        return bool(len(parts.erased) and parts.is_erased(store.numbers(self._checked(index)))[0])
 
     def _checked(self, index: int) -> Any:
         self._dataset.require_documents()

@@ -7,7 +7,7 @@ tokenmill reads these through `Dataset`. Users hold a `Cache`, which wraps one.
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,19 +17,36 @@ import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.reader import AttributeReader
-from tokenmill.cache.index import BlockPlanner, Index, IndexBlock, index_folder, load_index
+from tokenmill.cache.index import (
+    BlockPlanner,
+    Index,
+    IndexBlock,
+    index_folder,
+    load_index,
+    note_index_folder,
+)
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.store import ShardStore, TokenStore
 from tokenmill.cache.parts.union import Parts
+from tokenmill.cache.stored.erasures import view_label
 from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.cache.stored.origins import SourceTable
-from tokenmill.cache.views.group_index import GroupIndex, group_block
+from tokenmill.cache.views.erased_copies import (
+    Recovery,
+    SavedView,
+    copies_in,
+    occurrences,
+    sketch_block,
+    sketch_of,
+)
+from tokenmill.cache.views.group_index import GroupIndex, group_block, group_view_name
 from tokenmill.cache.views.selection import Selection, fingerprint_of, in_passes, piece_block
 from tokenmill.cache.views.steps import (
     Block,
     Formula,
     Group,
     Grouping,
+    Members,
     NotErased,
     Shared,
     ViewStep,
@@ -64,8 +81,13 @@ class Dataset:
         steps: tuple[ViewStep, ...] = (),
         index_dir: Path | None = None,
         ranks: int = 1,
+        recovered: Ints | None = None,
     ) -> None:
-        """The selection's index goes in `index_dir`. `ranks` processes may wait for it."""
+        """The selection's index goes in `index_dir`. `ranks` processes may wait for it.
+
+        `recovered` is how often it holds each of `undecided`, if a loader's state has said so.
+        """
+        self._recovered = recovered
         self.parts, self.steps = parts, steps
         self._index_dir, self._ranks = index_dir, ranks
         self.location, self.split = parts.location, parts.split
@@ -76,7 +98,7 @@ class Dataset:
         return cls(Parts([part]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.parts, self.steps, self._index_dir)
+        return Dataset, (self.parts, self.steps, self._index_dir, 1, self._recovered)
 
     def __str__(self) -> str:
         return ".".join(map(str, self.steps))
@@ -209,7 +231,50 @@ class Dataset:
         """This dataset, with the index of its selection kept in a loader's folder."""
         if not self.steps or ("_index" in vars(self) and index_dir in (None, self._index_dir)):
             return self
-        return Dataset(self.parts, self.steps, index_dir or self._index_dir, ranks)
+        return Dataset(self.parts, self.steps, index_dir or self._index_dir, ranks, self._recovered)
+
+    @cached_property
+    def undecided(self) -> Ints:
+        """The erased documents that its steps cannot judge, since they would read the values."""
+        erased, steps = self.parts.erased, self.steps
+        if any(step.reads_values for step in steps[1:]):
+            return erased
+        if steps and isinstance(union := steps[0], Members):
+            reading = np.array([any(s.reads_values for s in each.steps) for each in union.members])
+            return erased.compress(reading[union.firsts.searchsorted(erased, "right") - 1])
+        return erased if steps and steps[0].reads_values else erased[:0]
+
+    @property
+    def has_unrecorded_index(self) -> bool:
+        """Whether its index holds other erased documents than one that is built now would."""
+        if not len(self.undecided) or self._recovered is not None:
+            return False
+        copies = copies_in(self._index, self.undecided)
+        is_lost_group = self.group is not None and copies.sum() == self.num_documents
+        return bool(is_lost_group or (copies != self._erased_copies).any())
+
+    @cached_property
+    def sketch(self) -> str | None:
+        """What a state needs to outlast the erasure of values that this view reads, if any."""
+        if not any(step.reads_values for step in self.steps) or not self._index.totals["changed"]:
+            return None
+        return self._sketch()
+
+    def as_saved(self, saved: SavedView) -> "Dataset":
+        """This view, with the erased documents that give it a saved fingerprint, if any do."""
+        if not len(self.undecided) or self.fingerprint == saved.fingerprint:
+            return self
+        recovery = Recovery(
+            self.store, self._index, self._block_starts, self.parts.fingerprint, self.undecided
+        )
+        counts = recovery.counts(saved, self._sketch(), recorded=self._erased_copies)
+        if counts is None:
+            return self
+        return Dataset(self.parts, self.steps, self._index_dir, self._ranks, counts)
+
+    def is_same_view(self, other: "Dataset") -> bool:
+        same_parts = self.parts.fingerprint == other.parts.fingerprint
+        return same_parts and bool(other.steps) and self._index_name == other._index_name
 
     def with_split(self, split: str) -> "Dataset":
         """All of another split."""
@@ -267,9 +332,46 @@ class Dataset:
         return block_starts(self.steps, self.parts.num_documents, BLOCK_DOCUMENTS)
 
     @cached_property
+    def _index_name(self) -> str:
+        if isinstance(last := self.steps[-1], Group):
+            view = Dataset(self.parts, self.steps[:-1])
+            return group_view_name(
+                view._folder("groups", last.grouping.formula.key).name, last.name
+            )
+        return self._folder("view").name
+
+    @cached_property
+    def _erased_copies(self) -> Ints:
+        """How often it holds each of `undecided`: as recovered, or as `erase` has recorded."""
+        if self._recovered is not None:
+            return self._recovered
+        held = [np.empty(0, np.int64)]
+        for part, first in zip(self.parts, self.parts.firsts, strict=False):
+            label = view_label(self.parts.fingerprint, self._index_name, first)
+            held.append(np.array(part.erased.views.get(label, []), np.int64) + first)
+        return occurrences(self.undecided, np.concatenate(held))
+
+    def _sketch(self) -> str:
+        folder = index_folder(self._index_dir, self.parts.fingerprint) / self.fingerprint / "sketch"
+        plan = partial(sketch_block, self.store)
+        return sketch_of(load_index(folder, self.parts.num_documents, plan, BLOCK_DOCUMENTS))
+
+    @cached_property
     def _index(self) -> Index:
-        if not isinstance(last := self.steps[-1], Group):
-            return self._load(self._folder("view"), self._plan)
+        name = self._index_name
+        if self._recovered is not None:
+            name += f".{checksum(np.stack([self.undecided, self._recovered]).tobytes())}"
+        elif isinstance(last := self.steps[-1], Group):
+            # A shared index that was built after an erasure lacks what a group held of that.
+            index = self._index_of_group(last)
+            if (
+                not len(self.undecided)
+                or (copies_in(index, self.undecided) >= self._erased_copies).all()
+            ):
+                return index
+        return self._load(index_folder(self._index_dir, self.parts.fingerprint) / name, self._plan)
+
+    def _index_of_group(self, last: Group) -> Index:
         view = Dataset(self.parts, self.steps[:-1], self._index_dir, self._ranks)
         shared = view._group_index(last.grouping)
         columns, own = shared.of(last.name)
@@ -284,6 +386,8 @@ class Dataset:
 
     def _load(self, folder: Path, plan: BlockPlanner) -> Index:
         documents, starts = self.parts.num_documents, self._block_starts
+        fingerprints = (part.fingerprint for part in self.parts)
+        note_index_folder(folder.parent, list(zip(fingerprints, self.parts.firsts, strict=False)))
         return load_index(
             folder, documents, plan, BLOCK_DOCUMENTS, ranks=self._ranks, starts=starts
         )
@@ -293,6 +397,8 @@ class Dataset:
 
         def plan(start: int, stop: int) -> IndexBlock:
             (counts, left), bounds = self._counts(start, stop), self.parts.store.bounds(start, stop)
+            erased = self.parts.erased if formula.reads_values else self.undecided
+            counts[erased[slice(*erased.searchsorted([start, stop]))] - start] = 0
             columns, totals = group_block(formula.classes(counts, start), counts, bounds, start)
             return IndexBlock(columns, {**totals, **left})
 
@@ -318,9 +424,14 @@ class Dataset:
     def _counts(self, start: int, stop: int) -> tuple[Ints, dict[str, int]]:
         """The copies of each document of a block, and how many documents each step has left."""
         counts, left, block = np.ones(stop - start, np.int64), {}, Block(start)
+        own = slice(*self.undecided.searchsorted([start, stop]))
+        erased = self.undecided[own] - start
+        copies = self._erased_copies[own] if len(erased) else erased
+        counts[erased] = 0
         for number, step in enumerate(self.steps):
             counts = step.apply(counts, block)
-            left[f"after {number}"] = int(np.count_nonzero(counts))
+            left[f"after {number}"] = int(np.count_nonzero(counts) + np.count_nonzero(copies))
+        counts[erased] = copies
         if counts.sum() > _MOST_IN_A_BLOCK:
             raise TokenmillError(
                 f"{self} holds more than {_MOST_IN_A_BLOCK:,} copies of {len(counts):,} "

@@ -14,6 +14,7 @@ same block write the same bytes.
 """
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
 import numpy as np
@@ -35,7 +37,7 @@ from tokenmill.cache.stored.manifest import DamagedCache, checksum, to_json
 from tokenmill.cache.stored.pages import page_checksums
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
-from tokenmill.storage.home import home
+from tokenmill.storage.home import all_remembered, home, remembered
 from tokenmill.storage.local import LocalFolder, atomic_write
 
 T = TypeVar("T")
@@ -45,6 +47,8 @@ _MANY_RANKS = 8
 _MANY_DOCUMENTS = 800_000_000  # tens of seconds, if only one machine's ranks share them
 _PATIENCE_SECONDS = 5.0  # with claims that bring no block, since their process may have died
 _BLOCKS = "blocks.json"
+_NOTED = "index-folders"  # in the user's own folder
+_MEMBERS = "members.json"  # beside the indexes of a union
 
 
 class Running(NamedTuple):
@@ -80,6 +84,41 @@ def index_folder(index_dir: Path | None, fingerprint: str) -> Path:
     return (index_dir or home() / "indexes") / f"v{_VERSION}-{fingerprint}"
 
 
+def note_index_folder(folder: Path, members: Sequence[tuple[str, int]]) -> None:
+    """Let `erase` find a folder of views' indexes, with each part's fingerprint and place."""
+    root = os.fsencode(folder.parent.absolute())
+    remembered(_NOTED, checksum(root), lambda: quote(root))
+    if len(members) > 1 and not (folder / _MEMBERS).exists():
+        with suppress(OSError), atomic_write(folder / _MEMBERS, durable=False) as file:
+            file.write(to_json(members))
+
+
+def index_folders(index_dir: Path | None) -> Iterator[tuple[Path, str, list[tuple[str, int]]]]:
+    """The folders that this user's indexes are in, and those in `index_dir`.
+
+    Each comes with the fingerprint of its documents, and with its parts as they were noted.
+    """
+    noted = (os.fsdecode(unquote_to_bytes(each)) for each in all_remembered(_NOTED).values())
+    for root in dict.fromkeys(filter(None, [home() / "indexes", index_dir, *map(Path, noted)])):
+        for folder in sorted(root.glob(f"v{_VERSION}-*")):
+            fingerprint = folder.name.partition("-")[2]
+            members = [(fingerprint, 0)]
+            with suppress(OSError, msgspec.DecodeError):
+                data = (folder / _MEMBERS).read_bytes()
+                members += msgspec.json.decode(data, type=list[tuple[str, int]])
+            yield folder, fingerprint, members
+
+
+def stored_index(folder: Path, block_documents: int) -> Index | None:
+    """The index in a folder, if it is finished. Damage is an error, since nothing can plan it."""
+
+    def refuse(number: int) -> IndexBlock:
+        raise TokenmillError(f"Block {number} of the index at {folder} is damaged.")
+
+    files = _IndexFiles(folder, refuse, block_documents)
+    return _index_of(files) if files.open() else None
+
+
 def load_index(
     folder: Path | None,
     documents: int,
@@ -99,8 +138,8 @@ def load_index(
     def plan_block(number: int) -> IndexBlock:
         return plan(starts[number], starts[number + 1] if number + 1 < len(starts) else documents)
 
-    totals: Counter[str] = Counter()
     if folder is None:
+        totals: Counter[str] = Counter()
         parts = []
         for number in range(len(starts)):
             columns, own = plan_block(number)
@@ -123,6 +162,11 @@ def load_index(
                 f"index folder that every rank can read. It goes in {folder}."
             )
         files.build(len(starts))
+    return _index_of(files)
+
+
+def _index_of(files: "_IndexFiles") -> Index:
+    totals: Counter[str] = Counter()
     for block in files.blocks:
         totals.update(block.totals)
     stored = files.blocks[0].columns if files.blocks else ()

@@ -37,6 +37,9 @@ def summarize(
         lines.append(f"  {name + ':':{width + 1}} {', '.join(counts)}")
         if details:
             lines.append(f"    fingerprint {split.fingerprint}")
+    for each in manifest.erasures:
+        size = f"{counted(each.documents, 'document')} with {counted(each.tokens, 'token')}"
+        lines.append(f"  erased at {each.time}: {size}, whose places are counted above")
     drops = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items())
     lines.append(f"  dropped: {drops or 'nothing'}")
     for bad in manifest.skipped[: None if details else 3]:

@@ -34,6 +34,7 @@ COMMANDS = {
     "copy": ("making", "copy"),
     "dedup": ("making", "dedup"),
     "reorder": ("making", "reorder"),
+    "erase": ("erasing", "erase"),
     "import": ("making", "import_"),
     "relocate": ("making", "relocate"),
     "attach-tokenizer": ("making", "attach_tokenizer"),

@@ -111,6 +111,7 @@ class SavedSource(msgspec.Struct, frozen=True, omit_defaults=True):
     rows_digest: int | None = None  # under a custom packing
     packing: str | None = None  # if the source has its own
     cache: str | None = None  # for a view, the fingerprint of its cache
+    sketch: str | None = None  # for a view that reads attributes, in case some are erased
 
 
 class SavedCache(msgspec.Struct, tag="cache", tag_field="kind"):

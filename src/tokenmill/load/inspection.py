@@ -48,6 +48,7 @@ class RowPiece(NamedTuple):
     length: int
     width: int  # with the ids that the packing puts around it
     excluded: bool
+    erased: bool
 
 
 def labelled_rows(run: Run, step: int, rows: Sequence[int]) -> LabelledRows:
@@ -78,7 +79,8 @@ def row_pieces(run: Run, step: int, rows: Sequence[int]) -> list[list[RowPiece]]
     for source, packer, own_rows, slots in stage.select(step - stage.first_step, lambda _: rows):
         pieces = packer.cache_pieces(own_rows)
         excluded = stage.excluded(step, source, pieces.document)
-        columns = pieces.document, pieces.start, pieces.length, packer.widths(pieces), excluded
+        gone = excluded, stage.erased(source, pieces.document)
+        columns = pieces.document, pieces.start, pieces.length, packer.widths(pieces), *gone
         for slot, *values in zip(slots[pieces.row], *(c.tolist() for c in columns), strict=True):
             found[slot].append(RowPiece(source, *values))
     return found

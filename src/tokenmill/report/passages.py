@@ -135,6 +135,7 @@ class Passage:
     width: int  # in the row
     spans: list[TextSpan]
     excluded: bool = False  # the row has padding in its place
+    erased: bool = False
 
     @property
     def title(self) -> str:
@@ -147,7 +148,7 @@ class Passage:
 
     @property
     def extent(self) -> str:
-        note = ", excluded" if self.excluded else ""
+        note = ", erased" if self.erased else ", excluded" if self.excluded else ""
         if self.length == self.document_length:
             return f"whole, {counted(self.length, 'token')}{note}"
         return f"tokens {self.start}:{self.start + self.length} of {self.document_length:,}{note}"
@@ -231,6 +232,7 @@ def decode_document(
     cache = Cache(whole)
     ids = cache[document].astype(np.int64)
     roles = np.where(cache.loss_mask(document), decoder.roles(ids), TokenRole.IGNORED)
+    erased = bool(whole.parts.is_erased(np.array([document]))[0])
     return Passage(
         source=source,
         document=document,
@@ -239,7 +241,8 @@ def decode_document(
         length=len(ids),
         document_length=len(ids),
         width=len(ids),
-        spans=decoder.spans(ids, roles, ids, most),
+        spans=[] if erased else decoder.spans(ids, roles, ids, most),
+        erased=erased,
     )
 
 

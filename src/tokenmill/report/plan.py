@@ -72,6 +72,15 @@ class StagePlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ErasedPlan:
+    """The erased documents that a source holds. The run serves padding in their places."""
+
+    source: str
+    documents: int
+    stored_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExclusionPlan:
     sources: list[str]
     documents: int
@@ -107,6 +116,7 @@ class RunPlan:
     packings: dict[str, Counts]  # one epoch of every source
     stages: list[StagePlan]
     exclusions: list[ExclusionPlan]
+    erased: list[ErasedPlan]
     saved_step: int | None
     before_saved_step: dict[str, SourceProgress]
 
@@ -138,6 +148,7 @@ def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
         },
         stages=stages,
         exclusions=_exclusions(inspected),
+        erased=_erased(inspected),
         saved_step=inspected.saved_step,
         before_saved_step=_progress(inspected),
     )
@@ -254,6 +265,17 @@ def _left_out(stage: StageRun, plan: StagePlan) -> tuple[int, int]:
     sources = stage.sources.values()
     tokens = sum(row_totals(source, source.turns_in(epochs)).tokens for source in sources)
     return rows, tokens - plan.run.tokens
+
+
+def _erased(inspected: InspectedRun) -> list[ErasedPlan]:
+    found = []
+    for stage in inspected.run.stages:
+        for name, source in stage.sources.items():
+            held, left = source.reader, source.reader.without_erased
+            if documents := held.num_documents - left.num_documents:
+                label, tokens = inspected.label(name, held.whole), held.num_tokens - left.num_tokens
+                found.append(ErasedPlan(source=label, documents=documents, stored_tokens=tokens))
+    return list(dict.fromkeys(found))
 
 
 def _exclusions(inspected: InspectedRun) -> list[ExclusionPlan]:

@@ -147,6 +147,12 @@ def notes(plan: RunPlan) -> list[str]:
             f"Excluded from {sources}, {when}: {counted(each.documents, 'document')} "
             f"with {counted(each.stored_tokens, 'token')}. The counts include their places."
         )
+    for gone in plan.erased:
+        found.append(
+            f"Erased from {one_line(gone.source)}: {counted(gone.documents, 'document')} with "
+            f"{counted(gone.stored_tokens, 'token')}. The counts include their places, which hold "
+            "padding."
+        )
     if plan.left_out_rows:
         found.append(
             f"The last batch is not full, so {counted(plan.left_out_rows, 'row')} with "

@@ -70,6 +70,10 @@ class ShowCommand:
             document = int(caches[source].store.numbers(np.zeros(1, np.int64))[0])
         most = None if self._full else _WHOLE_TOKENS
         passage = decode_document(self._inspected, source, document, self._decoder, most)
+        if passage.erased:
+            yield from self._terminal.passage(passage, 0, line_breaks=True)
+            yield from self._note("Its text and attributes are erased. Runs serve padding there.")
+            return
         uses = list(self._uses(source, document, before)) if self._inspected.has_run else []
         marked: list[str] = []
         has_mask = any(span.role == TokenRole.IGNORED for span in passage.spans)

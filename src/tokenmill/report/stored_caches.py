@@ -18,9 +18,11 @@ from tokenmill.cache.parts.in_place import repair_advice
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.union import Parts
 from tokenmill.cache.stored.commits import edit_counts, readable_commits
+from tokenmill.cache.stored.format import TOKENS
 from tokenmill.cache.stored.manifest import read_manifest
 from tokenmill.cache.stored.verify import find_damage
 from tokenmill.cache.summary import summarize, unread_fields
+from tokenmill.cache.writing.cache_writer import unused_files
 from tokenmill.errors import TokenmillError, counted, message_of, printable
 from tokenmill.option_names import as_flags
 from tokenmill.report.lineage import lineage_lines
@@ -227,16 +229,31 @@ def _damage(member: Part) -> str | None:
     folder, elsewhere = member.folder, member.attributes_folder
     damage = find_damage(folder, member.manifest, thorough=True, added=True, elsewhere=elsewhere)
     if not damage:
-        return _changed_tokens(member)
+        return _unfinished_erasure(member) or _changed_tokens(member)
     lines = [
         f"The cache at {member.location} is damaged:",
         *(f"  {name} {problem}" for name, problem in damage.items()),
         "Copy these files again, or repeat the build with --overwrite, which redoes only the "
         "damaged shards.",
     ]
+    if member.manifest.erased:
+        lines[-1] = "Copy these files again. A build would bring back the erased documents."
     if any(name.endswith(".parquet") or "added/" in name for name in damage):
         lines[-1] += " For an attribute that was added, repeat `tokenmill annotate --overwrite`."
     return "\n".join(lines)
+
+
+def _unfinished_erasure(member: Part) -> str | None:
+    if not member.manifest.erased:
+        return None
+    if not any(
+        name.endswith(TOKENS.suffix) for name in unused_files(member.folder, member.manifest)
+    ):
+        return None
+    return (
+        f"An erasure from {member.location} was stopped, and its text is still in the folder. "
+        "Run that `tokenmill erase` again."
+    )
 
 
 def _changed_tokens(member: Part) -> str | None:

@@ -21,11 +21,23 @@ def home() -> Path:
 def remembered(kind: str, key: str, compute: Callable[[], str]) -> str:
     """A short result that depends only on its key, computed once for each home folder."""
     path = home() / kind / key
-    with suppress(OSError, ValueError):
-        value, _, stated = path.read_text("utf-8").rpartition(" ")
-        if stated == xxh3_64_hexdigest((key + value).encode()):
-            return value
+    if (value := _read(path)) is not None:
+        return value
     value = compute()
     with suppress(OSError), atomic_write(path, durable=False) as file:
         file.write(f"{value} {xxh3_64_hexdigest((key + value).encode())}".encode())
     return value
+
+
+def all_remembered(kind: str) -> dict[str, str]:
+    """Every result of one kind, by its key."""
+    found = {path.name: _read(path) for path in sorted((home() / kind).glob("*"))}
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _read(path: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        value, _, stated = path.read_text("utf-8").rpartition(" ")
+        if stated == xxh3_64_hexdigest((path.name + value).encode()):
+            return value
+    return None

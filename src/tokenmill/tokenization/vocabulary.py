@@ -24,5 +24,10 @@ class Vocabulary(msgspec.Struct, frozen=True, kw_only=True):
     special_ids: tuple[int, ...] = ()
 
     @property
+    def padding(self) -> int:
+        """The id that pads rows: the tokenizer's own, or else its end token, or else 0."""
+        return next(token for token in (self.pad_id, self.eos_id, 0) if token is not None)
+
+    @property
     def dtype(self) -> np.dtype[np.uint16] | np.dtype[np.uint32]:
         return np.dtype("<u2") if self.size <= 2**16 else np.dtype("<u4")

@@ -87,21 +87,29 @@ class _AttributeWriter:
 
     def _flush(self) -> None:
         split, name, first = self._stored.split, self._stored.name, self._first
-        documents = plain_array(np.arange(first, first + self._documents), int)
-        sink = pa.BufferOutputStream()
-        pq.write_table(
-            pa.table({"document": documents, name: pa.concat_arrays(self._held)}),
-            sink,
-            compression="zstd",
-            use_dictionary=[name],
-            column_encoding={"document": "DELTA_BINARY_PACKED"},
-        )
-        data = sink.getvalue().to_pybytes()
-        file = AttributeFile(self._documents, len(data), checksum(data))
-        self._folder.write(index.file_name(split, name, first, file.checksum), data)
+        file = write_file(self._folder, split, name, first, pa.concat_arrays(self._held))
         self._stored.files.append(file)
         self._held, self._first = [], first + self._documents
         self._documents = self._bytes = 0
+
+
+def write_file(
+    folder: Folder, split: str, name: str, first: int, values: pa.Array
+) -> AttributeFile:
+    """Store an attribute's values for the documents from `first` on."""
+    documents = plain_array(np.arange(first, first + len(values)), int)
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        pa.table({"document": documents, name: values}),
+        sink,
+        compression="zstd",
+        use_dictionary=[name],
+        column_encoding={"document": "DELTA_BINARY_PACKED"},
+    )
+    data = sink.getvalue().to_pybytes()
+    file = AttributeFile(len(values), len(data), checksum(data))
+    folder.write(index.file_name(split, name, first, file.checksum), data)
+    return file
 
 
 def _pieces(values: pa.Array) -> Iterator[pa.Array]:

@@ -5,7 +5,15 @@ The tables that the cache was built with stay as they are, so a new manifest is 
 
 import msgspec
 
-from tokenmill.cache.stored.manifest import Manifest, checksum, read_listed, to_json
+from tokenmill.cache.stored.format import ERASED, ERASED_VERSION
+from tokenmill.cache.stored.manifest import (
+    Erased,
+    Erasure,
+    Manifest,
+    checksum,
+    read_listed,
+    to_json,
+)
 from tokenmill.storage.folder import Folder
 
 
@@ -22,6 +30,22 @@ def read_erased(folder: Folder, manifest: Manifest) -> dict[str, ErasedInSplit]:
         return {}
     data = read_listed(folder, manifest, manifest.erased.file)
     return msgspec.json.decode(data, type=dict[str, ErasedInSplit])
+
+
+def with_erased(
+    manifest: Manifest, splits: dict[str, ErasedInSplit], erasures: list[Erasure]
+) -> tuple[Manifest, bytes]:
+    """The manifest that records all this as erased, and the file that it names."""
+    data = to_json(splits)
+    name, earlier = ERASED.format(checksum(data)), manifest.erased and manifest.erased.file
+    files = {file: value for file, value in manifest.files.items() if file != earlier}
+    changed = msgspec.structs.replace(
+        manifest,
+        version=max(manifest.version, ERASED_VERSION),
+        files=files | {name: checksum(data)},
+        erased=Erased(erasures=erasures, file=name),
+    )
+    return changed.sealed(), data
 
 
 def view_label(fingerprint: str, index_name: str, first: int) -> str:

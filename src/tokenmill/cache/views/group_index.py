@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from tokenmill.arrays import Ints, bounds_of, starts_of
 from tokenmill.cache.index import Index, IndexBlock
 from tokenmill.cache.parts.store import locate
+from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.cache.views.selection import digest_of, in_passes, piece_block
 from tokenmill.cache.views.steps import Classes
 
@@ -39,6 +40,11 @@ def group_block(classes: Classes, counts: Ints, bounds: Ints, start: int) -> Ind
     }
     nameless = np.count_nonzero(counts[codes < 0])
     return IndexBlock({**columns, **runs}, {**totals, "nameless": int(nameless)})
+
+
+def group_view_name(index_name: str, group: str) -> str:
+    """What one group's own index would be called, from the name of the shared one."""
+    return f"view-{checksum(to_json([index_name, group]))}"
 
 
 class GroupIndex:

@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from typing import NamedTuple, TypeAlias
 
 import msgspec
@@ -21,6 +22,7 @@ from tokenmill.cache.stored.attribute_index import Revision, StoredAttribute, re
 from tokenmill.cache.stored.commits import CommitLog, CommitRecord, add_up, read_commits
 from tokenmill.cache.stored.format import (
     ATTACHED_TOKENIZER,
+    ERASED,
     MANIFEST,
     RECEIPTS,
     SOURCES,
@@ -50,7 +52,7 @@ from tokenmill.cache.writing.new_lineage import Ancestry, new_lineage
 from tokenmill.cache.writing.shard_writer import ShardWriter
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
-from tokenmill.storage.folder import UNFINISHED
+from tokenmill.storage.folder import UNFINISHED, Folder
 
 # A difference after which the documents may still be the same. Only the work can tell.
 MAY_HAVE_CHANGED = "the iterable may have changed"
@@ -59,6 +61,7 @@ _SPEC = f"{UNFINISHED}/plan.json"
 _NOTICE = f"{UNFINISHED}/README"
 _OURS = re.compile(
     rf"{re.escape(UNFINISHED)}/.*|[^/]+/(shards\.bin|[0-9a-f]{{32}}\.(ds|ds\.index|origins|lines|pages|mask))"
+    r"|erased-[0-9a-f]{32}\.json"
 )
 _HARMLESS = {".DS_Store", ".gitkeep", "lost+found"}
 _REPLACED = "replaced"  # the key under which a rebuild keeps the earlier manifest
@@ -95,12 +98,14 @@ class CacheWriter(CommitLog):
 
     def claim(self, changes: Changes, *, overwrite: bool) -> Claim:
         """Find the finished cache that is wanted, or else claim the folder for writing it."""
-        first = None
+        first, overwrite = None, overwrite and not _has_erased(self.folder)
         while first is None:
             old, problems = self._compare(changes, overwrite=overwrite)
             if old and not problems:
                 self._tidy()
                 return Claim(finished=old)
+            if _has_erased(self.folder):
+                raise self._would_bring_back(problems or [f"it has no {MANIFEST}"])
             if problems and not overwrite:
                 raise self._refusal("a cache", problems)
             first = self._publish_spec(old, overwrite)
@@ -327,17 +332,8 @@ class CacheWriter(CommitLog):
 
     def _unused(self) -> set[str]:
         """If the cache is finished, those of tokenmill's files that it does not use."""
-        if (manifest := self._finished()) is None:
-            return set()
-        files = shard_files(self.folder, manifest, manifest.splits)
-        used = {*manifest.files, *(file.name for file in files)}
-        present, ours = self.folder.sizes().keys(), {TOKEN_RANGES}
-        if not manifest.in_place:
-            ours.add(TOKEN_FOLDER)
-        attached = find_attached(self.folder) if ATTACHED_TOKENIZER in present else None
-        if attached and attached.manifest != manifest.checksum:  # it was an earlier cache's
-            ours |= {ATTACHED_TOKENIZER, *attached.files}
-        return {name for name in present - used if name in ours or _OURS.fullmatch(name)}
+        manifest = self._finished()
+        return unused_files(self.folder, manifest) if manifest else set()
 
     def _refusal(self, what: str, problems: list[str]) -> TokenmillError:
         return TokenmillError(
@@ -346,12 +342,38 @@ class CacheWriter(CommitLog):
             f"another {option('out')}."
         )
 
+    def _would_bring_back(self, problems: list[str]) -> TokenmillError:
+        return TokenmillError(
+            f"Documents were erased from {self.folder.location}, and making it again could bring "
+            f"them back, so not even {option('overwrite', True)} replaces it. It does not match "
+            f"this command: {'; '.join(problems)}. Take those documents out of the input, and "
+            f"then choose another {option('out')} or delete the folder."
+        )
+
     def _lost(self, problems: list[str]) -> TokenmillError:
         return TokenmillError(
             f"Another command wrote to {self.folder.location} at the same time, and has taken it "
             f"over. From that command to this one: {'; '.join(problems)}. Give each its own "
             f"{option('out')}, or run them one after the other."
         )
+
+
+def unused_files(folder: Folder, manifest: Manifest) -> set[str]:
+    """Those of tokenmill's files in a cache that its manifest does not use."""
+    files = shard_files(folder, manifest, manifest.splits)
+    used = {*manifest.files, *(file.name for file in files)}
+    present, ours = folder.sizes().keys(), {TOKEN_RANGES}
+    if not manifest.in_place:
+        ours.add(TOKEN_FOLDER)
+    attached = find_attached(folder) if ATTACHED_TOKENIZER in present else None
+    if attached and attached.manifest != manifest.checksum:  # it was an earlier cache's
+        ours |= {ATTACHED_TOKENIZER, *attached.files}
+    return {name for name in present - used if name in ours or _OURS.fullmatch(name)}
+
+
+def _has_erased(folder: Folder) -> bool:
+    """Whether documents were erased from a cache. This holds even if its manifest is lost."""
+    return any(fnmatch(name, ERASED.format("*")) for name in folder.entries())
 
 
 def _shaping(spec: CacheSpec) -> CacheSpec:

@@ -10,7 +10,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.gather import StepGroup, TokenGrid
 from tokenmill.load.batching.layouts import LAYOUTS, check_extras, encoder_mask, extra_arrays
 from tokenmill.load.batching.objective import Batch, Objective
-from tokenmill.load.batching.rows import RowContext, Rows, StepRows, Transform
+from tokenmill.load.batching.rows import DocumentTest, RowContext, Rows, StepRows, Transform
 from tokenmill.option_names import option
 
 
@@ -54,12 +54,16 @@ class Batcher:
             next_token=self._shifted,
         )
 
-    def rows(self, grid: TokenGrid, steps: Iterator[int]) -> Iterator[StepRows]:
+    def rows(
+        self, grid: TokenGrid, steps: Iterator[int], erased: DocumentTest | None
+    ) -> Iterator[StepRows]:
         """The rows of each step in a grid, transformed. `steps` gives their numbers."""
         for part, step in zip(grid.steps(self.context.pad_id), steps, strict=False):
             shape = self._arrays, len(grid.filled[part.rows]), grid.tokens.shape[1]
             rows = StepRows(self.context, grid, part, step, self._empty(shape, self._type))
             if self._transforms or self._by_source:
+                if erased:
+                    rows.exclude(erased)
                 self._transform(rows)
             yield rows
 

@@ -74,6 +74,7 @@ class SkipRepetitive:
         tokens = rows.tokens[:, :width].astype(np.int32)
         if (lengths := rows.lengths).min() < width:  # padding must not look like a repeat
             np.copyto(tokens, ~np.arange(width), where=~left_of(lengths.clip(max=width), width))
+        np.copyto(tokens, ~np.arange(width), where=rows.excluded[:, :width])
         for period in range(1, min(self.max_period, width // self.repeats) + 1):
             same = tokens[:, period:] == tokens[:, :-period]
             if (found := _run_starts(same, (self.repeats - 1) * period)).any():

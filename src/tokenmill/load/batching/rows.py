@@ -29,6 +29,8 @@ T = TypeVar("T")
 IGNORED = -100
 
 Transform: TypeAlias = Callable[["Rows"], object]
+# Takes a source's name and some of its documents.
+DocumentTest: TypeAlias = Callable[[str | None, Ints], NDArray[np.bool_]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +57,7 @@ class RowContext:
     @cached_property
     def pad_id(self) -> int:
         """The id of padding: the tokenizer's own, or else its end token, or else 0."""
-        for token in (self.vocabulary.pad_id, self.vocabulary.eos_id):
-            if token is not None:
-                return token
-        return 0
+        return self.vocabulary.padding
 
     @cached_property
     def word_starts(self) -> NDArray[np.bool_]:
@@ -126,7 +125,7 @@ class Rows:
 
     @property
     def excluded(self) -> NDArray[np.bool_]:
-        """Where `Exclude` has put padding in place of a document. It acts after the transforms."""
+        """Where padding stands for a document. Transforms see only those that are erased."""
         if self._rows.excluded is None:
             return np.broadcast_to(False, self.tokens.shape)
         return _read_only(self._rows.excluded)
@@ -346,6 +345,7 @@ class StepRows:
         block = np.empty((1, len(slots), width), self.tokens.dtype)
         some = StepRows(self.context, self._grid, self.part.subset(slots, width), self.step, block)
         some.tokens[:] = self.tokens[slots]
+        some.excluded = None if self.excluded is None else self.excluded[slots]
         if self.loss_mask is not None:
             some.scored[:] = self.loss_mask[slots]
         edit(some)
@@ -353,8 +353,8 @@ class StepRows:
         if some.loss_mask is not None:
             self.scored[slots] = some.loss_mask
 
-    def exclude(self, is_excluded: Callable[[str | None, Ints], NDArray[np.bool_]]) -> None:
-        """Replace pieces by padding. `is_excluded` takes a source's name and some documents."""
+    def exclude(self, is_excluded: DocumentTest) -> None:
+        """Replace pieces by padding."""
         pieces, names = self.pieces(), self.sources
         rows, gone = pieces.place // self.tokens.shape[1], np.zeros(len(pieces.place), bool)
         for name in set(names.tolist()):

@@ -35,6 +35,11 @@ class Exclusion:
     documents: Ints | Dataset  # ascending numbers, or a view without copies
     saved: SavedExclusion
 
+    def may_be(self, documents: int) -> bool:
+        """Whether it may have had so many documents, before the values of some were erased."""
+        undecided = len(self.documents.undecided) if isinstance(self.documents, Dataset) else 0
+        return undecided > 0 and abs(documents - self.saved.documents) <= undecided
+
     def holds_at(self, step: int) -> bool:
         return within(self.saved.followed, step)
 
@@ -94,6 +99,7 @@ def resumed(
     asked: Sequence[Exclusion], saved: Sequence[SavedExclusion], steps: range
 ) -> list[Exclusion]:
     """The exclusions of a stage that has taken some steps: as they were in those, and as asked."""
+    saved = _under_current_names(saved, asked)
     now = {(each.saved.source, each.saved.digest): each.saved.asked for each in asked}
     for was in saved:
         coming = now.get((was.source, was.digest))
@@ -120,12 +126,36 @@ def resumed(
     return exclusions
 
 
+def _under_current_names(
+    saved: Sequence[SavedExclusion], asked: Sequence[Exclusion]
+) -> list[SavedExclusion]:
+    """Erasing can change a condition's digest. It changes no batch: those places are padding."""
+    names = {(each.source, each.digest) for each in saved}
+    new = [each for each in asked if (each.saved.source, each.saved.digest) not in names]
+    names -= {(each.saved.source, each.saved.digest) for each in asked}
+    found = []
+    for was in saved:
+        alike = [e for e in new if e.saved.source == was.source and e.may_be(was.documents)]
+        if alike and (was.source, was.digest) in names:
+            now = min(
+                alike,
+                key=lambda e: (e.saved.asked != was.asked, abs(e.saved.documents - was.documents)),
+            ).saved
+            was = was._replace(digest=now.digest, documents=now.documents)
+        found.append(was)
+    return found
+
+
 def check_later_exclusions(
-    saved: Sequence[LaterExclusion], caches: Collection[str], asked: Sequence[LaterExclusion]
+    saved: Sequence[LaterExclusion],
+    caches: Collection[str],
+    asked: Sequence[LaterExclusion],
+    exclusions: Sequence[Exclusion],
 ) -> None:
     """The stages that have not begun keep their exclusions, if they still read those caches."""
     for was in saved:
-        if was.cache in caches and was not in asked:
+        is_kept = was in asked or any(each.may_be(was.documents) for each in exclusions)
+        if was.cache in caches and not is_kept:
             raise _dropped(f"{counted(was.documents, 'document')} in a later stage")
 
 

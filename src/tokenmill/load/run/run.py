@@ -135,6 +135,7 @@ class Run:
             states[-1].run.later_exclusions,
             {each.reader.parts.fingerprint for s in later for each in s.sampler.sources.values()},
             _exclusions_in(later),
+            [each for stage in later for each in stage.exclusions],
         )
         run.check()
         return run
@@ -269,6 +270,8 @@ class Run:
         """The steps from which a document is excluded."""
         steps: list[StepRange] = []
         for stage, _, number in self._reading(document, [source], cache):
+            if stage.erased(source, np.array([number]))[0]:
+                return [(0, None)]
             for each in stage.exclusions:
                 if each.saved.source == source and each.holds(np.array([number]))[0]:
                     steps = each.steps_with(steps, stage.first_step, stage.next_first_step)

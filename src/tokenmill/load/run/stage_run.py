@@ -148,13 +148,14 @@ class StageRun:
         times = min(1 + len(self.sampler.sources) // 100, 4)
         most = times * min(_TOKENS_AHEAD // self.config.seq_len, _ROWS_AHEAD)
         in_run = (self.first_step + step for step in steps)
+        erased = self.erased if self._with_erased else None
         with (
             closing(self._read(ahead, pick, most)) as groups,
             closing(Prefetch(self._gather, groups)) as grids,
         ):
             for grid in grids:
-                for rows in self.batcher.rows(grid, in_run):
-                    if self.exclusions or self._with_erased:
+                for rows in self.batcher.rows(grid, in_run, erased):
+                    if self.exclusions or erased:
                         rows.exclude(partial(self.excluded, rows.step))
                     yield rows
                     if self._remote:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tokenmill.arrays import Ints, runs, starts_of
+from tokenmill.errors import TokenmillError
 from tokenmill.load.batching.gather import RowSelection
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import SavedCache, SavedSource
@@ -60,6 +61,7 @@ class StoredSampler(RowSampler):
         self._finished = config.finished_at(step)
         # A state may have cut them already, so it is too early to refuse that.
         self.may_change = any(each.must_stay_whole and each.packer.cut_documents for each in orders)
+        self.may_change |= any(map(self._ranks_may_differ, orders))
         self._names = [each.name for each in orders for _ in each.parts]
         self._packers = [part.packer for each in orders for part in each.parts]
         self._sizes = np.array([packer.num_rows for packer in self._packers])
@@ -94,6 +96,14 @@ class StoredSampler(RowSampler):
     def check(self) -> None:
         for name, source in self._weighted().items():
             what = "the cache" if name is None else f"the source {name!r}"
+            if self._ranks_may_differ(source):
+                raise TokenmillError(
+                    f"This machine's index of {what} is from before documents were erased, and "
+                    "`erase` did not see it, so ranks on other machines could get another order. "
+                    "Load a state of the run, or run `tokenmill erase CACHE` on this machine, "
+                    "which erases nothing more and records what the view held. For a new run, "
+                    "you can also delete the index folder."
+                )
             if source.must_stay_whole:
                 refuse_cuts(source.packer, what)
                 history = self._earlier.history(source.reader.parts)
@@ -107,6 +117,11 @@ class StoredSampler(RowSampler):
             require_targets(source.packer, what)
         if not self.config.allow_repeats:
             refuse_copies(self._weighted(), self._earlier, self.config)
+
+    def _ranks_may_differ(self, source: SourceOrder) -> bool:
+        """Whether only this machine's index, and no state, says which erased documents it holds."""
+        is_open = self.config.processes > 1 and not source.is_confirmed
+        return is_open and source.reader.has_unrecorded_index
 
     def _weighted(self) -> Mapping[str | None, SourceOrder]:
         """The sources that have a share at some step."""

@@ -15,6 +15,7 @@ from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
 from tokenmill.cache.index import index_folder
 from tokenmill.cache.parts.union import Parts
 from tokenmill.cache.stored.manifest import checksum, to_json
+from tokenmill.cache.views.erased_copies import SavedView
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import serialize
 from tokenmill.load.config import RunConfig
@@ -85,6 +86,12 @@ class SourceOrder:
         """`widest` is the stage's source with the largest vocabulary, which has any sentinels."""
         self.name, self.transforms = name, source.transforms
         self.reader = source.dataset.indexed_in(config.index_dir, config.processes)
+        if len(self.reader.undecided):
+            self.reader = _as_before_erasure(self.reader, saved, earlier)
+        # Whether a state says which documents it holds, so that all ranks agree.
+        self.is_confirmed: bool = saved is not None or any(
+            each.order.reader is self.reader and each.order.is_confirmed for each in earlier.orders
+        )
         self.reader.require_documents()
         own = source.packing
         self.must_stay_whole = (
@@ -207,6 +214,7 @@ class SourceOrder:
             rows_digest=self.packer.rows_digest,
             packing=self._own_packing,
             cache=None if whole.fingerprint == reader.fingerprint else whole.fingerprint,
+            sketch=reader.sketch,
         )
 
     def check(self, saved: SavedSource, what: str) -> None:
@@ -218,6 +226,12 @@ class SourceOrder:
                     "The view has changed, or an attribute that it reads has. Use the view and "
                     f"the values {remedy}"
                 )
+                if erased := len(self.reader.undecided):
+                    cause += (
+                        f" If neither has changed, the state cannot tell which of {erased:,} "
+                        "erased documents the view held. Then run `tokenmill erase CACHE "
+                        "--index-dir FOLDER` with the indexes that the run had before the erasure."
+                    )
                 raise TokenmillError(
                     f"The state was saved with other documents of the same cache: {what} held "
                     f"{saved.documents:,}, and is now {Cache(self.reader)!r}. {cause}"
@@ -256,6 +270,15 @@ class SourceOrder:
             if count:
                 rows = ServedRows(packer, self.order, key, count, f"{digest} {count}")
                 yield rows if same else ServedElsewhere(rows, shared, parts.store)
+
+
+def _as_before_erasure(view: Dataset, saved: SavedSource | None, earlier: EarlierStages) -> Dataset:
+    """A view with the erased documents that it held in a state, or else in an earlier stage."""
+    if saved:
+        return view.as_saved(
+            SavedView(saved.fingerprint, saved.documents, saved.tokens, saved.sketch)
+        )
+    return next((e.order.reader for e in earlier.orders if view.is_same_view(e.order.reader)), view)
 
 
 def corpus_of(reader: Dataset, config: RunConfig) -> Corpus:

@@ -1,0 +1,56 @@
+"""Which of the documents that are to be erased the views on this machine hold.
+
+A view's index says so, however the view was made. Once the values are gone nothing else can.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tokenmill.arrays import Ints
+from tokenmill.cache.dataset import BLOCK_DOCUMENTS
+from tokenmill.cache.index import Index, index_folders, stored_index
+from tokenmill.cache.parts.part import Part
+from tokenmill.cache.stored.erasures import view_label
+from tokenmill.cache.views.erased_copies import copies_in, occurrences
+from tokenmill.cache.views.group_index import GroupIndex, group_view_name
+from tokenmill.errors import TokenmillError, message_of, warn
+
+
+def views_holding(part: Part, documents: Ints, index_dir: Path | None) -> dict[str, list[int]]:
+    """What the part records of its views, with what their indexes say of these documents."""
+    views = dict(part.erased.views)
+
+    def learn(label: str, counts: Ints) -> None:
+        # An index that was built after an earlier erasure may lack what that one took.
+        recorded = occurrences(documents, np.array(views.get(label, []), np.int64))
+        if len(held := documents.repeat(np.maximum(counts, recorded))):
+            views[label] = held.tolist()
+
+    for fingerprint, first, folder in _index_folders(part, index_dir):
+        try:
+            for name, index in _views_in(folder):
+                learn(view_label(fingerprint, name, first), copies_in(index, documents + first))
+        except TokenmillError as error:
+            warn(f"A view's index is passed over. {message_of(error)}")
+    return views
+
+
+def _index_folders(part: Part, index_dir: Path | None) -> Iterator[tuple[str, int, Path]]:
+    """Each index of the part or a union with it, with their fingerprint and the part's place."""
+    for folder, fingerprint, members in index_folders(index_dir):
+        for first in (at for member, at in members if member == part.fingerprint):
+            for index in sorted([*folder.glob("view-*"), *folder.glob("groups-*")]):
+                yield fingerprint, first, index
+
+
+def _views_in(folder: Path) -> Iterator[tuple[str, Index]]:
+    if (index := stored_index(folder, BLOCK_DOCUMENTS)) is None:
+        return
+    if folder.name.startswith("view-"):
+        yield folder.name.partition(".")[0], index
+        return
+    groups = GroupIndex(index)
+    for name in groups.names:
+        yield group_view_name(folder.name, name), groups.of(name)
