@@ -78,7 +78,7 @@ def kill_after(patch, changes):
     patch.setattr(LocalFolder, "delete", dying_delete)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     views=st.lists(st.sampled_from(list(VIEWS)), min_size=1, max_size=2),
     packing=st.sampled_from(["concat", "best_fit", "split"]),

@@ -20,7 +20,8 @@ def records(count, seed=0):
     return [
         {
             "text": f"<{seed}:{n}> "
-            + "\n".join(f"{word()} {word()}" for _ in range(draw.randint(2, 5))),
+            + "\n".join(f"{word()} {word()}" for _ in range(draw.randint(2, 5)))
+            + f" {draw.getrandbits(64):016x}",
             "url": f"https://site{n % 7}.example/{draw.getrandbits(64):x}",
             "score": draw.random(),
             "topic": draw.choice("ab"),

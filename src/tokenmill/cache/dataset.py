@@ -21,9 +21,11 @@ from tokenmill.cache.index import (
     BlockPlanner,
     Index,
     IndexBlock,
+    after_erasure,
     index_folder,
     load_index,
     note_index_folder,
+    stored_index,
 )
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.store import ShardStore, TokenStore
@@ -251,7 +253,7 @@ class Dataset:
             return False
         copies = copies_in(self._index, self.undecided)
         is_lost_group = self.group is not None and copies.sum() == self.num_documents
-        return bool(is_lost_group or (copies != self._erased_copies).any())
+        return bool(is_lost_group or (copies != self._recorded_copies).any())
 
     @cached_property
     def sketch(self) -> str | None:
@@ -341,15 +343,25 @@ class Dataset:
         return self._folder("view").name
 
     @cached_property
-    def _erased_copies(self) -> Ints:
-        """How often it holds each of `undecided`: as recovered, or as `erase` has recorded."""
-        if self._recovered is not None:
-            return self._recovered
+    def _recorded_copies(self) -> Ints:
+        """How often it holds each of `undecided`, as far as `erase` has recorded that."""
         held = [np.empty(0, np.int64)]
         for part, first in zip(self.parts, self.parts.firsts, strict=False):
             label = view_label(self.parts.fingerprint, self._index_name, first)
             held.append(np.array(part.erased.views.get(label, []), np.int64) + first)
         return occurrences(self.undecided, np.concatenate(held))
+
+    @cached_property
+    def _erased_copies(self) -> Ints:
+        """The same, from a state if one was loaded, or else with what earlier indexes hold."""
+        if self._recovered is not None:
+            return self._recovered
+        folders = index_folder(self._index_dir, self.parts.fingerprint).glob(f"{self._index_name}*")
+        copies = self._recorded_copies
+        for index in filter(None, (stored_index(each, BLOCK_DOCUMENTS) for each in folders)):
+            with suppress(TokenmillError):  # it is damaged
+                copies = np.maximum(copies, copies_in(index, self.undecided))
+        return copies
 
     def _sketch(self) -> str:
         folder = index_folder(self._index_dir, self.parts.fingerprint) / self.fingerprint / "sketch"
@@ -358,18 +370,18 @@ class Dataset:
 
     @cached_property
     def _index(self) -> Index:
-        name = self._index_name
-        if self._recovered is not None:
-            name += f".{checksum(np.stack([self.undecided, self._recovered]).tobytes())}"
-        elif isinstance(last := self.steps[-1], Group):
-            # A shared index that was built after an erasure lacks what a group held of that.
+        folder, undecided = index_folder(self._index_dir, self.parts.fingerprint), self.undecided
+        if isinstance(last := self.steps[-1], Group) and self._recovered is None:
             index = self._index_of_group(last)
-            if (
-                not len(self.undecided)
-                or (copies_in(index, self.undecided) >= self._erased_copies).all()
-            ):
+            # A shared index that was built after an erasure lacks what a group held of that.
+            if not len(undecided) or (copies_in(index, undecided) >= self._erased_copies).all():
                 return index
-        return self._load(index_folder(self._index_dir, self.parts.fingerprint) / name, self._plan)
+        folder /= self._index_name
+        if len(undecided):
+            folder = after_erasure(
+                folder, np.stack([undecided, self._erased_copies]), reuse=self._recovered is None
+            )
+        return self._load(folder, self._plan)
 
     def _index_of_group(self, last: Group) -> Index:
         view = Dataset(self.parts, self.steps[:-1], self._index_dir, self._ranks)
@@ -402,7 +414,8 @@ class Dataset:
             columns, totals = group_block(formula.classes(counts, start), counts, bounds, start)
             return IndexBlock(columns, {**totals, **left})
 
-        if (folder := self._folder("groups", formula.key)) not in grouping.opened:
+        folder = after_erasure(self._folder("groups", formula.key), self.parts.erased)
+        if folder not in grouping.opened:
             grouping.opened[folder] = GroupIndex(self._load(folder, plan))
         index: GroupIndex = grouping.opened[folder]
         return index
@@ -418,7 +431,8 @@ class Dataset:
         def plan(*_: int) -> IndexBlock:
             return IndexBlock({"curves": np.frombuffer(to_json(step.fit(blocks)), np.uint8)}, {})
 
-        index = load_index(self._folder("curves", step.key()), 1, plan, BLOCK_DOCUMENTS)
+        folder = after_erasure(self._folder("curves", step.key()), self.parts.erased)
+        index = load_index(folder, 1, plan, BLOCK_DOCUMENTS)
         return msgspec.json.decode(index.columns["curves"][:].tobytes(), type=tuple[Curve, ...])
 
     def _counts(self, start: int, stop: int) -> tuple[Ints, dict[str, int]]:

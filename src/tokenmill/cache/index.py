@@ -84,6 +84,17 @@ def index_folder(index_dir: Path | None, fingerprint: str) -> Path:
     return (index_dir or home() / "indexes") / f"v{_VERSION}-{fingerprint}"
 
 
+def after_erasure(folder: Path, erased: Ints, *, reuse: bool = True) -> Path:
+    """The folder for an index that would read erased values, from the one that it had before.
+
+    That one stays for what was planned with all the values: an untouched copy of the cache may
+    use it. If it is finished and `reuse` allows, it serves here too.
+    """
+    if not erased.size or (reuse and (folder / _BLOCKS).exists()):
+        return folder
+    return folder.with_name(f"{folder.name}.{checksum(erased.astype('<i8').tobytes())}")
+
+
 def note_index_folder(folder: Path, members: Sequence[tuple[str, int]]) -> None:
     """Let `erase` find a folder of views' indexes, with each part's fingerprint and place."""
     root = os.fsencode(folder.parent.absolute())

@@ -48,9 +48,10 @@ def _index_folders(part: Part, index_dir: Path | None) -> Iterator[tuple[str, in
 def _views_in(folder: Path) -> Iterator[tuple[str, Index]]:
     if (index := stored_index(folder, BLOCK_DOCUMENTS)) is None:
         return
-    if folder.name.startswith("view-"):
-        yield folder.name.partition(".")[0], index
+    own_name = folder.name.partition(".")[0]
+    if own_name.startswith("view-"):
+        yield own_name, index
         return
     groups = GroupIndex(index)
     for name in groups.names:
-        yield group_view_name(folder.name, name), groups.of(name)
+        yield group_view_name(own_name, name), groups.of(name)
