@@ -6,7 +6,7 @@ CORPORA = $(if $(PROSE),--prose "$(PROSE)") $(if $(CODE),--code "$(CODE)")
 
 TRAINERS ?= composer lightning litgpt maxtext megatron_lm torchtitan
 
-.PHONY: demo quick test trainers families lint docs figures bench
+.PHONY: demo quick test trainers families lint reference docs figures bench
 
 demo: .venv/has-core
 	$(BIN)/python examples/demo.py --tokenizer "$(TOKENIZER)" $(if $(DATA),--data "$(DATA)")
@@ -51,6 +51,9 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/has-test
+	$(BIN)/python scripts/reference.py
 
 docs: .venv/has-docs
 	$(BIN)/mkdocs build --strict

@@ -17,6 +17,7 @@ theme:
 nav:
   - Overview: index.md
   - Getting started:
+      - Installing: install.md
       - A whole recipe: whole-recipe.md
       - Building a cache: building.md
       - Loading: loading.md
@@ -54,7 +55,8 @@ nav:
       - Packing: packing.md
       - Batches: batches.md
       - Recipes: recipes.md
-      - Python API: api.md
+      - Commands: reference/commands.md
+      - Python API: reference/api.md
       - The cache format: format.md
       - Guarantees: guarantees.md
       - Benchmarks: benchmarks.md
@@ -83,19 +85,3 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            docstring_section_style: list
-            filters: ["!^_"]
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_full_path: false
-            show_root_heading: true
-            show_signature_annotations: true
-            show_source: false

@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -82,5 +83,12 @@ def test_the_api_page_lists_exactly_the_public_names():
         code = (SOURCE / "integrations" / f"{adapter}.py").read_text()
         names = ast.literal_eval(re.search(r"^__all__ = (\[[^]]*])", code, re.MULTILINE)[1])
         public |= {f"integrations.{adapter}.{name}" for name in names}
-    listed = re.findall(r"^::: tokenmill\.(\S+)", (DOCS / "api.md").read_text(), re.MULTILINE)
+    outline = (ROOT / "scripts/api_outline.md").read_text()
+    listed = re.findall(r"^::: tokenmill\.(\S+)", outline, re.MULTILINE)
     assert sorted(listed) == sorted(public)
+
+
+def test_the_reference_is_current():
+    pages = runpy.run_path(str(ROOT / "scripts/reference.py"))["pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text() != text]
+    assert not stale, "Run `make reference`."

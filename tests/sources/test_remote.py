@@ -202,6 +202,20 @@ def test_a_url_gives_the_same_cache_as_the_file(server, build, tmp_path, suffix)
     assert all(path.endswith("?signature=a%2Fb") for _, path, _ in server.requests)
 
 
+def test_a_forked_child_reads_what_its_parent_has_opened(server):
+    """fsspec before 2025.3.2 leaves the child with an event loop that no thread runs."""
+    program = """if True:
+        import os, signal, sys
+        from tokenmill.storage import remote
+        size = remote.describe(sys.argv[1])["size"]
+        if not os.fork():
+            signal.alarm(20)
+            os._exit(remote.describe(sys.argv[1])["size"] != size)
+        sys.exit(os.wait()[1] != 0)
+    """
+    subprocess.run([sys.executable, "-c", program, server.put("a.txt", b"text")], check=True)
+
+
 def test_a_server_that_ignores_ranges(server, build):
     server.ranges = False
     texts = sentences(1500)

@@ -125,6 +125,10 @@ class _Handler(BaseHTTPRequestHandler):
             entries = _entries(files)
             found = [entries[name] for name in parse_qs(form)["paths"] if name in entries]
             return self.reply(200, json.dumps(found).encode())
+        if action == "commits":  # and about the dataset's own folder
+            date = "2024-01-01T00:00:00.000Z"
+            listed = [{"id": commit, "authors": [], "date": date, "title": "", "message": ""}]
+            return self.reply(200, json.dumps(listed).encode())
         if action in ("resolve", "tree"):
             missing = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
             return self.reply(404, b"{}", missing)

@@ -16,6 +16,7 @@ from tokenmill.option_names import as_flags, option
 
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z`])")
 _ARGUMENTS = ("source", "cache")  # keywords that commands take as arguments, and not as flags
+_COMMANDS = ("annotate", "build", "train_classifier", "train_tokenizer")
 _SETTING = re.compile(r'(\w+)=(True|False|\d+|"[^"]*")')
 
 
@@ -48,9 +49,9 @@ def _reworded(text: str, keywords: Collection[str]) -> str:
 
 
 def _as_typed(code: str, keywords: Collection[str]) -> str:
-    """A keyword or its setting as a flag. Any other code stays as it is."""
+    """A keyword or its setting as a flag, and a function as its command. Other code stays."""
     if code in keywords:
         return as_flags(option(code))
     if (setting := _SETTING.fullmatch(code)) and setting[1] in keywords:
         return as_flags(option(setting[1], ast.literal_eval(setting[2])))
-    return "the build command" if code == "build" else code
+    return f"the {code.replace('_', '-')} command" if code in _COMMANDS else code

@@ -153,8 +153,8 @@ def train_tokenizer(**keywords: Any) -> None:
 def train_classifier(**keywords: Any) -> None:
     """Train a linear model over a cache's token ids.
 
-    It learns an expression of the attributes: true or false, a number, or a class. Score documents
-    with it by `tokenmill annotate CACHE classifier FOLDER`.
+    It learns an expression of the attributes: true or false, a number, or a class. To score
+    documents, give its folder to the annotator named classifier.
 
     \b
     Examples:

@@ -83,7 +83,7 @@ def train_classifier(
             it to imitate a model that read no further. By default all of it counts.
         sample_tokens: About how many tokens to sample. It bounds the memory and the training time.
         seed: Chooses the sample, the held-out documents and the order of training.
-        split: The split to learn from. By default `train`, or an open cache's own.
+        split: The split to learn from. By default `train`. In Python, a `Cache` gives its own.
         where: An SQL condition. Only the documents that meet it are used.
         attributes_dir: Where `annotate` has put more attributes.
         workers: How many threads try settings at once. The model does not depend on it.
