@@ -31,6 +31,7 @@ nav:
       - Attributes: attributes.md
       - Conversations: conversations.md
       - Cleaning and filtering: cleaning.md
+      - Building from a cache: rebuilding.md
       - Removing repeats and reordering: rewriting.md
       - Importing and exporting: converting.md
       - Past one machine: scale.md

@@ -12,6 +12,7 @@ from tokenmill.cache.stored.commits import CommitRecord
 from tokenmill.cache.writing.new_lineage import name_of_tokenizer
 from tokenmill.errors import TokenmillError, printable, warn
 from tokenmill.option_names import option
+from tokenmill.prepare.annotate.texts import decode
 from tokenmill.prepare.build.carried import OLD, changed_names, check_spans_fit
 from tokenmill.prepare.build.config import BuildConfig
 from tokenmill.prepare.build.converter import RecordConverter
@@ -19,6 +20,7 @@ from tokenmill.prepare.build.retokenizing import SpanTokenizer
 from tokenmill.prepare.cleaning.drops import BAD
 from tokenmill.prepare.jobs.executors.base import Executor, usable_cores
 from tokenmill.prepare.jobs.rewriting import MOST_SHARDS, NewText, RewriteJob, rewrite
+from tokenmill.prepare.kernels import compiling
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.storage.folder import Folder
 from tokenmill.tokenization.lossless import lost_text
@@ -60,6 +62,8 @@ def build_from_cache(
 
     def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
         job, readers = rewriting.job, [source, *rewriting.other_splits]
+        with compiling(progress=config.job.progress):
+            decode(source, source.store.documents(0, 1, ()))
         parallel = type(job.executor) is Executor and config.job.processes >= usable_cores() > 1
         tokenize = SpanTokenizer(
             writer=rewriting.writer,
