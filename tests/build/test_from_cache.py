@@ -282,7 +282,7 @@ def test_rows_and_mixed_sources_are_refused(raw, tmp_path):
     with pytest.raises(TokenmillError, match="rows that were cut anywhere"):
         build(rows, tmp_path / "new")
     with pytest.raises(TokenmillError, match="There is no cache at"):
-        build([tmp_path / "old", raw], tmp_path / "new")
+        build([old, raw], tmp_path / "new")
     with pytest.raises(TokenmillError, match="only for a source that is a cache"):
         build(raw, tmp_path / "new", tokenizer="bytes", where="tokens > 1")
 
@@ -327,3 +327,9 @@ def test_a_union_whose_members_differ_in_attributes(raw, tmp_path):
     new = build([one, other], tmp_path / "new", allow_missing_attributes=True)
     assert new.attributes("score")[0].null_count == len(other)
     assert new.origin(len(one)) == other.origin(0)
+
+
+def test_a_cache_among_files_is_not_the_source(raw):
+    first = build(raw / "*", raw / "0-cache", tokenizer="bytes")
+    for source in (raw / "*", sorted(raw.iterdir()), raw):
+        assert build(source, raw / "0-cache", tokenizer="bytes").fingerprint == first.fingerprint

@@ -323,3 +323,12 @@ def test_an_export_to_a_bucket_has_a_local_ones_files(store, tmp_path, format, n
     )
     assert urls == [f"{url}/{path.relative_to(tmp_path / 'out')}" for path in paths]
     assert store.download(url) == files_of(tmp_path / "out")
+
+
+def test_a_build_from_caches_in_a_bucket_equals_one_on_a_disk(store, local, url, tmp_path):
+    settings = {"clean": "lowercase", "where": "record < 300", "workers": 1}
+    tokenmill.build(local / "cache", tmp_path / "out", **settings)
+    for source in (url, f"{url[:-2]}*"):
+        out = f"s3://corpus/{uuid.uuid4().hex}"
+        tokenmill.build(source, out, storage_options=store.options, **settings)
+        assert store.download(out) == files_of(tmp_path / "out")

@@ -27,6 +27,9 @@ def test_a_cache_on_a_web_server_is_read_only(site, tmp_path):
     cache = tokenmill.open_cache(f"http://user:hunter22@{site}/cache?signature=s3cret")
     assert texts_of(cache[i] for i in (0, 399)) == [texts[0], texts[399]]
     assert "is sound" in run("verify", f"http://{site}/cache").stdout
+    signed = f"http://user:hunter22@{site}/cache?signature=s3cret"
+    assert tokenmill.build(signed, tmp_path / "again").fingerprint == cache.fingerprint
+    assert "s3cret" not in (tmp_path / "again/lineage.json").read_text()
     with pytest.raises(TokenmillError, match="can only be read"):
         tokenmill.build(texts, f"http://{site}/new", tokenizer="bytes")
 

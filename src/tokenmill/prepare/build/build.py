@@ -168,7 +168,7 @@ def build(
     )
     stored = None
     # With `ids_field`, an open cache is read as any iterable of ids is.
-    if not (reading.ids and isinstance(source, Cache)) and names_caches(source, storage_options):
+    if not (reading.ids and isinstance(source, Cache)) and names_caches(source, reading):
         stored = open_dataset(source, split, storage_options, attributes_dir, where).without_erased
         own = stored.tokenizer  # without one there is no text, and this says so
     elif where is not None or attributes_dir is not None or allow_lossy:
