@@ -333,3 +333,16 @@ def test_a_cache_among_files_is_not_the_source(raw):
     first = build(raw / "*", raw / "0-cache", tokenizer="bytes")
     for source in (raw / "*", sorted(raw.iterdir()), raw):
         assert build(source, raw / "0-cache", tokenizer="bytes").fingerprint == first.fingerprint
+
+
+def test_erased_documents_stay_out_and_a_keyed_sample_stays_put(raw, tmp_path, bpe):
+    old = build(raw, tmp_path / "old", tokenizer="bytes", fields="id", validation_fraction=0.1)
+    before = old.sample(0.5, key="id").fingerprint
+    gone = tokenmill.open_cache(old, "validation").attributes("id")["id"][0].as_py()
+    tokenmill.erase(tmp_path / "old", f"id LIKE '0-1%' OR id = '{gone}'", progress=False)
+    old = tokenmill.open_cache(tmp_path / "old")
+    assert old.sample(0.5, key="id").fingerprint == before
+    new = build(old, tmp_path / "new", tokenizer=bpe)
+    left = {row["id"] for _, rows in contents(new).values() for row in rows}
+    every = {row["id"] for seed in range(2) for row in records(seed=seed)}
+    assert left == {each for each in every if not each.startswith("0-1")} - {gone}
