@@ -66,7 +66,7 @@ class SeenTable:
         numbers = [name for name, kind in _COLUMNS.items() if kind == pa.int64()]
         options = {
             "compression": "zstd",
-            "use_dictionary": [name for name in self.schema.names if name not in numbers],
+            "use_dictionary": [field.name for field in self.schema if field.type == pa.string()],
             "column_encoding": dict.fromkeys(numbers, "DELTA_BINARY_PACKED"),
         }
         rows = tokens = 0
