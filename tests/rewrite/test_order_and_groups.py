@@ -185,6 +185,26 @@ def test_the_command_joins_every_split_alike_for_any_workers(code, tmp_path):
             call(repos, tmp_path / "c")
 
 
+def test_a_group_spans_a_unions_members_and_any_attribute_becomes_a_list(tmp_path):
+    records = [
+        {"text": "one", "repo": "a", "spans": [[0, 1, 0.5]]},
+        {"text": "two", "repo": "b", "spans": None},
+    ]
+    members = [built(tmp_path / name, records) for name in "xy"]
+    for member in members:
+        tokenmill.annotate(member, {"nothing": [None, None]})
+    joined = reorder(members, tmp_path / "out", join="repo", shard_tokens=4)
+    assert texts_of(joined) == ["oneone", "twotwo"]
+    assert joined.origin(1, token=4) == ("member-2/files.jsonl", 2)
+    assert joined.attributes(["spans", "nothing"]).to_pydict() == {
+        "spans": [[[[0, 1, 0.5]]] * 2, [None, None]],
+        "nothing": [[None, None]] * 2,
+    }
+    assert "unknown" not in run("info", tmp_path / "out").stdout
+    shuffled = reorder(joined, tmp_path / "later", by="repo DESC")
+    assert shuffled.origin(0, token=4) == joined.origin(1, token=4)
+
+
 def test_imported_ids_lose_only_the_end_tokens_that_they_have(tmp_path):
     source = cache_of(tmp_path / "in", [[1, 5, 2], [6], [2], [1, 7, 2]], bos_id=1, eos_id=2)
     (joined,) = reorder(source, tmp_path / "out", join="file", separator=9)

@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tokenmill.cache.stored.attribute_index import JOINED_FILES, JOINED_RECORDS, JOINED_STARTS
 from tokenmill.cache.stored.origins import Origin
 from tokenmill.errors import TokenmillError
 
 if TYPE_CHECKING:
     from tokenmill.cache.dataset import Dataset
-
-# Lists with an item for each file: its origin, and the place of its first token in the document.
-JOINED_FILES, JOINED_RECORDS, JOINED_STARTS = "joined_files", "joined_records", "joined_starts"
 
 
 def is_joined(dataset: "Dataset") -> bool:

@@ -29,6 +29,8 @@ ADDED = "added"
 BAND_KEYS = "band-keys"
 MEMBERS = "members"  # in a folder that several caches share, it has a folder for each
 BUILT_IN = {"document": "int64", "tokens": "int64", "file": "string", "record": "int64"}
+# A joined document's lists of its files' origins, and of the places of their first tokens.
+JOINED_FILES, JOINED_RECORDS, JOINED_STARTS = "joined_files", "joined_records", "joined_starts"
 OURS = re.compile(
     rf"{ADDED}/[0-9a-f]{{32}}-\d+\.json"
     r"|[^/]+/[^/]+/\d{12}-[0-9a-f]{32}\.parquet"

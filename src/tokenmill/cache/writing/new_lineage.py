@@ -8,9 +8,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 import tokenmill
-from tokenmill.cache.stored.attribute_index import StoredAttribute
+from tokenmill.cache.stored.attribute_index import (
+    JOINED_FILES,
+    JOINED_RECORDS,
+    JOINED_STARTS,
+    StoredAttribute,
+)
 from tokenmill.cache.stored.commits import CommitRecord, edit_counts, key_of
-from tokenmill.cache.stored.lineage import Lineage, step_of
+from tokenmill.cache.stored.lineage import Lineage, Step, step_of
 from tokenmill.cache.stored.manifest import Manifest
 
 
@@ -60,4 +65,7 @@ def new_lineage(
         for each in earlier.attributes
         if (names := [name for name in each.attributes if name in held])
     ]
+    if "join" in step.settings:
+        listing = [JOINED_FILES, JOINED_RECORDS, JOINED_STARTS]
+        carried.append(Step(name="join", version=own.version, attributes=listing))
     return Lineage([*earlier.steps, own], carried)

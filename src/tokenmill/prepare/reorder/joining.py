@@ -12,7 +12,7 @@ import pyarrow as pa
 from tokenmill.arrays import Ints, bounds_of, ranges, runs
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import ATTRIBUTES, LOSS_MASK, ORIGINS, AttributeValues, Documents
-from tokenmill.cache.joined import JOINED_FILES, JOINED_RECORDS, JOINED_STARTS
+from tokenmill.cache.stored.attribute_index import JOINED_FILES, JOINED_RECORDS, JOINED_STARTS
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.reorder.scores import checked_id, id_of_text

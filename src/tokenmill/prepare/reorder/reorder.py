@@ -8,7 +8,8 @@ import msgspec
 
 from tokenmill.cache.cache import Cache, CacheSource, open_dataset
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.joined import JOINED_FILES, JOINED_RECORDS, JOINED_STARTS, refuse_joined
+from tokenmill.cache.joined import refuse_joined
+from tokenmill.cache.stored.attribute_index import JOINED_FILES, JOINED_RECORDS, JOINED_STARTS
 from tokenmill.cache.stored.commits import CommitRecord
 from tokenmill.errors import TokenmillError, warn, whole_number
 from tokenmill.option_names import option, option_name
