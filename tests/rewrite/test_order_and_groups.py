@@ -190,12 +190,12 @@ def test_a_group_spans_a_unions_members_and_any_attribute_becomes_a_list(tmp_pat
         {"text": "one", "repo": "a", "spans": [[0, 1, 0.5]]},
         {"text": "two", "repo": "b", "spans": None},
     ]
-    members = [built(tmp_path / name, records) for name in "xy"]
+    members = [built(tmp_path / "x", records), built(tmp_path / "y", records[::-1])]
     for member in members:
         tokenmill.annotate(member, {"nothing": [None, None]})
     joined = reorder(members, tmp_path / "out", join="repo", shard_tokens=4)
     assert texts_of(joined) == ["oneone", "twotwo"]
-    assert joined.origin(1, token=4) == ("member-2/files.jsonl", 2)
+    assert joined.origin(1, token=4) == ("member-2/files.jsonl", 1)
     assert joined.attributes(["spans", "nothing"]).to_pydict() == {
         "spans": [[[[0, 1, 0.5]]] * 2, [None, None]],
         "nothing": [[None, None]] * 2,

@@ -243,8 +243,9 @@ class AttributeReader:
                 if held is None or held[0] != file.checksum:
                     path = file_name(stored.split, stored.name, first, file.checksum)
                     parquet = pq.ParquetFile(pa.BufferReader(read_file(folder, path, file)))
-                    try:
-                        values = parquet.reader.read_column(1).cast(self._types[name])
+                    values, kind = parquet.reader.read_column(1), self._types[name]
+                    try:  # Arrow's cast of a list of nulls to its own type gives a broken array
+                        values = values if values.type == kind else values.cast(kind)
                     except pa.ArrowInvalid:  # such as a 64-bit id beside another member's floats
                         raise self._conflict(name) from None
                     held = self._last_read[name] = file.checksum, values
