@@ -44,6 +44,7 @@ nav:
       - Inspecting a run: inspecting.md
       - Searching for a phrase: search.md
       - Repairing a run: repair.md
+      - Erasing documents: erasing.md
       - Streams: streams.md
       - Extending: extending.md
   - Reference:

@@ -7,7 +7,7 @@ tokenmill reads these through `Dataset`. Users hold a `Cache`, which wraps one.
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,7 +38,6 @@ from tokenmill.cache.views.erased_copies import (
     SavedView,
     copies_in,
     occurrences,
-    sketch_block,
     sketch_of,
 )
 from tokenmill.cache.views.group_index import GroupIndex, group_block, group_view_name
@@ -364,9 +363,14 @@ class Dataset:
         return copies
 
     def _sketch(self) -> str:
+        """That of a large view is kept, as an index of one block."""
+
+        def plan(*_: int) -> IndexBlock:
+            return IndexBlock({"sketch": np.frombuffer(sketch_of(self._index), np.uint8)}, {})
+
         folder = index_folder(self._index_dir, self.parts.fingerprint) / self.fingerprint / "sketch"
-        plan = partial(sketch_block, self.store)
-        return sketch_of(load_index(folder, self.parts.num_documents, plan, BLOCK_DOCUMENTS))
+        index = load_index(folder if self.num_documents > BLOCK_DOCUMENTS else None, 1, plan, 1)
+        return index.columns["sketch"][:].tobytes().decode()
 
     @cached_property
     def _index(self) -> Index:

@@ -113,6 +113,11 @@ class SavedSource(msgspec.Struct, frozen=True, omit_defaults=True):
     cache: str | None = None  # for a view, the fingerprint of its cache
     sketch: str | None = None  # for a view that reads attributes, in case some are erased
 
+    @property
+    def rows(self) -> tuple[Any, ...]:
+        """What decides its rows."""
+        return self.fingerprint, self.rows_digest, self.packing
+
 
 class SavedCache(msgspec.Struct, tag="cache", tag_field="kind"):
     cache: SavedSource

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.index import Index, IndexBlock
+from tokenmill.cache.index import Index
 from tokenmill.cache.parts.store import TokenStore
 from tokenmill.cache.views.selection import digest_of, fingerprint_of, in_passes
 from tokenmill.randomness import Hashes, hashes, key_for
@@ -44,8 +44,8 @@ def occurrences(documents: Ints, ascending: Ints) -> Ints:
 
 def copies_in(view: Index, documents: Ints) -> Ints:
     """How often a view's index holds each of some ascending documents. It reads only near them."""
-    numbers, ends = view.columns["documents"], np.unique(view.columns["block_ends"][:])
-    bounds, counts = np.append(0, ends[ends > 0]), np.zeros(len(documents), np.int64)
+    numbers, bounds = view.columns["documents"], _block_bounds(view)
+    counts = np.zeros(len(documents), np.int64)
     if len(bounds) == 1:
         return counts
     # A block begins with its least document.
@@ -56,18 +56,23 @@ def copies_in(view: Index, documents: Ints) -> Ints:
     return counts
 
 
-def sketch_block(view: TokenStore, start: int, stop: int) -> IndexBlock:
-    """One block's term of a view's sketch."""
-    counts, words = view.copies(start, stop), np.zeros(SKETCH_WORDS, np.uint64)
-    for bit in range(int(counts.max()).bit_length()):
-        documents = start + np.flatnonzero(counts >> bit & 1)
-        np.bitwise_xor.at(words, documents % SKETCH_WORDS, _terms(documents, bit))
-    return IndexBlock({"words": words.view(np.int64)}, {})
+def sketch_of(view: Index) -> bytes:
+    """A view's sketch. It takes one pass over the numbers in its index."""
+    words = np.zeros(SKETCH_WORDS, "<u8")
+    for low, high in pairwise(_block_bounds(view).tolist()):
+        documents = view.columns["documents"][low:high]
+        held = [documents]  # for each bit, the documents whose counts have it
+        if not (documents[1:] > documents[:-1]).all():
+            documents, counts = np.unique(documents, return_counts=True)
+            held = [documents[counts >> n & 1 == 1] for n in range(int(counts.max()).bit_length())]
+        for bit, own in enumerate(held):
+            np.bitwise_xor.at(words, own % SKETCH_WORDS, _terms(own, bit))
+    return base64.b64encode(words.tobytes())
 
 
-def sketch_of(blocks: Index) -> str:
-    words = np.bitwise_xor.reduce(blocks.columns["words"][:].reshape(-1, SKETCH_WORDS))
-    return base64.b64encode(words.astype("<i8").tobytes()).decode()
+def _block_bounds(view: Index) -> Ints:
+    """Where the pieces of each block that has any begin, and where the last end."""
+    return np.unique(np.append(0, view.columns["block_ends"][:]))
 
 
 class Recovery:

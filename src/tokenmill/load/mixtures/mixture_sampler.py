@@ -291,7 +291,7 @@ class MixtureSampler(StoredSampler):
             self.sources[name].check(saved.sources[name], f"the source {name!r}")
         for (gone, was), (name, kept) in combinations(saved.sources.items(), 2):
             only_one_left = gone not in self.sources and name in self.sources
-            if only_one_left and was == kept and self.sources[name].continues:
+            if only_one_left and was.rows == kept.rows and self.sources[name].continues:
                 raise TokenmillError(
                     f"Without the source {gone!r}, which has the same rows, {name!r} would change "
                     "its order. Put it back, with a weight of 0."
