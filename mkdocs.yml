@@ -32,6 +32,7 @@ nav:
       - Conversations: conversations.md
       - Cleaning and filtering: cleaning.md
       - Building from a cache: rebuilding.md
+      - Editing text: edits.md
       - Removing repeats and reordering: rewriting.md
       - Importing and exporting: converting.md
       - Past one machine: scale.md

@@ -127,6 +127,31 @@ def test_a_new_member_of_a_union_comes_after_those_that_have_spans(tmp_path):
     assert found[:new] == expected_spans(earlier + parts["a"])[-new:]
 
 
+def test_the_training_split_comes_first_and_keeps_a_line(tmp_path):
+    texts = [f"{MENU}\n{number}" for number in range(40)]
+    write_jsonl(tmp_path / "data" / "test.jsonl", texts[:20])
+    write_jsonl(tmp_path / "data" / "train.jsonl", texts[20:])
+    tokenmill.build(tmp_path / "data", tmp_path / "c", tokenizer="bytes")
+    tokenmill.annotate(tmp_path / "c", RepeatedLines())
+    splits = [tokenmill.open_cache(tmp_path / "c", split=name) for name in ("train", "test")]
+    assert [spans for split in splits for spans in spans_of(split)] == expected_spans(texts)
+
+
+def test_a_job_array_gives_the_same_spans(tmp_path, many_runs):
+    texts = corpus(300)
+    cache = build(tmp_path / "c", texts)
+    for share in range(3):
+        tokenmill.annotate(cache, RepeatedLines(), share=share, shares=3, workers=1)
+    assert spans_of(tokenmill.open_cache(tmp_path / "c")) == expected_spans(texts)
+
+
+def test_an_erased_document_is_not_the_first_to_have_a_line(tmp_path):
+    build(tmp_path / "c", [MENU] * 3)
+    tokenmill.erase(tmp_path / "c", [0])
+    cache = tokenmill.annotate(tmp_path / "c", RepeatedLines())
+    assert spans_of(cache) == [None, [], [[0, len(MENU), 2]]]
+
+
 def test_a_corpus_without_long_lines_has_no_spans(tmp_path):
     cache = build(tmp_path / "c", ["}\n\nelse:\n    return None\n"] * 3)
     assert spans_of(tokenmill.annotate(cache, RepeatedLines())) == [[], [], []]

@@ -25,6 +25,8 @@ def with_marked_spans(
     edits = _span_attributes(cache, chosen)
     if not edits or not (cache.tokenizer_files or chosen):
         return passage, []
+    from tokenmill.prepare.build.carried import check_spans_fit  # it imports pyarrow
+
     decoder, stored = (
         decoder_for(cache.tokenizer),
         cache.store.documents(document, document + 1, ()),
@@ -40,7 +42,11 @@ def with_marked_spans(
     found = {}
     for edit in edits:
         try:
+            check_spans_fit(cache, [edit.field])
             found[edit.field] = edit.ranges(row, text) or []
+        except TokenmillError:
+            if chosen is not None:
+                raise
         except UnfitSpans as problem:  # other lists of numbers have the same type
             if chosen is not None:
                 raise TokenmillError(f"The document's {edit.field!r} {problem}.") from None

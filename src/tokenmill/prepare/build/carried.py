@@ -17,6 +17,11 @@ from tokenmill.tokenization.tokenizer import Tokenizer
 OLD = "old_"
 # The cleaning steps that only keep or drop a record, as a manifest names them.
 _FILTERS = ("keep", "min-length", "max-length", BLOCK_DOMAINS, CUTOFF)
+_CUTS = {  # by the setting that a manifest records
+    "min_span": "dedup has cut repeated spans out of its documents",
+    "seq_len": "reorder has cut its documents into rows",
+    "join": "reorder has joined its documents",
+}
 
 
 def changed_names(
@@ -44,7 +49,7 @@ def changed_names(
 
 def check_spans_fit(source: Dataset, names: Sequence[str]) -> None:
     """Refuse spans that count the characters of another text than the cache now holds."""
-    for name in map(source.attributes.resolve, names):
+    for name in names:
         for part in source.parts:
             if why := _why_moved(part, name):
                 raise TokenmillError(
@@ -57,19 +62,22 @@ def check_spans_fit(source: Dataset, names: Sequence[str]) -> None:
 def _why_moved(part: Part, name: str) -> str | None:
     if not (attribute := stored_attributes(part).get(name.lower())):
         return None
+    name, used = attribute.stored.name, {key for each in part.manifest.history() for key in each}
     makers = {step.name for step in lineage_of(part).attributes if name in step.attributes}
     # A kept field and a side file describe the source's records. Any other describes some cache.
-    of_records = not makers.isdisjoint({"field", "files"})
+    # An earlier release did not record which it was.
+    of_records = not makers.isdisjoint({"field", "files", "unknown"})
     is_inherited = not attribute.stored.made_by
-    if (of_records or is_inherited) and any("min_span" in s for s in part.manifest.history()):
-        return "dedup has cut repeated spans out of its documents"
+    cuts = [why for setting, why in _CUTS.items() if setting in used]
+    if cuts and (of_records or is_inherited):
+        return cuts[0]
     if not of_records:
         return None
     for step in (step for steps in part.manifest.cleanings() for step in steps):
         if step.partition(":")[0] not in _FILTERS:
             return f"they count in the source's text, which the step {step} has changed"
-    if part.tokenizer_files and lost_text(part.tokenizer):
-        return "they count in the source's text, which its tokenizer has changed"
+    if "allow_lossy" in used or (part.tokenizer_files and lost_text(part.tokenizer)):
+        return "they count in the source's text, which a tokenizer has changed"
     return None
 
 

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LINE_ENDS, LOSS_MASK
-from tokenmill.cache.stored.commits import CommitRecord
+from tokenmill.cache.stored.commits import CommitRecord, edit_counts
 from tokenmill.cache.writing.new_lineage import name_of_tokenizer
 from tokenmill.errors import TokenmillError, printable, warn
 from tokenmill.option_names import option
@@ -44,7 +44,8 @@ def build_from_cache(
     _refuse_options_for_files(config)
     _refuse_other_documents(splits, config)
     _check_named_attributes(source, config)
-    check_spans_fit(source, config.cleaning.span_fields)
+    for split in splits:
+        check_spans_fit(split, config.cleaning.span_fields)
     if not allow_lossy:
         _refuse_lossy(source)
     if own_tokenizer:
@@ -75,6 +76,7 @@ def build_from_cache(
         units = [(each.split, span) for each in readers for span in rewriting.spans(each)]
         commits = job.run("Tokenizing", tokenize, units)
         _check_yield(readers, [split for split, _ in units], commits)
+        cleaning.check_fields_found(edit_counts(commits))
         if config.job.progress and renamed:
             print(printable(_attribute_news(renamed)), file=sys.stderr)
         return commits, {}
