@@ -78,7 +78,7 @@ def compare_on(bench, name):
         with open(file, encoding="utf-8") as lines:
             marked += sum(len(json.loads(line)["attributes"].get("spans", ())) for line in lines)
     print(f"- tokenmill: {found[-1].value.splitlines()[1].strip()}")
-    print(f"- Dolma, which counts indentation as part of a line: {marked:,}")
+    print(f"- Dolma, with indentation in a line and with false positives: {marked:,}")
 
 
 def main(bench):

@@ -147,7 +147,7 @@ def test_a_job_array_gives_the_same_spans(tmp_path, many_runs):
 
 def test_an_erased_document_is_not_the_first_to_have_a_line(tmp_path):
     build(tmp_path / "c", [MENU] * 3)
-    tokenmill.erase(tmp_path / "c", [0])
+    tokenmill.erase(tmp_path / "c", [0], keep_copies=True)
     cache = tokenmill.annotate(tmp_path / "c", RepeatedLines())
     assert spans_of(cache) == [None, [], [[0, len(MENU), 2]]]
 
