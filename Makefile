@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TOKENIZER ?= bytes
 BIN := .venv/bin
-JOBS ?= building switching conversations loading unions views packing stages seen streaming adapters long_contexts remote rewrite erasing curation lines quality classifiers agreement chart
+JOBS ?= building switching conversations loading unions views scores packing stages seen streaming adapters long_contexts remote rewrite erasing curation lines quality classifiers agreement chart
 CORPORA = $(if $(PROSE),--prose "$(PROSE)") $(if $(CODE),--code "$(CODE)")
 
 TRAINERS ?= composer lightning litgpt maxtext megatron_lm torchtitan

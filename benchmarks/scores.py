@@ -89,15 +89,16 @@ def first_upsampled_batch(recipe):
 
 
 def percentiles(bench, path):
-    def annotate():
+    def annotate(*flags):
         words = "percentile", "score", "--by", "topic", "--overwrite"
-        run = bench.tokenmill("annotate", path, *words)
+        run = bench.tokenmill("annotate", path, *words, *flags)
         return Sample(run.seconds, run.total_memory)
 
-    title = f"Percentiles of {DOCUMENTS:,} documents in {GROUPS} groups"
-    (seconds,) = bench.compare(title, "seconds", {"annotate": annotate}, repeats=1).values()
-    bench.target("seconds", seconds, at_most=30)
-    bench.target("MB, in all processes", bench.memory["annotate"], at_most=500)
+    title = f"Percentiles of {DOCUMENTS:,} documents in {GROUPS} groups; MB of all processes"
+    contenders = {"one process": lambda: annotate("--workers", "1"), "every core": annotate}
+    seconds = bench.compare(title, "seconds", contenders, repeats=1)
+    bench.target("seconds, in one process", seconds["one process"], at_most=30)
+    bench.target("MB, in one process", bench.memory["one process"], at_most=500)
     error = bench.call(largest_error, path, ["topic-0", "topic-57", "topic-399"]).value
     bench.target("the largest error in three groups", error, at_most=0.001)
 

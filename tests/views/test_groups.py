@@ -116,3 +116,12 @@ def test_what_cannot_be_grouped_by_is_refused(web, monkeypatch):
     ]:
         with pytest.raises(TokenmillError, match=problem):
             web.groups(by)
+
+
+def test_a_state_holds_for_a_group_what_it_holds_for_its_condition(web):
+    def state(views):
+        return Loader(Mixture(views), seq_len=8, global_batch_size=4).state_dict()
+
+    view = web.repeat("1 + score")
+    groups = view.groups("main topic")
+    assert state(groups) == state({name: by_condition(view, name) for name in groups})

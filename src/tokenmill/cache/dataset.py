@@ -23,6 +23,7 @@ from tokenmill.cache.index import (
     IndexBlock,
     after_erasure,
     index_folder,
+    kept_bytes,
     load_index,
     note_index_folder,
     stored_index,
@@ -37,6 +38,7 @@ from tokenmill.cache.views.erased_copies import (
     Recovery,
     SavedView,
     copies_in,
+    group_sketches,
     occurrences,
     sketch_of,
 )
@@ -57,7 +59,7 @@ from tokenmill.cache.views.steps import (
     sample_draws,
     with_one_draw,
 )
-from tokenmill.cache.views.upsampling import Curve, Upsample
+from tokenmill.cache.views.upsampling import Curve, SavedCurve, Upsample, with_saved_curve
 from tokenmill.errors import TokenmillError, counted, warn
 
 if TYPE_CHECKING:
@@ -194,7 +196,7 @@ class Dataset:
         """A view for each value of an attribute or an expression. One index serves them all."""
         grouping = Grouping(Formula.of(by, self.whole.attributes, "VARCHAR"))
         index = self._group_index(grouping)
-        grouping.formula.check_count(len(index.names))
+        grouping.formula.check_count(len(index.numbers))
         if nameless := index.totals["nameless"]:
             text = grouping.formula.text
             warn(
@@ -202,7 +204,7 @@ class Dataset:
                 f"group holds. If that is meant, first choose where({f'{text} IS NOT NULL'!r}). "
                 f"To give them a group, group by COALESCE({text}::VARCHAR, 'none')."
             )
-        steps = {name: (*self.steps, Group(grouping, name)) for name in index.names}
+        steps = {name: (*self.steps, Group(grouping, name)) for name in index.numbers}
         return {name: Dataset(self.parts, own, self._index_dir) for name, own in steps.items()}
 
     def upsample(
@@ -272,6 +274,13 @@ class Dataset:
         if counts is None:
             return self
         return Dataset(self.parts, self.steps, self._index_dir, self._ranks, counts)
+
+    def with_curve(self, saved: SavedCurve | None) -> "Dataset":
+        """This view, upsampled on the curve that it had before some percentiles were erased."""
+        steps = with_saved_curve(self.steps, saved) if saved else self.steps
+        if steps is self.steps:
+            return self
+        return Dataset(self.parts, steps, self._index_dir, self._ranks)
 
     def is_same_view(self, other: "Dataset") -> bool:
         same_parts = self.parts.fingerprint == other.parts.fingerprint
@@ -363,14 +372,20 @@ class Dataset:
         return copies
 
     def _sketch(self) -> str:
-        """That of a large view is kept, as an index of one block."""
-
-        def plan(*_: int) -> IndexBlock:
-            return IndexBlock({"sketch": np.frombuffer(sketch_of(self._index), np.uint8)}, {})
-
+        """That of a large view is kept. So are those of groups, which are made together."""
+        is_shared = "nameless" in self._index.totals  # which only the index of all groups counts
+        if isinstance(last := self.steps[-1], Group) and is_shared and self.num_documents:
+            view = Dataset(self.parts, self.steps[:-1], self._index_dir, self._ranks)
+            shared = view._group_index(last.grouping)
+            if not shared.sketches:
+                held = fingerprint_of(shared.index, self.parts.fingerprint)
+                folder = view._folder("sketches", last.grouping.formula.key, held)
+                shared.sketches = kept_bytes(folder, lambda: group_sketches(shared)).splitlines()
+            return shared.sketches[shared.numbers[last.name]].decode()
+        if self.num_documents <= BLOCK_DOCUMENTS:
+            return sketch_of(self._index).decode()
         folder = index_folder(self._index_dir, self.parts.fingerprint) / self.fingerprint / "sketch"
-        index = load_index(folder if self.num_documents > BLOCK_DOCUMENTS else None, 1, plan, 1)
-        return index.columns["sketch"][:].tobytes().decode()
+        return kept_bytes(folder, lambda: sketch_of(self._index)).decode()
 
     @cached_property
     def _index(self) -> Index:
@@ -400,10 +415,13 @@ class Dataset:
         name = f"{kind}-{checksum(to_json([*(step.key() for step in self.steps), *more]))}"
         return index_folder(self._index_dir, self.parts.fingerprint) / name
 
-    def _load(self, folder: Path, plan: BlockPlanner) -> Index:
-        documents, starts = self.parts.num_documents, self._block_starts
+    def _note(self, folder: Path) -> None:
         fingerprints = (part.fingerprint for part in self.parts)
         note_index_folder(folder.parent, list(zip(fingerprints, self.parts.firsts, strict=False)))
+
+    def _load(self, folder: Path, plan: BlockPlanner) -> Index:
+        documents, starts = self.parts.num_documents, self._block_starts
+        self._note(folder)
         return load_index(
             folder, documents, plan, BLOCK_DOCUMENTS, ranks=self._ranks, starts=starts
         )
@@ -425,19 +443,22 @@ class Dataset:
         return index
 
     def _curves(self, step: Upsample) -> tuple[Curve, ...]:
-        """A step's curves for this view. They are kept as an index of one block."""
+        """A step's curves for this view. They are fitted once, and kept beside the indexes."""
 
         def blocks() -> Iterator[tuple[int, Ints, Ints]]:
             for start, stop in pairwise([*self._block_starts, self.parts.num_documents]):
                 lengths = np.diff(self.parts.store.bounds(start, stop))
                 yield start, self._counts(start, stop)[0], lengths
 
-        def plan(*_: int) -> IndexBlock:
-            return IndexBlock({"curves": np.frombuffer(to_json(step.fit(blocks)), np.uint8)}, {})
-
-        folder = after_erasure(self._folder("curves", step.key()), self.parts.erased)
-        index = load_index(folder, 1, plan, BLOCK_DOCUMENTS)
-        return msgspec.json.decode(index.columns["curves"][:].tobytes(), type=tuple[Curve, ...])
+        folder = self._folder("curves", step.key())
+        for part, first in zip(self.parts, self.parts.firsts, strict=False):
+            label = view_label(self.parts.fingerprint, folder.name, first)
+            if recorded := part.erased.curves.get(label):  # fitted before some values were erased
+                return msgspec.json.decode(recorded, type=tuple[Curve, ...])
+        self._note(folder)
+        folder = after_erasure(folder, self.parts.erased)
+        fitted = kept_bytes(folder, lambda: to_json(step.fit(blocks)))
+        return msgspec.json.decode(fitted, type=tuple[Curve, ...])
 
     def _counts(self, start: int, stop: int) -> tuple[Ints, dict[str, int]]:
         """The copies of each document of a block, and how many documents each step has left."""

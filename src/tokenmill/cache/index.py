@@ -184,6 +184,15 @@ def _index_of(files: "_IndexFiles") -> Index:
     return Index({name: IndexColumn(files, name) for name in stored}, totals)
 
 
+def kept_bytes(folder: Path, make: Callable[[], bytes]) -> bytes:
+    """A small result of a long pass, which is kept as an index of one block."""
+
+    def plan(*_: int) -> IndexBlock:
+        return IndexBlock({"bytes": np.frombuffer(make(), np.uint8)}, {})
+
+    return load_index(folder, 1, plan, 1).columns["bytes"][:].tobytes()
+
+
 def damaged_indexes(root: Path) -> dict[Path, str]:
     """Each damaged file of the indexes below a folder. An unfinished index is not damaged."""
     damage = {}

@@ -8,6 +8,8 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from tokenmill.cache.views.upsampling import SavedCurve
+
 BLOCK_DOCUMENTS = 2**20  # are packed together: no best-fit or custom row mixes two blocks
 INFILLING_DOCUMENTS = 2**16  # the same for infilling, which plans every piece; it divides that
 TOTAL_WEIGHT = 2**48  # about what a mixture's weights add up to: its arithmetic needs spare bits
@@ -112,6 +114,7 @@ class SavedSource(msgspec.Struct, frozen=True, omit_defaults=True):
     packing: str | None = None  # if the source has its own
     cache: str | None = None  # for a view, the fingerprint of its cache
     sketch: str | None = None  # for a view that reads attributes, in case some are erased
+    curve: SavedCurve | None = None  # for an upsampled view, likewise
 
     @property
     def rows(self) -> tuple[Any, ...]:

@@ -22,6 +22,7 @@ class ErasedInSplit(msgspec.Struct):
     shards: dict[int, tuple[int, ...]] = {}  # the checksums of each shard that was rewritten
     # The erased documents that views held, once for each copy, by `view_label`.
     views: dict[str, list[int]] = {}
+    curves: dict[str, str] = {}  # of upsampled views, as JSON, likewise. They were fitted to sums
 
 
 def read_erased(folder: Folder, manifest: Manifest) -> dict[str, ErasedInSplit]:

@@ -18,6 +18,7 @@ import numpy as np
 from tokenmill.arrays import Ints
 from tokenmill.cache.index import Index
 from tokenmill.cache.parts.store import TokenStore
+from tokenmill.cache.views.group_index import GroupIndex
 from tokenmill.cache.views.selection import digest_of, fingerprint_of, in_passes
 from tokenmill.randomness import Hashes, hashes, key_for
 
@@ -61,13 +62,27 @@ def sketch_of(view: Index) -> bytes:
     words = np.zeros(SKETCH_WORDS, "<u8")
     for low, high in pairwise(_block_bounds(view).tolist()):
         documents = view.columns["documents"][low:high]
-        held = [documents]  # for each bit, the documents whose counts have it
-        if not (documents[1:] > documents[:-1]).all():
-            documents, counts = np.unique(documents, return_counts=True)
-            held = [documents[counts >> n & 1 == 1] for n in range(int(counts.max()).bit_length())]
-        for bit, own in enumerate(held):
-            np.bitwise_xor.at(words, own % SKETCH_WORDS, _terms(own, bit))
+        _add_terms(words, documents, np.zeros_like(documents))
     return base64.b64encode(words.tobytes())
+
+
+def group_sketches(groups: GroupIndex) -> bytes:
+    """The sketches of all a view's groups from one pass, a line for each in the names' order."""
+    words = np.zeros((len(groups.numbers), SKETCH_WORDS), "<u8")
+    for documents, numbers in groups.blocks():
+        _add_terms(words.ravel(), documents, numbers)
+    return b"\n".join(base64.b64encode(own.tobytes()) for own in words)
+
+
+def _add_terms(words: Hashes, documents: Ints, sketches: Ints) -> None:
+    """Add a block's pieces, each to the sketch in `words` that has its number."""
+    first = int(documents.min())
+    counts = np.bincount(documents - first)
+    places = np.zeros_like(counts)
+    places[documents - first] = sketches * SKETCH_WORDS + documents % SKETCH_WORDS
+    for bit in range(int(counts.max()).bit_length()):
+        held = np.flatnonzero(counts >> bit & 1)
+        np.bitwise_xor.at(words, places[held], _terms(first + held, bit))
 
 
 def _block_bounds(view: Index) -> Ints:

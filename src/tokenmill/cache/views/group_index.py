@@ -6,7 +6,7 @@ read through those: it has the values that an index of that group alone would ha
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -51,7 +51,7 @@ class GroupIndex:
     """The stored index of all the groups, which gives each one's own."""
 
     def __init__(self, index: Index) -> None:
-        self.totals, self._columns = index.totals, index.columns
+        self.index, self.totals, self._columns = index, index.totals, index.columns
         listed = index.columns["run_names"][:].tobytes().splitlines()
         self._runs: dict[str, list[int]] = {}
         by_block = [json.loads(names) for names in listed]
@@ -62,10 +62,18 @@ class GroupIndex:
             index.columns[f"run_{name}"][:] for name in ("pieces", "tokens", "distinct", "digests")
         )
         self._first_pieces, self._first_tokens = starts_of(self._pieces), starts_of(self._tokens)
+        self.numbers = {name: number for number, name in enumerate(sorted(self._runs))}
+        self.sketches: list[bytes] = []  # for each group, once a state has asked for one
 
-    @property
-    def names(self) -> Sequence[str]:
-        return sorted(self._runs)
+    def blocks(self) -> Iterator[tuple[Ints, Ints]]:
+        """For each block that holds any, the document and the group's number of every piece."""
+        numbers, bounds = np.empty(len(self._pieces), np.int64), bounds_of(self._pieces)
+        for name, runs in self._runs.items():
+            numbers[runs] = self.numbers[name]
+        for low, high in pairwise([0, *self._block_ends.tolist()]):
+            if low < high:
+                documents = self._columns["documents"][bounds[low] : bounds[high]]
+                yield documents, numbers[low:high].repeat(self._pieces[low:high])
 
     def of(self, name: str) -> Index:
         """A group's index. Its totals also count its `distinct` documents."""

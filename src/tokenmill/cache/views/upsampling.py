@@ -12,16 +12,18 @@ the same bits on every machine.
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
-from tokenmill.cache.views.steps import MOST_REPEATS, Block, Formula, ViewStep
+from tokenmill.cache.stored.manifest import checksum, to_json
+from tokenmill.cache.views.steps import MOST_REPEATS, Block, Formula, Group, ViewStep
 from tokenmill.errors import TokenmillError, count_of_tokens, share, whole_number
 from tokenmill.option_names import option_name
 from tokenmill.randomness import hashes, key_for
@@ -54,6 +56,13 @@ class Curve(NamedTuple):
     flattening: int  # steps by which the growth, and then the power, were lowered
     scale: float
     threshold: int = 0  # a document whose draw is below it is rounded up
+
+
+class SavedCurve(NamedTuple):
+    """What a loader's state keeps of an upsampled view. A new fit would lack erased documents."""
+
+    budget: Budget
+    curve: Curve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,9 +118,7 @@ class Upsample(ViewStep):
         return copies
 
     def key(self) -> Any:
-        formulas = [self.percentile.key, self.by and self.by.key]
-        settings = [self.budgets, self.drop, self.max_repeats, self.seed]
-        return ["upsample", *formulas, *settings, self.curves]
+        return ["upsample", self._digest]
 
     def __str__(self) -> str:
         tokens = f"by {self.by.label}" if self.by else f"tokens={self.budgets[''].wanted}"
@@ -204,6 +211,13 @@ class Upsample(ViewStep):
         return Curve(flattening, scale_of(_shape(flattening, self.drop)))
 
     @cached_property
+    def _digest(self) -> str:
+        """Worked out once, since each of many groups asks for it."""
+        formulas = [self.percentile.key, self.by and self.by.key]
+        settings = [self.budgets, self.drop, self.max_repeats, self.seed]
+        return checksum(to_json([*formulas, *settings, self.curves]))
+
+    @cached_property
     def _copies(self) -> Floats:
         """By group and level, before rounding."""
         copies = [curve.scale * _shape(curve.flattening, self.drop) for curve in self.curves]
@@ -213,6 +227,40 @@ class Upsample(ViewStep):
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.budgets)}
+
+
+def saved_curve(steps: Sequence[ViewStep]) -> SavedCurve | None:
+    """The budget and the curve of a view that is upsampled, or is one group of such a view."""
+    step, name = _own_group(steps)
+    if step is None:
+        return None
+    return SavedCurve(step.budgets[name], step.curves[step._numbers[name]])
+
+
+def with_saved_curve(steps: tuple[ViewStep, ...], saved: SavedCurve) -> tuple[ViewStep, ...]:
+    """The steps with that curve. They are unchanged if they have it, or ask for another budget."""
+    step, name = _own_group(steps)
+    if step is None or saved == saved_curve(steps):
+        return steps
+    needed, wanted = budget = step.budgets[name]
+    # A budget that comes from a run has room to spare, and an erasure can move it a little.
+    if budget != saved.budget and not (needed < wanted and needed <= saved.budget.wanted):
+        return steps
+    curves = dict(zip(step.budgets, step.curves, strict=True)) | {name: saved.curve}
+    changed = replace(
+        step, budgets={**step.budgets, name: saved.budget}, curves=(*curves.values(),)
+    )
+    return tuple(changed if each is step else each for each in steps)
+
+
+def _own_group(steps: Sequence[ViewStep]) -> tuple[Upsample | None, str]:
+    """A view's step that upsamples, if any, and the name of the view's own curve in that."""
+    for step, after in pairwise([*steps, None]):
+        if isinstance(step, Upsample) and not step.by:
+            return step, ""
+        if isinstance(step, Upsample) and isinstance(after, Group):
+            return step, after.name
+    return None, ""
 
 
 def _shape(flattening: int, drop: float) -> Floats:

@@ -16,6 +16,7 @@ from tokenmill.cache.index import index_folder
 from tokenmill.cache.parts.union import Parts
 from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.cache.views.erased_copies import SavedView
+from tokenmill.cache.views.upsampling import saved_curve
 from tokenmill.errors import TokenmillError
 from tokenmill.load.choices import serialize
 from tokenmill.load.config import RunConfig
@@ -215,6 +216,7 @@ class SourceOrder:
             packing=self._own_packing,
             cache=None if whole.fingerprint == reader.fingerprint else whole.fingerprint,
             sketch=reader.sketch,
+            curve=saved_curve(reader.steps),
         )
 
     def check(self, saved: SavedSource, what: str) -> None:
@@ -275,10 +277,15 @@ class SourceOrder:
 def _as_before_erasure(view: Dataset, saved: SavedSource | None, earlier: EarlierStages) -> Dataset:
     """A view with the erased documents that it held in a state, or else in an earlier stage."""
     if saved:
-        return view.as_saved(
+        return view.with_curve(saved.curve).as_saved(
             SavedView(saved.fingerprint, saved.documents, saved.tokens, saved.sketch)
         )
-    return next((e.order.reader for e in earlier.orders if view.is_same_view(e.order.reader)), view)
+    for reader in (
+        each.order.reader for each in earlier.orders if each.order.reader.group == view.group
+    ):
+        if view.with_curve(saved_curve(reader.steps)).is_same_view(reader):
+            return reader
+    return view
 
 
 def corpus_of(reader: Dataset, config: RunConfig) -> Corpus:

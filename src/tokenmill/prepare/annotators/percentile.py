@@ -217,7 +217,7 @@ class _Ranking:
         ranges = edges.searchsorted(self._keys(span.first + rows, scores[rows]))
         rows = rows[np.argsort(ranges.astype(np.min_scalar_type(len(edges))), kind="stable")]
         lengths = np.diff(span.scored.view.parts.open_store().bounds(span.start, span.stop))
-        arrays = [scores, codes.astype(np.uint16), lengths.astype(np.uint32)]
+        arrays: list[NDArray[Any]] = [scores, codes.astype(np.uint16), lengths.astype(np.uint32)]
         records = Records([span.first + rows, *(each[rows] for each in arrays)])
         return Run(records, starts_of(np.bincount(ranges, minlength=len(edges) + 1))[1:])
 

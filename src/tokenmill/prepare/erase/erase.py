@@ -25,7 +25,7 @@ from tokenmill.cache.stored.verify import damaged_shards, shard_files
 from tokenmill.cache.writing.lease import lease
 from tokenmill.errors import TokenmillError, counted, printable, switch
 from tokenmill.prepare.erase.choosing import Chosen, named_documents, not_yet_erased, with_copies
-from tokenmill.prepare.erase.known_views import views_holding
+from tokenmill.prepare.erase.known_views import fitted_curves, views_holding
 from tokenmill.prepare.erase.leftovers import remove_leftovers
 from tokenmill.prepare.erase.shards import rewrite_shard, shards_holding
 from tokenmill.prepare.jobs.job import Job
@@ -182,6 +182,7 @@ class Erasing:
             for name, record in own.items():
                 part = caches[location].with_split(name)
                 record.views = views_holding(part, np.array(record.documents), index_dir)
+                record.curves = fitted_curves(part, index_dir)
         most = min(self.options.workers_to_copy(sum(unit.size for unit in units)), len(units))
         with Job(self.options, most_workers=most) as job:
             for number, checksums in job.map("Erasing", rewrite_shard, units, lambda u: u.size):

@@ -28,7 +28,7 @@ def views_holding(part: Part, documents: Ints, index_dir: Path | None) -> dict[s
         if len(held := documents.repeat(np.maximum(counts, recorded))):
             views[label] = held.tolist()
 
-    for fingerprint, first, folder in _index_folders(part, index_dir):
+    for fingerprint, first, folder in _index_folders(part, index_dir, "view", "groups"):
         try:
             for name, index in _views_in(folder):
                 learn(view_label(fingerprint, name, first), copies_in(index, documents + first))
@@ -37,11 +37,26 @@ def views_holding(part: Part, documents: Ints, index_dir: Path | None) -> dict[s
     return views
 
 
-def _index_folders(part: Part, index_dir: Path | None) -> Iterator[tuple[str, int, Path]]:
+def fitted_curves(part: Part, index_dir: Path | None) -> dict[str, str]:
+    """What the part records of upsampled views, with the curves that are on this machine."""
+    curves = dict(part.erased.curves)
+    for fingerprint, first, folder in _index_folders(part, index_dir, "curves"):
+        label = view_label(fingerprint, folder.name.partition(".")[0], first)
+        try:
+            if label not in curves and (index := stored_index(folder, 1)):
+                curves[label] = index.columns["bytes"][:].tobytes().decode()
+        except TokenmillError as error:
+            warn(f"A view's index is passed over. {message_of(error)}")
+    return curves
+
+
+def _index_folders(
+    part: Part, index_dir: Path | None, *kinds: str
+) -> Iterator[tuple[str, int, Path]]:
     """Each index of the part or a union with it, with their fingerprint and the part's place."""
     for folder, fingerprint, members in index_folders(index_dir):
         for first in (at for member, at in members if member == part.fingerprint):
-            for index in sorted([*folder.glob("view-*"), *folder.glob("groups-*")]):
+            for index in sorted(each for kind in kinds for each in folder.glob(f"{kind}-*")):
                 yield fingerprint, first, index
 
 
@@ -53,5 +68,5 @@ def _views_in(folder: Path) -> Iterator[tuple[str, Index]]:
         yield own_name, index
         return
     groups = GroupIndex(index)
-    for name in groups.names:
+    for name in groups.numbers:
         yield group_view_name(own_name, name), groups.of(name)
