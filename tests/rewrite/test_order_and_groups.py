@@ -205,6 +205,12 @@ def test_a_group_spans_a_unions_members_and_any_attribute_becomes_a_list(tmp_pat
     assert shuffled.origin(0, token=4) == joined.origin(1, token=4)
 
 
+def test_an_erased_file_is_left_out_of_its_group(tmp_path):
+    built(tmp_path, [{"text": text, "repo": "a"} for text in ("one", "two", "six")])
+    tokenmill.erase(tmp_path / "in", [1], **QUIET)
+    assert texts_of(reorder(tmp_path / "in", tmp_path / "out", join="repo")) == ["onesix"]
+
+
 def test_imported_ids_lose_only_the_end_tokens_that_they_have(tmp_path):
     source = cache_of(tmp_path / "in", [[1, 5, 2], [6], [2], [1, 7, 2]], bos_id=1, eos_id=2)
     (joined,) = reorder(source, tmp_path / "out", join="file", separator=9)

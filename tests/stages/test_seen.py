@@ -211,3 +211,10 @@ def test_nested_mixtures_and_a_bucket(folder):
     loader.seen(out="memory://audits/seen.parquet")
     with fsspec.open("memory://audits/seen.parquet") as file:
         assert pq.read_table(file) == loader.seen()
+
+
+def test_erased_documents_are_not_listed(folder):
+    tokenmill.erase(folder / "web", "score % 4 = 0", **QUIET)
+    loader = Loader(folder / "web", seq_len=64, global_batch_size=4, epochs=2)
+    assert seen(loader) == traced(loader)
+    assert loader.seen(attributes="score")["score"].to_pylist() == [n for n in range(60) if n % 4]
