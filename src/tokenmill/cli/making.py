@@ -158,8 +158,8 @@ def train_classifier(**keywords: Any) -> None:
 
     \b
     Examples:
-      tokenmill train-classifier caches/web --expression 'edu >= 3' --out models/edu
-      tokenmill train-classifier caches/web --expression topic --out models/topic
+      tokenmill train-classifier caches/web --expression 'edu >= 3' --out edu
+      tokenmill train-classifier caches/web --expression topic --out topics
     """
     report = tokenmill.train_classifier(**keywords)
     print(printable(f"{report.folder}: the model {report.digest}"))
