@@ -146,7 +146,7 @@ class Dataset:
     @property
     def distinct_documents(self) -> int:
         """The documents held, without counting a view's copies."""
-        return self._documents_left()[-1]
+        return self.documents_left()[-1]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -296,7 +296,7 @@ class Dataset:
     def require_documents(self) -> None:
         """Refuse a view that is empty, and say why it is."""
         if self.steps and not self.num_documents:
-            left = self._documents_left()
+            left = self.documents_left()
             last = left.index(0) - 1
             raise TokenmillError(
                 f"The view of {self.location} is empty: {self.steps[last]} keeps none of "
@@ -329,7 +329,7 @@ class Dataset:
                     return f"To continue that run, {advice}."
         return None
 
-    def _documents_left(self) -> list[int]:
+    def documents_left(self) -> list[int]:
         """The distinct documents before the first step, and after each."""
         after = [self._index.totals[f"after {number}"] for number in range(len(self.steps))]
         return [self.parts.num_documents, *after]

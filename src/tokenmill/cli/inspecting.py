@@ -54,27 +54,44 @@ def plan(
 @with_run_flags
 def report(
     target: Target,
-    out: Annotated[Path, flag("The file to write.", "FILE")] = Path("report.html"),
+    out: Annotated[
+        Path, flag("The file to write. One that ends in .md gets only the data card.", "FILE")
+    ] = Path("report.html"),
+    largest: Annotated[
+        str | None, flag("List the most served values of an attribute or an SQL expression.", "SQL")
+    ] = None,
+    top: Annotated[int, flag("How many of those values to list.", "N")] = 20,
     show_text: Annotated[
         bool, switch("--show-text", "Add samples of the text, file names and string attributes.")
     ] = False,
     state: _State = None,
     **flags: Any,
 ) -> None:
-    """Picture a run in one HTML file that works offline.
+    """Picture a run in one HTML file that works offline, or write its data card.
 
     The page holds nothing of the corpus's text unless you ask. Flags replace a recipe's keys.
 
     \b
-    Example:
+    Examples:
       tokenmill report run.toml --out report.html
+      tokenmill report run.toml --state state.json --largest domain --out card.md
     """
+    from tokenmill.report.card import as_markdown, data_card
     from tokenmill.report.page import write_report
     from tokenmill.report.target import InspectedRun
 
-    if out.exists() and out.suffix.lower() not in (".html", ".htm"):
+    is_markdown = out.suffix.lower() == ".md"
+    if is_markdown and out.is_file() and not out.read_bytes().startswith(as_markdown([]).encode()):
+        raise TokenmillError(f"{out} exists, and is not a data card. Name another file with --out.")
+    if out.exists() and out.suffix.lower() not in (".html", ".htm", ".md"):
         raise TokenmillError(f"{out} exists, and is not a page. Name an .html file with --out.")
-    write_report(InspectedRun(target, flags, state, resumes=True), out, show_text=show_text)
+    inspected = InspectedRun(target, flags, state, resumes=True)
+    card = data_card(inspected, largest, whole_number("--top", top, least=1))
+    if is_markdown:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(as_markdown(card), encoding="utf-8", newline="\n")
+    else:
+        write_report(inspected, out, card, show_text=show_text)
     print(printable(str(out)))
 
 

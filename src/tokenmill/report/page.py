@@ -3,6 +3,7 @@
 It is made for passing on, so it gets the corpus's text, file names and strings only on request.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from tokenmill.load.choices import describe, serialize
 from tokenmill.load.packing.packer import Packer
 from tokenmill.report import figures, measures, plan_text
 from tokenmill.report.attributes import AttributeSummary, shown, summarize_attributes
+from tokenmill.report.card import Section
 from tokenmill.report.passages import DecodedBatch, TokenDecoder, decode_batch, one_line
 from tokenmill.report.plan import RunPlan, make_plan, rival_packers
 from tokenmill.report.removals import removals
@@ -25,7 +27,9 @@ _PASSAGE_TOKENS = 96
 _ROW_PASSAGES = 32
 
 
-def write_report(inspected: InspectedRun, out: Path, *, show_text: bool) -> None:
+def write_report(
+    inspected: InspectedRun, out: Path, card: Sequence[Section], *, show_text: bool
+) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tokenmill.report", "."),
         autoescape=True,
@@ -42,7 +46,7 @@ def write_report(inspected: InspectedRun, out: Path, *, show_text: bool) -> None
         "colour": figures.colour,
     }
     with figures.style():
-        page = environment.get_template("page.html").render(_facts(inspected, show_text))
+        page = environment.get_template("page.html").render(_facts(inspected, show_text), card=card)
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(page, encoding="utf-8")
 

@@ -147,7 +147,7 @@ def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
             for name, packers in (rival_packers(inspected) if compare else ())
         },
         stages=stages,
-        exclusions=_exclusions(inspected),
+        exclusions=exclusion_plans(inspected),
         erased=_erased(inspected),
         saved_step=inspected.saved_step,
         before_saved_step=_progress(inspected),
@@ -278,7 +278,7 @@ def _erased(inspected: InspectedRun) -> list[ErasedPlan]:
     return list(dict.fromkeys(found))
 
 
-def _exclusions(inspected: InspectedRun) -> list[ExclusionPlan]:
+def exclusion_plans(inspected: InspectedRun) -> list[ExclusionPlan]:
     found: dict[tuple[str, str], ExclusionPlan] = {}
     for stage in inspected.run.stages:
         for exclusion in stage.exclusions:

@@ -141,7 +141,7 @@ def notes(plan: RunPlan) -> list[str]:
         if source.scored_tokens is not None and source.epoch.cut_documents
     ]
     for each in plan.exclusions:
-        when = " and ".join(_steps(first, stop) for first, stop in each.steps) or "at no step"
+        when = " and ".join(step_range(first, stop) for first, stop in each.steps) or "at no step"
         sources = one_line(", ".join(each.sources))
         found.append(
             f"Excluded from {sources}, {when}: {counted(each.documents, 'document')} "
@@ -167,7 +167,7 @@ def percent(part: float, whole: float) -> str:
     return "<0.1%" if 0 < part < whole / 2000 else f"{part / whole:.1%}"
 
 
-def _steps(first: int, stop: int | None) -> str:
+def step_range(first: int, stop: int | None) -> str:
     return f"from step {first:,} on" if stop is None else f"from step {first:,} to {stop - 1:,}"
 
 

@@ -65,6 +65,10 @@ class Expression:
         table = self._attributes.read(self.names or ["document"], start, start + len(held))
         return self._run(table if held.all() else table.filter(held))
 
+    def values_of(self, documents: NDArray[np.int64]) -> pa.ChunkedArray:
+        """Its value for some documents, by number."""
+        return self._run(self._attributes.take(self.names or ["document"], documents))
+
     def _converted(self, value: str, given: pa.DataType, kind: str) -> str:
         """SQL that turns the expression's value, of a given type, into the kind that is wanted."""
         is_number = pa.types.is_integer(given) or pa.types.is_floating(given)
