@@ -26,7 +26,8 @@ sources.code = "code"
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("card")
     records = [
-        {"text": text, "score": n % 5, "host": HOSTS[n % 4]} for n, text in enumerate(sentences(40))
+        {"text": f"Page {n:02}: {text}", "score": n % 5, "host": HOSTS[n % 4]}
+        for n, text in enumerate(sentences(40))
     ]
     records += [{"text": "short", "score": 1, "host": None}] * 3
     options = {"tokenizer": "bytes", "workers": 1}
