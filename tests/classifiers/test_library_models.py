@@ -243,3 +243,20 @@ def test_fasttext_scores_are_the_librarys(cache, tmp_path, loss):
         done = run("annotate", tmp_path / "cache", "classifier", model, *flags)
         assert "mill is the probability of 'mill'" in done.stdout
         assert cache.attributes(["mill"])["mill"].to_pylist() == found
+
+
+@pytest.mark.parametrize(
+    "quantize", [None, {}, {"qout": True}, {"qout": True, "qnorm": True}], ids=str
+)
+def test_a_fasttext_file_is_refused_unless_it_is_whole(cache, tmp_path, quantize):
+    (tmp_path / "train.txt").write_text("".join(f"__label__{n} {n} mill\n" for n in range(300)))
+    library = fasttext.train_supervised(str(tmp_path / "train.txt"), dim=5, thread=1, verbose=0)
+    if quantize is not None:
+        library.quantize(**quantize)
+    library.save_model(str(model := tmp_path / "model.ftz"))
+    assert scored(cache, model)[0] == library.predict(TEXTS[0].replace("\n", " "))[0][0][9:]
+    whole = model.read_bytes()
+    for size in 30, 200, len(whole) // 2, len(whole) - 8:
+        model.write_bytes(whole[:size])
+        with pytest.raises(TokenmillError, match="cut short"):
+            scored(cache, model)

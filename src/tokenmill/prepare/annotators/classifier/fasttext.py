@@ -1,5 +1,7 @@
 """A supervised fastText model, run by its own library."""
 
+import os
+import struct
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,8 @@ from tokenmill.prepare.annotators.classifier.model import Model
 from tokenmill.prepare.annotators.classifier.ngrams import Floats
 
 LABEL_PREFIX = "__label__"
-_MAGIC = (793712314).to_bytes(4, "little")
+_HEADER = struct.Struct("<i4xi24xi32xi")  # the magic number, dimensions, kind of model and labels
+_MAGIC, _SUPERVISED = 793712314, 3
 # By digest. A model can take gigabytes, and forked workers find here the one that they inherit.
 _LOADED: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
@@ -54,17 +57,38 @@ class FastTextModel(Model):
 
 
 def _load(path: Path) -> Any:
-    with path.open("rb") as file:
-        if file.read(len(_MAGIC)) != _MAGIC:
-            raise TokenmillError(
-                "The file is not a fastText model. To use another kind of model, name its folder."
-            )
+    _check_file(path)
     library = require(
         "fasttext", extra="fasttext", package="fasttext-community", purpose="A fastText model"
     )
     try:
-        loaded = library.load_model(str(path))
-        loaded.predict("")  # word vectors cannot
+        return library.load_model(str(path))
     except (ValueError, RuntimeError) as error:
-        raise TokenmillError(f"fastText cannot classify with it: {error}") from None
-    return loaded
+        raise TokenmillError(f"fastText cannot read it: {error}") from None
+
+
+def _check_file(path: Path) -> None:
+    """Refuse a file that is cut short, on which the library would crash or give wrong scores."""
+    with path.open("rb") as file:
+        header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+        magic, width, kind, labels = _HEADER.unpack(header)
+        if magic != _MAGIC:
+            raise TokenmillError(
+                "The file is not a fastText model. To use another kind of model, name its folder."
+            )
+        size = file.seek(0, os.SEEK_END)
+
+        def ends_with(shape: bytes, floats: int) -> bool:
+            file.seek(max(size - 4 * max(floats, 0) - len(shape), 0))
+            return floats > 0 and file.read(len(shape)) == shape
+
+        # The output matrix comes last. If that is quantized, the centroids of it or its norms do.
+        is_whole = (
+            ends_with(struct.pack("<2q", labels, width), labels * width)
+            or ends_with(struct.pack("<4i", width, (width + 1) // 2, 2, 2 - width % 2), 256 * width)
+            or ends_with(struct.pack("<4i", 1, 1, 1, 1), 256)
+        )
+    if kind != _SUPERVISED and size >= _HEADER.size:
+        raise TokenmillError("It holds word vectors. Name a supervised model, which has labels.")
+    if not is_whole:
+        raise TokenmillError("The file is cut short or damaged. Copy it again.")
