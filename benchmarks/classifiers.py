@@ -196,7 +196,7 @@ def score_files(path, files):
 
 
 def speed(bench):
-    """Both read every document whole. fastText gets plain text and 16 dimensions, its fastest."""
+    """Both read every document whole. fastText gets plain text and only 16 dimensions, to be fast."""
     import tokenmill
 
     rows, cache, megabytes = source(bench), bench.cache("code"), bench.megabytes("code")
@@ -205,7 +205,8 @@ def speed(bench):
 
     def ours():
         stored = bench.scratch("classifiers/attributes")
-        run = bench.tokenmill("annotate", cache, "classifier", model, "--attributes-dir", stored)
+        words = "annotate", cache, "classifier", model, "--attributes-dir", stored
+        run = bench.tokenmill(*words, python=bench.peer("fresh"))
         return Sample(megabytes / run.seconds, run.memory)
 
     def theirs(path):

@@ -94,16 +94,29 @@ def test_it_learns_the_order_of_tokens_all_through_long_documents(tmp_path):
     assert train(cache, "rises", tmp_path / "start", max_tokens=200).auc < 0.8
 
 
+def test_a_token_learns_from_those_that_are_spelt_like_it(tmp_path):
+    def build(name, good, bad):
+        records = [
+            {"text": f"{n} {word}", "good": word == good} for n in range(99) for word in (good, bad)
+        ]
+        source = write_jsonl(tmp_path / f"{name}.jsonl", records)
+        return tokenmill.build(source, tmp_path / name, tokenizer="bytes", fields=["good"])
+
+    train(build("small", "ab", "cd"), "good", tmp_path / "model")
+    found = scored(build("capital", "AB", "CD"), tmp_path / "model")
+    assert found[::2].min() > found[1::2].max()
+
+
 def slow_outputs(folder, document):
     """A model's outputs, from the description of its folder."""
     settings = json.loads((folder / "classifier.json").read_text())
     weights, rows = np.load(folder / "weights.npy"), []
     for start, first in enumerate(document):
         state = (first + 1) * 0x9E3779B1 % 2**32
-        rows.append(state >> 32 - settings["bits"])
+        rows.append(first)
         for token in document[start + 1 : start + settings["order"]]:
             state = (state ^ token) * 0x9E3779B1 % 2**32
-            rows.append(state >> 32 - settings["bits"])
+            rows.append(IDS["size"] + (state >> 32 - settings["bits"]))
     return weights[rows].sum(axis=0, dtype=float) / max(len(rows), 1) + settings["bias"]
 
 
@@ -154,11 +167,11 @@ def test_a_sample_keeps_a_rare_class_and_the_views_odds(tmp_path):
     assert 0.01 < scored(cache, tmp_path / "noise").mean() < 0.04
 
 
-def test_nulls_are_left_out_of_a_union(unseen, tmp_path):
-    topical(tmp_path / "other", 300, seed=2)
+def test_nulls_and_erased_documents_are_left_out_of_a_union(unseen, tmp_path):
+    tokenmill.erase(topical(tmp_path / "other", 300, seed=2), list(range(10)), progress=False)
     union = tokenmill.open_cache([tmp_path / "unseen", tmp_path / "other"])
     report = train(union, "CASE WHEN document >= 100 THEN topic END", tmp_path / "model")
-    assert report.left_out == {"no label": 100}
+    assert report.left_out == {"no label": 100, "erased": 10}
 
 
 def test_what_cannot_be_learnt_or_used_is_refused(taught, tmp_path):

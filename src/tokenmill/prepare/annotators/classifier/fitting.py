@@ -18,13 +18,14 @@ from tokenmill.prepare.annotators.classifier.ngrams import (
     Hashing,
     Weights,
     add_rows,
-    hash_ngrams,
+    find_rows,
     mean_rows,
 )
+from tokenmill.prepare.annotators.classifier.spellings import MOST_PARTS, Spellings
 from tokenmill.prepare.kernels import inline, kernel
 from tokenmill.randomness import hashes, key_for
 
-_RATES = {"boolean": (0.25, 1, 4), "class": (0.5, 2, 8), "number": (0.03, 0.12, 0.5)}
+_RATES = {"boolean": (0.15, 0.6, 2.5), "class": (0.3, 1.2, 5), "number": (0.02, 0.08, 0.3)}
 _MOST_EPOCHS = 20
 _PATIENCE, _LEAST_GAIN = 2, 0.002  # a trial ends after so many epochs that cut its loss by less
 _BIAS_RATE = 0.1
@@ -34,6 +35,7 @@ _BIAS_RATE = 0.1
 class Fitter:
     examples: Examples
     hashing: Hashing
+    spellings: Spellings
     seed: int
 
     def fit(self, training: Ints, tuning: Ints, threads: int) -> tuple[Weights, Floats]:
@@ -64,15 +66,18 @@ class Fitter:
             centre, scale = float(targets[chosen].mean()), float(targets[chosen].std()) or 1.0
         outputs = len(examples.labels) if examples.kind == "class" else 1
         # The last row is the bias.
-        weights = np.zeros((2**self.hashing.bits + 1, outputs), np.float32)
+        weights = np.zeros((self.hashing.rows + 1, outputs), np.float32)
         mean, squares = weights.copy(), np.ones(len(weights), np.float32)
         data = examples.tokens, examples.starts, examples.ends, (targets - centre) / scale
+        features = self.hashing, self.spellings
         for epoch in count():
             draws = hashes(key_for(self.seed, "epoch", str(epoch)), np.arange(len(chosen)))
             order = chosen[np.argsort(draws)]
-            _run_epoch(*data, order, self.hashing, is_number, float(rate), weights, squares)
+            _run_epoch(*data, order, *features, is_number, float(rate), weights, squares)
             mean += (weights - mean) * np.float32(2 / (epoch + 2))
-            yield mean[:-1] * np.float32(scale), mean[-1].astype(np.float64) * scale + centre
+            model = mean[:-1] * np.float32(scale)
+            _fold(model, self.spellings)
+            yield model, mean[-1].astype(np.float64) * scale + centre
 
     def _loss(self, outputs: Floats, targets: Floats) -> float:
         if self.examples.kind == "number":
@@ -91,32 +96,47 @@ def _run_epoch(
     targets: Floats,
     order: Ints,
     hashing: Hashing,
+    spellings: Spellings,
     is_number: bool,
     rate: float,
     weights: Weights,
     squares: Weights,
 ) -> None:
     """Take a step for each example. `squares` has each row's sum of squared errors so far."""
-    space = np.empty(hashing.order * EXCERPT_TOKENS, np.uint32)
+    space = np.empty((hashing.order + MOST_PARTS) * EXCERPT_TOKENS, np.uint32)
     errors, bias = np.empty(weights.shape[1]), weights[-1]
     for example in order:
         excerpt = tokens[starts[example] : ends[example]]
-        buckets = space[: hash_ngrams(excerpt, EXCERPT_TOKENS, hashing, space)]
+        size = features = find_rows(excerpt, EXCERPT_TOKENS, hashing, space)
+        for token in space[: len(excerpt)]:
+            for part in range(spellings.bounds[token], spellings.bounds[token + 1]):
+                space[size] = spellings.rows[part]
+                size += 1
+        rows = space[:size]
         errors[:] = 0
-        add_rows(weights, buckets, errors)
-        errors /= max(len(buckets), 1)
+        add_rows(weights, rows, errors)
+        errors /= max(features, 1)
         errors += bias
         _turn_into_errors(errors, targets[example], is_number)
         square, steps = np.float32((errors * errors).sum()), (rate * errors).astype(np.float32)
-        for bucket in buckets:
-            squares[bucket] += square
-        for bucket in buckets:
-            share = np.float32(1) / np.sqrt(squares[bucket])
+        for row in rows:
+            squares[row] += square
+        for row in rows:
+            share = np.float32(1) / np.sqrt(squares[row])
             for output in range(len(steps)):
-                weights[bucket, output] -= share * steps[output]
+                weights[row, output] -= share * steps[output]
         squares[-1] += square
         for output in range(len(steps)):
             bias[output] -= _BIAS_RATE * errors[output] / np.sqrt(squares[-1])
+
+
+@kernel
+def _fold(weights: Weights, spellings: Spellings) -> None:
+    """Add the rows of each id's spelling to its own row, so that scoring needs no spellings."""
+    for token in range(len(spellings.bounds) - 1):
+        for part in range(spellings.bounds[token], spellings.bounds[token + 1]):
+            for output in range(weights.shape[1]):
+                weights[token, output] += weights[spellings.rows[part], output]
 
 
 @inline

@@ -1,7 +1,7 @@
 """The model that `train_classifier` makes, and its folder. It scores token ids, with no decoding.
 
 classifier.json    its settings, its bias and the checksum of its weights; written last
-weights.npy        float32, with a row for each bucket and a column for each output
+weights.npy        float32, with a row for each id and bucket, and a column for each output
 """
 
 import io
@@ -39,12 +39,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     expression: str  # that it learnt
     kind: Kind
     labels: list[str]
-    vocabulary: Signature
+    vocabulary: tuple[Annotated[int, msgspec.Meta(ge=1)], str | None, int | None]  # a `Signature`
     order: Annotated[int, msgspec.Meta(ge=1, le=8)]
     bits: Annotated[int, msgspec.Meta(ge=1, le=30)]
     max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None
     bias: list[float]
     weights_checksum: str = ""
+
+    @property
+    def hashing(self) -> Hashing:
+        return Hashing(self.vocabulary[0], self.order, self.bits)
 
 
 class LinearModel(Model):
@@ -65,7 +69,7 @@ class LinearModel(Model):
                 raise ValueError(f"{WEIGHTS} does not match its checksum")
             weights = np.load(io.BytesIO(data), allow_pickle=False)
             outputs = len(settings.labels) - (settings.kind == "boolean")
-            wanted = (2**settings.bits, outputs), np.float32, outputs
+            wanted = (settings.hashing.rows, outputs), np.float32, outputs
             if (weights.shape, weights.dtype, len(settings.bias)) != wanted:
                 raise ValueError(f"{WEIGHTS} does not fit {SETTINGS}")
         except (msgspec.DecodeError, ValueError) as error:
@@ -101,8 +105,8 @@ class LinearModel(Model):
     def scores_of(self, tokens: Tokens, lengths: Ints, vocabulary: Vocabulary) -> Floats:
         settings = self.settings
         starts, ends = text_spans(tokens, lengths, vocabulary, self.max_tokens)
-        hashing = Hashing(settings.order, settings.bits)
-        outputs = mean_rows(tokens, starts, ends, hashing, self._weights) + np.array(settings.bias)
+        outputs = mean_rows(tokens, starts, ends, settings.hashing, self._weights)
+        outputs += np.array(settings.bias)
         if settings.kind == "boolean":
             return sigmoid(np.hstack([-outputs, outputs]))
         return softmax(outputs) if settings.kind == "class" else outputs

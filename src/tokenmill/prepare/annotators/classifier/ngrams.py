@@ -1,7 +1,7 @@
-"""The features of a linear model: a document's token ids and their n-grams, hashed into buckets.
+"""The features of a linear model: a document's token ids, and their n-grams hashed into buckets.
 
-A model has a row of weights for each bucket. Its output for a document is its bias, plus the mean
-of the rows of all the document's n-grams. Stored models depend on every bit of the hash.
+A model has a row of weights for each id, and after those for each bucket. Its output is its bias,
+plus the mean of the rows of a document's features. Stored models depend on every bit of the hash.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -14,18 +14,23 @@ from tokenmill.prepare.kernels import inline, kernel
 from tokenmill.tokenization.vocabulary import Vocabulary
 
 Floats: TypeAlias = NDArray[np.float64]
-Weights: TypeAlias = NDArray[np.float32]  # a row for each bucket, and a column for each output
-Buckets: TypeAlias = NDArray[np.uint32]
+Weights: TypeAlias = NDArray[np.float32]  # a row for each feature, and a column for each output
+RowNumbers: TypeAlias = NDArray[np.uint32]
 
 _MULTIPLIER = 0x9E3779B1
-_BLOCK_TOKENS = 2**10  # their buckets stay in the processor's cache
+_BLOCK_TOKENS = 2**10  # their row numbers stay in the processor's cache
 
 
 class Hashing(NamedTuple):
     """Which n-grams are features, and how many buckets they share."""
 
+    ids: int  # the size of the vocabulary
     order: int  # the longest n-gram
     bits: int  # of a bucket's number
+
+    @property
+    def rows(self) -> int:
+        return self.ids + (1 << self.bits)
 
 
 def text_spans(
@@ -50,22 +55,22 @@ def text_spans(
 def mean_rows(
     tokens: Tokens, starts: Ints, ends: Ints, hashing: Hashing, weights: Weights
 ) -> Floats:
-    """For each document, the mean of its n-grams' rows of weights."""
+    """For each document, the mean of its features' rows of weights."""
     means = np.zeros((len(starts), weights.shape[1]))
-    buckets = np.empty(hashing.order * _BLOCK_TOKENS, np.uint32)
+    rows = np.empty(hashing.order * _BLOCK_TOKENS, np.uint32)
     for document in range(len(starts)):
         end, total = ends[document], 0
         for start in range(starts[document], end, _BLOCK_TOKENS):
-            count = hash_ngrams(tokens[start:end], _BLOCK_TOKENS, hashing, buckets)
-            add_rows(weights, buckets[:count], means[document])
+            count = find_rows(tokens[start:end], _BLOCK_TOKENS, hashing, rows)
+            add_rows(weights, rows[:count], means[document])
             total += count
         means[document] /= max(total, 1)
     return means
 
 
 @inline
-def hash_ngrams(tokens: Tokens, most: int, hashing: Hashing, out: Buckets) -> int:
-    """Write the buckets of the n-grams that begin in the first `most` tokens, and count them.
+def find_rows(tokens: Tokens, most: int, hashing: Hashing, out: RowNumbers) -> int:
+    """Write the rows of the ids and n-grams that begin in the first `most` tokens, and count them.
 
     Each n-gram's hash comes from that of the shorter one, in loops that the compiler vectorizes.
     """
@@ -79,29 +84,32 @@ def hash_ngrams(tokens: Tokens, most: int, hashing: Hashing, out: Buckets) -> in
         for place in range(len(following)):
             longer[place] = np.uint32(shorter[place] ^ following[place]) * multiplier
         shorter, count = longer, count + len(following)
-    shift = np.uint32(32 - hashing.bits)
-    for place in range(count):
-        out[place] >>= shift
+    shift, ids, hashed = np.uint32(32 - hashing.bits), np.uint32(hashing.ids), out[size:count]
+    for place in range(len(hashed)):
+        hashed[place] = ids + (hashed[place] >> shift)
+    highest = np.uint32(hashing.ids - 1)  # another tool's file may hold any number
+    for place in range(size):
+        out[place] = min(np.uint32(tokens[place]), highest)
     return count
 
 
 @inline
-def add_rows(weights: Weights, buckets: Buckets, sums: Floats) -> None:
-    """Add the buckets' rows to `sums`, always in the same order."""
+def add_rows(weights: Weights, rows: RowNumbers, sums: Floats) -> None:
+    """Add some rows of the weights to `sums`, always in the same order."""
     if weights.shape[1] > 1:
-        for bucket in buckets:
+        for row in rows:
             for output in range(len(sums)):
-                sums[output] += weights[bucket, output]
+                sums[output] += weights[row, output]
         return
     # Four sums at once, since each addition would otherwise wait for the one before.
-    column, whole = weights.ravel(), len(buckets) // 4
+    column, whole = weights.ravel(), len(rows) // 4
     a = b = c = d = np.float32(0)
     for four in range(whole):
         place = 4 * four
-        a += column[buckets[place]]
-        b += column[buckets[place + 1]]
-        c += column[buckets[place + 2]]
-        d += column[buckets[place + 3]]
-    for bucket in buckets[4 * whole :]:
-        a += column[bucket]
+        a += column[rows[place]]
+        b += column[rows[place + 1]]
+        c += column[rows[place + 2]]
+        d += column[rows[place + 3]]
+    for row in rows[4 * whole :]:
+        a += column[row]
     sums[0] += (a + b) + (c + d)

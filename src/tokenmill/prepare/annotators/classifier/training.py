@@ -23,6 +23,7 @@ from tokenmill.prepare.annotators.classifier.linear import (
     vocabulary_of,
 )
 from tokenmill.prepare.annotators.classifier.ngrams import Floats, Hashing
+from tokenmill.prepare.annotators.classifier.spellings import spellings_of
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.randomness import key_for, mix
 from tokenmill.storage.folder import UNFINISHED, Folder, Location, StorageOptions
@@ -115,7 +116,8 @@ def train_classifier(
     if progress:
         print(f"Training on {len(training) + len(tuning):,} documents", file=sys.stderr)
     hashing = _hashing(view, examples)
-    weights, bias = Fitter(examples, hashing, seed).fit(training, tuning, threads)
+    fitter = Fitter(examples, hashing, spellings_of(view, hashing), seed)
+    weights, bias = fitter.fit(training, tuning, threads)
     # The sample has more of a rare class than the view has. This gives back the view's odds.
     shifts = np.log(np.maximum(examples.stands_for, 1))
     if examples.kind != "number":
@@ -187,7 +189,7 @@ def _hashing(view: Dataset, examples: Examples) -> Hashing:
     order = _NGRAM_BITS // view.vocabulary.size.bit_length()
     bits = len(examples.tokens).bit_length() - 3
     bits = min(bits, _MOST_BITS, _ALL_WEIGHTS_BITS - (len(examples.labels) - 1).bit_length())
-    return Hashing(min(max(order, 2), 4), max(bits, _LEAST_BITS))
+    return Hashing(vocabulary_of(view)[0], min(max(order, 2), 4), max(bits, _LEAST_BITS))
 
 
 def _quality(model: LinearModel, view: Dataset, examples: Examples, held_out: Ints) -> Any:
