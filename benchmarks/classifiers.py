@@ -9,8 +9,10 @@ import json
 import random
 import re
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import islice
 
 import harness
 from harness import CORES, GPT2, Sample
@@ -19,6 +21,7 @@ TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PASSAGES, CHARACTERS = 6000, 1000
 TEACHER_PASSAGES, TEACHER_CHARACTERS = 5000, 160
 TEST_EVERY = 4  # neither side trains on these passages
+PEER_PART = 8  # fastText is timed on one document in so many
 # fastText is credited with the best of these on the test passages themselves.
 SETTINGS = [
     {"wordNgrams": 1, "lr": 0.2, "epoch": 10},
@@ -182,21 +185,21 @@ def fasttext_aucs(folder):
         return list(pool.map(attempt, range(len(CHOICES)), CHOICES))
 
 
-def score_file(path, file):
+def predict_rate(path, prepare, files):
+    """The MB of the files that `predict` does in a second of one core, not counting all else."""
     import fasttext
 
-    model = fasttext.load_model(path)
-    return [probability(model, as_it_is(record["text"])) for record in records([file])]
-
-
-def score_files(path, files):
-    """fastText on every core, from the JSON Lines files. It stores nothing."""
-    with ProcessPoolExecutor(CORES) as pool:
-        return sum(map(len, pool.map(partial(score_file, path), files)))
+    model, size, seconds = fasttext.load_model(path), 0, 0
+    for record in islice(records(files), 0, None, PEER_PART):
+        line, started = globals()[prepare](record["text"]), time.process_time()
+        model.predict(line)
+        seconds += time.process_time() - started
+        size += len(json.dumps(record))
+    return size / 1e6 / seconds
 
 
 def speed(bench):
-    """Both read every document whole. fastText gets plain text and only 16 dimensions, to be fast."""
+    """Both read documents whole. fastText is credited with all cores, and only `predict` counts."""
     import tokenmill
 
     rows, cache, megabytes = source(bench), bench.cache("code"), bench.megabytes("code")
@@ -209,18 +212,20 @@ def speed(bench):
         run = bench.tokenmill(*words, python=bench.peer("fresh"))
         return Sample(megabytes / run.seconds, run.memory)
 
-    def theirs(path):
-        run = bench.call(score_files, path, bench.files("code"))
-        return Sample(megabytes / run.seconds, run.memory)
+    def theirs(prepare, settings):
+        path = model.parent / "fasttext.bin"
+        train_fasttext(rows, path.with_suffix(".txt"), prepare, settings).save_model(str(path))
+        return CORES * bench.call(predict_rate, path, prepare.__name__, bench.files("code")).value
 
-    path = model.parent / "fasttext.bin"
-    train_fasttext(rows, path.with_suffix(".txt"), as_it_is, SETTINGS[3]).save_model(str(path))
     ours()  # compiles, and reads the cache into memory
-    title = "Scoring the code"
-    fast = bench.compare(title, "MB/s", {"tokenmill": ours})["tokenmill"]
-    name = "fastText, with pairs of words"
-    slow = bench.compare(f"{title} with fastText", "MB/s", {name: partial(theirs, path)}, 1)[name]
-    bench.target("against fastText", fast / slow, at_least=15)
+    (fast,) = bench.compare("Scoring the code", "MB/s", {"tokenmill": ours}).values()
+    peers = {
+        "at its most accurate settings on code": partial(theirs, in_pieces, SETTINGS[5]),
+        "on plain text, which is less accurate": partial(theirs, *CHOICES[-1]),
+    }
+    best, plain = bench.compare("Scoring the code with fastText", "MB/s", peers, 1).values()
+    bench.target("against fastText at its most accurate", fast / best, at_least=15)
+    bench.target("against fastText on plain text", fast / plain, at_least=15)
 
 
 def main(bench):

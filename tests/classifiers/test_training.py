@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 from support.caches import cache_of, sentences, snapshot, write_jsonl
 from support.commands import run
 
@@ -94,17 +95,18 @@ def test_it_learns_the_order_of_tokens_all_through_long_documents(tmp_path):
     assert train(cache, "rises", tmp_path / "start", max_tokens=200).auc < 0.8
 
 
-def test_a_token_learns_from_those_that_are_spelt_like_it(tmp_path):
-    def build(name, good, bad):
-        records = [
-            {"text": f"{n} {word}", "good": word == good} for n in range(99) for word in (good, bad)
-        ]
-        source = write_jsonl(tmp_path / f"{name}.jsonl", records)
-        return tokenmill.build(source, tmp_path / name, tokenizer="bytes", fields=["good"])
-
-    train(build("small", "ab", "cd"), "good", tmp_path / "model")
-    found = scored(build("capital", "AB", "CD"), tmp_path / "model")
-    assert found[::2].min() > found[1::2].max()
+def test_a_token_learns_from_those_that_are_spelt_like_it(tmp_path, hub):
+    """Each document is one token, so no held-out token is ever seen in training."""
+    tokenizer = hub("openai-community/gpt2")
+    words = tokenizers.Tokenizer.from_pretrained(tokenizer).get_vocab()
+    records = [
+        {"text": word, "ing": word.endswith("ing")}
+        for word in sorted(words)
+        if word.isascii() and word.isalpha() and word.endswith(("ing", "ed"))
+    ]
+    source = write_jsonl(tmp_path / "words.jsonl", records)
+    cache = tokenmill.build(source, tmp_path / "cache", tokenizer=tokenizer, fields=["ing"])
+    assert train(cache.where("tokens = 2"), "ing", tmp_path / "model").auc > 0.95
 
 
 def slow_outputs(folder, document):

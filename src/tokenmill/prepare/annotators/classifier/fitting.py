@@ -1,4 +1,4 @@
-"""Fitting a linear model by AdaGrad, with its rate and epochs chosen on documents set aside.
+"""Fitting a linear model by AdaGrad, with its settings chosen on documents set aside.
 
 One fit is one thread that takes the examples in a seeded order, so its result is always the same.
 """
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,14 @@ from tokenmill.prepare.annotators.classifier.spellings import MOST_PARTS, Spelli
 from tokenmill.prepare.kernels import inline, kernel
 from tokenmill.randomness import hashes, key_for
 
-_RATES = {"boolean": (0.15, 0.6, 2.5), "class": (0.3, 1.2, 5), "number": (0.02, 0.08, 0.3)}
+
+class _Trial(NamedTuple):
+    rate: float
+    spells: bool  # tokens that are spelt alike share weights, which helps most with little text
+
+
+_TRIALS = _Trial(0.15, True), _Trial(0.6, True), _Trial(0.6, False), _Trial(2.5, False)
+_RATE_FACTORS = {"boolean": 1, "class": 2, "number": 0.125}
 _MOST_EPOCHS = 20
 _PATIENCE, _LEAST_GAIN = 2, 0.002  # a trial ends after so many epochs that cut its loss by less
 _BIAS_RATE = 0.1
@@ -41,24 +49,23 @@ class Fitter:
     def fit(self, training: Ints, tuning: Ints, threads: int) -> tuple[Weights, Floats]:
         """The weights and the bias from both sets of examples, by the settings that do best."""
         with ThreadPoolExecutor(threads) as pool:
-            trial = partial(self._best_epoch, training, tuning)
-            _, rate, epochs = min(pool.map(trial, _RATES[self.examples.kind]))
-        models = self._models(np.concatenate([training, tuning]), rate)
+            _, trial, epochs = min(pool.map(partial(self._best_epoch, training, tuning), _TRIALS))
+        models = self._models(np.concatenate([training, tuning]), trial)
         return next(islice(models, epochs - 1, None))
 
-    def _best_epoch(self, training: Ints, tuning: Ints, rate: float) -> tuple[float, float, int]:
-        """The lowest loss at one rate, that rate, and the epochs that it took."""
+    def _best_epoch(self, training: Ints, tuning: Ints, trial: _Trial) -> tuple[float, _Trial, int]:
+        """The lowest loss of one trial, that trial, and the epochs that it took."""
         examples, least, best = self.examples, np.inf, 1
         spans = examples.starts[tuning], examples.ends[tuning]
-        for epochs, (weights, bias) in enumerate(self._models(training, rate), 1):
+        for epochs, (weights, bias) in enumerate(self._models(training, trial), 1):
             outputs = mean_rows(examples.tokens, *spans, self.hashing, weights) + bias
             if (loss := self._loss(outputs, examples.targets[tuning])) < least * (1 - _LEAST_GAIN):
                 least, best = loss, epochs
             if epochs in (best + _PATIENCE, _MOST_EPOCHS):
                 break
-        return least, rate, best
+        return least, trial, best
 
-    def _models(self, chosen: Ints, rate: float) -> Iterator[tuple[Weights, Floats]]:
+    def _models(self, chosen: Ints, trial: _Trial) -> Iterator[tuple[Weights, Floats]]:
         """The model after each epoch. It is a running mean, which is steadier than the latest."""
         examples, targets = self.examples, self.examples.targets
         centre, scale = 0.0, 1.0
@@ -69,14 +76,16 @@ class Fitter:
         weights = np.zeros((self.hashing.rows + 1, outputs), np.float32)
         mean, squares = weights.copy(), np.ones(len(weights), np.float32)
         data = examples.tokens, examples.starts, examples.ends, (targets - centre) / scale
-        features = self.hashing, self.spellings
+        rate, spellings = trial.rate * _RATE_FACTORS[examples.kind], self.spellings
+        if not trial.spells:
+            spellings = spellings._replace(bounds=np.zeros_like(spellings.bounds))
         for epoch in count():
             draws = hashes(key_for(self.seed, "epoch", str(epoch)), np.arange(len(chosen)))
             order = chosen[np.argsort(draws)]
-            _run_epoch(*data, order, *features, is_number, float(rate), weights, squares)
+            _run_epoch(*data, order, self.hashing, spellings, is_number, rate, weights, squares)
             mean += (weights - mean) * np.float32(2 / (epoch + 2))
             model = mean[:-1] * np.float32(scale)
-            _fold(model, self.spellings)
+            _fold(model, spellings)
             yield model, mean[-1].astype(np.float64) * scale + centre
 
     def _loss(self, outputs: Floats, targets: Floats) -> float:

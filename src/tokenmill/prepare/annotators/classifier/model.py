@@ -41,7 +41,8 @@ class Model(ABC):
 
 def sigmoid(outputs: Floats) -> Floats:
     with np.errstate(over="ignore"):
-        return np.reciprocal(1 + np.exp(-outputs), dtype=np.float64)
+        probabilities: Floats = 1 / (1 + np.exp(-outputs))
+    return probabilities
 
 
 def softmax(outputs: Floats) -> Floats:
