@@ -4,8 +4,10 @@ import ast
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -30,27 +32,52 @@ def examples(page):
 PAGES = [page for page in [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))] if examples(page)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_examples_run(page, tmp_path, hub):
-    """A page's examples run in order, in a folder that holds a little data and two caches."""
-    for number in range(2):
-        write_jsonl(tmp_path / f"data/part-{number}.jsonl", sentences(5000, seed=number))
-    for name, source in {"web": "data", "code": "data/part-1.jsonl"}.items():
-        tokenmill.build(tmp_path / source, tmp_path / "caches" / name, tokenizer="bytes", workers=1)
+QUICK_START = DOCS / "start/quick-start.md"
+IN_AN_EMPTY_FOLDER = (ROOT / "README.md", QUICK_START, DOCS / "whole-recipe.md")
+
+
+def run_examples(blocks, folder, hub):
     script = ["import subprocess"]
-    for language, code in examples(page):
+    for language, code in blocks:
         # To spare a download, a tokenizer that other tests use stands in for Cramming's filter.
         code = code.replace("albert/albert-base-v2", "google-bert/bert-base-uncased")
         for model in HUB_MODEL.findall(code):
             hub(model)
         shell = f"subprocess.run(['bash', '-ec', {code!r}], check=True)"
         script.append(code if language == "python" else shell)
-    (tmp_path / "page.py").write_text("\n".join(script))
+    (folder / "page.py").write_text("\n".join(script))
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, env=env, capture_output=True, text=True
+        [sys.executable, "page.py"], cwd=folder, env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.fixture(scope="module")
+def after_the_quick_start(tmp_path_factory, hub):
+    """The quick start's folder. Its training, which leaves no file, is left out."""
+    folder = tmp_path_factory.mktemp("quick-start")
+    blocks = takewhile(lambda block: "import torch" not in block[1], examples(QUICK_START))
+    run_examples(blocks, folder, hub)
+    return folder
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_examples_run(page, tmp_path, hub, request):
+    """A page's examples run in order, in the folder that the quick start has left."""
+    if (
+        page.parent == DOCS and page not in IN_AN_EMPTY_FOLDER[1:]
+    ) or page == ROOT / "README.md":  # OLD
+        for number in range(2):
+            write_jsonl(tmp_path / f"data/part-{number}.jsonl", sentences(5000, seed=number))
+        for name, source in {"web": "data", "code": "data/part-1.jsonl"}.items():
+            tokenmill.build(
+                tmp_path / source, tmp_path / "caches" / name, tokenizer="bytes", workers=1
+            )
+    elif page not in IN_AN_EMPTY_FOLDER:
+        start = request.getfixturevalue("after_the_quick_start")
+        shutil.copytree(start, tmp_path, dirs_exist_ok=True)
+    run_examples(examples(page), tmp_path, hub)
 
 
 def defines(file, name):
