@@ -26,7 +26,7 @@ class PlainCommand(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         if self.arguments:
             with formatter.section("Arguments"):
-                formatter.write_dl([(each.metavar, each.help) for each in self.arguments])
+                formatter.write_dl([(each.metavar, each.help or "") for each in self.arguments])
         flags = [each for each in self.get_params(ctx) if each not in self.arguments]
         with formatter.section("Options"):
             formatter.write_dl([record for each in flags if (record := each.get_help_record(ctx))])
