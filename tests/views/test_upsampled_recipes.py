@@ -110,6 +110,7 @@ def test_flags_group_and_upsample_a_cache(folder):
     more = "--groups", "topic", "--upsample", '{percentile = "percentile", max_repeats = 2}'
     sources = json.loads(command("plan", folder / "web", *flags, *more))["sources"]
     assert list(sources) == TOPICS
+    assert all(1 < each["documents"] / each["distinct_documents"] < 2 for each in sources.values())
     assert all("max_repeats=2" in each["view"] and each["epochs"] <= 1 for each in sources.values())
 
 

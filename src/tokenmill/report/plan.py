@@ -44,6 +44,7 @@ class SourcePlan:
     view: str | None  # every step that chooses its documents; None for a whole cache
     cache_documents: int
     documents: int
+    distinct_documents: int  # without the copies that its view makes
     stored_tokens: int
     epoch: Counts
     epochs: float | None  # this and `run` are None if the run is endless
@@ -217,6 +218,7 @@ def _plan_source(source: SourceOrder, rows: int | None) -> SourcePlan:
     return SourcePlan(
         view=str(source.reader) if source.reader.steps else None,
         cache_documents=source.reader.parts.num_documents,
+        distinct_documents=source.reader.distinct_documents,
         documents=packer.store.num_documents,
         stored_tokens=packer.store.num_tokens,
         epoch=packer.counts(),
@@ -233,6 +235,7 @@ def _plan_group(own: Sequence[SourcePlan]) -> SourcePlan:
     return SourcePlan(
         view=None,
         cache_documents=max(each.cache_documents for each in own),
+        distinct_documents=sum(each.distinct_documents for each in own),
         documents=sum(each.documents for each in own),
         stored_tokens=sum(each.stored_tokens for each in own),
         epoch=epoch,

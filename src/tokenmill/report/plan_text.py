@@ -53,10 +53,13 @@ def stage_headline(number: int, stage: StagePlan) -> str:
 def views(stage: StagePlan) -> Iterator[str]:
     for name, source in stage.sources.items():
         if source.view:
+            copies = source.documents / source.distinct_documents
+            repeats = f", in {copies:.2f} copies each on average" if copies > 1 else ""
             yield (
                 f"{one_line(name)} is {one_line(source.view)}: "
-                f"{counted(source.documents, 'document')} of the cache's "
-                f"{source.cache_documents:,}, with {counted(source.stored_tokens, 'token')}"
+                f"{counted(source.distinct_documents, 'document')} of the cache's "
+                f"{source.cache_documents:,}{repeats}, "
+                f"with {counted(source.stored_tokens, 'token')}"
             )
 
 
