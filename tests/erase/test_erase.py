@@ -185,12 +185,13 @@ def test_jobs_leave_them_out(cache, tmp_path):
 
 def test_annotators_give_them_null(cache, tmp_path):
     erased = erase(cache, [0, 1, 2])
-    tokenmill.annotate(cache, [tokenmill.NearDuplicates(), tokenmill.Quality()], **QUIET)
+    tokenmill.annotate(cache, [tokenmill.NearDuplicates(), tokenmill.RepeatedLines()], **QUIET)
+    tokenmill.annotate(cache, {"rank": tokenmill.Percentile("score")}, **QUIET)
     tokenmill.annotate(cache, {"n": lambda texts: list(map(len, texts))}, **QUIET)
     tokenmill.annotate(erased, {"given": [f"secret {n}" for n in range(len(erased))]}, **QUIET)
     side = write_jsonl(tmp_path / "side/rows.jsonl", [row | {"extra": 1} for row in ROWS])
     tokenmill.annotate(cache, side, fields=["extra"], on=["file", "record"], **QUIET)
-    for name in "duplicate", "n", "given", "extra":
+    for name in "duplicate", "repeated_lines", "rank", "n", "given", "extra":
         [file] = (cache / "attributes/train" / name).glob("*")
         values = pq.read_table(file)[name].to_pylist()
         assert values[:3] == [None] * 3 and None not in values[3:]

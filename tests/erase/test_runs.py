@@ -24,6 +24,7 @@ VIEWS = {
     "chain": lambda a, b: a.where("url NOT LIKE '%site3%'").sample(0.8),
     "repeat": lambda a, b: a.repeat("0.5 + 3 * score"),
     "without": lambda a, b: a.without(a.where("score > 0.7")),
+    "sample by key": lambda a, b: a.sample(0.7, key="url"),
     "group": lambda a, b: a.groups("topic")["a"],
     "union": lambda a, b: open_cache([b, a]).where("score < 0.8"),
     "union of views": lambda a, b: open_cache([b, a.where("score < 0.8")]),
@@ -184,6 +185,9 @@ def test_an_index_that_erase_never_saw_cannot_part_ranks(tmp_path, monkeypatch):
     new_machine(monkeypatch, tmp_path)
     erase(cache, [], index_dir=index)
     assert batches(scored(cache)) == expected
+    reworded = Loader(open_cache(cache).where("0.5 < score"), steps=6, **RUN)
+    reworded.load_state_dict(state)
+    assert batches(reworded) == expected
     assert len(json.loads((cache / "manifest.json").read_text())["erased"]["erasures"]) == 1
     scored(cache, index_dir=index, rank=0, world_size=2)[0]
 
@@ -202,7 +206,8 @@ def test_a_mixture_that_excluded_them_first_goes_on(untouched, tmp_path, monkeyp
     def loader(folder):
         a, b = opened(folder)
         excluded = Exclude("url LIKE '%site1%' OR url LIKE '%site2%'", cache=a)
-        mixture = Mixture({**a.groups("topic"), "other": b.where("score > 0.2")})
+        topics = Mixture(a.groups("topic"), weights=tokenmill.Temperature(2))
+        mixture = Mixture({"topics": topics, "other": b.where("score > 0.2")})
         return Loader(mixture, steps=12, transforms=[excluded], **RUN)
 
     folder = copies(untouched, tmp_path)

@@ -4,10 +4,10 @@ A cache is one part and all of it, a union has more parts, and a view has steps 
 tokenmill reads these through `Dataset`. Users hold a `Cache`, which wraps one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ from tokenmill.cache.index import (
     load_index,
     note_index_folder,
     stored_index,
+    stored_views,
 )
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.store import ShardStore, TokenStore
@@ -270,7 +271,7 @@ class Dataset:
         recovery = Recovery(
             self.store, self._index, self._block_starts, self.parts.fingerprint, self.undecided
         )
-        counts = recovery.counts(saved, self._sketch(), recorded=self._erased_copies)
+        counts = recovery.counts(saved, self._sketch(), self._known_copies())
         if counts is None:
             return self
         return Dataset(self.parts, self.steps, self._index_dir, self._ranks, counts)
@@ -365,11 +366,20 @@ class Dataset:
         if self._recovered is not None:
             return self._recovered
         folders = index_folder(self._index_dir, self.parts.fingerprint).glob(f"{self._index_name}*")
-        copies = self._recorded_copies
+        return reduce(np.maximum, self._copies_in(folders), self._recorded_copies)
+
+    def _copies_in(self, folders: Iterable[Path]) -> Iterator[Ints]:
         for index in filter(None, (stored_index(each, BLOCK_DOCUMENTS) for each in folders)):
             with suppress(TokenmillError):  # it is damaged
-                copies = np.maximum(copies, copies_in(index, self.undecided))
-        return copies
+                yield copies_in(index, self.undecided)
+
+    def _known_copies(self) -> Iterator[Ints]:
+        """How often any known view holds each of `undecided`. One may be this by another name."""
+        yield self._recorded_copies
+        for part, first in zip(self.parts, self.parts.firsts, strict=False):
+            for held in part.erased.views.values():
+                yield occurrences(self.undecided, np.array(held, np.int64) + first)
+        yield from self._copies_in(stored_views(self._index_dir, self.parts.fingerprint))
 
     def _sketch(self) -> str:
         """That of a large view is kept. So are those of groups, which are made together."""

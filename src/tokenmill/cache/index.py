@@ -43,6 +43,7 @@ from tokenmill.storage.local import LocalFolder, atomic_write
 T = TypeVar("T")
 
 _VERSION = 5  # raise it when the files or any index's content change
+_READABLE = "v[45]"  # the versions whose views `stored_index` can read
 _MANY_RANKS = 8
 _MANY_DOCUMENTS = 800_000_000  # tens of seconds, if only one machine's ranks share them
 _PATIENCE_SECONDS = 5.0  # with claims that bring no block, since their process may have died
@@ -111,13 +112,18 @@ def index_folders(index_dir: Path | None) -> Iterator[tuple[Path, str, list[tupl
     """
     noted = (os.fsdecode(unquote_to_bytes(each)) for each in all_remembered(_NOTED).values())
     for root in dict.fromkeys(filter(None, [home() / "indexes", index_dir, *map(Path, noted)])):
-        for folder in sorted(root.glob(f"v{_VERSION}-*")):
+        for folder in sorted(root.glob(f"{_READABLE}-*")):
             fingerprint = folder.name.partition("-")[2]
             members = [(fingerprint, 0)]
             with suppress(OSError, msgspec.DecodeError):
                 data = (folder / _MEMBERS).read_bytes()
                 members += msgspec.json.decode(data, type=list[tuple[str, int]])
             yield folder, fingerprint, members
+
+
+def stored_views(index_dir: Path | None, fingerprint: str) -> list[Path]:
+    """The folders of all the views of some documents, also those that an older release built."""
+    return sorted(index_folder(index_dir, "").parent.glob(f"{_READABLE}-{fingerprint}/view-*"))
 
 
 def stored_index(folder: Path, block_documents: int) -> Index | None:

@@ -9,7 +9,7 @@ one of a few words. The other documents' counts are known, so each word gives 64
 """
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -110,16 +110,16 @@ class Recovery:
         self._copies: dict[int, Ints] = {}
         self._other_blocks = index.totals["digest"] - self._digest(self._counts)
 
-    def counts(self, saved: SavedView, own_sketch: str, *, recorded: Ints) -> Ints | None:
-        """The counts, or None if none are found. Those that are `recorded` are tried first."""
+    def counts(self, saved: SavedView, own_sketch: str, known: Iterable[Ints]) -> Ints | None:
+        """The counts, or None if none are found. Those of `known` views are tried too."""
         copies = saved.documents - self._view.num_documents + int(self._counts.sum())
         tokens = saved.tokens - self._view.num_tokens + int(self._counts @ self._lengths)
         if saved.fingerprint == self._whole:  # it held every document once
             return np.ones_like(self._counts)
         if copies < 0 or tokens < copies:
             return None
-        for counts in chain([recorded], self._from_sketch(saved.sketch, own_sketch)):
-            if self._fingerprint(counts) == saved.fingerprint:
+        for counts in chain(self._from_sketch(saved.sketch, own_sketch), known):
+            if counts.sum() == copies and self._fingerprint(counts) == saved.fingerprint:
                 return counts
         tries = _MOST_HASHED // sum(stop - start + 2**11 for start, stop in self._blocks) + 2
         found = chain(*(_with_totals(self._lengths, copies, tokens, most) for most in (1, 64)))

@@ -183,6 +183,8 @@ class Erasing:
                 part = caches[location].with_split(name)
                 record.views = views_holding(part, np.array(record.documents), index_dir)
                 record.curves = fitted_curves(part, index_dir)
+        if not units:
+            return records
         most = min(self.options.workers_to_copy(sum(unit.size for unit in units)), len(units))
         with Job(self.options, most_workers=most) as job:
             for number, checksums in job.map("Erasing", rewrite_shard, units, lambda u: u.size):
