@@ -65,7 +65,8 @@ def erase(
     erasing = Erasing.of(
         caches, named, split, keep_copies, attributes_dir, storage_options, progress, job
     )
-    if lines := list(_preview(erasing)):
+    # With nobody to ask, the output is a log, which should not keep the text.
+    if lines := list(_preview(erasing, with_text=not yes)):
         print(printable("\n".join(lines)), flush=True)
         if not yes:
             _confirm()
@@ -80,9 +81,8 @@ def _numbers(listed: str | None) -> list[int]:
         raise TokenmillError(f"--documents takes numbers such as 3,17, not {listed!r}.") from None
 
 
-def _preview(erasing: "Erasing") -> Iterator[str]:
+def _preview(erasing: "Erasing", *, with_text: bool) -> Iterator[str]:
     from tokenmill.cache.cache import Cache
-    from tokenmill.report.passages import one_line, origin_of, origin_text
 
     for split, numbers in erasing.chosen.items():
         if not len(numbers):
@@ -93,12 +93,16 @@ def _preview(erasing: "Erasing") -> Iterator[str]:
         )
         cache = Cache(split)
         for number in numbers[:_LISTED].tolist():
-            ids, origin = cache[number], origin_text(**origin_of(split, number))
-            start = ids[:_SHOWN_TOKENS]
-            text = cache.decode(start) if split.tokenizer_files else " ".join(map(str, start))
+            ids, (file, record) = cache[number], cache.origin(number)
+            origin = ", ".join(
+                filter(None, [split.parts.member_of(number), file, f"record {record}"])
+            )
             copy = "" if number in erasing.named[split] else ", a copy"
             yield f"  document {number} ({origin}; {counted(len(ids), 'token')}{copy})"
-            yield f"    {one_line(text)}{'…' if len(ids) > len(start) else ''}"
+            if with_text:
+                start = ids[:_SHOWN_TOKENS]
+                shown = cache.decode(start) if split.tokenizer_files else start.tolist()
+                yield f"    {shown!r}{'…' if len(ids) > len(start) else ''}"
         if len(numbers) > _LISTED:
             yield f"  and {len(numbers) - _LISTED:,} more"
 

@@ -7,11 +7,8 @@ import shutil
 
 import msgspec
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tokenmill.cache.attributes.reader import with_nulls_at
-from tokenmill.cache.attributes.writer import add_attributes, write_file
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.stored import attribute_index as index
 from tokenmill.cache.stored.attribute_index import AttributeFile, StoredAttribute
@@ -41,6 +38,8 @@ def _clear_attributes(cache: Part, folder: Folder, *, own: bool) -> None:
     before = current()
     cleared = (_cleared(cache.with_split(each.split), folder, each) for each in before)
     if changed := [each for each in cleared if each not in before]:
+        from tokenmill.cache.attributes.writer import add_attributes  # imports pyarrow
+
         add_attributes(folder, manifest, changed, lambda: None)
     listed = current()
     used = {name for each in listed for name, _ in each.paths()}
@@ -57,6 +56,11 @@ def _clear_attributes(cache: Part, folder: Folder, *, own: bool) -> None:
 
 def _cleared(part: Part, folder: Folder, attribute: StoredAttribute) -> StoredAttribute:
     """The attribute with new files in place of those that have a value of an erased document."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from tokenmill.cache.attributes.writer import write_file
+
     erased, files, first = np.array(part.erased.documents, np.int64), list[AttributeFile](), 0
     for name, file in attribute.paths():
         rows = erased[slice(*erased.searchsorted([first, first + file.documents]))] - first
