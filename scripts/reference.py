@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import griffe
+import recipe_keys
 import typer
 
-from tokenmill.cli.annotating import ANNOTATORS
 from tokenmill.cli.app import create_app
+from tokenmill.prepare.annotators.names import ANNOTATORS
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "<!-- Written by `python scripts/reference.py`. Edit the source, and run that again. -->"
@@ -146,6 +147,7 @@ def signature(name: str, found) -> str:
 
 
 PAGES = {"commands.md": commands_page, "api.md": api_page}
+PAGES["recipe-keys.md"] = lambda: recipe_keys.page(table)
 
 
 def pages() -> dict[Path, str]:

@@ -115,7 +115,8 @@ def test_the_api_page_lists_exactly_the_public_names():
     assert sorted(listed) == sorted(public)
 
 
-def test_the_reference_is_current():
+def test_the_reference_is_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
     pages = runpy.run_path(str(ROOT / "scripts/reference.py"))["pages"]()
     stale = [path.name for path, text in pages.items() if path.read_text() != text]
     assert not stale, "Run `make reference`."

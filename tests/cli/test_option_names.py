@@ -14,6 +14,7 @@ import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 from tokenmill.errors import for_command_line, message_of
 from tokenmill.option_names import option, option_name
+from tokenmill.prepare.annotators.names import ANNOTATORS
 
 
 @pytest.mark.parametrize(
@@ -61,8 +62,9 @@ def source_trees():
 
 def test_every_placeholder_names_a_real_keyword():
     public = [getattr(tokenmill, name) for name in tokenmill.__all__]
-    classes = [tokenmill.Loader, tokenmill.NearDuplicates, tokenmill.Contamination]
-    functions = [*filter(inspect.isfunction, public), *classes, tokenmill.Loader.find]
+    classes = [tokenmill.Loader, *ANNOTATORS.values()]
+    methods = [tokenmill.Loader.find, tokenmill.Cache.upsample]
+    functions = [*filter(inspect.isfunction, public), *classes, *methods]
     keywords = {name for each in functions for name in inspect.signature(each).parameters}
     named = {
         node.args[0].value

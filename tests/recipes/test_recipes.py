@@ -211,7 +211,7 @@ def test_a_recipes_defaults_are_the_loaders():
 
 
 def test_the_manual_names_every_key():
-    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/recipe-keys.md").read_text()
     keys = {*inspect.signature(Loader).parameters, *inspect.signature(Mixture).parameters}
     for name, kind in {
         **CHOICES["packing"],

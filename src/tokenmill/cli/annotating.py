@@ -14,19 +14,9 @@ from tokenmill.cli.help_pages import annotate_command
 from tokenmill.cli.making import print_summary, share_done
 from tokenmill.errors import TokenmillError, printable
 from tokenmill.prepare.annotate.annotate import annotate_and_summarize
+from tokenmill.prepare.annotators.names import ANNOTATORS
 from tokenmill.storage.folder import Location, StorageOptions
 from tokenmill.storage.locations import matching_folders
-
-# The words after an annotator's name become its first argument.
-ANNOTATORS: dict[str, Any] = {
-    "near-duplicates": tokenmill.NearDuplicates,
-    "contamination": tokenmill.Contamination,
-    "quality": tokenmill.Quality,
-    "repeated-lines": tokenmill.RepeatedLines,
-    "blocked-domains": tokenmill.BlockedDomains,
-    "percentile": tokenmill.Percentile,
-    "classifier": tokenmill.Classifier,
-}
 
 _Words = Annotated[
     list[str],
@@ -145,6 +135,7 @@ def _first_parameter(name: str) -> inspect.Parameter:
 
 
 def _annotator(name: str, arguments: list[str], given: dict[str, Any]) -> Any:
+    """The words after an annotator's name become its first argument."""
     first = _first_parameter(name)
     if arguments and first.kind is first.KEYWORD_ONLY:
         raise TokenmillError(f"{name} takes no {arguments[0]!r}. Name the caches before it.")

@@ -22,9 +22,10 @@ LoaderOrRecipe: TypeAlias = str | os.PathLike[str] | Loader
 def as_loader(data: LoaderOrRecipe) -> Loader:
     """A loader, from a recipe's path if need be. `--set KEY=VALUE` may follow that path."""
     if isinstance(data, str) and (flags := re.search(r"\s--set\b", data)):
-        words = shlex.split(data[flags.start() :].replace("--set=", "--set "))
+        text = re.sub(r"(--set)=", r"\1 ", data[flags.start() :])
+        words = shlex.split(text)
         if set(words[::2]) != {"--set"} or len(words) % 2:
-            raise TokenmillError(f"Only --set KEY=VALUE may follow a recipe's path, in {data!r}.")
+            raise TokenmillError(f"Only `--set KEY=VALUE` may follow a recipe's path, in {data!r}.")
         return load_recipe(data[: flags.start()].strip(), overrides=parse_settings(words[1::2]))
     if isinstance(data, str | os.PathLike):
         return load_recipe(data)

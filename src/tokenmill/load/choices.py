@@ -51,7 +51,7 @@ _NAMES = {kind: name for kinds in CHOICES.values() for name, kind in kinds.items
 
 
 @dataclasses.dataclass(frozen=True)
-class _ExcludeTable:
+class ExcludeTable:
     """The options of `Exclude`. Every other choice is a dataclass of its own options."""
 
     documents: Any
@@ -82,7 +82,7 @@ def chosen(key: str, value: Any) -> Any:
         listed = "" if ", ".join(kinds) in hint else f" The choices are: {', '.join(kinds)}."
         raise TokenmillError(f"There is no {key} {name!r}. {hint}{listed}")
     if kinds[name] is Exclude:
-        return Exclude(**vars(from_table(_ExcludeTable, key, table, named=True)))
+        return Exclude(**vars(from_table(ExcludeTable, key, table, named=True)))
     return from_table(kinds[name], key, table, named=True)
 
 

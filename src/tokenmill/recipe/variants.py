@@ -97,7 +97,9 @@ def parse_settings(settings: Iterable[str]) -> Keys:
     overrides: Keys = {}
     for setting in settings:
         if not (found := re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^="'])+)=(.*)""", setting, re.S)):
-            raise TokenmillError(f"--set takes KEY=VALUE, as in weights.web=0.6, not {setting!r}.")
+            raise TokenmillError(
+                f"Write `--set KEY=VALUE`, as in weights.web=0.6, not {setting!r}."
+            )
         key, text = found[1].strip(), found[2].strip()
         overrides.pop(key, None)  # they apply in order
         overrides[key] = toml_value(text) if text else None

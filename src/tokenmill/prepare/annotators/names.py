@@ -1,4 +1,4 @@
-"""The built-in annotators, by the names that commands and recipes give them."""
+"""The built-in annotators, by their names in a command. A recipe may write _ for -."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from tokenmill.prepare.annotators.percentile import Percentile
 from tokenmill.prepare.annotators.quality.quality import Quality
 
 ANNOTATORS: dict[str, Any] = {
-    "near_duplicates": NearDuplicates,
+    "near-duplicates": NearDuplicates,
     "contamination": Contamination,
     "quality": Quality,
-    "repeated_lines": RepeatedLines,
-    "blocked_domains": BlockedDomains,
+    "repeated-lines": RepeatedLines,
+    "blocked-domains": BlockedDomains,
     "classifier": Classifier,
     "percentile": Percentile,
 }

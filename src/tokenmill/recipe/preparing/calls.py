@@ -92,9 +92,10 @@ class Call:
         if name.startswith("function:"):
             _check(keywords, known)
             return name
-        if (kind := ANNOTATORS.get(name.replace("-", "_"))) is None:
+        if (kind := ANNOTATORS.get(name.replace("_", "-"))) is None:
+            choices = [each.replace("-", "_") for each in ANNOTATORS]
             raise TokenmillError(
-                f"There is no annotator {name!r}. {suggestion(name, ANNOTATORS)} For a file of "
+                f"There is no annotator {name!r}. {suggestion(name, choices)} For a file of "
                 'attributes, write {file = "PATH"}.'
             )
         label = typed("as", keywords.pop("as", None), str | None)
