@@ -67,9 +67,10 @@ def report(
     state: _State = None,
     **flags: Any,
 ) -> None:
-    """Picture a run in one HTML file that works offline, or write its data card.
+    """Picture a run in one HTML file, or write its data card.
 
-    The page holds nothing of the corpus's text unless you ask. Flags replace a recipe's keys.
+    The page works offline, and holds nothing of the corpus's text unless you ask. Flags replace a
+    recipe's keys.
 
     \b
     Examples:
