@@ -16,62 +16,54 @@ theme:
 
 nav:
   - Overview: index.md
-  - Getting started:
-      - Installing: install.md
+  - Start:
+      - Installing: start/install.md
+      - Quick start: start/quick-start.md
+      - Concepts: start/concepts.md
       - A whole recipe: whole-recipe.md
-      - Building a cache: building.md
-      - Loading: loading.md
-      - Training: training.md
-  - Preparing data:
-      - From a raw crawl to a training view: curation.md
-      - Preparing from a recipe: preparing.md
-      - Views: views.md
-      - Choosing by score: scores.md
-      - Unions, and a corpus that grows: unions.md
-      - Attributes: attributes.md
-      - Conversations: conversations.md
-      - Cleaning and filtering: cleaning.md
-      - Building from a cache: rebuilding.md
-      - Editing text: edits.md
-      - Removing repeats and reordering: rewriting.md
-      - Importing and exporting: converting.md
-      - Past one machine: scale.md
+  - Preparing text:
+      - Building a cache: guides/building.md
+      - Cleaning and editing text: guides/cleaning.md
+      - Conversations: guides/conversations.md
+      - Importing and exporting: guides/converting.md
+      - Past one machine: guides/scale.md
+  - Curating:
+      - From a crawl to a mixture: guides/curation.md
+      - Attributes: guides/attributes.md
+      - Views and unions: guides/views.md
+      - Duplicates: guides/duplicates.md
+      - Contamination: guides/contamination.md
+      - Scores: guides/scores.md
+      - Ordering and joining: guides/reordering.md
+      - A corpus that changes: guides/changing-corpus.md
+      - Excluding and erasing: guides/erasing.md
   - Running:
-      - Mixtures: mixtures.md
-      - Stages: stages.md
-      - Long contexts: long-contexts.md
-      - Other trainers: trainers.md
-      - The loss of each source: evaluation.md
-      - Inspecting a run: inspecting.md
-      - Searching for a phrase: search.md
-      - Repairing a run: repair.md
-      - Erasing documents: erasing.md
-      - Streams: streams.md
-      - Extending: extending.md
+      - Loading: guides/loading.md
+      - Mixtures: guides/mixtures.md
+      - Stages and long contexts: guides/stages.md
+      - Recipes: guides/recipes.md
+      - Training: guides/training.md
+      - Other trainers: guides/trainers.md
+      - Inspecting a run: guides/inspecting.md
+      - Streams: guides/streams.md
+      - Extending: guides/extending.md
+      - Migrating: guides/migrating.md
+      - Troubleshooting: guides/troubleshooting.md
   - Reference:
-      - Sources: sources.md
-      - Tokenizers: tokenizers.md
-      - Quality rules: quality.md
-      - Classifiers: classifiers.md
-      - Near-duplicates: duplicates.md
-      - Contamination: contamination.md
-      - Packing: packing.md
-      - Batches: batches.md
-      - Recipes: recipes.md
       - Commands: reference/commands.md
+      - Recipe keys: reference/recipe-keys.md
       - Python API: reference/api.md
+      - Sources: reference/sources.md
+      - Tokenizers: reference/tokenizers.md
+      - Quality rules: reference/quality.md
+      - Packing: reference/packing.md
+      - Batches: reference/batches.md
+      - Benchmarks: benchmarks.md
+      - Alternatives: alternatives.md
+  - Contributing:
+      - Architecture: architecture.md
       - The cache format: format.md
       - Guarantees: guarantees.md
-      - Benchmarks: benchmarks.md
-      - Architecture: architecture.md
-  - Coming from:
-      - Alternatives: alternatives.md
-      - Mistral: coming-from/mistral.md
-      - ELECTRA: coming-from/electra.md
-      - Cramming: coming-from/cramming.md
-      - Composer: coming-from/composer.md
-      - MaxText: coming-from/maxtext.md
-      - Cramming's recipe: cramming.md
 
 # With --strict, a page outside the nav or a link to no heading fails the build.
 validation:

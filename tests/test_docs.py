@@ -33,7 +33,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))] if e
 
 
 QUICK_START = DOCS / "start/quick-start.md"
-IN_AN_EMPTY_FOLDER = (ROOT / "README.md", QUICK_START, DOCS / "whole-recipe.md")
+IN_AN_EMPTY_FOLDER = (QUICK_START, DOCS / "whole-recipe.md")
 
 
 def run_examples(blocks, folder, hub):
@@ -65,9 +65,7 @@ def after_the_quick_start(tmp_path_factory, hub):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples_run(page, tmp_path, hub, request):
     """A page's examples run in order, in the folder that the quick start has left."""
-    if (
-        page.parent == DOCS and page not in IN_AN_EMPTY_FOLDER[1:]
-    ) or page == ROOT / "README.md":  # OLD
+    if page.parent == DOCS and page.name not in ("whole-recipe.md", "format.md"):  # OLD
         for number in range(2):
             write_jsonl(tmp_path / f"data/part-{number}.jsonl", sentences(5000, seed=number))
         for name, source in {"web": "data", "code": "data/part-1.jsonl"}.items():

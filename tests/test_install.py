@@ -14,7 +14,7 @@ import tokenmill
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-PAGE = (ROOT / "docs/install.md").read_text()
+PAGE = (ROOT / "docs/start/install.md").read_text()
 SOURCES = [path.read_text() for path in (ROOT / "src").rglob("*.py")]
 
 
