@@ -9,7 +9,7 @@ from tokenmill import Concat, MaskedLM, SentencePairs, Windows
 
 
 def test_the_pictures_in_the_docs_are_true(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "packing.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "packing.md").read_text()
     ids = {"[": CLS, "]": SEP, ".": 0} | {letter: ord(letter) for letter in "abcd$"}
     packings = {
         "Windows(stride=6)": Windows(stride=6),

@@ -31,8 +31,12 @@ def plan(
 ) -> None:
     """Count a run's steps, tokens, padding and epochs.
 
-    The figures are exact. This also builds the indexes that the run needs. Flags replace a
-    recipe's keys, but --where adds to its conditions.
+    The figures are exact, except a stage's share of tokens in long pieces, which is sampled. This
+    also builds the indexes that the run needs. Flags replace a recipe's keys, but --where adds to
+    its conditions.
+
+    In the JSON, "run" has the totals, "sources" each source's run and epoch, "stages" the same for
+    each stage, and "packings" one epoch under each packing. An endless run has null for its totals.
 
     \b
     Examples:
@@ -234,7 +238,8 @@ def search(
     """Find a phrase, and the steps that train on it.
 
     It is found wherever the token boundaries fall, with no index. Case and spacing count. Flags
-    replace a recipe's keys.
+    replace a recipe's keys. The JSON has "hits", "splits_not_searched", and "complete", which is
+    false if --limit cut the hits short.
 
     \b
     Examples:

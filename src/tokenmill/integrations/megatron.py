@@ -34,8 +34,9 @@ def dataloader(
 ) -> "DataLoader":
     """An iterator of micro-batches: `tokens`, shifted `labels`, `loss_mask` and `position_ids`.
 
-    Isolated documents add `cu_seqlens` and `max_seqlen`, with a row for each row. The ranks are
-    Megatron's data-parallel ones, once `initialize_model_parallel` has run.
+    Isolated documents add `cu_seqlens`, with each row's boundaries and its end repeated to fill the
+    array, and `max_seqlen`. Only in the `shifted` layout does a row's last token have a target. The
+    ranks are Megatron's data-parallel ones, once `initialize_model_parallel` has run.
 
     Args:
         loader: A loader of any layout, or a recipe's path. It shares its place with the result.

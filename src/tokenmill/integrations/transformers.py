@@ -59,7 +59,8 @@ class Trainer(transformers.Trainer):
     the loss has `loader_step`, the step of its last batch as `tokenmill show` counts.
 
     `source_losses=True` logs each source's loss, perplexity and bits per byte, in training and in
-    evaluation. A loader's `extras` never reach the model.
+    evaluation. They are the plain cross-entropy of the logits, without label smoothing or auxiliary
+    losses, so the model must return logits. A loader's `extras` never reach the model.
     """
 
     loss_is_scaled_for_ga = False

@@ -43,7 +43,8 @@ class Loader:
         transforms: Functions that edit each batch's `Rows`, in this order; and any `Exclude`.
         objective: `CausalLM()`, the default, `MaskedLM()`, `SpanCorruption()` or an `Objective` of
             your own.
-        layout: `"transformers"`, `"varlen"` or `"shifted"`.
+        layout: `"transformers"`, `"varlen"` or `"shifted"`. In `"varlen"`, the length of the
+            `cu_seq_lens` arrays changes from step to step.
         extras: More arrays, aligned with the labels: any of `"source_ids"`, `"document_ids"` and
             `"token_bytes"`. A model does not take them.
         position_offset: The first position of a segment; RoBERTa's is 2. Left out, it is 0, and an
@@ -51,11 +52,13 @@ class Loader:
         shuffle: True for a new order of all rows in each epoch, False for the stored order, or a
             `BlockShuffle`.
         balance_attention: Order each step's rows so that ranks get about equal attention work.
+            Under a `BlockShuffle`, each rank then reads more blocks.
         seed: Decides the order and the masks.
         epochs: Passes over the data, which follow each other without a gap. None is endless.
-        steps: The length of the run, in place of `epochs`.
+        steps: The length of the run, in place of `epochs`. The data repeats as often as that needs.
         tokens: Its length in positions, such as `"1.5B"`, rounded up to whole steps.
-        drop_last: Leave out a last batch that is not full. False pads it.
+        drop_last: Leave out the run's last batch if it is not full, so that its rows are never
+            served. False pads it.
         rank: This process's data-parallel rank. By default, that of `torch.distributed` or JAX,
             or else the variable `RANK`.
         world_size: The number of data-parallel ranks. Its default is found as that of `rank` is.
@@ -246,7 +249,9 @@ class Loader:
         """A `pyarrow.Table` of the documents that the run serves, over all ranks. No batch is read.
 
         It has a row for each `source` and `document`, with the `tokens` served, the `first_step`,
-        and the `cache`, `file` and `record` that the document came from.
+        and the `cache`, `file` and `record` that the document came from. The tokens include
+        prompts and the overlap of `Windows`. A joined document has its first file's origin, and
+        the attributes `joined_files` and `joined_records` list them all.
 
         Args:
             before: Count only the steps before this one, such as `loader.step`. By default, all.

@@ -88,7 +88,10 @@ class Rows:
 
     Attributes:
         step (int): The step that the rows belong to.
-        context (RowContext): The stage's [settings](extending.md#the-stages-settings).
+        context (RowContext): The stage's settings: `seq_len` of the rows and `input_len` of the
+            model's inputs; `layout`, `position_offset` and `seed`; `vocabulary`, with its `size`
+            and special ids, and `pad_id`; `tokenizer`, and `word_starts` for each id; `packings`
+            and `has_packing(kind)`. `cached(key, compute)` runs `compute(context)` once a stage.
     """
 
     def __init__(self, rows: "StepRows", caller: str) -> None:

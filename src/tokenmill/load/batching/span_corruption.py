@@ -29,12 +29,15 @@ class SpanCorruption(Objective):
     """Replace spans of each row by sentinels, for a decoder to predict. They are new in each epoch.
 
     `seq_len` is the length of the encoder's input, so rows are packed longer: 568 tokens for 512.
+    A state does not load under options that change that length. With a loss mask or a transform,
+    unscored tokens get the label -100, and `decoder_input_ids` let the decoder still read them.
 
     Args:
         noise_density: The share of a row's tokens that are corrupted.
         mean_span_length: The mean length of a corrupted span.
         sentinels: The tokens or ids that stand for a row's first span, its second and so on. By
-            default they are the tokenizer's `<extra_id_0>`, `<extra_id_1>` and so on.
+            default they are the tokenizer's `<extra_id_0>`, `<extra_id_1>` and so on. T5's 100
+            are enough for a `seq_len` of about 1,800.
     """
 
     noise_density: float = 0.15

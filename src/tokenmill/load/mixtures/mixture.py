@@ -23,7 +23,7 @@ class Mixture(SampledData):
     """Named caches that take turns by weight. Each is shuffled on its own, anew as it repeats.
 
     With weights, its loader needs `steps=`, `tokens=` or `epochs=None`. Without, an epoch passes
-    over each source once.
+    over each source once, though only `drop_last=False` serves a last batch that is not full.
 
     Args:
         sources: Caches, views, paths, URLs, `Source`s or other mixtures, by name. They must share

@@ -68,6 +68,11 @@ class ExactShuffle(Order):
 class BlockShuffle:
     """Shuffle blocks of neighbouring rows, and rows within a few blocks: for slow storage.
 
+    The blocks are dealt to lanes, and each row of a batch comes from another lane. By default a
+    rank holds 2 MiB of 16-bit ids for each of its rows in a batch, and twice that for a remote
+    cache, so lower `block_tokens` if it has hundreds. Reads are whole blocks only for one `concat`
+    source: a mixture spreads each block over the ranks, and other packings read from more places.
+
     Args:
         block_tokens: The size of a read. It is rounded down to whole rows.
         window_blocks: How many blocks a lane mixes at a time.

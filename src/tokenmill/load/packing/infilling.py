@@ -29,13 +29,16 @@ class FillInTheMiddle(BasePacking):
 
     A long document is cut to the row first, so all three parts of a piece are in view. The cuts
     between the parts are new in each epoch, and no token is lost. Under a loss mask, all three
-    lie within one run of scored text, and so within one turn of a conversation.
+    lie within one run of scored text, and so within one turn of a conversation. A piece with no
+    such run gets its sentinels side by side. In the `shifted` layout, a row's last token has no
+    target.
 
     Args:
         prefix: The sentinel before the prefix: one of the tokenizer's tokens, or an id.
         middle: The sentinel before the middle.
         suffix: The sentinel before the suffix.
-        rate: The share of pieces that are infilled.
+        rate: The share of pieces that are infilled. They are the same ones in every epoch, so
+            that rows have exactly the room for their sentinels.
         spm_rate: The share of those in the order suffix, prefix, middle. The rest are in the order
             prefix, suffix, middle.
         separator: The token between the files of a document, as given to `reorder`. All three

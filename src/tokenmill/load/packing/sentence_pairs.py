@@ -27,7 +27,10 @@ _LOOK_BACK = 8  # tokens read at a time in search of a word's start; no row depe
 class SentencePairs(BasePacking):
     """Gather a document's lines into two segments a row, as ELECTRA does.
 
-    A line that overflows a row goes on in the next. The cache must hold line ends.
+    A row gathers lines until it reaches its target length. The first segment takes the first line
+    and those that keep it under half the target. The line that crosses the half goes to either
+    segment at random, and the second takes the rest. A line that overflows a row goes on in the
+    next row. The cache must hold line ends.
 
     Args:
         short_probability: How often a row aims at a random length from 5 to `seq_len`.

@@ -13,8 +13,9 @@ from tokenmill.load.schedule import Ramp
 class Stage:
     """A part of a run. Pass a list of them to `Loader`, whose keywords are their defaults.
 
-    Across stages, a cache gives every token once before it gives any twice. Steps in a stage's
-    ramp, or in its mixture's schedule, count from the start of the stage.
+    A stage first reads what earlier stages left of a cache's epoch, and then whole epochs. Under
+    `"truncate"`, only the documents that they did not touch are left. Steps in a stage's ramp, or
+    in its mixture's schedule, count from the start of the stage.
 
     Args:
         data: A cache or a view, what `open_cache` takes, or a `Mixture`.

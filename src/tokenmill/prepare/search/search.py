@@ -86,7 +86,8 @@ def search(
 
     Each hit has a `split`, a `document`, and the `start` and `length` of the tokens that hold the
     phrase, which `Loader.find` takes. Hits are in the cache's order, with those of `train` first,
-    and may overlap.
+    and may overlap. No hit spans two documents. Special tokens inside a document match as they are
+    spelled, and those around it are no part of its text.
 
     Args:
         cache: An open cache, view or union, for that split; or paths, URLs or globs, for all
