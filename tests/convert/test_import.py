@@ -318,3 +318,16 @@ def test_memory_does_not_grow_with_the_file(tmp_path, real_blocks):
     tracemalloc.stop()
     assert (tmp_path / "b.bin").read_bytes() == source.read_bytes()
     assert peak < source.stat().st_size / 3
+
+
+def test_a_task_that_starts_within_a_file_cuts_other_blocks_and_finds_the_same(tmp_path):
+    ends = np.random.RandomState(0).randint(2, 10, 400).cumsum()
+    ids = np.ones(ends[-1], np.uint16)
+    ids[ends - 1] = 0
+    ids.tofile(file := tmp_path / "ids.bin")
+    options = {"format": "raw", "dtype": "uint16", "eos_id": 0, "vocab_size": 2, "workers": 1}
+    for share in range(2):
+        cache = tokenmill.import_tokens(
+            file, tmp_path / "out", **options, shard_tokens=503, share=share, shares=2
+        )
+    assert cache.num_tokens == len(ids)

@@ -93,6 +93,7 @@ class ShardImporter(Pass[ImportUnit, CommitRecord]):
                     stored = with_end_token(stored, ids.eos_id)
                 writer.add(stored)
             written = writer.commit()
+        found.edge_runs = shard.edge_runs  # they depend on where the reading began
         if found != shard:
             self.scanner.memos(source).clear()
             raise TokenmillError(
