@@ -6,13 +6,13 @@ the work folder.
 
 import hashlib
 import json
+import os
 import random
 import re
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import islice
 
 import harness
 from harness import CORES, GPT2, Sample
@@ -21,7 +21,6 @@ TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PASSAGES, CHARACTERS = 6000, 1000
 TEACHER_PASSAGES, TEACHER_CHARACTERS = 5000, 160
 TEST_EVERY = 4  # neither side trains on these passages
-PEER_PART = 8  # fastText is timed on one document in so many
 # fastText is credited with the best of these on the test passages themselves.
 SETTINGS = [
     {"wordNgrams": 1, "lr": 0.2, "epoch": 10},
@@ -185,21 +184,22 @@ def fasttext_aucs(folder):
         return list(pool.map(attempt, range(len(CHOICES)), CHOICES))
 
 
-def predict_rate(path, prepare, files):
-    """The MB of the files that `predict` does in a second of one core, not counting all else."""
+def fasttext_rates(path, prepare, file):
+    """The MB of a file that one core scores in a second: in all, and in `predict` alone."""
     import fasttext
 
-    model, size, seconds = fasttext.load_model(path), 0, 0
-    for record in islice(records(files), 0, None, PEER_PART):
+    model, predicting, began = fasttext.load_model(path), 0, time.process_time()
+    for record in records([file]):
         line, started = globals()[prepare](record["text"]), time.process_time()
         model.predict(line)
-        seconds += time.process_time() - started
-        size += len(json.dumps(record))
-    return size / 1e6 / seconds
+        predicting += time.process_time() - started
+    return [
+        os.path.getsize(file) / 1e6 / each for each in (time.process_time() - began, predicting)
+    ]
 
 
 def speed(bench):
-    """Both read documents whole. fastText is credited with all cores, and only `predict` counts."""
+    """Both read documents whole. fastText is timed on one file, and credited with every core."""
     import tokenmill
 
     rows, cache, megabytes = source(bench), bench.cache("code"), bench.megabytes("code")
@@ -215,17 +215,17 @@ def speed(bench):
     def theirs(prepare, settings):
         path = model.parent / "fasttext.bin"
         train_fasttext(rows, path.with_suffix(".txt"), prepare, settings).save_model(str(path))
-        return CORES * bench.call(predict_rate, path, prepare.__name__, bench.files("code")).value
+        rates = bench.call(fasttext_rates, path, prepare.__name__, bench.files("code")[0]).value
+        return [CORES * rate for rate in rates]
 
     ours()  # compiles, and reads the cache into memory
     (fast,) = bench.compare("Scoring the code", "MB/s", {"tokenmill": ours}).values()
-    peers = {
-        "at its most accurate settings on code": partial(theirs, in_pieces, SETTINGS[5]),
-        "on plain text, which is less accurate": partial(theirs, *CHOICES[-1]),
-    }
-    best, plain = bench.compare("Scoring the code with fastText", "MB/s", peers, 1).values()
-    bench.target("against fastText at its most accurate", fast / best, at_least=15)
-    bench.target("against fastText on plain text", fast / plain, at_least=15)
+    peers = {"its most accurate settings": (in_pieces, SETTINGS[5]), "plain text": CHOICES[-1]}
+    for name, choice in peers.items():
+        whole, alone = theirs(*choice)
+        print(f"- fastText with {name}: {whole:.1f} MB/s, and {alone:.1f} in `predict` alone")
+        bench.target(f"against fastText with {name}", fast / whole, at_least=15)
+        bench.target("against its `predict` alone", fast / alone, at_least=15)
 
 
 def main(bench):
