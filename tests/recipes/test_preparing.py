@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import tomllib
 
 import numpy as np
 import pytest
@@ -209,8 +210,57 @@ def test_a_new_folder_is_added_and_a_lost_one_is_not_dropped(prepared):
     assert np.all(tales.attributes()["books_duplicate"])  # it repeats the poems
 
     shutil.rmtree(prepared.parent / "raw/books/plays")
-    with pytest.raises(TokenmillError, match="no longer matches 'plays'"):
+    assert waiting(prepared) == {}  # the raw text may be deleted
+    shutil.rmtree(prepared.parent / "caches/books/plays")
+    with pytest.raises(TokenmillError, match=r"no longer matches caches\.books/plays"):
         prepare_recipe(prepared, workers=1)
+
+
+def test_members_keep_their_places_and_verdicts_follow_the_others(prepared):
+    books = {"overrides": {"data": "books", "where": "NOT books_duplicate"}}
+    before = load_recipe(prepared, **books).counts().tokens
+    write_books(prepared.parent, "all", 1)  # the poems again, under a name that sorts first
+    prepare_recipe(prepared, workers=1)
+    assert load_recipe(prepared, **books).counts().tokens == before
+    paths = tomllib.loads(load_recipe(prepared).recipe)["sources"]["books"]["path"]
+    assert list(map(os.path.basename, paths)) == ["plays", "poems", "all"]
+
+    write_books(prepared.parent, "poems", 3)
+    prepare_recipe(prepared, workers=1, overwrite=True)
+    assert len(open_cache(prepared.parent / "caches/books/all").where("NOT books_duplicate")) > 15
+
+
+def test_new_values_in_a_side_file_reach_the_later_steps(prepared):
+    ranks = [{"id": f"w{n}", "rank": n} for n in range(len(WEB))]
+    write_records(prepared.parent / "ranks.jsonl", ranks)
+    prepare_recipe(prepared, workers=1, overwrite=True)
+    assert texts_of(open_cache(prepared.parent / "caches/best"))[0] == WEB[0]
+
+    web = open_cache(prepared.parent / "caches/web")
+    tokenmill.annotate(web, {"other": [0] * len(WEB)})
+    assert waiting(prepared) == {}
+    tokenmill.annotate(web, {"rank": [0] * len(WEB)}, overwrite=True)
+    assert list(waiting(prepared)) == ["caches.web.annotate.3", "caches.best"]
+
+
+def test_an_outside_cache_and_what_is_left_of_the_files_are_watched(tmp_path):
+    tokenmill.build(["a b", "c d"], tmp_path / "outside", tokenizer="bytes")
+    for name in "xy":
+        write_records(tmp_path / f"{name}.jsonl", [{"text": name}])
+    (path := tmp_path / "run.toml").write_text(
+        """
+        caches.copy = {command = "copy", source = "outside"}
+        caches.both = {source = ["x.jsonl", "y.jsonl"], tokenizer = "bytes"}
+        """
+    )
+    prepare_recipe(path)
+    (tmp_path / "y.jsonl").unlink()
+    assert waiting(path) == {}
+    tokenmill.erase(tmp_path / "outside", [0])
+    assert waiting(path) == {"caches.copy": ("stale", "its source has changed")}
+    write_records(tmp_path / "x.jsonl", [{"text": "edited"}])
+    with pytest.raises(TokenmillError, match=r"caches\.both.*y\.jsonl"):
+        waiting(path)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +269,9 @@ def test_a_new_folder_is_added_and_a_lost_one_is_not_dropped(prepared):
         ({"caches.web.feilds": ["id"]}, "Did you mean 'fields'"),
         ({"caches.tokeniser": "bytes"}, "Did you mean 'tokenizer'"),
         ({"caches.tokenizer": "./absent"}, "absent"),
+        ({"caches.min_span": 50}, "No table takes caches.min_span"),
+        ({"caches.books.validation_fraction": 2}, "validation_fraction"),
+        ({"stages": [{"seq_len": 8}], "seq_len": 16}, "every stage has its own"),
         ({"caches.books.min_span": 50}, 'goes with command = "dedup"'),
         ({"caches.books.add_bos": "false"}, "wrong type"),
         ({"caches.books.clean": ["lowercas"]}, "lowercase"),

@@ -4,6 +4,7 @@ import json
 
 import fsspec
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -218,3 +219,14 @@ def test_erased_documents_are_not_listed(folder):
     loader = Loader(folder / "web", seq_len=64, global_batch_size=4, epochs=2)
     assert seen(loader) == traced(loader)
     assert loader.seen(attributes="score")["score"].to_pylist() == [n for n in range(60) if n % 4]
+
+
+def test_the_command_replaces_only_its_own_file(tmp_path):
+    tokenmill.build(["some text"], tmp_path / "cache", tokenizer="bytes")
+    out = tmp_path / "corpus.parquet"
+    words = "seen", tmp_path / "cache", "--seq-len", 2, "--global-batch-size", 1, "--out", out
+    run(*words)
+    run(*words)
+    pq.write_table(pa.table({"text": ["precious"]}), out)
+    assert "not a list of seen documents" in run(*words, ok=False).stderr
+    assert pq.read_table(out)["text"].to_pylist() == ["precious"]

@@ -57,16 +57,26 @@ def annotate_command(annotators: Mapping[str, Any], shared: Collection[str]) -> 
             return "\n\n".join(helps) or super().get_help(ctx)
 
         def format_epilog(self, ctx: Any, formatter: Any) -> None:
-            summaries = (description_of(each).partition("\n")[0] for each in annotators.values())
             with formatter.section("Annotators"):
-                formatter.write_dl(list(zip(annotators, summaries, strict=True)))
+                formatter.write_dl([(name, _summary(each)) for name, each in annotators.items()])
             formatter.write_paragraph()
-            formatter.write_text("For an annotator's own flags, put its name before --help.")
+            formatter.write_text(
+                "To have an annotator's flags described, put its name before --help."
+            )
 
         def page(self, name: str) -> Any:
             return _annotator_page(name, annotators[name], shared, self.help or "")
 
     return Annotate
+
+
+def _summary(annotator: Any) -> str:
+    """What an annotator does, and the names of its flags."""
+    keywords = [each.name for each in flag_parameters(annotator) if each.kind is each.KEYWORD_ONLY]
+    flags = " ".join(f"--{name.replace('_', '-')}" for name in keywords)
+    # Wrapped here, since Typer would break a line in the middle of a flag.
+    text = f"{description_of(annotator).splitlines()[0]} {flags}"
+    return "\b\n" + textwrap.fill(text, 58, break_on_hyphens=False)
 
 
 def _annotator_page(name: str, annotator: Any, shared: Collection[str], general: str) -> Any:

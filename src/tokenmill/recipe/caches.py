@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import xxhash
 
 from tokenmill.errors import TokenmillError, naming
@@ -15,10 +16,11 @@ from tokenmill.load.tables import suggestion, typed
 from tokenmill.recipe.variants import Keys, Written, located, plain
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.locations import matching_folders, open_folder
+from tokenmill.storage.remote import display
 
 COMMANDS = ("build", "import", "copy", "dedup", "reorder")
-MEMBERS = "members.json"  # in the `out` of a table with `each`: the names of its caches
 
+_MEMBERS = "members.json"
 _OWN_KEYS = ("command", "source", "cache", "each", "out", "annotate")
 # These change how a job runs, and nothing that it makes.
 _NOT_SETTINGS = ("storage_options", "spill_dir", "memory", "workers", "executor", "ray_address")
@@ -27,6 +29,13 @@ _FILE_KEYS = ("file", "sets", "lists")
 _FOLDER_KEYS = ("spill_dir", "attributes_dir")
 _PATH_OR_NAME_KEYS = ("tokenizer", "model", "chat_template")  # a path only if it exists
 _STEPS_WITH_FILES = ("function", "block-domains", "tokens-per-character")
+
+
+class _Members(msgspec.Struct, frozen=True):
+    """The file in the `out` of a table with `each`."""
+
+    glob: str  # a hash, since it may be a whole path
+    names: list[str]
 
 
 @dataclass(eq=False)
@@ -92,24 +101,51 @@ class CacheTable:
             if not other.has_members:
                 raise TokenmillError(f"{self.where}.each names {each!r}, which is one cache.")
             return {name: f"{other.name}/{name}" for name in other.members}
-        pattern, listed = located(f"{self.where}.each", each), self.listed_members()
+        pattern, listed = located(f"{self.where}.each", each), self._listing()
         if not self._caches.preparing:
             if listed is None:
                 raise self._caches.unprepared(f"{self.where} has not been made")
-            return dict.fromkeys(listed)
+            return dict.fromkeys(listed.names)
+        is_same_glob = listed is not None and listed.glob == self._glob
         try:
             with naming(f"{self.where}.each"):
                 folders = matching_folders(pattern, self.storage_options)
         except TokenmillError:
-            if listed is None:
+            if not is_same_glob:
                 raise
-            return dict.fromkeys(listed)  # the raw text may be deleted once it is tokenized
-        return {_member_name(pattern, folder.location): folder.location for folder in folders}
+            folders = []
+        found = {_member_name(pattern, folder.location): folder.location for folder in folders}
+        # Earlier members keep their places, and so their documents' numbers, also without raw text.
+        kept = [
+            name
+            for name in self.listed_members()
+            if name in found or (is_same_glob and self._holds_a_cache(name))
+        ]
+        return dict.fromkeys(kept) | found
 
-    def listed_members(self) -> list[str] | None:
+    def listed_members(self) -> list[str]:
         """The members that `prepare` last made. A loader reads these, whatever a glob now finds."""
-        data = open_folder(self.out, self.storage_options).read(MEMBERS)
-        return None if data is None else [str(name) for name in json.loads(data)]
+        listed = self._listing() if self.has_members else None
+        return listed.names if listed else []
+
+    def list_members(self) -> None:
+        """Record the members, once they are all made."""
+        if self.has_members and self._listing() != (now := _Members(self._glob, [*self.members])):
+            open_folder(self.out, self.storage_options).write(_MEMBERS, msgspec.json.encode(now))
+
+    @property
+    def _glob(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self.keys["each"].encode())
+
+    def _listing(self) -> _Members | None:
+        folder = open_folder(self.out, self.storage_options)
+        try:
+            return msgspec.json.decode(folder.read(_MEMBERS) or b"null", type=_Members | None)
+        except msgspec.DecodeError:
+            raise TokenmillError(f"{folder.locate(_MEMBERS)} is damaged. Delete it.") from None
+
+    def _holds_a_cache(self, member: str) -> bool:
+        return bool(open_folder(f"{self.out}/{member}", self.storage_options).entries())
 
     def outs(self, member: str | None = None) -> list[str]:
         """The folders of its caches, or of one of them."""
@@ -147,7 +183,7 @@ class CacheTable:
         for number, entry in enumerate(_listed(given), 1):
             where = f"{self.where}.annotate.{number}"
             own = _only(self.keys, _NOT_SETTINGS) | _annotation(where, entry)
-            what = own.get("as") or own.get("name") or os.path.basename(str(own.get("file")))
+            what = own.get("as") or own.get("name") or os.path.basename(display(str(own["file"])))
             steps.append(self._step(f"{where} ({what})", "annotate", own))
         return steps
 

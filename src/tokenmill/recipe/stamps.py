@@ -19,10 +19,10 @@ from tokenmill.cache.stored.attribute_index import (
     read_index,
 )
 from tokenmill.cache.stored.manifest import Manifest, checksum, find_manifest, to_json
-from tokenmill.errors import differences
+from tokenmill.errors import TokenmillError, differences
 from tokenmill.recipe.caches import Caches, CacheTable, Step
 from tokenmill.storage.folder import StorageOptions
-from tokenmill.storage.locations import open_folder
+from tokenmill.storage.locations import matching_folders, open_folder
 
 _STAMPS = f"{FOLDER}/prepared"
 
@@ -47,18 +47,18 @@ class StampedCache:
 
     @cached_property
     def attributes(self) -> dict[str, str]:
-        """By lower-case name, a hash of what made each attribute."""
+        """By lower-case name, a hash of each attribute's values and of what made them."""
         index = read_index(self.folder, self.manifest, None) if self.manifest else {}
         makers: dict[str, list[str]] = {}
         for (split, name), located in sorted(index.items()):
-            makers.setdefault(name, []).append(f"{split} {located.stored.made_by}")
+            stored = located.stored
+            makers.setdefault(name, []).append(f"{split} {stored.digest} {stored.made_by}")
         return {name: checksum(to_json(each)) for name, each in makers.items()}
 
     @property
-    def content(self) -> str:
-        """A hash of all that a job would read from it."""
-        own = self.manifest and [self.manifest.checksum, self.manifest.erased]
-        return checksum(to_json([own, self.attributes]))
+    def documents(self) -> str:
+        """A hash of its documents, which an erasure changes."""
+        return checksum(to_json(self.manifest and [self.manifest.checksum, self.manifest.erased]))
 
     def stamp_of(self, step: Step) -> Stamp | None:
         return self._read(f"{step.key}.json")
@@ -101,6 +101,18 @@ class StampedCache:
             return None
         is_current = stamp.attributes.items() <= self.attributes.items()
         return stamp if is_current and stamp.manifest == self.manifest.checksum else None
+
+
+def caches_at(location: str, storage_options: StorageOptions) -> list[StampedCache]:
+    """The caches that a path or a glob names. It is empty if they are files of text, or absent."""
+    if location.startswith(("hf:", "http:", "https:")):
+        return []
+    try:
+        folders = matching_folders(location, storage_options)
+        caches = [StampedCache(each.location, storage_options) for each in folders]
+    except TokenmillError:
+        return []
+    return [each for each in caches if each.manifest]
 
 
 def changed_settings(step: Step, stamp: Stamp) -> str:

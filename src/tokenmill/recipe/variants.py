@@ -24,6 +24,8 @@ _BY_NAME = {"sources", "caches", "views", "weights", "max_epochs"}  # their keys
 _SHORT_FOR = {"packing": "name", "objective": "name", "sample": "fraction", "without": "where"}
 _SHORT_FOR |= {"upsample": "percentile"}
 _SHORT_FOR |= {"transforms": "name", "annotate": "name", "sources": "path"}
+_OF_THE_DATA = ("data", "sources", "weights", "schedule")  # a stage with caches has its own
+_ADDED_UP = ("view", "select", "where", "without", "transforms")  # a stage's adds to these
 _KEY_PART = r"""\s*(?:"([^"]*)"|'([^']*)'|([^."'=]+?))\s*"""
 
 
@@ -89,7 +91,23 @@ def overridden(keys: Keys, overrides: Overrides, folder: Path) -> Keys:
             if not _is_toml(value := written_in(folder, value)) and value is not None:
                 raise TokenmillError(f"Give its value as a recipe would, and not as {value!r:.80}.")
             keys = _set(keys, _key_parts(str(dotted)), value, ())
+    changed = (dotted for dotted, value in (overrides or {}).items() if value is not None)
+    _refuse_hidden(keys, [_key_parts(str(dotted))[0] for dotted in changed])
     return keys
+
+
+def _refuse_hidden(keys: Keys, changed: Iterable[str]) -> None:
+    """Refuse a change to a key that is only the stages' default, if none of them takes it."""
+    stages = keys.get("stages")
+    if not stages or not isinstance(stages, list) or not all(isinstance(s, dict) for s in stages):
+        return
+    for key in changed:
+        rivals = {key, "data", "sources"} if key in _OF_THE_DATA else {key}
+        if key not in _ADDED_UP and all(rivals & stage.keys() for stage in stages):
+            raise TokenmillError(
+                f"Changing {key} would do nothing, since every stage has its own. Change a "
+                f"stage's, as in stages.1.{key}."
+            )
 
 
 def parse_settings(settings: Iterable[str]) -> Keys:
@@ -138,7 +156,10 @@ def _extended(file: Path, later: tuple[Path, ...]) -> Keys:
     base = keys.pop("extends")
     path = Path(located("extends", base))
     with naming(base):
-        return _merged(_extended(path, (*later, file.resolve())), keys, ())
+        merged = _merged(_extended(path, (*later, file.resolve())), keys, ())
+    if "stages" not in keys:
+        _refuse_hidden(merged, keys)
+    return merged
 
 
 def _not_toml(error: Exception) -> TokenmillError:

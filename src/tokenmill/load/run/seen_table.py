@@ -15,7 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.load.run.run import Run
 from tokenmill.load.run.seen import SeenDocuments, seen_documents
 from tokenmill.option_names import option, option_name
-from tokenmill.storage.folder import Location, StorageOptions
+from tokenmill.storage.folder import Folder, Location, StorageOptions
 from tokenmill.storage.locations import open_folder
 
 _COLUMNS = {
@@ -63,6 +63,11 @@ class SeenTable:
             raise TokenmillError(f"{option('out')} must name a .parquet file, not {str(out)!r}.")
         file = open_folder(out, storage_options)
         folder, name = file.child(".."), file.location.rpartition("/")[2]
+        if folder.read_range(name, 0, 4) and not _is_a_list_of_seen(folder, name):
+            raise TokenmillError(
+                f"{file.location} exists, and is not a list of seen documents. Name another file "
+                f"with {option('out')}."
+            )
         numbers = [name for name, kind in _COLUMNS.items() if kind == pa.int64()]
         options = {
             "compression": "zstd",
@@ -129,3 +134,10 @@ def _listed(attributes: Any) -> list[str]:
             f"{option_name('attributes')} must be a list of names, not {attributes!r:.80}."
         )
     return [name.strip() for each in given for name in each.split(",")]
+
+
+def _is_a_list_of_seen(folder: Folder, name: str) -> bool:
+    """Whether a Parquet file's footer, which has its schema, names our columns."""
+    size = folder.sizes_of([name])[name]
+    length = int.from_bytes(folder.read_range(name, max(size - 8, 0), max(size - 4, 0)), "little")
+    return b"first_step" in folder.read_range(name, max(size - 8 - length, 0), size)

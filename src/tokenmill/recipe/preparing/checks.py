@@ -8,6 +8,7 @@ from tokenmill.cache.cache import open_cache
 from tokenmill.cache.stored.attribute_index import BUILT_IN
 from tokenmill.cache.views import sql
 from tokenmill.errors import TokenmillError, naming, share
+from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.config import in_stage, stage_configs
 from tokenmill.load.source import CompositeData
 from tokenmill.load.tables import suggestion
@@ -16,7 +17,7 @@ from tokenmill.recipe.caches import CacheTable
 from tokenmill.recipe.opening import opening_keywords, settings_with
 from tokenmill.recipe.preparing.calls import Call
 from tokenmill.recipe.schema import CachePath, Recipe, SourceTable, ViewTable
-from tokenmill.recipe.stamps import StampedCache
+from tokenmill.recipe.stamps import StampedCache, caches_at
 
 _EXPRESSION_KEYS = ("where", "by", "join", "best", "score", "on")
 _ORDERS = ("random", "length", "characters", "unigram", "count", "position")  # of `reorder`
@@ -63,20 +64,29 @@ class Attributes:
 
     def check_views(self, recipe: Recipe, used: Mapping[str, CacheTable]) -> None:
         """Check the views of a recipe's run. `used` has the tables that it reads, by folder."""
+        every: set[str] = set()
         for stage in recipe.by_stage():
             for label, paths, views in _sources("data", stage.data, stage, []):
                 tables = list(map(used.get, paths))
                 names = {_ANY} if any(each.attributes_dir for each in views) else set()
                 for table in tables:
                     names |= self._names[table] | _stored(table) if table else {_ANY}
+                every |= names
                 with naming(label):
                     for view in views:
                         _check_view(view, names)
+        for transforms in (recipe.transforms, *(stage.transforms for stage in recipe.stages)):
+            for each in transforms or ():
+                if isinstance(each, Exclude):
+                    _require(
+                        _names_in([group.documents for group in each.groups]), every, "exclude"
+                    )
 
     def _follow(self, call: Call, names: set[str]) -> None:
         """Check what a step reads, and add what it makes to its table's names."""
         step, keywords = call.step, call.step.keywords
         if step.command != "annotate":
+            share("validation_fraction", keywords.get("validation_fraction", 0))
             fields = Cleaning.of(keywords.get("clean")).fields
             if not step.table.reads_files:
                 inherited = set[str]().union(*(self._names[t] | _stored(t) for t in step.reads))
@@ -96,15 +106,8 @@ class Attributes:
 def _reads_text(call: Call) -> bool:
     options = call.step.table.storage_options
     sources = call.argument if isinstance(call.argument, list) else [call.argument]
-    is_folder = (each for each in sources if each and not each.startswith(("hf:", "http")))
-    return call.step.command == "build" and not any(_is_cache(each, options) for each in is_folder)
-
-
-def _is_cache(location: str, options: Any) -> bool:
-    try:
-        return StampedCache(location, options).manifest is not None
-    except TokenmillError:
-        return False
+    is_cache = (caches_at(each, options) for each in sources if each)
+    return call.step.command == "build" and not any(is_cache)
 
 
 def _stored(table: CacheTable) -> set[str]:

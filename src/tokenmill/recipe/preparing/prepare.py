@@ -1,6 +1,5 @@
 """`prepare_recipe`: do the steps of a recipe that have not been done, in order."""
 
-import json
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -11,7 +10,7 @@ from tokenmill.load.loader import Loader
 from tokenmill.load.tables import check_keys
 from tokenmill.option_names import option
 from tokenmill.prepare.jobs.options import JobOptions
-from tokenmill.recipe.caches import MEMBERS, Caches, CacheTable, Step
+from tokenmill.recipe.caches import Caches, CacheTable, Step
 from tokenmill.recipe.opening import loader_settings
 from tokenmill.recipe.parsing import parse_recipe
 from tokenmill.recipe.preparing.calls import JOBS, Call, keywords_of, mentions
@@ -21,7 +20,6 @@ from tokenmill.recipe.resolving import Resolver
 from tokenmill.recipe.stamps import StampedCache
 from tokenmill.recipe.variants import read_keys
 from tokenmill.storage.folder import Location
-from tokenmill.storage.locations import open_folder
 from tokenmill.tokenization.loading import load_tokenizer
 
 
@@ -67,20 +65,22 @@ def prepare_recipe(
         if has_run:
             check_run(recipe, made=resolver.used)
             attributes.check_views(recipe, resolver.used)
-        found = _plan(tables, calls)
+        dropped = _dropped_members(tables)
+        found = dropped + _plan(tables, calls)
         if progress:
             print(printable("\n".join(plan_lines(found))), file=sys.stderr)
         if dry_run:
             return found
-        for table in tables:
-            _check_members_stay(table, overwrite)
+        if dropped and not overwrite:
+            raise TokenmillError(
+                f"each no longer matches {dropped[0].step}, which a run may read. Put it back, or "
+                f"pass {option('overwrite', True)} to go on without it."
+            )
         for table in tables:
             for step in table.steps:
                 with naming(step.label):
                     _do(calls[step], options | {"progress": progress}, overwrite)
-            if table.has_members and table.listed_members() != [*table.members]:
-                listing = json.dumps([*table.members], indent=1).encode()
-                open_folder(table.out, table.storage_options).write(MEMBERS, listing)
+            table.list_members()
         if has_run:
             Loader(**vars(loader_settings(recipe)), rank=0, world_size=1)
         return found
@@ -101,6 +101,14 @@ def _calls(caches: Caches, allow_code: bool) -> dict[Step, Call]:
         for step in table.steps:
             with naming(step.label):
                 calls[step] = Call(step, allow_code=allow_code)
+    for key in caches.shared.keys() - {"command", "annotate"}:
+        taking = (call for step, call in calls.items() if key in step.table.keys)
+        tables = (call.step.table for call in taking if key in keywords_of(call.job))
+        if all(key in table.own_keys for table in tables):
+            raise TokenmillError(
+                f"No table takes caches.{key}: it is a default only for those that read files, "
+                "and do not give their own. Move it into the table that it is meant for."
+            )
     return calls
 
 
@@ -138,13 +146,14 @@ def _follows(step: Step, earlier: Call) -> bool:
     return earlier.step.command != "annotate" or any(mentions(step, n) for n in earlier.names or ())
 
 
-def _check_members_stay(table: CacheTable, overwrite: bool) -> None:
-    listed = table.listed_members() if table.has_members else None
-    if (gone := [name for name in listed or () if name not in table.members]) and not overwrite:
-        raise TokenmillError(
-            f"{table.where}.each no longer matches {gone[0]!r}, which a run may read. Put its "
-            f"folder back, or pass {option('overwrite', True)} to go on without it."
-        )
+def _dropped_members(tables: Sequence[CacheTable]) -> list[StepStatus]:
+    """The caches that a table with `each` had, and is to lose."""
+    return [
+        StepStatus(f"{table.where}/{name}", "stale", "each no longer matches it, so it is dropped")
+        for table in tables
+        for name in table.listed_members()
+        if name not in table.members
+    ]
 
 
 def _do(call: Call, options: dict[str, Any], overwrite: bool) -> None:

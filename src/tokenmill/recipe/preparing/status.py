@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -17,12 +18,14 @@ from tokenmill.prepare.sources.listing import find
 from tokenmill.prepare.sources.records import ReadOptions
 from tokenmill.recipe.caches import Step
 from tokenmill.recipe.preparing.calls import Call, mentions
-from tokenmill.recipe.stamps import Stamp, StampedCache, changed_settings
+from tokenmill.recipe.stamps import Stamp, StampedCache, caches_at, changed_settings
 from tokenmill.storage.home import home
 from tokenmill.storage.local import atomic_write
 from tokenmill.storage.remote import display
 
 Status = Literal["done", "missing", "stale", "unchecked"]
+# These judge a document by the others, so a change to one member of a union reaches them all.
+_COMPARING = ("near_duplicates", "repeated_lines", "percentile")
 
 
 class StepStatus(NamedTuple):
@@ -42,7 +45,10 @@ class StepState:
         self._call, self._step = call, call.step
         self._options = call.step.table.storage_options
         self.caches = [StampedCache(out, self._options) for out in call.step.outs]
-        self.absent: TokenmillError | None = None  # why its input files cannot be listed
+        self._absent: dict[str, TokenmillError] = {}  # its inputs that cannot be listed, and why
+        self._files: dict[str, Sequence[SourceFile]] = {}  # by the path that names them
+        self._read = [StampedCache(each, self._options) for each in call.step.inputs]
+        self._list_input()
 
     @cached_property
     def status(self) -> StepStatus:
@@ -61,8 +67,8 @@ class StepState:
         return any(self._status_in(cache)[0] == "missing" for cache in self.caches)
 
     def require_input(self) -> None:
-        if self._files is None and self.absent:
-            raise self.absent
+        for error in self._absent.values():
+            raise error
 
     def record(self) -> None:
         """After the job has run, stamp its caches with the input as it was beforehand."""
@@ -87,20 +93,26 @@ class StepState:
             if self._step.command == "annotate" and cache.attributes.keys().isdisjoint(names):
                 return "missing", ""
             return "unchecked", "what is there was not made by this recipe"
-        if changed := [
-            name for name, now in self._inputs(cache).items() if stamp.inputs.get(name) != now
-        ]:
-            return "stale", f"{changed[0]} has changed"
+        # What has been added to its input since, such as another attribute, changes nothing.
+        now = self._inputs(cache)
+        for name, was in stamp.inputs.items():
+            if now.get(name) != was and (name in now or not self._absent):
+                return "stale", f"{name} has changed"
         return self._status_of_files(cache, stamp) if self._files else ("done", "")
 
     def _status_of_files(self, cache: StampedCache, stamp: Stamp) -> tuple[Status, str]:
-        now = {name: file.version for name, file in (self._files or {}).items()}
+        """Input that was deleted makes no step stale, but the rest is still compared."""
         try:
-            change = _first_change(json.loads(self._memo(cache).read_bytes()), now)
+            known = json.loads(self._memo(cache).read_bytes())
         except (OSError, ValueError):
-            found: tuple[Status, str] = "unchecked", "its input has not been compared here"
-        else:
-            found = ("stale", change) if change else ("done", "")
+            known = None
+        if known is None and self._absent:
+            return "done", ""
+        found: tuple[Status, str] = "unchecked", "its input has not been compared here"
+        if known is not None:
+            now = self._versions()
+            changes = (_first_change(known.get(key, {}), now[key]) for key in now)
+            found = next((("stale", each) for each in changes if each), ("done", ""))
         if found[0] == "done" or stamp.side_files is None:
             return found
         # `annotate` cannot tell that it has joined the same files before.
@@ -121,34 +133,44 @@ class StepState:
         return None
 
     def _inputs(self, cache: StampedCache) -> dict[str, str]:
-        """A hash of each cache and attribute that the step reads."""
-        inputs = dict(self._read_caches)
-        if self._step.command == "annotate":
-            own = {name.lower() for name in self._call.names or ()}
-            for name, made_by in cache.attributes.items():
-                if name not in own and mentions(self._step, name):
-                    inputs[f"the attribute {name}"] = made_by
+        """A hash of each cache and attribute that the step reads, by its name in a message."""
+        step, inputs = self._step, {}
+        if self._read:
+            name = " or ".join(dict.fromkeys(table.where for table in step.reads)) or "its source"
+            inputs[name] = key_of([each.documents for each in self._read])
+            for attribute in {name for each in self._read for name in each.attributes}:
+                values = [each.attributes.get(attribute) for each in self._read]
+                inputs[f"the attribute {attribute} of {name}"] = key_of(values)
+        if step.command != "annotate":
+            return inputs
+        own = {name.lower() for name in self._call.names or ()}
+        for name, digest in cache.attributes.items():
+            if name not in own and mentions(step, name):
+                inputs[f"the attribute {name}"] = digest
+        if str(step.settings.get("name")).replace("-", "_") in _COMPARING:
+            for each in self.caches:
+                name = f"{step.table.where}/{os.path.basename(each.folder.location)}"
+                if step.table.has_members and each.manifest:
+                    inputs[name] = each.manifest.checksum
         return inputs
 
-    @cached_property
-    def _read_caches(self) -> dict[str, str]:
-        contents = [StampedCache(each, self._options).content for each in self._step.inputs]
-        names = " or ".join(dict.fromkeys(table.where for table in self._step.reads))
-        return {names: key_of(contents)} if contents else {}
+    def _list_input(self) -> None:
+        """Find the files that it reads, and the caches that the recipe does not make."""
+        if self._step.command != "annotate" and self._call.argument is None:
+            self._absent[""] = TokenmillError("Its folder is no longer there. Put it back.")
+        for location in self._step.files:
+            is_tokenizer = location == self._call.keywords.get("tokenizer")
+            if not is_tokenizer and (caches := caches_at(location, self._options)):
+                self._read += caches
+                continue
+            try:
+                self._files[display(location)] = self._find(location)
+            except TokenmillError as error:
+                self._absent[location] = error
 
-    @cached_property
-    def _files(self) -> dict[str, SourceFile] | None:
-        """The files that it reads, or None if some cannot be found."""
-        files: dict[str, SourceFile] = {}
-        try:
-            if self._step.command != "annotate" and self._call.argument is None:
-                raise TokenmillError("Its folder is no longer matched by each. Put it back.")
-            for location in self._step.files:
-                files |= {file.location: file for file in self._find(location)}
-        except TokenmillError as error:
-            self.absent = error
-            return None
-        return files
+    def _versions(self) -> dict[str, dict[str, str | None]]:
+        found = self._files.items()
+        return {key: {file.location: file.version for file in files} for key, files in found}
 
     @cached_property
     def _side_files(self) -> str | None:
@@ -156,7 +178,7 @@ class StepState:
         if "file" not in self._step.settings:
             return None
         digests = []
-        for _, file in sorted((self._files or {}).items()):
+        for file in sorted(chain(*self._files.values()), key=lambda file: file.location):
             with file.open() as stream:
                 digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
         return key_of(digests)
@@ -172,9 +194,8 @@ class StepState:
         return find(location, self._options, _hidden).files
 
     def _remember_files(self, cache: StampedCache) -> None:
-        versions = {name: file.version for name, file in (self._files or {}).items()}
         with suppress(OSError), atomic_write(self._memo(cache), durable=False) as file:
-            file.write(json.dumps(versions).encode())
+            file.write(json.dumps(self._versions()).encode())
 
     def _memo(self, cache: StampedCache) -> Path:
         """Where this machine notes the files' dates, which a cache must not hold."""
