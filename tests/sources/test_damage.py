@@ -80,6 +80,19 @@ def test_a_file_cut_between_records_or_before_its_first_byte(tmp_path, build, su
             assert path.name in build.error(tmp_path, on_error="skip")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_table_that_is_cut_in_its_last_cell_is_not_silent(
+    tmp_path, build, recwarn, name, encoding
+):
+    whole = "text\r\nThe wheel turns.\r\nThe stone grinds.\r\n"
+    build.texts(save(tmp_path / name, whole.encode(encoding)), encoding=encoding)
+    assert not [each for each in recwarn if each.category is tokenmill.TokenmillWarning]
+    with pytest.warns(tokenmill.TokenmillWarning, match=f"{name}, which may mean .* cut off"):
+        texts = build.texts(save(tmp_path / name, whole[:-10].encode(encoding)), encoding=encoding)
+    assert texts == ["The wheel turns.", "The stone"]
+
+
 def test_a_bad_tfrecord_checksum(tmp_path, build):
     data = encoded("tfrecord", ["one", "two"]).replace(b"two", b"too")
     message = build.error(save(tmp_path / "a.tfrecord", data), on_error="skip")

@@ -20,6 +20,7 @@ from tokenmill.prepare.sources.membership.completeness import (
     SAME_FILE,
     check_complete,
     check_not_empty,
+    report_unfinished_tables,
 )
 from tokenmill.prepare.sources.membership.following import exists, follow_catalogs
 from tokenmill.prepare.sources.membership.patterns import recognize_expanded_globs
@@ -69,6 +70,7 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
         files = choose_split(files, split)
         check_complete(files, {}, [Matches("", False, files, pattern="**")])
         check_not_empty(files, options.format)
+        report_unfinished_tables(files, options.format)
         return Listing(files, revision=commit)
     try:
         found = [find(location, options.storage_options) for location in locations]
@@ -99,6 +101,7 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
     files = assign_splits(files, split, passed_over, options.format)
     check_complete(files, passed_over, found)
     check_not_empty(files, options.format)
+    report_unfinished_tables(files, options.format)
     return Listing(files, passed_over, commit)
 
 

@@ -11,6 +11,7 @@ from tokenmill.prepare.sources.membership.census import twins
 from tokenmill.prepare.sources.membership.following import exists
 from tokenmill.prepare.sources.membership.patterns import matcher
 from tokenmill.prepare.sources.membership.shards import Gap, gaps, may_be_empty, mixed_sets
+from tokenmill.prepare.sources.names import FORMATS, type_of
 
 SAME_FILE = "the same file as"
 
@@ -104,3 +105,30 @@ def check_not_empty(files: list[SourceFile], format: str | None) -> None:
                 "complete with a file named _SUCCESS."
             )
         finished.add(folder)
+
+
+def report_unfinished_tables(files: list[SourceFile], format: str | None) -> None:
+    """Warn of tables that end in the middle of a line, as one that was cut off does.
+
+    The cut row still parses if the cut is in its last cell. It cannot be refused, since CSV does
+    not require the last line break and some spreadsheets leave it out.
+    """
+    if cut := [file for file in files if _is_plain_table(file, format) and not _ends_a_line(file)]:
+        others = f" and {len(cut) - 1:,} more" if len(cut) > 1 else ""
+        warn(
+            f"There is no line break after the last row of {cut[0].location}{others}, which may "
+            "mean that a file was cut off. If so, fetch or write it again. If not, add the break."
+        )
+
+
+def _is_plain_table(file: SourceFile, format: str | None) -> bool:
+    kind = type_of(file.name, format)
+    return bool(kind.format and FORMATS[kind.format].reader == "csv" and not kind.compression)
+
+
+def _ends_a_line(file: SourceFile) -> bool:
+    if not file.size:
+        return True
+    with file.open() as stream:
+        stream.seek(max(file.size - 4, 0))  # a line break has up to four bytes, in UTF-32
+        return stream.read().rstrip(b"\0").endswith((b"\n", b"\r"))
