@@ -16,7 +16,7 @@ import harness
 from harness import GPT2, Sample
 
 SPAN = 50
-RECIPE = Path(__file__).parents[1] / "docs" / "cramming.md"
+RECIPE = Path(__file__).parents[1] / "docs/guides/migrating.md"
 
 
 def opened(path):
@@ -83,7 +83,7 @@ def others(bench):
 
 
 def cramming(bench):
-    """The commands and the loop of docs/cramming.md, as they are written there."""
+    """The commands and the loop of docs/guides/migrating.md, as they are written there."""
     blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```$", RECIPE.read_text(), re.M | re.S))
     folder = bench.work / "cramming"
     printed = {}
@@ -91,7 +91,7 @@ def cramming(bench):
     def step(number, line):
         if number == 0:
             bench.scratch("cramming")
-        places = {"data": bench.corpus("prose")}
+        places = {"data/web": bench.corpus("prose")}
         words = [
             bench.work / word if word.startswith("cramming/") else places.get(word, word)
             for word in shlex.split(line)[1:]

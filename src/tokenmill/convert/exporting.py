@@ -62,6 +62,10 @@ def export_tokens(
 
     An interrupted export is continued: the files that it had finished are kept.
 
+    In a folder, Megatron and raw exports have one file of tokens for each split. By default, a file
+    has about 10^8 tokens for llm.c, 2^30 for datatrove and 2^27 for Parquet. An open cache stands
+    for its own split.
+
     Args:
         cache: A cache's path or URL, for all its splits; or an open cache, for that split. A glob
             or a list is a union.

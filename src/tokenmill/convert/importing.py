@@ -77,6 +77,15 @@ def import_tokens(
 
     A finished cache of the same input and settings is reused, and an unfinished one is continued.
 
+    A copying import reads its input twice, and writes nothing until the first pass has checked
+    every file. An import in place usually reads it once. Its files must all be on disks, or all in
+    one bucket.
+
+    The sequences of a Megatron document are joined, and multimodal indexes are refused. A `.npy`
+    file may have NumPy's header or none. llm.c's shards with consecutive numbers are read as one
+    stream, since it cuts them in the middle of documents. Mistral's files are looked for beside
+    their ledger, so a copied cache works.
+
     Args:
         source: A file, folder, glob or URL, or a list of them. Megatron's prefix works too.
         out: The cache's folder or URL.

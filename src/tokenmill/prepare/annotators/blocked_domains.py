@@ -27,6 +27,11 @@ class BlockedDomains(BuiltInAnnotator):
 
     It reads no tokens. A document without a URL is not blocked.
 
+    Letter case, ports and a final dot do not matter, and a name in another script equals its `xn--`
+    form. List a top-level domain as `.example`. A CSV list needs a single column, or one headed
+    `domain`, `host`, `site` or `url`. JSON and Parquet hold strings, or the field `domain`. A
+    million domains take 8 MB in each worker.
+
     Args:
         lists: A file, folder, glob or URL of domains, or a list of them.
         url_field: The attribute that holds the URLs.

@@ -25,6 +25,9 @@ class CleaningFunction:
     The record is a dict whose text field holds the text as earlier steps left it. The function must
     always give the same result for the same record. A cache knows it by `name`, `version` and its
     code. Change the version when its results change for another reason, such as a new model.
+
+    The code is a hash of the function's bytecode, and of your own functions, classes, constants and
+    patterns that it refers to. So another minor version of Python changes it too.
     """
 
     def __init__(

@@ -72,6 +72,10 @@ def train_tokenizer(
 ) -> TrainingReport:
     """Train a tokenizer on a sample of a source. `build` and `AutoTokenizer` load the folder.
 
+    The sample is the distinct documents with the lowest seeded hashes, each cut to 100,000
+    characters, so it does not depend on their order or format. One sampled document in 20 is held
+    out, to measure the tokens for each character and the share of unknown tokens.
+
     Args:
         source: Anything that `build` reads.
         out: A local folder.

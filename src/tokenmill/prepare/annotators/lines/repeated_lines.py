@@ -43,6 +43,10 @@ class RepeatedLines(BuiltInAnnotator):
     together are counted as one. In a union, members that have the attribute keep it, and their
     lines count as earlier ones.
 
+    Lines end at line feeds, and are compared by 128-bit hashes, without the ASCII whitespace around
+    them. Memory does not grow with the corpus, but the work needs up to about 90 bytes of disk for
+    each line.
+
     Args:
         max_count: Mark every occurrence of the lines that occur more often than this. By default,
             all of a line's occurrences but the first are marked.
