@@ -62,6 +62,7 @@ nav:
       - Alternatives: alternatives.md
   - Contributing:
       - Architecture: architecture.md
+      - Testing: testing.md
       - The cache format: format.md
       - Guarantees: guarantees.md
 
