@@ -154,7 +154,7 @@ def test_c4_judges_the_lines_that_it_would_keep(added, sentences, passes):
 
 def test_the_manuals_limits_give_the_verdicts(tmp_path):
     cache = judged([GOOD, *MANUAL], tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "quality.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/quality.md").read_text()
     for name in quality.RULE_SETS:
         table = page.partition(f"### `{name}`")[2].partition("\n#")[0]
         rows = re.findall(r"^\| `(\w+)` \| `([^`]+)` \|", table, re.MULTILINE)

@@ -135,7 +135,15 @@ class Cache:
         return self._dataset.tokenizer.decode(array.astype(np.int64))
 
     def where(self, condition: str) -> "Cache":
-        """A view of the documents for which an SQL expression over their attributes is true."""
+        """A view of the documents for which an SQL expression over their attributes is true.
+
+        Three things differ from plain DuckDB. NaN is null, whether it is stored or computed. A
+        float32 equals the constant that it prints as, so a stored 0.7 passes `score >= 0.7`.
+        `list_distinct` and `list_intersect` give sorted lists.
+
+        A view reads the attributes as they were when it was made. Its documents are worked out on
+        first use, and kept as an index of 24 bytes for each.
+        """
         return self._then(steps.Where(self._formula(condition, "BOOLEAN")))
 
     def select(self, documents: Iterable[int]) -> "Cache":
@@ -150,6 +158,9 @@ class Cache:
         With no seed, it is independent of the samples that this view was made with. With a `key`,
         such as `"id"` or `"file, record"`, the choice follows those attributes and not the
         documents' numbers. It is then the same in any cache, and equal values go together.
+
+        A key is text or whole numbers, and 7 is the same key as "7". A seed that you give always
+        favours the same documents.
         """
         by = None if key is None else SampleKey(key, self._dataset.whole.attributes)
         names = by.names if by else ()
@@ -182,6 +193,10 @@ class Cache:
         """A view that holds each document some number of times, or as often as an expression says.
 
         The seed decides which documents get the extra copy that a fraction stands for.
+
+        The copies lie apart: in each block of 262,144 of the cache's documents, all first copies
+        come first, then all second copies, and so on. A document may have 10,000 copies, and a
+        block 16,777,216.
         """
         given = self._formula(times, "DOUBLE") if isinstance(times, str) else times
         earlier = steps.earlier_repeats(self._dataset.steps)
@@ -199,6 +214,9 @@ class Cache:
         """A view of about so many tokens, in which better documents come more often.
 
         The copies follow OLMo 3's curve. A document whose percentile is null is left out.
+
+        To keep to the cap, the factor in the curve's exponential is lowered first, and then its
+        power. With the largest budget, every document that is not dropped has `max_repeats` copies.
 
         Args:
             percentile: An attribute from 0 to 1, as `Percentile` makes, or an SQL expression.
@@ -250,6 +268,10 @@ def open_cache(
     verify_checksums: bool = True,
 ) -> Cache:
     """Open a split of a cache, or of a union of caches: by default `train`, or else the only one.
+
+    A union has the fingerprint of one cache of all its documents, unless some members store 16-bit
+    ids and others 32-bit ones. Members without a tokenizer must agree in their vocabulary's size
+    and end token.
 
     Args:
         path: The cache's folder or URL. For a union, a glob, or a list of folders, URLs, globs,

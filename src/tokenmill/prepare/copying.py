@@ -29,6 +29,9 @@ def copy_cache(
 
     The cache's other splits are copied too, and the view's conditions hold in them.
 
+    A union keeps its line ends if every member has them. If two members have a source file of the
+    same name, the later one's origins get a folder such as `member-2/`.
+
     Args:
         cache: A cache, a view or a union, or whatever `open_cache` takes.
         out: The new cache's folder or URL.

@@ -51,6 +51,15 @@ def annotate(
 
     The new attributes arrive together or not at all.
 
+    Several side files may each have a row for one key, as Dolma's taggers do, and their columns are
+    put together. A join holds about 1 GB in memory, and spills the rest. Files without keys are
+    taken in the order in which the build read the sources that they are named after, or else by the
+    numbers in their names.
+
+    The first run on a machine compiles the decoder and the annotators. The machine code is kept in
+    the package's `__pycache__`, in the user's cache directory if that is read-only, or in
+    `NUMBA_CACHE_DIR` if that is set.
+
     Args:
         cache: An open cache, for that split; a view, for its documents, with null for the others;
             or a cache's path or URL, for all its splits. Values in document order are for one

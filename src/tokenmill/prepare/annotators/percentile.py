@@ -49,6 +49,8 @@ class Percentile(BuiltInAnnotator):
     of the tokens. Each split is ranked on its own, over all the members of a union. A document
     whose score or group is null gets null.
 
+    It reads no tokens, and spills 34 bytes a document.
+
     Args:
         score: An attribute, or an SQL expression that gives a number.
         by: An attribute or an SQL expression, such as a topic. Each document is then placed among

@@ -51,6 +51,14 @@ def dedup(
     The first copy stays, but training text gives way to the held-out splits, which are copied. A
     finished output is reused, and an unfinished one is continued.
 
+    Text is compared as tokens, by 104 bits of hash. Among a trillion spans, the chance that any two
+    different ones are taken for copies is one in 40 million. The hashes are not cryptographic, so
+    that does not hold for text that is made to collide.
+
+    Beyond `memory`, each process needs about 100 MB, and 8 to 12 bytes for each token of the
+    document that it is cutting. With `min_span`, 15 trillion tokens need about 500 MB of `memory`
+    for each worker. Give all the tasks of a job array the same `memory` and `workers`.
+
     Args:
         cache: The cache, view or union to read, as for `open_cache`. It is never changed.
         out: The new cache's folder or URL.

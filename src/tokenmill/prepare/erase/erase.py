@@ -59,6 +59,9 @@ def erase(
     serves padding in theirs. Copies of the same text go too, in every split. After a kill, call it
     again.
 
+    It also deletes the files of unfinished jobs, and the cache's MinHash keys, which are computed
+    again when they are needed. A cache that reads another tool's tokens in place is refused.
+
     Args:
         cache: A cache or a union, or whatever `open_cache` takes. Open it again afterwards.
         documents: An SQL condition, for every split; numbers in one split; hits of `search`; or a

@@ -53,6 +53,11 @@ def reorder(
     Equal keys keep their order. A loader with `shuffle=False` reads the result as a curriculum.
     A finished output is reused, and an unfinished one is continued.
 
+    Text is compared by its UTF-8 bytes, and lists item by item. If an attribute has the name of a
+    score and is the only key, put its name in double quotes. In a joined document, only the first
+    file's start token and the last one's end token stay, but a conversation keeps all its
+    template's tokens.
+
     Args:
         cache: The cache, view or union to read, as for `open_cache`. It is never changed.
         out: The new cache's folder or URL.

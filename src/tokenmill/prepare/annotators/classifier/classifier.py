@@ -34,6 +34,10 @@ class Classifier(BuiltInAnnotator):
     A Hugging Face model runs on the GPUs that are there, with one worker for each. No pickle is
     loaded, and no code from a model's repository is run.
 
+    A Hugging Face model's only output goes through a sigmoid, unless the model is set up for
+    regression. A fastText model's labels are stored without their prefix. A document gets null if
+    the model has no answer for it.
+
     Args:
         model: A Hugging Face sequence classifier or regressor, as `OWNER/NAME[@REVISION]` or a
             folder; a fastText model, as a file or `OWNER/NAME/FILE`; or a folder or URL from

@@ -75,6 +75,14 @@ def train_classifier(
 
     It needs no tuning, and the same documents and seed give the same model.
 
+    Some documents are set aside to choose the learning rate, the number of epochs, and whether
+    tokens that are spelt alike learn from each other. A document of more than 4,096 tokens is
+    learnt from 16 evenly spaced pieces of 256. A view's repeats count once.
+
+    Each token id has a weight, and each pair of neighbouring ids is hashed to another. A small
+    vocabulary, such as `bytes`, adds runs of up to four ids. The folder holds `classifier.json` and
+    `weights.npy`, a plain array of at most about 5 MB, or 60 MB for 24 classes.
+
     Args:
         cache: A cache, a view or a union.
         expression: What to learn, in SQL over the attributes: true or false, a number, or a

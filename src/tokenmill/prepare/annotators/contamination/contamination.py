@@ -43,6 +43,16 @@ class Contamination(BuiltInAnnotator):
     best; and `contaminated_items`, a list of all that matched. Letter case, accents, punctuation
     and spacing are ignored, and so are the escapes of JSON and HTML.
 
+    A match starts and ends at the edge of a word, and needs key words. Those are all words but
+    numbers, single letters, Roman numerals, English months and weekdays, "and" and "or". A number
+    of 100 or more is a key word if it is above or below both of its neighbours, as in data and not
+    in a series. An n-gram needs half of `min_words` different key words. A whole string needs one,
+    and three different words.
+
+    Boilerplate is a run of `min_words` words that more than `max_shared` different items share. An
+    n-gram needs `min_words` words that are not boilerplate. What lies between a string's
+    boilerplate is also matched whole, so questions that are made from one template are each found.
+
     Args:
         sets: Any source that `build` takes, in which each file is a set. In Python, also a dict
             of sources, by the name of each set.

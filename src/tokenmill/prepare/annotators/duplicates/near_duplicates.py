@@ -66,6 +66,15 @@ class NearDuplicates(BuiltInAnnotator):
     caches that are annotated together are compared with each other. In a union, members that have
     these attributes keep them, and the others are compared with their documents that stay.
 
+    A word is a run of letters and digits. In Chinese and Japanese each character is a word, and
+    Thai, Lao, Khmer and Myanmar are cut before one letter in four of their alphabets. A document
+    with fewer words than the n-gram matches only documents with the same words. In conversations
+    that have no loss mask, the last turn stands in for the scored text.
+
+    Cluster numbers from different calls cannot be compared, unless the later call added a member to
+    the earlier one's union. If a copy of the cache leaves out the document that stays, the most
+    similar member that is left in its split takes its place.
+
     Args:
         threshold: The least Jaccard similarity of a duplicate to the document that stays. By
             default 0.75.
