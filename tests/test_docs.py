@@ -11,7 +11,6 @@ from itertools import takewhile
 from pathlib import Path
 
 import pytest
-from support.caches import sentences, write_jsonl
 
 import tokenmill
 
@@ -65,14 +64,7 @@ def after_the_quick_start(tmp_path_factory, hub):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_examples_run(page, tmp_path, hub, request):
     """A page's examples run in order, in the folder that the quick start has left."""
-    if page.parent == DOCS and page.name not in ("whole-recipe.md", "format.md"):  # OLD
-        for number in range(2):
-            write_jsonl(tmp_path / f"data/part-{number}.jsonl", sentences(5000, seed=number))
-        for name, source in {"web": "data", "code": "data/part-1.jsonl"}.items():
-            tokenmill.build(
-                tmp_path / source, tmp_path / "caches" / name, tokenizer="bytes", workers=1
-            )
-    elif page not in IN_AN_EMPTY_FOLDER:
+    if page not in IN_AN_EMPTY_FOLDER:
         start = request.getfixturevalue("after_the_quick_start")
         shutil.copytree(start, tmp_path, dirs_exist_ok=True)
     run_examples(examples(page), tmp_path, hub)

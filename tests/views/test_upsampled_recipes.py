@@ -141,3 +141,21 @@ def test_a_tiny_group_and_one_without_weight_stop_no_run(folder):
 def test_mistakes_are_refused(folder, text, problem):
     with pytest.raises(TokenmillError, match=problem):
         tokenmill.load_recipe(recipe(folder, text))
+
+
+def test_a_default_budget_survives_a_shorter_run_and_says_how_to_lengthen_one(folder):
+    (path := folder / "budget.toml").write_text(
+        'seq_len = 64\nglobal_batch_size = 8\n[sources.web]\npath = "web"\n'
+        'upsample = "percentile"\n[[stages]]\nsteps = 60\n'
+    )
+    loader = tokenmill.load_recipe(path)
+    loader.seek(20)
+    web = {"path": "web", "upsample": {"percentile": "percentile", "tokens": "20K"}}
+    added = {"steps": 30, "sources": {"web": web}}
+    for stages in [{"steps": 30}], [{"steps": 60}, added]:
+        resumed = tokenmill.load_recipe(path, overrides={"stages": stages})
+        resumed.load_state_dict(loader.state_dict())
+        assert [resumed.trace(step) for step in range(30)] == [loader.trace(n) for n in range(30)]
+    longer = tokenmill.load_recipe(path, overrides={"stages.1.steps": 90})
+    with pytest.raises(TokenmillError, match=r"upsampled to 30,\d{3} tokens.*add a Stage"):
+        longer.load_state_dict(loader.state_dict())

@@ -87,7 +87,8 @@ class SourceOrder:
         """`widest` is the stage's source with the largest vocabulary, which has any sentinels."""
         self.name, self.transforms = name, source.transforms
         self.reader = source.dataset.indexed_in(config.index_dir, config.processes)
-        if len(self.reader.undecided):
+        # An erasure, or a run that was cut short, would otherwise give it other documents.
+        if len(self.reader.undecided) or saved_curve(self.reader.steps):
             self.reader = _as_before_erasure(self.reader, saved, earlier)
         # Whether a state says which documents it holds, so that all ranks agree.
         self.is_confirmed: bool = saved is not None or any(
@@ -223,6 +224,14 @@ class SourceOrder:
         """Refuse a state that was saved with other rows."""
         now, remedy = self.saved(), "that the run began with, or start without this state."
         if now.fingerprint != saved.fingerprint:
+            if now.curve and saved.curve and now.curve.budget != saved.curve.budget:
+                raise TokenmillError(
+                    f"The state was saved with other documents: {what} was upsampled to "
+                    f"{saved.curve.budget.wanted:,} tokens, and is now to "
+                    f"{now.curve.budget.wanted:,}. Put back the budget, or if upsample has no "
+                    "tokens, the length and the weights that the run had. For more steps, add a "
+                    "Stage whose upsample has tokens of its own."
+                )
             if (now.cache or now.fingerprint) == (saved.cache or saved.fingerprint):
                 cause = self.reader.change_that_gives(saved.fingerprint) or (
                     "The view has changed, or an attribute that it reads has. Use the view and "
