@@ -262,3 +262,14 @@ def test_a_recipe_says_all_of_it_and_plan_shows_both_levels(caches, tmp_path):
     (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
     shown = run("show", recipe, "--state", tmp_path / "state.json", "--step", 4, "--ids").stdout
     assert all(str(first) in shown for first in loader[4]["input_ids"][:, 0])
+
+
+def test_unimax_evens_out_tokens_in_what_an_earlier_stage_left(tmp_path):
+    lengths = {"short": varied(600, longest=12), "long": varied(150, longest=60, seed=1)}
+    sources = {name: stored(tmp_path, numbered(each)) for name, each in lengths.items()}
+    mixture = Mixture(sources, UniMax(4))
+    stages = [Stage(mixture, steps=60), Stage(mixture, steps=45, seq_len=32, packing="split")]
+    loader, served = load(stages, steps=None), Counter()
+    for piece in (piece for step in range(60, 105) for row in loader.trace(step) for piece in row):
+        served[piece.source] += piece.length
+    assert served["short"] == pytest.approx(served["long"], rel=0.05)

@@ -125,3 +125,9 @@ def test_a_state_holds_for_a_group_what_it_holds_for_its_condition(web):
     view = web.repeat("1 + score")
     groups = view.groups("main topic")
     assert state(groups) == state({name: by_condition(view, name) for name in groups})
+
+
+def test_both_zeros_are_one_group(tmp_path):
+    cache = tokenmill.build(["a", "b", "c"], tmp_path / "cache", tokenizer="bytes")
+    tokenmill.annotate(cache, {"score": [0.0, -0.0, 0.5]})
+    assert {name: len(view) for name, view in cache.groups("score").items()} == {"0.0": 2, "0.5": 1}

@@ -159,3 +159,18 @@ def test_a_default_budget_survives_a_shorter_run_and_says_how_to_lengthen_one(fo
     longer = tokenmill.load_recipe(path, overrides={"stages.1.steps": 90})
     with pytest.raises(TokenmillError, match=r"upsampled to 30,\d{3} tokens.*add a Stage"):
         longer.load_state_dict(loader.state_dict())
+
+
+def test_a_default_budget_resumes_with_another_batch_size(folder):
+    path = recipe(folder, 'data = "web"\nupsample = "percentile"\ntokens = "64K"\n')
+    loader = tokenmill.load_recipe(path)
+    loader.seek(10)
+    resumed = tokenmill.load_recipe(path, overrides={"global_batch_size": 96})
+    resumed.load_state_dict(loader.state_dict())
+    assert resumed.trace(10) == [row for step in (10, 11, 12) for row in loader.trace(step)]
+
+
+def test_stages_may_not_upsample_different_views_of_one_cache(folder):
+    stages = '[[stages]]\nsteps = 20\n[[stages]]\nsteps = 10\nwhere = "percentile > 0.7"\n'
+    with pytest.raises(TokenmillError, match="different views of one cache"):
+        tokenmill.load_recipe(recipe(folder, f'data = "web"\nupsample = "percentile"\n{stages}'))

@@ -6,7 +6,7 @@ planned on views that are not upsampled, and each stage is given the result as i
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,11 @@ def takes_of(run: Run, stages: Sequence[Recipe]) -> list[Takes]:
                 + _GIVE_TOKENS
             )
         rows = rows_by_source(planned, planned.position(planned.config.steps))
+        least = rows
+        if (
+            tokens := planned.config.tokens
+        ):  # the same for any batch size, so a resume may change it
+            least = rows_by_source(planned, -(-tokens // planned.config.seq_len))
         for name, source in planned.sources.items():
             if any(each in (None, name) or str(name).startswith(f"{each}/") for each in names):
                 if not source.packing.packs_pieces:
@@ -70,14 +75,33 @@ def takes_of(run: Run, stages: Sequence[Recipe]) -> list[Takes]:
                         f"upsample is to give. {_GIVE_TOKENS}"
                     )
                 key = name, source.reader.fingerprint
-                own[key] = -(-rows[name] * source.reader.num_tokens // source.packer.num_rows)
+                own[key] = -(-least[name] * source.reader.num_tokens // source.packer.num_rows)
                 rows_tokens[key] += (rows[name] + _SPARE_ROWS) * planned.config.seq_len
         needed.update(own)
+    _refuse_other_views(run, taken)
     budgets = {key: Budget(count, max(count, rows_tokens[key])) for key, count in needed.items()}
     return [
         Takes({key[0]: own[key] for key in own}, {key[0]: budgets[key] for key in own})
         for own in taken
     ]
+
+
+def _refuse_other_views(run: Run, taken: Sequence[Collection[tuple[str | None, str]]]) -> None:
+    """Refuse stages that upsample one cache through different views. No cap would hold for both."""
+    by_cache: dict[str, list[set[tuple[str | None, str]]]] = {}
+    for stage, keys in zip(run.stages, taken, strict=True):
+        own: dict[str, set[tuple[str | None, str]]] = {}
+        for key in keys:
+            for part in stage.sources[key[0]].reader.parts:
+                own.setdefault(part.fingerprint, set()).add(key)
+        for cache, views in own.items():
+            if any(not (views <= other or other <= views) for other in by_cache.get(cache, ())):
+                raise TokenmillError(
+                    "Two stages upsample different views of one cache, or one view under two "
+                    "names, so max_repeats would hold in each and not in the run. Give them the "
+                    f"same source. To accept more repeats: {_GIVE_TOKENS}"
+                )
+            by_cache.setdefault(cache, []).append(views)
 
 
 def _without_tokens(tables: list[Recipe | SourceTable], name: str | None) -> Iterator[str | None]:

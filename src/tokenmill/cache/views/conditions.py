@@ -77,6 +77,8 @@ class Expression:
         if kind == "VARCHAR":
             if pa.types.is_nested(given):
                 raise self._refusal(f"gives {given}, and must give one value, as tags[1] does")
+            if pa.types.is_floating(given):
+                value = f"({value} + 0)"  # -0.0 equals 0.0, and must be spelt like it
         elif not (pa.types.is_boolean(given) if kind == "BOOLEAN" else is_number):
             wanted = "true or false, as `score >= 3` does" if kind == "BOOLEAN" else "a number"
             raise self._refusal(f"gives {given}, and must give {wanted}")

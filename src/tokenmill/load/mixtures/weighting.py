@@ -118,9 +118,6 @@ class Division:
     def __init__(self, root: Weighting, orders: Mapping[str, SourceOrder]) -> None:
         self._root, self._orders = root, orders
         self._sizes = {name: order.packer.num_tokens for name, order in orders.items()}
-        self._row_tokens = {
-            name: order.packer.num_tokens / order.packer.num_rows for name, order in orders.items()
-        }
         self._known: dict[tuple[Weighting, str], dict[str, float]] = {}
 
     def shares(self) -> dict[int, dict[str, float] | None]:
@@ -142,14 +139,14 @@ class Division:
 
         def rows_of(tokens: float, *, strict: bool = False) -> dict[str, float]:
             parts = self._divide(root, tokens, 0, strict=strict)
-            return {name: parts[name] / self._row_tokens[name] for name in sorted(parts)}
+            return {name: self._rows(name, parts[name]) for name in sorted(parts)}
 
         if total is None:
             exact = rows_of(math.fsum(self._asked(root).values()), strict=True)
             return _rounded(exact, round(math.fsum(exact.values())))
         # Rows hold different amounts of padding, so search for the tokens that fill the run.
         tokens = _largest(
-            total * max(self._row_tokens.values()),
+            total * max(order.packer.seq_len for order in self._orders.values()),
             lambda tokens: math.fsum(rows_of(tokens).values()) * _SLACK < total,
         )
         return _rounded(rows_of(tokens, strict=True), total)
@@ -215,7 +212,7 @@ class Division:
                 if inner and epochs:
                     asked[name] = epochs * self._size(level, name)
                 elif epochs:
-                    asked[name] = self._turns(name, epochs) * self._row_tokens[name]
+                    asked[name] = self._tokens(name, self._turns(name, epochs))
                 elif inner and not inner.weighed:
                     asked[name] = math.fsum(self._asked(inner).values())
         return self._known[key]
@@ -227,7 +224,7 @@ class Division:
 
     def _limit(self, level: Weighting, name: str, rule: UniMax) -> float:
         """The most tokens that a member can give before one of its caches passes the cap."""
-        room = {n: self._room(n, rule.max_epochs) * self._row_tokens[n] for n in level.caches[name]}
+        room = {n: self._tokens(n, self._room(n, rule.max_epochs)) for n in level.caches[name]}
         if (inner := level.members[name].inner) is None:
             return room[name]
 
@@ -240,6 +237,18 @@ class Division:
 
     def _size(self, level: Weighting, name: str) -> int:
         return sum(self._sizes[cache] for cache in level.caches[name])
+
+    def _tokens(self, name: str, rows: int) -> float:
+        """The tokens in a cache's first rows of this stage."""
+        return self._orders[name].epochs(rows) * self._sizes[name]
+
+    def _rows(self, name: str, tokens: float) -> float:
+        """The inverse. The rows that earlier stages left have their own amount of padding."""
+        order = self._orders[name]
+        left = max(order.rest - order.first_turn, 0)
+        if tokens < (in_those := self._tokens(name, left)):
+            return tokens / in_those * left
+        return left + (tokens - in_those) / self._sizes[name] * order.packer.num_rows
 
     def _room(self, name: str, max_epochs: float) -> int:
         """The rows that a cache can give under a cap, after those of the earlier stages."""
