@@ -346,3 +346,20 @@ def test_erased_documents_stay_out_and_a_keyed_sample_stays_put(raw, tmp_path, b
     left = {row["id"] for _, rows in contents(new).values() for row in rows}
     every = {row["id"] for seed in range(2) for row in records(seed=seed)}
     assert left == {each for each in every if not each.startswith("0-1")} - {gone}
+
+
+@pytest.mark.parametrize("around", [False, True])
+def test_special_tokens_at_the_ends_of_a_text_stay_in_it(tmp_path, around):
+    tokenizer = load_tokenizer("bytes")
+    ids = tokenizer.vocabulary
+    bos, eos = (tokenizer.decode([id_]) for id_ in (ids.bos_id, ids.eos_id))
+    text = f"{bos}keep SECRET and this{eos}"
+    spans = [[text.index("SECRET"), text.index(" and"), 1]]
+    raw = write_jsonl(tmp_path / "raw.jsonl", [{"text": text, "marked": spans}])
+    ends = {"tokenizer": "bytes", "allow_special": True, "add_bos": around, "add_eos": around}
+    old = build(raw, tmp_path / "old", fields="marked", **ends)
+    assert tokenmill.search(old, f"{bos}keep") and tokenmill.search(old, f"this{eos}")
+    for name, clean in ("same", None), ("cut", "remove-spans:marked"):
+        expected = build(raw, tmp_path / f"raw-{name}", clean=clean, **ends)
+        again = build(old, tmp_path / name, clean=clean, **ends)
+        assert build(again, tmp_path / f"{name}-2", **ends)[0].tolist() == expected[0].tolist()

@@ -31,7 +31,9 @@ def with_marked_spans(
         decoder_for(cache.tokenizer),
         cache.store.documents(document, document + 1, ()),
     )
-    (start,), (end,) = decoder.text_spans(stored.tokens, stored.lengths)
+    (start,), (end,) = decoder.text_spans(
+        stored.tokens, stored.lengths, exact=cache.parts.has_known_ends
+    )
     before, text, after = (
         decoder.decode(ids.tolist()) for ids in np.split(stored.tokens, [start, end])
     )

@@ -63,13 +63,17 @@ class Decoder:
             found |= unusual.searchsorted(starts) < unusual.searchsorted(ends)
         return found
 
-    def text_spans(self, tokens: Tokens, lengths: Ints) -> tuple[Ints, Ints]:
-        """Where each document starts and ends, without the special tokens around it."""
+    def text_spans(self, tokens: Tokens, lengths: Ints, *, exact: bool) -> tuple[Ints, Ints]:
+        """Where each document starts and ends, without the special tokens around it.
+
+        If `exact`, those are just the vocabulary's `before` and `after`. Otherwise a begin or an
+        end token is also taken for one where the vocabulary lists none.
+        """
         ids, bounds = self._vocabulary, bounds_of(lengths)
         starts, ends = bounds[:-1].copy(), bounds[1:].copy()
-        for id_ in ids.before or [ids.bos_id]:
+        for id_ in ids.before if exact else ids.before or [ids.bos_id]:
             starts += (starts < ends) & (tokens.take(starts, mode="clip") == id_)
-        for id_ in reversed(ids.after or [ids.eos_id]):
+        for id_ in reversed(ids.after if exact else ids.after or [ids.eos_id]):
             ends -= (starts < ends) & (tokens.take(ends - 1, mode="clip") == id_)
         return starts, ends
 

@@ -107,6 +107,14 @@ class Parts:
         counts = Counter(column for part in self for column in part.manifest.columns)
         return tuple(c for c, count in counts.items() if c is not LINE_ENDS or count == len(self))
 
+    @cached_property
+    def has_known_ends(self) -> bool:
+        """Whether each document is a text between just the vocabulary's `before` and `after`.
+
+        Ids that were imported, conversations and packed rows may have ends of their own.
+        """
+        return all(part.manifest.is_from_text() for part in self)
+
     @property
     def fingerprint(self) -> str:
         return self._prefix_fingerprints[-1]

@@ -86,6 +86,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """The settings of each build or import that the cache's documents go back to."""
         return [settings for settings in self.history() if "input_settings" not in settings]
 
+    def is_from_text(self) -> bool:
+        """Whether each document is one text that `build` has tokenized."""
+        return _is_from_text(self.settings)
+
     def cleanings(self) -> list[tuple[str, ...]]:
         """For each of `builds`, all the cleaning steps that its documents have been through."""
         return _cleanings(self.settings)
@@ -116,6 +120,14 @@ class AttachedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
 
 def _history(settings: dict[str, Any]) -> list[dict[str, Any]]:
     return [settings, *(earlier for each in input_settings(settings) for earlier in _history(each))]
+
+
+def _is_from_text(settings: dict[str, Any]) -> bool:
+    if not (inputs := input_settings(settings)):
+        return "text_field" in settings
+    if settings.get("command") == "build":
+        return True
+    return not settings.keys() & {"seq_len", "join"} and all(map(_is_from_text, inputs))
 
 
 def _cleanings(settings: dict[str, Any]) -> list[tuple[str, ...]]:

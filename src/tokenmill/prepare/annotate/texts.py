@@ -65,7 +65,7 @@ def decode(reader: Dataset, documents: Documents) -> Texts:
             f"{reader.location} holds the id {highest:,}, which its tokenizer does not have. "
             "Check the cache with `tokenmill verify`."
         )
-    starts, ends = decoder.text_spans(tokens, documents.lengths)
+    starts, ends = decoder.text_spans(tokens, documents.lengths, exact=reader.parts.has_known_ends)
     table = decoder.table
     data = np.empty(_joined_size(tokens, table.sizes) + _SPARE_BYTES, np.uint8)
     bounds = _join(tokens, starts, ends, table, bool(decoder.dropped), data)

@@ -43,6 +43,7 @@ def build_from_cache(
     splits = [source.whole, *source.other_splits()]
     _refuse_options_for_files(config)
     _refuse_other_documents(splits, config)
+    _refuse_unclear_ends(source)
     _check_named_attributes(source, config)
     for split in splits:
         check_spans_fit(split, config.cleaning.span_fields)
@@ -158,6 +159,19 @@ def _refuse_other_documents(splits: list[Dataset], config: BuildConfig) -> None:
             raise TokenmillError(
                 f"The cache at {member.location} has a loss mask, which would not fit edited "
                 f"text. Give {option('clean')} only steps that keep or drop whole documents."
+            )
+
+
+def _refuse_unclear_ends(source: Dataset) -> None:
+    """Beside imported ids, a special token that begins or ends a text would be taken off it."""
+    if source.parts.has_known_ends or (source.vocabulary.before and source.vocabulary.after):
+        return
+    for member in source.parts.members:
+        if any("text_field" in s and s.get("allow_special") for s in member.manifest.history()):
+            raise TokenmillError(
+                f"{source.location} has both imported ids and texts that were built with "
+                f"{option('allow_special', True)}, so a special token at either end of a document "
+                "may or may not be part of its text. Build from each of the caches on its own."
             )
 
 

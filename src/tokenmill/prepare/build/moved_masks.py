@@ -4,10 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.arrays import Tokens, bounds_of, intervals_of
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.documents import LOSS_MASK, Documents
 from tokenmill.tokenization.backends.backend import Ids
 from tokenmill.tokenization.chat.masks import SpanMasker
-from tokenmill.tokenization.decoder import Decoder
+from tokenmill.tokenization.decoder import decoder_for
 from tokenmill.tokenization.encoder import Encoder
 from tokenmill.tokenization.tokenizer import Tokenizer
 
@@ -15,8 +16,9 @@ from tokenmill.tokenization.tokenizer import Tokenizer
 class MaskMover:
     """Scores each new token that holds a character of a scored old one."""
 
-    def __init__(self, old: Decoder, new: Tokenizer, encoder: Encoder) -> None:
-        self._decoder, self._encoder = old, encoder
+    def __init__(self, old: Dataset, new: Tokenizer, encoder: Encoder) -> None:
+        self._decoder, self._encoder = decoder_for(old.tokenizer), encoder
+        self._exact = old.parts.has_known_ends
         self._before, self._after = len(new.vocabulary.before), len(new.vocabulary.after)
         self._masker = SpanMasker(new.backend.pieces, {})
 
@@ -26,7 +28,7 @@ class MaskMover:
         The special tokens at either end are scored if the old token at that end was.
         """
         scored, old_bounds = old.columns[LOSS_MASK], bounds_of(old.lengths)
-        starts, ends = self._decoder.text_spans(old.tokens, old.lengths)
+        starts, ends = self._decoder.text_spans(old.tokens, old.lengths, exact=self._exact)
         mask, bounds = np.ones(len(new.tokens), np.uint8), bounds_of(new.lengths)
         for row in np.flatnonzero(np.minimum.reduceat(scored, old_bounds[:-1]) == 0).tolist():
             text, body = texts[row], slice(starts[row], ends[row])

@@ -130,7 +130,7 @@ class SpanTokenizer(Pass[Span, CommitRecord]):
         if LOSS_MASK in old.columns and len(new):
             with self.converter.borrowed_encoder(self._tokenizer, reference) as encoder:
                 assert isinstance(encoder, Encoder)
-                mover = MaskMover(decoder_for(reader.tokenizer), self._tokenizer, encoder)
+                mover = MaskMover(reader, self._tokenizer, encoder)
                 mask = mover.mask(old.take(rows), new, [texts[row] for row in rows])
             new = new.with_column(LOSS_MASK, mask)
         return new, rows, drops
@@ -152,7 +152,9 @@ class SpanTokenizer(Pass[Span, CommitRecord]):
         if not len(foreign := self._foreign_ids(reader)):
             return {}
         decoder, tokens = decoder_for(reader.tokenizer), documents.tokens
-        starts, ends = decoder.text_spans(tokens, documents.lengths)
+        starts, ends = decoder.text_spans(
+            tokens, documents.lengths, exact=reader.parts.has_known_ends
+        )
         places = np.flatnonzero(np.isin(tokens, foreign))
         rows = documents.lengths.cumsum().searchsorted(places, "right")
         inside = (starts[rows] <= places) & (places < ends[rows])

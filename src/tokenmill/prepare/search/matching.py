@@ -21,8 +21,8 @@ _FOLLOWED = 31  # bytes of the phrase; a state of 64 bits has room for a token o
 
 
 class PhraseMatcher:
-    def __init__(self, decoder: Decoder, phrase: bytes) -> None:
-        self._decoder, self._phrase = decoder, phrase
+    def __init__(self, decoder: Decoder, phrase: bytes, *, known_ends: bool) -> None:
+        self._decoder, self._phrase, self._known_ends = decoder, phrase, known_ends
         self._pieces = pieces = _binary_array(decoder.pieces)
         # Too many tokens end in whitespace for it to be a good start.
         part = (phrase.lstrip() or phrase)[:_FOLLOWED]
@@ -43,7 +43,7 @@ class PhraseMatcher:
     def find(self, documents: Documents) -> Iterator[tuple[int, int, int]]:
         """Each hit's document in the batch, and its first token in that document, and length."""
         tokens, bounds = documents.tokens, np.cumsum(documents.lengths)
-        starts, ends = self._decoder.text_spans(tokens, documents.lengths)
+        starts, ends = self._decoder.text_spans(tokens, documents.lengths, exact=self._known_ends)
         by_library = self._decoder.needs_library(tokens, starts, ends)
         possible = by_library.copy()
         possible[bounds.searchsorted(self._last_tokens(tokens), "right")] = True

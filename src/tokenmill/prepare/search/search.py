@@ -219,7 +219,10 @@ def _in_order(
 
 def _search_span(reader: Dataset, forms: Sequence[bytes], limit: int | None, span: range) -> Ints:
     """A row for each hit, with its document's place in the view."""
-    matchers = [_matcher(decoder_for(reader.tokenizer), form) for form in forms]
+    matchers = [
+        _matcher(decoder_for(reader.tokenizer), form, known_ends=reader.parts.has_known_ends)
+        for form in forms
+    ]
     found, count = [np.empty((0, 3), np.int64)], 0
     for documents, first, _ in read_in_blocks(reader, span):
         rows = _find_any(matchers, documents)
