@@ -212,6 +212,15 @@ def test_the_command_shows_and_asks(cache):
     assert "Erased from" in plan
 
 
+@pytest.mark.parametrize("flag", ["--phrase", "--documents"])
+def test_a_repeated_flag_erases_all_that_it_names(tmp_path, flag):
+    built(tmp_path / "c", ROWS)
+    value = {"--phrase": "<0:{}>", "--documents": "{}"}
+    flags = [part for n in (3, 17) for part in (flag, value[flag].format(n))]
+    assert "its history" in run("erase", tmp_path / "c", *flags, "--yes").stdout
+    assert open_cache(tmp_path / "c").erased.tolist() == [3, 17]
+
+
 def test_verify_finds_an_erasure_that_was_stopped(cache, tmp_path):
     shutil.copytree(cache / "train", tmp_path / "old")
     erase(cache, [4])

@@ -19,8 +19,10 @@ def erase(
     where: Annotated[
         str | None, flag("Erase the documents that meet this condition.", "SQL")
     ] = None,
-    documents: Annotated[str | None, flag("Erase these documents.", "NUMBER,...")] = None,
-    phrase: Annotated[str | None, flag("Erase the documents that have this text.", "TEXT")] = None,
+    documents: Annotated[list[str] | None, flag("Erase these documents.", "NUMBER,...")] = None,
+    phrase: Annotated[
+        list[str] | None, flag("Erase the documents that have this text.", "TEXT")
+    ] = None,
     split: Annotated[str | None, flag("The one split that those are for.", "NAME")] = None,
     keep_copies: Annotated[
         bool, switch("--keep-copies", "Leave other documents that have the same tokens.")
@@ -44,7 +46,8 @@ def erase(
     """Remove documents from a cache for good.
 
     Runs go on, with padding in their places. This shows the documents and asks first. With none
-    named, it only finishes an erasure that was stopped.
+    named, it only finishes an erasure that was stopped. Repeat --documents or --phrase to erase
+    all that any of them names. A document must meet every --where.
 
     \b
     Examples:
@@ -54,13 +57,14 @@ def erase(
     import tokenmill
     from tokenmill.prepare.erase.erase import Erasing
 
-    if sum(each is not None for each in (where, documents, phrase)) > 1:
+    if sum([where is not None, bool(documents), bool(phrase)]) > 1:
         raise TokenmillError("Pass only one of --where, --documents and --phrase.")
     job: Any = {"workers": workers, "executor": executor, "ray_address": ray_address}
-    named: Any = _numbers(documents) if where is None else where
-    if phrase is not None:
-        named = tokenmill.search(
-            caches, phrase, split=split, storage_options=storage_options, progress=progress, **job
+    numbers = [number for each in documents or () for number in _numbers(each)]
+    named: Any = numbers if where is None else where
+    for each in phrase or ():
+        named += tokenmill.search(
+            caches, each, split=split, storage_options=storage_options, progress=progress, **job
         )
     erasing = Erasing.of(
         caches, named, split, keep_copies, attributes_dir, storage_options, progress, job
@@ -74,9 +78,9 @@ def erase(
     print(printable(erasing.outcome()))
 
 
-def _numbers(listed: str | None) -> list[int]:
+def _numbers(listed: str) -> list[int]:
     try:
-        return [] if listed is None else [int(each) for each in listed.split(",")]
+        return [int(each) for each in listed.split(",")]
     except ValueError:
         raise TokenmillError(f"--documents takes numbers such as 3,17, not {listed!r}.") from None
 
