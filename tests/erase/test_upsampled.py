@@ -72,3 +72,20 @@ def test_later_percentiles_leave_erased_documents_out(web, tmp_path):
     places = web.attributes("p").column(0).to_pylist()
     assert [place is None for place in places] == [row["score"] > 0.5 for row in ROWS]
     assert max(filter(None, places)) > 0.98
+
+
+@pytest.mark.parametrize("in_union", [False, True])
+def test_a_loaders_index_folder_has_the_curves(web, tmp_path, monkeypatch, in_union):
+    def loader(**options):
+        view = tokenmill.open_cache(tmp_path / "web").upsample("percentile", tokens="20K")
+        data = tokenmill.open_cache([other, view]) if in_union else view
+        return Loader(data, seq_len=64, global_batch_size=8, **options)
+
+    other, gone = built(tmp_path / "other", records(20, 5)), list(range(0, 300, 9))
+    expected = batches(
+        loader(index_dir=tmp_path / "indexes", transforms=[Exclude(gone, cache=web)])
+    )
+    new_machine(monkeypatch, tmp_path)
+    erase(tmp_path / "web", gone, index_dir=tmp_path / "indexes")
+    new_machine(monkeypatch, tmp_path)
+    assert batches(loader()) == expected

@@ -7,7 +7,7 @@ tokenmill reads these through `Dataset`. Users hold a `Cache`, which wraps one.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,7 @@ from tokenmill.cache.index import (
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.store import ShardStore, TokenStore
 from tokenmill.cache.parts.union import Parts
-from tokenmill.cache.stored.erasures import view_label
+from tokenmill.cache.stored.erasures import Identity, view_label
 from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.cache.stored.origins import SourceTable
 from tokenmill.cache.views.erased_copies import (
@@ -205,8 +205,16 @@ class Dataset:
                 f"group holds. If that is meant, first choose where({f'{text} IS NOT NULL'!r}). "
                 f"To give them a group, group by COALESCE({text}::VARCHAR, 'none')."
             )
-        steps = {name: (*self.steps, Group(grouping, name)) for name in index.numbers}
+        # An index from before an erasure has groups that one on another machine would lack.
+        names = index.names_with_more_than(self._in_no_group(grouping))
+        steps = {name: (*self.steps, Group(grouping, name)) for name in names}
         return {name: Dataset(self.parts, own, self._index_dir) for name, own in steps.items()}
+
+    def sibling(self, own_name: str, name: str) -> "Dataset | None":
+        """Another group of the same view, if this is the group that has `own_name`."""
+        if not (self.steps and isinstance(last := self.steps[-1], Group) and last.name == own_name):
+            return None
+        return Dataset(self.parts, (*self.steps[:-1], replace(last, name=name)), self._index_dir)
 
     def upsample(
         self, percentile: str, tokens: Any, *, by: str | None = None, **settings: Any
@@ -253,9 +261,7 @@ class Dataset:
         """Whether its index holds other erased documents than one that is built now would."""
         if not len(self.undecided) or self._recovered is not None:
             return False
-        copies = copies_in(self._index, self.undecided)
-        is_lost_group = self.group is not None and copies.sum() == self.num_documents
-        return bool(is_lost_group or (copies != self._recorded_copies).any())
+        return bool((copies_in(self._index, self.undecided) != self._recorded_copies).any())
 
     @cached_property
     def sketch(self) -> str | None:
@@ -268,13 +274,34 @@ class Dataset:
         """This view, with the erased documents that give it a saved fingerprint, if any do."""
         if not len(self.undecided) or self.fingerprint == saved.fingerprint:
             return self
-        recovery = Recovery(
-            self.store, self._index, self._block_starts, self.parts.fingerprint, self.undecided
-        )
-        counts = recovery.counts(saved, self._sketch(), self._known_copies())
+        counts = self._recovery.counts(saved, self._sketch(), self._known_copies())
         if counts is None:
             return self
         return Dataset(self.parts, self.steps, self._index_dir, self._ranks, counts)
+
+    def as_recorded(self) -> "Dataset":
+        """This view, with the erased documents of a recorded one that has its other documents.
+
+        That is the same view in another spelling, or over the same values stored anew.
+        """
+        labels = self._labels(self._index_name)
+        if self.group or any(label in part.erased.identities for part, _, label in labels):
+            return self
+        held: dict[Identity, dict[int, Ints]] = {}
+        for part, first, _ in labels:
+            for label, identity in part.erased.identities.items():
+                if numbers := part.erased.views.get(label):
+                    held.setdefault(identity, {})[first] = np.array(numbers, np.int64) + first
+        own, found = copies_in(self._index, self.undecided), []
+        for (fingerprint, pieces), by_part in held.items():
+            counts = occurrences(self.undecided, np.concatenate([*by_part.values()]))
+            is_as_large = self.num_documents - own.sum() + counts.sum() == pieces
+            if is_as_large and self._recovery.fingerprint(counts) == fingerprint:
+                found.append(counts)
+        # An index from before the erasure knows better.
+        if len(found) != 1 or (own.any() and (own != found[0]).any()):
+            return self
+        return Dataset(self.parts, self.steps, self._index_dir, self._ranks, found[0])
 
     def with_curve(self, saved: SavedCurve | None) -> "Dataset":
         """This view, upsampled on the curve that it had before some percentiles were erased."""
@@ -299,10 +326,16 @@ class Dataset:
         if self.steps and not self.num_documents:
             left = self.documents_left()
             last = left.index(0) - 1
+            advice = "`tokenmill info` lists the attributes' values."
+            if erased := len(self.undecided):
+                advice += (
+                    f" If it held only some of the {counted(erased, 'erased document')}, take it "
+                    "out of the run. To keep a run's order instead, run `tokenmill erase CACHE "
+                    "--index-dir FOLDER` with the indexes that the run had before the erasure."
+                )
             raise TokenmillError(
                 f"The view of {self.location} is empty: {self.steps[last]} keeps none of "
-                f"{'its' if last == 0 else 'the remaining'} {left[last]:,} documents. "
-                "`tokenmill info` lists the attributes' values."
+                f"{'its' if last == 0 else 'the remaining'} {left[last]:,} documents. {advice}"
             )
 
     def verify(self) -> None:
@@ -351,12 +384,21 @@ class Dataset:
             )
         return self._folder("view").name
 
+    def _labels(self, index_name: str) -> list[tuple[Part, int, str]]:
+        """Each part, with its first document and the label under which it records an index."""
+        places = zip(self.parts, self.parts.firsts, strict=False)
+        return [(p, at, view_label(self.parts.fingerprint, index_name, at)) for p, at in places]
+
+    @property
+    def _recovery(self) -> Recovery:
+        whole = self.parts.fingerprint
+        return Recovery(self.store, self._index, self._block_starts, whole, self.undecided)
+
     @cached_property
     def _recorded_copies(self) -> Ints:
         """How often it holds each of `undecided`, as far as `erase` has recorded that."""
         held = [np.empty(0, np.int64)]
-        for part, first in zip(self.parts, self.parts.firsts, strict=False):
-            label = view_label(self.parts.fingerprint, self._index_name, first)
+        for part, first, label in self._labels(self._index_name):
             held.append(np.array(part.erased.views.get(label, []), np.int64) + first)
         return occurrences(self.undecided, np.concatenate(held))
 
@@ -432,16 +474,22 @@ class Dataset:
     def _load(self, folder: Path, plan: BlockPlanner) -> Index:
         documents, starts = self.parts.num_documents, self._block_starts
         self._note(folder)
+        if self._index_dir:
+            self._keep_curves()
         return load_index(
             folder, documents, plan, BLOCK_DOCUMENTS, ranks=self._ranks, starts=starts
         )
+
+    def _in_no_group(self, grouping: Grouping) -> Ints:
+        """The erased documents that a new index of the groups cannot place."""
+        return self.parts.erased if grouping.formula.reads_values else self.undecided
 
     def _group_index(self, grouping: Grouping) -> GroupIndex:
         formula = grouping.formula
 
         def plan(start: int, stop: int) -> IndexBlock:
             (counts, left), bounds = self._counts(start, stop), self.parts.store.bounds(start, stop)
-            erased = self.parts.erased if formula.reads_values else self.undecided
+            erased = self._in_no_group(grouping)
             counts[erased[slice(*erased.searchsorted([start, stop]))] - start] = 0
             columns, totals = group_block(formula.classes(counts, start), counts, bounds, start)
             return IndexBlock(columns, {**totals, **left})
@@ -461,14 +509,25 @@ class Dataset:
                 yield start, self._counts(start, stop)[0], lengths
 
         folder = self._folder("curves", step.key())
-        for part, first in zip(self.parts, self.parts.firsts, strict=False):
-            label = view_label(self.parts.fingerprint, folder.name, first)
+        for part, _, label in self._labels(folder.name):
             if recorded := part.erased.curves.get(label):  # fitted before some values were erased
                 return msgspec.json.decode(recorded, type=tuple[Curve, ...])
         self._note(folder)
         folder = after_erasure(folder, self.parts.erased)
         fitted = kept_bytes(folder, lambda: to_json(step.fit(blocks)))
         return msgspec.json.decode(fitted, type=tuple[Curve, ...])
+
+    def _keep_curves(self) -> None:
+        """Put its curves in a loader's folder too, so that `erase` finds them with the indexes."""
+        for number, step in enumerate(self.steps):
+            if isinstance(step, Members):
+                for member in step.members:
+                    Dataset(*member, self._index_dir)._keep_curves()
+            elif isinstance(step, Upsample):
+                view = Dataset(self.parts, self.steps[:number], self._index_dir)
+                folder = view._folder("curves", replace(step, curves=()).key())
+                view._note(folder)
+                kept_bytes(after_erasure(folder, self.parts.erased), partial(to_json, step.curves))
 
     def _counts(self, start: int, stop: int) -> tuple[Ints, dict[str, int]]:
         """The copies of each document of a block, and how many documents each step has left."""

@@ -3,6 +3,8 @@
 The tables that the cache was built with stay as they are, so a new manifest is the whole switch.
 """
 
+from typing import NamedTuple
+
 import msgspec
 
 from tokenmill.cache.stored.format import ERASED, ERASED_VERSION
@@ -17,11 +19,19 @@ from tokenmill.cache.stored.manifest import (
 from tokenmill.storage.folder import Folder
 
 
+class Identity(NamedTuple):
+    """What a view held, however it was spelled. No erasure changes this."""
+
+    fingerprint: str
+    documents: int
+
+
 class ErasedInSplit(msgspec.Struct):
     documents: list[int] = []  # ascending
     shards: dict[int, tuple[int, ...]] = {}  # the checksums of each shard that was rewritten
     # The erased documents that views held, once for each copy, by `view_label`.
     views: dict[str, list[int]] = {}
+    identities: dict[str, Identity] = {}  # of all known views but groups, likewise
     curves: dict[str, str] = {}  # of upsampled views, as JSON, likewise. They were fitted to sums
 
 

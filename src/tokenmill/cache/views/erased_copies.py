@@ -119,12 +119,12 @@ class Recovery:
         if copies < 0 or tokens < copies:
             return None
         for counts in chain(self._from_sketch(saved.sketch, own_sketch), known):
-            if counts.sum() == copies and self._fingerprint(counts) == saved.fingerprint:
+            if counts.sum() == copies and self.fingerprint(counts) == saved.fingerprint:
                 return counts
         tries = _MOST_HASHED // sum(stop - start + 2**11 for start, stop in self._blocks) + 2
         found = chain(*(_with_totals(self._lengths, copies, tokens, most) for most in (1, 64)))
         for _, counts in zip(range(tries), found, strict=False):
-            if self._fingerprint(counts) == saved.fingerprint:
+            if self.fingerprint(counts) == saved.fingerprint:
                 return counts
         return None
 
@@ -145,7 +145,8 @@ class Recovery:
             else:
                 yield counts
 
-    def _fingerprint(self, counts: Ints) -> str:
+    def fingerprint(self, counts: Ints) -> str:
+        """The view's fingerprint, if it held the documents so often."""
         pieces = self._view.num_documents + int(counts.sum() - self._counts.sum())
         totals = {"pieces": pieces, "digest": self._other_blocks + self._digest(counts)}
         return fingerprint_of(Index({}, totals), self._whole)

@@ -75,6 +75,21 @@ class GroupIndex:
                 documents = self._columns["documents"][bounds[low] : bounds[high]]
                 yield documents, numbers[low:high].repeat(self._pieces[low:high])
 
+    def names_with_more_than(self, documents: Ints) -> list[str]:
+        """The groups that hold any document but these."""
+        if not len(documents) or not self.numbers:
+            return list(self.numbers)
+        begins_with_one = np.isin(self._columns["documents"][self._first_pieces], documents)
+
+        def has_more(name: str) -> bool:
+            runs = self._runs[name]
+            if not begins_with_one[runs].all() or self._distinct[runs].sum() > len(documents):
+                return True
+            held = self.of(name).columns["documents"][:]
+            return bool((documents.take(documents.searchsorted(held), mode="clip") != held).any())
+
+        return list(filter(has_more, self.numbers))
+
     def of(self, name: str) -> Index:
         """A group's index. Its totals also count its `distinct` documents."""
         runs = np.array(self._runs.get(name, []), np.int64)

@@ -1,14 +1,21 @@
 """Several caches in one run, mixed by weight."""
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
 from numbers import Real
 from typing import Any
 
 from tokenmill.cache.cache import CacheSource
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, message_of, switch, whole_number
 from tokenmill.load.config import RunConfig
+from tokenmill.load.frozen import SavedSource
+from tokenmill.load.mixtures.erased_groups import erased_group, may_have_been, weighted_sources
 from tokenmill.load.mixtures.mixture_sampler import MixtureSampler, MixtureSettings
 from tokenmill.load.mixtures.rules import Rule, rule_of
 from tokenmill.load.mixtures.weighting import Member, Weighting, Weights
@@ -53,11 +60,18 @@ class Mixture(SampledData):
             raise TokenmillError(
                 'A mixture takes caches by name, as in Mixture({"web": web, "code": code}).'
             )
+        given = {name: _source(name, sources[name]) for name in sorted(sources)}
+        given |= _erased_but_named(given, weights, schedule, max_epochs)
+        self._given, self._weights = given, weights
+        self._keywords: dict[str, Any] = {
+            "schedule": schedule,
+            "max_epochs": max_epochs,
+            "allow_changes": allow_changes,
+        }
         members: dict[str, Member] = {}
         self.configured_sources: dict[str, Source] = {}
         caps: dict[str, float] = {}
-        for name in sorted(sources):
-            source = _source(name, sources[name])
+        for name, source in sorted(given.items()):
             inner = _inner_settings(name, source)
             members[name] = Member(inner.weighting.under(name) if inner else None, source.epochs)
             if inner is None:
@@ -79,7 +93,7 @@ class Mixture(SampledData):
             )
         self.groups = weighting.groups
         if not isinstance(max_epochs, Mapping):
-            max_epochs = {} if max_epochs is None else dict.fromkeys(sources, max_epochs)
+            max_epochs = {} if max_epochs is None else dict.fromkeys(given, max_epochs)
         names = [*self.sources, *self.groups]
         for name, cap in _by_source("max_epochs", max_epochs, names).items():
             for capped in self.groups.get(name, [name]):
@@ -91,6 +105,25 @@ class Mixture(SampledData):
     def __repr__(self) -> str:
         return f"<Mixture of {', '.join(self._settings.weighting.members)}>"
 
+    def _with_erased_groups(
+        self, names: Collection[str], fits: Callable[[str, Dataset], bool], prefix: str = ""
+    ) -> "Mixture":
+        """This mixture, with the groups of these names that `erase` has emptied, if they fit."""
+        missing = [name for name in names if name not in self.sources]
+        changes = {}
+        for own, source in self._given.items():
+            if isinstance(inner := source.composite, Mixture):
+                inside = [n.removeprefix(f"{own}/") for n in missing if n.startswith(f"{own}/")]
+                restored = inner._with_erased_groups(inside, fits, f"{prefix}{own}/")
+                if restored is not inner:
+                    changes[own] = copy.copy(source)
+                    changes[own].composite = restored
+        # Weights that leave a group out have removed it.
+        for name in () if isinstance(self._weights, Mapping) else missing:
+            if (group := erased_group(self._given, name)) and fits(prefix + name, group.dataset):
+                changes[name] = group
+        return Mixture(self._given | changes, self._weights, **self._keywords) if changes else self
+
     def make_sampler(
         self,
         config: RunConfig,
@@ -99,6 +132,45 @@ class Mixture(SampledData):
         state: LoaderState | None,
     ) -> RowSampler:
         return MixtureSampler(self._settings, config, schedule, earlier, state)
+
+
+def _erased_but_named(
+    sources: Mapping[str, Source], weights: Any, schedule: Any, max_epochs: Any
+) -> dict[str, Source]:
+    """The groups that the arguments name, and of which `erase` has left only the places."""
+    entries = [weights, max_epochs, *(schedule.values() if isinstance(schedule, Mapping) else ())]
+    named = {name for each in entries if isinstance(each, Mapping) for name in each}
+    groups = {name: erased_group(sources, name) for name in filter(_is_name, named - set(sources))}
+    return {name: each for name, each in groups.items() if each and each.dataset.num_documents}
+
+
+def with_saved_groups(
+    configs: Sequence[RunConfig], states: Sequence[LoaderState]
+) -> list[RunConfig]:
+    """The stages, with the erased groups that their states, or earlier stages, still have."""
+    restored: dict[str, Dataset] = {}
+
+    def was_saved(saved: Mapping[str, SavedSource], name: str, view: Dataset) -> bool:
+        if fits := may_have_been(view, saved[name]):
+            restored[name] = view
+        return fits
+
+    def was_earlier(name: str, view: Dataset) -> bool:
+        return view.is_same_view(restored[name])
+
+    changed = []
+    for config, state in zip_longest(configs, states):
+        data = config.data
+        if isinstance(data, Mixture) and any(
+            len(each.dataset.parts.erased) for each in data.configured_sources.values()
+        ):
+            if state:
+                saved = weighted_sources(state)
+                data = data._with_erased_groups(saved, partial(was_saved, saved))
+            else:
+                data = data._with_erased_groups(restored, was_earlier)
+        changed.append(config if data is config.data else replace(config, data=data))
+    return changed
 
 
 def _checked_schedule(mixture: Weighting, weights: Any, schedule: Any) -> dict[int, Weights]:

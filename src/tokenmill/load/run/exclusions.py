@@ -3,8 +3,10 @@
 A state remembers those steps, so an exclusion that is added on resuming holds only from there.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations, islice
 from typing import Any, cast
 
 import numpy as np
@@ -26,6 +28,13 @@ from tokenmill.load.source import Source
 from tokenmill.load.tables import suggestion
 
 _NEVER = 2**62
+# In numbers that are hashed, to find which erased documents a saved exclusion had.
+_MOST_HASHED, _COST_OF_A_TRY = 2**26, 2**10
+_IF_ERASED = (
+    " If they were hits of a search, it no longer finds those that have been erased. Then give "
+    "that Exclude all the erased documents too, as in "
+    "Exclude([*(hit.document for hit in hits), *cache.erased], cache=cache)."
+)
 
 
 @dataclass(frozen=True)
@@ -34,11 +43,28 @@ class Exclusion:
 
     documents: Ints | Dataset  # ascending numbers, or a view without copies
     saved: SavedExclusion
+    erased: Ints  # all the erased documents of the source's cache
+    merged: int = 1  # how many Excludes have these same documents
 
-    def may_be(self, documents: int) -> bool:
-        """Whether it may have had so many documents, before the values of some were erased."""
-        undecided = len(self.documents.undecided) if isinstance(self.documents, Dataset) else 0
-        return undecided > 0 and abs(documents - self.saved.documents) <= undecided
+    def may_be(self, was: SavedExclusion | LaterExclusion) -> bool:
+        """Whether it may be a saved one, but for documents that have been erased since."""
+        lost = was.documents - self.saved.documents
+        if isinstance(self.documents, Dataset):
+            undecided = len(self.documents.undecided)
+            return undecided > 0 and abs(lost) <= undecided
+        erased = np.setdiff1d(self.erased, self.documents).tolist()
+        if not erased:  # it lists them all, which is how a user says that some were among them
+            return len(self.erased) > 0 and 0 <= -lost <= len(self.erased)
+        # A search no longer finds the hits in erased documents.
+        if not 0 < lost <= len(erased):
+            return False
+        if not self.saved.documents:
+            return True
+        tries = max(_MOST_HASHED // (was.documents + _COST_OF_A_TRY), 1)
+        return any(
+            _digest(np.sort(np.append(self.documents, chosen), kind="stable")) == was.digest
+            for chosen in islice(combinations(erased, lost), tries)
+        )
 
     def holds_at(self, step: int) -> bool:
         return within(self.saved.followed, step)
@@ -91,7 +117,8 @@ def exclusions_of(configs: Sequence[RunConfig]) -> list[list[Exclusion]]:
                 same = found[number].get((name, digest))
                 steps = _merged([exclude.steps, *(same.saved.asked if same else ())])
                 saved = SavedExclusion(name, digest, count, steps, steps)
-                found[number][name, digest] = Exclusion(documents, saved)
+                merged = same.merged + 1 if same else 1
+                found[number][name, digest] = Exclusion(documents, saved, parts.erased, merged)
     return [list(each.values()) for each in found]
 
 
@@ -104,16 +131,17 @@ def resumed(
     for was in saved:
         coming = now.get((was.source, was.digest))
         what = f"{counted(was.documents, 'document')}{_of(was.source)}"
+        hint = _hint([each for each in asked if each.saved.source == was.source])
         if past := _clipped(was.followed, steps.start, steps.stop):
             resumes_later = coming and min(first for first, _ in coming) > steps.stop
             if coming is None or (resumes_later and within(was.followed, steps.stop)):
                 raise TokenmillError(
                     f"The state's run has excluded {what} since step {past[0][0]:,}, and this one "
                     "does not. Keep that Exclude as it was, and add another for more documents. "
-                    f"To bring them back, give it until_step={steps.stop}."
+                    f"To bring them back, give it until_step={steps.stop}.{hint}"
                 )
         elif coming is None and (planned := _clipped(was.followed, steps.stop, _NEVER)):
-            raise _dropped(f"{what} from step {planned[0][0]:,}")
+            raise _dropped(f"{what} from step {planned[0][0]:,}", hint)
     before = {(each.source, each.digest): each for each in saved}
     exclusions = []
     for each in asked:
@@ -129,18 +157,25 @@ def resumed(
 def _under_current_names(
     saved: Sequence[SavedExclusion], asked: Sequence[Exclusion]
 ) -> list[SavedExclusion]:
-    """Erasing can change a condition's digest. It changes no batch: those places are padding."""
+    """Erasing changes what a search or a condition finds. Those places are padding anyway."""
     names = {(each.source, each.digest) for each in saved}
     new = [each for each in asked if (each.saved.source, each.saved.digest) not in names]
     names -= {(each.saved.source, each.saved.digest) for each in asked}
-    found = []
+    found, taken = [], Counter[tuple[str | None, str]]()
+
+    def is_free(each: Exclusion) -> bool:
+        """A list stands for one saved exclusion, so that dropping another is still refused."""
+        is_list = not isinstance(each.documents, Dataset)
+        return not is_list or taken[each.saved.source, each.saved.digest] < each.merged
+
     for was in saved:
-        alike = [e for e in new if e.saved.source == was.source and e.may_be(was.documents)]
-        if alike and (was.source, was.digest) in names:
+        free = filter(is_free, new if (was.source, was.digest) in names else ())
+        if alike := [e for e in free if e.saved.source == was.source and e.may_be(was)]:
             now = min(
                 alike,
                 key=lambda e: (e.saved.asked != was.asked, abs(e.saved.documents - was.documents)),
             ).saved
+            taken[now.source, now.digest] += 1
             was = was._replace(digest=now.digest, documents=now.documents)
         found.append(was)
     return found
@@ -154,16 +189,23 @@ def check_later_exclusions(
 ) -> None:
     """The stages that have not begun keep their exclusions, if they still read those caches."""
     for was in saved:
-        is_kept = was in asked or any(each.may_be(was.documents) for each in exclusions)
+        is_kept = was in asked or any(each.may_be(was) for each in exclusions)
         if was.cache in caches and not is_kept:
-            raise _dropped(f"{counted(was.documents, 'document')} in a later stage")
+            raise _dropped(
+                f"{counted(was.documents, 'document')} in a later stage", _hint(exclusions)
+            )
 
 
-def _dropped(what: str) -> TokenmillError:
+def _hint(asked: Sequence[Exclusion]) -> str:
+    lists = (each for each in asked if not isinstance(each.documents, Dataset))
+    return _IF_ERASED if any(len(each.erased) for each in lists) else ""
+
+
+def _dropped(what: str, hint: str) -> TokenmillError:
     return TokenmillError(
         f"The state's run was to exclude {what}, and this one does not. Keep that Exclude as it "
         "was, and add another for more documents. To call it off, give it an until_step that "
-        "equals its from_step."
+        f"equals its from_step.{hint}"
     )
 
 
@@ -229,13 +271,17 @@ def _documents(
     """The excluded documents that some parts hold, with their count and a digest of them."""
     if isinstance(given, np.ndarray):
         numbers = parts.renumbered(Select.of(given, owner.num_documents).numbers, owner)
-        return numbers, len(numbers), checksum(numbers.astype("<i8").tobytes())
+        return numbers, len(numbers), _digest(numbers)
     view = (
         open_dataset(Dataset(owner), where=given) if isinstance(given, str) else open_dataset(given)
     )
     whole = Dataset(parts)
     distinct = whole.without(whole.without(view)).indexed_in(config.index_dir, config.processes)
     return distinct, distinct.num_documents, distinct.fingerprint
+
+
+def _digest(numbers: Ints) -> str:
+    return checksum(numbers.astype("<i8").tobytes())
 
 
 def within(ranges: Sequence[StepRange], step: int) -> bool:

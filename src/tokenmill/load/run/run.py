@@ -17,7 +17,7 @@ from tokenmill.errors import TokenmillError, counted, warn, whole_number
 from tokenmill.load.batching.objective import Batch
 from tokenmill.load.config import RunConfig, in_stage
 from tokenmill.load.frozen import BatchPhase, LaterExclusion, StepRange
-from tokenmill.load.mixtures.mixture import Mixture
+from tokenmill.load.mixtures.mixture import Mixture, with_saved_groups
 from tokenmill.load.mixtures.vocabularies import shared_vocabulary, warn_of_stage_ends
 from tokenmill.load.packing.packer import Counts
 from tokenmill.load.run.exclusions import check_later_exclusions, exclusions_of, within
@@ -81,6 +81,7 @@ class Run:
     ) -> None:
         """`states` are those of the first stages. `processes` are starting this run at once."""
         self.configs, self.stages = configs, list[StageRun]()
+        configs = with_saved_groups(configs, states)
         lanes = states[0].run.lanes if states else configs[0].lanes
         self.source_names = names = tuple(dict.fromkeys(n for c in configs for n in _names(c.data)))
         # For each stage, the sources of each mixture that is inside another.

@@ -284,7 +284,7 @@ class SourceOrder:
 
 
 def _as_before_erasure(view: Dataset, saved: SavedSource | None, earlier: EarlierStages) -> Dataset:
-    """A view with the erased documents that it held in a state, or else in an earlier stage."""
+    """A view with the erased documents that it held in a state, an earlier stage or the record."""
     if saved:
         return view.with_curve(saved.curve).as_saved(
             SavedView(saved.fingerprint, saved.documents, saved.tokens, saved.sketch)
@@ -294,7 +294,7 @@ def _as_before_erasure(view: Dataset, saved: SavedSource | None, earlier: Earlie
     ):
         if view.with_curve(saved_curve(reader.steps)).is_same_view(reader):
             return reader
-    return view
+    return view.as_recorded()
 
 
 def corpus_of(reader: Dataset, config: RunConfig) -> Corpus:

@@ -25,7 +25,7 @@ from tokenmill.cache.stored.verify import damaged_shards, shard_files
 from tokenmill.cache.writing.lease import lease
 from tokenmill.errors import TokenmillError, counted, printable, switch
 from tokenmill.prepare.erase.choosing import Chosen, named_documents, not_yet_erased, with_copies
-from tokenmill.prepare.erase.known_views import fitted_curves, views_holding
+from tokenmill.prepare.erase.known_views import fitted_curves, view_identities, views_holding
 from tokenmill.prepare.erase.leftovers import remove_leftovers
 from tokenmill.prepare.erase.shards import rewrite_shard, shards_holding
 from tokenmill.prepare.jobs.job import Job
@@ -36,7 +36,10 @@ _PENDING = "erase"  # the key under which a cache keeps its part of a union's er
 _OUT_OF_REACH = (
     "erase cannot reach the source files, copies and exports of the cache, caches that were made "
     "from it, another attributes_dir, a bucket's old versions, backups, or a model that was "
-    "trained on the text. A loader that is running may serve it until it is started again."
+    "trained on the text. A value that was typed into a condition or a setting when the cache or "
+    "an attribute was made stays in its history, which `tokenmill info` shows. A loader that is "
+    "running may serve the text until it is started again. Resume each run from its state, "
+    "since one that only seeks may get another order."
 )
 
 
@@ -185,6 +188,7 @@ class Erasing:
             for name, record in own.items():
                 part = caches[location].with_split(name)
                 record.views = views_holding(part, np.array(record.documents), index_dir)
+                record.identities = view_identities(part, index_dir)
                 record.curves = fitted_curves(part, index_dir)
         if not units:
             return records

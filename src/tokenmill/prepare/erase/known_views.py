@@ -4,6 +4,7 @@ A view's index says so, however the view was made. Once the values are gone noth
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,10 @@ from tokenmill.arrays import Ints
 from tokenmill.cache.dataset import BLOCK_DOCUMENTS
 from tokenmill.cache.index import Index, index_folders, stored_index
 from tokenmill.cache.parts.part import Part
-from tokenmill.cache.stored.erasures import view_label
+from tokenmill.cache.stored.erasures import Identity, view_label
 from tokenmill.cache.views.erased_copies import copies_in, occurrences
 from tokenmill.cache.views.group_index import GroupIndex, group_view_name
+from tokenmill.cache.views.selection import fingerprint_of
 from tokenmill.errors import TokenmillError, message_of, warn
 
 
@@ -35,6 +37,18 @@ def views_holding(part: Part, documents: Ints, index_dir: Path | None) -> dict[s
         except TokenmillError as error:
             warn(f"A view's index is passed over. {message_of(error)}")
     return views
+
+
+def view_identities(part: Part, index_dir: Path | None) -> dict[str, Identity]:
+    """What the part records of its views' identities, with those of the indexes that are here."""
+    identities = dict(part.erased.identities)
+    for fingerprint, first, folder in _index_folders(part, index_dir, "view"):
+        label = view_label(fingerprint, folder.name.partition(".")[0], first)
+        with suppress(TokenmillError):  # `views_holding` warns of it
+            if label not in identities and (index := stored_index(folder, BLOCK_DOCUMENTS)):
+                held = fingerprint_of(index, fingerprint)
+                identities[label] = Identity(held, index.totals["pieces"])
+    return identities
 
 
 def fitted_curves(part: Part, index_dir: Path | None) -> dict[str, str]:
