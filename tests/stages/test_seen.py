@@ -99,7 +99,7 @@ def test_it_equals_a_count_from_trace(caches, monkeypatch, data):
 def test_many_blocks(caches, monkeypatch, tmp_path, packing):
     for module in "run.seen", "stages.remainder", "packing.best_fit":
         monkeypatch.setattr(f"tokenmill.load.{module}.BLOCK_DOCUMENTS", 4)
-    monkeypatch.setattr("tokenmill.cache.dataset.BLOCK_DOCUMENTS", 4)
+    monkeypatch.setattr("tokenmill.cache.views.view_index.BLOCK_DOCUMENTS", 4)
     union = tokenmill.open_cache(caches)
     stages = [Stage(caches[0], steps=5), Stage(union.repeat(1.5), steps=100, packing=packing)]
     loader = Loader(stages, seq_len=16, global_batch_size=2, index_dir=tmp_path)

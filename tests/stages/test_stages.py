@@ -13,7 +13,7 @@ from support.rows import CLS, FIRST, SEP, joined, lengths_around, listed, number
 
 import tokenmill
 from tokenmill import Loader, Mixture, Stage, TokenmillError
-from tokenmill.cache import dataset
+from tokenmill.cache.views import view_index
 from tokenmill.load.packing import best_fit
 from tokenmill.load.stages import remainder
 
@@ -48,7 +48,7 @@ STAGE = st.fixed_dictionaries(
 def test_no_token_comes_twice_before_all_have_come_once(
     tmp_path, monkeypatch, lengths, drawn, encoder, block, stop
 ):
-    for module in (remainder, best_fit, dataset):
+    for module in (remainder, best_fit, view_index):
         monkeypatch.setattr(module, "BLOCK_DOCUMENTS", block)
     monkeypatch.setattr(remainder, "_GROUP", 2 if block == 4 else 8)
     monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / f"home-{block}"))

@@ -16,7 +16,7 @@ from support.token_files import EOS, imported, lists, save
 
 import tokenmill
 from tokenmill import Loader, Stage
-from tokenmill.cache import dataset
+from tokenmill.cache.views import view_index
 
 IDS = {"size": 5000, "eos_id": EOS, "after": (EOS,), "special_ids": (EOS,)}
 FORMATS = "ours", "megatron", "raw", "datatrove", "parquet"
@@ -92,7 +92,7 @@ def blocks_of(tmp_path, monkeypatch):
     """Makes views' blocks short, so that they end inside members and across them."""
 
     def use(size):
-        monkeypatch.setattr(dataset, "BLOCK_DOCUMENTS", size)
+        monkeypatch.setattr(view_index, "BLOCK_DOCUMENTS", size)
         monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / f"home-{size}"))
 
     return use

@@ -9,8 +9,7 @@ from support.caches import cache_of, sentences, write_jsonl
 
 import tokenmill
 from tokenmill import Loader, Mixture, TokenmillError, TokenmillWarning
-from tokenmill.cache import dataset
-from tokenmill.cache.views import steps
+from tokenmill.cache.views import formulas, view_index
 
 COUNT = 600
 # The last topic is in only one block.
@@ -19,7 +18,7 @@ TOPICS = [["art", "it's", "水"][n * n % 7 % 3] if n != 300 else "rare" for n in
 
 @pytest.fixture
 def web(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "BLOCK_DOCUMENTS", 64)
+    monkeypatch.setattr(view_index, "BLOCK_DOCUMENTS", 64)
     monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / "home"))
     documents = [np.full(1 + n * 7 % 23, n) for n in range(COUNT)]
     columns = {"main topic": TOPICS, "score": [n % 5 for n in range(COUNT)]}
@@ -107,7 +106,7 @@ def test_a_group_holds_in_the_other_splits(tmp_path):
 
 
 def test_what_cannot_be_grouped_by_is_refused(web, monkeypatch):
-    monkeypatch.setattr(steps, "MOST_GROUPS", 100)
+    monkeypatch.setattr(formulas, "MOST_GROUPS", 100)
     for by, problem in [
         ("scor", "Did you mean 'score'"),
         ("[score]", "must give one value"),
@@ -128,6 +127,6 @@ def test_a_state_holds_for_a_group_what_it_holds_for_its_condition(web):
 
 
 def test_both_zeros_are_one_group(tmp_path):
-    cache = tokenmill.build(["a", "b", "c"], tmp_path / "cache", tokenizer="bytes")
+    cache = tokenmill.build(iter("abc"), tmp_path / "cache", tokenizer="bytes")
     tokenmill.annotate(cache, {"score": [0.0, -0.0, 0.5]})
     assert {name: len(view) for name, view in cache.groups("score").items()} == {"0.0": 2, "0.5": 1}

@@ -10,7 +10,7 @@ from support.rows import lengths_around, listed, numbered, stored
 
 import tokenmill
 from tokenmill import Loader, TokenmillError
-from tokenmill.cache import dataset
+from tokenmill.cache.views import view_index
 
 RUNS = {
     "concat": {},
@@ -115,7 +115,7 @@ class Corpus:
 @pytest.fixture
 def corpus(tmp_path, monkeypatch):
     def make(lengths, block, **options):
-        monkeypatch.setattr(dataset, "BLOCK_DOCUMENTS", block)
+        monkeypatch.setattr(view_index, "BLOCK_DOCUMENTS", block)
         monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path / f"home-{block}"))
         return Corpus(tmp_path, lengths, block, **options)
 

@@ -18,6 +18,8 @@ from tokenmill.cache.stored.format import MASK
 from tokenmill.cache.stored.manifest import read_manifest
 from tokenmill.cache.stored.origins import Origin
 from tokenmill.cache.views import steps
+from tokenmill.cache.views.formulas import Formula
+from tokenmill.cache.views.nested_steps import Draw, earlier_repeats, sample_draws
 from tokenmill.cache.views.sample_keys import SampleKey
 from tokenmill.cache.views.steps import ViewStep
 from tokenmill.cache.views.upsampling import DROP, MAX_REPEATS
@@ -164,12 +166,12 @@ class Cache:
         """
         by = None if key is None else SampleKey(key, self._dataset.whole.attributes)
         names = by.names if by else ()
-        fraction, used = share("fraction", fraction), steps.sample_draws(self._dataset.steps)
+        fraction, used = share("fraction", fraction), sample_draws(self._dataset.steps)
         if seed is None:
-            draw = next(n for n in itertools.count() if steps.Draw(0, n, names) not in used)
+            draw = next(n for n in itertools.count() if Draw(0, n, names) not in used)
             return self._then(steps.Sample(fraction, 0, draw, by))
         seed = whole_number("seed", seed, least=0)
-        if steps.Draw(seed, 0, names) in used:
+        if Draw(seed, 0, names) in used:
             warn(
                 f"This view has already used sample with seed={seed}, and one seed always favours "
                 f"the same documents. To get {fraction} of what is left, pass another seed or none."
@@ -199,7 +201,7 @@ class Cache:
         block 16,777,216.
         """
         given = self._formula(times, "DOUBLE") if isinstance(times, str) else times
-        earlier = steps.earlier_repeats(self._dataset.steps)
+        earlier = earlier_repeats(self._dataset.steps)
         return self._then(steps.Repeat(given, whole_number("seed", seed, least=0), earlier))
 
     def upsample(
@@ -235,8 +237,8 @@ class Cache:
         """
         return {name: Cache(view) for name, view in self._dataset.groups(by).items()}
 
-    def _formula(self, text: str, kind: str) -> steps.Formula:
-        return steps.Formula(text, self._dataset.whole.attributes, kind)
+    def _formula(self, text: str, kind: str) -> Formula:
+        return Formula(text, self._dataset.whole.attributes, kind)
 
     def _then(self, step: ViewStep) -> "Cache":
         return Cache(self._dataset.then(step))

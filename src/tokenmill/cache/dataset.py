@@ -4,63 +4,36 @@ A cache is one part and all of it, a union has more parts, and a view has steps 
 tokenmill reads these through `Dataset`. Users hold a `Cache`, which wraps one.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial, reduce
-from itertools import pairwise
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import numpy as np
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.attributes.reader import AttributeReader
-from tokenmill.cache.index import (
-    BlockPlanner,
-    Index,
-    IndexBlock,
-    after_erasure,
-    index_folder,
-    kept_bytes,
-    load_index,
-    note_index_folder,
-    stored_index,
-    stored_views,
-)
 from tokenmill.cache.parts.part import Part
-from tokenmill.cache.parts.store import ShardStore, TokenStore
+from tokenmill.cache.parts.store import TokenStore
 from tokenmill.cache.parts.union import Parts
-from tokenmill.cache.stored.erasures import Identity, view_label
 from tokenmill.cache.stored.manifest import checksum, to_json
 from tokenmill.cache.stored.origins import SourceTable
 from tokenmill.cache.views.erased_copies import (
-    Recovery,
     SavedView,
-    copies_in,
-    group_sketches,
-    occurrences,
-    sketch_of,
 )
-from tokenmill.cache.views.group_index import GroupIndex, group_block, group_view_name
-from tokenmill.cache.views.selection import Selection, fingerprint_of, in_passes, piece_block
-from tokenmill.cache.views.steps import (
-    Block,
-    Formula,
-    Group,
-    Grouping,
-    Members,
-    NotErased,
+from tokenmill.cache.views.formulas import Formula
+from tokenmill.cache.views.nested_steps import (
     Shared,
-    ViewStep,
     Without,
     any_repeats,
-    block_starts,
     sample_draws,
     with_one_draw,
 )
-from tokenmill.cache.views.upsampling import Curve, SavedCurve, Upsample, with_saved_curve
+from tokenmill.cache.views.steps import Group, Grouping, NotErased, ViewStep
+from tokenmill.cache.views.upsampling import SavedCurve, Upsample, with_saved_curve
+from tokenmill.cache.views.view_index import ViewIndex
 from tokenmill.errors import TokenmillError, counted, warn
 
 if TYPE_CHECKING:
@@ -68,8 +41,6 @@ if TYPE_CHECKING:
 
     from tokenmill.tokenization.tokenizer import Tokenizer
 
-BLOCK_DOCUMENTS = 2**18  # frozen: a view's order and its fingerprint depend on it
-_MOST_IN_A_BLOCK = 2**24  # copies of documents, which bounds the memory
 _MOST_STEPS_TRIED = 8  # to explain a changed view, since each try builds an index
 
 
@@ -91,9 +62,8 @@ class Dataset:
 
         `recovered` is how often it holds each of `undecided`, if a loader's state has said so.
         """
-        self._recovered = recovered
+        self._view = ViewIndex(parts, steps, index_dir, ranks, recovered)
         self.parts, self.steps = parts, steps
-        self._index_dir, self._ranks = index_dir, ranks
         self.location, self.split = parts.location, parts.split
         self.vocabulary, self.columns = parts.vocabulary, parts.columns
 
@@ -102,7 +72,7 @@ class Dataset:
         return cls(Parts([part]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.parts, self.steps, self._index_dir, 1, self._recovered)
+        return Dataset, (self.parts, self.steps, self._view.index_dir, 1, self._view.recovered)
 
     def __str__(self) -> str:
         return ".".join(map(str, self.steps))
@@ -123,7 +93,7 @@ class Dataset:
     def with_erased(self) -> "Dataset":
         """The dataset before `without_erased`. An erasure does not change its fingerprint."""
         if self.steps and isinstance(self.steps[-1], NotErased):
-            return Dataset(self.parts, self.steps[:-1], self._index_dir)
+            return Dataset(self.parts, self.steps[:-1], self._view.index_dir)
         return self
 
     @property
@@ -138,11 +108,11 @@ class Dataset:
 
     @cached_property
     def num_documents(self) -> int:
-        return self._index.totals["pieces"] if self.steps else self.parts.num_documents
+        return self._view.num_documents
 
     @cached_property
     def num_tokens(self) -> int:
-        return self._index.totals["tokens"] if self.steps else self.parts.num_tokens
+        return self._view.index.totals["tokens"] if self.steps else self.parts.num_tokens
 
     @property
     def distinct_documents(self) -> int:
@@ -152,13 +122,11 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the documents held, however they were chosen or stored."""
-        if self.steps and self._index.totals["changed"]:
-            return fingerprint_of(self._index, self.parts.fingerprint)
-        return self.parts.fingerprint
+        return self._view.fingerprint
 
     @cached_property
     def store(self) -> TokenStore:
-        return self._selected(self.parts.store)
+        return self._view.selected(self.parts.store)
 
     @property
     def attributes(self) -> AttributeReader:
@@ -179,7 +147,7 @@ class Dataset:
 
     def open_store(self) -> TokenStore:
         """A new store for one pass. The pages that it keeps in memory are freed with it."""
-        return self._selected(self.parts.open_store())
+        return self._view.selected(self.parts.open_store())
 
     def then(self, step: ViewStep) -> "Dataset":
         """The view that one more step makes."""
@@ -196,7 +164,7 @@ class Dataset:
     def groups(self, by: str) -> dict[str, "Dataset"]:
         """A view for each value of an attribute or an expression. One index serves them all."""
         grouping = Grouping(Formula.of(by, self.whole.attributes, "VARCHAR"))
-        index = self._group_index(grouping)
+        index = self._view.group_index(grouping)
         grouping.formula.check_count(len(index.numbers))
         if nameless := index.totals["nameless"]:
             text = grouping.formula.text
@@ -206,15 +174,17 @@ class Dataset:
                 f"To give them a group, group by COALESCE({text}::VARCHAR, 'none')."
             )
         # An index from before an erasure has groups that one on another machine would lack.
-        names = index.names_with_more_than(self._in_no_group(grouping))
+        names = index.names_with_more_than(self._view.in_no_group(grouping))
         steps = {name: (*self.steps, Group(grouping, name)) for name in names}
-        return {name: Dataset(self.parts, own, self._index_dir) for name, own in steps.items()}
+        return {name: Dataset(self.parts, own, self._view.index_dir) for name, own in steps.items()}
 
     def sibling(self, own_name: str, name: str) -> "Dataset | None":
         """Another group of the same view, if this is the group that has `own_name`."""
         if not (self.steps and isinstance(last := self.steps[-1], Group) and last.name == own_name):
             return None
-        return Dataset(self.parts, (*self.steps[:-1], replace(last, name=name)), self._index_dir)
+        return Dataset(
+            self.parts, (*self.steps[:-1], replace(last, name=name)), self._view.index_dir
+        )
 
     def upsample(
         self, percentile: str, tokens: Any, *, by: str | None = None, **settings: Any
@@ -228,8 +198,8 @@ class Dataset:
         attributes = self.whole.attributes
         groups = None if by is None else Formula.of(by, attributes, "VARCHAR")
         step = Upsample.of(Formula.of(percentile, attributes, "DOUBLE"), groups, tokens, **settings)
-        fitted = replace(step, curves=self._curves(step))
-        return Dataset(self.parts, (*self.steps, fitted), self._index_dir)
+        fitted = replace(step, curves=self._view.curves(step))
+        return Dataset(self.parts, (*self.steps, fitted), self._view.index_dir)
 
     @cached_property
     def group(self) -> tuple[str, str] | None:
@@ -241,78 +211,51 @@ class Dataset:
 
     def indexed_in(self, index_dir: Path | None, ranks: int) -> "Dataset":
         """This dataset, with the index of its selection kept in a loader's folder."""
-        if not self.steps or ("_index" in vars(self) and index_dir in (None, self._index_dir)):
+        if not self.steps or (
+            "index" in vars(self._view) and index_dir in (None, self._view.index_dir)
+        ):
             return self
-        return Dataset(self.parts, self.steps, index_dir or self._index_dir, ranks, self._recovered)
+        return Dataset(
+            self.parts, self.steps, index_dir or self._view.index_dir, ranks, self._view.recovered
+        )
 
-    @cached_property
+    @property
     def undecided(self) -> Ints:
         """The erased documents that its steps cannot judge, since they would read the values."""
-        erased, steps = self.parts.erased, self.steps
-        if any(step.reads_values for step in steps[1:]):
-            return erased
-        if steps and isinstance(union := steps[0], Members):
-            reading = np.array([any(s.reads_values for s in each.steps) for each in union.members])
-            return erased.compress(reading[union.firsts.searchsorted(erased, "right") - 1])
-        return erased if steps and steps[0].reads_values else erased[:0]
+        return self._view.undecided
 
     @property
     def has_unrecorded_index(self) -> bool:
-        """Whether its index holds other erased documents than one that is built now would."""
-        if not len(self.undecided) or self._recovered is not None:
-            return False
-        return bool((copies_in(self._index, self.undecided) != self._recorded_copies).any())
+        return self._view.has_unrecorded_index
 
     @cached_property
     def sketch(self) -> str | None:
         """What a state needs to outlast the erasure of values that this view reads, if any."""
-        if not any(step.reads_values for step in self.steps) or not self._index.totals["changed"]:
+        if (
+            not any(step.reads_values for step in self.steps)
+            or not self._view.index.totals["changed"]
+        ):
             return None
-        return self._sketch()
+        return self._view.sketch()
 
     def as_saved(self, saved: SavedView) -> "Dataset":
         """This view, with the erased documents that give it a saved fingerprint, if any do."""
-        if not len(self.undecided) or self.fingerprint == saved.fingerprint:
-            return self
-        counts = self._recovery.counts(saved, self._sketch(), self._known_copies())
-        if counts is None:
-            return self
-        return Dataset(self.parts, self.steps, self._index_dir, self._ranks, counts)
+        return self._with_index(self._view.as_saved(saved))
 
     def as_recorded(self) -> "Dataset":
-        """This view, with the erased documents of a recorded one that has its other documents.
-
-        That is the same view in another spelling, or over the same values stored anew.
-        """
-        labels = self._labels(self._index_name)
-        if self.group or any(label in part.erased.identities for part, _, label in labels):
-            return self
-        held: dict[Identity, dict[int, Ints]] = {}
-        for part, first, _ in labels:
-            for label, identity in part.erased.identities.items():
-                if numbers := part.erased.views.get(label):
-                    held.setdefault(identity, {})[first] = np.array(numbers, np.int64) + first
-        own, found = copies_in(self._index, self.undecided), []
-        for (fingerprint, pieces), by_part in held.items():
-            counts = occurrences(self.undecided, np.concatenate([*by_part.values()]))
-            is_as_large = self.num_documents - own.sum() + counts.sum() == pieces
-            if is_as_large and self._recovery.fingerprint(counts) == fingerprint:
-                found.append(counts)
-        # An index from before the erasure knows better.
-        if len(found) != 1 or (own.any() and (own != found[0]).any()):
-            return self
-        return Dataset(self.parts, self.steps, self._index_dir, self._ranks, found[0])
+        """This view, with the erased documents that `erase` recorded for it in another spelling."""
+        return self._with_index(self._view.as_recorded())
 
     def with_curve(self, saved: SavedCurve | None) -> "Dataset":
         """This view, upsampled on the curve that it had before some percentiles were erased."""
         steps = with_saved_curve(self.steps, saved) if saved else self.steps
         if steps is self.steps:
             return self
-        return Dataset(self.parts, steps, self._index_dir, self._ranks)
+        return Dataset(self.parts, steps, self._view.index_dir, self._view.ranks)
 
     def is_same_view(self, other: "Dataset") -> bool:
         same_parts = self.parts.fingerprint == other.parts.fingerprint
-        return same_parts and bool(other.steps) and self._index_name == other._index_name
+        return same_parts and bool(other.steps) and self._view.name == other._view.name
 
     def with_split(self, split: str) -> "Dataset":
         """All of another split."""
@@ -365,194 +308,13 @@ class Dataset:
 
     def documents_left(self) -> list[int]:
         """The distinct documents before the first step, and after each."""
-        after = [self._index.totals[f"after {number}"] for number in range(len(self.steps))]
+        after = [self._view.index.totals[f"after {number}"] for number in range(len(self.steps))]
         return [self.parts.num_documents, *after]
 
-    def _selected(self, whole: ShardStore) -> TokenStore:
-        return Selection(whole, self._index, self._block_starts) if self.steps else whole
-
-    @cached_property
-    def _block_starts(self) -> Sequence[int]:
-        return block_starts(self.steps, self.parts.num_documents, BLOCK_DOCUMENTS)
-
-    @cached_property
-    def _index_name(self) -> str:
-        if isinstance(last := self.steps[-1], Group):
-            view = Dataset(self.parts, self.steps[:-1])
-            return group_view_name(
-                view._folder("groups", last.grouping.formula.key).name, last.name
-            )
-        return self._folder("view").name
-
-    def _labels(self, index_name: str) -> list[tuple[Part, int, str]]:
-        """Each part, with its first document and the label under which it records an index."""
-        places = zip(self.parts, self.parts.firsts, strict=False)
-        return [(p, at, view_label(self.parts.fingerprint, index_name, at)) for p, at in places]
-
-    @property
-    def _recovery(self) -> Recovery:
-        whole = self.parts.fingerprint
-        return Recovery(self.store, self._index, self._block_starts, whole, self.undecided)
-
-    @cached_property
-    def _recorded_copies(self) -> Ints:
-        """How often it holds each of `undecided`, as far as `erase` has recorded that."""
-        held = [np.empty(0, np.int64)]
-        for part, first, label in self._labels(self._index_name):
-            held.append(np.array(part.erased.views.get(label, []), np.int64) + first)
-        return occurrences(self.undecided, np.concatenate(held))
-
-    @cached_property
-    def _erased_copies(self) -> Ints:
-        """The same, from a state if one was loaded, or else with what earlier indexes hold."""
-        if self._recovered is not None:
-            return self._recovered
-        folders = index_folder(self._index_dir, self.parts.fingerprint).glob(f"{self._index_name}*")
-        return reduce(np.maximum, self._copies_in(folders), self._recorded_copies)
-
-    def _copies_in(self, folders: Iterable[Path]) -> Iterator[Ints]:
-        for index in filter(None, (stored_index(each, BLOCK_DOCUMENTS) for each in folders)):
-            with suppress(TokenmillError):  # it is damaged
-                yield copies_in(index, self.undecided)
-
-    def _known_copies(self) -> Iterator[Ints]:
-        """How often any known view holds each of `undecided`. One may be this by another name."""
-        yield self._recorded_copies
-        for part, first in zip(self.parts, self.parts.firsts, strict=False):
-            for held in part.erased.views.values():
-                yield occurrences(self.undecided, np.array(held, np.int64) + first)
-        yield from self._copies_in(stored_views(self._index_dir, self.parts.fingerprint))
-
-    def _sketch(self) -> str:
-        """That of a large view is kept. So are those of groups, which are made together."""
-        is_shared = "nameless" in self._index.totals  # which only the index of all groups counts
-        if isinstance(last := self.steps[-1], Group) and is_shared and self.num_documents:
-            view = Dataset(self.parts, self.steps[:-1], self._index_dir, self._ranks)
-            shared = view._group_index(last.grouping)
-            if not shared.sketches:
-                held = fingerprint_of(shared.index, self.parts.fingerprint)
-                folder = view._folder("sketches", last.grouping.formula.key, held)
-                shared.sketches = kept_bytes(folder, lambda: group_sketches(shared)).splitlines()
-            return shared.sketches[shared.numbers[last.name]].decode()
-        if self.num_documents <= BLOCK_DOCUMENTS:
-            return sketch_of(self._index).decode()
-        folder = index_folder(self._index_dir, self.parts.fingerprint) / self.fingerprint / "sketch"
-        return kept_bytes(folder, lambda: sketch_of(self._index)).decode()
-
-    @cached_property
-    def _index(self) -> Index:
-        folder, undecided = index_folder(self._index_dir, self.parts.fingerprint), self.undecided
-        if isinstance(last := self.steps[-1], Group) and self._recovered is None:
-            index = self._index_of_group(last)
-            # A shared index that was built after an erasure lacks what a group held of that.
-            if not len(undecided) or (copies_in(index, undecided) >= self._erased_copies).all():
-                return index
-        folder /= self._index_name
-        if len(undecided):
-            folder = after_erasure(
-                folder, np.stack([undecided, self._erased_copies]), reuse=self._recovered is None
-            )
-        return self._load(folder, self._plan)
-
-    def _index_of_group(self, last: Group) -> Index:
-        view = Dataset(self.parts, self.steps[:-1], self._index_dir, self._ranks)
-        shared = view._group_index(last.grouping)
-        columns, own = shared.of(last.name)
-        changed = not own["pieces"] == own["distinct"] == self.parts.num_documents
-        more = {f"after {len(view.steps)}": own["distinct"], "changed": changed}
-        return Index(columns, {**shared.totals, **own, **more})
-
-    def _folder(self, kind: str, *more: Any) -> Path:
-        """The folder of an index that the steps decide, with anything more."""
-        name = f"{kind}-{checksum(to_json([*(step.key() for step in self.steps), *more]))}"
-        return index_folder(self._index_dir, self.parts.fingerprint) / name
-
-    def _note(self, folder: Path) -> None:
-        fingerprints = (part.fingerprint for part in self.parts)
-        note_index_folder(folder.parent, list(zip(fingerprints, self.parts.firsts, strict=False)))
-
-    def _load(self, folder: Path, plan: BlockPlanner) -> Index:
-        documents, starts = self.parts.num_documents, self._block_starts
-        self._note(folder)
-        if self._index_dir:
-            self._keep_curves()
-        return load_index(
-            folder, documents, plan, BLOCK_DOCUMENTS, ranks=self._ranks, starts=starts
-        )
-
-    def _in_no_group(self, grouping: Grouping) -> Ints:
-        """The erased documents that a new index of the groups cannot place."""
-        return self.parts.erased if grouping.formula.reads_values else self.undecided
-
-    def _group_index(self, grouping: Grouping) -> GroupIndex:
-        formula = grouping.formula
-
-        def plan(start: int, stop: int) -> IndexBlock:
-            (counts, left), bounds = self._counts(start, stop), self.parts.store.bounds(start, stop)
-            erased = self._in_no_group(grouping)
-            counts[erased[slice(*erased.searchsorted([start, stop]))] - start] = 0
-            columns, totals = group_block(formula.classes(counts, start), counts, bounds, start)
-            return IndexBlock(columns, {**totals, **left})
-
-        folder = after_erasure(self._folder("groups", formula.key), self.parts.erased)
-        if folder not in grouping.opened:
-            grouping.opened[folder] = GroupIndex(self._load(folder, plan))
-        index: GroupIndex = grouping.opened[folder]
-        return index
-
-    def _curves(self, step: Upsample) -> tuple[Curve, ...]:
-        """A step's curves for this view. They are fitted once, and kept beside the indexes."""
-
-        def blocks() -> Iterator[tuple[int, Ints, Ints]]:
-            for start, stop in pairwise([*self._block_starts, self.parts.num_documents]):
-                lengths = np.diff(self.parts.store.bounds(start, stop))
-                yield start, self._counts(start, stop)[0], lengths
-
-        folder = self._folder("curves", step.key())
-        for part, _, label in self._labels(folder.name):
-            if recorded := part.erased.curves.get(label):  # fitted before some values were erased
-                return msgspec.json.decode(recorded, type=tuple[Curve, ...])
-        self._note(folder)
-        folder = after_erasure(folder, self.parts.erased)
-        fitted = kept_bytes(folder, lambda: to_json(step.fit(blocks)))
-        return msgspec.json.decode(fitted, type=tuple[Curve, ...])
-
-    def _keep_curves(self) -> None:
-        """Put its curves in a loader's folder too, so that `erase` finds them with the indexes."""
-        for number, step in enumerate(self.steps):
-            if isinstance(step, Members):
-                for member in step.members:
-                    Dataset(*member, self._index_dir)._keep_curves()
-            elif isinstance(step, Upsample):
-                view = Dataset(self.parts, self.steps[:number], self._index_dir)
-                folder = view._folder("curves", replace(step, curves=()).key())
-                view._note(folder)
-                kept_bytes(after_erasure(folder, self.parts.erased), partial(to_json, step.curves))
-
-    def _counts(self, start: int, stop: int) -> tuple[Ints, dict[str, int]]:
-        """The copies of each document of a block, and how many documents each step has left."""
-        counts, left, block = np.ones(stop - start, np.int64), {}, Block(start)
-        own = slice(*self.undecided.searchsorted([start, stop]))
-        erased = self.undecided[own] - start
-        copies = self._erased_copies[own] if len(erased) else erased
-        counts[erased] = 0
-        for number, step in enumerate(self.steps):
-            counts = step.apply(counts, block)
-            left[f"after {number}"] = int(np.count_nonzero(counts) + np.count_nonzero(copies))
-        counts[erased] = copies
-        if counts.sum() > _MOST_IN_A_BLOCK:
-            raise TokenmillError(
-                f"{self} holds more than {_MOST_IN_A_BLOCK:,} copies of {len(counts):,} "
-                "neighbouring documents. Repeat them less, and give them more weight in a Mixture."
-            )
-        return counts, left
-
-    def _plan(self, start: int, stop: int) -> IndexBlock:
-        counts, left = self._counts(start, stop)
-        held, bounds = in_passes(counts)[0], self.parts.store.bounds(start, stop)
-        offsets, ends = bounds.take(held), bounds[1:].take(held)
-        columns, totals = piece_block(start + held, offsets, ends - offsets)
-        return IndexBlock(columns, {**totals, **left, "changed": int((counts != 1).any())})
+    def _with_index(self, view: ViewIndex) -> "Dataset":
+        if view is self._view:
+            return self
+        return Dataset(self.parts, self.steps, view.index_dir, view.ranks, view.recovered)
 
 
 class _SelectedAttributes(AttributeReader):

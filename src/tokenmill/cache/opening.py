@@ -9,7 +9,7 @@ from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.union import Parts, listed_locations
 from tokenmill.cache.stored.attribute_index import MEMBERS, read_additions
 from tokenmill.cache.stored.manifest import Manifest, read_manifest
-from tokenmill.cache.views.steps import Member, Members
+from tokenmill.cache.views.nested_steps import Member, Members
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.storage.bucket import concurrently
 from tokenmill.storage.folder import Folder, Location, StorageOptions

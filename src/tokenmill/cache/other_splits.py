@@ -9,19 +9,9 @@ from collections.abc import Sequence
 from tokenmill.cache.attributes.reader import AttributeReader
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.union import Parts
-from tokenmill.cache.views.steps import (
-    Formula,
-    Group,
-    Grouping,
-    Member,
-    Members,
-    Repeat,
-    Sample,
-    Shared,
-    ViewStep,
-    Where,
-    Without,
-)
+from tokenmill.cache.views.formulas import Formula
+from tokenmill.cache.views.nested_steps import Member, Members, Shared, Without
+from tokenmill.cache.views.steps import Group, Grouping, Repeat, Sample, ViewStep, Where
 from tokenmill.cache.views.upsampling import Upsample
 from tokenmill.errors import TokenmillError, warn
 from tokenmill.option_names import option

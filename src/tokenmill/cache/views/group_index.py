@@ -17,8 +17,8 @@ from tokenmill.arrays import Ints, bounds_of, starts_of
 from tokenmill.cache.index import Index, IndexBlock
 from tokenmill.cache.parts.store import locate
 from tokenmill.cache.stored.manifest import checksum, to_json
+from tokenmill.cache.views.formulas import Classes
 from tokenmill.cache.views.selection import digest_of, in_passes, piece_block
-from tokenmill.cache.views.steps import Classes
 
 
 def group_block(classes: Classes, counts: Ints, bounds: Ints, start: int) -> IndexBlock:

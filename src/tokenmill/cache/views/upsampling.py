@@ -23,7 +23,8 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of
 from tokenmill.cache.stored.manifest import checksum, to_json
-from tokenmill.cache.views.steps import MOST_REPEATS, Block, Formula, Group, ViewStep
+from tokenmill.cache.views.formulas import Formula
+from tokenmill.cache.views.steps import MOST_REPEATS, Block, Group, ViewStep
 from tokenmill.errors import TokenmillError, count_of_tokens, share, whole_number
 from tokenmill.option_names import option_name
 from tokenmill.randomness import hashes, key_for

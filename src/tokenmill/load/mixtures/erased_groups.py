@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from tokenmill.cache.cache import Cache
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.views.steps import any_repeats
+from tokenmill.cache.views.nested_steps import any_repeats
 from tokenmill.load.frozen import SavedMixture, SavedSource
 from tokenmill.load.source import Source
 from tokenmill.load.state import LoaderState

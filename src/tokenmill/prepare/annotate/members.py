@@ -10,7 +10,7 @@ from tokenmill.cache.opening import attributes_folders
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.parts.union import SharedRange
 from tokenmill.cache.stored import attribute_index
-from tokenmill.cache.views.steps import Shared
+from tokenmill.cache.views.nested_steps import Shared
 from tokenmill.errors import TokenmillError
 from tokenmill.option_names import option
 from tokenmill.prepare.annotate.annotator import part_identity, split_identity, without_copies

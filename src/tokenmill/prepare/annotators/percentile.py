@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints, bounds_of, starts_of
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.views.steps import Classes, Formula
+from tokenmill.cache.views.formulas import Classes, Formula
 from tokenmill.errors import checks_keywords
 from tokenmill.prepare.annotate.annotator import (
     AnnotationInputs,

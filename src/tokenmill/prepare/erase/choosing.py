@@ -9,9 +9,11 @@ import xxhash
 
 from tokenmill.arrays import Ints, starts_of
 from tokenmill.cache.cache import Cache, open_dataset
-from tokenmill.cache.dataset import BLOCK_DOCUMENTS, Dataset
+from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.parts.store import TokenStore
-from tokenmill.cache.views.steps import Formula, Select
+from tokenmill.cache.views.formulas import Formula
+from tokenmill.cache.views.steps import Select
+from tokenmill.cache.views.view_index import BLOCK_DOCUMENTS
 from tokenmill.errors import TokenmillError, message_of
 from tokenmill.option_names import option
 from tokenmill.prepare.jobs.job import Job

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.arrays import Ints
-from tokenmill.cache.dataset import BLOCK_DOCUMENTS
 from tokenmill.cache.index import Index, index_folders, stored_index
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.stored.erasures import Identity, view_label
 from tokenmill.cache.views.erased_copies import copies_in, occurrences
 from tokenmill.cache.views.group_index import GroupIndex, group_view_name
 from tokenmill.cache.views.selection import fingerprint_of
+from tokenmill.cache.views.view_index import BLOCK_DOCUMENTS
 from tokenmill.errors import TokenmillError, message_of, warn
 
 
