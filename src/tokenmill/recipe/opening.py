@@ -93,7 +93,10 @@ def with_takes(recipe: Recipe) -> Recipe:
 def open_sources(stage: Recipe) -> Mapping[Any, Cache]:
     """The caches or views of a recipe of one stage, by name. That of `data` has the name None."""
     data = _open_table([stage], stage.data, None)
-    return data.sources if isinstance(data, Mixture) else {None: data}
+    if not isinstance(data, Mixture):
+        return {None: data}
+    as_written = (each for name in stage.sources or () for each in data.groups.get(name, [name]))
+    return {name: data.sources[name] for name in as_written} | data.sources
 
 
 def _open_data(stage: Recipe) -> Cache | Mixture:
