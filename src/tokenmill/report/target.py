@@ -50,7 +50,7 @@ class InspectedRun:
         overrides = parse_settings(flags.pop("set", ()))
         self.is_recipe = any(_is_recipe(each) or _state_in(each) for each in targets)
         if self.is_recipe and len(targets) > 1:
-            raise TokenmillError("Name one recipe or checkpoint, or any number of caches.")
+            raise TokenmillError("Name one checkpoint, one recipe, or any number of caches.")
         if not self.is_recipe:
             flags, recipe = overridden(flags, overrides, Path.cwd()), Recipe(data=tuple(targets))
         elif checkpoint := _state_in(targets[0]):

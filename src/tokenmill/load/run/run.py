@@ -263,7 +263,7 @@ class Run:
         if cache := covering_parts([order.reader.parts for order in orders]):
             return cache
         raise TokenmillError(
-            "Each cache numbers its own documents, and the run reads several under that name. "
+            "Each cache numbers its own documents, and the run reads several under one name. "
             "Pass the cache that you mean, as in source=tokenmill.open_cache(path)."
         )
 
