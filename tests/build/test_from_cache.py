@@ -363,3 +363,16 @@ def test_special_tokens_at_the_ends_of_a_text_stay_in_it(tmp_path, around):
         expected = build(raw, tmp_path / f"raw-{name}", clean=clean, **ends)
         again = build(old, tmp_path / name, clean=clean, **ends)
         assert build(again, tmp_path / f"{name}-2", **ends)[0].tolist() == expected[0].tolist()
+
+
+def test_what_is_remembered_of_a_tokenizer_changes_nothing(raw, tmp_path, bpe, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_HOME", str(home := tmp_path / "home"))
+    build(raw, tmp_path / "old", tokenizer=bpe)
+    expected = build(raw, tmp_path / "direct", tokenizer="bytes").fingerprint
+    for state in "unknown", "remembered", "damaged":
+        if state == "damaged":
+            [decoder], [loss] = (home / "decoders").iterdir(), (home / "lost-text").iterdir()
+            for memo in decoder, loss:
+                memo.write_bytes(b"AAAA" + memo.read_bytes())
+        run("build", tmp_path / "old", "--out", tmp_path / state, "--tokenizer", "bytes")
+        assert tokenmill.open_cache(tmp_path / state).fingerprint == expected

@@ -19,7 +19,7 @@ def home() -> Path:
 
 
 def remembered(kind: str, key: str, compute: Callable[[], str]) -> str:
-    """A short result that depends only on its key, computed once for each home folder."""
+    """A result that depends only on its key, computed once for each home folder."""
     path = home() / kind / key
     if (value := _read(path)) is not None:
         return value

@@ -1,9 +1,11 @@
 """Decoding as a table of each token's bytes, which is checked against the tokenizer's library."""
 
+from base64 import b64decode, b64encode
 from functools import cached_property, lru_cache
 from itertools import pairwise, product
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +15,8 @@ from tokenmill.tokenization.vocabulary import Vocabulary
 
 _PROBED_STARTS = 200
 HEAD_BYTES = 16
+# A decoder's `pieces`, `dropped`, `_joins` and `_opens`.
+_Findings: TypeAlias = tuple[list[bytes], str, bytes, bytes]
 
 
 class PieceTable(NamedTuple):
@@ -31,9 +35,24 @@ class Decoder:
     on the whole vocabulary. A text with a token that behaves otherwise is left to the library.
     """
 
+    pieces: list[bytes]
+    dropped: str  # from the start of a text
+    _joins: NDArray[np.bool_]
+    _opens: NDArray[np.bool_]
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.decode, self._vocabulary = tokenizer.backend.decode, tokenizer.vocabulary
-        pieces, special = dict(tokenizer.backend.pieces()), set(self._vocabulary.special_ids)
+        self._tokenizer, self._vocabulary = tokenizer, tokenizer.vocabulary
+        found = b64decode(tokenizer.remembered("decoders", self._probe))
+        self.pieces, self.dropped, *flags = msgspec.msgpack.decode(found, type=_Findings)
+        self._joins, self._opens = (np.frombuffer(each, bool) for each in flags)
+
+    def decode(self, ids: list[int]) -> str:
+        """What the library decodes. It loads on the first call, which most texts never need."""
+        return self._tokenizer.backend.decode(ids)
+
+    def _probe(self) -> str:
+        """Test the vocabulary against the library, and return the `_Findings` as text."""
+        pieces, special = dict(self._tokenizer.backend.pieces()), set(self._vocabulary.special_ids)
         self.pieces = [pieces.get(id_, b"") for id_ in range(self._vocabulary.size)]
         self._joins = np.zeros(self._vocabulary.size, bool)  # ids whose text is their piece
         self._joins[[id_ for id_ in pieces.keys() - special if pieces[id_]]] = True
@@ -47,6 +66,8 @@ class Decoder:
             self._joins[:] = False
         else:
             self._admit(special, whole)
+        found = self.pieces, self.dropped, self._joins.tobytes(), self._opens.tobytes()
+        return b64encode(msgspec.msgpack.encode(found)).decode()
 
     @cached_property
     def table(self) -> PieceTable:

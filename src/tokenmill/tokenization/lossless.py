@@ -27,6 +27,10 @@ def lost_text(tokenizer: Tokenizer) -> str | None:
 
     The one exception is U+2581, which every SentencePiece vocabulary reads as a space.
     """
+    return tokenizer.remembered("lost-text", lambda: _probe(tokenizer)) or None
+
+
+def _probe(tokenizer: Tokenizer) -> str:
     backend, special = tokenizer.backend, frozenset(tokenizer.vocabulary.special_ids)
     added = [token for token in backend.matched_tokens() if SPACE_MARK not in token]
     texts = [
@@ -45,4 +49,4 @@ def lost_text(tokenizer: Tokenizer) -> str | None:
             return f"{before!a} comes back as {after!a}"
     if backend.fallback() != "bytes":
         return "it has no tokens for the bytes of a character that it does not know"
-    return None
+    return ""

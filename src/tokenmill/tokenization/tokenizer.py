@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from xxhash import xxh3_128_hexdigest
 
+import tokenmill
 from tokenmill.errors import TokenmillError
+from tokenmill.storage.home import remembered
 from tokenmill.tokenization.backends.backend import SPACE_MARK, Backend
 from tokenmill.tokenization.backends.huggingface import HuggingFace
 from tokenmill.tokenization.backends.sentencepiece_model import SentencePiece
@@ -43,6 +46,15 @@ class Tokenizer:
         """Those that text must not spell. One of a single character may have no other spelling."""
         tokens = self.backend.describe().tokens
         return {tokens[id_]: id_ for id_ in self.vocabulary.special_ids if len(tokens[id_]) > 1}
+
+    def remembered(self, kind: str, probe: Callable[[], str]) -> str:
+        """What a slow probe finds, kept for these files and these versions of what reads them."""
+        from importlib import metadata  # which is slow to import
+
+        library = [each.version for each in metadata.distributions(name=self.vocabulary.kind)]
+        files = {name: xxh3_128_hexdigest(data) for name, data in self.files.items()}
+        identity = [tokenmill.__version__, library, files, self.vocabulary]
+        return remembered(kind, xxh3_128_hexdigest(repr(identity).encode()), probe)
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of a row of ids, with special tokens written out."""
