@@ -65,7 +65,8 @@ def build_from_cache(
     def work(rewriting: RewriteJob) -> tuple[list[CommitRecord], Mapping[str, int]]:
         job, readers = rewriting.job, [source, *rewriting.other_splits]
         with compiling(progress=config.job.progress):
-            decode(source, source.store.documents(0, 1, ()))
+            # A store that stayed open would keep the workers from being forked.
+            decode(source, source.open_store().documents(0, 1, ()))
         parallel = type(job.executor) is Executor and config.job.processes >= usable_cores() > 1
         tokenize = SpanTokenizer(
             writer=rewriting.writer,

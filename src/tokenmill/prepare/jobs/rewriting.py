@@ -152,7 +152,7 @@ def rewrite(
         _refuse_inside(folder.location, member.folder, option("out"))
         _refuse_inside(str(spill.path), member.folder, option("spill_dir"))
     given.check_attributes(allow_missing=allow_missing_attributes)
-    span_tokens = _shard_tokens(shard_tokens, given.most_tokens)
+    span_tokens = _shard_tokens(shard_tokens, given.most_tokens, tokenizes=bool(new_text))
     is_dedup = settings["command"] == "dedup"
     if is_dedup and not source.with_erased.steps:
         check_all_compared(source)
@@ -247,10 +247,11 @@ def _refuse_inside(location: str, source: Folder, flag: str) -> None:
         )
 
 
-def _shard_tokens(given: int | None, total: int) -> int:
+def _shard_tokens(given: int | None, total: int, *, tokenizes: bool) -> int:
     least = -(-total // MOST_SHARDS)
     if given is None:
-        return max(min(total // 256, 2**26), 2**23, least)
+        # Tokenizing is slow, and a worker would idle while another ends a large shard.
+        return max(min(total // 256, 2**26), 2**21 if tokenizes else 2**23, least)
     return whole_number("shard_tokens", given, least=least)
 
 
