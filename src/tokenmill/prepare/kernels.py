@@ -31,6 +31,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tokenmill.patching import replaced
+
 Bytes: TypeAlias = NDArray[np.uint8]
 Records: TypeAlias = NDArray[Any]  # of a structured dtype, whose fields a kernel reads by name
 F = TypeVar("F", bound=Callable[..., Any])
@@ -68,12 +70,20 @@ class _Kernel:
 
     def __init__(self, function: Any, *, inlined: bool) -> None:
         self._function, self._inlined = function, inlined
+        self._was_called = False
         update_wrapper(self, function)
 
     def __call__(self, *arguments: Any) -> Any:
         if self._inlined:
             return self._function(*arguments)
-        return self.dispatcher(*arguments)
+        if self._was_called:
+            return self.dispatcher(*arguments)
+        # numba would first import every package that extends it, such as Awkward. No kernel needs
+        # them, and numba still loads them for anyone else's function.
+        core, self._was_called = _numba().core, True
+        without_extensions = replaced(core.entrypoints, "init_all", lambda: None)
+        with core.compiler_lock.global_compiler_lock, without_extensions:
+            return self.dispatcher(*arguments)
 
     def __reduce__(self) -> str:
         return str(self._function.__name__)  # a worker imports it
