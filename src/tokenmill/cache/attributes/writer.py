@@ -1,6 +1,8 @@
 """Writing attributes as Parquet files, for a cache that is being made or a finished one."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -26,6 +28,7 @@ from tokenmill.storage.folder import Folder
 # A reader holds one file of each attribute that it reads.
 _FILE_DOCUMENTS = 2**20
 _FILE_BYTES = 2**24
+_FILES_AT_ONCE = 3  # encoded and written on threads, while the next is gathered
 
 
 def write_attributes(
@@ -33,12 +36,21 @@ def write_attributes(
 ) -> list[StoredAttribute]:
     """Write tables of one schema, in the order of the documents. No index lists them yet."""
     writers: dict[str, _AttributeWriter] = {}
-    for table in tables:
-        for field, values in zip(table.schema, table.columns, strict=True):
-            if field.name not in writers:
-                writers[field.name] = _AttributeWriter(folder, split, field)
-            writers[field.name].add(values)
-    return [writer.finish() for writer in writers.values()]
+    pending = deque[Future[AttributeFile]]()
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+
+        def start(write: Callable[[], AttributeFile]) -> Future[AttributeFile]:
+            if len(pending) == _FILES_AT_ONCE:
+                pending.popleft().result()
+            pending.append(pool.submit(write))
+            return pending[-1]
+
+        for table in tables:
+            for field, values in zip(table.schema, table.columns, strict=True):
+                if field.name not in writers:
+                    writers[field.name] = _AttributeWriter(folder, split, field)
+                writers[field.name].add(values, start)
+        return [writer.finish() for writer in writers.values()]
 
 
 def add_attributes(
@@ -70,27 +82,30 @@ class _AttributeWriter:
         self._folder = folder
         self._stored = StoredAttribute(split, field.name, type_name(field.type), [])
         self._held: list[pa.Array] = []
+        self._started: list[Future[AttributeFile]] = []
         self._first = self._documents = self._bytes = 0
 
-    def add(self, values: pa.ChunkedArray) -> None:
+    def add(self, values: pa.ChunkedArray, start: Callable[..., Future[AttributeFile]]) -> None:
         for chunk in values.chunks:
             for piece in map(without_nan, _pieces(chunk)):
                 if self._documents + len(piece) > _FILE_DOCUMENTS or self._bytes >= _FILE_BYTES:
-                    self._flush()
+                    self._started.append(start(self._next_file()))
                 self._held.append(piece)
                 self._documents += len(piece)
                 self._bytes += piece.nbytes
 
     def finish(self) -> StoredAttribute:
-        self._flush()
+        last = self._next_file()()
+        self._stored.files.extend([*(each.result() for each in self._started), last])
         return self._stored
 
-    def _flush(self) -> None:
+    def _next_file(self) -> Callable[[], AttributeFile]:
+        """Give up the held values, and return the call that writes them."""
         split, name, first = self._stored.split, self._stored.name, self._first
-        file = write_file(self._folder, split, name, first, pa.concat_arrays(self._held))
-        self._stored.files.append(file)
+        values = pa.concat_arrays(self._held)
         self._held, self._first = [], first + self._documents
         self._documents = self._bytes = 0
+        return partial(write_file, self._folder, split, name, first, values)
 
 
 def write_file(
