@@ -322,6 +322,33 @@ def test_imports_rewrites_and_existing_caches(tmp_path):
     assert waiting(path, allow_code=True) == {}
 
 
+def test_a_table_may_be_named_like_its_folder_and_outlives_a_takedown(tmp_path):
+    write_records(file := tmp_path / "prose/0.jsonl", [{"text": "a b"}, {"text": "c d"}])
+    (path := tmp_path / "run.toml").write_text(
+        '[caches]\ntokenizer = "bytes"\nprose.source = "prose"'
+    )
+    prepare_recipe(path)
+    tokenmill.erase(tmp_path / "caches/prose", [0])
+    write_records(file, [{"text": "c d"}])
+    with pytest.raises(TokenmillError, match="delete all of its raw files"):
+        prepare_recipe(path)
+    file.unlink()
+    assert waiting(path) == {}
+
+
+def test_a_dry_run_follows_a_side_files_columns(prepared):
+    steps = tomllib.loads(RECIPE)["caches"]["web"]["annotate"]
+    ranked = {
+        "overrides": {"caches.web.annotate": [*steps, {"name": "percentile", "score": "rank"}]}
+    }
+    prepare_recipe(prepared, overwrite=True, workers=1, **ranked)
+    write_records(prepared.parent / "ranks.jsonl", [{"id": "w0", "rank": 1}])
+    assert (
+        "it follows caches.web.annotate.3"
+        in waiting(prepared, **ranked)["caches.web.annotate.4"][1]
+    )
+
+
 def test_a_kill_loses_no_finished_step(made, tmp_path):
     path = write_project(tmp_path)
     process = start("prepare", path, "--workers", 1)

@@ -76,7 +76,9 @@ class CacheTable:
             raise TokenmillError(f'{self.where} needs source = "FILES OR CACHE", or each = "GLOB".')
         self._input_key = inputs[0] if inputs else None  # None for a cache that exists already
         given = keys[self._input_key] if self._input_key else []
-        self.reads_files = bool(inputs) and not any(map(caches.names_one, _listed(given)))
+        self.reads_files = bool(inputs) and not any(
+            each != name and caches.names_one(each) for each in _listed(given)
+        )
         # A cache that is made from another has its tokenizer and attributes from there.
         shared = caches.shared if self.reads_files else _only(caches.shared, _NOT_SETTINGS)
         self.keys, self.own_keys = shared | keys, keys
@@ -97,7 +99,7 @@ class CacheTable:
     def members(self) -> dict[str, Any]:
         """With `each`: the name of each cache, and its source if that is to be looked at."""
         each = self.keys["each"]
-        if other := self._caches.table_named(each):
+        if (other := self._caches.table_named(each)) and other is not self:
             if not other.has_members:
                 raise TokenmillError(f"{self.where}.each names {each!r}, which is one cache.")
             return {name: f"{other.name}/{name}" for name in other.members}

@@ -188,6 +188,9 @@ def _largest(inspected: InspectedRun, expression: str, top: int) -> Section:
         [one_line(value), f"{documents:,}", f"{tokens:,}", percent(tokens, found.tokens)]
         for value, documents, tokens in found.values
     ]
-    text = f"By tokens served. {percent(found.without_value, max(found.tokens, 1))} have no value."
+    text = (
+        f"By tokens served, of which {percent(found.without_value, max(found.tokens, 1))} have no "
+        "value. A document counts once for each source that served it."
+    )
     table = [["value", "documents", "tokens", "share"], *rows]
     return Section(f"Largest values of {one_line(expression)}", text, table if rows else [])

@@ -35,8 +35,9 @@ from tokenmill.storage.folder import Location, StorageOptions
 _PENDING = "erase"  # the key under which a cache keeps its part of a union's erasure
 _OUT_OF_REACH = (
     "erase cannot reach the source files, copies and exports of the cache, caches that were made "
-    "from it, another attributes_dir, a bucket's old versions, backups, or a model that was "
-    "trained on the text. A value that was typed into a condition or a setting when the cache or "
+    "from it, later snapshots, another attributes_dir, a bucket's old versions, backups, or a "
+    "model that was trained on the text. "
+    "A value that was typed into a condition or a setting when the cache or "
     "an attribute was made stays in its history, which `tokenmill info` shows. A loader that is "
     "running may serve the text until it is started again. Resume each run from its state, "
     "since one that only seeks may get another order."

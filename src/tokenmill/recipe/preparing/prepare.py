@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from tokenmill.cache.writing.added_attributes import AttributesAtRisk
-from tokenmill.errors import TokenmillError, checks_keywords, naming, printable
+from tokenmill.errors import TokenmillError, checks_keywords, message_of, naming, printable
 from tokenmill.load.loader import Loader
 from tokenmill.load.tables import check_keys
 from tokenmill.option_names import option
@@ -115,6 +115,7 @@ def _calls(caches: Caches, allow_code: bool) -> dict[Step, Call]:
 def _plan(tables: Sequence[CacheTable], calls: Mapping[Step, Call]) -> list[StepStatus]:
     """Each step's status. This also refuses a step whose input or tokenizer cannot be found."""
     found: dict[Step, StepStatus] = {}
+    waiting: dict[Step, set[str]] = {}  # the steps to do, with the attributes that each makes
     tokenizers = set()
     for table in tables:
         exists_already = all(step.command == "annotate" for step in table.steps)
@@ -130,20 +131,22 @@ def _plan(tables: Sequence[CacheTable], calls: Mapping[Step, Call]) -> list[Step
                         tokenizers.add(name)
                         load_tokenizer(name, eos=calls[step].keywords.get("eos"))
             if status.status == "done":
-                coming = (each for each in found if found[each].status in ("missing", "stale"))
-                if first := next((each for each in coming if _follows(step, calls[each])), None):
+                earlier = (each for each in waiting if _follows(step, each, waiting[each]))
+                if first := next(earlier, None):
                     status = StepStatus(step.label, "stale", f"it follows {first.label}")
+            if status.status in ("missing", "stale"):
+                waiting[step] = state.attributes_made
             found[step] = status
     return list(found.values())
 
 
-def _follows(step: Step, earlier: Call) -> bool:
+def _follows(step: Step, earlier: Step, attributes: set[str]) -> bool:
     """Whether a step reads what an earlier one makes."""
-    if earlier.step.table is not step.table:
-        return not set(earlier.step.outs).isdisjoint(step.inputs)
+    if earlier.table is not step.table:
+        return not set(earlier.outs).isdisjoint(step.inputs)
     if step.command != "annotate":
         return False
-    return earlier.step.command != "annotate" or any(mentions(step, n) for n in earlier.names or ())
+    return earlier.command != "annotate" or any(mentions(step, name) for name in attributes)
 
 
 def _dropped_members(tables: Sequence[CacheTable]) -> list[StepStatus]:
@@ -175,4 +178,12 @@ def _do(call: Call, options: dict[str, Any], overwrite: bool) -> None:
         if not (overwrite and state.caches[0].delete_stamped_attributes()):
             raise
         call.run(options)
+    except TokenmillError as error:
+        manifest = state.caches[0].manifest
+        if call.step.command == "annotate" or not (manifest and manifest.erased):
+            raise
+        raise TokenmillError(
+            f"{message_of(error)} To keep the cache as it is, and the runs that read it, put back "
+            "its settings and delete all of its raw files. It then counts as done."
+        ) from None
     state.record()

@@ -66,6 +66,12 @@ class StepState:
     def is_partly_missing(self) -> bool:
         return any(self._status_in(cache)[0] == "missing" for cache in self.caches)
 
+    @property
+    def attributes_made(self) -> set[str]:
+        """The names that it is known to add. A side file's or a function's are the last time's."""
+        stamps = (cache.stamp_of(self._step) or self._replaced(cache) for cache in self.caches)
+        return {*(self._call.names or ())}.union(*(each.attributes for each in stamps if each))
+
     def require_input(self) -> None:
         for error in self._absent.values():
             raise error
@@ -191,7 +197,9 @@ class StepState:
             return [SourceFile("", display(location), 0, hub.pin([location], options)[1])]
         if self._step.command == "import" and os.path.exists(f"{location}.idx"):
             location += ".*"  # Megatron's prefix
-        return find(location, self._options, _hidden).files
+        if not (files := find(location, self._options, _hidden).files):
+            raise TokenmillError(f"There is no file in {display(location)}. Check the path.")
+        return files
 
     def _remember_files(self, cache: StampedCache) -> None:
         with suppress(OSError), atomic_write(self._memo(cache), durable=False) as file:
