@@ -308,6 +308,23 @@ def test_a_killed_worker_is_an_error_and_leaves_nothing(prose):
                 os.kill(workers()[0], signal.SIGKILL)
 
 
+def test_ctrl_c_inside_a_queues_lock_does_not_hang(prose):
+    program = f"""
+import multiprocessing.queues, tokenmill
+loader = tokenmill.Loader({str(prose)!r}, seq_len=32, global_batch_size=6, epochs=None)
+put = multiprocessing.queues.Queue.put
+def interrupted(queue, *arguments):
+    multiprocessing.queues.Queue.put = put
+    queue._notempty.acquire()
+    raise KeyboardInterrupt
+for batch in tokenmill.integrations.torch.dataloader(loader, 2, check_isolation=False):
+    if loader.step == 5:
+        multiprocessing.queues.Queue.put = interrupted
+"""
+    with Job("-c", program) as job:
+        assert job.process.wait(120) != 0 and "KeyboardInterrupt" in job.communicate()
+
+
 def test_ctrl_c_ends_the_program_and_its_workers(prose):
     program = f"""
 import signal, tokenmill

@@ -321,11 +321,22 @@ class DataLoader(Adapter, torch.utils.data.DataLoader[Batch]):
             with suppress(GeneratorExit):
                 yield from map(Receiver(pinned=pinned).receive, iterator)
             keep = reader.persistent_workers
+        except KeyboardInterrupt:
+            _unlock_queues(iterator)
+            raise
         finally:
             if keep:
                 self._idle = {batches: reader}
             else:  # now, since a traceback can keep the iterator alive
                 iterator._shutdown_workers()  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+def _unlock_queues(iterator: Any) -> None:
+    """Ctrl-C inside a queue's `put` can leave its lock held, and stopping the workers needs it."""
+    for queue in iterator._index_queues:  # noqa: SLF001
+        lock = queue._notempty  # noqa: SLF001
+        lock.acquire(timeout=1)  # no other thread holds it for long
+        lock.release()
 
 
 @dataclass(frozen=True)
