@@ -13,7 +13,7 @@ import xxhash
 
 from tokenmill.errors import TokenmillError, naming
 from tokenmill.load.tables import suggestion, typed
-from tokenmill.recipe.variants import Keys, Written, located, plain
+from tokenmill.recipe.variants import Keys, Written, as_list, located, plain
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.locations import matching_folders, open_folder
 from tokenmill.storage.remote import display
@@ -77,7 +77,7 @@ class CacheTable:
         self._input_key = inputs[0] if inputs else None  # None for a cache that exists already
         given = keys[self._input_key] if self._input_key else []
         self.reads_files = bool(inputs) and not any(
-            each != name and caches.names_one(each) for each in _listed(given)
+            each != name and caches.names_one(each) for each in as_list(given)
         )
         # A cache that is made from another has its tokenizer and attributes from there.
         shared = caches.shared if self.reads_files else _only(caches.shared, _NOT_SETTINGS)
@@ -182,7 +182,7 @@ class CacheTable:
             own = settings | {"source": self.keys[self._input_key]}
             steps.append(self._step(self.where, self.command, own))
         given = self.keys.get("annotate", [])
-        for number, entry in enumerate(_listed(given), 1):
+        for number, entry in enumerate(as_list(given), 1):
             where = f"{self.where}.annotate.{number}"
             own = _only(self.keys, _NOT_SETTINGS) | _annotation(where, entry)
             what = own.get("as") or own.get("name") or os.path.basename(display(str(own["file"])))
@@ -206,13 +206,13 @@ class CacheTable:
             elif key in _PATH_OR_NAME_KEYS:
                 keywords[key] = _if_present(step, value)
             elif key in ("clean", "name"):
-                found = [_with_file(step, each) for each in _listed(value)]
+                found = [_with_file(step, each) for each in as_list(value)]
                 keywords[key] = found if isinstance(value, list) else found[0]
         return dict(keywords)
 
     def _input(self, step: Step, key: str, value: Any) -> str | list[str]:
         found = []
-        for each in _listed(value):
+        for each in as_list(value):
             table, member = self._caches.table_and_member(each)
             if table is None or table is self or key in _FILE_KEYS:
                 step.files.append(located(key, each))
@@ -260,7 +260,7 @@ class Caches:
         return (None, None) if name is None else (self.tables[name], member)
 
     def default_out(self, name: str, source: Any) -> Written:
-        first = next(iter(_listed(source)), None)
+        first = next(iter(as_list(source)), None)
         return _beside(first, f"caches/{name}") if isinstance(first, Written) else Written()
 
     def unprepared(self, problem: str) -> TokenmillError:
@@ -284,13 +284,13 @@ class Caches:
                 raise TokenmillError(
                     f"{circle}, so none can be made first. For a folder, write ./NAME."
                 )
-            entries = [table.keys, *_listed(table.keys.get("annotate", []))]
+            entries = [table.keys, *as_list(table.keys.get("annotate", []))]
             values = [
                 each
                 for entry in entries
                 if isinstance(entry, dict)
                 for key in ("source", "cache", "each", "against")
-                for each in _listed(entry.get(key, []))
+                for each in as_list(entry.get(key, []))
             ]
             read = dict.fromkeys(self.table_and_member(each)[0] for each in values)
             yield from self._sorted([t for t in read if t not in (None, table)], (*waiting, table))
@@ -345,10 +345,6 @@ def _member_name(pattern: str, folder: str) -> str:
     )
     names = [name for part, name in pairs if part != name][::-1]
     return "-".join(names) or os.path.basename(folder)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _only(keys: Keys, wanted: tuple[str, ...]) -> Keys:

@@ -12,7 +12,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.load.tables import suggestion
 from tokenmill.recipe.caches import Caches, CacheTable
 from tokenmill.recipe.document_lists import read_document_list
-from tokenmill.recipe.variants import Keys, Written, located, plain, written_in
+from tokenmill.recipe.variants import Keys, Written, as_list, located, plain, written_in
 from tokenmill.storage.remote import display
 
 _MOST_LISTED = 10_000  # numbers of a file that are written out, since checkpoints hold the result
@@ -32,7 +32,7 @@ class Resolver:
         if not isinstance(table, dict):
             return plain(table)
         resolved = {key: self._value(prefix + key, key, table[key], inside) for key in table}
-        tables = map(self.used.get, _listed(resolved.get("path", resolved.get("data", []))))
+        tables = map(self.used.get, as_list(resolved.get("path", resolved.get("data", []))))
         if options := next((each.storage_options for each in tables if each), None):
             resolved.setdefault("storage_options", options)
         return resolved
@@ -54,7 +54,7 @@ class Resolver:
                     name: self._table(f"{where}.{name}.", value[name], (name,)) for name in value
                 }
             case "view", _:
-                return [self._view(where, each, inside) for each in _listed(value)]
+                return [self._view(where, each, inside) for each in as_list(value)]
             case "without", dict():
                 return self._table(f"{where}.", value, inside)
             case "select", str():
@@ -67,7 +67,7 @@ class Resolver:
 
     def _paths(self, where: str, value: Any) -> str | list[str]:
         paths = []
-        for each in _listed(value):
+        for each in as_list(value):
             table, member = self.caches.table_and_member(each)
             if table is None:
                 paths.append(located(f"Each of {where}" if each is not value else where, each))
@@ -138,7 +138,3 @@ def _with_whole_code_paths(value: Any) -> Any:
     if isinstance(value, Written) and (place := value.rpartition(":")[0]).endswith(".py"):
         return located(value, written_in(value.folder, place)) + value.removeprefix(place)
     return plain(value)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -68,6 +68,11 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, str) else value
 
 
+def as_list(value: Any) -> list[Any]:
+    """The values of a key that takes one, or a list of them."""
+    return value if isinstance(value, list) else [value]
+
+
 def read_keys(path: Location, overrides: Overrides = None) -> Keys:
     """The keys of a recipe's file. Paths among the overrides are relative to its folder."""
     file = Path(path).expanduser().absolute()

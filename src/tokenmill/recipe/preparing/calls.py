@@ -19,6 +19,7 @@ from tokenmill.prepare.copying import copy_cache
 from tokenmill.prepare.dedup.dedup import dedup
 from tokenmill.prepare.reorder.reorder import reorder
 from tokenmill.recipe.caches import Step
+from tokenmill.recipe.variants import as_list
 
 JOBS: dict[str, Callable[..., Any]] = {
     "build": build,
@@ -45,7 +46,7 @@ class Call:
         for key in {*shared, "memory", "spill_dir"} - known.keys():
             if key not in step.table.own_keys or step.command == "annotate":
                 self.keywords.pop(key, None)
-        names = [self.keywords.get("name"), *_listed(self.keywords.get("clean"))]
+        names = [self.keywords.get("name"), *as_list(self.keywords.get("clean"))]
         for name in names:
             if isinstance(name, str) and name.startswith("function:") and allow_code is not True:
                 raise TokenmillError(
@@ -141,7 +142,3 @@ def mentions(step: Step, name: str) -> bool:
     """Whether a step's settings have an attribute's name among their words."""
     settings = {key: value for key, value in step.decisive.items() if key not in ("name", "as")}
     return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", str([*settings.values()]), re.I))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
