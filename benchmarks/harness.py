@@ -42,7 +42,7 @@ BERT = "google-bert/bert-base-uncased"
 CORES = len(os.sched_getaffinity(0))
 PEERS = {
     "builders": (
-        *("datatrove[io]==0.10.1", "datasets==5.2.0", "litdata==0.2.76"),
+        *("datatrove[io]==0.10.1", "datasets==5.2.0", "litdata==0.2.78"),
         *("tokenizers==1.0.1", "regex", "torch==2.13.0"),
     ),
     "curation": ("datatrove[io]==0.10.1", "spacy==3.8.21", "regex", "tokenizers<1", "xxhash<4"),
@@ -54,7 +54,7 @@ PEERS = {
     "megatron": ("megatron-core==0.21.0", "torch==2.13.0"),
     "minhash": ("daft==0.7.26", "rensa==0.5.0", "marin-dupekit==0.1.1", "numpy", "orjson"),
     "olmo-core": ("ai2-olmo-core==3.0.0", "torch==2.13.0"),
-    "trl": ("trl==1.20.0", "torch==2.13.0"),
+    "trl": ("trl==1.21.0", "torch==2.13.0"),
     "zephon": ("zephon==0.2.0",),
 }
 
