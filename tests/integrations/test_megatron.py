@@ -1,4 +1,4 @@
-"""Megatron Core. `tests/trainers/test_megatron.py` has the provider, under Megatron-LM."""
+"""Megatron Core. `tests/trainers/test_megatron_lm.py` has the provider, under Megatron-LM."""
 
 import itertools
 
