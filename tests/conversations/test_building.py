@@ -237,6 +237,7 @@ def test_a_template_cannot_leave_its_sandbox(tmp_path, code):
         ({"chat_template": None}, "has no chat template"),
         ({"chat_template": "missing.jinja"}, "Cannot read the chat template"),
         ({"chat_template": "{% for %}"}, "not valid Jinja, at its line 1"),
+        ({"chat_template": "{{ a }"}, r"unexpected '}'\. Repair it"),
         ({"messages_field": None}, "needs messages_field="),
         ({"messages_field": "turns"}, "no field 'turns'.*messages_field="),
         ({"messages_field": None, "chat_template": None}, "conversations with messages_field="),

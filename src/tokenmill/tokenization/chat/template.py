@@ -45,7 +45,8 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise TokenmillError(
                 f"The chat template is not valid Jinja, at its line {error.lineno}: "
-                f"{error.message} Repair it, or give another with {option('chat_template')}."
+                f"{str(error.message).rstrip('.')}. Repair it, or give another with "
+                f"{option('chat_template')}."
             ) from None
         self._names = frozenset(re.findall(r"[.'\"](\w+)", source))
         self._variables = {
