@@ -79,3 +79,21 @@ def test_a_misspelt_attribute_and_a_models_own_page_are_refused(project):
     page.write_text("# My model\n")
     assert "not a data card" in run("report", recipe, "--out", page, ok=False).stderr
     assert page.read_text() == "# My model\n"
+
+
+def test_stages_of_lone_caches_each_get_their_own_row(project):
+    stages = [("web", 5), ("code", 3), ("web", 2)]
+    (recipe := project / "stages.toml").write_text(
+        "seq_len = 64\nglobal_batch_size = 2\n"
+        + "".join(f'[[stages]]\ndata = "{name}"\nsteps = {steps}\n' for name, steps in stages)
+    )
+    loader, served = tokenmill.load_recipe(recipe), Counter()
+    for step, name in enumerate(name for name, steps in stages for _ in range(steps)):
+        served[name] += sum(piece.length for row in loader.trace(step) for piece in row)
+    planned = json.loads(run("plan", recipe, "--json").stdout)["sources"]
+
+    run("report", recipe, "--out", project / "stages.md")
+    rows = [row for row in rows_of((project / "stages.md").read_text()) if len(row) == 8][1:]
+    assert {row[0]: (row[2], row[4]) for row in rows} == {
+        name: (f"{tokens:,}", f"{planned[name]['epochs']:.3f}") for name, tokens in served.items()
+    }

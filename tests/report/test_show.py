@@ -323,3 +323,19 @@ def test_show_imports_little_and_suits_any_encoding(folder):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported
     assert not imported & {"matplotlib", "jinja2", "pyarrow", "tokenizers", "gigatoken", "fsspec"}
+
+
+def test_a_document_is_found_in_each_cache_that_the_stages_read(folder):
+    (path := folder / "lone.toml").write_text(
+        "seq_len = 64\nglobal_batch_size = 2\nshuffle = false\n"
+        'stages = [{data = "web", steps = 7}, {data = "code", steps = 7}]\n'
+    )
+    loader = tokenmill.load_recipe(path)
+    shown = commands.run("show", path, "--document", 1).stdout.split("┌ ")[1:]
+    for name, text in zip(["web", "code"], shown, strict=True):
+        assert text.startswith(f"{name} document 1  {name}.jsonl")
+        uses = loader.find(1, source=tokenmill.open_cache(folder / name))
+        listed = re.findall(r"^(\d+) +(\d+) +\d+:\d+", text, re.MULTILINE)
+        assert uses and [(int(step), int(row)) for step, row in listed] == uses
+    by_record = commands.run("show", path, "--file", "code.jsonl", "--record", 2).stdout
+    assert by_record == f"┌ {shown[1]}"

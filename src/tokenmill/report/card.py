@@ -4,7 +4,7 @@ It is a list of tables, which the report shows and which `as_markdown` writes fo
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,9 +13,11 @@ import numpy as np
 
 from tokenmill.cache.lineage import lineage_of
 from tokenmill.cache.parts.part import Part
+from tokenmill.cache.parts.union import Parts
 from tokenmill.cache.stored.commits import key_of
 from tokenmill.cache.views.steps import Group
 from tokenmill.errors import TokenmillError, counted, message_of
+from tokenmill.load.inspection import rows_by_source
 from tokenmill.load.run.seen import seen_documents
 from tokenmill.report.largest import largest_values
 from tokenmill.report.passages import one_line
@@ -70,19 +72,19 @@ def _served(inspected: InspectedRun) -> Section:
         served = _count_served(inspected)
     except TokenmillError as error:  # a source was removed
         return Section(title, message_of(error), [])
-    usage, total = run.usage(before), sum(each.tokens for each in served.values())
+    total = sum(each.tokens for each in served.values())
     table = [["source", "documents", "tokens", "share", "epochs", "most repeats"]]
     table[0] += ["excluded tokens", "erased tokens"]
-    for name in sorted(usage, key=lambda name: (name or "").split("/")):
-        own = [served[each] for each in run.sources_of(name)]
+    for name, epochs in sorted(_epochs(inspected).items(), key=lambda each: each[0].split("/")):
+        own = [served[str(each)] for each in {name, *run.sources_of(name)}]
         tokens = sum(each.tokens for each in own)
         table.append(
             [
-                one_line(inspected.label(name)),
+                one_line(name),
                 f"{sum(each.documents for each in own):,}",
                 f"{tokens:,}",
                 percent(tokens, max(total, 1)),
-                f"{usage[name].epochs:,.3f}",
+                f"{epochs:,.3f}",
                 f"{max(each.most_repeats for each in own):,}",
                 f"{sum(each.excluded_tokens for each in own):,}",
                 f"{sum(each.erased_tokens for each in own):,}",
@@ -99,10 +101,28 @@ def _served(inspected: InspectedRun) -> Section:
     return Section(title, text, table)
 
 
-def _count_served(inspected: InspectedRun) -> dict[str | None, _Served]:
-    served = {name: _Served() for name in inspected.run.source_names}
+def _label(inspected: InspectedRun, source: str | None, parts: Parts) -> str:
+    """A source's name, or that of a cache which a stage reads on its own."""
+    return source or inspected.label(None, inspected.whole(None, parts))
+
+
+def _epochs(inspected: InspectedRun) -> dict[str, float]:
+    """The passes by label. `usage` would add up all the caches that have no name."""
+    run, before = inspected.run, inspected.saved_step
+    epochs = {name: usage.epochs for name, usage in run.usage(before).items() if name}
+    for stage in run.stages:
+        if (order := stage.sources.get(None)) is not None:
+            label = _label(inspected, None, order.reader.parts)
+            rows = rows_by_source(stage, run.rows_before(stage, before))[None]
+            epochs[label] = epochs.get(label, 0) + order.epochs(rows)
+    return epochs
+
+
+def _count_served(inspected: InspectedRun) -> dict[str, _Served]:
+    served = defaultdict[str, _Served](_Served)
     for block in seen_documents(inspected.run, inspected.saved_step):
-        own, (starts, ends) = served[block.source], block.parts.store.spans(block.documents)
+        own = served[_label(inspected, block.source, block.parts)]
+        starts, ends = block.parts.store.spans(block.documents)
         erased = int(block.excluded_tokens[block.parts.is_erased(block.documents)].sum())
         own.documents += int(np.count_nonzero(block.tokens))
         own.tokens += int(block.tokens.sum())

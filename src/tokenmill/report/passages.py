@@ -222,13 +222,12 @@ def decode_batch(
 
 
 def decode_document(
-    inspected: InspectedRun,
+    whole: Dataset,
     source: str | None,
     document: int,
     decoder: TokenDecoder,
     most: int | None,
 ) -> Passage:
-    whole = inspected.whole(source)
     cache = Cache(whole)
     ids = cache[document].astype(np.int64)
     roles = np.where(cache.loss_mask(document), decoder.roles(ids), TokenRole.IGNORED)

@@ -45,7 +45,7 @@ def removals(inspected: InspectedRun, *, with_samples: bool) -> Iterator[Removal
             documents, tokens, drawn = _removed(cache, prefix + name, name in _MARKS)
             drawn = drawn if with_samples else drawn[:0]
             passages = [
-                decode_document(inspected, source, document, decoder, _SAMPLE_TOKENS)
+                decode_document(inspected.whole(source), source, document, decoder, _SAMPLE_TOKENS)
                 for document in drawn.tolist()
             ]
             rows = attributes.take(attributes.stored_names, drawn).to_pylist() if len(drawn) else []

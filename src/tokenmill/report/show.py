@@ -1,6 +1,7 @@
 """What `tokenmill show` prints: a step's batch, or a document and where the run uses it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +20,8 @@ _PASSAGE_TOKENS = 64
 _LISTED_USES = 50
 
 _BLOCK_DOCUMENTS = 2**20
+
+Key = TypeVar("Key")
 
 
 class ShowCommand:
@@ -68,20 +71,36 @@ class ShowCommand:
         if document is None:
             caches[source].require_documents()
             document = int(caches[source].store.numbers(np.zeros(1, np.int64))[0])
-        most = None if self._full else _WHOLE_TOKENS
-        passage = decode_document(self._inspected, source, document, self._decoder, most)
+        wholes = self._inspected.wholes(source)
+        holding = [each for each in wholes if document < each.num_documents] or wholes[:1]
+        yield from self._documents([(source, each, document) for each in holding], before)
+
+    def _documents(
+        self, found: Sequence[tuple[str | None, Dataset, int]], before: int | None
+    ) -> Iterator[str]:
+        for index, each in enumerate(found):
+            if index:
+                yield ""
+            yield from self._document(*each, before)
+
+    def _document(
+        self, source: str | None, whole: Dataset, document: int, before: int | None
+    ) -> Iterator[str]:
+        most, label = None if self._full else _WHOLE_TOKENS, source
+        if len(self._inspected.wholes(source)) > 1:
+            label = f"{source} ({whole.parts.name})" if source else whole.parts.name
+        passage = decode_document(whole, label, document, self._decoder, most)
         if passage.erased:
             yield from self._terminal.passage(passage, 0, line_breaks=True)
             yield from self._note("Its text and attributes are erased. Runs serve padding there.")
             return
-        uses = list(self._uses(source, document, before)) if self._inspected.has_run else []
+        uses = list(self._uses(source, whole, document, before)) if self._inspected.has_run else []
         marked: list[str] = []
         has_mask = any(span.role == TokenRole.IGNORED for span in passage.spans)
         if self._spans is not None or not (self._ids or has_mask):
-            whole = self._inspected.whole(source)
             passage, marked = with_marked_spans(passage, whole, self._spans, full=self._full)
         yield from self._terminal.passage(passage, 0, line_breaks=True)
-        yield from self._attributes(source, document)
+        yield from self._attributes(whole, document)
         if marked:
             look = "on yellow" if self._terminal.has_colour else "in ⟦⟧"
             advice = " Choose with --spans." if len(marked) > 1 else ""
@@ -96,14 +115,11 @@ class ShowCommand:
     def record(
         self, file: str, record: int, source: str | None, before: int | None
     ) -> Iterator[str]:
-        caches = self._inspected.caches
-        if source is not None:
-            caches = {source: caches[self._inspected.known_source(source)]}
-        caches = {name: self._inspected.whole(name) for name in caches}
-        for index, (name, document) in enumerate(documents_from(caches, file, record)):
-            if index:
-                yield ""
-            yield from self.document(document, name, before)
+        inspected = self._inspected
+        names = inspected.caches if source is None else [inspected.known_source(source)]
+        caches = {(name, each): each for name in names for each in inspected.wholes(name)}
+        found = documents_from(caches, file, record)
+        return self._documents([(*key, document) for key, document in found], before)
 
     def cluster(self, cluster: int, source: str | None, name: str | None) -> Iterator[str]:
         from tokenmill.report.cluster_members import cluster_lines
@@ -125,8 +141,8 @@ class ShowCommand:
             return self._inspected.known_source(source)
         return None if None in caches else next(iter(caches))
 
-    def _attributes(self, source: str | None, document: int) -> Iterator[str]:
-        part, document = self._inspected.whole(source).parts.locate(document)
+    def _attributes(self, whole: Dataset, document: int) -> Iterator[str]:
+        part, document = whole.parts.locate(document)
         attributes = Dataset.of(part).attributes
         if names := attributes.stored_names:
             from tokenmill.report.attributes import shown
@@ -139,13 +155,15 @@ class ShowCommand:
             if isinstance(cluster, int) and isinstance(size, int) and size > 1:
                 yield from self._note(f"See its cluster with --cluster {cluster}.")
 
-    def _uses(self, source: str | None, document: int, before: int | None) -> Iterator[str]:
+    def _uses(
+        self, source: str | None, whole: Dataset, document: int, before: int | None
+    ) -> Iterator[str]:
         run, saved = self._inspected.run, self._inspected.saved_step
         before = saved if before is None else before
         if before is None and run.steps is None:
             yield from self._note("The run is endless. To see where it is used, add --before STEP.")
             return
-        cache = self._inspected.whole(source).parts
+        cache = whole.parts
         uses = run.find(document, [source], cache, before)
         when = "" if before is None else f" before step {before}"
         yield ""
@@ -171,9 +189,7 @@ class ShowCommand:
         return ["", self._terminal.paint(text, "dim")]
 
 
-def documents_from(
-    caches: Mapping[str | None, Dataset], file: str, record: int
-) -> list[tuple[str | None, int]]:
+def documents_from(caches: Mapping[Key, Dataset], file: str, record: int) -> list[tuple[Key, int]]:
     """Each source and document that comes from a record. A rewrite can make several of one."""
     parts = [
         (source, part, first)

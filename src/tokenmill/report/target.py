@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenmill.cache.cache import open_dataset
 from tokenmill.cache.dataset import Dataset
-from tokenmill.cache.parts.union import covering_parts
+from tokenmill.cache.parts.union import Parts
 from tokenmill.errors import TokenmillError, naming
 from tokenmill.load.batching.exclude import Exclude
 from tokenmill.load.choices import deserialize
@@ -91,11 +91,19 @@ class InspectedRun:
         run.check()
         return run
 
-    def whole(self, source: str | None) -> Dataset:
-        """All the documents that a source's numbers can mean. A later stage may add members."""
-        datasets = [each for name, each in self.every_source if name == source]
-        parts = covering_parts([each.parts for each in datasets])
-        return datasets[0].whole if parts is None else Dataset(parts)
+    def whole(self, source: str | None, parts: Parts | None = None) -> Dataset:
+        """All the documents that a source's numbers can mean. A later stage may add members.
+
+        If its stages read several caches, `parts` says which; by default the first.
+        """
+        read = [each.parts for name, each in self.every_source if name == source]
+        covering = [each for each in read if each.begins_with(read[0] if parts is None else parts)]
+        return Dataset(max(covering, key=lambda each: each.num_documents))
+
+    def wholes(self, source: str | None) -> list[Dataset]:
+        """Each cache that the stages read under one name. Each numbers its own documents."""
+        own = (self.whole(name, each.parts) for name, each in self.every_source if name == source)
+        return list({each.fingerprint: each for each in own}.values())
 
     def sources_of(self, name: str | None) -> list[str | None]:
         """The sources that a name stands for: itself, or those of a mixture inside another."""
