@@ -136,6 +136,7 @@ def test_every_format_gives_the_same_cache(tmp_path):
         ),
         ([{"from": "narrator", "value": "Hi"}], "is from 'narrator'"),
         ([{"role": "", "content": "Hi"}, assistant("Hello")], "is from ''"),
+        ([*CHAT, {"role": "Assitant", "content": "Hi"}], "nearly 'assistant'"),
         (["Hi", "Hello"], "message 1 is of type str"),
         ([user([{"type": "image_url"}]), assistant("A cat")], "part of type 'image_url'"),
         ([user("Hi"), assistant("", tool_calls=[call("{oops")])], "not valid JSON"),

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any, TypeAlias
 
 from tokenmill.option_names import option
@@ -48,6 +49,11 @@ def normalized(given: list[Any], *, masked: bool, first: int = 1) -> list[Messag
     for number, each in enumerate(given, first):
         message = _with_role(each, number)
         role = message["role"]
+        if masked and role not in _ROLES and get_close_matches(role.lower(), ["assistant"], 1, 0.8):
+            raise Malformed(
+                f"the role of its message {number} is nearly 'assistant', and would not be scored; "
+                f"correct it, or, {_SCORE_ALL}"
+            )
         if len(message) > 2 or type(message.get("content")) is not str or role in _CALLING_ROLES:
             name = f"its message {number}"
             if masked:
