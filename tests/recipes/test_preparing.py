@@ -360,3 +360,9 @@ def test_a_kill_loses_no_finished_step(made, tmp_path):
     assert [listed(each) for each in load_recipe(path)] == [
         listed(each) for each in load_recipe(made)
     ]
+
+
+def test_the_folder_of_members_is_not_taken_for_an_unfinished_cache(made):
+    assert not list(made.parent.rglob(".unfinished"))
+    with pytest.raises(TokenmillError, match="There is no cache at"):
+        open_cache(made.parent / "caches/books")

@@ -133,7 +133,9 @@ class CacheTable:
     def list_members(self) -> None:
         """Record the members, once they are all made."""
         if self.has_members and self._listing() != (now := _Members(self._glob, [*self.members])):
-            open_folder(self.out, self.storage_options).write(_MEMBERS, msgspec.json.encode(now))
+            folder = open_folder(self.out, self.storage_options)
+            folder.write(_MEMBERS, msgspec.json.encode(now))
+            folder.delete([])  # removes the folder of scratch files, which marks a cache unfinished
 
     @property
     def _glob(self) -> str:
