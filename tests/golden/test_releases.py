@@ -21,14 +21,15 @@ import tokenmill
 from tokenmill import TokenmillError, TokenmillWarning
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FIRST, SECOND = RELEASES = "4b0058a", "d3b8181"
+FIRST, SECOND = "4b0058a", "d3b8181"
+RELEASES = FIRST, SECOND, "0.3.0"
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 
 
 @pytest.fixture
 def enter(tmp_path, monkeypatch):
     """Go into a copy of a release's folder."""
-    return lambda commit: monkeypatch.chdir(shutil.copytree(FIXTURES / commit, tmp_path / commit))
+    return lambda name: monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / name))
 
 
 def saved_run(name):
@@ -48,9 +49,9 @@ def assert_reused(source, out, **options):
     assert snapshot(out) == before
 
 
-@pytest.mark.parametrize("commit", RELEASES)
-def test_every_cache_is_sound_and_the_text_is_whole(enter, commit):
-    enter(commit)
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_cache_is_sound_and_the_text_is_whole(enter, release):
+    enter(release)
     for manifest in Path().glob("*/manifest.json"):
         run("verify", manifest.parent)
     lines = Path("data/text.jsonl").read_text().splitlines()
@@ -63,14 +64,14 @@ def test_every_cache_is_sound_and_the_text_is_whole(enter, commit):
 
 
 @pytest.mark.parametrize(
-    ("commit", "name"),
+    ("release", "name"),
     [
         *itertools.product(RELEASES, ["one-cache", "masked-pairs", "mixture", "stream"]),
         (SECOND, "stages"),
     ],
 )
-def test_a_run_starts_and_resumes_with_the_same_batches(enter, commit, name):
-    enter(commit)
+def test_a_run_starts_and_resumes_with_the_same_batches(enter, release, name):
+    enter(release)
     saved = saved_run(name)
     assert digest(itertools.islice(loader_of(name), 6)) == saved["before"]
     resumed = loader_of(name)
