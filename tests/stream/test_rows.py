@@ -237,6 +237,13 @@ def test_held_out_documents_are_those_of_the_cache(data, texts, tmp_path):
         assert one_pass(stream_of(data, validation_fraction=0.2, split=split)) == Counter(expected)
 
 
+def test_a_cache_is_refused_as_a_source(tmp_path):
+    cache = tokenmill.build([{"text": "some text"}], tmp_path / "cache", tokenizer="bytes")
+    for source in (cache, tmp_path / "cache"):
+        with pytest.raises(TokenmillError, match="Give it to the Loader"):
+            stream_of(source)
+
+
 def test_splits_never_mix(data):
     for split in ("train", "validation", "test"):
         write_jsonl(data / f"{split}.jsonl", [f"some {split} text"])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tokenmill.cache.cache import Cache
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.prepare.build.config import DocumentConfig
 from tokenmill.prepare.build.converter import RecordConverter
@@ -12,6 +13,7 @@ from tokenmill.prepare.build.inputs import VALIDATION
 from tokenmill.prepare.jobs.executors.base import usable_cores
 from tokenmill.prepare.jobs.job import Job
 from tokenmill.prepare.jobs.options import JobOptions
+from tokenmill.prepare.sources.caches import names_caches
 from tokenmill.prepare.sources.files import SourceFile
 from tokenmill.prepare.sources.listing import list_sources, report_passed_over
 from tokenmill.prepare.sources.splits import one_split
@@ -52,6 +54,12 @@ class StreamInput:
 
     def __init__(self, source: Any, config: StreamConfig) -> None:
         reading = replace(config.reading, split=None) if config.held_out else config.reading
+        # With `ids_field`, an open cache is read as any iterable of ids is.
+        if not (reading.ids and isinstance(source, Cache)) and names_caches(source, reading):
+            raise TokenmillError(
+                "The stream's source is a cache, which is tokenized already. Give it to the Loader "
+                "itself. For another tokenizer, make a new cache of it with tokenmill.build."
+            )
         listing = list_sources(source, reading)
         report_passed_over(listing)
         config.check_splits({file.split for file in listing.files})

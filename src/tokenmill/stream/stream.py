@@ -23,7 +23,7 @@ class Stream(SampledData):
     window, every rank reads all the input, and there is no `loader[step]`.
 
     Args:
-        source: Anything that `build` reads.
+        source: Anything that `build` reads, except a cache.
         window_tokens: About how many tokens are packed and shuffled together.
         open_files: How many files a window draws on at a time.
         shard: Have each rank read only its own files, or every n-th record if there are fewer
