@@ -432,6 +432,11 @@ def test_the_check_for_other_loops(caches, flash, family, attention, options, ex
     assert isolates_documents(model, first_batch(caches[0], **options)) is expected
 
 
+def test_a_hugging_face_model_is_told_to_leave_the_shifted_layout(caches):
+    with pytest.raises(TokenmillError, match='models take layout="transformers"'):
+        list(dataloader(loader_of(caches[0], layout="shifted"), model=tiny("llama")))
+
+
 def test_the_check_sees_a_cache_that_was_left_on(caches):
     assert not isolates_documents(tiny("llama"), loader_of(caches[0])[0])
 

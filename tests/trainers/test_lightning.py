@@ -247,6 +247,9 @@ def test_what_is_refused(prose, tmp_path):
         fit(tmp_path, DataModule(staged(prose)), max_epochs=3)
     with pytest.raises(tokenmill.TokenmillError, match="accumulate_grad_batches=8"):
         fit(tmp_path, DataModule(staged(prose)), accumulate_grad_batches=8)
+    held_out = tokenmill.Loader(prose, **ROWS | {"global_batch_size": 3})
+    with pytest.raises(tokenmill.TokenmillError, match=r"validation loader's 3 .* multiple of 2"):
+        fit(tmp_path, DataModule(staged(prose), held_out), accumulate_grad_batches=2)
     with pytest.raises(tokenmill.TokenmillError, match="shard=True"):
         fit(tmp_path, DataModule(tokenmill.Loader(stream_of(tmp_path, shard=True), **ROWS)))
     fit(tmp_path, DataModule(staged(prose)), max_steps=1)

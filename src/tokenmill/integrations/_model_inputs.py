@@ -87,6 +87,11 @@ class ModelInputs:
         if attention := _known_models.attention_of(self.model):
             name += f", with {attention} attention,"
         cause = errors[0] if len(errors) == len(forms) else None
+        if cause and "inputs" in batch and _known_models.transformers_parts(self.model):
+            raise TokenmillError(
+                f'{name} raised {cause!r} on a tiny batch with layout="shifted". Hugging Face '
+                'models take layout="transformers", the default, or "varlen".'
+            ) from cause
         if cause or doubts:
             reason = doubts[0] if doubts else f"a tiny batch raised {cause!r}"
             problem = f"Cannot tell whether {name} keeps packed documents apart: {reason}"

@@ -169,10 +169,11 @@ class _Batches(MicroBatches):
         parts, ranks = self._lightning.accumulate_grad_batches, self.loader.world_size
         rows, extra = divmod(phase.batch_size, parts * ranks)
         if extra:
+            role = "validation" if isinstance(self, _Validation) else "training"
             raise TokenmillError(
-                f"From step {phase.steps.start:,}, a global batch of {phase.batch_size} rows "
-                f"cannot be cut into accumulate_grad_batches={parts} equal parts on each of "
-                f"{ranks} ranks."
+                f"From step {phase.steps.start:,}, the {role} loader's {phase.batch_size} rows "
+                f"cannot be cut into accumulate_grad_batches={parts} equal parts on each rank. "
+                f"Make its global_batch_size a multiple of {parts * ranks}."
             )
         return int(rows)
 
