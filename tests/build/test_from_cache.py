@@ -335,6 +335,12 @@ def test_a_cache_among_files_is_not_the_source(raw):
         assert build(source, raw / "0-cache", tokenizer="bytes").fingerprint == first.fingerprint
 
 
+def test_a_cache_that_is_named_beside_files_is_not_left_out_in_silence(raw, tmp_path):
+    build([{"text": "some text"}], tmp_path / "old", tokenizer="bytes")
+    with pytest.warns(tokenmill.TokenmillWarning, match="old is not read"):
+        build([raw, tmp_path / "old"], tmp_path / "new", tokenizer="bytes")
+
+
 def test_erased_documents_stay_out_and_a_keyed_sample_stays_put(raw, tmp_path, bpe):
     old = build(raw, tmp_path / "old", tokenizer="bytes", fields="id", validation_fraction=0.1)
     before = old.sample(0.5, key="id").fingerprint

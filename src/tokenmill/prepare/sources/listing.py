@@ -12,6 +12,7 @@ from tokenmill.errors import TokenmillError, message_of, printable, warn
 from tokenmill.option_names import option
 from tokenmill.prepare.sources import hub, local, urls
 from tokenmill.prepare.sources.arguments import files_in_memory, locations_or_items
+from tokenmill.prepare.sources.caches import names_caches
 from tokenmill.prepare.sources.files import SourceFile, storable
 from tokenmill.prepare.sources.local import Judge, Matches
 from tokenmill.prepare.sources.membership.catalogs import CatalogFolder, card_configs
@@ -91,6 +92,9 @@ def list_sources(source: Any, options: ReadOptions) -> Listing:
                 else ""
             )
         )
+    for location, matches in zip(locations, found, strict=True):
+        if not matches.files and names_caches(location, options):
+            warn(f"The cache {display(location)} is not read, since the other sources are files.")
     _check_formats(files, options)
     for catalog in (each.absent_splits.get("train") for each in found):
         if catalog and split is None:  # another split, being alone, would be called train
