@@ -130,3 +130,15 @@ def test_a_recorded_view_is_known_in_another_spelling(folder, tmp_path, monkeypa
         assert batches(loader("score > 0.3", **ranks)) == expected
         assert batches(loader("score > 0.3", **ranks)) == expected
     assert not any(piece.erased for row in loader("score > 0.5").trace(0) for piece in row)
+
+
+def test_a_mixture_that_lost_a_group_does_not_resume_by_step(folder):
+    def loader():
+        return Loader(Mixture(open_cache(folder).groups(SITE)), steps=6, **RUN)
+
+    loader()
+    erase(folder, GONE[:5])
+    assert loader()[3]
+    erase(folder, GONE)
+    with pytest.raises(TokenmillError, match="erased"):
+        loader()[3]

@@ -259,3 +259,61 @@ def test_a_running_loader_gets_right_batches_or_an_error(untouched, tmp_path, mo
             assert "erased" in str(error)
     with pytest.raises(TokenmillError, match="Open it again"):
         stale.where("score > 0.1")
+
+
+def resumed_by_step(loader, step):
+    loader.seek(step)
+    return batches(loader)
+
+
+@pytest.mark.parametrize("name", ["where", "group", "union of views"])
+@pytest.mark.parametrize("seen_by", ["both erasures", "the first", "neither"])
+def test_a_resume_by_step_is_right_or_refused(untouched, tmp_path, monkeypatch, name, seen_by):
+    def loader(**options):
+        return Loader(VIEWS[name](*opened(folder)), steps=8, **RUN, **options)
+
+    folder, index = copies(untouched, tmp_path), tmp_path / "index"
+    new_machine(monkeypatch, tmp_path)
+    excluded = Exclude(range(20), cache=opened(folder)[0])
+    expected = batches(loader(transforms=[excluded], index_dir=index))
+    for numbers, sees in (range(10), seen_by != "neither"), (range(20), seen_by == "both erasures"):
+        new_machine(monkeypatch, tmp_path)
+        loader()  # an index from after an erasure proves nothing
+        if not sees:
+            new_machine(monkeypatch, tmp_path)
+        erase(folder / "a", numbers, index_dir=index if sees else None)
+    if seen_by != "both erasures":
+        loader()
+        erase(folder / "a", [])
+        refused = pickle.loads(pickle.dumps(loader()))
+        running = iter(refused)
+        next(running)
+        refused.seek(5)
+        for resume in lambda: next(running), lambda: iter(refused), lambda: refused[5]:
+            with pytest.raises(TokenmillError, match=r"step 5 .* erased .*load_state_dict"):
+                resume()
+        erase(folder / "a", [], index_dir=index)
+    new_machine(monkeypatch, tmp_path)
+    assert resumed_by_step(loader(), 5) == expected[5:]
+
+
+def test_a_run_that_began_after_an_erasure_resumes(untouched, tmp_path, monkeypatch):
+    def loader():
+        views = [open_cache(cache).where(f"score > {least}") for least in (0.2, 0.4)]
+        return Loader([Stage(view, steps=4) for view in views], **RUN)
+
+    cache = copies(untouched, tmp_path) / "a"
+    new_machine(monkeypatch, tmp_path)
+    erase(cache, range(20))
+    first, by_step = loader(), loader()
+    expected = batches(first)
+    assert resumed_by_step(first, 6) == expected[6:]
+    assert batches(by_step[step] for step in range(8)) == expected
+    first.seek(2)
+    resumed = loader()
+    resumed.load_state_dict(first.state_dict())
+    assert resumed_by_step(resumed.for_rank(0, 1), 4) == expected[4:]
+    with pytest.raises(TokenmillError, match="step 6"):  # the state knows only the first stage
+        resumed_by_step(resumed, 6)
+    resumed.load_state_dict(resumed.state_dict())
+    assert batches(resumed) == expected[6:]

@@ -228,6 +228,10 @@ class Dataset:
     def has_unrecorded_index(self) -> bool:
         return self._view.has_unrecorded_index
 
+    @property
+    def is_as_before_erasure(self) -> bool:
+        return self._view.is_as_before_erasure
+
     @cached_property
     def sketch(self) -> str | None:
         """What a state needs to outlast the erasure of values that this view reads, if any."""

@@ -189,6 +189,7 @@ class _Validation(DataLoader):
         """Go on from the micro-batch that follows this many rows of the run."""
         step, row = _locate(self._cursor.run, samples)
         self.seek(step)
+        self._cursor.reached = step  # it has no state, and another order after an erasure will do
         self._go_to(row // (self._micro_batch_size * self.loader.world_size))
 
 

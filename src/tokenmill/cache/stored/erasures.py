@@ -31,7 +31,7 @@ class ErasedInSplit(msgspec.Struct):
     shards: dict[int, tuple[int, ...]] = {}  # the checksums of each shard that was rewritten
     # The erased documents that views held, once for each copy, by `view_label`.
     views: dict[str, list[int]] = {}
-    identities: dict[str, Identity] = {}  # of all known views but groups, likewise
+    identities: dict[str, Identity] = {}  # of views from before any erasure, likewise
     curves: dict[str, str] = {}  # of upsampled views, as JSON, likewise. They were fitted to sums
 
 

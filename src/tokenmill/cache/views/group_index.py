@@ -47,6 +47,11 @@ def group_view_name(index_name: str, group: str) -> str:
     return f"view-{checksum(to_json([index_name, group]))}"
 
 
+def one_of_groups(view_name: str, groups: int) -> str:
+    """Names a group's identity. It has their number, since a mixture changes if one is lost."""
+    return f"{view_name} of {groups}"
+
+
 class GroupIndex:
     """The stored index of all the groups, which gives each one's own."""
 
@@ -63,6 +68,7 @@ class GroupIndex:
         )
         self._first_pieces, self._first_tokens = starts_of(self._pieces), starts_of(self._tokens)
         self.numbers = {name: number for number, name in enumerate(sorted(self._runs))}
+        self.left: int | None = None  # how many groups an erasure has left, once that is counted
         self.sketches: list[bytes] = []  # for each group, once a state has asked for one
 
     def blocks(self) -> Iterator[tuple[Ints, Ints]]:

@@ -37,7 +37,12 @@ from tokenmill.cache.views.erased_copies import (
     occurrences,
     sketch_of,
 )
-from tokenmill.cache.views.group_index import GroupIndex, group_block, group_view_name
+from tokenmill.cache.views.group_index import (
+    GroupIndex,
+    group_block,
+    group_view_name,
+    one_of_groups,
+)
 from tokenmill.cache.views.nested_steps import (
     Members,
     block_starts,
@@ -157,6 +162,23 @@ class ViewIndex:
             return False
         return bool((copies_in(self.index, self.undecided) != self._recorded_copies).any())
 
+    @property
+    def is_as_before_erasure(self) -> bool:
+        """Whether it is certain to hold the places that it would hold with nothing erased."""
+        if not len(self.undecided):
+            return True
+        name = self.name
+        if isinstance(last := self.steps[-1], Group):
+            view = ViewIndex(self.parts, self.steps[:-1], self.index_dir, self.ranks)
+            shared = view.group_index(last.grouping)
+            if shared.left is None:
+                shared.left = len(shared.names_with_more_than(view.in_no_group(last.grouping)))
+            name = one_of_groups(name, shared.left)
+        own = Identity(fingerprint_of(self.index, self.parts.fingerprint), self.num_documents)
+        return any(
+            part.erased.identities.get(label) == own for part, _, label in self._labels(name)
+        )
+
     def sketch(self) -> str:
         """That of a large view is kept. So are those of groups, which are made together."""
         is_shared = "nameless" in self.index.totals  # which only the index of all groups counts
@@ -189,7 +211,8 @@ class ViewIndex:
         """
         labels = self._labels(self.name)
         if any(isinstance(step, Group) for step in self.steps) or any(
-            label in part.erased.identities for part, _, label in labels
+            label in part.erased.identities or label in part.erased.views
+            for part, _, label in labels
         ):
             return self
         held: dict[Identity, dict[int, Ints]] = {}

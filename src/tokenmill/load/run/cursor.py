@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from tokenmill.cache.dataset import Dataset
 from tokenmill.errors import TokenmillError, whole_number
 from tokenmill.load.config import RunConfig
 from tokenmill.load.run.ranks import Ranks, find_ranks, framework_ranks, likely_world_size
@@ -30,6 +31,8 @@ class RunCursor:
             self.run.check()  # otherwise once a state is loaded, or at the first batch
         self.bind(rank, world_size)
         self.step = self._start = 0
+        self.reached = 0  # the furthest step that a state, or serving in order, has led to
+        self._saved_stages = 0  # those that a loaded state has
         self._moves = 0  # seeks and loads, which a running loop follows
         self._handed_out = 0  # batches, since the last of those
         self._ended = False  # a loop has run to the end since then
@@ -74,11 +77,39 @@ class RunCursor:
         run = self.run.resumed(stages, likely_world_size(self.given_ranks[1]))
         self.run = run.for_ranks(*self._ranks or self.given_ranks)
         self.seek(sum(stage.step for stage in stages))
+        self.reached, self._saved_stages = self.step, len(stages)
+
+    def reach(self, step: int) -> None:
+        """Refuse to jump to a step if an erasure may have changed the order of those before it."""
+        if step > self.reached:
+            if view := self._uncertain_view(step):
+                raise TokenmillError(
+                    f"Cannot go to step {step:,} without a state: documents were erased from "
+                    f"{view.location}, and its view {view} may have had another order before. "
+                    "Load the run's state, or run `tokenmill erase CACHE --index-dir FOLDER` with "
+                    "the indexes that the run had before the erasure. If the run began after the "
+                    f"last erasure, or another order will do, call loader.seek({step}) and then "
+                    "loader.load_state_dict(loader.state_dict())."
+                )
+            self.reached = step
+
+    def _uncertain_view(self, step: int) -> Dataset | None:
+        """A view that is read before a step, and whose erased places no state or record gives."""
+        known = set()
+        for number, stage in enumerate(self.run.stages):
+            for view in (source.reader for source in stage.sampler.sources.values()):
+                if number < self._saved_stages:
+                    known.add(view.fingerprint)
+                is_open = stage.first_step < step and view.fingerprint not in known
+                if is_open and not view.is_as_before_erasure:
+                    return view
+        return None
 
     def loop(self, produce: Callable[[Run, Iterable[int]], Iterable[T]]) -> Iterator[T]:
         """Begin a loop over what `produce` makes of the steps, and count what it hands out."""
         self.run.check()
         self._refuse_restart()
+        self.reach(self._start)
         self.step = self._start
         return self._hand_out(produce)
 
@@ -113,9 +144,11 @@ class RunCursor:
         moves = None
         while moves != self._moves:
             moves, start, stop = self._moves, self._start, self.run.steps
+            self.reach(start)
             steps = itertools.count(start) if stop is None else range(start, stop)
             for step, item in enumerate(produce(self.run, steps), start):
                 self.step, self._handed_out = step + 1, self._handed_out + 1
+                self.reached = max(self.reached, self.step)
                 yield item
                 if moves != self._moves:
                     break

@@ -39,8 +39,7 @@ _OUT_OF_REACH = (
     "model that was trained on the text. "
     "A value that was typed into a condition or a setting when the cache or "
     "an attribute was made stays in its history, which `tokenmill info` shows. A loader that is "
-    "running may serve the text until it is started again. Resume each run from its state, "
-    "since one that only seeks may get another order."
+    "running may serve the text until it is started again. Resume each run from its state."
 )
 
 

@@ -14,7 +14,7 @@ from tokenmill.cache.index import Index, index_folders, stored_index
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.stored.erasures import Identity, view_label
 from tokenmill.cache.views.erased_copies import copies_in, occurrences
-from tokenmill.cache.views.group_index import GroupIndex, group_view_name
+from tokenmill.cache.views.group_index import GroupIndex, group_view_name, one_of_groups
 from tokenmill.cache.views.selection import fingerprint_of
 from tokenmill.cache.views.view_index import BLOCK_DOCUMENTS
 from tokenmill.errors import TokenmillError, message_of, warn
@@ -40,14 +40,18 @@ def views_holding(part: Part, documents: Ints, index_dir: Path | None) -> dict[s
 
 
 def view_identities(part: Part, index_dir: Path | None) -> dict[str, Identity]:
-    """What the part records of its views' identities, with those of the indexes that are here."""
+    """What the part records of its views' identities, with those of the indexes that are here.
+
+    An index that was built after an erasure does not count, since it may be a run's wrong one.
+    """
     identities = dict(part.erased.identities)
-    for fingerprint, first, folder in _index_folders(part, index_dir, "view"):
-        label = view_label(fingerprint, folder.name.partition(".")[0], first)
+    for fingerprint, first, folder in _index_folders(part, index_dir, "view", "groups"):
         with suppress(TokenmillError):  # `views_holding` warns of it
-            if label not in identities and (index := stored_index(folder, BLOCK_DOCUMENTS)):
-                held = fingerprint_of(index, fingerprint)
-                identities[label] = Identity(held, index.totals["pieces"])
+            views = [] if folder.suffix else list(_views_in(folder))
+            for name, index in views:
+                own = name if name == folder.name else one_of_groups(name, len(views))
+                held = Identity(fingerprint_of(index, fingerprint), index.totals["pieces"])
+                identities[view_label(fingerprint, own, first)] = held
     return identities
 
 
