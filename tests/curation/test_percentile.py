@@ -117,3 +117,15 @@ def test_what_is_no_score_is_refused(tmp_path):
             annotate(cache, Percentile(score))
     with pytest.raises(TokenmillError, match="must be a string"):
         Percentile("score", by=["topic"])
+
+
+def test_integers_that_a_float_would_merge_are_refused(tmp_path):
+    steps = np.random.RandomState(0).permutation(40)
+    cache = scored(tmp_path / "c", [3] * 40, time=2**60 + steps)
+    for score in "time", "-time", "time::HUGEINT":
+        with pytest.raises(TokenmillError, match="cannot be ranked exactly"):
+            annotate(cache, Percentile(score))
+    for score, expected in (f"time - {2**60}", steps), ("time::DOUBLE", [0] * 40):
+        ranked = annotate(cache, Percentile(score), overwrite=True)
+        found = ranked.attributes("percentile").column(0).to_pylist()
+        check_places(found, [3] * 40, list(expected), [""] * 40)

@@ -73,6 +73,7 @@ class Expression:
         """SQL that turns the expression's value, of a given type, into the kind that is wanted."""
         is_number = pa.types.is_integer(given) or pa.types.is_floating(given)
         is_number |= pa.types.is_decimal(given)
+        self.gives_floats = pa.types.is_floating(given)
         self.gives = "DOUBLE" if is_number else "BOOLEAN" if given == pa.bool_() else "VARCHAR"
         if kind == "VARCHAR":
             if pa.types.is_nested(given):

@@ -67,6 +67,11 @@ class Formula:
         """Its text, without the quotes around a lone name."""
         return self.text[1:-1] if re.fullmatch(r'"[^"]*"', self.text) else self.text
 
+    @property
+    def gives_floats(self) -> bool:
+        """Whether its values are floats already, so that `evaluate` rounds none."""
+        return self._expression.gives_floats
+
     def evaluate(self, counts: Ints, start: int, null: bool | float) -> Any:
         """A value for each count. It never sees a document that an earlier step has left out."""
         held, values = counts > 0, np.full(len(counts), null)

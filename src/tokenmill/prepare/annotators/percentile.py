@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from tokenmill.arrays import Ints, bounds_of, starts_of
 from tokenmill.cache.dataset import Dataset
 from tokenmill.cache.views.formulas import Classes, Formula
-from tokenmill.errors import checks_keywords
+from tokenmill.errors import TokenmillError, checks_keywords
 from tokenmill.prepare.annotate.annotator import (
     AnnotationInputs,
     AnnotationJob,
@@ -131,7 +131,14 @@ class _Span:
 
     def scores(self, wanted: NDArray[np.bool_]) -> Floats:
         """NaN stands for a null, and for a document that is not wanted."""
-        scores: Floats = self.scored.score.evaluate(wanted.astype(np.int64), self.start, math.nan)
+        score = self.scored.score
+        scores: Floats = score.evaluate(wanted.astype(np.int64), self.start, math.nan)
+        if (np.abs(scores) >= 2**53).any() and not score.gives_floats:
+            raise TokenmillError(
+                f"{score.label!r} has values of 2^53 or more in size, which cannot be ranked "
+                "exactly. Subtract a constant to bring them closer to 0, or rank "
+                f"({score.text})::DOUBLE, in which close values count as equal."
+            )
         return scores
 
     def groups(self, wanted: NDArray[np.bool_]) -> Classes:
