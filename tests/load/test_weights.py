@@ -21,7 +21,6 @@ from tokenmill import (
     Stage,
     Temperature,
     TokenmillError,
-    TokenmillWarning,
     UniMax,
     copy_cache,
     load_recipe,
@@ -119,15 +118,28 @@ def test_a_resume_keeps_the_weights_of_a_rule(caches):
     mixture = Mixture(caches, UniMax(4))
     loader = load(mixture)
     loader.seek(15)
-    with pytest.warns(TokenmillWarning, match="passes over c, d more often"):
-        longer = load(mixture, loader.state_dict(), steps=80)
-    assert rows_read(longer) == {"a": 300, "b": 300, "c": 160, "d": 40}
-    for other in longer, pickle.loads(pickle.dumps(longer)):
-        assert all(listed(other[step]) == listed(loader[step]) for step in range(40))
+    with pytest.raises(TokenmillError, match=r"pass over c, d more often.*later Stage"):
+        load(mixture, loader.state_dict(), steps=80)
+    staged = load([Stage(mixture, steps=40) for _ in "12"], loader.state_dict(), steps=None)
+    assert max(each.epochs for each in staged.usage().values()) == 4
+    shorter = load(mixture, loader.state_dict(), steps=30)
+    for other in staged, shorter, pickle.loads(pickle.dumps(shorter)):
+        assert all(listed(other[step]) == listed(loader[step]) for step in range(30))
     with pytest.raises(TokenmillError, match="End the stage at the saved step"):
         load(Mixture(caches, UniMax(3), allow_changes=True), loader.state_dict())
     with pytest.raises(TokenmillError, match="another mixture"):
         load(Mixture(caches, Temperature(3)), loader.state_dict())
+
+
+def test_a_longer_run_is_refused_only_if_it_passes_a_limit(caches):
+    roomy = Mixture(caches, UniMax(400))
+    assert len(load(roomy, load(roomy).state_dict(), steps=80)) == 80
+    inner = Source(Mixture({name: caches[name] for name in "cd"}), epochs=2)
+    mixture = Mixture({"a": caches["a"], "small": inner})
+    state = load(mixture).state_dict()
+    assert len(load(mixture, state)) == 40
+    with pytest.raises(TokenmillError, match="pass over small more often"):
+        load(mixture, state, steps=80)
 
 
 @pytest.mark.parametrize("temperature", [0.7, 1, 3.3])

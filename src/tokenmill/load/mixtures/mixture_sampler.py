@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from tokenmill.arrays import Ints
-from tokenmill.errors import TokenmillError, warn
+from tokenmill.errors import TokenmillError
 from tokenmill.load.config import RunConfig
 from tokenmill.load.frozen import RowWeights, SavedMixture, SavedRemainder
 from tokenmill.load.mixtures.blends import Blends, LazyWeights, changes, row_weights
@@ -174,8 +174,8 @@ class MixtureSampler(StoredSampler):
             )
         if self._mixture.max_epochs:
             self._check_cap(self._mixture.max_epochs)
-        if self._planned and steps and not self.config.replays:
-            self._warn_of_longer_run(steps)
+        if self._planned and steps and not (self.config.replays or self._finished):
+            self._refuse_longer_run(steps)
         warn_of_source_ends(self._weighted())
         warn_of_overlaps(self._weighted(), self.config)
 
@@ -233,13 +233,16 @@ class MixtureSampler(StoredSampler):
             )
         return rows
 
-    def _warn_of_longer_run(self, steps: int) -> None:
-        used = self._blends.at(stop := self.schedule.position(steps)).used_before(stop)
+    def _refuse_longer_run(self, steps: int) -> None:
+        if (stop := self.schedule.position(steps)) <= sum(self._asked[0]().values()):
+            return
+        used = self._blends.at(stop).used_before(stop)
         if over := self._division.past_limits(dict.fromkeys(self._numbers, 0) | used):
-            warn(
+            raise TokenmillError(
                 "The run keeps the weights in its state, which were worked out for a shorter run. "
-                f"So it passes over {', '.join(over[:5])}{', ...' * (len(over) > 5)} more often "
-                "than asked. To plan the added steps anew, make them a Stage."
+                f"So it would pass over {', '.join(over[:5])}{', ...' * (len(over) > 5)} more "
+                "often than asked. End this stage at the length that it had, or at the saved step, "
+                "and give the other steps to a later Stage."
             )
 
     def _uneven_remainders(self, step: int) -> dict[str, SavedRemainder]:

@@ -152,7 +152,7 @@ class Division:
         return _rounded(rows_of(tokens, strict=True), total)
 
     def past_limits(self, used: Mapping[str, int]) -> list[str]:
-        """The caches for which so many rows are more than `UniMax` or their epochs allow."""
+        """The sources for which so many rows are more than `UniMax` or their epochs allow."""
         over = set()
         for level in self._root.levels():
             for name, (inner, epochs) in level.members.items():
@@ -161,6 +161,10 @@ class Division:
                     over |= {n for n in caches if used[n] > self._room(n, rule.max_epochs)}
                 elif epochs and not inner and used[name] > self._turns(name, epochs):
                     over.add(name)
+                elif epochs and inner:  # each of its caches may have been rounded up by a row
+                    tokens = sum(self._tokens(n, max(used[n] - 1, 0)) for n in level.caches[name])
+                    if tokens > self._asked(level)[name]:
+                        over.add(name)
         return sorted(over)
 
     def _divide(
