@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import xxhash
 
+from tokenmill.cache.stored.format import MEMBER_LIST
 from tokenmill.errors import TokenmillError, naming
 from tokenmill.load.tables import suggestion, typed
 from tokenmill.recipe.variants import Keys, Written, as_list, located, plain
@@ -20,7 +21,6 @@ from tokenmill.storage.remote import display
 
 COMMANDS = ("build", "import", "copy", "dedup", "reorder")
 
-_MEMBERS = "members.json"
 _OWN_KEYS = ("command", "source", "cache", "each", "out", "annotate")
 # These change how a job runs, and nothing that it makes.
 _NOT_SETTINGS = ("storage_options", "spill_dir", "memory", "workers", "executor", "ray_address")
@@ -134,7 +134,7 @@ class CacheTable:
         """Record the members, once they are all made."""
         if self.has_members and self._listing() != (now := _Members(self._glob, [*self.members])):
             folder = open_folder(self.out, self.storage_options)
-            folder.write(_MEMBERS, msgspec.json.encode(now))
+            folder.write(MEMBER_LIST, msgspec.json.encode(now))
             folder.delete([])  # removes the folder of scratch files, which marks a cache unfinished
 
     @property
@@ -144,9 +144,9 @@ class CacheTable:
     def _listing(self) -> _Members | None:
         folder = open_folder(self.out, self.storage_options)
         try:
-            return msgspec.json.decode(folder.read(_MEMBERS) or b"null", type=_Members | None)
+            return msgspec.json.decode(folder.read(MEMBER_LIST) or b"null", type=_Members | None)
         except msgspec.DecodeError:
-            raise TokenmillError(f"{folder.locate(_MEMBERS)} is damaged. Delete it.") from None
+            raise TokenmillError(f"{folder.locate(MEMBER_LIST)} is damaged. Delete it.") from None
 
     def _holds_a_cache(self, member: str) -> bool:
         return bool(open_folder(f"{self.out}/{member}", self.storage_options).entries())

@@ -25,6 +25,7 @@ TOKENIZER = "tokenizer/"
 SHARD_TABLE = "shards.bin"
 TOKEN_RANGES = "token_ranges.json"  # this and the next are only for tokens in place
 TOKEN_FOLDER = "token_folder.json"
+MEMBER_LIST = "members.json"  # in the folder of the caches that a recipe's `each` has made
 ERASED = "erased-{}.json"  # with its own checksum
 ATTACHED_TOKENIZER = "attached_tokenizer.json"
 OWN_VOCABULARY = "tokenmill_vocabulary.json"  # among an attached tokenizer's files

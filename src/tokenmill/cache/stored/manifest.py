@@ -222,10 +222,15 @@ def read_manifest(folder: Folder) -> Manifest:
     if manifest := find_manifest(folder):
         return with_attached(folder, manifest)
     try:
-        unfinished = UNFINISHED in folder.entries()
+        entries = folder.entries()
     except NotADirectoryError:
-        unfinished = False
-    if unfinished:
+        entries = []
+    if frozen.MEMBER_LIST in entries:
+        raise TokenmillError(
+            f"{folder.location} holds a cache for each folder of a recipe's glob. Name one of "
+            f"them, or all as '{folder.location.rstrip('/')}/*'."
+        )
+    if UNFINISHED in entries:
         raise TokenmillError(
             f"The cache at {folder.location} is not finished. Run the command that makes it "
             "again: the work that is done will be kept."
