@@ -242,3 +242,33 @@ def test_in_a_bucket_and_in_workers(cache, tmp_path):
         bucket.get("corpus/c", str(tmp_path / "back"), recursive=True)
     assert texts_left(tmp_path / "back") == texts_but(gone)
     assert not [path for row in gone for path in traces_of(row, tmp_path / "back")]
+
+
+def test_the_condition_of_a_copy_is_erased_too(cache, tmp_path):
+    recipe, copy, again = tmp_path / "run.toml", tmp_path / "copy", tmp_path / "again"
+    condition = f"url = '{ROWS[7]['url']}' OR score > 0.5"
+    recipe.write_text(
+        'data = "kept"\nseq_len = 16\nglobal_batch_size = 2\n[caches.kept]\ncommand = "copy"\n'
+        f'source = "c"\nout = "copy"\nwhere = "{condition}"\n'
+    )
+    tokenmill.prepare_recipe(recipe, **QUIET)
+    tokenmill.copy_cache(copy, again, **QUIET)
+    for each in copy, again:
+        assert each / "lineage.json" in traces_of(ROWS[7], each)
+        erase(each, f"url = '{ROWS[7]['url']}'")
+        assert not traces_of(ROWS[7], each)
+        assert "removed by erase" in run("info", each).stdout
+    assert len(tokenmill.load_recipe(recipe))
+
+
+def test_a_folder_of_a_recipes_caches_is_named_as_that(tmp_path):
+    for name in "ab":
+        write_jsonl(tmp_path / "raw" / name / "rows.jsonl", records(5, ord(name)))
+    (recipe := tmp_path / "run.toml").write_text(
+        'data = "web"\nseq_len = 16\nglobal_batch_size = 2\n'
+        '[caches.web]\neach = "raw/*"\nout = "web"\ntokenizer = "bytes"\n'
+    )
+    tokenmill.prepare_recipe(recipe, **QUIET)
+    with pytest.raises(TokenmillError, match=r"holds a cache for each.*'\S*/web/\*'"):
+        erase(tmp_path / "web", [7])
+    assert erase(f"{tmp_path}/web/*", [7]).erased.tolist() == [7]

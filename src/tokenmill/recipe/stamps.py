@@ -14,6 +14,7 @@ import msgspec
 
 from tokenmill.cache.stored.attribute_index import (
     FOLDER,
+    STAMPS,
     addition_names,
     read_additions,
     read_index,
@@ -23,8 +24,6 @@ from tokenmill.errors import TokenmillError, differences
 from tokenmill.recipe.caches import Caches, CacheTable, Step
 from tokenmill.storage.folder import StorageOptions
 from tokenmill.storage.locations import matching_folders, open_folder
-
-_STAMPS = f"{FOLDER}/prepared"
 
 
 class Stamp(msgspec.Struct, frozen=True):
@@ -43,7 +42,7 @@ class StampedCache:
     def __init__(self, out: str, storage_options: StorageOptions) -> None:
         self.folder = open_folder(out, storage_options)
         self.manifest: Manifest | None = find_manifest(self.folder)
-        self._stamps = self.folder.child(_STAMPS)
+        self._stamps = self.folder.child(STAMPS)
 
     @cached_property
     def attributes(self) -> dict[str, str]:

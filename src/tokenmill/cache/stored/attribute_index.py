@@ -26,6 +26,7 @@ from tokenmill.storage.folder import UNFINISHED, Folder
 INDEX = "attributes.json"
 FOLDER = "attributes"
 ADDED = "added"
+STAMPS = f"{FOLDER}/prepared"  # what `prepare` records of its steps
 BAND_KEYS = "band-keys"
 MEMBERS = "members"  # in a folder that several caches share, it has a folder for each
 BUILT_IN = {"document": "int64", "tokens": "int64", "file": "string", "record": "int64"}

@@ -4,6 +4,8 @@ Every step can be repeated, so the next `erase` finishes what a killed one began
 """
 
 import shutil
+from contextlib import suppress
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,10 +14,15 @@ from tokenmill.cache.attributes.reader import with_nulls_at
 from tokenmill.cache.parts.part import Part
 from tokenmill.cache.stored import attribute_index as index
 from tokenmill.cache.stored.attribute_index import AttributeFile, StoredAttribute
+from tokenmill.cache.stored.format import LINEAGE
+from tokenmill.cache.stored.lineage import read_lineage, write_lineage
+from tokenmill.cache.stored.manifest import DamagedCache, to_json
 from tokenmill.cache.writing.cache_writer import unused_files
 from tokenmill.cache.writing.lease import LEASE
 from tokenmill.storage.folder import UNFINISHED, Folder
 from tokenmill.storage.local import LocalFolder
+
+_CLEARED = "(removed by erase)"
 
 
 def remove_leftovers(cache: Part) -> None:
@@ -23,7 +30,30 @@ def remove_leftovers(cache: Part) -> None:
     _clear_attributes(cache, cache.folder.child(index.FOLDER), own=True)
     if cache.attributes_folder is not None:
         _clear_attributes(cache, cache.attributes_folder, own=False)
+    _clear_conditions(cache)
     cache.folder.delete(sorted(unused_files(cache.folder, cache.manifest) - {LEASE}))
+
+
+def _clear_conditions(cache: Part) -> None:
+    """Take the views that made the cache out of its history, since they may quote a value."""
+    folder, stamps = cache.folder, cache.folder.child(index.STAMPS)
+    try:
+        lineage = read_lineage(folder, cache.manifest)
+    except DamagedCache:
+        lineage = None
+    if lineage is None:
+        folder.delete([LINEAGE])
+    else:
+        for step in (*lineage.steps, *lineage.attributes):
+            if "view" in step.settings:
+                step.settings["view"] = _CLEARED
+        write_lineage(folder, cache.manifest, lineage)
+    for name in (name for name in stamps.entries() if name.endswith(".json")):
+        with suppress(msgspec.DecodeError):  # `prepare` replaces a damaged one
+            stamp = msgspec.json.decode(stamps.read(name) or b"", type=dict[str, Any])
+            if "where" in stamp.get("settings", ()):
+                stamp["settings"]["where"] = _CLEARED
+                stamps.write(name, to_json(stamp))
 
 
 def _clear_attributes(cache: Part, folder: Folder, *, own: bool) -> None:
