@@ -174,3 +174,13 @@ def test_stages_may_not_upsample_different_views_of_one_cache(folder):
     stages = '[[stages]]\nsteps = 20\n[[stages]]\nsteps = 10\nwhere = "percentile > 0.7"\n'
     with pytest.raises(TokenmillError, match="different views of one cache"):
         tokenmill.load_recipe(recipe(folder, f'data = "web"\nupsample = "percentile"\n{stages}'))
+
+
+@pytest.mark.parametrize("above", ["", "[sources.all]\nepochs = 1\n"])
+def test_an_epoch_of_upsampled_groups_is_one_pass_over_each(folder, above):
+    table = f"{above}[sources.all.sources.web]\n" if above else "[sources.web]\nepochs = 1\n"
+    table += f'path = "web"\ngroups = "topic"\nweights = {{{TABLE}}}\n'
+    table += 'upsample = {percentile = "percentile", tokens = "200K"}\n'
+    path = recipe(folder, f'steps = 120\n[sources]\ncode = "code"\n{table}')
+    usage = tokenmill.load_recipe(path).usage()
+    assert [each.epochs for name, each in usage.items() if name[-3:] in TOPICS] == [1] * 24

@@ -113,7 +113,8 @@ def _open_table(tables: _Tables, path: CachePath | None, name: str | None) -> Ca
     """What the first of these tables stands for, given its path and its whole name."""
     table, stage = tables[0], cast(Recipe, tables[-1])
     if path is not None:
-        return grouped_and_upsampled(_open_cache(path, tables), table, stage, name)
+        by_epochs = any(each.epochs for each in tables[:-1])
+        return grouped_and_upsampled(_open_cache(path, tables), table, stage, name, by_epochs)
     sources = {
         key: Source(
             _open_table([each, *tables], each.path, key if name is None else f"{name}/{key}"),

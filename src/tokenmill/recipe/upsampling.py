@@ -25,14 +25,18 @@ _GIVE_TOKENS = 'Give upsample its own budget, as in {percentile = "percentile", 
 
 
 def grouped_and_upsampled(
-    view: Cache, table: Recipe | SourceTable, stage: Recipe, name: str | None
+    view: Cache, table: Recipe | SourceTable, stage: Recipe, name: str | None, by_epochs: bool
 ) -> Cache | Mixture:
-    """What a table makes of its filtered view. `name` is its whole name as a source."""
+    """What a table makes of its filtered view. `name` is its whole name as a source.
+
+    `by_epochs` says that this source, or one that holds it, asks for epochs.
+    """
     index_dir = Path(stage.index_dir) if stage.index_dir else None
     dataset = open_dataset(view)
     dataset = Dataset(dataset.parts, dataset.steps, index_dir)
     if table.groups is not None:
-        return _mixture_of_groups(dataset, table, stage, "" if name is None else f"{name}/")
+        prefix = "" if name is None else f"{name}/"
+        return _mixture_of_groups(dataset, table, stage, prefix, by_epochs)
     if (upsample := table.upsample) is None:
         return view
     if upsample.tokens is not None:
@@ -128,7 +132,7 @@ def _follows_sizes(mixture: Recipe | SourceTable) -> bool:
 
 
 def _mixture_of_groups(
-    dataset: Dataset, table: Recipe | SourceTable, stage: Recipe, prefix: str
+    dataset: Dataset, table: Recipe | SourceTable, stage: Recipe, prefix: str, by_epochs: bool
 ) -> Mixture:
     assert table.groups is not None
     groups = _groups(dataset, table.groups)
@@ -161,6 +165,9 @@ def _mixture_of_groups(
         step: of_groups(each if isinstance(each, dict) else taken)
         for step, each in schedule.items()
     }
+    # Each group passes its budget a little, so only its size gives all the same number of passes.
+    if by_epochs:
+        schedule = {0: {name: group.num_tokens for name, group in groups.items()}}
     if isinstance(table.max_epochs, dict):
         keys["max_epochs"] = of_groups(table.max_epochs)
     return Mixture(groups, schedule=schedule, **keys)
