@@ -70,7 +70,7 @@ class Formula:
     @property
     def gives_floats(self) -> bool:
         """Whether its values are floats already, so that `evaluate` rounds none."""
-        return self._expression.gives_floats
+        return bool(self._expression.gives_floats)
 
     def evaluate(self, counts: Ints, start: int, null: bool | float) -> Any:
         """A value for each count. It never sees a document that an earlier step has left out."""
