@@ -164,3 +164,17 @@ def test_the_plots_of_order_and_mixture_follow_the_real_run(tmp_path):
     documents = [piece.document for step in steps for piece in step if piece.source == "short"]
     mixing = measures.own_mixing(subject.run, "short")
     assert mixing.rows.tolist() == [documents[turn] for turn in mixing.turns]
+
+
+def test_the_page_tells_apart_the_caches_that_stages_read_alone(tmp_path):
+    for name, length in {"first": 8, "second": 72}.items():
+        cache_of(tmp_path / name, numbered([length] * 20))
+    (path := tmp_path / "run.toml").write_text(
+        "seq_len = 8\nglobal_batch_size = 2\n"
+        'stages = [{data = "first", steps = 5}, {data = "second", steps = 9}]\n'
+    )
+    course = measures.history(InspectedRun([str(path)]))
+    assert course.steps.tolist() == [0, 5, 14] and course.shares.tolist() == [[1, 0], [0, 1]]
+    np.testing.assert_allclose(course.epochs[:, -1], [0.5, 0.1])
+    command("report", path, "--out", tmp_path / "page.html")
+    assert "the greatest is 72" in (tmp_path / "page.html").read_text()

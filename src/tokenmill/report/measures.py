@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tokenmill.arrays import Ints
 from tokenmill.cache.dataset import Dataset
-from tokenmill.load.inspection import piece_widths, stored_rows
+from tokenmill.load.inspection import piece_widths, rows_by_source, stored_rows
 from tokenmill.load.packing.packer import Packer
 from tokenmill.load.run.run import Run
 from tokenmill.report.attributes import query
@@ -144,13 +144,16 @@ def history(inspected: InspectedRun) -> MixtureHistory:
     for step in changes:  # no sliver beside a change, whose few rows would show as a spike
         even = even[abs(even - step) * 2 * intervals > end]
     steps = np.unique([0, *even, *(step for step in changes if step < end), end])
-    usage = [run.usage(step) for step in steps.tolist()]
-    epochs = np.array([[each[name].epochs for each in usage] for name in inspected.caches])
-    sizes = [
-        [run.source(name, step).packer.num_tokens for step in steps[:-1].tolist()]
-        for name in inspected.caches
-    ]
-    tokens = np.diff(epochs) * sizes
+    labels = list(inspected.by_label)
+    epochs, served = np.zeros((2, len(labels), len(steps)))
+    for stage in run.stages:
+        used = [rows_by_source(stage, run.rows_before(stage, step)) for step in steps.tolist()]
+        for name, source in stage.sources.items():
+            own = labels.index(inspected.label(name, source.reader))
+            passes = np.array([source.epochs(rows[name]) for rows in used])
+            epochs[own] += passes
+            served[own] += passes * source.packer.num_tokens
+    tokens = np.diff(served)
     return MixtureHistory(steps, tokens / tokens.sum(axis=0), epochs)
 
 

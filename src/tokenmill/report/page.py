@@ -53,17 +53,15 @@ def write_report(
 
 def _facts(inspected: InspectedRun, show_text: bool) -> dict[str, Any]:
     plan, run = make_plan(inspected), inspected.run
-    lengths = [measures.lengths(cache) for cache in inspected.caches.values()]
+    lengths = [measures.lengths(cache) for cache in inspected.by_label.values()]
     largest = max(run.stages[0].sources, key=lambda name: run.source(name).packer.num_rows)
     size = run.source(largest).packer.num_rows
     rows = {name: _pictured(packers) for name, packers in rival_packers(inspected)}
     mixing = measures.own_mixing(run, largest), measures.buffer_mixing(size)
-    drops = {
-        inspected.label(name): measures.drops(cache) for name, cache in inspected.caches.items()
-    }
-    is_mixture = list(inspected.caches) != [None]
+    drops = {label: measures.drops(cache) for label, cache in inspected.by_label.items()}
+    has_sources = inspected.has_sources
     skipped = []
-    for cache in inspected.caches.values():
+    for cache in inspected.by_label.values():
         skipped += [bad for part in cache.parts for bad in part.manifest.skipped][:3]
     return {
         "name": inspected.name,
@@ -89,11 +87,15 @@ def _facts(inspected: InspectedRun, show_text: bool) -> dict[str, Any]:
         "histogram": figures.length_histogram(lengths, plan.seq_len),
         "packed_rows": figures.packed_rows(rows, plan.seq_len),
         "shuffle": figures.shuffle_quality(*mixing, size),
-        "mixture": is_mixture and figures.mixture_over_time(measures.history(inspected)),
+        "mixture": has_sources and figures.mixture_over_time(measures.history(inspected)),
         "drops": drops,
         "attributes": [
-            (name, cache, summary if show_text else _without_strings(summary))
-            for name, cache in inspected.caches.items()
+            (
+                label if has_sources else None,
+                cache,
+                summary if show_text else _without_strings(summary),
+            )
+            for label, cache in inspected.by_label.items()
             for summary in summarize_attributes(cache)
         ],
         "removals": list(removals(inspected, with_samples=show_text)),
@@ -120,8 +122,8 @@ def _settings(inspected: InspectedRun, plan: RunPlan) -> dict[str, object]:
         "shuffle": str(shuffle).lower() if isinstance(shuffle, bool) else serialize(shuffle),
         "seed": settings.seed,
     } | {
-        one_line(f"view of {inspected.label(name)}"): one_line(str(cache))
-        for name, cache in inspected.caches.items()
+        one_line(f"view of {label}"): one_line(str(cache))
+        for label, cache in inspected.by_label.items()
         if cache.steps
     }
 

@@ -125,7 +125,7 @@ class RunPlan:
 def make_plan(inspected: InspectedRun, *, compare: bool = True) -> RunPlan:
     run = inspected.run
     stages = [_plan_stage(inspected, stage) for stage in run.stages]
-    labels = _labels(inspected)
+    labels = inspected.by_label
     left_out_rows, left_out_tokens = _left_out(run.stages[-1], stages[-1])
     return RunPlan(
         seq_len=stages[0].seq_len,
@@ -302,7 +302,7 @@ def _progress(inspected: InspectedRun) -> dict[str, SourceProgress]:
     if (step := inspected.saved_step) is None:
         return {}
     run = inspected.run
-    done = dict.fromkeys(_labels(inspected), SourceProgress(epochs=0.0, tokens=0))
+    done = dict.fromkeys(inspected.by_label, SourceProgress(epochs=0.0, tokens=0))
     for stage in run.stages:
         used = rows_by_source(stage, run.rows_before(stage, step))
         for name, source in stage.sources.items():
@@ -312,11 +312,6 @@ def _progress(inspected: InspectedRun) -> dict[str, SourceProgress]:
                 tokens=done[label].tokens + row_totals(source, used[name]).tokens,
             )
     return done
-
-
-def _labels(inspected: InspectedRun) -> list[str]:
-    every = (inspected.label(*each) for each in inspected.every_source)
-    return list(dict.fromkeys([*map(inspected.label, inspected.caches), *every]))
 
 
 def _sum(parts: list[Totals]) -> Totals:

@@ -38,14 +38,15 @@ class Removal:
 
 
 def removals(inspected: InspectedRun, *, with_samples: bool) -> Iterator[Removal]:
-    decoder = TokenDecoder(inspected.caches.values())
-    for source, view in inspected.caches.items():
+    decoder = TokenDecoder(inspected.by_label.values())
+    for label, view in inspected.by_label.items():
+        source = label if inspected.has_sources else None
         cache, attributes = view.whole, view.whole.attributes
         for prefix, name in _verdicts(attributes):
             documents, tokens, drawn = _removed(cache, prefix + name, name in _MARKS)
             drawn = drawn if with_samples else drawn[:0]
             passages = [
-                decode_document(inspected.whole(source), source, document, decoder, _SAMPLE_TOKENS)
+                decode_document(cache, source, document, decoder, _SAMPLE_TOKENS)
                 for document in drawn.tolist()
             ]
             rows = attributes.take(attributes.stored_names, drawn).to_pylist() if len(drawn) else []

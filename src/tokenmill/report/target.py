@@ -75,6 +75,11 @@ class InspectedRun:
     def has_run(self) -> bool:
         return bool(self.states) or self.recipe.by_stage()[0].seq_len is not None
 
+    @property
+    def has_sources(self) -> bool:
+        """Whether it reads a mixture or several lone caches, so that a report must name them."""
+        return None not in self.caches or len(self.by_label) > 1
+
     @cached_property
     def run(self) -> Run:
         if self.states and self._resumes:
@@ -129,6 +134,14 @@ class InspectedRun:
             return source
         reader = self.caches[None] if reader is None else reader
         return self._lone_labels.get(reader.parts.fingerprint, self.name)
+
+    @cached_property
+    def by_label(self) -> dict[str, Dataset]:
+        """Each source, and each cache that a stage reads on its own, as it is first read."""
+        found: dict[str, Dataset] = {}
+        for name, reader in [*self.caches.items(), *self.every_source]:
+            found.setdefault(self.label(name, reader), reader)
+        return found
 
     @cached_property
     def _lone_labels(self) -> dict[str, str]:
