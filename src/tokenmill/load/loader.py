@@ -237,6 +237,7 @@ class Loader:
         """What the run takes from each source, up to the step `before` if that is given.
 
         A mixture inside another is listed, and so are its own sources, as "web" and "web/news".
+        Stages add up by name, and every cache that is read outside a mixture has the name None.
         """
         return self._cursor.run.usage(before)
 

@@ -45,9 +45,12 @@ class LoaderState(NamedTuple):
         """The sampler's part, whose type is a struct tagged with its `kind`."""
         data, expected = self.run.data, kind.__struct_config__.tag  # type: ignore[attr-defined]
         if isinstance(data, dict) and data.get("kind", expected) != expected:
+            remedy = "start without this state"
+            if "stream" not in (data["kind"], expected):
+                remedy = "end that data's stage at the saved step and add a stage for the new data"
             raise TokenmillError(
                 f"The state was saved from a {data['kind']}, and this loader reads a {expected}. "
-                "Use the data that the run began with, or start without this state."
+                f"Use the data that the run began with, or {remedy}."
             )
         try:
             return msgspec.convert(data, kind, str_keys=True)

@@ -335,7 +335,7 @@ class MixtureSampler(StoredSampler):
         if finished and saved.began_with_epochs and is_unweighted and _names(was) == _names(asked):
             return False  # it was cut short, and its weights had followed what its epochs had left
         if finished or not self._mixture.allow_changes or self.config.epochs is not None:
-            remedy = "To go on with the new one, pass allow_changes=True to Mixture"
+            remedy = "To go on with the new one, set allow_changes=True in the Mixture or recipe"
             if finished:
                 remedy = "It has finished this stage, so change only later ones"
             elif self._mixture.allow_changes:
