@@ -25,7 +25,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "0.3.0"
 QUIET = {"workers": 1, "progress": False}
 PILE = ["caches/pile/old", "caches/pile/new"]
 FOOTER = "all sacks are weighed at the door"
-ERASED = [5, 9, 13]
+ERASED = [5, 9, 13, *range(16, 64)]
 EOS, PAD = 256, 258
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 
@@ -84,6 +84,7 @@ def test_tokens_in_place_and_their_copy_decode_with_the_attached_tokenizer(name)
 
 def test_tokens_in_place_are_read_from_beside_the_cache():
     assert saved("in-place/manifest")["version"] == 3
+    assert len(tokenmill.open_cache("in-place")[0])
     Path("data/tokens").rename("moved")
     with pytest.raises(TokenmillError, match="relocate"):
         tokenmill.open_cache("in-place")[0]
@@ -281,7 +282,7 @@ def test_erased_documents_stay_gone_and_the_others_are_whole():
     for number, record in enumerate(records("erased")):
         tokens = [*record["text"].encode(), EOS]
         assert cache[number].tolist() == ([PAD] * len(tokens) if number in ERASED else tokens)
-    assert values(cache, "score") == [None if n in ERASED else n for n in range(16)]
+    assert values(cache, "score") == [None if n in ERASED else n for n in range(64)]
     assert [n for n, each in enumerate(values(cache, "percentile")) if each is None] == ERASED
 
 
