@@ -227,7 +227,7 @@ def test_rewrites_carry_them(tmp_path, command, options):
         cache = open_cache(shutil.copytree(tmp_path / "out", tmp_path / split), split)
         assert [n + 1 for n in values(cache, "n")] == values(cache, "record")
     annotate(source, {"word": words[::-1]}, overwrite=True)
-    with pytest.raises(TokenmillError, match="input_attributes"):
+    with pytest.raises(TokenmillError, match="the input's attributes differ"):
         command(tmp_path / "cache", tmp_path / "out", **options)
 
 

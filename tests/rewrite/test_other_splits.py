@@ -90,7 +90,7 @@ def test_a_view_that_cannot_hold_in_a_split_is_refused(web, tmp_path, name, view
 def test_an_output_whose_other_splits_are_whole_is_not_reused(web, tmp_path):
     copy(web, tmp_path / "out")
     only_held_out = "file = 'train.jsonl' OR NOT pii"
-    with pytest.raises(TokenmillError, match=r"does not match.*view_of_other_splits"):
+    with pytest.raises(TokenmillError, match=r"does not match.*input's other splits are chosen"):
         copy(web.where(only_held_out), tmp_path / "out")
     copy(web.where(only_held_out), tmp_path / "out", overwrite=True)
     assert written(tmp_path / "out")["test"] == texts("test")

@@ -162,7 +162,7 @@ def test_a_finished_output_is_reused_or_refused(command, expected, tmp_path):
     ):
         run(command, moved, out, **OTHER[command])
     renamed = build(tmp_path, "renamed.jsonl")  # the same tokens, from another origin
-    with pytest.raises(TokenmillError, match="input_checksum was"):
+    with pytest.raises(TokenmillError, match="the input is another cache"):
         run(command, renamed, out)
     assert run(command, renamed, out, overwrite=True).origin(0).file == "renamed.jsonl"
 

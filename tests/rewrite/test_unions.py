@@ -169,7 +169,7 @@ def test_the_output_of_other_members_is_not_reused(months, tmp_path):
         with pytest.raises(TokenmillError, match="does not match this command"):
             copy(other, tmp_path / "out")
     tokenmill.annotate(members[1], {"length": lambda texts: list(map(len, texts))}, **QUIET)
-    with pytest.raises(TokenmillError, match="input_attributes"):
+    with pytest.raises(TokenmillError, match="the input's attributes differ"):
         copy(members, tmp_path / "out", allow_missing_attributes=True)
     with pytest.raises(TokenmillError, match="lies inside"):
         copy(months[0][::2], tmp_path / "web" / "2" / "out")

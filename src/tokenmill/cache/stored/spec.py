@@ -10,6 +10,14 @@ from tokenmill.cache.stored.manifest import Manifest, checksum, to_json
 from tokenmill.errors import differences
 from tokenmill.tokenization.vocabulary import Vocabulary
 
+# Settings whose values are hashes, which tell a user nothing, and what a change in each means.
+_DIGESTS = {
+    "input_view": "other documents of the input are chosen, or some were erased",
+    "view_of_other_splits": "other documents of the input's other splits are chosen",
+    "input_checksum": "the input is another cache, or has changed",
+    "input_attributes": "the input's attributes differ",
+}
+
 
 class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
     """A cache's settings and tokenizer. The fields are frozen: stored commit keys hash them."""
@@ -52,7 +60,10 @@ class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
         return bool(self.settings.get("in_place"))
 
     def differences(self, stored: "CacheSpec") -> list[str]:
-        found = differences(stored.settings, self.settings, unset="not set")
+        found = differences(_readable(stored.settings), _readable(self.settings), unset="not set")
+        for name, phrase in _DIGESTS.items():
+            if stored.settings.get(name) != self.settings.get(name):
+                found.append(phrase)
         if self.line_ends != stored.line_ends:
             found.append(f"line_ends was {stored.line_ends} and is now {self.line_ends}")
         if self.tokenizer != stored.tokenizer:
@@ -62,3 +73,7 @@ class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
             ids = differences(old, new, unset="not set")
             found.append(f"the vocabulary or its special ids differ: {', '.join(ids)}")
         return found
+
+
+def _readable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _DIGESTS}
