@@ -54,6 +54,19 @@ def as_flags(message: str, keywords: Collection[str] = ()) -> str:
     return _PLACEHOLDER.sub(fill, message)
 
 
+def as_recipe_keys(message: str, keywords: Collection[str]) -> str:
+    """The message about a recipe. Only `keywords`, which the caller takes, stay placeholders."""
+
+    def fill(found: re.Match[str]) -> str:
+        keyword, kind, value = found.groups()
+        if keyword in keywords:
+            return found[0]
+        written = _keyword(keyword, kind, value)
+        return written.lower() if kind in ("on", "off") else written  # TOML's true and false
+
+    return _PLACEHOLDER.sub(fill, message)
+
+
 def _placeholder(keyword: str, kind: str, value: str = "") -> str:
     value = value.replace("\0", r"\x00")
     return f"\0option {keyword} {kind} {value}\0"

@@ -366,3 +366,14 @@ def test_the_folder_of_members_is_not_taken_for_an_unfinished_cache(made):
     assert not list(made.parent.rglob(".unfinished"))
     with pytest.raises(TokenmillError, match="There is no cache at"):
         open_cache(made.parent / "caches/books")
+
+
+def test_the_command_names_keys_where_it_has_no_such_flag(tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"text": "fine"}\nnot JSON\n')
+    path = tmp_path / "run.toml"
+    path.write_text('[caches.web]\nsource = "bad.jsonl"\ntokenizer = "bytes"\n')
+    advice = run("prepare", path, ok=False).stderr
+    assert "on_error='skip'" in advice and "--on-error" not in advice
+    run("prepare", path, "--overwrite", "--set", "caches.web.on_error=skip")
+    advice = run("prepare", path, "--set", "caches.web.add_eos=false", ok=False).stderr
+    assert "Pass --overwrite" in advice and "another out=" in advice

@@ -1,14 +1,16 @@
 """`prepare_recipe`: do the steps of a recipe that have not been done, in order."""
 
+import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from tokenmill.cache.writing.added_attributes import AttributesAtRisk
 from tokenmill.errors import TokenmillError, checks_keywords, message_of, naming, printable
 from tokenmill.load.loader import Loader
 from tokenmill.load.tables import check_keys
-from tokenmill.option_names import option
+from tokenmill.option_names import as_recipe_keys, option
 from tokenmill.prepare.jobs.options import JobOptions
 from tokenmill.recipe.caches import Caches, CacheTable, Step
 from tokenmill.recipe.opening import loader_settings
@@ -55,7 +57,7 @@ def prepare_recipe(
     given = {"workers": workers, "executor": executor, "ray_address": ray_address}
     options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     JobOptions(**options)
-    with naming(str(path)):
+    with naming(str(path)), _options_as_keys():
         resolver = Resolver(read_keys(path, overrides), str(path), preparing=True)
         tables = resolver.caches.in_order
         has_run = not tables or not resolver.keys.keys() <= {"views"}
@@ -91,6 +93,16 @@ def plan_lines(found: Sequence[StepStatus]) -> list[str]:
     waiting = [each for each in found if each.status != "done"]
     lines = [f"{each.step} is {each.status}: {each.reason}".strip(": ") + "." for each in waiting]
     return [*lines, f"{len(found) - len(waiting):,} of {len(found):,} steps are done."]
+
+
+@contextmanager
+def _options_as_keys() -> Iterator[None]:
+    """Name a job's options as keys in its errors, since `prepare` has no such flags."""
+    try:
+        yield
+    except TokenmillError as error:
+        own = inspect.signature(prepare_recipe).parameters
+        raise TokenmillError(as_recipe_keys(error.message, own)) from None
 
 
 def _calls(caches: Caches, allow_code: bool) -> dict[Step, Call]:
