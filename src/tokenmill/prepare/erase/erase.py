@@ -37,8 +37,8 @@ _OUT_OF_REACH = (
     "erase cannot reach the source files, copies and exports of the cache, caches that were made "
     "from it, later snapshots, another attributes_dir, a bucket's old versions, backups, or a "
     "model that was trained on the text. "
-    "A value that was typed into an annotator's condition, or into a setting other than a "
-    "view's, stays in the cache's history, which `tokenmill info` shows. A loader that is "
+    "A value that was typed into annotate, or into a setting of the cache other than a "
+    "condition, stays in its history, which `tokenmill info` shows. A loader that is "
     "running may serve the text until it is started again. Resume each run from its state."
 )
 
