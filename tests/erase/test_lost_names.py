@@ -136,9 +136,13 @@ def test_a_mixture_that_lost_a_group_does_not_resume_by_step(folder):
     def loader():
         return Loader(Mixture(open_cache(folder).groups(SITE)), steps=6, **RUN)
 
+    def resumed():
+        (run := loader()).seek(3)
+        return next(iter(run))
+
     loader()
     erase(folder, GONE[:5])
-    assert loader()[3]
+    assert resumed()
     erase(folder, GONE)
     with pytest.raises(TokenmillError, match="erased"):
-        loader()[3]
+        resumed()

@@ -289,7 +289,7 @@ def test_a_resume_by_step_is_right_or_refused(untouched, tmp_path, monkeypatch, 
         running = iter(refused)
         next(running)
         refused.seek(5)
-        for resume in lambda: next(running), lambda: iter(refused), lambda: refused[5]:
+        for resume in lambda: next(running), lambda: iter(refused):
             with pytest.raises(TokenmillError, match=r"step 5 .* erased .*load_state_dict"):
                 resume()
         erase(folder / "a", [], index_dir=index)
@@ -308,7 +308,7 @@ def test_a_run_that_began_after_an_erasure_resumes(untouched, tmp_path, monkeypa
     first, by_step = loader(), loader()
     expected = batches(first)
     assert resumed_by_step(first, 6) == expected[6:]
-    assert batches(by_step[step] for step in range(8)) == expected
+    assert batches(by_step[step] for step in (7, 3)) == [expected[7], expected[3]]
     first.seek(2)
     resumed = loader()
     resumed.load_state_dict(first.state_dict())

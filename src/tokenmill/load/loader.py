@@ -166,9 +166,7 @@ class Loader:
         run.require_random_access()
         require_offset(run)
         run.check()
-        self._cursor.reach(step := run.checked_step(step))
-        self._cursor.reached = max(self._cursor.reached, step + 1)
-        return next(run.batches([step], self._cursor.ranks.rows))
+        return next(run.batches([run.checked_step(step)], self._cursor.ranks.rows))
 
     def __getitems__(self, steps: object) -> NoReturn:
         """PyTorch calls this to batch a dataset, which would train on a part of the data."""

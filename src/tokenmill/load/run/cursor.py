@@ -79,7 +79,7 @@ class RunCursor:
         self.seek(sum(stage.step for stage in stages))
         self.reached, self._saved_stages = self.step, len(stages)
 
-    def reach(self, step: int) -> None:
+    def _reach(self, step: int) -> None:
         """Refuse to jump to a step if an erasure may have changed the order of those before it."""
         if step > self.reached:
             if view := self._uncertain_view(step):
@@ -109,7 +109,7 @@ class RunCursor:
         """Begin a loop over what `produce` makes of the steps, and count what it hands out."""
         self.run.check()
         self._refuse_restart()
-        self.reach(self._start)
+        self._reach(self._start)
         self.step = self._start
         return self._hand_out(produce)
 
@@ -144,7 +144,7 @@ class RunCursor:
         moves = None
         while moves != self._moves:
             moves, start, stop = self._moves, self._start, self.run.steps
-            self.reach(start)
+            self._reach(start)
             steps = itertools.count(start) if stop is None else range(start, stop)
             for step, item in enumerate(produce(self.run, steps), start):
                 self.step, self._handed_out = step + 1, self._handed_out + 1
