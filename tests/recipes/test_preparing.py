@@ -364,7 +364,7 @@ def test_a_kill_loses_no_finished_step(made, tmp_path):
 
 def test_the_folder_of_members_is_not_taken_for_an_unfinished_cache(made):
     assert not list(made.parent.rglob(".unfinished"))
-    with pytest.raises(TokenmillError, match="There is no cache at"):
+    with pytest.raises(TokenmillError, match=r"holds a cache for each.*'\S*/books/\*'"):
         open_cache(made.parent / "caches/books")
 
 
