@@ -50,6 +50,8 @@ def run_examples(blocks, folder, hub):
         [sys.executable, "page.py"], cwd=folder, env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
+    # A folder with this mark is taken for a cache, so a build would pass over its files.
+    assert not list(folder.rglob(".unfinished"))
 
 
 @pytest.fixture(scope="module")

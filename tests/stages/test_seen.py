@@ -230,3 +230,14 @@ def test_the_command_replaces_only_its_own_file(tmp_path):
     pq.write_table(pa.table({"text": ["precious"]}), out)
     assert "not a list of seen documents" in run(*words, ok=False).stderr
     assert pq.read_table(out)["text"].to_pylist() == ["precious"]
+
+
+def test_the_folder_that_gets_the_file_is_not_taken_for_a_cache(folder):
+    (inner := folder / "data/inner").mkdir(parents=True)
+    write_jsonl(inner / "a.jsonl", [{"text": "inner"}])
+    write_jsonl(folder / "data/b.jsonl", [{"text": "outer"}])
+    run("seen", folder / "run.toml", "--out", inner / "seen.parquet")
+    assert sorted(path.name for path in inner.iterdir()) == ["a.jsonl", "seen.parquet"]
+    cache = tokenmill.build(folder / "data/**/*.jsonl", folder / "new", tokenizer="bytes", **QUIET)
+    assert len(cache) == 2
+    run("export", folder / "new", "--format", "megatron", "--out", inner / "exported")

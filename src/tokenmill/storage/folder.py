@@ -2,7 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO, Any, TypeAlias
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -57,6 +58,13 @@ class Folder(ABC):
         with self.scratch() as file:
             file.write(data)
             return self.publish(file, name, replace=replace)
+
+    @contextmanager
+    def writing_one_file(self, name: str) -> Iterator[IO[bytes]]:
+        """Write into a folder of the user's, which must never look like an unfinished cache."""
+        with self.scratch() as file:
+            yield file
+            self.publish(file, name)
 
     def locate(self, name: str) -> str:
         return f"{self.location}/{name}"

@@ -116,6 +116,11 @@ class LocalFolder(Folder):
     def publish(self, scratch: IO[bytes], name: str, *, replace: bool = True) -> bool:
         return cast(ScratchFile, scratch).publish(self.locate(name), replace=replace)
 
+    @contextmanager
+    def writing_one_file(self, name: str) -> Iterator[IO[bytes]]:
+        with atomic_write(self.locate(name)) as file:
+            yield file
+
     def delete(self, names: Iterable[str]) -> None:
         parents = {UNFINISHED}
         for name in names:

@@ -76,13 +76,14 @@ class SeenTable:
         }
         rows = tokens = 0
         try:
-            with folder.scratch() as scratch:
-                with pq.ParquetWriter(scratch, self.schema, **options) as writer:
-                    for table in self.batches():
-                        writer.write_table(table)
-                        rows += len(table)
-                        tokens += int(table["tokens"].to_numpy().sum())
-                folder.publish(scratch, name)
+            with (
+                folder.writing_one_file(name) as scratch,
+                pq.ParquetWriter(scratch, self.schema, **options) as writer,
+            ):
+                for table in self.batches():
+                    writer.write_table(table)
+                    rows += len(table)
+                    tokens += int(table["tokens"].to_numpy().sum())
         except OSError as error:
             raise TokenmillError(f"Cannot write {file.location}: {error}.") from error
         return rows, tokens
